@@ -1,0 +1,61 @@
+"""Checks that need both the model and the data, made before any long work."""
+
+import numpy as np
+
+from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.messages import counted, listing, warn
+
+MEMORY_LIMIT_GB = 16
+# Roughly how many arrays of each kind are alive at once.
+_GRAM_COPIES = {True: 12, False: 36}
+_DRAW_COPIES = 4
+
+
+def require_memory(cells: float, what: str, advice: str) -> None:
+    """Refuse work that would hold more float64 values than the limit allows."""
+    if (gigabytes := cells * 8 / 1e9) > MEMORY_LIMIT_GB:
+        raise ValueError(
+            f"{what} would need about {gigabytes:,.0f} GB of memory, and the limit is "
+            f"{MEMORY_LIMIT_GB} GB. {advice}"
+        )
+
+
+def require_room_to_fit(table: Table, terms: Terms, exact: bool) -> None:
+    """Refuse a fit whose matrices per task would not fit in memory."""
+    num_tasks, num_features, width = len(table.labels), len(terms.varying), len(terms.names) + 1
+    cells = _GRAM_COPIES[exact] * (num_tasks * num_features * width + width**2)
+    if not exact:
+        cells += table.kept.size * (4 * width + 60)
+    require_memory(
+        cells,
+        f"Fitting {counted(num_tasks, 'task')} with {counted(num_features, 'varying term')}",
+        "Each task holds a matrix of varying terms by all terms, so let fewer terms vary, or "
+        "reduce the features first.",
+    )
+
+
+def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:
+    """Refuse more draws of every coefficient and of the covariance than would fit in memory."""
+    require_memory(
+        _DRAW_COPIES * num_draws * (num_tasks + num_features) * num_features,
+        f"Keeping {counted(num_draws, 'draw')} of {counted(num_tasks, 'task')}",
+        "Ask for fewer draws, or use EM(), whose coef and coef_sd need none.",
+    )
+
+
+def warn_of_collinearity(gram: Gram, terms: Terms) -> None:
+    """Name the terms in any exact linear relation that involves a common term."""
+    if not terms.common:
+        return
+    products = gram.total[:-1, :-1]
+    norms = np.sqrt(np.diagonal(products))
+    norms = np.where(norms > 0, norms, 1.0)
+    sizes, directions = np.linalg.eigh(products / norms / norms[:, None])
+    involved = np.linalg.norm(directions[:, sizes < 1e-11], axis=1) > 1e-4
+    if involved[len(terms.varying) :].any():
+        names = [name for name, flag in zip(terms.names, involved, strict=True) if flag]
+        warn(
+            f"These terms are collinear or constant: {listing(names, 20)}. Predictions are sound, "
+            "but the data cannot tell their coefficients apart; consider dropping one."
+        )

@@ -1,0 +1,117 @@
+"""Turn what users pass into plain columns, or say why it cannot be done."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from mtl_ppl.messages import listing
+
+Floats = NDArray[np.float64]
+
+_NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+_MAX_DENSE_CELLS = 250_000_000
+
+
+def holds_numbers(column: pd.Series) -> bool:
+    """Whether the values are real numbers or booleans, whatever the dtype."""
+    return pd.api.types.infer_dtype(column, skipna=True) in _NUMBER_KINDS
+
+
+def as_floats(column: pd.Series, name: Hashable, advice: str = "Convert it first.") -> Floats:
+    """Return float64 values, with NaN for the missing ones."""
+    if isinstance(column.dtype, pd.CategoricalDtype) or not holds_numbers(column):
+        raise ValueError(
+            f"{name!r} must hold numbers, but has dtype {column.dtype} and values such as "
+            f"{listing(_least_numeric(column))}. {advice}"
+        )
+    values = column.to_numpy(dtype=np.float64, na_value=np.nan)
+    if np.isinf(values).any():
+        raise ValueError(
+            f"{name!r} is infinite at row position {np.isinf(values).argmax()}. "
+            "Remove such rows, or set the values to NaN to have them dropped."
+        )
+    return values
+
+
+def _least_numeric(column: pd.Series) -> pd.Series:
+    distinct = column.dropna().drop_duplicates().astype(object)
+    odd = distinct[pd.to_numeric(distinct.astype(str), errors="coerce").isna()]
+    return (odd if len(odd) else distinct).head(3)
+
+
+def as_column(values: Any, name: str, num_rows: int) -> pd.Series:
+    """Return one value per row, matched by position."""
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    elif isinstance(values, np.ndarray) and values.shape[1:] == (1,):
+        values = values[:, 0]
+    if pd.api.types.is_scalar(values):
+        values = [values] * num_rows
+    if getattr(values, "ndim", 1) != 1:
+        raise ValueError(
+            f"{name} must have one value per row, but has shape {values.shape}. "
+            "For a task per column of a response matrix, use Tasks.from_multioutput."
+        )
+    column = pd.Series(values).reset_index(drop=True)
+    if len(column) != num_rows:
+        raise ValueError(f"{name} has {len(column):,} values, but there are {num_rows:,} rows.")
+    return column
+
+
+def as_frame(values: Any, name: str) -> pd.DataFrame:
+    """Return a matrix, a vector or a frame as a frame with distinct column names."""
+    if sparse.issparse(values):
+        if values.shape[0] * values.shape[-1] > _MAX_DENSE_CELLS:
+            raise ValueError(
+                f"{name} is a sparse matrix of shape {values.shape}. It is fitted in dense "
+                f"form, which is limited to {_MAX_DENSE_CELLS:,} cells: select fewer columns."
+            )
+        values = values.toarray()
+    if not isinstance(values, pd.DataFrame | pd.Series):
+        if hasattr(values, "columns"):
+            raise TypeError(f"{name} is a {type(values)}; convert it to a pandas DataFrame.")
+        values = values if isinstance(values, list | np.ndarray) else np.asarray(values)
+        if np.ndim(values) not in (1, 2):
+            raise ValueError(f"{name} must be rows by columns, but has shape {np.shape(values)}.")
+    frame = pd.DataFrame(values, copy=False)
+    require_distinct(frame.columns, f"The columns of {name}")
+    return frame
+
+
+def require_distinct(names: Iterable[Hashable], what: str) -> None:
+    """Refuse repeated names."""
+    index = pd.Index(list(names), dtype=object)
+    if index.has_duplicates:
+        repeated = listing(index[index.duplicated()].unique())
+        raise ValueError(f"{what} need distinct names; repeated: {repeated}.")
+
+
+def require_columns(frame: pd.DataFrame, names: Iterable[Hashable]) -> None:
+    """Refuse a frame that lacks one of these columns, or has it twice."""
+    names = list(dict.fromkeys(names))
+    if absent := [name for name in names if name not in frame.columns]:
+        raise ValueError(
+            f"The data has no column {listing(absent)}. Its columns: {listing(frame.columns, 20)}."
+        )
+    require_distinct(frame.columns[frame.columns.isin(names)], "The columns in use")
+
+
+def require_same_order(**arguments: Any) -> None:
+    """Refuse pandas objects whose indexes hold the same rows in different orders."""
+    indexes = [
+        (name, value.index)
+        for name, value in arguments.items()
+        if isinstance(value, pd.DataFrame | pd.Series)
+    ]
+    for name, index in indexes[1:]:
+        first_name, first = indexes[0]
+        if len(index) == len(first) and not index.equals(first) and index.isin(first).all():
+            raise ValueError(
+                f"{first_name} and {name} have the same index in different orders, so it is "
+                "unclear which rows belong together. Reindex one by the other, or pass "
+                ".to_numpy() to match them by position."
+            )

@@ -1,0 +1,202 @@
+"""A bar-free formula as a matrix, by formulaic, guarded against its silent misreads."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic import Formula, ModelSpec
+from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.transforms import C
+
+from mtl_ppl.data.columns import Floats, as_floats, holds_numbers, require_columns
+from mtl_ppl.data.syntax import names_in
+from mtl_ppl.messages import listing
+
+# R's names for what formulaic lacks. Nothing from the caller's scope is visible.
+_FUNCTIONS = {"factor": C, "sqrt": np.sqrt, "abs": np.abs, "log1p": np.log1p}
+_MANY_LEVELS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """The transforms and category levels that one formula learned from the training rows."""
+
+    spec: ModelSpec
+    numeric: dict[str, bool]  # for each column in use, whether it held numbers
+
+    @classmethod
+    def learn(cls, text: str, frame: pd.DataFrame) -> tuple["Encoding", Floats]:
+        """Return the encoding, and the matrix of these complete rows."""
+        numeric = {name: holds_numbers(frame[name]) for name in columns_of(text, frame)}
+        formula = _parse(text)
+        spec = ModelSpec(formula=formula, output="numpy", na_action="ignore")
+        inputs = _inputs(formula, frame, numeric)
+        for name in inputs.columns.difference(_declared_categories(formula)):
+            _refuse_disguised_numbers(inputs[name], name)
+        with _explaining(text):
+            matrix = spec.get_model_matrix(inputs, context=_FUNCTIONS)
+        encoding = cls(matrix.model_spec, numeric)
+        values = encoding._finite(matrix)
+        encoding._require_row_wise(frame, values)
+        return encoding, values
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.spec.column_names)
+
+    @property
+    def levels(self) -> dict[str, list[Any]]:
+        """The levels of each categorical factor."""
+        states = self.spec.encoder_state.items()
+        return {name: state["categories"] for name, (_, state) in states if "categories" in state}
+
+    def matrix(self, frame: pd.DataFrame) -> Floats:
+        """Return the matrix of new, complete rows."""
+        if len(frame) == 0:
+            return np.empty((0, len(self.names)))
+        inputs = _inputs(self.spec.formula, frame, self.numeric)
+        for factor in _factors(self.spec.formula):
+            if factor.expr in self.levels:
+                self._refuse_new_levels(factor, inputs)
+        with _explaining(str(self.spec.formula)):
+            return self._finite(self.spec.get_model_matrix(inputs, context=_FUNCTIONS))
+
+    def _refuse_new_levels(self, factor: Any, inputs: pd.DataFrame) -> None:
+        # Formulaic would code a new level as the reference level.
+        if factor.eval_method.value == "lookup":
+            found = inputs[factor.expr].unique()
+        else:
+            with _explaining(factor.expr):
+                found = _evaluate_levels(factor, inputs, self.spec.transform_state)
+        known = self.levels[factor.expr]
+        if new := list(pd.Index(list(found), dtype=object).difference(known, sort=False)):
+            raise ValueError(
+                f"{factor.expr!r} has a level that the training data lacks: {listing(new)}. "
+                f"The known levels are {listing(known)}."
+            )
+
+    def _finite(self, matrix: Any) -> Floats:
+        values = np.asarray(matrix, dtype=np.float64)
+        if not np.isfinite(values).all():
+            names = np.array(self.names)[~np.isfinite(values).all(axis=0)]
+            raise ValueError(
+                f"{listing(names)} is NaN or infinite on rows whose inputs are finite. Check the "
+                "transform's domain: the log of zero, say, or the scale of a constant."
+            )
+        return values
+
+    def _require_row_wise(self, frame: pd.DataFrame, values: Floats) -> None:
+        """Refuse a transform such as I(x - x.mean()), which new data would recompute."""
+        if all(factor.eval_method.value != "python" for factor in _factors(self.spec.formula)):
+            return
+        for row in (0, len(frame) - 1):
+            alone = self.matrix(frame.iloc[[row]])[0]
+            differs = np.abs(alone - values[row]) > 1e-9 * np.abs(values).max(axis=0)
+            if differs.any():
+                raise ValueError(
+                    f"{listing(np.array(self.names)[differs])} depends on other rows, so it would "
+                    "change at prediction. Use center() or scale(), or add it as a column."
+                )
+
+
+def columns_of(text: str, frame: pd.DataFrame) -> list[str]:
+    """Return the frame's columns that a bar-free formula reads."""
+    names = []
+    for factor in _factors(_parse(text)):
+        if factor.eval_method.value == "lookup":
+            names.append(factor.expr)
+        elif factor.eval_method.value == "python":
+            names += [name for name in names_in(factor.expr) if name in frame.columns]
+    require_columns(frame, names)
+    return list(dict.fromkeys(names))
+
+
+def terms_of(text: str) -> list[Any]:
+    """Return formulaic's terms, which compare equal however their factors are ordered."""
+    return list(_parse(text))
+
+
+def _parse(text: str) -> Formula:
+    with _explaining(text):
+        formula = Formula(text)
+    if not hasattr(formula, "ordering"):
+        raise ValueError(f"Cannot read {text!r}: a bar term must be added on its own, with '+'.")
+    return formula
+
+
+def _factors(formula: Formula) -> list[Any]:
+    return list(dict.fromkeys(factor for term in formula for factor in term.factors))
+
+
+def _declared_categories(formula: Formula) -> list[str]:
+    calls = [f.expr for f in _factors(formula) if f.expr.startswith(("factor(", "C("))]
+    return [name for call in calls for name in names_in(call)]
+
+
+def _inputs(formula: Formula, frame: pd.DataFrame, numeric: dict[str, bool]) -> pd.DataFrame:
+    """Return the columns in use, in dtypes that formulaic reads as intended."""
+    declared = _declared_categories(formula)
+    columns: dict[str, Any] = {}
+    for name, was_numeric in numeric.items():
+        column = frame[name]
+        if was_numeric and name in declared:
+            columns[name] = pd.Series(column.tolist())
+        elif was_numeric:
+            # Powers and products of integer columns would overflow in silence.
+            values = as_floats(column, name, "It held numbers in the training data.")
+            columns[name] = values.astype(bool) if column.dtype == bool else values
+        elif isinstance(column.dtype, pd.CategoricalDtype):
+            columns[name] = column.array.remove_unused_categories()
+        else:
+            columns[name] = pd.Series(column.to_numpy(dtype=object), dtype=object)
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(frame)), copy=False)
+
+
+def _refuse_disguised_numbers(column: pd.Series, name: str) -> None:
+    """Refuse a column that would turn into dummy columns although it looks like a quantity."""
+    if column.dtype != object:
+        return
+    distinct = pd.Series(column.unique(), dtype=object)
+    advice = f"Convert it to numbers, or write factor({name}) if its values are categories."
+    if pd.api.types.infer_dtype(distinct).startswith(("date", "time", "period", "complex")):
+        raise ValueError(f"{name!r} holds values such as {distinct[0]}. {advice}")
+    text = distinct.astype(str).str.replace(",", ".")
+    parses = pd.to_numeric(text, errors="coerce").notna()
+    if parses.all() or parses.sum() >= max(_MANY_LEVELS, len(distinct) / 2):
+        example = listing(distinct[~parses][:2].tolist() + distinct[parses][:2].tolist())
+        raise ValueError(f"{name!r} holds numbers as text, such as {example}. {advice}")
+
+
+def _evaluate_levels(factor: Any, inputs: pd.DataFrame, transform_state: dict[str, Any]) -> Any:
+    """Return the values that a categorical expression takes on these rows."""
+    found = []
+
+    def record(data: Any, *_: Any, **__: Any) -> Any:
+        found.extend(pd.unique(pd.Series(data)))
+        return np.zeros(len(inputs))
+
+    spec = ModelSpec(
+        formula=Formula(f"0 + {{{factor.expr}}}"),
+        na_action="ignore",
+        transform_state=dict(transform_state),
+    )
+    matrix = spec.get_model_matrix(inputs, context={**_FUNCTIONS, "factor": record, "C": record})
+    return found or matrix.model_spec.encoder_state[factor.expr][1]["categories"]
+
+
+@contextmanager
+def _explaining(text: str) -> Iterator[None]:
+    """Report formulaic's failures as a ValueError about the formula."""
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("error", DataMismatchWarning)
+            yield
+    except (FormulaicError, DataMismatchWarning, SyntaxError) as error:
+        raise ValueError(
+            f"Cannot evaluate {text!r}: {error}\nInside a function, write Python (x**2, not x^2) "
+            "and put unusual column names in `backticks`."
+        ) from error

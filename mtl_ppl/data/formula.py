@@ -1,0 +1,193 @@
+"""Read a data frame through an lme4-style formula."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mtl_ppl.data.columns import Floats, require_columns, require_distinct, require_same_order
+from mtl_ppl.data.encoding import Encoding, columns_of, terms_of
+from mtl_ppl.data.labels import code_labels
+from mtl_ppl.data.syntax import ParsedFormula, column_name, parse
+from mtl_ppl.data.table import (
+    Given,
+    Mask,
+    Purpose,
+    Reader,
+    Table,
+    Terms,
+    missing_values,
+    read_numbers,
+    usable_rows,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class FormulaReader(Reader):
+    """Reads frames with the transforms and category levels of the training frame."""
+
+    description: str
+    terms: Terms
+    groups: tuple[str, ...]
+    features: Encoding
+    offsets: tuple[Encoding, ...]
+    response: Encoding | str | None  # an expression, or a column as it stands
+    weights_column: str | None
+    offset_column: str | None
+    needs_offset_array: bool
+
+    @classmethod
+    def learn(cls, formula: str, given: Given) -> tuple["FormulaReader", Table]:
+        """Return the reader, and the training rows."""
+        parsed = parse(formula)
+        frame = _require_frame(given.data)
+        offsets = [_expression(text) for text in parsed.offsets]
+        response = parsed.response and column_name(parsed.response)
+        computed = [_expression(parsed.response)] if parsed.response and not response else []
+        columns = [response] if response else []
+        for text in [*computed, parsed.outer, *offsets]:
+            columns += columns_of(text, frame)
+        rows = _Rows.select(given, [*columns, *parsed.groups], Purpose.FIT)
+
+        features, matrix = Encoding.learn(parsed.outer, rows.frame)
+        reader = cls(
+            description=" ".join(formula.split()),
+            terms=_split_terms(parsed, features, rows.frame),
+            groups=parsed.groups,
+            features=features,
+            offsets=tuple(Encoding.learn(text, rows.frame)[0] for text in offsets),
+            response=Encoding.learn(computed[0], rows.frame)[0] if computed else response,
+            weights_column=given.weights if isinstance(given.weights, str) else None,
+            offset_column=given.offset if isinstance(given.offset, str) else None,
+            needs_offset_array=given.offset is not None and not isinstance(given.offset, str),
+        )
+        return reader, reader._table(rows, matrix, Purpose.FIT)
+
+    def read(self, given: Given, purpose: Purpose) -> Table:
+        frame = _require_frame(given.data)
+        given.refuse("y", "task", "common", because="the formula finds it in the frame")
+        if given.offset is None:
+            if self.needs_offset_array:
+                raise ValueError("The fit used an offset, so pass offset= for these rows too.")
+            given = given._replace(offset=self.offset_column)
+        elif not (self.needs_offset_array or self.offset_column):
+            given.refuse("offset", because="the tasks were built without offset=")
+        if purpose is Purpose.FIT and given.weights is None and self.weights_column in frame:
+            given = given._replace(weights=self.weights_column)
+
+        columns = [name for part in (self.features, *self.offsets) for name in part.numeric]
+        if purpose is not Purpose.PREDICT and self.response is not None:
+            response = self.response
+            columns += [response] if isinstance(response, str) else list(response.numeric)
+        rows = _Rows.select(given, [*columns, *self.groups], purpose)
+        return self._table(rows, self.features.matrix(rows.frame), purpose)
+
+    def _table(self, rows: "_Rows", matrix: Floats, purpose: Purpose) -> Table:
+        if purpose is Purpose.PREDICT or self.response is None:
+            y = None
+        elif isinstance(self.response, str):
+            y = rows.frame[self.response]
+        else:
+            y = pd.Series(_single_column(self.response, rows.frame))
+        task, labels = code_labels([rows.frame[name] for name in self.groups])
+        return Table(
+            design=np.asfortranarray(matrix[:, np.argsort(self.terms.display_order)]),
+            task=task,
+            labels=labels.rename(":".join(self.groups)),
+            y=y,
+            weights=rows.weights,
+            offset=rows.offset + sum(_single_column(part, rows.frame) for part in self.offsets),
+            kept=rows.kept,
+        )
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The usable rows of a frame, with their weights and offsets."""
+
+    frame: pd.DataFrame
+    weights: Floats
+    offset: Floats
+    kept: Mask
+
+    @classmethod
+    def select(cls, given: Given, columns: list[str], purpose: Purpose) -> "_Rows":
+        frame = given.data
+        require_same_order(frame=frame, weights=given.weights, offset=given.offset)
+        require_columns(frame, columns)
+        missing: dict[Hashable, Mask] = {c: missing_values(frame[c], c) for c in columns}
+
+        def per_row(values: Any, name: str, default: float) -> Floats:
+            if isinstance(values, str):
+                require_columns(frame, [values])
+                name, values = values, frame[values]
+            numbers = read_numbers(values, name, len(frame), default)
+            missing[name] = missing.get(name, False) | np.isnan(numbers)
+            return numbers
+
+        weights = per_row(given.weights, "weights", 1.0)
+        offset = per_row(given.offset, "offset", 0.0)
+        kept = usable_rows(missing, weights, purpose)
+        frame = frame[list(dict.fromkeys(columns))]
+        frame = (frame if kept.all() else frame[kept]).reset_index(drop=True)
+        return cls(frame, weights[kept], offset[kept], kept)
+
+
+def _require_frame(data: Any) -> pd.DataFrame:
+    if not isinstance(data, pd.DataFrame):
+        raise TypeError(
+            f"With a formula, the data must be a pandas DataFrame, not {type(data).__name__}."
+        )
+    return data
+
+
+def _expression(text: str) -> str:
+    """Return a formula whose one column is this arithmetic expression."""
+    name = column_name(text)
+    return f"0 + `{name}`" if name else f"0 + I({text})"
+
+
+def _single_column(encoding: Encoding, frame: pd.DataFrame) -> Floats:
+    if encoding.levels or len(encoding.names) != 1:
+        raise ValueError(f"{str(encoding.spec.formula)!r} must give one column of numbers.")
+    return encoding.matrix(frame)[:, 0]
+
+
+def _split_terms(parsed: ParsedFormula, outer: Encoding, frame: pd.DataFrame) -> Terms:
+    """Find the bar's terms among the outer ones."""
+    require_distinct(outer.names, "The formula's terms")
+    columns = dict(outer.spec.term_indices)
+    bar = terms_of(parsed.varying)
+    if not bar:
+        raise ValueError(f"Nothing varies by task in '({parsed.varying} | ...)'.")
+    for term in bar:
+        if term == "1" and term not in columns:
+            raise ValueError(
+                "The intercept varies in the bar but is removed outside it. Keep it outside, or "
+                f"write '(0 + {parsed.varying} | ...)'."
+            )
+        if term not in columns:
+            raise ValueError(
+                f"'{term}' is in the bar but not outside it. A varying term needs an average "
+                f"too: write '... ~ {term} + ... + ({parsed.varying} | ...)'."
+            )
+    if any(factor.expr in outer.levels for term in bar for factor in term.factors):
+        alone = Encoding.learn(parsed.varying, frame)[0].spec.term_indices
+        if clash := [term for term in bar if len(alone[term]) != len(columns[term])]:
+            raise ValueError(
+                f"'{clash[0]}' is coded with different columns inside and outside the bar. Give "
+                "both the same intercept and lower-order terms: '0 +' in both or in neither."
+            )
+    varying = sorted(index for term in bar for index in columns[term])
+    if not varying:
+        raise ValueError(f"Nothing varies by task: '{parsed.varying}' has only one level.")
+    common = [index for index in range(len(outer.names)) if index not in varying]
+    position = np.argsort(varying + common).tolist()
+    return Terms(
+        varying=tuple(outer.names[index] for index in varying),
+        common=tuple(outer.names[index] for index in common),
+        intercept=position[0] if terms_of("1")[0] in columns else None,
+        display_order=tuple(position),
+    )

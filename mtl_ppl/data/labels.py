@@ -1,0 +1,122 @@
+"""Task labels: coding them as integers, and finding them again in new data."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from mtl_ppl.messages import listing, warn
+
+Indices = NDArray[np.intp]
+
+_KINDS = {
+    "string": "text",
+    "boolean": "booleans",
+    **dict.fromkeys(["integer", "floating", "mixed-integer-float", "decimal"], "numbers"),
+    **dict.fromkeys(["date", "datetime", "datetime64"], "dates"),
+}
+
+
+def code_labels(columns: Sequence[pd.Series]) -> tuple[Indices, pd.Index]:
+    """Return each row's task and the labels, sorted or in category order.
+
+    Several columns give labels of the form "a:b", as in lme4.
+    """
+    codes, labels = _code_column(columns[0])
+    for column in columns[1:]:
+        inner_codes, inner = _code_column(column)
+        codes, pairs = pd.factorize(codes * len(inner) + inner_codes, sort=True)
+        names = zip(labels[pairs // len(inner)], inner[pairs % len(inner)], strict=True)
+        labels = pd.Index([f"{label_text(a)}:{label_text(b)}" for a, b in names])
+        if labels.has_duplicates:
+            raise ValueError(
+                f"Different tasks would share the label {labels[labels.duplicated()][0]!r}. "
+                "Remove the colons from the task columns' values."
+            )
+    return codes, labels
+
+
+def _code_column(column: pd.Series) -> tuple[Indices, pd.Index]:
+    if column.dtype == object and pd.api.types.infer_dtype(column) in ("mixed", "mixed-integer"):
+        examples = {type(label).__name__: label for label in column}
+        found = ", ".join(f"{name} ({listing([label])})" for name, label in examples.items())
+        raise ValueError(
+            f"Task labels must be all numbers, all text or all dates, but they are {found}."
+        )
+    codes, labels = pd.factorize(column, sort=True)
+    if isinstance(labels, pd.CategoricalIndex):
+        labels = labels.astype(labels.categories.dtype)
+    return codes, labels.infer_objects()
+
+
+def label_text(label: Hashable) -> str:
+    """Return a label as text, the same for 3 and 3.0."""
+    if isinstance(label, float | np.floating) and label.is_integer():
+        return str(int(label))
+    return str(label)
+
+
+def warn_of_lookalikes(labels: pd.Index) -> None:
+    """Warn if two labels differ only in case or surrounding spaces."""
+    if labels.inferred_type != "string":
+        return
+    folded = labels.str.strip().str.casefold()
+    if folded.has_duplicates:
+        pair = labels[folded == folded[folded.duplicated()][0]][:2]
+        warn(
+            f"The task labels {listing(pair)} differ only in case or spaces. "
+            "They are fitted as different tasks."
+        )
+
+
+def locate(labels: pd.Index, known: pd.Index) -> Indices:
+    """Return the position of each label among the known ones, or -1."""
+    if len(labels) == 0:
+        return np.empty(0, dtype=np.intp)
+    if _kind(labels) != _kind(known):
+        raise ValueError(
+            f"The fitted task labels are {_describe(known)}, but these are {_describe(labels)}. "
+            "Convert them to the fitted type."
+        )
+    if _kind(known) == "dates":
+        labels, known = pd.to_datetime(labels), pd.to_datetime(known)
+    return known.get_indexer(labels)
+
+
+def _kind(labels: pd.Index) -> str:
+    if getattr(labels, "tz", None) is not None:
+        return "dates with a time zone"
+    return _KINDS.get(labels.inferred_type, labels.inferred_type)
+
+
+def _describe(labels: pd.Index) -> str:
+    example = labels[:1].tolist()
+    return f"{_kind(labels)} ({type(example[0]).__name__}, such as {listing(example)})"
+
+
+def extend(
+    labels: pd.Index, num_fixed: int, given: pd.Index, known: Indices, in_order: bool
+) -> tuple[pd.Index, Indices, Indices]:
+    """Add the given labels that are not known, after the first `num_fixed`.
+
+    Unless `in_order`, all later labels are sorted, so the result does not depend on the order of
+    arrival. Returns the labels, the old position of each (0 if it is new), and the new position
+    of each given label.
+    """
+    (fresh,) = np.nonzero(known < 0)
+    if len(fresh) == 0:
+        return labels, np.arange(len(labels)), known
+    added = given[fresh]
+    if _kind(labels) == "dates":
+        added = pd.to_datetime(added)
+        added = pd.Index(added.date) if labels.inferred_type == "date" else added
+    elif labels.dtype.kind in "iu" and (added % 1 == 0).all():
+        added = added.astype(np.int64)
+    joined = labels.append(added).rename(labels.name)
+    order = np.arange(len(joined))
+    if not in_order:
+        order[num_fixed:] = num_fixed + joined[num_fixed:].argsort()
+    position = known.copy()
+    position[fresh] = len(labels) + np.arange(len(fresh))
+    return joined[order], np.where(order < len(labels), order, 0), np.argsort(order)[position]

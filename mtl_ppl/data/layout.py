@@ -1,0 +1,80 @@
+"""Lay ragged tasks out as equal blocks of rows, in memory proportional to the rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.table import Table
+from mtl_ppl.data.units import Units
+
+
+class Rows(NamedTuple):
+    """Observations in standard units, cut into blocks that each belong to one task.
+
+    Blocks are sorted by task, and unused slots have weight 0. A design shared by all tasks has
+    no block axis, and then each task is one block.
+    """
+
+    design: Float[Any, "*blocks slots terms"]
+    y: Float[Any, "blocks slots"]
+    weights: Float[Any, "blocks slots"]
+    offset: Float[Any, "blocks slots"]
+    task: Int[Any, " blocks"]
+
+
+def round_up(size: int) -> int:
+    """Return the next power of two, so that similar sizes share a compilation."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def lay_out(table: Table, y: Floats, units: Units, rounded: bool = False) -> Rows:
+    """Return the table's rows as blocks.
+
+    The shapes depend only on the numbers of rows, tasks and terms, not on how the rows are
+    shared out, so new data of the same size never recompiles. With `rounded`, those numbers
+    are first rounded up.
+    """
+    design = units.standard_design(table.design)
+    num_rows, num_tasks = len(design), len(table.labels)
+    if rounded:
+        num_rows, num_tasks = round_up(num_rows), round_up(num_tasks)
+
+    if table.row is not None:
+        shape = (num_tasks, num_rows)
+        slot, owner = table.task * num_rows + table.row, np.arange(num_tasks)
+        design = np.pad(design, ((0, num_rows - len(design)), (0, 0)))
+    else:
+        size = _block_size(num_rows / num_tasks, design.shape[1])
+        shape = ((num_rows + num_tasks * (size - 1)) // size, size)
+        slot, owner = _assign_slots(table.task, shape)
+        design = _scatter(design, slot, shape)
+
+    y = (y - units.coefficients.level) / units.response
+    per_row = (y, table.weights, table.offset / units.response)
+    y, weights, offset = (_scatter(values, slot, shape) for values in per_row)
+    return Rows(design, y, weights, offset, owner)
+
+
+def _block_size(mean_rows: float, num_terms: int) -> int:
+    """Balance the padding of each task's last block against a Gram matrix per block."""
+    return int(np.clip(max(np.sqrt(mean_rows), num_terms), 1, mean_rows))
+
+
+def _assign_slots(task: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
+    """Return the flat slot of each row and the task of each block."""
+    num_blocks, size = shape
+    counts = np.bincount(task)
+    blocks = -(-counts // size)
+    gap = (np.cumsum(blocks) - blocks) * size - (np.cumsum(counts) - counts)
+    slot = np.empty_like(task)
+    slot[np.argsort(task, kind="stable")] = np.arange(len(task)) + np.repeat(gap, counts)
+    owner = np.repeat(np.arange(len(counts)), blocks)
+    return slot, np.pad(owner, (0, num_blocks - len(owner)), mode="edge")
+
+
+def _scatter(values: Floats, slot: Any, shape: tuple[int, int]) -> Floats:
+    result = np.zeros((shape[0] * shape[1], *values.shape[1:]))
+    result[slot] = values
+    return result.reshape(shape + values.shape[1:])

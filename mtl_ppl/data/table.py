@@ -1,0 +1,133 @@
+"""The one form that every kind of input is read into."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from mtl_ppl.data.columns import Floats, as_column, as_floats, holds_numbers
+from mtl_ppl.data.labels import Indices
+from mtl_ppl.messages import counted, warn
+
+INTERCEPT = "Intercept"
+
+Mask = NDArray[np.bool_]
+
+
+class Purpose(Enum):
+    """Why rows are read, which decides what they must hold."""
+
+    PREDICT = auto()  # no response; an incomplete row gives NaN
+    SCORE = auto()  # a response; an incomplete row gives NaN
+    FIT = auto()  # a response and weights; an incomplete row is dropped with a warning
+
+
+class Given(NamedTuple):
+    """The data arguments of a public call, as the user passed them."""
+
+    data: Any
+    y: Any = None
+    task: Any = None
+    common: Any = None
+    offset: Any = None
+    weights: Any = None
+
+    def refuse(self, *names: str, because: str) -> None:
+        """Raise if one of these arguments was passed, since it would be ignored."""
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name}= has no meaning here: {because}.")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The names of the design's columns: the varying ones, then the common ones."""
+
+    varying: tuple[Hashable, ...]
+    common: tuple[Hashable, ...]
+    intercept: int | None
+    display_order: tuple[int, ...]
+
+    @property
+    def names(self) -> tuple[Hashable, ...]:
+        return self.varying + self.common
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Complete observations, in the order given.
+
+    `kept` marks them among the rows given, or for multi-output data among rows by tasks.
+    There the design is stored once, and `row` holds each observation's row in it.
+    """
+
+    design: Floats
+    task: Indices
+    labels: pd.Index
+    y: pd.Series | None
+    weights: Floats
+    offset: Floats
+    kept: Mask
+    row: Indices | None = None
+
+    def design_of(self, observations: slice = slice(None)) -> Floats:
+        """Return a row of the design for each of these observations."""
+        return self.design[observations if self.row is None else self.row[observations]]
+
+    def as_given(self, values: Floats) -> Floats:
+        """Lay values per observation (last axis) out as the data was, with NaN elsewhere."""
+        result = np.full(values.shape[:-1] + self.kept.shape, np.nan)
+        result[..., self.kept] = values
+        return result
+
+
+class Reader(ABC):
+    """Remembers how the training data was read, and reads new data in the same way."""
+
+    terms: Terms
+    description: str
+
+    @abstractmethod
+    def read(self, given: Given, purpose: Purpose) -> Table:
+        """Return the usable rows."""
+
+    def with_tasks(self, labels: pd.Index) -> "Reader":
+        """Return the reader for a fit that now has these tasks."""
+        return self
+
+
+def read_numbers(values: Any, name: str, num_rows: int, default: float) -> Floats:
+    """Read an optional argument that has a number per row."""
+    if values is None:
+        return np.full(num_rows, default)
+    return as_floats(as_column(values, name, num_rows), name)
+
+
+def missing_values(column: pd.Series, name: Hashable) -> Mask:
+    """Mark the missing values of a column of any type, and refuse infinite ones."""
+    return np.isnan(as_floats(column, name)) if holds_numbers(column) else column.isna().to_numpy()
+
+
+def usable_rows(missing: Mapping[Hashable, Mask], weights: Floats, purpose: Purpose) -> Mask:
+    """Mark the rows that are complete and have a positive weight."""
+    if (weights < 0).any():
+        raise ValueError(f"weights must not be negative, but the least is {np.nanmin(weights)}.")
+    counts = {name: count for name, mask in missing.items() if (count := int(mask.sum()))}
+    complete = np.ones(len(weights), dtype=bool)
+    for name in counts:
+        complete &= ~missing[name]
+    usable = complete & (weights > 0)
+    if purpose is Purpose.FIT:
+        by_column = ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+        if not usable.any():
+            reason = f"missing values by column: {by_column}" if counts else "or every weight is 0"
+            raise ValueError(f"There are no complete rows to fit ({reason}).")
+        if counts:
+            dropped = counted(int((~complete).sum()), "row")
+            warn(f"Dropped {dropped} of {len(weights):,} with missing values ({by_column}).")
+    return usable

@@ -1,0 +1,112 @@
+"""The public container for the data of many related tasks."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import pandas as pd
+from scipy import sparse
+
+from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
+from mtl_ppl.data.formula import FormulaReader
+from mtl_ppl.data.labels import warn_of_lookalikes
+from mtl_ppl.data.table import Given, Purpose, Reader, Table
+from mtl_ppl.messages import counted, listing
+
+
+class Tasks:
+    """The rows of many related prediction problems.
+
+    Tasks are ordered by sorted label, or in category order. Rows with a missing value are
+    dropped with one warning. Use `from_formula` for a data frame with categories or transforms,
+    and `from_multioutput` when all tasks share the same rows.
+
+    Args:
+        X: An array, data frame or SciPy sparse matrix. Every column varies by task.
+        y: The response, or None for tasks that are only simulated.
+        task: The task label of each row.
+        intercept: Whether to put a varying `Intercept` before the columns of `X`.
+        common: Further columns, each with one coefficient for all tasks.
+        features: Names for the columns of `X`.
+        weights: Frequency weights: 2 counts a row twice, and 0 leaves it out.
+        offset: A known part of each row's linear predictor.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any = None,
+        task: Any = None,
+        intercept: bool = True,
+        *,
+        common: Any = None,
+        features: Sequence[Hashable] | None = None,
+        weights: Any = None,
+        offset: Any = None,
+    ) -> None:
+        given = Given(X, y, task, common, offset, weights)
+        reader = ArrayReader.learn(given, intercept, features)
+        self._hold(reader, reader.read(given, Purpose.FIT), sparse.issparse(X))
+
+    @classmethod
+    def from_formula(
+        cls, formula: str, frame: pd.DataFrame, *, weights: Any = None, offset: Any = None
+    ) -> "Tasks":
+        """Build tasks from an lme4-style formula with one bar, such as `y ~ x + z + (x | task)`.
+
+        Terms in the bar vary by task and the others are common. Transforms and category levels
+        are remembered for new data. `weights` and `offset` are arrays or column names. Leave
+        the response out (`~ x + (x | task)`) for tasks that are only simulated.
+
+        A formula is Python code: use only formulas that you trust.
+        """
+        reader, table = FormulaReader.learn(formula, Given(frame, offset=offset, weights=weights))
+        tasks = cls.__new__(cls)
+        tasks._hold(reader, table, False)
+        return tasks
+
+    @classmethod
+    def from_multioutput(
+        cls, X: Any, Y: Any, intercept: bool = True, *, features: Sequence[Hashable] | None = None
+    ) -> "Tasks":
+        """Build one task per column of `Y`, in that order, all on the rows of `X`.
+
+        NaN in `Y` is unobserved; in a sparse `Y`, an absent entry is 0. `X` is stored once.
+        """
+        reader = MultiOutputReader.learn(Given(X, Y), intercept, features)
+        tasks = cls.__new__(cls)
+        tasks._hold(reader, reader.read(Given(X, Y), Purpose.FIT), sparse.issparse(X))
+        return tasks
+
+    def _hold(self, reader: Reader, table: Table, was_sparse: bool) -> None:
+        warn_of_lookalikes(table.labels)
+        self._reader, self._table, self._was_sparse = reader, table, was_sparse
+
+    @property
+    def labels(self) -> pd.Index:
+        """The task labels, in the order of every result."""
+        return self._table.labels.copy()
+
+    @property
+    def features(self) -> tuple[Hashable, ...]:
+        """The names of the varying terms."""
+        return self._reader.terms.varying
+
+    @property
+    def num_tasks(self) -> int:
+        """The number of tasks."""
+        return len(self._table.labels)
+
+    @property
+    def num_features(self) -> int:
+        """The number of varying terms, the intercept included."""
+        return len(self.features)
+
+    @property
+    def num_rows(self) -> int:
+        """The number of observations in use."""
+        return len(self._table.task)
+
+    def __repr__(self) -> str:
+        sizes = f"{counted(self.num_tasks, 'task')}, {counted(self.num_rows, 'row')}"
+        common = listing(self._reader.terms.common) or "none"
+        return f"Tasks({sizes}; varying: {listing(self.features)}; common: {common})"

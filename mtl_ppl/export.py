@@ -1,0 +1,60 @@
+"""Results as labelled xarray objects. Users' names appear only as coordinate labels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.joint import Joint
+from mtl_ppl.prior import Values
+from mtl_ppl.sites import Dims
+
+_LOCAL_DIMS = {"coef": ("task", "feature"), "coef_raw": ("task", "source")}
+
+
+@dataclass(frozen=True, eq=False)
+class Axes:
+    """The dimensions of each site, and the labels along them."""
+
+    labels: pd.Index
+    terms: Terms
+    dims: Mapping[str, Dims]
+
+    @classmethod
+    def of(cls, tasks: Tasks, joint: Joint) -> "Axes":
+        return cls(tasks.labels, joint.terms, dict(joint.outline().dims) | _LOCAL_DIMS)
+
+    def dataset(self, values: Values, leading: Dims = ()) -> xr.Dataset:
+        """Label a copy of each value, whose first axes are `leading`."""
+        result = xr.Dataset(
+            {name: (leading + self.dims.get(name, ()), np.array(x)) for name, x in values.items()}
+        )
+        coords = {
+            "task": self.labels.to_numpy(copy=True),
+            "feature": pd.Index(self.terms.varying).to_numpy(),
+            "feature_2": pd.Index(self.terms.varying).to_numpy(),
+            "common_term": pd.Index(self.terms.common).to_numpy(),
+            **{dim: np.arange(result.sizes.get(dim, 0)) for dim in leading},
+        }
+        return result.assign_coords({dim: coords[dim] for dim in result.dims if dim in coords})
+
+    def simulation(self, sites: Values, table: Table) -> xr.Dataset:
+        """Label simulated sites, with `y` laid out as the data was given."""
+        y = sites.pop("y")
+        y = y.reshape(len(y), *table.kept.shape) if table.kept.all() else table.as_given(y)
+        dims = ("draw", "row", "task")[: y.ndim]
+        return self.dataset(sites, ("draw",)).assign(y=(dims, np.array(y)))
+
+
+def to_arviz(groups: Mapping[str, xr.Dataset]) -> Any:
+    """Wrap the groups as the installed ArviZ expects; no one constructor suits 0.23 and 1.x."""
+    import arviz  # noqa: PLC0415 (it takes seconds to import)
+
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xr.DataTree.from_dict(groups)

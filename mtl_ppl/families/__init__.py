@@ -1,0 +1,1 @@
+"""Families of task distributions, and how each absorbs a likelihood's potential."""

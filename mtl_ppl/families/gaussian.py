@@ -1,0 +1,110 @@
+"""The Gaussian family, θ = μ + L u with standard normal sources u.
+
+Everything is written in terms of u, whose posterior precision I + Lᵀ J L is well conditioned
+even when L is singular, or has no columns at all, as for identical tasks.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.kernels.linalg import congruence, inverse_root, invert
+from mtl_ppl.kernels.potential import Gram, Moments
+
+
+class TaskPosterior(NamedTuple):
+    """Each task's posterior, over its coefficients and over its sources."""
+
+    prior: "GaussianFamily"
+    moments: Moments
+    source_mean: Float[Array, "tasks sources"]
+    source_cov: Float[Array, "tasks sources sources"]
+    divergence: Float[Array, ""]  # from the prior, summed over tasks
+
+
+class Absorbed(NamedTuple):
+    """A prior and a potential combined, as a function of the linear quantities γ = [μ, β]."""
+
+    potential: Gram
+    source_cov: Float[Array, "tasks sources sources"]
+    cov: Float[Array, "tasks features features"]
+    log_det: Float[Array, " tasks"]
+
+    @property
+    def pull(self) -> Float[Array, "tasks features columns"]:
+        """The matrices that give each task's posterior mean as μ - pull · [μ, β, -1]."""
+        return self.cov @ self.potential.task
+
+    @property
+    def marginal(self) -> Float[Array, "columns columns"]:
+        """The quadratic form in [μ, β, -1] that remains when every θ is integrated out."""
+        return self.potential.total - jnp.einsum("kfa,kfb->ab", self.potential.task, self.pull)
+
+    def posterior(self, prior: "GaussianFamily", common: Array) -> TaskPosterior:
+        """Return the posterior under a prior with the absorbed factor and any mean."""
+        slope = self.potential.slope(prior.mean, common) @ prior.factor
+        sources = jnp.einsum("krs,ks->kr", self.source_cov, slope)
+        trace = (self.source_cov * jnp.eye(prior.rank)).sum()
+        divergence = (trace + (sources**2).sum() - sources.size + self.log_det.sum()) / 2
+        moments = Moments(prior.mean + sources @ prior.factor.T, self.cov, common)
+        return TaskPosterior(prior, moments, sources, self.source_cov, divergence)
+
+
+class GaussianFamily(NamedTuple):
+    """The distribution of a task's coefficients, in standard units."""
+
+    mean: Float[Array, " features"]
+    factor: Float[Array, "features sources"]
+
+    @classmethod
+    def of(cls, distribution: dist.Distribution) -> "GaussianFamily":
+        """Read the family's parameters from a NumPyro distribution."""
+        if isinstance(distribution, dist.Delta):
+            return cls(distribution.v, jnp.zeros((*distribution.event_shape, 0)))
+        return cls(distribution.loc, distribution.scale_tril)
+
+    @property
+    def rank(self) -> int:
+        return self.factor.shape[-1]
+
+    def sample(self, plate: numpyro.plate) -> Float[Array, "tasks features"]:
+        """Emit the NumPyro sites of every task's coefficients, non-centred."""
+        if self.rank == 0:
+            return jnp.broadcast_to(self.mean, (plate.size, len(self.mean)))
+        with plate:
+            sources = numpyro.sample("coef_raw", dist.Normal().expand([self.rank]).to_event(1))
+        return self.mean + sources @ self.factor.T
+
+    def absorb(self, potential: Gram) -> Absorbed:
+        """Multiply the prior by a potential. This is the E-step."""
+        source_cov, log_det = invert(self._source_precision(potential))
+        return Absorbed(potential, source_cov, congruence(source_cov, self.factor.T), log_det)
+
+    def log_normaliser(self, potential: Gram, common: Array) -> Array:
+        """Return Σₖ log Zₖ, the log of the potential's integral against the prior."""
+        source_cov, log_det = invert(self._source_precision(potential))
+        slope = potential.slope(self.mean, common) @ self.factor
+        gain = (slope[:, :, None] * source_cov * slope[:, None, :]).sum()
+        return potential.log_at(self.mean, common) + (gain - log_det.sum()) / 2
+
+    def unwhiten(
+        self, potential: Gram, common: Array, white: Float[Array, "tasks sources"]
+    ) -> tuple[Float[Array, "tasks features"], Array]:
+        """Map standard normal values to draws from the prior times the potential.
+
+        Also returns the log prior density of `white` under that map, Jacobian included, so
+        that it can stand in for θ in a sampler even when the potential is only approximate.
+        """
+        root = inverse_root(self._source_precision(potential))
+        slope = potential.slope(self.mean, common) @ self.factor
+        sources = jnp.einsum("krs,ks->kr", root, white + jnp.einsum("ksr,ks->kr", root, slope))
+        log_jacobian = jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum()
+        log_density = dist.Normal().log_prob(sources).sum() + log_jacobian
+        return self.mean + sources @ self.factor.T, log_density
+
+    def _source_precision(self, potential: Gram) -> Array:
+        return jnp.eye(self.rank) + congruence(potential.precision, self.factor)

@@ -1,0 +1,1 @@
+"""The engines. They know priors and likelihoods only through `Joint`."""

@@ -1,0 +1,116 @@
+"""Run a fixed-point iteration that raises an objective: accelerated, and never downhill.
+
+The loop is on the host, around one compiled step. That keeps the compiled program small, and
+lets a long fit show progress and be interrupted.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.inference.engine import StopReason
+
+_MEMORY = 8
+_LEAST_DAMPING = 1e-4
+
+
+class Step(NamedTuple):
+    """One iteration from a state, which is a pair of pytrees: (shared values, sites)."""
+
+    objective: Any  # at that state
+    rounding: Any  # a change in the objective that is too small to trust
+    proposal: Any  # the next state
+    extras: Any
+
+
+class Ascent(NamedTuple):
+    state: Any
+    step: Step  # from that state
+    history: list[float]
+    stop_reason: StopReason
+
+
+class _Anderson:
+    """Extrapolates from recent steps to where the iteration would stand still."""
+
+    def __init__(self, size: int) -> None:
+        self.moves, self.changes = np.zeros((2, _MEMORY, size))
+        self.products = np.zeros((_MEMORY, _MEMORY))
+        self.count = 0
+
+    def record(self, move: Floats, change_of_residual: Floats) -> None:
+        slot, size = self.count % _MEMORY, np.linalg.norm(change_of_residual)
+        if size > 0:
+            self.moves[slot], self.changes[slot] = move / size, change_of_residual / size
+            self.products[slot] = self.products[:, slot] = self.changes @ self.changes[slot]
+            self.count += 1
+
+    def direction(self, residual: Floats, mixing: Floats) -> Floats:
+        used = min(self.count, _MEMORY)
+        moves, changes = self.moves[:used], self.changes[:used]
+        weights = np.linalg.solve(
+            self.products[:used, :used] + 1e-10 * np.eye(used), changes @ residual
+        )
+        return mixing * (residual - weights @ changes) - weights @ moves
+
+
+def ascend(
+    step_from: Callable[[Any], Step],
+    start: tuple[Any, Any],
+    max_steps: int,
+    tolerance: float,
+) -> Ascent:
+    """Iterate until two steps in a row change the objective by less than `tolerance`.
+
+    An extrapolation that lowers the objective is dropped for a plain step. A plain step can
+    lower it too, when sites overshoot; it is then damped. The sites' share of a damped step is
+    a natural gradient, which is sure to go uphill, so the shared values' share shrinks faster.
+    """
+    leaves, structure = jax.tree.flatten(start)
+    # Measuring each leaf by its starting size makes the path the same in any units.
+    sizes = [np.abs(leaf).max(initial=0) or 1.0 for leaf in leaves]
+    ends = np.cumsum([0] + [np.size(leaf) for leaf in leaves])
+    is_shared = np.arange(ends[-1]) < ends[len(jax.tree.leaves(start[0]))]
+
+    def flatten(state: Any) -> Floats:
+        parts = zip(jax.tree.leaves(state), sizes, strict=True)
+        return np.concatenate([np.empty(0), *(np.ravel(np.asarray(x)) / size for x, size in parts)])
+
+    def unflatten(point: Floats) -> Any:
+        parts = zip(leaves, sizes, ends[:-1], ends[1:], strict=True)
+        return structure.unflatten([(point[a:b] * s).reshape(np.shape(x)) for x, s, a, b in parts])
+
+    point = flatten(start)
+    step = step_from(unflatten(point))
+    history, residual = [float(step.objective)], flatten(step.proposal) - point
+    if not np.isfinite(history[0]):
+        raise FloatingPointError(
+            "The objective is not finite at the start of the fit. Check that the values and "
+            "distributions in priors= suit the data's units, or use standardize=True."
+        )
+    anderson, damping, quiet = _Anderson(len(point)), 1.0, 0
+    stop_reason = StopReason.STEP_LIMIT
+
+    for _ in range(max_steps):
+        extrapolating = anderson.count > 0
+        move = anderson.direction(residual, np.where(is_shared, damping**2, damping))
+        trial = step_from(unflatten(point + move))
+        gain = float(trial.objective) - history[-1]
+
+        is_quiet = abs(gain) <= max(tolerance * damping, float(step.rounding))
+        if gain >= 0 and np.isfinite(new := flatten(trial.proposal) - point - move).all():
+            anderson.record(move, new - residual)
+            point, residual, step = point + move, new, trial
+            history.append(float(trial.objective))
+        elif extrapolating:
+            anderson.count = 0
+        elif not is_quiet:
+            damping /= 2
+        quiet = quiet + 1 if is_quiet else 0
+        if quiet == 2 or damping < _LEAST_DAMPING:
+            stop_reason = StopReason.CONVERGED if quiet else StopReason.STALLED
+            break
+    return Ascent(unflatten(point), step, history, stop_reason)

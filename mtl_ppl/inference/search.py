@@ -1,0 +1,89 @@
+"""Quasi-Newton ascent, for the shared sites that have no closed-form M-step.
+
+SciPy's minimisers do not fit here: each evaluation is itself a warm-started EM run, a trial
+point may be infeasible, and the first step must already be scaled by the curvature.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.inference.ascent import Ascent
+from mtl_ppl.inference.engine import StopReason
+from mtl_ppl.inference.flat import curvature_root
+
+_MAX_HALVINGS = 30
+_STEPS_PER_CURVATURE = 15
+
+
+class Trial(NamedTuple):
+    """A point, with everything else maximised out."""
+
+    point: Floats
+    inner: Ascent
+    gradient: Callable[[Floats], Floats]  # with everything else held at this trial's values
+
+    @property
+    def objective(self) -> float:
+        return self.inner.history[-1]
+
+
+def search(
+    visit: Callable[[Floats, Trial], Trial], start: Trial, max_steps: int, tolerance: float
+) -> Ascent:
+    """Run BFGS, renewing the curvature now and then, until a fresh one finds no gain."""
+    current, history, stop_reason = start, list(start.inner.history), StopReason.STEP_LIMIT
+    gradient, age = start.gradient(start.point), 0
+    for _ in range(max_steps):
+        if age == 0:
+            root = curvature_root(current.gradient, current.point)
+            inverse = root @ root.T
+        trial = _line_search(visit, current, inverse @ gradient, gradient)
+        gain = trial.objective - current.objective
+        if gain > 0:
+            move, previous = trial.point - current.point, gradient
+            current, gradient = trial, trial.gradient(trial.point)
+            history.append(current.objective)
+            inverse = _update(inverse, move, previous - gradient)
+        if gain > max(tolerance, float(current.inner.step.rounding)):
+            age = (age + 1) % _STEPS_PER_CURVATURE
+        elif age > 0:
+            age = 0
+        else:
+            # A kink in a prior can stop the search where the gradient promises more.
+            stalled = gradient @ root @ root.T @ gradient > 1e-3
+            stop_reason = StopReason.STALLED if stalled else current.inner.stop_reason
+            break
+    return current.inner._replace(history=history, stop_reason=stop_reason)
+
+
+def _line_search(
+    visit: Callable[[Floats, Trial], Trial], current: Trial, move: Floats, gradient: Floats
+) -> Trial:
+    """Return the first point, halving the move, that gains a fair share of what was promised."""
+    for _ in range(_MAX_HALVINGS):
+        promise = move @ gradient
+        if not promise > float(current.inner.step.rounding):
+            break
+        try:
+            trial = visit(current.point + move, current)
+        except FloatingPointError:
+            move = move / 10
+            continue
+        if trial.objective >= current.objective + 0.1 * promise:
+            return trial
+        move = move / 2
+    return current
+
+
+def _update(inverse: Floats, move: Floats, change: Floats) -> Floats:
+    """Return the BFGS update of an inverse curvature."""
+    overlap = move @ change
+    if not overlap > 0:
+        return inverse
+    mapped = inverse @ change
+    cross = np.outer(move, mapped)
+    own = np.outer(move, move) * (1 + change @ mapped / overlap)
+    return inverse + (own - cross - cross.T) / overlap

@@ -1,0 +1,1 @@
+"""Pure numerical routines on arrays. Tasks are always the first axis."""

@@ -1,0 +1,55 @@
+"""Summaries of an equal mixture of normals for each row. NumPy, so prediction never compiles."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+from scipy.optimize import elementwise
+
+from mtl_ppl.data.columns import Floats
+
+# A trapezoid rule resolves a logistic curve under a wide normal far better than Gauss-Hermite.
+_NODES = np.linspace(-8, 8, 161)
+_LOG_WEIGHTS = special.log_softmax(-(_NODES**2) / 2)
+
+
+class NormalMixture(NamedTuple):
+    """One component under EM, and one per posterior draw otherwise. Variances may be zero."""
+
+    mean: Float[np.ndarray, "components rows"]
+    variance: Float[np.ndarray, "components rows"]
+
+    def log_density(self, values: Floats) -> Floats:
+        terms = (values - self.mean) ** 2 / self.variance + np.log(2 * np.pi * self.variance)
+        return special.logsumexp(-terms / 2, axis=0) - np.log(len(self.mean))
+
+    def log_expectation(self, log_function: Callable[[Floats], Floats]) -> Floats:
+        """Return log E[f(η)] for each row, given log f."""
+        terms = log_function(self.mean)
+        if (spread := self.variance > 0).any():
+            eta = self.mean[spread, None] + np.sqrt(self.variance[spread, None]) * _NODES
+            terms[spread] = special.logsumexp(log_function(eta) + _LOG_WEIGHTS, axis=1)
+        return special.logsumexp(terms, axis=0) - np.log(len(self.mean))
+
+    def quantile(self, probability: float) -> Floats:
+        sd = np.sqrt(self.variance)
+        own = self.mean + sd * special.ndtri(probability)
+        result = np.quantile(own, probability, axis=0)
+        low, high = own.min(axis=0), own.max(axis=0)
+        # That is already the answer for a single component, and for point masses.
+        (rows,) = np.nonzero((sd > 0).all(axis=0) & (low < high))
+
+        def excess(values: Floats, rows: np.ndarray) -> Floats:
+            below = special.ndtr((values - self.mean[:, rows]) / sd[:, rows])
+            return below.mean(axis=0) - probability
+
+        if len(rows):
+            margin = sd[:, rows].mean(axis=0)
+            bracket = low[rows] - margin, high[rows] + margin
+            tolerances = {"fatol": 1e-10}
+            result[rows] = elementwise.find_root(
+                excess, bracket, args=(rows,), tolerances=tolerances
+            ).x
+        return result

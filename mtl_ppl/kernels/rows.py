@@ -1,0 +1,83 @@
+"""Between rows and tasks: predictors from coefficients, and Gram matrices from row sites."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+from scipy import sparse
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.layout import Rows
+from mtl_ppl.kernels.potential import Gram, Moments
+
+_CELLS_AT_ONCE = 1 << 20
+
+
+class RowSites(NamedTuple):
+    """The row form of a potential: exp(shift·η - ½ precision·η²) on each row's predictor η."""
+
+    precision: Float[Array, "blocks slots"]
+    shift: Float[Array, "blocks slots"]
+
+
+def _axes(rows: Rows) -> str:
+    """Return the einsum subscripts of the design's rows."""
+    return "bs" if rows.design.ndim == 3 else "s"
+
+
+def predictor(
+    rows: Rows, coef: Float[Array, "tasks features"], common: Float[Array, " common"]
+) -> Float[Array, "blocks slots"]:
+    """Return each row's linear predictor, offset included."""
+    everything = jnp.hstack([coef, jnp.broadcast_to(common, (len(coef), len(common)))])
+    return jnp.einsum(f"{_axes(rows)}f,bf->bs", rows.design, everything[rows.task]) + rows.offset
+
+
+def predictor_variance(rows: Rows, moments: Moments) -> Float[Array, "blocks slots"]:
+    """Return the variance of each row's linear predictor."""
+    x, axes = rows.design[..., : moments.mean.shape[1]], _axes(rows)
+    return jnp.maximum(jnp.einsum(f"{axes}f,bfg,{axes}g->bs", x, moments.cov[rows.task], x), 0.0)
+
+
+def gram_of_sites(rows: Rows, sites: RowSites, num_tasks: int, num_features: int) -> Gram:
+    """Return the Gram form of weighted row sites, up to a constant."""
+    design, axes = rows.design, _axes(rows)
+    precision = rows.weights * sites.precision
+    shift = rows.weights * sites.shift - precision * rows.offset
+    x, z = design[..., :num_features], design[..., num_features:]
+    curvature = jnp.einsum(f"{axes}f,bs,{axes}g->bfg", x, precision, design)
+    pull = jnp.einsum(f"{axes}f,bs->bf", design, shift)
+    blocks = jnp.concatenate([curvature, pull[:, :num_features, None]], axis=2)
+    task = jax.ops.segment_sum(blocks, rows.task, num_tasks, indices_are_sorted=True)
+
+    top, pull = task.sum(axis=0)[:, :-1], pull.sum(axis=0)
+    common = jnp.einsum(f"{axes}f,bs,{axes}g->fg", z, precision, z)
+    square = jnp.block([[top], [top[:, num_features:].T, common]])
+    total = jnp.block([[square, pull[:, None]], [pull[None], jnp.zeros((1, 1))]])
+    return Gram(task, total, rows.weights.sum())
+
+
+def least_squares_gram(rows: Rows, target: Floats, num_tasks: int, num_features: int) -> Gram:
+    """Return the weighted Gram matrices of [X, Z, target].
+
+    This runs once per fit, so it is NumPy: there is nothing to compile, and an exact
+    likelihood's compiled code never sees the number of rows.
+    """
+    num_blocks, size = target.shape
+    width = rows.design.shape[-1] + 1
+    design = np.broadcast_to(rows.design, (num_blocks, size, width - 1))
+    task, total = np.zeros((num_tasks, num_features * width)), np.zeros((width, width))
+    step = max(1, _CELLS_AT_ONCE // (width * max(size, num_features)))
+    for start in range(0, num_blocks, step):
+        part = slice(start, start + step)
+        values = np.concatenate([design[part], target[part, :, None]], axis=2)
+        weighted = values * rows.weights[part, :, None]
+        total += weighted.reshape(-1, width).T @ values.reshape(-1, width)
+        blocks = weighted[:, :, :num_features].transpose(0, 2, 1) @ values
+        owner = rows.task[part]
+        member = sparse.csr_array((np.ones(len(owner)), (owner - owner[0], np.arange(len(owner)))))
+        task[owner[0] : owner[-1] + 1] += member @ blocks.reshape(len(owner), -1)
+    return Gram(task.reshape(num_tasks, num_features, width), total, rows.weights.sum())

@@ -1,0 +1,80 @@
+"""Classification into two classes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+from scipy import special
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.layout import Rows
+from mtl_ppl.kernels.logistic import BOUNDS
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.kernels.potential import Gram, Moments
+from mtl_ppl.kernels.rows import gram_of_sites, least_squares_gram, predictor, predictor_variance
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
+from mtl_ppl.messages import listing
+
+
+@dataclass(frozen=True)
+class Bernoulli(BaseLikelihood):
+    """A binary response with a logistic link, P(y is the second class) = 1 / (1 + exp(-η)).
+
+    The response may be 0/1, -1/+1, booleans or two strings. The second class in sorted or
+    category order is the positive one, and a fit's summary names it.
+    """
+
+    exact = False
+    has_units = False
+
+    def classes(self, y: pd.Series) -> Classes:
+        classes = tuple(pd.factorize(y, sort=True)[1].tolist())
+        if len(classes) > 2:
+            raise ValueError(
+                f"Bernoulli() needs a response with two values, but {y.name or 'y'!r} has "
+                f"{len(classes):,}: {listing(classes)}."
+            )
+        return classes
+
+    def encode(self, y: pd.Series, classes: Classes) -> Floats:
+        codes, found = pd.factorize(y)
+        if unknown := [value for value in found.tolist() if value not in classes]:
+            raise ValueError(
+                f"The response has the value {listing(unknown)}, but the fitted classes are "
+                f"{listing(classes)}."
+            )
+        return np.array([classes.index(value) for value in found.tolist()], dtype=float)[codes]
+
+    def distribution(self, predictor: Array, params: None) -> dist.Distribution:
+        return dist.Bernoulli(logits=predictor)
+
+    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+        # The Jaakkola-Jordan bound at ξ = 0 is least squares on 4y - 2, with weight 1/4.
+        target = 4 * rows.y - 2 - rows.offset
+        gram = least_squares_gram(rows, target, num_tasks, num_features)
+        gram.total[-1, -1] = 0.0
+        return Gram(gram.task / 4, gram.total / 4, gram.count)
+
+    def expect(
+        self, rows: Rows, gram: Gram, params: None, moments: Moments, bound: str
+    ) -> tuple[Array, Gram]:
+        mean = predictor(rows, moments.mean, moments.common)
+        values, sites = BOUNDS[bound](rows.y, mean, predictor_variance(rows, moments))
+        return (rows.weights * values).sum(), gram_of_sites(rows, sites, *moments.mean.shape)
+
+    def response_mean(self, predictor: Floats) -> Floats:
+        return special.expit(predictor)
+
+    def predictive_mean(self, predictor: NormalMixture, params: None) -> Floats:
+        return np.exp(predictor.log_expectation(special.log_expit))
+
+    def predictive_quantile(
+        self, predictor: NormalMixture, params: None, probability: float
+    ) -> Floats:
+        return (1 - self.predictive_mean(predictor, params) < probability).astype(float)
+
+    def log_predictive(self, predictor: NormalMixture, params: None, y: Floats) -> Floats:
+        signed = NormalMixture((2 * y - 1) * predictor.mean, predictor.variance)
+        return signed.log_expectation(special.log_expit)

@@ -1,0 +1,103 @@
+"""Regression with normal noise."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+
+from mtl_ppl.data.columns import Floats, as_floats
+from mtl_ppl.data.layout import Rows
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.kernels.potential import Gram, Moments
+from mtl_ppl.kernels.rows import least_squares_gram
+from mtl_ppl.kernels.scales import scale_mode
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
+
+# A Gram matrix holds squares, so noise this far below the response's size is lost to rounding.
+_LEAST_NOISE = 3e-7
+
+
+class Noise(NamedTuple):
+    sd: Any  # in the data's units
+    unit: Any  # of the response
+
+
+@dataclass(frozen=True)
+class Gaussian(BaseLikelihood):
+    """A real response, y ~ Normal(η, noise_sd), with one noise level for all tasks.
+
+    Each task is reduced once to a Gram matrix, and its coefficients are integrated out exactly.
+    The site `noise_sd` has a half-normal prior whose scale is the response's standard deviation.
+    """
+
+    exact = True
+    has_units = True
+
+    def encode(self, y: pd.Series, classes: Classes) -> Floats:
+        return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
+
+    def sample_shared(self, unit: Array) -> Noise:
+        return Noise(numpyro.sample("noise_sd", dist.HalfNormal(unit)), unit)
+
+    def distribution(self, predictor: Array, params: Noise) -> dist.Distribution:
+        return dist.Normal(predictor, params.sd)
+
+    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+        return least_squares_gram(rows, rows.y - rows.offset, num_tasks, num_features)
+
+    def potential(self, gram: Gram, params: Noise) -> Gram:
+        precision = (params.unit / params.sd) ** 2
+        # The last diagonal entry multiplies (-1)², so it can carry the normalising constant.
+        constant = gram.count * (jnp.log(2 * jnp.pi) + 2 * jnp.log(params.sd))
+        total = (gram.total * precision).at[-1, -1].add(constant)
+        return Gram(gram.task * precision, total, gram.count)
+
+    def expect(
+        self, rows: Rows, gram: Gram, params: Noise, moments: Moments, bound: str
+    ) -> tuple[Array, Gram]:
+        constant = gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
+        return gram.expected_log(moments) * (params.unit / params.sd) ** 2 - constant, gram
+
+    def initial_values(self, spread: float) -> dict[str, Any]:
+        return {"noise_sd": 0.7 * spread}
+
+    def m_step(
+        self, gram: Gram, params: Noise, moments: Moments, hyperprior: bool
+    ) -> dict[str, Any]:
+        residual = jnp.maximum(
+            -2 * gram.expected_log(moments), _LEAST_NOISE**2 * gram.total[-1, -1]
+        )
+        return {"noise_sd": params.unit * scale_mode(residual, gram.count, hyperprior)}
+
+    def caveat(self, gram: Gram, params: Noise) -> str | None:
+        size = params.unit * np.sqrt(gram.total[-1, -1] / gram.count)
+        if params.sd > 3 * _LEAST_NOISE * size:
+            return None
+        return (
+            "The terms explain the response almost exactly, so noise_sd, the intervals and "
+            "log_evidence are limited by rounding. Check that no feature is derived from the "
+            "response, and that a response far from zero has an intercept and standardize=True."
+        )
+
+    def response_mean(self, predictor: Floats) -> Floats:
+        return predictor
+
+    def predictive_mean(self, predictor: NormalMixture, params: Noise) -> Floats:
+        return predictor.mean.mean(axis=0)
+
+    def predictive_quantile(
+        self, predictor: NormalMixture, params: Noise, probability: float
+    ) -> Floats:
+        return _with_noise(predictor, params).quantile(probability)
+
+    def log_predictive(self, predictor: NormalMixture, params: Noise, y: Floats) -> Floats:
+        return _with_noise(predictor, params).log_density(y)
+
+
+def _with_noise(predictor: NormalMixture, params: Noise) -> NormalMixture:
+    return NormalMixture(predictor.mean, predictor.variance + params.sd[:, None] ** 2)

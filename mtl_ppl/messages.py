@@ -1,0 +1,41 @@
+"""How the library speaks to its user: warnings, lists of names and progress bars."""
+
+import inspect
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+_PATIENCE_SECONDS = 2.0
+
+
+def warn(message: str) -> None:
+    """Issue a `UserWarning` that points at the user's own line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "mtl_ppl":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def listing(values: Iterable[Any], most: int = 8) -> str:
+    """Return the first few values as a user would type them."""
+    values = list(values)
+    shown = ", ".join(repr(str(v)) if isinstance(v, str) else str(v) for v in values[:most])
+    return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    """Return '1 row' or '2 rows'."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm:
+    """Return a bar that shows at once (True), never (False) or when the run is long (None)."""
+    return tqdm(
+        desc=name,
+        total=total,
+        disable=progress is False,
+        delay=0 if progress else _PATIENCE_SECONDS,
+        unit="step",
+    )

@@ -1,0 +1,256 @@
+"""A prior over tasks and a likelihood, as one NumPyro model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import xarray as xr
+from numpyro import handlers, primitives
+
+from mtl_ppl import checks
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.layout import lay_out
+from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.data.units import Units, is_constant
+from mtl_ppl.export import Axes
+from mtl_ppl.fit import Fit
+from mtl_ppl.inference.em import EM
+from mtl_ppl.inference.engine import Engine, Problem, require_whole
+from mtl_ppl.joint import Joint
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
+from mtl_ppl.messages import listing, warn
+from mtl_ppl.posteriors.base import in_double
+from mtl_ppl.prior import Prior, Values
+
+# A response this large is far outside what the default priors allow without standardising.
+_LARGEST_RAW_RESPONSE = 50.0
+
+
+class Model:
+    """How tasks are related, and how their responses arise.
+
+    A model is a NumPyro model of `tasks`: `MCMC(NUTS(model)).run(key, tasks)` works, as do
+    NumPyro's `SVI`, `Predictive` and `render_model`.
+
+    Args:
+        prior: How the tasks' coefficients are related, such as `Noisy()`.
+        likelihood: `Gaussian()` or `Bernoulli()`.
+        priors: For any shared site, a NumPyro distribution that replaces its prior, or a value
+            that fixes it. `mean`, `covariance`, `common` and `noise_sd` are in the data's units.
+        standardize: Whether the default priors apply to centred and scaled data, which makes
+            predictions independent of the data's units. If False, no prior depends on the data.
+
+    Example:
+        >>> import mtl_ppl as mtl, numpyro.distributions as dist
+        >>> mtl.Model(mtl.Noisy(), mtl.Gaussian(), priors={"noise_sd": dist.HalfNormal(1)})
+        Model(Noisy(covariance='full'), Gaussian(), priors for 'noise_sd')
+    """
+
+    def __init__(
+        self,
+        prior: Prior,
+        likelihood: BaseLikelihood,
+        priors: Mapping[str, Any] | None = None,
+        standardize: bool = True,
+    ) -> None:
+        _require_instance("prior", prior, Prior, "Noisy(), Independent() or Pooled()")
+        _require_instance("likelihood", likelihood, BaseLikelihood, "Gaussian() or Bernoulli()")
+        self.prior, self.likelihood, self.standardize = prior, likelihood, standardize
+        self._overrides = _read_overrides(priors, "priors")
+
+    @property
+    def priors(self) -> Mapping[str, Any]:
+        """The distributions and values that replace the defaults."""
+        return MappingProxyType(self._overrides)
+
+    def __repr__(self) -> str:
+        parts = [repr(self.prior), repr(self.likelihood)]
+        parts += [f"priors for {listing(self._overrides)}"] if self._overrides else []
+        parts += [] if self.standardize else ["standardize=False"]
+        return f"Model({', '.join(parts)})"
+
+    def __call__(self, tasks: Tasks) -> Any:
+        """Run the NumPyro model, whose site `y` is observed if the tasks have a response.
+
+        Outside every NumPyro handler nothing could be sampled, so the call returns the model
+        bound to these tasks, and `NUTS(model(tasks))` works too.
+        """
+        _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(...)")
+        if not primitives._PYRO_STACK:
+            return lambda: self(tasks)
+        y = None if tasks._table.y is None else self._response(tasks)[0]
+        joint, _ = self._bind(tasks, y)
+        return joint.generate(*_observations(tasks, joint.units), y)
+
+    def fit(
+        self, tasks: Tasks, engine: Engine = EM(), seed: int = 0, progress: bool | None = None
+    ) -> Fit:
+        """Fit the model to the tasks.
+
+        Args:
+            tasks: The data.
+            engine: `EM()` for empirical Bayes; `SVI()` or `NUTS()` for full Bayes.
+            seed: The same seed gives the same fit.
+            progress: Whether to show a progress bar. None shows one if the run is long.
+        """
+        _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(...)")
+        _require_instance("engine", engine, Engine, "EM(), SVI() or NUTS()")
+        require_whole("seed", seed, 0)
+        y, classes = self._response(tasks)
+        checks.require_room_to_fit(tasks._table, tasks._reader.terms, self.likelihood.exact)
+        checks.require_room_for_draws(engine._num_draws, tasks.num_tasks, tasks.num_features)
+        with jax.enable_x64(True):
+            problem = self._problem(tasks, y, engine)
+            run = engine._run(problem, seed, progress)
+            axes = Axes.of(tasks, problem.joint)
+        for message in run.warnings:
+            warn(message)
+        return Fit(
+            _title=repr(self),
+            _likelihood=self.likelihood,
+            _engine=engine,
+            _reader=tasks._reader,
+            _units=problem.joint.units,
+            _classes=classes,
+            _axes=axes,
+            _run=run,
+            _population=run.posterior.population(),
+            _num_fitted=tasks.num_tasks,
+            _observed=((y, tasks._table.task, axes.labels),),
+        )
+
+    def simulate(
+        self, tasks: Tasks, draws: int = 1, seed: int = 0, values: Mapping[str, Any] | None = None
+    ) -> xr.Dataset:
+        """Draw every site, and a response `y` for each of the tasks' rows, from the prior.
+
+        Args:
+            tasks: The rows to simulate. A response, if they have one, only sets the units.
+            draws: The length of the result's first dimension, `draw`.
+            seed: The same seed gives the same draws.
+            values: Values at which to hold shared sites, or `coef`, in the data's units.
+        """
+        _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(...)")
+        require_whole("draws", draws, 1)
+        require_whole("seed", seed, 0)
+        table = tasks._table
+        checks.require_room_for_draws(draws, tasks.num_tasks, tasks.num_features)
+        checks.require_memory(
+            (3 * draws + 3 * table.design.shape[1]) * table.kept.size,
+            "This simulation",
+            "Ask for fewer draws or rows.",
+        )
+        has_units = table.y is not None and self.likelihood.has_units
+        joint, _ = self._bind(tasks, self.likelihood.encode(table.y, ()) if has_units else None)
+        held = _read_overrides(values, "values")
+        coef = held.pop("coef", None)
+        if coef is not None and np.shape(coef) != (tasks.num_tasks, tasks.num_features):
+            raise ValueError(
+                f"coef must have shape {(tasks.num_tasks, tasks.num_features)}, tasks by "
+                f"varying terms, not {np.shape(coef)}."
+            )
+        joint = replace(joint, overrides=joint.overrides | held)
+        keys = np.random.default_rng(seed).integers(2**32, size=(draws, 2), dtype=np.uint32)
+        with jax.enable_x64(True):
+            joint.check_overrides()
+            axes = Axes.of(tasks, joint)
+        sites = in_double(_simulate, joint, _observations(tasks, joint.units), coef, keys)
+        return axes.simulation(sites, table)
+
+    def _response(self, tasks: Tasks) -> tuple[Floats, Classes]:
+        column = tasks._table.y
+        if column is None:
+            raise ValueError(
+                "These tasks have no response, so they can be simulated but not fitted."
+            )
+        classes = self.likelihood.classes(column)
+        y = self.likelihood.encode(column, classes)
+        if is_constant(y - tasks._table.offset if self.likelihood.has_units else y):
+            raise ValueError(
+                f"The response is constant over all tasks (such as {listing(column[:1].tolist())}"
+                ", less any offset), so there is nothing to fit."
+            )
+        return y, classes
+
+    def _bind(self, tasks: Tasks, y: Floats | None) -> tuple[Joint, Units]:
+        """Return the model for these tasks, and their natural units, used or not."""
+        terms = tasks._reader.terms
+        unscaled = len(terms.varying) if tasks._was_sparse else 0
+        measured = y if self.likelihood.has_units else None
+        natural = Units.measure(tasks._table, terms, measured, unscaled)
+        units = natural if self.standardize else Units.identity(len(terms.names))
+        joint = Joint(self.prior, self.likelihood, terms, tasks.num_tasks, units, self._overrides)
+        return joint, natural
+
+    def _problem(self, tasks: Tasks, y: Floats, engine: Engine) -> Problem:
+        joint, natural = self._bind(tasks, y)
+        joint.check_overrides()
+        size = np.hypot(natural.coefficients.level, natural.response)
+        on_defaults = not self._overrides and (
+            engine._uses_hyperprior or self.prior.has_fixed_scale
+        )
+        if on_defaults and not self.standardize and size > _LARGEST_RAW_RESPONSE:
+            warn(
+                f"With standardize=False the default priors expect a response of about 1, but "
+                f"this one is about {size:.3g}. Rescale it, or set priors= in its units."
+            )
+        rows = lay_out(tasks._table, y, joint.units)
+        gram = self.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
+        checks.warn_of_collinearity(gram, joint.terms)
+        spread = (natural.coefficients.gain / joint.units.coefficients.gain)[: tasks.num_features]
+        return Problem(
+            joint,
+            gram,
+            None if self.likelihood.exact else rows,
+            self.prior.initial_values(joint.space(np.zeros(len(joint.terms.common))), spread),
+            self.likelihood.initial_values(natural.response),
+        )
+
+
+def _observations(tasks: Tasks, units: Units) -> tuple[Any, ...]:
+    table = tasks._table
+    return units.standard_design(table.design_of()), table.task, table.offset, table.weights
+
+
+@jax.jit
+def _simulate(joint: Joint, observations: tuple[Any, ...], coef: Any, keys: Any) -> Values:
+    def draw(key: Any) -> Values:
+        model = handlers.seed(partial(joint.generate, *observations, None, coef), key)
+        with handlers.block():
+            trace = handlers.trace(model).get_trace()
+        return {name: site["value"] for name, site in trace.items() if site["type"] != "plate"}
+
+    return jax.lax.map(draw, keys)
+
+
+def _require_instance(name: str, value: Any, kind: type, examples: str) -> None:
+    if isinstance(value, type) and issubclass(value, kind):
+        raise TypeError(f"{name} must be an instance: write {value.__name__}(), with parentheses.")
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {examples}, not {type(value).__name__}.")
+
+
+def _read_overrides(given: Mapping[str, Any] | None, argument: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(
+            f"{argument} must map site names to values, not be a {type(given).__name__}."
+        )
+    overrides = {}
+    for name, value in (given or {}).items():
+        if isinstance(value, dist.Distribution):
+            if value.is_discrete:
+                raise ValueError(f"{argument}[{name!r}] must be a continuous distribution.")
+            overrides[name] = jax.tree.map(lambda leaf: np.asarray(leaf, dtype=float), value)
+        elif np.asarray(value).dtype.kind in "fiu" and np.isfinite(np.asarray(value)).all():
+            overrides[name] = np.array(value, dtype=float)
+        else:
+            raise ValueError(
+                f"{argument}[{name!r}] must be a NumPyro distribution or finite numbers, "
+                f"not {value!r}."
+            )
+    return overrides

@@ -1,0 +1,20 @@
+"""Tasks that are all the same (thesis 3.2.1)."""
+
+from dataclasses import dataclass
+
+import numpyro.distributions as dist
+
+from mtl_ppl.prior import Prior
+from mtl_ppl.space import Space
+
+
+@dataclass(frozen=True)
+class Pooled(Prior):
+    """Identical tasks: θₖ = mean.
+
+    This is one regression on all rows (Zhang 2006, 3.2.1), the baseline that modelling the
+    tasks' differences has to beat. `Independent` is the other.
+    """
+
+    def __call__(self, space: Space) -> dist.Distribution:
+        return space.from_standard(dist.Delta(space.shared_coefficients("mean"), event_dim=1))

@@ -1,0 +1,39 @@
+"""A fit as a few lines of text."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+_MOST_TERMS = 20
+_MOST_CORRELATED = 6
+
+
+def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> str:
+    """Return the heading, a table of the terms, and the scalar shared quantities."""
+    table = population.map(_number)
+    if "covariance" in shared:
+        features, covariance = list(shared["feature"].values), shared["covariance"].values
+        sd = np.sqrt(np.diagonal(covariance))
+        table["between-task sd"] = pd.Series(sd, index=features).map(_number)
+        if len(sd) <= _MOST_CORRELATED:
+            # A correlation means nothing once either variance has vanished.
+            visible = sd > 1e-3 * population["sd"].loc[features].to_numpy()
+            for j in range(len(sd) - 1):
+                below = {
+                    features[i]: f"{covariance[i, j] / sd[i] / sd[j]:.2f}"
+                    for i in range(j + 1, len(sd))
+                    if visible[i] and visible[j] and covariance[i, j] != 0
+                }
+                if below:
+                    table[f"corr. with {features[j]}"] = pd.Series(below)
+    lines = table.head(_MOST_TERMS).fillna("").rename_axis(None).to_string().splitlines()
+    if len(table) > _MOST_TERMS:
+        lines.append(f"... and {len(table) - _MOST_TERMS:,} more terms in .population")
+    scalars = [f"{name}: {_number(float(x))}" for name, x in shared.items() if x.ndim == 0]
+    return "\n\n".join(
+        "\n".join(map(str.rstrip, part)) for part in (heading, lines, scalars) if part
+    )
+
+
+def _number(value: float) -> str:
+    return f"{value:.4g}"
