@@ -220,8 +220,13 @@ class Fit:
         response, run = self._response(table), self._run
         checks.require_room_to_fit(table, self._reader.terms, self._likelihood.exact)
         known = locate(table.labels, self._axes.labels)
-        seen = np.zeros((round_up(len(known)), *run.gram.task.shape[1:]))
-        seen[np.flatnonzero(known >= 0)] = run.gram.task[known[known >= 0]]
+
+        def earlier(part: Floats) -> Floats:
+            padded = np.zeros((round_up(len(known)), *part.shape[1:]))
+            padded[np.flatnonzero(known >= 0)] = part[known[known >= 0]]
+            return padded
+
+        seen = jax.tree.map(earlier, run.gram.tasks)
         rows = lay_out(table, response, self._units, rounded=True)
         gram = add_rows(self._likelihood, run.posterior.centre, seen, rows, self._engine._bound)
 
@@ -239,7 +244,7 @@ class Fit:
         run = replace(
             run,
             posterior=run.posterior.with_tasks(jax.tree.map(merge, run.posterior.tasks, inferred)),
-            gram=run.gram._replace(task=merge(run.gram.task, gram.task)),
+            gram=run.gram._replace(tasks=jax.tree.map(merge, run.gram.tasks, gram.tasks)),
         )
         return replace(
             self,

@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.gaussian import TaskPosterior
-from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.kernels.potential import Potential
 from mtl_ppl.space import Space
 
 Values = dict[str, Any]
@@ -37,7 +37,7 @@ class Prior(ABC):
         space: Space,
         values: Values,
         posterior: TaskPosterior,
-        potential: Gram,
+        potential: Potential,
         hyperprior: bool,
     ) -> Values:
         """Return values of those sites that do not lower the EM objective."""

@@ -12,8 +12,8 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.kernels.linalg import congruence, inverse_root, invert
-from mtl_ppl.kernels.potential import Gram, Moments
+from mtl_ppl.kernels.linalg import congruence, inverse_root, invert, multiply
+from mtl_ppl.kernels.potential import Moments, Potential
 
 
 class TaskPosterior(NamedTuple):
@@ -29,26 +29,37 @@ class TaskPosterior(NamedTuple):
 class Absorbed(NamedTuple):
     """A prior and a potential combined, as a function of the linear quantities γ = [μ, β]."""
 
-    potential: Gram
+    potential: Potential
     source_cov: Float[Array, "tasks sources sources"]
     cov: Float[Array, "tasks features features"]
     log_det: Float[Array, " tasks"]
 
-    @property
-    def pull(self) -> Float[Array, "tasks features columns"]:
-        """The matrices that give each task's posterior mean as μ - pull · [μ, β, -1]."""
-        return self.cov @ self.potential.task
+    def sensitivity(self) -> Float[Array, "tasks features terms"]:
+        """Return the derivative of each task's posterior mean with respect to γ."""
+        square, cross = self.potential.gram.tasks
+        columns = jnp.concatenate([square, cross[:, :, :-1]], axis=2)
+        return jnp.eye(*columns.shape[1:]) - self.potential.scale * multiply(self.cov, columns)
 
-    @property
-    def marginal(self) -> Float[Array, "columns columns"]:
-        """The quadratic form in [μ, β, -1] that remains when every θ is integrated out."""
-        return self.potential.total - jnp.einsum("kfa,kfb->ab", self.potential.task, self.pull)
+    def marginal(self) -> Float[Array, "terms columns"]:
+        """Return [P, h]: with every θ integrated out, log Z is hᵀγ - ½ γᵀ P γ plus a constant."""
+        gram, scale, _ = self.potential
+        square, cross = gram.tasks
+        pull = multiply(self.cov, square)
+        common_pull = multiply(self.cov, cross[:, :, :-1])
+        corner = jnp.einsum("kfa,kfb->ab", cross, pull).T
+        explained = jnp.block(
+            [
+                [jnp.einsum("kfa,kfb->ab", square, pull), corner],
+                [corner[:, :-1].T, jnp.einsum("kfa,kfb->ab", common_pull, cross)],
+            ]
+        )
+        return scale * (gram.total[:-1] - scale * explained)
 
     def posterior(self, prior: "GaussianFamily", common: Array) -> TaskPosterior:
         """Return the posterior under a prior with the absorbed factor and any mean."""
         slope = self.potential.slope(prior.mean, common) @ prior.factor
         sources = jnp.einsum("krs,ks->kr", self.source_cov, slope)
-        trace = (self.source_cov * jnp.eye(prior.rank)).sum()
+        trace = jnp.diagonal(self.source_cov, axis1=1, axis2=2).sum()
         divergence = (trace + (sources**2).sum() - sources.size + self.log_det.sum()) / 2
         moments = Moments(prior.mean + sources @ prior.factor.T, self.cov, common)
         return TaskPosterior(prior, moments, sources, self.source_cov, divergence)
@@ -79,12 +90,12 @@ class GaussianFamily(NamedTuple):
             sources = numpyro.sample("coef_raw", dist.Normal().expand([self.rank]).to_event(1))
         return self.mean + sources @ self.factor.T
 
-    def absorb(self, potential: Gram) -> Absorbed:
+    def absorb(self, potential: Potential) -> Absorbed:
         """Multiply the prior by a potential. This is the E-step."""
         source_cov, log_det = invert(self._source_precision(potential))
         return Absorbed(potential, source_cov, congruence(source_cov, self.factor.T), log_det)
 
-    def log_normaliser(self, potential: Gram, common: Array) -> Array:
+    def log_normaliser(self, potential: Potential, common: Array) -> Array:
         """Return Σₖ log Zₖ, the log of the potential's integral against the prior."""
         source_cov, log_det = invert(self._source_precision(potential))
         slope = potential.slope(self.mean, common) @ self.factor
@@ -92,7 +103,7 @@ class GaussianFamily(NamedTuple):
         return potential.log_at(self.mean, common) + (gain - log_det.sum()) / 2
 
     def unwhiten(
-        self, potential: Gram, common: Array, white: Float[Array, "tasks sources"]
+        self, potential: Potential, common: Array, white: Float[Array, "tasks sources"]
     ) -> tuple[Float[Array, "tasks features"], Array]:
         """Map standard normal values to draws from the prior times the potential.
 
@@ -106,5 +117,6 @@ class GaussianFamily(NamedTuple):
         log_density = dist.Normal().log_prob(sources).sum() + log_jacobian
         return self.mean + sources @ self.factor.T, log_density
 
-    def _source_precision(self, potential: Gram) -> Array:
-        return jnp.eye(self.rank) + congruence(potential.precision, self.factor)
+    def _source_precision(self, potential: Potential) -> Array:
+        factor = jnp.sqrt(potential.scale) * self.factor
+        return jnp.eye(self.rank) + congruence(potential.gram.tasks.square, factor)

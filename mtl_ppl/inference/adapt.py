@@ -1,16 +1,15 @@
 """Add rows to some tasks while the shared quantities stay as they are."""
 
+import operator
 from functools import partial
 
 import jax
-import numpy as np
 
-from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
-from mtl_ppl.inference.ascent import Step, ascend
+from mtl_ppl.inference.ascent import ROUNDING, Step, ascend
 from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.joint import Shared
-from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.kernels.potential import Gram, TaskGram
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.messages import warn
 
@@ -19,13 +18,13 @@ _TOLERANCE = 1e-10
 
 
 def add_rows(
-    likelihood: BaseLikelihood, shared: Shared, seen: Floats, rows: Rows, bound: str
+    likelihood: BaseLikelihood, shared: Shared, seen: TaskGram, rows: Rows, bound: str
 ) -> Gram:
     """Return the Gram form of tasks that had `seen`, and now have these rows too.
 
     For an inexact likelihood the new rows' sites are fitted, and the earlier rows' are kept.
     """
-    new = likelihood.summarise(rows, *seen.shape[:2])
+    new = likelihood.summarise(rows, *seen.square.shape[:2])
     if not likelihood.exact:
         with jax.enable_x64(True):
             fixed = jax.device_put((shared, seen, rows))
@@ -38,19 +37,23 @@ def add_rows(
         if ascent.stop_reason != StopReason.CONVERGED:
             warn(f"Adapting to the new rows did not converge ({ascent.stop_reason}).")
         new = ascent.state[1]
-    return new._replace(task=np.asarray(new.task) + seen)
+    return _add(new, seen)
+
+
+def _add(new: Gram, seen: TaskGram) -> Gram:
+    return new._replace(tasks=jax.tree.map(operator.add, new.tasks, seen))
 
 
 @partial(jax.jit, static_argnames=("likelihood", "bound"))
 def _refit(
-    likelihood: BaseLikelihood, bound: str, shared: Shared, seen: Floats, rows: Rows, new: Gram
+    likelihood: BaseLikelihood, bound: str, shared: Shared, seen: TaskGram, rows: Rows, new: Gram
 ) -> Step:
     family, common, params = shared
-    both = likelihood.potential(new._replace(task=new.task + seen), params)
+    both = likelihood.potential(_add(new, seen), params)
     posterior = family.absorb(both).posterior(family, common)
     expected, refitted = likelihood.expect(rows, new, params, posterior.moments, bound)
     # The earlier rows' total only shifts the objective by a constant.
     earlier = likelihood.potential(Gram(seen, 0 * new.total, 0 * new.count), params)
     earlier_term = earlier.expected_log(posterior.moments)
     objective = expected + earlier_term - posterior.divergence
-    return Step(objective, 2e-15 * (abs(earlier_term) + new.count), ({}, refitted), None)
+    return Step(objective, ROUNDING * (abs(earlier_term) + new.count), ({}, refitted), None)

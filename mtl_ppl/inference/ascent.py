@@ -13,6 +13,9 @@ import numpy as np
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.inference.engine import StopReason
 
+# The error of a long float64 sum, relative to the size of its terms.
+ROUNDING = 2e-15
+
 _MEMORY = 8
 _LEAST_DAMPING = 1e-4
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.families.gaussian import Absorbed
-from mtl_ppl.inference.ascent import Step
+from mtl_ppl.inference.ascent import ROUNDING, Step
 from mtl_ppl.inference.flat import flatten, unflatten
 from mtl_ppl.joint import FreeSite, Joint, Shared
 from mtl_ppl.kernels.linalg import covariance_root
@@ -59,7 +59,8 @@ class _LinearBlock(NamedTuple):
         (hessian, jacobian), (slope, linear) = jax.jacfwd(
             lambda point: (first_order(point),) * 2, has_aux=True
         )(point)
-        precision, shift = absorbed.marginal[:-1, :-1], absorbed.marginal[:-1, -1]
+        marginal = absorbed.marginal()
+        precision, shift = marginal[:, :-1], marginal[:, -1]
         gradient = slope + jacobian.T @ (shift - precision @ linear)
         return cls(gradient, covariance_root(jacobian.T @ precision @ jacobian - hessian), jacobian)
 
@@ -94,7 +95,8 @@ def iterate(plan: Plan, joint: Joint, values: Values, gram: Gram, rows: Rows | N
         own = {name: values[name] for name in plan.by_prior}
         update |= joint.prior.m_step(joint.space(common), own, posterior, potential, hyperprior)
 
-    rounding = 2e-15 * (jnp.abs(absorbed.potential.total[-1, -1]) + gram.count)
+    _, scale, constant = absorbed.potential
+    rounding = ROUNDING * (scale * gram.total[-1, -1] + jnp.abs(constant) + gram.count)
     proposal = update, None if likelihood.exact else gram
     return Step(objective, rounding, proposal, Extras(values, log_evidence))
 

@@ -1,13 +1,15 @@
 """Linear algebra on many small matrices, and on small matrices that may be singular."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
-# Up to this size, LAPACK's cost per call outweighs its arithmetic.
-_LARGEST_SWEPT = 8
+# Up to this size, a library call per task costs more than its arithmetic.
+_LARGEST_UNROLLED = 8
 # Directions with less relative curvature than this are lost in a Gram matrix's rounding.
 _FLAT = 1e-12
 
@@ -17,8 +19,8 @@ def invert(
     matrices: Float[Array, "tasks n n"],
 ) -> tuple[Float[Array, "tasks n n"], Float[Array, " tasks"]]:
     """Return the inverses and log determinants of positive definite matrices."""
-    if matrices.shape[-1] <= _LARGEST_SWEPT:
-        return _sweep(matrices)
+    if matrices.shape[-1] <= _LARGEST_UNROLLED:
+        return _invert_by_bordering(matrices)
     root = inverse_root(matrices)
     return root @ root.mT, -2 * jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(axis=1)
 
@@ -29,26 +31,44 @@ def _invert_jvp(
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     inverse, log_det = invert(*primals)
     (change,) = tangents
-    return (inverse, log_det), (-inverse @ change @ inverse, (inverse * change).sum(axis=(1, 2)))
+    tangent = -multiply(multiply(inverse, change), inverse), (inverse * change).sum(axis=(1, 2))
+    return (inverse, log_det), tangent
 
 
-def _sweep(matrices: Array) -> tuple[Array, Array]:
-    """Gauss-Jordan elimination of all matrices at once. Definiteness makes pivoting needless."""
-    num_tasks, size, _ = matrices.shape
-    if size == 0:
-        return matrices, jnp.zeros(num_tasks)
-
-    def eliminate(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        swept, log_det = state
-        pivot, here = swept[index, index], (jnp.arange(size) == index)[:, None]
-        row = jnp.where(here, -1.0, swept[index])
-        rest = jnp.where(here[:, None] | here, 0.0, swept)
-        return rest - row[:, None] * (row / pivot), log_det + jnp.log(pivot)
-
+def _invert_by_bordering(matrices: Array) -> tuple[Array, Array]:
+    """Grow all the inverses at once, by a row and a column at a time."""
     # With tasks on the last axis, each operation runs along contiguous memory.
-    start = jnp.moveaxis(matrices, 0, -1), jnp.zeros(num_tasks)
-    swept, log_det = lax.fori_loop(0, size, eliminate, start)
-    return -jnp.moveaxis(swept, -1, 0), log_det
+    A, num_tasks = jnp.moveaxis(matrices, 0, -1), len(matrices)
+    inverse, log_det = jnp.zeros((0, 0, num_tasks)), jnp.zeros(num_tasks)
+    for i in range(len(A)):
+        w = sum((inverse[:, j] * A[j, i] for j in range(i)), jnp.zeros((i, num_tasks)))
+        pivot = A[i, i] - sum(w[j] * A[j, i] for j in range(i))
+        w = jnp.concatenate([w, -jnp.ones((1, num_tasks))])
+        inverse = jnp.pad(inverse, ((0, 1), (0, 1), (0, 0))) + w[:, None] * (w / pivot)
+        log_det += jnp.log(pivot)
+    return jnp.moveaxis(inverse, -1, 0), log_det
+
+
+def multiply(
+    left: Float[Array, "tasks n n"], right: Float[Array, "tasks n m"]
+) -> Float[Array, "tasks n m"]:
+    """Return each task's matrix product."""
+    size = left.shape[-1]
+    if size > _LARGEST_UNROLLED:
+        return left @ right
+    terms = (left[:, :, i, None] * right[:, None, i] for i in range(size))
+    return sum(terms, jnp.zeros_like(right))
+
+
+def sum_of_sandwiches(
+    left: Float[Array, "tasks n n"], right: Float[Array, "tasks n n"]
+) -> Callable[[Array], Array]:
+    """Return the function X ↦ Σₖ Aₖ X Bₖ, for symmetric A and B."""
+    num_tasks, size, _ = left.shape
+    if size > _LARGEST_UNROLLED:
+        return lambda X: jnp.einsum("kgf,kgs->fs", left, jnp.einsum("krs,gr->kgs", right, X))
+    pairs = left.reshape(num_tasks, -1).T @ right.reshape(num_tasks, -1)
+    return lambda X: jnp.einsum("fgrs,gr->fs", pairs.reshape((size,) * 4), X)
 
 
 def inverse_root(matrices: Float[Array, "tasks n n"]) -> Float[Array, "tasks n n"]:
@@ -62,7 +82,7 @@ def congruence(
 ) -> Float[Array, "tasks m m"]:
     """Return Bᵀ S B for each symmetric S, by products that run over all tasks at once."""
     num_tasks, (n, m) = len(matrices), basis.shape
-    if n <= _LARGEST_SWEPT:
+    if n <= _LARGEST_UNROLLED:
         flat = matrices.reshape(num_tasks, n * n) @ jnp.kron(basis, basis)
         return flat.reshape(num_tasks, m, m)
     return (matrices @ basis).mT @ basis

@@ -15,40 +15,49 @@ class Moments(NamedTuple):
     common: Float[Array, " common"]
 
 
-class Gram(NamedTuple):
-    """The potential exp(-½ Σₖ vₖᵀ Gₖ vₖ) over vₖ = [θₖ, β, -1].
+class TaskGram(NamedTuple):
+    """The rows of each task's Gram matrix that belong to its own coefficients."""
 
-    θₖ is a task's coefficients and β the common ones. For least squares, Gₖ is the Gram matrix
-    of the task's [X, Z, y]. `task` holds the rows of each Gₖ that belong to θₖ; the rest is
-    needed only in the sum, `total`. `count` is the total weight of the rows.
+    square: Float[Any, "tasks features features"]  # XᵀX
+    cross: Float[Any, "tasks features others"]  # Xᵀ[Z, y]
+
+
+class Gram(NamedTuple):
+    """What the rows say, as the Gram matrices Gₖ of each task's [X, Z, y], or their like.
+
+    The part without X is needed only in the sum over tasks, `total`. `count` is the total weight
+    of the rows.
     """
 
-    task: Float[Any, "tasks features columns"]
+    tasks: TaskGram
     total: Float[Any, "columns columns"]
     count: Float[Any, ""]
 
-    @property
-    def precision(self) -> Float[Array, "tasks features features"]:
-        """The curvature J in each task's coefficients."""
-        return self.task[:, :, : self.task.shape[1]]
+
+class Potential(NamedTuple):
+    """exp(constant - ½ scale Σₖ vₖᵀ Gₖ vₖ), over vₖ = [θₖ, β, -1].
+
+    θₖ is a task's coefficients and β the common ones, so the curvature in θₖ is
+    Jₖ = scale · XᵀX. The scale is kept apart because multiplying it in would copy every matrix.
+    """
+
+    gram: Gram
+    scale: Any = 1.0
+    constant: Any = 0.0
 
     def slope(self, centre: Array, common: Array) -> Float[Array, "tasks features"]:
         """Return each task's gradient of the log potential at θ = centre."""
-        return -self.task @ _stack(centre, common)
+        square, cross = self.gram.tasks
+        return -self.scale * (square @ centre + cross @ jnp.append(common, -1.0))
 
     def log_at(self, centre: Array, common: Array) -> Array:
         """Return the log potential with every task at θ = centre."""
-        point = _stack(centre, common)
-        return -0.5 * point @ self.total @ point
+        point = jnp.concatenate([centre, common, -jnp.ones(1)])
+        return self.constant - self.scale / 2 * point @ self.gram.total @ point
 
     def expected_log(self, moments: Moments) -> Array:
         """Return the expectation of the log potential."""
-        mean, cov, common = moments
-        origin = jnp.zeros(mean.shape[1])
-        second = cov + mean[:, :, None] * mean[:, None, :]
-        linear = (self.slope(origin, common) * mean).sum()
-        return self.log_at(origin, common) + linear - 0.5 * (self.precision * second).sum()
-
-
-def _stack(centre: Array, common: Array) -> Array:
-    return jnp.concatenate([centre, common, -jnp.ones(1)])
+        (square, cross), (mean, cov, common) = self.gram.tasks, moments
+        linear = cross @ jnp.append(common, -1.0) + jnp.einsum("kfg,kg->kf", square, mean) / 2
+        varying = (linear * mean).sum() + jnp.vdot(square, cov) / 2
+        return self.log_at(jnp.zeros(mean.shape[1]), common) - self.scale * varying

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
-from mtl_ppl.kernels.potential import Gram, Moments
+from mtl_ppl.kernels.potential import Gram, Moments, TaskGram
 
 _CELLS_AT_ONCE = 1 << 20
 
@@ -57,7 +57,7 @@ def gram_of_sites(rows: Rows, sites: RowSites, num_tasks: int, num_features: int
     common = jnp.einsum(f"{axes}f,bs,{axes}g->fg", z, precision, z)
     square = jnp.block([[top], [top[:, num_features:].T, common]])
     total = jnp.block([[square, pull[:, None]], [pull[None], jnp.zeros((1, 1))]])
-    return Gram(task, total, rows.weights.sum())
+    return Gram(_split(task), total, rows.weights.sum())
 
 
 def least_squares_gram(rows: Rows, target: Floats, num_tasks: int, num_features: int) -> Gram:
@@ -80,4 +80,8 @@ def least_squares_gram(rows: Rows, target: Floats, num_tasks: int, num_features:
         owner = rows.task[part]
         member = sparse.csr_array((np.ones(len(owner)), (owner - owner[0], np.arange(len(owner)))))
         task[owner[0] : owner[-1] + 1] += member @ blocks.reshape(len(owner), -1)
-    return Gram(task.reshape(num_tasks, num_features, width), total, rows.weights.sum())
+    return Gram(_split(task.reshape(num_tasks, num_features, width)), total, rows.weights.sum())
+
+
+def _split(task: Array | Floats) -> TaskGram:
+    return TaskGram(task[:, :, : task.shape[1]], task[:, :, task.shape[1] :])

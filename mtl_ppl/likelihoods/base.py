@@ -12,7 +12,7 @@ from jax import Array
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram, Moments
+from mtl_ppl.kernels.potential import Gram, Moments, Potential
 
 Classes = tuple[Hashable, ...]
 
@@ -51,9 +51,9 @@ class BaseLikelihood(ABC):
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
         """Return the rows' Gram form: final if the likelihood is exact, else a safe start."""
 
-    def potential(self, gram: Gram, params: Any) -> Gram:
+    def potential(self, gram: Gram, params: Any) -> Potential:
         """Return the potential that a Gram form stands for under these parameters."""
-        return gram
+        return Potential(gram)
 
     @abstractmethod
     def expect(

@@ -53,9 +53,9 @@ class Bernoulli(BaseLikelihood):
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
         # The Jaakkola-Jordan bound at ξ = 0 is least squares on 4y - 2, with weight 1/4.
         target = 4 * rows.y - 2 - rows.offset
-        gram = least_squares_gram(rows, target, num_tasks, num_features)
+        gram = least_squares_gram(rows._replace(weights=rows.weights / 4), target, num_tasks, num_features)
         gram.total[-1, -1] = 0.0
-        return Gram(gram.task / 4, gram.total / 4, gram.count)
+        return gram._replace(count=rows.weights.sum())
 
     def expect(
         self, rows: Rows, gram: Gram, params: None, moments: Moments, bound: str

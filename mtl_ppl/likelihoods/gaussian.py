@@ -13,7 +13,7 @@ from jax import Array
 from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram, Moments
+from mtl_ppl.kernels.potential import Gram, Moments, Potential
 from mtl_ppl.kernels.rows import least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
@@ -50,18 +50,14 @@ class Gaussian(BaseLikelihood):
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
         return least_squares_gram(rows, rows.y - rows.offset, num_tasks, num_features)
 
-    def potential(self, gram: Gram, params: Noise) -> Gram:
-        precision = (params.unit / params.sd) ** 2
-        # The last diagonal entry multiplies (-1)², so it can carry the normalising constant.
-        constant = gram.count * (jnp.log(2 * jnp.pi) + 2 * jnp.log(params.sd))
-        total = (gram.total * precision).at[-1, -1].add(constant)
-        return Gram(gram.task * precision, total, gram.count)
+    def potential(self, gram: Gram, params: Noise) -> Potential:
+        constant = -gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
+        return Potential(gram, (params.unit / params.sd) ** 2, constant)
 
     def expect(
         self, rows: Rows, gram: Gram, params: Noise, moments: Moments, bound: str
     ) -> tuple[Array, Gram]:
-        constant = gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
-        return gram.expected_log(moments) * (params.unit / params.sd) ** 2 - constant, gram
+        return self.potential(gram, params).expected_log(moments), gram
 
     def initial_values(self, spread: float) -> dict[str, Any]:
         return {"noise_sd": 0.7 * spread}
@@ -69,9 +65,8 @@ class Gaussian(BaseLikelihood):
     def m_step(
         self, gram: Gram, params: Noise, moments: Moments, hyperprior: bool
     ) -> dict[str, Any]:
-        residual = jnp.maximum(
-            -2 * gram.expected_log(moments), _LEAST_NOISE**2 * gram.total[-1, -1]
-        )
+        residual = -2 * Potential(gram).expected_log(moments)
+        residual = jnp.maximum(residual, _LEAST_NOISE**2 * gram.total[-1, -1])
         return {"noise_sd": params.unit * scale_mode(residual, gram.count, hyperprior)}
 
     def caveat(self, gram: Gram, params: Noise) -> str | None:

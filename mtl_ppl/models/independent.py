@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.expansion import Stretch
 from mtl_ppl.families.gaussian import TaskPosterior
-from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.kernels.potential import Potential
 from mtl_ppl.models.scales import Scales
 from mtl_ppl.prior import Prior, Values
 from mtl_ppl.space import Space
@@ -43,7 +43,7 @@ class Independent(Prior):
         space: Space,
         values: Values,
         posterior: TaskPosterior,
-        potential: Gram,
+        potential: Potential,
         hyperprior: bool,
     ) -> Values:
         scales = Scales.of(space, with_intercept=False)

@@ -10,9 +10,9 @@ import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.expansion import Stretch, refit_factor
+from mtl_ppl.families.expansion import Penalty, Stretch, refit_factor
 from mtl_ppl.families.gaussian import TaskPosterior
-from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.kernels.potential import Potential
 from mtl_ppl.messages import listing
 from mtl_ppl.models.scales import Scales
 from mtl_ppl.models.shape import ShapeCholesky
@@ -84,7 +84,7 @@ class Noisy(Prior):
         space: Space,
         values: Values,
         posterior: TaskPosterior,
-        potential: Gram,
+        potential: Potential,
         hyperprior: bool,
     ) -> Values:
         scales, form, num_tasks = Scales.of(space), self._form(space), space.num_tasks
@@ -92,18 +92,34 @@ class Noisy(Prior):
         if form == "isotropic":
             return scales.m_step(values, stretch, num_tasks, hyperprior)
 
+        L = posterior.prior.factor
         if not hyperprior:
             # Without its prior, D is redundant and stays where it started.
             if form == "full":
-                return values | {"shape": refit_factor(posterior, potential) / D[:, None]}
-            variances = jnp.diagonal(stretch.scatter_after(stretch.best())) / num_tasks
+                return values | {"shape": refit_factor(posterior, potential, L) / D[:, None]}
+            variances = stretch.scatter * stretch.best() ** 2 / num_tasks
             return values | {"shape": variances / D**2 + 1e-100}
 
-        # Three conditional maxima: D given Σ₀ and the sources, Σ₀ given D, and D given Σ.
+        # Conditional maxima in turn: D and then L given the sources, Σ₀ given D, and D given Σ.
         nu, a = self._strength(space), scales.best_stretch(values, stretch, hyperprior)
-        cov = (nu * jnp.diag((a * D) ** 2) + stretch.scatter_after(a)) / (nu + num_tasks)
-        if form == "diagonal":
-            cov = jnp.diag(jnp.diagonal(cov))
+        D, L = a * D, a[:, None] * L
+        if form == "full":
+            root = refit_factor(posterior, potential, L, _shape_penalty(nu, D, L))
+            scatter = num_tasks * root @ root.T
+        else:
+            scatter = jnp.diag(stretch.scatter * a**2)
+        cov = (nu * jnp.diag(D**2) + scatter) / (nu + num_tasks)
         values = scales.fit_to_precision(jnp.diagonal(jnp.linalg.inv(cov)), nu)
         shape = jnp.linalg.cholesky(cov) / scales.per_feature(values)[:, None]
         return values | {"shape": shape if form == "full" else jnp.diagonal(shape) ** 2}
+
+
+def _shape_penalty(nu: float, D: Array, L: Array) -> Penalty:
+    """Return the shape's log prior as a function of any factor of Σ, for steps near L."""
+
+    def log_density(factor: Array) -> Array:
+        shape = factor / D[:, None]
+        return -nu * (jnp.linalg.slogdet(shape)[1] + (jnp.linalg.inv(shape) ** 2).sum() / 2)
+
+    inverse = jnp.linalg.inv(L)
+    return Penalty(log_density, 2 * nu * inverse.T @ inverse)

@@ -70,11 +70,9 @@ class Scales:
 
     def m_step(self, values: Values, stretch: Stretch, num_tasks: int, hyperprior: bool) -> Values:
         """Update scales that are themselves the features' standard deviations."""
-        scatter = stretch.scatter_after(self.best_stretch(values, stretch, hyperprior))
+        scatter = stretch.scatter * self.best_stretch(values, stretch, hyperprior) ** 2
         return {
-            name: scale_mode(
-                mask @ jnp.diagonal(scatter) + _TINY, num_tasks * mask.sum(), hyperprior
-            )
+            name: scale_mode(mask @ scatter + _TINY, num_tasks * mask.sum(), hyperprior)
             for name, mask in self.masks.items()
         }
 

@@ -36,7 +36,7 @@ class Beliefs(NamedTuple):
     @classmethod
     def of(cls, absorbed: Absorbed, shared: Shared, root: Any) -> "Beliefs":
         mean, cov, _ = absorbed.posterior(shared.family, shared.common).moments
-        return cls(mean, cov, root[: mean.shape[1]] - absorbed.pull[:, :, :-1] @ root)
+        return cls(mean, cov, absorbed.sensitivity() @ root)
 
 
 @partial(jax.jit, static_argnames="likelihood")

@@ -86,7 +86,7 @@ class SampledPosterior:
         return {"coef": np.moveaxis(coef, 0, -2), **shared}
 
     def infer(self, gram: Gram, names: Sequence[str]) -> Floats:
-        white = np.zeros((self.num_components, len(gram.task), self.shared.family.rank))
+        white = np.zeros((self.num_components, len(gram.tasks.square), self.shared.family.rank))
         # Noise tied to the label makes a task's draws independent of how its rows arrived.
         for index, name in enumerate(names):
             rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
