@@ -82,6 +82,11 @@ class Fit:
         return self._axes.dataset(self._run.posterior.reported())
 
     @property
+    def local(self) -> xr.Dataset:
+        """What belongs to one task besides `coef`. It is empty if the prior has no such sites."""
+        return xr.Dataset(coords={"task": self._axes.labels.to_numpy(copy=True)})
+
+    @property
     def log_evidence(self) -> float | None:
         """Under EM, log p(y) of the fitted rows at the shared estimate, or its lower bound."""
         return self._run.log_evidence

@@ -16,7 +16,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
-from mtl_ppl.data.table import Terms
+from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.data.units import Units
 from mtl_ppl.families.gaussian import GaussianFamily
 from mtl_ppl.likelihoods.base import BaseLikelihood
@@ -49,6 +49,20 @@ class Evaluation(NamedTuple):
     reported: Values  # the quantities that users see, in the data's units
 
 
+class Observations(NamedTuple):
+    """The rows one by one, in the order given. Only the design is in standard units."""
+
+    design: Any
+    task: Any
+    offset: Any
+    weights: Any
+
+    @classmethod
+    def of(cls, table: Table, units: Units) -> "Observations":
+        design = units.standard_design(table.design_of())
+        return cls(design, table.task, table.offset, table.weights)
+
+
 class FreeSite(NamedTuple):
     name: str
     shape: tuple[int, ...]  # in unconstrained space
@@ -78,7 +92,7 @@ class Joint:
     units: Units
     overrides: dict[str, Any]
 
-    def space(self, common: Array, sites: Sites | None = None) -> Space:
+    def space(self, common: Any, sites: Sites | None = None) -> Space:
         """Return what the prior is told, given the common coefficients."""
         features, intercept = self.terms.varying, self.terms.intercept
         if intercept is not None and intercept >= len(features):
@@ -102,13 +116,9 @@ class Joint:
             )
         return Shared(GaussianFamily.of(in_data_units.base_dist), common, params), sites
 
-    def generate(
-        self, design: Any, task: Any, offset: Any, weights: Any, y: Any, held: Any = None
-    ) -> None:
-        """Run the whole generative model on rows whose design is in standard units.
-
-        `held` fixes the coefficients, in the data's units.
-        """
+    def generate(self, observations: Observations, y: Any, held: Any = None) -> None:
+        """Run the whole generative model. `held` fixes the coefficients, in the data's units."""
+        design, task, offset, weights = observations
         (family, common, params), _ = self.sample_shared()
         plate, units = numpyro.plate("task", self.num_tasks), self.units.varying(common)
         coef = family.sample(plate) if held is None else units.to_standard(held)

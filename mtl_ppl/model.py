@@ -21,7 +21,7 @@ from mtl_ppl.export import Axes
 from mtl_ppl.fit import Fit
 from mtl_ppl.inference.em import EM
 from mtl_ppl.inference.engine import Engine, Problem, require_whole
-from mtl_ppl.joint import Joint
+from mtl_ppl.joint import Joint, Observations
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
 from mtl_ppl.messages import listing, warn
 from mtl_ppl.posteriors.base import in_double
@@ -80,12 +80,12 @@ class Model:
         Outside every NumPyro handler nothing could be sampled, so the call returns the model
         bound to these tasks, and `NUTS(model(tasks))` works too.
         """
-        _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(...)")
+        _require_tasks(tasks)
         if not primitives._PYRO_STACK:
             return lambda: self(tasks)
         y = None if tasks._table.y is None else self._response(tasks)[0]
         joint, _ = self._bind(tasks, y)
-        return joint.generate(*_observations(tasks, joint.units), y)
+        return joint.generate(Observations.of(tasks._table, joint.units), y)
 
     def fit(
         self, tasks: Tasks, engine: Engine = EM(), seed: int = 0, progress: bool | None = None
@@ -98,7 +98,7 @@ class Model:
             seed: The same seed gives the same fit.
             progress: Whether to show a progress bar. None shows one if the run is long.
         """
-        _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(...)")
+        _require_tasks(tasks)
         _require_instance("engine", engine, Engine, "EM(), SVI() or NUTS()")
         require_whole("seed", seed, 0)
         y, classes = self._response(tasks)
@@ -135,7 +135,7 @@ class Model:
             seed: The same seed gives the same draws.
             values: Values at which to hold shared sites, or `coef`, in the data's units.
         """
-        _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(...)")
+        _require_tasks(tasks)
         require_whole("draws", draws, 1)
         require_whole("seed", seed, 0)
         table = tasks._table
@@ -159,7 +159,7 @@ class Model:
         with jax.enable_x64(True):
             joint.check_overrides()
             axes = Axes.of(tasks, joint)
-        sites = in_double(_simulate, joint, _observations(tasks, joint.units), coef, keys)
+        sites = in_double(_simulate, joint, Observations.of(table, joint.units), coef, keys)
         return axes.simulation(sites, table)
 
     def _response(self, tasks: Tasks) -> tuple[Floats, Classes]:
@@ -207,20 +207,16 @@ class Model:
             joint,
             gram,
             None if self.likelihood.exact else rows,
+            tasks.num_rows,
             self.prior.initial_values(joint.space(np.zeros(len(joint.terms.common))), spread),
             self.likelihood.initial_values(natural.response),
         )
 
 
-def _observations(tasks: Tasks, units: Units) -> tuple[Any, ...]:
-    table = tasks._table
-    return units.standard_design(table.design_of()), table.task, table.offset, table.weights
-
-
 @jax.jit
-def _simulate(joint: Joint, observations: tuple[Any, ...], coef: Any, keys: Any) -> Values:
+def _simulate(joint: Joint, observations: Observations, coef: Any, keys: Any) -> Values:
     def draw(key: Any) -> Values:
-        model = handlers.seed(partial(joint.generate, *observations, None, coef), key)
+        model = handlers.seed(partial(joint.generate, observations, None, coef), key)
         with handlers.block():
             trace = handlers.trace(model).get_trace()
         return {name: site["value"] for name, site in trace.items() if site["type"] != "plate"}
@@ -233,6 +229,10 @@ def _require_instance(name: str, value: Any, kind: type, examples: str) -> None:
         raise TypeError(f"{name} must be an instance: write {value.__name__}(), with parentheses.")
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {examples}, not {type(value).__name__}.")
+
+
+def _require_tasks(tasks: Any) -> None:
+    _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(formula, frame)")
 
 
 def _read_overrides(given: Mapping[str, Any] | None, argument: str) -> dict[str, Any]:

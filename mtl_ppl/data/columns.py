@@ -72,6 +72,8 @@ def as_frame(values: Any, name: str) -> pd.DataFrame:
             )
         values = values.toarray()
     if not isinstance(values, pd.DataFrame | pd.Series):
+        if hasattr(values, "num_tasks"):
+            raise TypeError(f"{name} must be rows in the form that built the tasks, not a Tasks.")
         if hasattr(values, "columns"):
             raise TypeError(f"{name} is a {type(values)}; convert it to a pandas DataFrame.")
         values = values if isinstance(values, list | np.ndarray) else np.asarray(values)

@@ -70,8 +70,9 @@ class Units(NamedTuple):
         num_varying, num_terms = len(terms.varying), len(terms.names)
         has_intercept = terms.intercept is not None
         intercept_varies = terms.intercept is not None and terms.intercept < num_varying
-        weights = table.weights if table.row is None else np.bincount(table.row)
-        weights = np.pad(weights, (0, len(table.design) - len(weights)))
+        weights = table.weights
+        if table.row is not None:
+            weights = np.bincount(table.row, minlength=len(table.design)).astype(float)
         used = slice(None) if weights.all() else weights > 0
         weights = weights[used] / weights.sum()
 

@@ -38,7 +38,9 @@ class Absorbed(NamedTuple):
         """Return the derivative of each task's posterior mean with respect to γ."""
         square, cross = self.potential.gram.tasks
         columns = jnp.concatenate([square, cross[:, :, :-1]], axis=2)
-        return jnp.eye(*columns.shape[1:]) - self.potential.scale * multiply(self.cov, columns)
+        return jnp.eye(square.shape[1], columns.shape[2]) - self.potential.scale * multiply(
+            self.cov, columns
+        )
 
     def marginal(self) -> Float[Array, "terms columns"]:
         """Return [P, h]: with every θ integrated out, log Z is hᵀγ - ½ γᵀ P γ plus a constant."""

@@ -84,7 +84,9 @@ def ascend(
 
     def unflatten(point: Floats) -> Any:
         parts = zip(leaves, sizes, ends[:-1], ends[1:], strict=True)
-        return structure.unflatten([(point[a:b] * s).reshape(np.shape(x)) for x, s, a, b in parts])
+        return jax.tree.unflatten(
+            structure, [(point[a:b] * s).reshape(np.shape(x)) for x, s, a, b in parts]
+        )
 
     point = flatten(start)
     step = step_from(unflatten(point))

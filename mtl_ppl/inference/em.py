@@ -1,5 +1,6 @@
 """Empirical Bayes by EM."""
 
+import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -74,11 +75,17 @@ class EM(Engine):
         joint = problem.joint
         values, gram, ascent = find_mode(self, problem, progress)
         shared, root, reported, beliefs = in_double(conclude, self.hyperprior, joint, values, gram)
-        warnings = [joint.likelihood.caveat(problem.gram, shared.params)]
+        log_evidence = float(ascent.step.extras.log_evidence)
+        warnings = [joint.likelihood.caveat(problem.gram, shared.params, log_evidence)]
         if ascent.stop_reason != StopReason.CONVERGED:
             warnings.append(
                 f"EM did not converge ({ascent.stop_reason}). Raise max_steps, or simplify the "
                 "model; without the hyperprior, the maximum may not exist."
+            )
+        for name, value in _unidentified(problem).items():
+            warnings.append(
+                f"There are no more rows than terms, so EM cannot estimate {name} and holds it at "
+                f"{value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
             )
         if joint.num_tasks < _FEWEST_TASKS:
             warnings.append(
@@ -90,7 +97,7 @@ class EM(Engine):
             gram,
             ascent.stop_reason,
             np.array(ascent.history),
-            log_evidence=float(ascent.step.extras.log_evidence),
+            log_evidence=log_evidence,
             warnings=tuple(filter(None, warnings)),
         )
 
@@ -100,6 +107,7 @@ def find_mode(settings: EM, problem: Problem, progress: bool | None) -> Mode:
     plan = _plan(settings, problem)
     joint, exact_gram, rows = jax.device_put((problem.joint, problem.gram, problem.rows))
     starts = problem.prior_start | problem.likelihood_start
+    unidentified = _unidentified(problem)
     iterated = {name: starts[name] for name in plan.by_prior + plan.by_likelihood}
 
     def mode_of(ascent: Ascent) -> Mode:
@@ -107,7 +115,9 @@ def find_mode(settings: EM, problem: Problem, progress: bool | None) -> Mode:
 
     def climb(held: Values, state: Any) -> Ascent:
         def step_from(state: Any) -> Step:
-            step = iterate(plan, joint, held | state[0], state[1] or exact_gram, rows)
+            step = iterate(
+                plan, joint, unidentified | held | state[0], state[1] or exact_gram, rows
+            )
             if bar.n == 0:
                 bar.unpause()  # compiling does not make a run long
             bar.update()
@@ -131,8 +141,20 @@ def find_mode(settings: EM, problem: Problem, progress: bool | None) -> Mode:
         return mode_of(search(visit, start, settings.max_steps, settings.tolerance))
 
 
+def _unidentified(problem: Problem) -> Values:
+    """Return the likelihood's sites, at their starts, if the rows cannot determine them.
+
+    With as many shared coefficients as rows, a perfect fit has unbounded density, so the mode
+    would have no noise at all.
+    """
+    linear = sum(math.prod(site.shape) for site in problem.joint.outline().free if site.linear)
+    starts = problem.likelihood_start.items() if linear >= problem.num_rows else ()
+    return {name: value for name, value in starts if name not in problem.joint.overrides}
+
+
 def _plan(settings: EM, problem: Problem) -> Plan:
     free = problem.joint.outline().free
+    free = tuple(site for site in free if site.name not in _unidentified(problem))
     untouched = {site.name for site in free} - problem.joint.overrides.keys()
     # A closed form is derived for all of its sites under their default priors, or for none.
     by_prior, by_likelihood = (

@@ -71,8 +71,11 @@ def _absorb(joint: Joint, values: Values, gram: Gram) -> Absorbed:
 
 
 @partial(jax.jit, static_argnames="plan")
-def iterate(plan: Plan, joint: Joint, values: Values, gram: Gram, rows: Rows | None) -> Step:
-    """Return the objective at these values and sites, and the next values and sites."""
+def iterate(plan: Plan, joint: Joint, values: Values, gram: Gram, rows: Rows) -> Step:
+    """Return the objective at these values and sites, and the next values and sites.
+
+    An exact likelihood does not read `rows`, and is given None.
+    """
     likelihood, hyperprior = joint.likelihood, plan.hyperprior
     absorbed = _absorb(joint, values, gram)
     if plan.solved:
@@ -87,7 +90,7 @@ def iterate(plan: Plan, joint: Joint, values: Values, gram: Gram, rows: Rows | N
     log_evidence = expected - posterior.divergence
     objective = log_evidence + current.log_prior if hyperprior else log_evidence
 
-    update = {}
+    update: Values = {}
     if plan.by_likelihood:
         update |= likelihood.m_step(gram, params, posterior.moments, hyperprior)
     if plan.by_prior:

@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     joint: Joint
     gram: Gram
     rows: Rows | None  # None if the Gram form is exact
+    num_rows: int
     prior_start: Values
     likelihood_start: Values
 

@@ -67,7 +67,7 @@ def collapsed_gradient(
     return jax.grad(objective)(point)
 
 
-def curvature_root(gradient: Callable[[Floats], Array], point: Floats) -> Floats:
+def curvature_root(gradient: Callable[[Floats], Array | Floats], point: Floats) -> Floats:
     """Return R with R Rᵀ the inverse of the absolute Hessian, by differences of the gradient.
 
     A replaced site is in the data's units, so each coordinate searches for its own step: one

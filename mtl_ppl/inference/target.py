@@ -34,8 +34,8 @@ class Target(NamedTuple):
     joint: Joint
     gram: Gram
     rows: Rows | None
-    origin: Array
-    root: Array
+    origin: Array | Floats
+    root: Array | Floats
     log_det_root: Array
 
     @classmethod

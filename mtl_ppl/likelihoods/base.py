@@ -69,7 +69,7 @@ class BaseLikelihood(ABC):
         """Return the best values of the likelihood's sites under their default priors."""
         return {}
 
-    def caveat(self, gram: Gram, params: Any) -> str | None:
+    def caveat(self, gram: Gram, params: Any, log_evidence: float) -> str | None:
         """Return what a user should be warned of at this estimate, if anything."""
         return None
 

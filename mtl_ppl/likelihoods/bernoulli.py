@@ -53,7 +53,9 @@ class Bernoulli(BaseLikelihood):
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
         # The Jaakkola-Jordan bound at ξ = 0 is least squares on 4y - 2, with weight 1/4.
         target = 4 * rows.y - 2 - rows.offset
-        gram = least_squares_gram(rows._replace(weights=rows.weights / 4), target, num_tasks, num_features)
+        gram = least_squares_gram(
+            rows._replace(weights=rows.weights / 4), target, num_tasks, num_features
+        )
         gram.total[-1, -1] = 0.0
         return gram._replace(count=rows.weights.sum())
 
@@ -63,6 +65,14 @@ class Bernoulli(BaseLikelihood):
         mean = predictor(rows, moments.mean, moments.common)
         values, sites = BOUNDS[bound](rows.y, mean, predictor_variance(rows, moments))
         return (rows.weights * values).sum(), gram_of_sites(rows, sites, *moments.mean.shape)
+
+    def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
+        if log_evidence < -1e-6 * gram.count:
+            return None
+        return (
+            "The terms separate the classes perfectly, so maximum likelihood has no finite "
+            "answer and the coefficients' size is arbitrary. Keep the hyperprior: EM()."
+        )
 
     def response_mean(self, predictor: Floats) -> Floats:
         return special.expit(predictor)

@@ -69,7 +69,7 @@ class Gaussian(BaseLikelihood):
         residual = jnp.maximum(residual, _LEAST_NOISE**2 * gram.total[-1, -1])
         return {"noise_sd": params.unit * scale_mode(residual, gram.count, hyperprior)}
 
-    def caveat(self, gram: Gram, params: Noise) -> str | None:
+    def caveat(self, gram: Gram, params: Noise, log_evidence: float) -> str | None:
         size = params.unit * np.sqrt(gram.total[-1, -1] / gram.count)
         if params.sd > 3 * _LEAST_NOISE * size:
             return None

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from numpyro.distributions.transforms import PowerTransform
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.expansion import Penalty, Stretch, refit_factor
@@ -56,8 +57,9 @@ class Noisy(Prior):
                 law = ShapeCholesky(nu, scale_tril=np.sqrt(nu) * np.eye(size))
                 return D[:, None] * numpyro.sample("shape", law)
             case "diagonal":
-                law = dist.InverseGamma(nu / 2, nu / 2).expand([size]).to_event(1)
-                return jnp.diag(D * jnp.sqrt(numpyro.sample("shape", law)))
+                precision = dist.Gamma(nu / 2, nu / 2).expand([size]).to_event(1)
+                law = dist.TransformedDistribution(precision, PowerTransform(-0.5))
+                return jnp.diag(D * numpyro.sample("shape", law))
         return jnp.diag(D)
 
     def _form(self, space: Space) -> Covariance:
@@ -68,14 +70,14 @@ class Noisy(Prior):
         return self.covariance
 
     def _strength(self, space: Space) -> float:
-        """Return ν. Each variance then has the same degrees of freedom in both forms."""
-        return 3.0 + (space.num_features if self.covariance == "full" else 1)
+        """Return ν = 2d + 3, where d is the size of the inverse Wishart's blocks."""
+        return 3.0 + 2 * (space.num_features if self.covariance == "full" else 1)
 
     def initial_values(self, space: Space, spread: Floats) -> Values:
         scales = Scales.of(space)
         values = scales.initial_values(spread)
         relative = scales.relative(spread)
-        shapes = {"full": np.diag(relative), "diagonal": relative**2}
+        shapes = {"full": np.diag(relative), "diagonal": relative}
         form = self._form(space)
         return values | ({"shape": shapes[form]} if form in shapes else {})
 
@@ -98,7 +100,7 @@ class Noisy(Prior):
             if form == "full":
                 return values | {"shape": refit_factor(posterior, potential, L) / D[:, None]}
             variances = stretch.scatter * stretch.best() ** 2 / num_tasks
-            return values | {"shape": variances / D**2 + 1e-100}
+            return values | {"shape": jnp.sqrt(variances) / D + 1e-50}
 
         # Conditional maxima in turn: D and then L given the sources, Σ₀ given D, and D given Σ.
         nu, a = self._strength(space), scales.best_stretch(values, stretch, hyperprior)
@@ -111,7 +113,7 @@ class Noisy(Prior):
         cov = (nu * jnp.diag(D**2) + scatter) / (nu + num_tasks)
         values = scales.fit_to_precision(jnp.diagonal(jnp.linalg.inv(cov)), nu)
         shape = jnp.linalg.cholesky(cov) / scales.per_feature(values)[:, None]
-        return values | {"shape": shape if form == "full" else jnp.diagonal(shape) ** 2}
+        return values | {"shape": shape if form == "full" else jnp.diagonal(shape)}
 
 
 def _shape_penalty(nu: float, D: Array, L: Array) -> Penalty:

@@ -59,8 +59,8 @@ class Scales:
         """Return the factor on each feature after stretching each scale in turn."""
         a = jnp.ones(self.num_features)
         for name, mask in self.masks.items():
-            slope = mask @ (stretch.slope - stretch.curvature @ (a * (1 - mask)))
-            curvature = mask @ stretch.curvature @ mask
+            slope = (stretch.slope - stretch.curvature @ (a * (1 - mask))) @ mask
+            curvature = stretch.curvature @ mask @ mask
             if hyperprior:
                 best = positive_root(curvature + values[name] ** 2, -slope, 1.0)
             else:
@@ -72,7 +72,7 @@ class Scales:
         """Update scales that are themselves the features' standard deviations."""
         scatter = stretch.scatter * self.best_stretch(values, stretch, hyperprior) ** 2
         return {
-            name: scale_mode(mask @ scatter + _TINY, num_tasks * mask.sum(), hyperprior)
+            name: scale_mode(scatter @ mask + _TINY, num_tasks * mask.sum(), hyperprior)
             for name, mask in self.masks.items()
         }
 

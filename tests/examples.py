@@ -1,0 +1,53 @@
+"""Data and models that the tests share. Keeping to one shape lets them share compilations."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+
+import mtl_ppl as mtl
+
+FORMULA = "y ~ x1 + x2 + z + (x1 + x2 | g)"
+SIZES = [1, 2, 3, 5, 8, 8, 10, 12, 14, 17, 20, 40]
+
+# Adding a prior here gives it the whole contract suite.
+ZOO = [mtl.Noisy(), mtl.Noisy("diagonal"), mtl.Noisy("isotropic"), mtl.Independent(), mtl.Pooled()]
+MAIN_PRIORS = [mtl.Noisy(), mtl.Independent(), mtl.Pooled()]
+LIKELIHOODS = [mtl.Gaussian(), mtl.Bernoulli()]
+ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
+
+
+def each(name, values):
+    """Parametrise a test over priors, likelihoods or engines."""
+    ids = [f"{type(v).__name__}{getattr(v, 'covariance', '')}" for v in values]
+    return pytest.mark.parametrize(name, values, ids=ids)
+
+
+def simulate(likelihood=None, seed=0, sizes=SIZES):
+    """Return ragged tasks with correlated coefficients, off-centre columns and a common term."""
+    rng = np.random.default_rng(seed)
+    g = np.repeat(np.arange(len(sizes)), sizes)
+    x1, x2, z = rng.normal([1, -2, 0.5], [1, 2, 1], (len(g), 3)).T
+    factor = np.array([[0.8, 0, 0], [0.3, 0.5, 0], [-0.1, 0.1, 0.2]])
+    coef = np.array([0.2, 0.6, 0.3]) + rng.normal(size=(len(sizes), 3)) @ factor.T
+    eta = coef[g, 0] + coef[g, 1] * x1 + coef[g, 2] * x2 - 0.7 * z
+    if isinstance(likelihood, mtl.Bernoulli):
+        y = rng.binomial(1, special.expit(eta))
+    else:
+        y = 10 + 3 * rng.normal(eta, 0.8)
+    return pd.DataFrame({"y": y, "x1": x1, "x2": x2, "z": z, "g": g})
+
+
+def fit(frame, prior=None, likelihood=None, engine=None, formula=FORMULA, priors=None, **columns):
+    tasks = mtl.Tasks.from_formula(formula, frame, **columns)
+    model = mtl.Model(prior or mtl.Noisy(), likelihood or mtl.Gaussian(), priors)
+    return model.fit(tasks, engine or mtl.EM(), progress=False)
+
+
+def assert_same_fit(a, b, engine=None):
+    """Require equal results, up to Monte Carlo error where rounding can fork a chain."""
+    share = 0.35 if isinstance(engine, mtl.NUTS) else 1e-3 if isinstance(engine, mtl.SVI) else 1e-5
+    assert (np.abs(a.coef.values - b.coef.values) <= share * b.coef_sd.values).all()
+    np.testing.assert_allclose(a.coef_sd.values, b.coef_sd.values, rtol=share)
+    gap = np.abs(a.population["mean"].values - b.population["mean"].values)
+    assert (gap <= share * b.population["sd"].values).all()

@@ -1,0 +1,138 @@
+"""Each kernel against its obvious twin, on random sizes."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from numpyro.distributions.transforms import biject_to
+from scipy import optimize, stats
+
+import mtl_ppl as mtl
+from mtl_ppl.data.layout import lay_out
+from mtl_ppl.data.units import Units
+from mtl_ppl.inference.ascent import Step, ascend
+from mtl_ppl.kernels import linalg
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.kernels.rows import RowSites, gram_of_sites, least_squares_gram
+from mtl_ppl.kernels.scales import scale_mode
+from mtl_ppl.models.shape import ShapeCholesky
+from mtl_ppl.posteriors.base import in_double
+
+rngs = st.integers(0, 10_000).map(np.random.default_rng)
+
+
+def definite(rng, *shape):
+    root = rng.normal(size=(*shape, shape[-1] + 2))
+    return root @ root.mT
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 8, 9, 15])
+def test_batched_algebra_on_both_sides_of_the_unrolling_limit(size):
+    rng = np.random.default_rng(size)
+    a, b, x = definite(rng, 7, size), definite(rng, 7, size), rng.normal(size=(size, size))
+
+    @jax.jit
+    def kernels(a, b, x):
+        return (
+            jax.jvp(linalg.invert, (a,), (b,)),
+            linalg.multiply(a, b),
+            linalg.congruence(a, x),
+            linalg.sum_of_sandwiches(a, b)(x),
+            linalg.triangulate(x),
+        )
+
+    ((inverse, log_det), slopes), product, congruent, sandwich, lower = in_double(kernels, a, b, x)
+    assert_allclose(inverse, np.linalg.inv(a), atol=1e-9)
+    assert_allclose(log_det, np.linalg.slogdet(a)[1])
+    assert_allclose(slopes[0], -inverse @ b @ inverse, atol=1e-8)
+    assert_allclose(slopes[1], np.trace(inverse @ b, axis1=1, axis2=2))
+    assert_allclose(product, a @ b)
+    assert_allclose(congruent, x.T @ a @ x)
+    assert_allclose(sandwich, (a @ x @ b).sum(axis=0))
+    assert_allclose(lower, np.linalg.cholesky(x @ x.T), atol=1e-9)
+
+
+@given(rngs, st.lists(st.integers(1, 60), min_size=1, max_size=8), st.booleans())
+def test_blocks_hold_every_row_once(rng, sizes, rounded):
+    task = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    x, z, (y, weights) = (
+        rng.normal(size=(len(task), 2)),
+        rng.normal(size=len(task)),
+        rng.random((2, len(task))),
+    )
+    table = mtl.Tasks(x, y, task, common=z, weights=weights)._table
+    rows = lay_out(table, y, Units.identity(4), rounded)
+    assert rows.y.size <= (4 if rounded else 2) * len(task)
+    gram = least_squares_gram(rows, rows.y, len(sizes), 3)
+    columns = np.c_[np.ones(len(task)), x, z, y]
+    for k in range(len(sizes)):
+        expected = (columns.T * weights * (task == k)) @ columns
+        assert_allclose(np.c_[gram.tasks.square[k], gram.tasks.cross[k]], expected[:3], atol=1e-10)
+    assert_allclose(gram.total, (columns.T * weights) @ columns, atol=1e-10)
+
+
+def test_gram_of_sites_is_weighted_least_squares():
+    rng = np.random.default_rng(0)
+    x, z, y, offset = rng.normal(size=(4, 50))
+    table = mtl.Tasks(x, y, rng.integers(4, size=50), common=z, offset=offset)._table
+    rows = lay_out(table, y, Units.identity(3))
+    precision = rng.random(rows.y.shape)
+    gram = in_double(gram_of_sites, rows, RowSites(precision, precision * rows.y), 4, 2)
+    weighted = rows._replace(weights=rows.weights * precision)
+    expected = least_squares_gram(weighted, rows.y - rows.offset, 4, 2)
+    assert_allclose(gram.tasks.square, expected.tasks.square)
+    assert_allclose(gram.tasks.cross, expected.tasks.cross)
+    assert_allclose(gram.total[:-1], expected.total[:-1])
+
+
+@given(st.floats(1e-6, 1e6), st.floats(0.2, 1e5))
+def test_scale_mode(squares, count):
+    def slope(log_s):
+        return -count + squares * np.exp(-2 * log_s) - np.exp(2 * log_s) + 1
+
+    found = in_double(scale_mode, np.float64(squares), np.float64(count), True)
+    assert np.log(found) == pytest.approx(optimize.brentq(slope, -30, 30), abs=1e-8)
+
+
+def test_shape_density_in_unconstrained_space(x64):
+    law = ShapeCholesky(9.0, scale_tril=3 * np.eye(3))
+    transform, point = biject_to(law.support), np.random.default_rng(0).normal(size=6)
+
+    def lower_half(point):
+        return (transform(point) @ transform(point).T)[np.tril_indices(3)]
+
+    factor = transform(point)
+    expected = stats.invwishart(9, 9 * np.eye(3)).logpdf(factor @ factor.T)
+    expected += np.linalg.slogdet(jax.jacobian(lower_half)(point))[1]
+    found = law.log_prob(factor) + transform.log_abs_det_jacobian(point, factor)
+    assert found == pytest.approx(expected)
+    assert_allclose(transform.inv(factor), point)
+
+
+@given(rngs, st.integers(1, 30), st.floats(0.001, 0.999))
+def test_mixture_quantile_inverts_the_distribution_function(rng, components, probability):
+    mean, sd = rng.normal(0, 3, (components, 4)), rng.lognormal(size=(components, 4))
+    quantile = NormalMixture(mean, sd**2).quantile(probability)
+    assert_allclose(stats.norm.cdf(quantile, mean, sd).mean(axis=0), probability, atol=1e-8)
+
+
+@pytest.mark.parametrize("rate", [0.001, 5.0], ids=["crawls", "overshoots"])
+def test_ascent_converges_where_plain_steps_would_not(rate):
+    curvature = np.array([1.0, 0.5, 0.1])
+
+    def step_from(state):
+        x = state[1]
+        return Step(-curvature @ (x - 2) ** 2, 0.0, ({}, x - rate * curvature * (x - 2)), None)
+
+    result = ascend(step_from, ({}, np.ones(3)), 60, 1e-14)
+    assert result.stop_reason == "converged"
+    assert_allclose(result.state[1], 2, atol=1e-5)
+
+
+def test_ascent_reports_steps_that_go_downhill():
+    result = ascend(
+        lambda s: Step(-s[1].sum(), 0.0, ({}, s[1] + 1), None), ({}, np.ones(1)), 99, 1e-9
+    )
+    assert result.stop_reason == "no step raised the objective"
