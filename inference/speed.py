@@ -8,6 +8,7 @@ import argparse
 import resource
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
@@ -70,6 +71,16 @@ def measure(library: Callable[[Workload], Fitter], workload: Workload, repeats: 
     return Timing(seconds[0], float(np.median(seconds[1:])), peak / 1e9, estimates)
 
 
+def measure_adapt(workload: Workload) -> float:
+    """Return the median seconds that a fit takes to adapt to one new task, once compiled."""
+    import mtl_ppl as mtl
+
+    model = mtl.Model(mtl.Noisy(), mtl.Bernoulli() if workload.logistic else mtl.Gaussian())
+    fit = model.fit(mtl.Tasks.from_formula(workload.formula, workload.simulate(0)), progress=False)
+    rows = workload._replace(tasks=1).simulate(0).assign(task=-1)
+    return float(np.median(timeit.repeat(lambda: fit.adapt(rows), number=1, repeat=21)))
+
+
 def in_fresh_process(function: Callable, *arguments: object) -> object:
     # A fork server starts small. A spawned child would inherit this process's peak memory.
     with ProcessPoolExecutor(1, mp_context=get_context("forkserver")) as pool:
@@ -85,6 +96,7 @@ def race(workload: Workload, repeats: int, has_peer: bool) -> dict[str, str]:
         "first call": f"{ours.first:.1f} s",
         "peak memory": f"{ours.peak_gb:.2f} GB",
         "10 × the tasks": f"{tenfold.repeat:.2f} s, {tenfold.peak_gb:.1f} GB",
+        "adapt to a new task": f"{1000 * in_fresh_process(measure_adapt, workload):.0f} ms",
     }
     if has_peer:
         peer = in_fresh_process(measure, with_mixedlm, workload, repeats)

@@ -114,8 +114,6 @@ def test_closed_forms_zero_the_gradient(prior, likelihood, hyperprior):
 @each("likelihood", LIKELIHOODS)
 def test_unguarded_steps_never_lower_the_objective(prior, likelihood, hyperprior):
     """The loop rejects a bad step, so a fit's history alone would hide a wrong M-step."""
-    if not likelihood.exact and not hyperprior and prior != mtl.Noisy():
-        pytest.skip("the same M-steps run under Gaussian")
     for seed in range(5):
         problem = set_up(prior, likelihood, seed)[3]
         plan = em._plan(
@@ -123,7 +121,10 @@ def test_unguarded_steps_never_lower_the_objective(prior, likelihood, hyperprior
         )
         rng, gram, history = np.random.default_rng(seed), problem.gram, []
         starts = problem.prior_start | problem.likelihood_start
-        values = {name: np.asarray(value * rng.lognormal(0, 1.5)) for name, value in starts.items()}
+        values = {
+            name: np.asarray(value * rng.choice([0.03, 0.3, 3, 20]))
+            for name, value in starts.items()
+        }
         for _ in range(25):
             step = em_step.iterate(plan, problem.joint, values, gram, problem.rows)
             values, gram = step.proposal[0], step.proposal[1] or gram

@@ -133,7 +133,7 @@ def test_arviz_accepts_every_fit(prior, engine):
     assert row["mean"] == pytest.approx(fit.coef.loc["a/11", "x1"], abs=0.15 * row["sd"])
     if isinstance(engine, mtl.NUTS):
         assert data.sample_stats["diverging"].shape == (2, 400)
-        assert az.rhat(data)["noise_sd"] < 1.05
+        assert az.rhat(data, var_names=["noise_sd"])["noise_sd"] < 1.05
 
 
 def test_a_fit_cannot_be_changed():

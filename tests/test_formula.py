@@ -173,6 +173,12 @@ def test_quantities_never_become_dummies_in_silence(frame, disguise):
         mtl.Tasks.from_formula("y ~ x1 + (1 | g)", frame)
 
 
+def test_an_identifier_does_not_become_a_huge_matrix():
+    frame = pd.DataFrame({"y": 0.0, "id": range(30_000), "g": 0})
+    with pytest.raises(ValueError, match=r"'factor\(id\)' would become 30,000 dummy columns"):
+        mtl.Tasks.from_formula("y ~ factor(id) + (1 | g)", frame)
+
+
 def test_a_missing_value_inside_a_transform_drops_only_its_row(frame):
     frame.loc[4, "x1"] = np.nan
     with pytest.warns(UserWarning, match=r"Dropped 1 row of 140.*x1: 1") as caught:

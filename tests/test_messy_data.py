@@ -75,9 +75,8 @@ def test_weights_repeat_rows_under_every_engine(likelihood, engine):
     frame = examples.simulate(likelihood)
     weights = np.where(frame["g"] > 8, 3, 1)
     weighted = examples.fit(frame, None, likelihood, engine, weights=weights)
-    repeated = examples.fit(frame.loc[frame.index.repeat(weights)], None, likelihood)
-    assert np.abs((weighted.coef - repeated.coef) / repeated.coef_sd).max(axis=None) < 0.6
-    assert_allclose(weighted.coef_sd[-3:], repeated.coef_sd[-3:], rtol=0.2)
+    repeated = examples.fit(frame.loc[frame.index.repeat(weights)], None, likelihood, engine)
+    assert_same_fit(weighted, repeated, engine)
 
 
 @each("engine", ENGINES)

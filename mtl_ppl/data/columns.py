@@ -13,7 +13,7 @@ from mtl_ppl.messages import listing
 Floats = NDArray[np.float64]
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
-_MAX_DENSE_CELLS = 250_000_000
+MAX_DENSE_CELLS = 250_000_000
 
 
 def holds_numbers(column: pd.Series) -> bool:
@@ -65,10 +65,10 @@ def as_column(values: Any, name: str, num_rows: int) -> pd.Series:
 def as_frame(values: Any, name: str) -> pd.DataFrame:
     """Return a matrix, a vector or a frame as a frame with distinct column names."""
     if sparse.issparse(values):
-        if values.shape[0] * values.shape[-1] > _MAX_DENSE_CELLS:
+        if values.shape[0] * values.shape[-1] > MAX_DENSE_CELLS:
             raise ValueError(
                 f"{name} is a sparse matrix of shape {values.shape}. It is fitted in dense "
-                f"form, which is limited to {_MAX_DENSE_CELLS:,} cells: select fewer columns."
+                f"form, which is limited to {MAX_DENSE_CELLS:,} cells: select fewer columns."
             )
         values = values.toarray()
     if not isinstance(values, pd.DataFrame | pd.Series):

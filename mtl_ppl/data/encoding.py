@@ -1,5 +1,6 @@
 """A bar-free formula as a matrix, by formulaic, guarded against its silent misreads."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from formulaic import Formula, ModelSpec
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.transforms import C
 
-from mtl_ppl.data.columns import Floats, as_floats, holds_numbers, require_columns
+from mtl_ppl.data.columns import MAX_DENSE_CELLS, Floats, as_floats, holds_numbers, require_columns
 from mtl_ppl.data.syntax import names_in
 from mtl_ppl.messages import listing
 
@@ -37,6 +38,7 @@ class Encoding:
         inputs = _inputs(formula, frame, numeric)
         for name in inputs.columns.difference(_declared_categories(formula)):
             _refuse_disguised_numbers(inputs[name], name)
+        _refuse_too_many_dummies(formula, inputs)
         with _explaining(text):
             matrix = spec.get_model_matrix(inputs, context=_FUNCTIONS)
         encoding = cls(matrix.model_spec, numeric)
@@ -147,8 +149,7 @@ def _inputs(formula: Formula, frame: pd.DataFrame, numeric: dict[str, bool]) -> 
             columns[name] = pd.Series(column.tolist())
         elif was_numeric:
             # Powers and products of integer columns would overflow in silence.
-            values = as_floats(column, name, "It held numbers in the training data.")
-            columns[name] = values.astype(bool) if column.dtype == bool else values
+            columns[name] = as_floats(column, name, "It held numbers in the training data.")
         elif isinstance(column.dtype, pd.CategoricalDtype):
             columns[name] = column.array.remove_unused_categories()
         else:
@@ -169,6 +170,20 @@ def _refuse_disguised_numbers(column: pd.Series, name: str) -> None:
     if parses.all() or parses.sum() >= max(_MANY_LEVELS, len(distinct) / 2):
         example = listing(distinct[~parses][:2].tolist() + distinct[parses][:2].tolist())
         raise ValueError(f"{name!r} holds numbers as text, such as {example}. {advice}")
+
+
+def _refuse_too_many_dummies(formula: Formula, inputs: pd.DataFrame) -> None:
+    """Refuse a term, such as a column of identifiers, whose dummies would exhaust memory."""
+    declared = _declared_categories(formula)
+    levels = {n: c.nunique() for n, c in inputs.items() if n in declared or c.dtype != np.float64}
+    for term in formula:
+        names = {name for f in term.factors for name in (f.expr, *names_in(f.expr))}
+        width = math.prod(levels.get(name, 1) for name in names)
+        if width * len(inputs) > MAX_DENSE_CELLS:
+            raise ValueError(
+                f"'{term}' would become {width:,} dummy columns of {len(inputs):,} rows, and the "
+                f"limit is {MAX_DENSE_CELLS:,} cells. Merge its levels, or make it the task."
+            )
 
 
 def _evaluate_levels(factor: Any, inputs: pd.DataFrame, transform_state: dict[str, Any]) -> Any:

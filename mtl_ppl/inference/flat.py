@@ -21,7 +21,7 @@ def flatten(unconstrained: Values, sites: tuple[FreeSite, ...]) -> Array:
     return jnp.concatenate([jnp.zeros(0), *parts])
 
 
-def unflatten(point: Array, sites: tuple[FreeSite, ...]) -> Values:
+def unflatten(point: Array | Floats, sites: tuple[FreeSite, ...]) -> Values:
     """Cut a vector into the sites' values."""
     values, start = {}, 0
     for site in sites:
