@@ -30,9 +30,8 @@ def with_mtl_ppl(workload: Workload) -> Fitter:
     def fit(frame: pd.DataFrame) -> Callable[[], Estimate]:
         model = mtl.Model(mtl.Noisy(), mtl.Bernoulli() if workload.logistic else mtl.Gaussian())
         tasks = mtl.Tasks.from_formula(workload.formula, frame)
-        shared = model.fit(tasks, mtl.EM(hyperprior=False), progress=False).shared
-        noise_sd = None if workload.logistic else shared["noise_sd"].item()
-        return lambda: Estimate(shared["mean"].values, shared["covariance"].values, noise_sd)
+        result = model.fit(tasks, mtl.EM(hyperprior=False), progress=False)
+        return lambda: Estimate(*(np.array(result.shared.get(name)) for name in Estimate._fields))
 
     return fit
 

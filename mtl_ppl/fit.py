@@ -232,7 +232,7 @@ class Fit:
             return padded
 
         seen = jax.tree.map(earlier, run.gram.tasks)
-        rows = lay_out(table, response, self._units, rounded=True)
+        rows = lay_out(table, response, self._units, not self._likelihood.exact, rounded=True)
         gram = add_rows(self._likelihood, run.posterior.centre, seen, rows, self._engine._bound)
 
         in_order = table.row is not None

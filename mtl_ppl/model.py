@@ -199,7 +199,7 @@ class Model:
                 f"With standardize=False the default priors expect a response of about 1, but "
                 f"this one is about {size:.3g}. Rescale it, or set priors= in its units."
             )
-        rows = lay_out(tasks._table, y, joint.units)
+        rows = lay_out(tasks._table, y, joint.units, compiled=not self.likelihood.exact)
         gram = self.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
         checks.warn_of_collinearity(gram, joint.terms)
         spread = (natural.coefficients.gain / joint.units.coefficients.gain)[: tasks.num_features]

@@ -89,7 +89,7 @@ def test_posterior_moments_are_the_gradient_of_log_z(prior):
 @each("likelihood", LIKELIHOODS)
 def test_closed_forms_zero_the_gradient(prior, likelihood, hyperprior):
     problem = set_up(prior, likelihood)[3]
-    engine = mtl.EM(hyperprior, tolerance=1e-12)
+    engine = mtl.EM(hyperprior, tolerance=1e-14)
     assert not em._plan(engine, problem).searched
     values, gram, ascent = em.find_mode(engine, problem, False)
     assert ascent.stop_reason == "converged"

@@ -28,8 +28,8 @@ def definite(rng, *shape):
     return root @ root.mT
 
 
-@pytest.mark.parametrize("size", [1, 2, 5, 8, 9, 15])
-def test_batched_algebra_on_both_sides_of_the_unrolling_limit(size):
+@pytest.mark.parametrize("size", [1, 2, 5, 8, 9, 28, 29])
+def test_batched_algebra_on_both_sides_of_each_size_limit(size):
     rng = np.random.default_rng(size)
     a, b, x = definite(rng, 7, size), definite(rng, 7, size), rng.normal(size=(size, size))
 
@@ -54,8 +54,8 @@ def test_batched_algebra_on_both_sides_of_the_unrolling_limit(size):
     assert_allclose(lower, np.linalg.cholesky(x @ x.T), atol=1e-9)
 
 
-@given(rngs, st.lists(st.integers(1, 60), min_size=1, max_size=8), st.booleans())
-def test_blocks_hold_every_row_once(rng, sizes, rounded):
+@given(rngs, st.lists(st.integers(1, 60), min_size=1, max_size=8), st.booleans(), st.booleans())
+def test_blocks_hold_every_row_once(rng, sizes, compiled, rounded):
     task = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
     x, z, (y, weights) = (
         rng.normal(size=(len(task), 2)),
@@ -63,7 +63,7 @@ def test_blocks_hold_every_row_once(rng, sizes, rounded):
         rng.random((2, len(task))),
     )
     table = mtl.Tasks(x, y, task, common=z, weights=weights)._table
-    rows = lay_out(table, y, Units.identity(4), rounded)
+    rows = lay_out(table, y, Units.identity(4), compiled, rounded)
     assert rows.y.size <= (4 if rounded else 2) * len(task)
     gram = least_squares_gram(rows, rows.y, len(sizes), 3)
     columns = np.c_[np.ones(len(task)), x, z, y]
@@ -77,7 +77,7 @@ def test_gram_of_sites_is_weighted_least_squares():
     rng = np.random.default_rng(0)
     x, z, y, offset = rng.normal(size=(4, 50))
     table = mtl.Tasks(x, y, rng.integers(4, size=50), common=z, offset=offset)._table
-    rows = lay_out(table, y, Units.identity(3))
+    rows = lay_out(table, y, Units.identity(3), compiled=True)
     precision = rng.random(rows.y.shape)
     gram = in_double(gram_of_sites, rows, RowSites(precision, precision * rows.y), 4, 2)
     weighted = rows._replace(weights=rows.weights * precision)

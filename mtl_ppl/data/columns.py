@@ -28,7 +28,10 @@ def as_floats(column: pd.Series, name: Hashable, advice: str = "Convert it first
             f"{name!r} must hold numbers, but has dtype {column.dtype} and values such as "
             f"{listing(_least_numeric(column))}. {advice}"
         )
-    values = column.to_numpy(dtype=np.float64, na_value=np.nan)
+    if column.dtype == np.float64:
+        values = column.to_numpy()
+    else:
+        values = column.to_numpy(dtype=np.float64, na_value=np.nan)
     if np.isinf(values).any():
         raise ValueError(
             f"{name!r} is infinite at row position {np.isinf(values).argmax()}. "
@@ -99,7 +102,8 @@ def require_columns(frame: pd.DataFrame, names: Iterable[Hashable]) -> None:
         raise ValueError(
             f"The data has no column {listing(absent)}. Its columns: {listing(frame.columns, 20)}."
         )
-    require_distinct(frame.columns[frame.columns.isin(names)], "The columns in use")
+    if frame.columns.has_duplicates:
+        require_distinct(frame.columns[frame.columns.isin(names)], "The columns in use")
 
 
 def require_same_order(**arguments: Any) -> None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,25 +16,36 @@ from formulaic.transforms import C
 
 from mtl_ppl.data.columns import MAX_DENSE_CELLS, Floats, as_floats, holds_numbers, require_columns
 from mtl_ppl.data.syntax import names_in
+from mtl_ppl.data.table import INTERCEPT
 from mtl_ppl.messages import listing
 
 # R's names for what formulaic lacks. Nothing from the caller's scope is visible.
 _FUNCTIONS = {"factor": C, "sqrt": np.sqrt, "abs": np.abs, "log1p": np.log1p}
 _MANY_LEVELS = 10
+_WAS_NUMERIC = "It held numbers in the training data."
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """The transforms and category levels that one formula learned from the training rows."""
 
-    spec: ModelSpec
+    formula: Formula
     numeric: dict[str, bool]  # for each column in use, whether it held numbers
+    names: tuple[str, ...]
+    term_columns: dict[Any, list[int]]
+    spec: ModelSpec | None  # None if every term is a numeric column as it stands
 
     @classmethod
     def learn(cls, text: str, frame: pd.DataFrame) -> tuple["Encoding", Floats]:
         """Return the encoding, and the matrix of these complete rows."""
         numeric = {name: holds_numbers(frame[name]) for name in columns_of(text, frame)}
         formula = _parse(text)
+        # Formulaic takes milliseconds even to copy columns, which is much of a small fit.
+        if all(_is_plain(term, numeric) for term in formula):
+            names = tuple(INTERCEPT if term == "1" else term.factors[0].expr for term in formula)
+            encoding = cls(formula, numeric, names, {t: [i] for i, t in enumerate(formula)}, None)
+            return encoding, encoding.matrix(frame)
+
         spec = ModelSpec(formula=formula, output="numpy", na_action="ignore")
         inputs = _inputs(formula, frame, numeric)
         for name in inputs.columns.difference(_declared_categories(formula)):
@@ -41,39 +53,41 @@ class Encoding:
         _refuse_too_many_dummies(formula, inputs)
         with _explaining(text):
             matrix = spec.get_model_matrix(inputs, context=_FUNCTIONS)
-        encoding = cls(matrix.model_spec, numeric)
+        spec = matrix.model_spec
+        encoding = cls(formula, numeric, tuple(spec.column_names), dict(spec.term_indices), spec)
         values = encoding._finite(matrix)
         encoding._require_row_wise(frame, values)
         return encoding, values
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(self.spec.column_names)
-
-    @property
     def levels(self) -> dict[str, list[Any]]:
         """The levels of each categorical factor."""
-        states = self.spec.encoder_state.items()
+        states = self.spec.encoder_state.items() if self.spec else ()
         return {name: state["categories"] for name, (_, state) in states if "categories" in state}
 
     def matrix(self, frame: pd.DataFrame) -> Floats:
         """Return the matrix of new, complete rows."""
         if len(frame) == 0:
             return np.empty((0, len(self.names)))
-        inputs = _inputs(self.spec.formula, frame, self.numeric)
-        for factor in _factors(self.spec.formula):
+        if self.spec is None:
+            values = np.ones((len(frame), len(self.names)), order="F")
+            for name in self.numeric:
+                values[:, self.names.index(name)] = as_floats(frame[name], name, _WAS_NUMERIC)
+            return values
+        inputs = _inputs(self.formula, frame, self.numeric)
+        for factor in _factors(self.formula):
             if factor.expr in self.levels:
-                self._refuse_new_levels(factor, inputs)
-        with _explaining(str(self.spec.formula)):
+                self._refuse_new_levels(factor, inputs, self.spec)
+        with _explaining(str(self.formula)):
             return self._finite(self.spec.get_model_matrix(inputs, context=_FUNCTIONS))
 
-    def _refuse_new_levels(self, factor: Any, inputs: pd.DataFrame) -> None:
+    def _refuse_new_levels(self, factor: Any, inputs: pd.DataFrame, spec: ModelSpec) -> None:
         # Formulaic would code a new level as the reference level.
         if factor.eval_method.value == "lookup":
             found = inputs[factor.expr].unique()
         else:
             with _explaining(factor.expr):
-                found = _evaluate_levels(factor, inputs, self.spec.transform_state)
+                found = _evaluate_levels(factor, inputs, spec.transform_state)
         known = self.levels[factor.expr]
         if new := list(pd.Index(list(found), dtype=object).difference(known, sort=False)):
             raise ValueError(
@@ -93,7 +107,7 @@ class Encoding:
 
     def _require_row_wise(self, frame: pd.DataFrame, values: Floats) -> None:
         """Refuse a transform such as I(x - x.mean()), which new data would recompute."""
-        if all(factor.eval_method.value != "python" for factor in _factors(self.spec.formula)):
+        if all(factor.eval_method.value != "python" for factor in _factors(self.formula)):
             return
         for row in (0, len(frame) - 1):
             alone = self.matrix(frame.iloc[[row]])[0]
@@ -122,6 +136,7 @@ def terms_of(text: str) -> list[Any]:
     return list(_parse(text))
 
 
+@lru_cache(maxsize=256)
 def _parse(text: str) -> Formula:
     with _explaining(text):
         formula = Formula(text)
@@ -132,6 +147,11 @@ def _parse(text: str) -> Formula:
 
 def _factors(formula: Formula) -> list[Any]:
     return list(dict.fromkeys(factor for term in formula for factor in term.factors))
+
+
+def _is_plain(term: Any, numeric: dict[str, bool]) -> bool:
+    first, *others = term.factors
+    return not others and (term == "1" or numeric.get(first.expr, False))
 
 
 def _declared_categories(formula: Formula) -> list[str]:
@@ -149,7 +169,7 @@ def _inputs(formula: Formula, frame: pd.DataFrame, numeric: dict[str, bool]) -> 
             columns[name] = pd.Series(column.tolist())
         elif was_numeric:
             # Powers and products of integer columns would overflow in silence.
-            columns[name] = as_floats(column, name, "It held numbers in the training data.")
+            columns[name] = as_floats(column, name, _WAS_NUMERIC)
         elif isinstance(column.dtype, pd.CategoricalDtype):
             columns[name] = column.array.remove_unused_categories()
         else:

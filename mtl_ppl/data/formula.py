@@ -93,7 +93,7 @@ class FormulaReader(Reader):
             y = pd.Series(_single_column(self.response, rows.frame))
         task, labels = code_labels([rows.frame[name] for name in self.groups])
         return Table(
-            design=np.asfortranarray(matrix[:, np.argsort(self.terms.display_order)]),
+            design=matrix.T[np.argsort(self.terms.display_order)].T,
             task=task,
             labels=labels.rename(":".join(self.groups)),
             y=y,
@@ -130,8 +130,8 @@ class _Rows:
         weights = per_row(given.weights, "weights", 1.0)
         offset = per_row(given.offset, "offset", 0.0)
         kept = usable_rows(missing, weights, purpose)
-        frame = frame[list(dict.fromkeys(columns))]
-        frame = (frame if kept.all() else frame[kept]).reset_index(drop=True)
+        if not kept.all():
+            frame = frame.loc[kept, list(dict.fromkeys(columns))]
         return cls(frame, weights[kept], offset[kept], kept)
 
 
@@ -151,14 +151,14 @@ def _expression(text: str) -> str:
 
 def _single_column(encoding: Encoding, frame: pd.DataFrame) -> Floats:
     if encoding.levels or len(encoding.names) != 1:
-        raise ValueError(f"{str(encoding.spec.formula)!r} must give one column of numbers.")
+        raise ValueError(f"{str(encoding.formula)!r} must give one column of numbers.")
     return encoding.matrix(frame)[:, 0]
 
 
 def _split_terms(parsed: ParsedFormula, outer: Encoding, frame: pd.DataFrame) -> Terms:
     """Find the bar's terms among the outer ones."""
     require_distinct(outer.names, "The formula's terms")
-    columns = dict(outer.spec.term_indices)
+    columns = outer.term_columns
     bar = terms_of(parsed.varying)
     if not bar:
         raise ValueError(f"Nothing varies by task in '({parsed.varying} | ...)'.")
@@ -174,7 +174,7 @@ def _split_terms(parsed: ParsedFormula, outer: Encoding, frame: pd.DataFrame) ->
                 f"too: write '... ~ {term} + ... + ({parsed.varying} | ...)'."
             )
     if any(factor.expr in outer.levels for term in bar for factor in term.factors):
-        alone = Encoding.learn(parsed.varying, frame)[0].spec.term_indices
+        alone = Encoding.learn(parsed.varying, frame)[0].term_columns
         if clash := [term for term in bar if len(alone[term]) != len(columns[term])]:
             raise ValueError(
                 f"'{clash[0]}' is coded with different columns inside and outside the bar. Give "

@@ -1,5 +1,6 @@
 """Lay ragged tasks out as equal blocks of rows, in memory proportional to the rows."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,12 +30,12 @@ def round_up(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def lay_out(table: Table, y: Floats, units: Units, rounded: bool = False) -> Rows:
+def lay_out(table: Table, y: Floats, units: Units, compiled: bool, rounded: bool = False) -> Rows:
     """Return the table's rows as blocks.
 
-    The shapes depend only on the numbers of rows, tasks and terms, not on how the rows are
-    shared out, so new data of the same size never recompiles. With `rounded`, those numbers
-    are first rounded up.
+    If they are for `compiled` code, the shapes depend only on the numbers of rows, tasks and
+    terms, not on how the rows are shared out, so new data of the same size never recompiles.
+    With `rounded`, those numbers are first rounded up.
     """
     design = units.standard_design(table.design)
     num_rows, num_tasks = len(design), len(table.labels)
@@ -46,9 +47,15 @@ def lay_out(table: Table, y: Floats, units: Units, rounded: bool = False) -> Row
         slot, owner = table.task * num_rows + table.row, np.arange(num_tasks)
         design = np.pad(design, ((0, num_rows - len(design)), (0, 0)))
     else:
-        size = _block_size(num_rows / num_tasks, design.shape[1])
-        shape = ((num_rows + num_tasks * (size - 1)) // size, size)
-        slot, owner = _assign_slots(table.task, shape)
+        size = -(-num_rows // num_tasks)
+        if compiled:
+            # Room for the worst case costs a block per task, and each block a Gram matrix.
+            size = min(size, max(math.isqrt(size), design.shape[1]))
+        slot, owner = _assign_slots(table.task, size)
+        if compiled:
+            worst_case = (num_rows + num_tasks * (size - 1)) // size
+            owner = np.pad(owner, (0, worst_case - len(owner)), mode="edge")
+        shape = (len(owner), size)
         design = _scatter(design, slot, shape)
 
     y = (y - units.coefficients.level) / units.response
@@ -57,21 +64,14 @@ def lay_out(table: Table, y: Floats, units: Units, rounded: bool = False) -> Row
     return Rows(design, y, weights, offset, owner)
 
 
-def _block_size(mean_rows: float, num_terms: int) -> int:
-    """Balance the padding of each task's last block against a Gram matrix per block."""
-    return int(np.clip(max(np.sqrt(mean_rows), num_terms), 1, mean_rows))
-
-
-def _assign_slots(task: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
+def _assign_slots(task: Any, size: int) -> tuple[Any, Any]:
     """Return the flat slot of each row and the task of each block."""
-    num_blocks, size = shape
     counts = np.bincount(task)
     blocks = -(-counts // size)
     gap = (np.cumsum(blocks) - blocks) * size - (np.cumsum(counts) - counts)
     slot = np.empty_like(task)
     slot[np.argsort(task, kind="stable")] = np.arange(len(task)) + np.repeat(gap, counts)
-    owner = np.repeat(np.arange(len(counts)), blocks)
-    return slot, np.pad(owner, (0, num_blocks - len(owner)), mode="edge")
+    return slot, np.repeat(np.arange(len(counts)), blocks)
 
 
 def _scatter(values: Floats, slot: Any, shape: tuple[int, int]) -> Floats:

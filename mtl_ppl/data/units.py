@@ -102,7 +102,9 @@ class Units(NamedTuple):
         return self.coefficients.part(slice(split))._replace(level=level - moved)
 
     def standard_design(self, design: Floats) -> Floats:
-        return (design - self.coefficients.centre) * (self.coefficients.gain / self.response)
+        standard = design - self.coefficients.centre
+        standard *= self.coefficients.gain / self.response
+        return standard
 
     def predictor_to_data(self, standard: Any) -> Any:
         return self.coefficients.level + self.response * standard

@@ -62,11 +62,12 @@ def refit_factor(
     and C precondition it so well that two conjugate-gradient steps do as much for EM. Without a
     penalty every such step raises the bound; with one, the best fraction of the step is taken.
     """
-    u, square = posterior.source_mean, potential.gram.tasks.square
+    u = posterior.source_mean
     C = posterior.source_cov + u[:, :, None] * u[:, None, :]
     b = potential.slope(posterior.prior.mean, posterior.moments.common)
-    mean_C, total_J = C.mean(axis=0), potential.scale * square.sum(axis=0)
-    sandwich = sum_of_sandwiches(square, C)
+    mean_C = (posterior.source_cov.sum(axis=0) + u.T @ u) / len(u)
+    total_J = potential.scale * potential.gram.total[: len(L), : len(L)]
+    sandwich = sum_of_sandwiches(potential.gram.tasks.square, C)
     slope = b.T @ u - potential.scale * sandwich(L)
 
     # The ridge acts on the change alone. It holds L still along duplicated columns.

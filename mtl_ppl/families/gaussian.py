@@ -61,7 +61,7 @@ class Absorbed(NamedTuple):
         """Return the posterior under a prior with the absorbed factor and any mean."""
         slope = self.potential.slope(prior.mean, common) @ prior.factor
         sources = jnp.einsum("krs,ks->kr", self.source_cov, slope)
-        trace = jnp.diagonal(self.source_cov, axis1=1, axis2=2).sum()
+        trace = jnp.trace(self.source_cov.sum(axis=0))
         divergence = (trace + (sources**2).sum() - sources.size + self.log_det.sum()) / 2
         moments = Moments(prior.mean + sources @ prior.factor.T, self.cov, common)
         return TaskPosterior(prior, moments, sources, self.source_cov, divergence)

@@ -66,7 +66,7 @@ def ascend(
     max_steps: int,
     tolerance: float,
 ) -> Ascent:
-    """Iterate until two steps in a row change the objective by less than `tolerance`.
+    """Iterate until a step changes the objective by under `tolerance`, and the last one nearly.
 
     An extrapolation that lowers the objective is dropped for a plain step. A plain step can
     lower it too, when sites overshoot; it is then damped. The sites' share of a damped step is
@@ -96,7 +96,7 @@ def ascend(
             "The objective is not finite at the start of the fit. Check that the values and "
             "distributions in priors= suit the data's units, or use standardize=True."
         )
-    anderson, damping, quiet = _Anderson(len(point)), 1.0, 0
+    anderson, damping, last_change = _Anderson(len(point)), 1.0, np.inf
     stop_reason = StopReason.STEP_LIMIT
 
     for _ in range(max_steps):
@@ -105,17 +105,22 @@ def ascend(
         trial = step_from(unflatten(point + move))
         gain = float(trial.objective) - history[-1]
 
-        is_quiet = abs(gain) <= max(tolerance * damping, float(step.rounding))
+        negligible = max(tolerance * damping, float(step.rounding))
         if gain >= 0 and np.isfinite(new := flatten(trial.proposal) - point - move).all():
             anderson.record(move, new - residual)
             point, residual, step = point + move, new, trial
             history.append(float(trial.objective))
         elif extrapolating:
             anderson.count = 0
-        elif not is_quiet:
+        elif not abs(gain) <= negligible:
             damping /= 2
-        quiet = quiet + 1 if is_quiet else 0
-        if quiet == 2 or damping < _LEAST_DAMPING:
-            stop_reason = StopReason.CONVERGED if quiet else StopReason.STALLED
+
+        # One small change alone could be an extrapolation that happened to go sideways.
+        if abs(gain) <= negligible and last_change <= 300 * negligible:
+            stop_reason = StopReason.CONVERGED
             break
+        if damping < _LEAST_DAMPING:
+            stop_reason = StopReason.STALLED
+            break
+        last_change = abs(gain)
     return Ascent(unflatten(point), step, history, stop_reason)

@@ -45,14 +45,14 @@ class EM(Engine):
         bound: How a logistic likelihood is bounded. "jaakkola_jordan" is the thesis's bound
             (Zhang 2006, 4.27); it is looser, and underestimates how much tasks differ.
         max_steps: The most iterations, after which the fit warns.
-        tolerance: The change in the objective, in nats, that counts as none.
+        tolerance: The change in the objective, in nats per row, that counts as none.
     """
 
     hyperprior: bool = True
     bound: Literal["quadrature", "jaakkola_jordan"] = "quadrature"
     _: KW_ONLY
     max_steps: int = 2000
-    tolerance: float = 1e-9
+    tolerance: float = 1e-11
 
     def __post_init__(self) -> None:
         if self.hyperprior not in (True, False):
@@ -107,7 +107,7 @@ def find_mode(settings: EM, problem: Problem, progress: bool | None) -> Mode:
     plan = _plan(settings, problem)
     joint, exact_gram, rows = jax.device_put((problem.joint, problem.gram, problem.rows))
     starts = problem.prior_start | problem.likelihood_start
-    unidentified = _unidentified(problem)
+    unidentified, tolerance = _unidentified(problem), settings.tolerance * problem.gram.count
     iterated = {name: starts[name] for name in plan.by_prior + plan.by_likelihood}
 
     def mode_of(ascent: Ascent) -> Mode:
@@ -123,7 +123,7 @@ def find_mode(settings: EM, problem: Problem, progress: bool | None) -> Mode:
             bar.update()
             return step
 
-        return ascend(step_from, state, settings.max_steps, settings.tolerance)
+        return ascend(step_from, state, settings.max_steps, tolerance)
 
     def visit(point: Floats, previous: Trial | None) -> Trial:
         held = flat.to_values(plan.searched, joint, point)
@@ -138,7 +138,7 @@ def find_mode(settings: EM, problem: Problem, progress: bool | None) -> Mode:
             return mode_of(climb({}, state))
         first = flat.to_point(plan.searched, joint, _default_quantities(joint, starts))
         start = visit(np.asarray(first), None)
-        return mode_of(search(visit, start, settings.max_steps, settings.tolerance))
+        return mode_of(search(visit, start, settings.max_steps, tolerance))
 
 
 def _unidentified(problem: Problem) -> Values:

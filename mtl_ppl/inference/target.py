@@ -41,7 +41,7 @@ class Target(NamedTuple):
     @classmethod
     def around_mode(cls, problem: Problem, progress: bool | None) -> "Target":
         # The mode only sets coordinates, so it need not be polished.
-        settings = EM(max_steps=200, tolerance=1e-5)
+        settings = EM(max_steps=200, tolerance=1e-8)
         values, gram, _ = find_mode(settings, problem, progress and None)
         sites = problem.joint.outline().free
         joint, gram = jax.device_put((problem.joint, gram))

@@ -4,12 +4,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 # Up to this size, a library call per task costs more than its arithmetic.
 _LARGEST_UNROLLED = 8
+# Up to this size, a sum over all pairs of entries beats a few matrix products per task.
+_LARGEST_PAIRED = 28
 # Directions with less relative curvature than this are lost in a Gram matrix's rounding.
 _FLAT = 1e-12
 
@@ -64,17 +67,23 @@ def sum_of_sandwiches(
     left: Float[Array, "tasks n n"], right: Float[Array, "tasks n n"]
 ) -> Callable[[Array], Array]:
     """Return the function X ↦ Σₖ Aₖ X Bₖ, for symmetric A and B."""
-    num_tasks, size, _ = left.shape
-    if size > _LARGEST_UNROLLED:
+    size = left.shape[-1]
+    if size > _LARGEST_PAIRED:
         return lambda X: jnp.einsum("kgf,kgs->fs", left, jnp.einsum("krs,gr->kgs", right, X))
-    pairs = left.reshape(num_tasks, -1).T @ right.reshape(num_tasks, -1)
-    return lambda X: jnp.einsum("fgrs,gr->fs", pairs.reshape((size,) * 4), X)
+    # One product over all tasks gives every Σₖ A[f, g] B[r, s]; symmetry saves three quarters.
+    i, j = np.tril_indices(size)
+    packed = np.zeros((size, size), dtype=int)
+    packed[i, j] = packed[j, i] = np.arange(len(i))
+    left, right = (part.reshape(len(part), -1)[:, i * size + j] for part in (left, right))
+    pairs = (left.T @ right)[packed.ravel()][:, packed.ravel()].reshape((size,) * 4)
+    return lambda X: jnp.einsum("fgrs,gr->fs", pairs, X)
 
 
 def inverse_root(matrices: Float[Array, "tasks n n"]) -> Float[Array, "tasks n n"]:
     """Return upper triangular R with R Rᵀ the inverse of each positive definite matrix."""
+    lower = lax.linalg.cholesky(matrices, symmetrize_input=False)
     identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1]), matrices.shape)
-    return solve_triangular(jnp.linalg.cholesky(matrices), identity, lower=True).mT
+    return solve_triangular(lower, identity, lower=True).mT
 
 
 def congruence(

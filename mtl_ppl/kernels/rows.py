@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from scipy import sparse
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.kernels.potential import Gram, Moments, TaskGram
 
-_CELLS_AT_ONCE = 1 << 20
+_CELLS_AT_ONCE = 1 << 16
 
 
 class RowSites(NamedTuple):
@@ -69,18 +68,19 @@ def least_squares_gram(rows: Rows, target: Floats, num_tasks: int, num_features:
     num_blocks, size = target.shape
     width = rows.design.shape[-1] + 1
     design = np.broadcast_to(rows.design, (num_blocks, size, width - 1))
-    task, total = np.zeros((num_tasks, num_features * width)), np.zeros((width, width))
+    task, rest = np.zeros((num_tasks, num_features, width)), np.zeros((width - num_features, width))
     step = max(1, _CELLS_AT_ONCE // (width * max(size, num_features)))
     for start in range(0, num_blocks, step):
         part = slice(start, start + step)
         values = np.concatenate([design[part], target[part, :, None]], axis=2)
         weighted = values * rows.weights[part, :, None]
-        total += weighted.reshape(-1, width).T @ values.reshape(-1, width)
-        blocks = weighted[:, :, :num_features].transpose(0, 2, 1) @ values
-        owner = rows.task[part]
-        member = sparse.csr_array((np.ones(len(owner)), (owner - owner[0], np.arange(len(owner)))))
-        task[owner[0] : owner[-1] + 1] += member @ blocks.reshape(len(owner), -1)
-    return Gram(_split(task.reshape(num_tasks, num_features, width)), total, rows.weights.sum())
+        rest += weighted.reshape(-1, width)[:, num_features:].T @ values.reshape(-1, width)
+        blocks, owner = weighted[:, :, :num_features].mT @ values, rows.task[part]
+        (first,) = np.nonzero(np.diff(owner, prepend=-1))
+        if len(first) < len(owner):
+            blocks = np.add.reduceat(blocks, first)
+        task[owner[first]] += blocks
+    return Gram(_split(task), np.vstack([task.sum(axis=0), rest]), rows.weights.sum())
 
 
 def _split(task: Array | Floats) -> TaskGram:

@@ -60,7 +60,7 @@ class Gaussian(BaseLikelihood):
         return self.potential(gram, params).expected_log(moments), gram
 
     def initial_values(self, spread: float) -> dict[str, Any]:
-        return {"noise_sd": 0.7 * spread}
+        return {"noise_sd": 0.5 * spread}
 
     def m_step(
         self, gram: Gram, params: Noise, moments: Moments, hyperprior: bool

@@ -44,9 +44,9 @@ class Scales:
         return result
 
     def initial_values(self, spread: Floats) -> Values:
-        """Share a modest variance out among the features of each scale."""
+        """Start wide, since EM leaves a small variance slowly: each scale explains the response."""
         return {
-            name: 0.5 * np.exp(np.log(spread) @ mask / mask.sum()) / np.sqrt(mask.sum())
+            name: np.exp(np.log(spread) @ mask / mask.sum()) / np.sqrt(mask.sum())
             for name, mask in self.masks.items()
         }
 
