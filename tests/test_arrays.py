@@ -50,6 +50,11 @@ def test_later_changes_to_the_input_do_not_reach_the_tasks():
     assert_array_equal(table.y, Y)
 
 
+def test_weights_that_look_like_shares_get_a_warning():
+    with pytest.warns(UserWarning, match="add up to 1, .* frequencies"):
+        mtl.Tasks(X, Y, G, weights=1 / 140)
+
+
 def test_masked_values_are_missing():
     mask = np.zeros((140, 2), bool)
     mask[5, 0] = True

@@ -9,6 +9,7 @@ from examples import FORMULA, LIKELIHOODS, ZOO, each
 from numpy.testing import assert_allclose
 from numpyro import handlers
 from numpyro.infer.util import potential_energy
+from scipy import stats
 
 import mtl_ppl as mtl
 from mtl_ppl.inference import em, em_step, flat
@@ -66,6 +67,27 @@ def test_samplers_see_the_density_of_the_numpyro_model(prior, likelihood):
     if likelihood.exact:
         ours += -(white**2).sum() / 2 - white.size * np.log(2 * np.pi) / 2
     assert ours == pytest.approx(float(numpyro_side), abs=1e-8)
+
+
+def test_the_prior_returns_its_distribution_in_the_units_reported(prior):
+    problem = set_up(prior, mtl.Gaussian())[3]
+    space, key = problem.joint.space(np.array([0.3])), jax.random.key(0)
+
+    @jax.jit
+    def draw():
+        with handlers.trace() as trace, handlers.seed(rng_seed=key):
+            law = prior(space)
+        coef = law.sample(key, (5,))
+        return coef, law.log_prob(coef), {name: site["value"] for name, site in trace.items()}
+
+    coef, log_density, sites = draw()
+    mean = sites.get("mean", space._units.to_data(np.zeros(3)))
+    if "covariance" in sites:
+        assert_allclose(
+            log_density, stats.multivariate_normal(mean, sites["covariance"]).logpdf(coef)
+        )
+    else:
+        assert_allclose(coef, np.tile(mean, (5, 1)))
 
 
 def test_posterior_moments_are_the_gradient_of_log_z(prior):

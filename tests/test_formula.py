@@ -149,6 +149,7 @@ def test_new_data_that_cannot_be_read(frame, term, change, message):
         ("y ~ log(x1) + (1 | g)", r"log\(x1\).*NaN or infinite"),
         ("y ~ I(x1 - x1.mean()) + (1 | g)", "depends on other rows"),
         ("y ~ offset(kind) + (1 | g)", "one column of numbers"),
+        ("y ~ . + (1 | g)", "List the terms"),
         ("cbind(n, half) ~ (1 | g)", "cbind"),
     ],
 )

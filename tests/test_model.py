@@ -132,6 +132,12 @@ def test_gradient_steps_reach_the_optimum_of_the_closed_forms(likelihood):
     assert_allclose(searched.coef, closed.coef, atol=1e-3)
 
 
+def test_a_mode_on_a_kink_is_not_called_converged():
+    priors = {"mean": dist.Laplace(np.array([10.0, 0, 1]), np.array([1, 0.01, 1]))}
+    with pytest.warns(UserWarning, match="kink"):
+        assert not examples.fit(FRAME, priors=priors).converged
+
+
 def test_replaced_priors_work_in_huge_units():
     def fit(unit):
         priors = {

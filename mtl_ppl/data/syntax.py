@@ -41,6 +41,8 @@ def parse(formula: str) -> ParsedFormula:
             bars.append(inside)
         elif (inside := _enclosed(term, "offset")) is not None:
             offsets.append(inside)
+        elif term == ".":
+            raise ValueError("'.' for all other columns is not supported. List the terms.")
         else:
             outer.append(term)
     if len(bars) != 1:

@@ -10,7 +10,7 @@ from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
 from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.labels import warn_of_lookalikes
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
-from mtl_ppl.messages import counted, listing
+from mtl_ppl.messages import counted, listing, warn
 
 
 class Tasks:
@@ -79,6 +79,11 @@ class Tasks:
 
     def _hold(self, reader: Reader, table: Table, was_sparse: bool) -> None:
         warn_of_lookalikes(table.labels)
+        if table.weights.max() < 1 and table.weights.sum() < len(table.labels) + 1e-6:
+            warn(
+                f"The weights add up to {table.weights.sum():.3g}, so the data counts as that many "
+                "rows. Weights are frequencies: if these are shares, scale them to average 1."
+            )
         self._reader, self._table, self._was_sparse = reader, table, was_sparse
 
     @property

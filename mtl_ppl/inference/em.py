@@ -22,6 +22,12 @@ from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.prior import Values
 
 _FEWEST_TASKS = 5
+_ADVICE = {
+    StopReason.STEP_LIMIT: "Raise max_steps, keep the hyperprior, or let fewer terms vary.",
+    StopReason.STALLED: (
+        "The mode may not exist, or may lie at a kink in a prior such as Laplace. Try NUTS()."
+    ),
+}
 
 
 class Mode(NamedTuple):
@@ -78,10 +84,8 @@ class EM(Engine):
         log_evidence = float(ascent.step.extras.log_evidence)
         warnings = [joint.likelihood.caveat(problem.gram, shared.params, log_evidence)]
         if ascent.stop_reason != StopReason.CONVERGED:
-            warnings.append(
-                f"EM did not converge ({ascent.stop_reason}). Raise max_steps, or simplify the "
-                "model; without the hyperprior, the maximum may not exist."
-            )
+            reason = ascent.stop_reason
+            warnings.append(f"EM did not converge ({reason}). {_ADVICE[reason]}")
         for name, value in _unidentified(problem).items():
             warnings.append(
                 f"There are no more rows than terms, so EM cannot estimate {name} and holds it at "
