@@ -57,11 +57,8 @@ def test_batched_algebra_on_both_sides_of_each_size_limit(size):
 @given(rngs, st.lists(st.integers(1, 60), min_size=1, max_size=8), st.booleans(), st.booleans())
 def test_blocks_hold_every_row_once(rng, sizes, compiled, rounded):
     task = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
-    x, z, (y, weights) = (
-        rng.normal(size=(len(task), 2)),
-        rng.normal(size=len(task)),
-        rng.random((2, len(task))),
-    )
+    x, (y, z) = rng.normal(size=(len(task), 2)), rng.normal(size=(2, len(task)))
+    weights = rng.uniform(1, 3, len(task))
     table = mtl.Tasks(x, y, task, common=z, weights=weights)._table
     rows = lay_out(table, y, Units.identity(4), compiled, rounded)
     assert rows.y.size <= (4 if rounded else 2) * len(task)
