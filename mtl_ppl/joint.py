@@ -94,9 +94,7 @@ class Joint:
 
     def space(self, common: Any, sites: Sites | None = None) -> Space:
         """Return what the prior is told, given the common coefficients."""
-        features, intercept = self.terms.varying, self.terms.intercept
-        if intercept is not None and intercept >= len(features):
-            intercept = None
+        features, intercept = self.terms.varying, self.terms.varying_intercept
         units = self.units.varying(common)
         return Space(self.num_tasks, features, intercept, units, sites or Sites({}))
 

@@ -20,7 +20,7 @@ from mtl_ppl.data.units import Units, is_constant
 from mtl_ppl.export import Axes
 from mtl_ppl.fit import Fit
 from mtl_ppl.inference.em import EM
-from mtl_ppl.inference.engine import Engine, Problem, require_whole
+from mtl_ppl.inference.engine import Engine, Problem, random_keys, require_whole
 from mtl_ppl.joint import Joint, Observations
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
 from mtl_ppl.messages import listing, warn
@@ -155,7 +155,7 @@ class Model:
                 f"varying terms, not {np.shape(coef)}."
             )
         joint = replace(joint, overrides=joint.overrides | held)
-        keys = np.random.default_rng(seed).integers(2**32, size=(draws, 2), dtype=np.uint32)
+        keys = random_keys(np.random.default_rng(seed), draws)
         with jax.enable_x64(True):
             joint.check_overrides()
             axes = Axes.of(tasks, joint)

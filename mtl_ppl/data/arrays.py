@@ -46,8 +46,7 @@ class _Matrix:
         columns = tuple(as_frame(values, argument).columns)
         source = columns if isinstance(values, pd.DataFrame) else None
         if names is None:
-            named = isinstance(values, pd.DataFrame) or getattr(values, "name", None) is not None
-            names = columns if named else [f"{prefix}{i}" for i in range(len(columns))]
+            names = columns if _is_named(values) else [f"{prefix}{i}" for i in range(len(columns))]
         if isinstance(names, str) or len(names) != len(columns):
             raise ValueError(f"features must list a name for each of the {len(columns)} columns.")
         return cls(argument, tuple(names), source)
@@ -69,6 +68,11 @@ class _Matrix:
         advice = "Encode it as numbers, or use Tasks.from_formula, which codes categories."
         columns = zip(self.names, frame.items(), strict=True)
         return {name: as_floats(column, name, advice) for name, (_, column) in columns}
+
+
+def _is_named(values: Any) -> bool:
+    """Whether the user named the columns, as in a frame or a named series."""
+    return isinstance(values, pd.DataFrame) or getattr(values, "name", None) is not None
 
 
 def _terms(x: _Matrix, common: _Matrix | None, intercept: bool) -> Terms:
@@ -195,7 +199,7 @@ class MultiOutputReader(Reader):
         frame = as_frame(values, "Y")
         if len(frame) != num_rows:
             raise ValueError(f"Y has {len(frame):,} rows, but X has {num_rows:,}.")
-        named = isinstance(values, pd.DataFrame) or getattr(values, "name", None) is not None
+        named = _is_named(values)
         if not named and frame.shape[1] != len(self.outputs):
             raise ValueError(
                 f"Y has {frame.shape[1]} columns, but there are {len(self.outputs)} tasks. "

@@ -57,6 +57,11 @@ class Terms:
     def names(self) -> tuple[Hashable, ...]:
         return self.varying + self.common
 
+    @property
+    def varying_intercept(self) -> int | None:
+        """The intercept's position, or None if it is common or absent."""
+        return self.intercept if self.intercept in range(len(self.varying)) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Table:

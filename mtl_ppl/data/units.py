@@ -69,7 +69,7 @@ class Units(NamedTuple):
         """
         num_varying, num_terms = len(terms.varying), len(terms.names)
         has_intercept = terms.intercept is not None
-        intercept_varies = terms.intercept is not None and terms.intercept < num_varying
+        intercept_varies = terms.varying_intercept is not None
         weights = table.weights
         if table.row is not None:
             weights = np.bincount(table.row, minlength=len(table.design)).astype(float)

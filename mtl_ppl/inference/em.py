@@ -157,8 +157,8 @@ def _unidentified(problem: Problem) -> Values:
 
 
 def _plan(settings: EM, problem: Problem) -> Plan:
-    free = problem.joint.outline().free
-    free = tuple(site for site in free if site.name not in _unidentified(problem))
+    unidentified = _unidentified(problem)
+    free = tuple(site for site in problem.joint.outline().free if site.name not in unidentified)
     untouched = {site.name for site in free} - problem.joint.overrides.keys()
     # A closed form is derived for all of its sites under their default priors, or for none.
     by_prior, by_likelihood = (

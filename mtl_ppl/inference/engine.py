@@ -6,6 +6,8 @@ from enum import StrEnum
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.joint import Joint
@@ -74,6 +76,11 @@ class Engine(ABC):
     def _bound(self) -> str:
         """How the sites of an inexact likelihood are fitted."""
         return "quadrature"
+
+
+def random_keys(rng: np.random.Generator, *shape: int) -> Any:
+    """Return JAX keys as a NumPy array, which takes no compilation to make or to split."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
 
 
 def require_whole(name: str, value: Any, least: int) -> None:

@@ -13,7 +13,7 @@ import numpyro.infer
 from jax import Array
 from numpyro.diagnostics import split_gelman_rubin
 
-from mtl_ppl.inference.engine import Engine, Problem, Run, StopReason, require_whole
+from mtl_ppl.inference.engine import Engine, Problem, Run, StopReason, random_keys, require_whole
 from mtl_ppl.inference.target import Target
 from mtl_ppl.messages import progress_bar
 from mtl_ppl.prior import Values
@@ -64,7 +64,7 @@ class NUTS(Engine):
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
         target = Target.around_mode(problem, progress)
         rng = np.random.default_rng(seed)
-        keys = rng.integers(2**32, size=(self.chains + 1, 2), dtype=np.uint32)
+        keys = random_keys(rng, self.chains + 1)
         # Wider than the posterior, so that R-hat can tell chains that have not mixed.
         starts = rng.uniform(-2, 2, (self.chains, target.size))
         stats = self._sample(target, starts, keys[1:], progress)

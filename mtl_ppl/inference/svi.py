@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 import optax
 from jax import Array
 
-from mtl_ppl.inference.engine import Engine, Problem, Run, StopReason, require_whole
+from mtl_ppl.inference.engine import Engine, Problem, Run, StopReason, random_keys, require_whole
 from mtl_ppl.inference.target import Target
 from mtl_ppl.messages import progress_bar
 
@@ -69,7 +69,7 @@ class SVI(Engine):
         positions = guide.mean + np.exp(guide.log_sd) * noise
         warning = "SVI did not converge: its guide was still moving. Give it more steps."
         return Run(
-            target.posterior(positions[None], _key(rng), seed),
+            target.posterior(positions[None], random_keys(rng), seed),
             jax.tree.map(np.asarray, target.gram),
             StopReason.CONVERGED if settled else StopReason.STEP_LIMIT,
             history,
@@ -86,7 +86,7 @@ class SVI(Engine):
         rounds = np.array_split(np.arange(total), min(total, max(2, -(-total // _ROUND))))
         with progress_bar("SVI", self.steps, progress) as bar:
             for index, count in enumerate(map(len, rounds)):
-                state, new, elbo = _advance(optimizer, target, state, _key(rng), count)
+                state, new, elbo = _advance(optimizer, target, state, random_keys(rng), count)
                 new, elbo = _Guide(*map(np.asarray, new)), np.asarray(elbo)[:count]
                 if not (np.isfinite(new).all() and np.isfinite(elbo).all()):
                     raise FloatingPointError("SVI diverged. Give its optimizer a smaller step.")
@@ -101,10 +101,6 @@ class SVI(Engine):
                 if settled and self.steps is None:
                     break
         return average, np.concatenate(history), bool(settled)
-
-
-def _key(rng: np.random.Generator) -> Any:
-    return rng.integers(2**32, size=2, dtype=np.uint32)
 
 
 @partial(jax.jit, static_argnames="optimizer")
