@@ -23,6 +23,7 @@ class Rows(NamedTuple):
     weights: Float[Any, "blocks slots"]
     offset: Float[Any, "blocks slots"]
     task: Int[Any, " blocks"]
+    trials: Float[Any, "blocks slots"] | None = None
 
 
 def round_up(size: int) -> int:

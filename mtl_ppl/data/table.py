@@ -36,6 +36,7 @@ class Given(NamedTuple):
     common: Any = None
     offset: Any = None
     weights: Any = None
+    trials: Any = None
 
     def refuse(self, *names: str, because: str) -> None:
         """Raise if one of these arguments was passed, since it would be ignored."""
@@ -79,6 +80,8 @@ class Table:
     offset: Floats
     kept: Mask
     row: Indices | None = None
+    trials: Floats | None = None
+    levels: pd.Index | None = None  # all the categories, if the labels were ordered ones
 
     def design_of(self, observations: slice = slice(None)) -> Floats:
         """Return a row of the design for each of these observations."""

@@ -1,4 +1,4 @@
-"""Summaries of an equal mixture of normals for each row. NumPy, so prediction never compiles."""
+"""Summaries of a mixture of normals for each row. NumPy, so prediction never compiles."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,14 +16,19 @@ _LOG_WEIGHTS = special.log_softmax(-(_NODES**2) / 2)
 
 
 class NormalMixture(NamedTuple):
-    """One component under EM, and one per posterior draw otherwise. Variances may be zero."""
+    """A component per cluster under EM, and per draw otherwise. Variances may be zero."""
 
     mean: Float[np.ndarray, "components rows"]
     variance: Float[np.ndarray, "components rows"]
+    log_weights: Float[np.ndarray, "components rows"]
+
+    def average(self, values: Floats) -> Floats:
+        """Return the weighted mean over components."""
+        return (np.exp(self.log_weights) * values).sum(axis=0)
 
     def log_density(self, values: Floats) -> Floats:
         terms = (values - self.mean) ** 2 / self.variance + np.log(2 * np.pi * self.variance)
-        return special.logsumexp(-terms / 2, axis=0) - np.log(len(self.mean))
+        return special.logsumexp(self.log_weights - terms / 2, axis=0)
 
     def log_expectation(self, log_function: Callable[[Floats], Floats]) -> Floats:
         """Return log E[f(η)] for each row, given log f."""
@@ -31,19 +36,19 @@ class NormalMixture(NamedTuple):
         if (spread := self.variance > 0).any():
             eta = self.mean[spread, None] + np.sqrt(self.variance[spread, None]) * _NODES
             terms[spread] = special.logsumexp(log_function(eta) + _LOG_WEIGHTS, axis=1)
-        return special.logsumexp(terms, axis=0) - np.log(len(self.mean))
+        return special.logsumexp(self.log_weights + terms, axis=0)
 
     def quantile(self, probability: float) -> Floats:
-        sd = np.sqrt(self.variance)
+        sd, weights = np.sqrt(self.variance), np.exp(self.log_weights)
         own = self.mean + sd * special.ndtri(probability)
-        result = np.quantile(own, probability, axis=0)
+        result = np.quantile(own, probability, axis=0, weights=weights, method="inverted_cdf")
         low, high = own.min(axis=0), own.max(axis=0)
         # That is already the answer for a single component, and for point masses.
         (rows,) = np.nonzero((sd > 0).all(axis=0) & (low < high))
 
         def excess(values: Floats, rows: np.ndarray) -> Floats:
             below = special.ndtr((values - self.mean[:, rows]) / sd[:, rows])
-            return below.mean(axis=0) - probability
+            return (weights[:, rows] * below).sum(axis=0) - probability
 
         if len(rows):
             margin = sd[:, rows].mean(axis=0)

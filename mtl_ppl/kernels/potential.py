@@ -11,7 +11,7 @@ class Moments(NamedTuple):
     """A Gaussian belief about each task's coefficients, and the common coefficients."""
 
     mean: Float[Array, "tasks features"]
-    cov: Float[Array, "tasks features features"]
+    cov: Float[Array, "#tasks features features"]
     common: Float[Array, " common"]
 
 
@@ -46,18 +46,22 @@ class Potential(NamedTuple):
     constant: Any = 0.0
 
     def slope(self, centre: Array, common: Array) -> Float[Array, "tasks features"]:
-        """Return each task's gradient of the log potential at θ = centre."""
+        """Return each task's gradient of the log potential, at one centre or one per task."""
         square, cross = self.gram.tasks
-        return -self.scale * (square @ centre + cross @ jnp.append(common, -1.0))
+        moved = square @ centre if centre.ndim == 1 else jnp.einsum("kfg,kg->kf", square, centre)
+        return -self.scale * (moved + cross @ jnp.append(common, -1.0))
 
-    def log_at(self, centre: Array, common: Array) -> Array:
-        """Return the log potential with every task at θ = centre."""
-        point = jnp.concatenate([centre, common, -jnp.ones(1)])
-        return self.constant - self.scale / 2 * point @ self.gram.total @ point
+    def log_at_zero(self, common: Array) -> Array:
+        """Return the log potential with every task at θ = 0."""
+        point = jnp.append(common, -1.0)
+        rest = self.gram.total[-len(point) :, -len(point) :]
+        return self.constant - self.scale / 2 * point @ rest @ point
 
-    def expected_log(self, moments: Moments) -> Array:
-        """Return the expectation of the log potential."""
-        (square, cross), (mean, cov, common) = self.gram.tasks, moments
-        linear = cross @ jnp.append(common, -1.0) + jnp.einsum("kfg,kg->kf", square, mean) / 2
-        varying = (linear * mean).sum() + jnp.vdot(square, cov) / 2
-        return self.log_at(jnp.zeros(mean.shape[1]), common) - self.scale * varying
+    def gain(self, centre: Array, common: Array) -> Float[Array, " tasks"]:
+        """Return what each task adds to the log potential by moving from θ = 0 to the centre."""
+        return (self.slope(centre / 2, common) * centre).sum(axis=1)
+
+    def expected_gain(self, moments: Moments) -> Float[Array, " tasks"]:
+        """Return the expectation of `gain`."""
+        spread = (self.gram.tasks.square * moments.cov).sum(axis=(1, 2))
+        return self.gain(moments.mean, moments.common) - self.scale / 2 * spread

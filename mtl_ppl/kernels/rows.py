@@ -38,11 +38,25 @@ def predictor(
 def predictor_variance(rows: Rows, moments: Moments) -> Float[Array, "blocks slots"]:
     """Return the variance of each row's linear predictor."""
     x, axes = rows.design[..., : moments.mean.shape[1]], _axes(rows)
-    return jnp.maximum(jnp.einsum(f"{axes}f,bfg,{axes}g->bs", x, moments.cov[rows.task], x), 0.0)
+    cov = jnp.broadcast_to(moments.cov, (len(moments.mean), *moments.cov.shape[1:]))
+    return jnp.maximum(jnp.einsum(f"{axes}f,bfg,{axes}g->bs", x, cov[rows.task], x), 0.0)
 
 
-def gram_of_sites(rows: Rows, sites: RowSites, num_tasks: int, num_features: int) -> Gram:
-    """Return the Gram form of weighted row sites, up to a constant."""
+def sum_by_task(
+    rows: Rows, values: Float[Array, "blocks slots"], num_tasks: int
+) -> Float[Array, " tasks"]:
+    """Return the weighted sum over each task's rows."""
+    blocks = (rows.weights * values).sum(axis=1)
+    return jax.ops.segment_sum(blocks, rows.task, num_tasks, indices_are_sorted=True)
+
+
+def gram_of_sites(
+    rows: Rows, sites: RowSites, num_tasks: int, num_features: int, shares: Array | None = None
+) -> Gram:
+    """Return the Gram form of weighted row sites, up to a constant.
+
+    `shares` weighs each task in the total, as a mixture's component does.
+    """
     design, axes = rows.design, _axes(rows)
     precision = rows.weights * sites.precision
     shift = rows.weights * sites.shift - precision * rows.offset
@@ -52,7 +66,11 @@ def gram_of_sites(rows: Rows, sites: RowSites, num_tasks: int, num_features: int
     blocks = jnp.concatenate([curvature, pull[:, :num_features, None]], axis=2)
     task = jax.ops.segment_sum(blocks, rows.task, num_tasks, indices_are_sorted=True)
 
-    top, pull = task.sum(axis=0)[:, :-1], pull.sum(axis=0)
+    counted = task
+    if shares is not None:
+        share = shares[rows.task, None]
+        counted, pull, precision = shares[:, None, None] * task, share * pull, share * precision
+    top, pull = counted.sum(axis=0)[:, :-1], pull.sum(axis=0)
     common = jnp.einsum(f"{axes}f,bs,{axes}g->fg", z, precision, z)
     square = jnp.block([[top], [top[:, num_features:].T, common]])
     total = jnp.block([[square, pull[:, None]], [pull[None], jnp.zeros((1, 1))]])

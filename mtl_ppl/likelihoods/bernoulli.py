@@ -13,8 +13,8 @@ from mtl_ppl.data.layout import Rows
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments
-from mtl_ppl.kernels.rows import gram_of_sites, least_squares_gram, predictor, predictor_variance
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
+from mtl_ppl.kernels.rows import least_squares_gram, predictor, predictor_variance, sum_by_task
+from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes, Expectation
 from mtl_ppl.messages import listing
 
 
@@ -26,9 +26,6 @@ class Bernoulli(BaseLikelihood):
     category order is the positive one, and a fit's summary names it.
     """
 
-    exact = False
-    has_units = False
-
     def classes(self, y: pd.Series) -> Classes:
         classes = tuple(pd.factorize(y, sort=True)[1].tolist())
         if len(classes) > 2:
@@ -38,7 +35,7 @@ class Bernoulli(BaseLikelihood):
             )
         return classes
 
-    def encode(self, y: pd.Series, classes: Classes) -> Floats:
+    def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
         codes, found = pd.factorize(y)
         if unknown := [value for value in found.tolist() if value not in classes]:
             raise ValueError(
@@ -47,7 +44,7 @@ class Bernoulli(BaseLikelihood):
             )
         return np.array([classes.index(value) for value in found.tolist()], dtype=float)[codes]
 
-    def distribution(self, predictor: Array, params: None) -> dist.Distribution:
+    def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:
         return dist.Bernoulli(logits=predictor)
 
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
@@ -60,11 +57,11 @@ class Bernoulli(BaseLikelihood):
         return gram._replace(count=rows.weights.sum())
 
     def expect(
-        self, rows: Rows, gram: Gram, params: None, moments: Moments, bound: str
-    ) -> tuple[Array, Gram]:
+        self, rows: Rows, params: None, moments: Moments, bound: str, earlier: Array
+    ) -> Expectation:
         mean = predictor(rows, moments.mean, moments.common)
         values, sites = BOUNDS[bound](rows.y, mean, predictor_variance(rows, moments))
-        return (rows.weights * values).sum(), gram_of_sites(rows, sites, *moments.mean.shape)
+        return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
 
     def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
         if log_evidence < -1e-6 * gram.count:
@@ -74,17 +71,19 @@ class Bernoulli(BaseLikelihood):
             "answer and the coefficients' size is arbitrary. Keep the hyperprior: EM()."
         )
 
-    def response_mean(self, predictor: Floats) -> Floats:
-        return special.expit(predictor)
+    def mean_quantile(
+        self, predictor: NormalMixture, given: Circumstances, probability: float
+    ) -> Floats:
+        return special.expit(predictor.quantile(probability))
 
-    def predictive_mean(self, predictor: NormalMixture, params: None) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
         return np.exp(predictor.log_expectation(special.log_expit))
 
     def predictive_quantile(
-        self, predictor: NormalMixture, params: None, probability: float
+        self, predictor: NormalMixture, given: Circumstances, probability: float
     ) -> Floats:
-        return (1 - self.predictive_mean(predictor, params) < probability).astype(float)
+        return (1 - self.predictive_mean(predictor, given) < probability).astype(float)
 
-    def log_predictive(self, predictor: NormalMixture, params: None, y: Floats) -> Floats:
-        signed = NormalMixture((2 * y - 1) * predictor.mean, predictor.variance)
+    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+        signed = predictor._replace(mean=(2 * y - 1) * predictor.mean)
         return signed.log_expectation(special.log_expit)

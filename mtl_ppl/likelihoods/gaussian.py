@@ -13,10 +13,10 @@ from jax import Array
 from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram, Moments, Potential
+from mtl_ppl.kernels.potential import Gram, Potential
 from mtl_ppl.kernels.rows import least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
+from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
 
 # A Gram matrix holds squares, so noise this far below the response's size is lost to rounding.
 _LEAST_NOISE = 3e-7
@@ -35,16 +35,19 @@ class Gaussian(BaseLikelihood):
     The site `noise_sd` has a half-normal prior whose scale is the response's standard deviation.
     """
 
-    exact = True
     has_units = True
 
-    def encode(self, y: pd.Series, classes: Classes) -> Floats:
+    @property
+    def exact(self) -> bool:
+        return True
+
+    def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
         return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
 
     def sample_shared(self, unit: Array) -> Noise:
         return Noise(numpyro.sample("noise_sd", dist.HalfNormal(unit)), unit)
 
-    def distribution(self, predictor: Array, params: Noise) -> dist.Distribution:
+    def distribution(self, predictor: Array, params: Noise, trials: None) -> dist.Distribution:
         return dist.Normal(predictor, params.sd)
 
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
@@ -54,18 +57,18 @@ class Gaussian(BaseLikelihood):
         constant = -gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
         return Potential(gram, (params.unit / params.sd) ** 2, constant)
 
-    def expect(
-        self, rows: Rows, gram: Gram, params: Noise, moments: Moments, bound: str
-    ) -> tuple[Array, Gram]:
-        return self.potential(gram, params).expected_log(moments), gram
-
-    def initial_values(self, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
         return {"noise_sd": 0.5 * spread}
 
+    @property
+    def closed_forms(self) -> tuple[str, ...]:
+        return ("noise_sd",)
+
     def m_step(
-        self, gram: Gram, params: Noise, moments: Moments, hyperprior: bool
+        self, gram: Gram, params: Noise, expected: Array, hyperprior: bool
     ) -> dict[str, Any]:
-        residual = -2 * Potential(gram).expected_log(moments)
+        _, scale, constant = self.potential(gram, params)
+        residual = 2 * (constant - expected) / scale
         residual = jnp.maximum(residual, _LEAST_NOISE**2 * gram.total[-1, -1])
         return {"noise_sd": params.unit * scale_mode(residual, gram.count, hyperprior)}
 
@@ -79,20 +82,22 @@ class Gaussian(BaseLikelihood):
             "response, and that a response far from zero has an intercept and standardize=True."
         )
 
-    def response_mean(self, predictor: Floats) -> Floats:
-        return predictor
+    def mean_quantile(
+        self, predictor: NormalMixture, given: Circumstances, probability: float
+    ) -> Floats:
+        return predictor.quantile(probability)
 
-    def predictive_mean(self, predictor: NormalMixture, params: Noise) -> Floats:
-        return predictor.mean.mean(axis=0)
+    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+        return predictor.average(predictor.mean)
 
     def predictive_quantile(
-        self, predictor: NormalMixture, params: Noise, probability: float
+        self, predictor: NormalMixture, given: Circumstances, probability: float
     ) -> Floats:
-        return _with_noise(predictor, params).quantile(probability)
+        return _with_noise(predictor, given.params).quantile(probability)
 
-    def log_predictive(self, predictor: NormalMixture, params: Noise, y: Floats) -> Floats:
-        return _with_noise(predictor, params).log_density(y)
+    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+        return _with_noise(predictor, given.params).log_density(y)
 
 
 def _with_noise(predictor: NormalMixture, params: Noise) -> NormalMixture:
-    return NormalMixture(predictor.mean, predictor.variance + params.sd[:, None] ** 2)
+    return predictor._replace(variance=predictor.variance + params.sd[:, None] ** 2)
