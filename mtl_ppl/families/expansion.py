@@ -1,15 +1,15 @@
-"""Parameter expansion for the Gaussian family (PX-EM).
+"""Parameter expansion (PX-EM) for a matrix L that maps standard normal values u to d = L u.
 
-Plain EM sets the covariance to the tasks' scatter about the mean, and crawls when a variance is
-small: tasks that were shrunk together cannot show how much they differ. These steps first hold
-the sources u still and refit the map from u to θ against the data, as a regression. Both
-kinds of step raise the same bound, so taking one after the other keeps EM monotone.
+Plain EM sets the covariance to the scatter of d, and crawls when a variance is small: tasks that
+were shrunk together cannot show how much they differ. These steps first hold u still and refit
+L against the data, as a regression. Both kinds of step raise the same bound, so taking one
+after the other keeps EM monotone.
 
-Symbols: d = θ - μ = L u and C = E[u uᵀ]; b and J are the potential's slope at μ and curvature.
+Symbols: C = E[u uᵀ]; J is the potential's curvature, and b its slope where d = 0.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,109 @@ from jax import Array
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Float
 
-from mtl_ppl.families.gaussian import TaskPosterior
-from mtl_ppl.kernels.linalg import covariance_root, sum_of_sandwiches, triangulate
-from mtl_ppl.kernels.potential import Potential
+from mtl_ppl.families.base import Situation, TaskPosterior
+from mtl_ppl.families.structure import Structure
+from mtl_ppl.kernels.linalg import (
+    congruence,
+    covariance_root,
+    multiply,
+    outer,
+    sum_of_sandwiches,
+    triangulate,
+)
 
 _CONJUGATE_STEPS = 2
 _RIDGE = 1e-9
+# So many imaginary tasks keep an empty component where it is.
+_FEW = 1e-12
+
+
+class Part(NamedTuple):
+    """What the E-step found for a component. An M-step gets them stacked, block by block."""
+
+    family: Structure
+    posterior: TaskPosterior
+    at: Situation
+
+    def weigh(self, values: Array) -> Array:
+        """Multiply each task's values by its share in the component."""
+        shares = self.at.setting.shares
+        return values if shares is None else jnp.expand_dims(shares, range(1, values.ndim)) * values
+
+    @property
+    def count(self) -> Any:
+        shares = self.at.setting.shares
+        return len(self.posterior.divergence) if shares is None else shares.sum()
+
+    def strain(self) -> tuple[Array, Any]:
+        """Return the sources' total strain, and the number of independent draws in it."""
+        assert self.posterior.sources is not None
+        strain = self.posterior.sources.strain
+        if len(strain) == 1:
+            return strain[0], 1.0
+        return self.weigh(strain).sum(axis=0), self.count
+
+
+class Loadings(NamedTuple):
+    """L is worth tr(Lᵀ target) - ½ Σₖ tr(Lᵀ Jₖ L Cₖ), and `count` draws of u have `scatter`."""
+
+    factor: Float[Array, "features features"]
+    target: Float[Array, "features features"]
+    square: Float[Array, "tasks features features"]  # J, but for a factor that is in `second`
+    second: Float[Array, "tasks features features"]  # C, weighted
+    total_square: Float[Array, "features features"]  # Σₖ Jₖ, weighted
+    curvature: Float[Array, "features features"]  # Σₖ Jₖ ∘ E[d dᵀ], weighted
+    scatter: Float[Array, "features features"]
+    count: Any
+
+    @classmethod
+    def of_noise(cls, part: Part) -> "Loadings":
+        family, posterior, (potential, common, _) = part
+        assert posterior.noise is not None
+        u, cov, with_sources = posterior.noise
+        if posterior.sources is None:
+            target = potential.slope(family.mean, common).T @ part.weigh(u)
+            spread = posterior.moments.cov
+        else:
+            assert with_sources is not None
+            centre = family.given(posterior.sources.mean).mean
+            moved = part.weigh(multiply(family.basis, with_sources.mT))
+            target = potential.slope(centre, common).T @ part.weigh(u)
+            target -= potential.scale * jnp.einsum("kfg,kgu->fu", potential.gram.tasks.square, moved)
+            spread = congruence(cov, family.factor.T)
+        scatter = part.weigh(cov).sum(axis=0) + u.T @ part.weigh(u)
+        return cls._of(part, family.factor, target, u, cov, spread, scatter, part.count)
+
+    @classmethod
+    def of_sources(cls, part: Part) -> "Loadings":
+        """Return the loadings of a square basis, in a structure without noise."""
+        family, posterior, (potential, common, _) = part
+        assert posterior.sources is not None
+        s, cov, *_ = posterior.sources
+        target = potential.slope(family.mean, common).T @ part.weigh(s)
+        return cls._of(part, family.basis, target, s, cov, posterior.moments.cov, *part.strain())
+
+    @classmethod
+    def _of(
+        cls, part: Part, L: Array, target: Array, u: Array, cov: Array, spread: Array, *draws: Any
+    ) -> "Loadings":
+        (gram, scale, _), d = part.at.potential, u @ L.T
+        square = gram.tasks.square
+        second = scale * part.weigh(cov + outer(u, u))
+        curvature = scale * part.weigh(square * (spread + outer(d, d))).sum(axis=0)
+        total = scale * part.weigh(square).sum(axis=0)
+        return cls(L, target, square, second, total, curvature, *draws)
+
+    def pooled(self) -> "Loadings":
+        """Combine the stacked loadings of components that have one L."""
+        square, second = (x.reshape(-1, *x.shape[2:]) for x in (self.square, self.second))
+        totals = jax.tree.map(lambda leaf: leaf.sum(axis=0), self)
+        return totals._replace(factor=self.factor[0], square=square, second=second)
+
+    def stretch(self) -> "Stretch":
+        L = self.factor
+        slope, scatter = (self.target * L).sum(axis=1), ((L @ self.scatter) * L).sum(axis=1)
+        return Stretch(slope, self.curvature, scatter + _FEW * (L**2).sum(axis=1), self.count + _FEW)
 
 
 class Stretch(NamedTuple):
@@ -30,19 +127,12 @@ class Stretch(NamedTuple):
 
     slope: Float[Array, " features"]
     curvature: Float[Array, "features features"]
-    scatter: Float[Array, " features"]  # Σₖ E[d²] before the stretch
-
-    @classmethod
-    def of(cls, posterior: TaskPosterior, potential: Potential) -> "Stretch":
-        d = posterior.source_mean @ posterior.prior.factor.T
-        second = posterior.moments.cov + d[:, :, None] * d[:, None, :]
-        b = potential.slope(posterior.prior.mean, posterior.moments.common)
-        curvature = potential.scale * (potential.gram.tasks.square * second).sum(axis=0)
-        return cls((b * d).sum(axis=0), curvature, jnp.diagonal(second.sum(axis=0)))
+    scatter: Float[Array, " features"]  # Σ E[d²] before the stretch
+    count: Any
 
     def best(self) -> Float[Array, " features"]:
         """Return the best free stretch; a feature that the data say nothing of stays put."""
-        root = covariance_root(self.curvature)
+        root = covariance_root(self.curvature + _FEW * jnp.eye(len(self.slope)))
         return 1 + root @ (root.T @ (self.slope - self.curvature.sum(axis=1)))
 
 
@@ -54,7 +144,7 @@ class Penalty(NamedTuple):
 
 
 def refit_factor(
-    posterior: TaskPosterior, potential: Potential, L: Array, penalty: Penalty | None = None
+    loadings: Loadings, L: Array, penalty: Penalty | None = None
 ) -> Float[Array, "features features"]:
     """Improve on a full factor L, and return the Cholesky factor of the mean of E[d dᵀ] then.
 
@@ -62,27 +152,28 @@ def refit_factor(
     and C precondition it so well that two conjugate-gradient steps do as much for EM. Without a
     penalty every such step raises the bound; with one, the best fraction of the step is taken.
     """
-    u = posterior.source_mean
-    C = posterior.source_cov + u[:, :, None] * u[:, None, :]
-    b = potential.slope(posterior.prior.mean, posterior.moments.common)
-    mean_C = (posterior.source_cov.sum(axis=0) + u.T @ u) / len(u)
-    total_J = potential.scale * potential.gram.total[: len(L), : len(L)]
-    sandwich = sum_of_sandwiches(potential.gram.tasks.square, C)
-    slope = b.T @ u - potential.scale * sandwich(L)
+    identity, total_J = jnp.eye(len(L)), loadings.total_square
+    sandwich = sum_of_sandwiches(loadings.square, loadings.second)
+    slope = loadings.target - sandwich(L)
+    # C averaged with each task's information as its weight.
+    information = jnp.trace(loadings.square, axis1=1, axis2=2)
+    mean_C = jnp.tensordot(information, loadings.second, 1) + _FEW * identity
+    mean_C /= jnp.trace(total_J) + _FEW
 
     # The ridge acts on the change alone. It holds L still along duplicated columns.
-    stiffness = jnp.diag(_RIDGE * jnp.diagonal(total_J)) + (penalty.curvature if penalty else 0)
+    stiffness = jnp.diag(_RIDGE * jnp.diagonal(total_J) + _FEW)
+    stiffness += penalty.curvature if penalty else 0
     root_J, root_C = covariance_root(total_J + stiffness), covariance_root(mean_C)
     change, _ = cg(
-        lambda change: potential.scale * sandwich(change) + stiffness @ change @ mean_C,
+        lambda change: sandwich(change) + stiffness @ change @ mean_C,
         slope + jax.grad(penalty.log_density)(L) if penalty else slope,
         M=lambda residual: root_J @ (root_J.T @ residual @ root_C) @ root_C.T,
         maxiter=_CONJUGATE_STEPS,
     )
     if penalty:
         t = jnp.array([0.0, 0.1, 0.3, 0.6, 1.0])
-        bend = potential.scale * jnp.vdot(change, sandwich(change))
-        gain = t * jnp.vdot(change, slope) - t**2 / 2 * bend
+        gain = t * jnp.vdot(change, slope) - t**2 / 2 * jnp.vdot(change, sandwich(change))
         gain += jax.vmap(penalty.log_density)(L + t[:, None, None] * change)
         change *= t[jnp.nanargmax(gain)]
-    return triangulate((L + change) @ jnp.linalg.cholesky(mean_C))
+    scatter = (loadings.scatter + _FEW * identity) / (loadings.count + _FEW)
+    return triangulate((L + change) @ jnp.linalg.cholesky(scatter))

@@ -1,6 +1,7 @@
 """Linear algebra on many small matrices, and on small matrices that may be singular."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ def invert(
     if matrices.shape[-1] <= _LARGEST_UNROLLED:
         return _invert_by_bordering(matrices)
     root = inverse_root(matrices)
-    return root @ root.mT, -2 * jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(axis=1)
+    return root @ root.mT, -2 * jnp.log(diagonal(root)).sum(axis=1)
 
 
 @invert.defjvp
@@ -53,14 +54,35 @@ def _invert_by_bordering(matrices: Array) -> tuple[Array, Array]:
 
 
 def multiply(
-    left: Float[Array, "tasks n n"], right: Float[Array, "tasks n m"]
-) -> Float[Array, "tasks n m"]:
+    left: Float[Array, "*tasks l n"], right: Float[Array, "*tasks n m"]
+) -> Float[Array, "tasks l m"]:
     """Return each task's matrix product."""
     size = left.shape[-1]
-    if size > _LARGEST_UNROLLED:
+    if not 0 < size <= _LARGEST_UNROLLED:
         return left @ right
-    terms = (left[:, :, i, None] * right[:, None, i] for i in range(size))
-    return sum(terms, jnp.zeros_like(right))
+    return reduce(jnp.add, (left[..., i, None] * right[..., None, i, :] for i in range(size)))
+
+
+def transform(
+    matrix: Float[Array, "*tasks m n"], vectors: Float[Array, "tasks n"]
+) -> Float[Array, "tasks m"]:
+    """Return each task's vector multiplied by one matrix, or by its own."""
+    if matrix.ndim == 2:
+        return vectors @ matrix.T
+    return (matrix * vectors[..., None, :]).sum(axis=-1)
+
+
+def outer(left: Array, right: Array) -> Array:
+    """Return each task's outer product."""
+    return left[..., :, None] * right[..., None, :]
+
+
+def diagonal(matrices: Array) -> Array:
+    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def from_diagonal(vectors: Array) -> Array:
+    return vectors[..., None] * np.eye(vectors.shape[-1])
 
 
 def sum_of_sandwiches(
@@ -87,11 +109,13 @@ def inverse_root(matrices: Float[Array, "tasks n n"]) -> Float[Array, "tasks n n
 
 
 def congruence(
-    matrices: Float[Array, "tasks n n"], basis: Float[Array, "n m"]
+    matrices: Float[Array, "tasks n n"], basis: Float[Array, "*tasks n m"]
 ) -> Float[Array, "tasks m m"]:
     """Return Bᵀ S B for each symmetric S, by products that run over all tasks at once."""
-    num_tasks, (n, m) = len(matrices), basis.shape
-    if n <= _LARGEST_UNROLLED:
+    num_tasks, (n, m) = len(matrices), basis.shape[-2:]
+    if basis.ndim == 3:
+        return multiply(multiply(basis.mT, matrices), basis)
+    if max(n, m) <= _LARGEST_UNROLLED:
         flat = matrices.reshape(num_tasks, n * n) @ jnp.kron(basis, basis)
         return flat.reshape(num_tasks, m, m)
     return (matrices @ basis).mT @ basis
@@ -101,16 +125,15 @@ def covariance_root(precision: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Return R with R Rᵀ the inverse of a precision, huge but finite where that is flat."""
     if precision.size == 0:
         return precision
-    diagonal = jnp.diagonal(precision)
-    scale = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1.0))
+    scale = lax.rsqrt(jnp.where(diagonal(precision) > 0, diagonal(precision), 1.0))
     curvatures, directions = jnp.linalg.eigh(precision * scale * scale[:, None])
     return scale[:, None] * directions * lax.rsqrt(jnp.maximum(curvatures, _FLAT))
 
 
 def semidefinite_cholesky(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Return the Cholesky factor of a covariance that may be singular."""
-    jitter = _FLAT * jnp.diagonal(covariance) + jnp.finfo(covariance.dtype).tiny ** 0.5
-    return jnp.linalg.cholesky(covariance + jnp.diag(jitter))
+    jitter = _FLAT * diagonal(covariance) + jnp.finfo(covariance.dtype).tiny ** 0.5
+    return jnp.linalg.cholesky(covariance + from_diagonal(jitter))
 
 
 def triangulate(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:

@@ -1,0 +1,118 @@
+"""Sources that all the tasks of a mixture's component have in common: a process's atom.
+
+The atom is a standard normal shared site. A sampler sees its value. EM integrates it out, since
+a point estimate would give every task an atom of its own for free.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.families.sources import (
+    Belief,
+    Inverse,
+    Setting,
+    Sources,
+    standard_divergence,
+    standard_log_density,
+    unwhiten_gaussian,
+)
+from mtl_ppl.kernels.linalg import invert, outer, transform
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Atom(Sources):
+    """An atom at a known value."""
+
+    value: Float[Array, " sources"]
+
+    centred = False
+
+    def resolve(self, setting: Setting) -> Sources:
+        if setting.kept is not None:
+            return _Settled(*setting.kept)
+        return self if setting.shares is None else _Integrated(self.value, setting.shares)
+
+    def factorise(self, A: Array, state: None) -> Inverse:
+        return Inverse(jnp.zeros_like(A[:1]), jnp.zeros(1))
+
+    def mean(self, factors: Inverse, h: Array) -> Array:
+        return jnp.broadcast_to(self.value, h.shape)
+
+    def belief(self, factors: Inverse, h: Array) -> Belief:
+        strain = outer(self.value, self.value)[None]
+        return Belief(self.mean(factors, h), factors.cov, jnp.zeros(len(h)), strain)
+
+    def width(self, rank: int) -> int:
+        return 0
+
+    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
+        return jnp.broadcast_to(self.value, h.shape), jnp.zeros(len(h))
+
+    def innovation(self, rank: int) -> dist.Distribution:
+        return super().innovation(0)
+
+    def from_innovations(self, innovations: Array) -> Array:
+        return jnp.zeros((*innovations.shape[:-1], 1)) + self.value
+
+
+@dataclass(frozen=True)
+class _Integrated(Atom):
+    """An atom whose posterior pools the tasks, each by its share."""
+
+    shares: Float[Array, " tasks"]
+
+    def _pool(self, values: Array) -> Array:
+        return jnp.tensordot(self.shares, values, 1)[None]
+
+    def factorise(self, A: Array, state: None) -> Inverse:
+        return Inverse(*invert(jnp.eye(A.shape[-1]) + self._pool(A)))
+
+    def solve(self, factors: Inverse, columns: Array) -> Array:
+        return factors.cov @ self._pool(columns)
+
+    def mean(self, factors: Inverse, h: Array) -> Array:
+        return jnp.broadcast_to(transform(factors.cov, self._pool(h)), h.shape)
+
+    def belief(self, factors: Inverse, h: Array) -> Belief:
+        mean, cov = self.mean(factors, h), factors.cov
+        divergence = standard_divergence(mean[:1], *factors)[0]
+        strain = cov + outer(mean[:1], mean[:1])
+        return Belief(mean, cov, jnp.zeros(len(h)), strain, shared_divergence=divergence)
+
+    def settle(self, A: Array, h: Array) -> Any:
+        precision, shift = jnp.eye(A.shape[-1]) + self._pool(A), self._pool(h)
+        others = precision - self.shares[:, None, None] * A, shift - self.shares[:, None] * h
+        return others, (precision, shift)
+
+
+@dataclass(frozen=True)
+class _Settled(Sources):
+    """What the other fitted tasks said of the atom, as each task's own prior."""
+
+    precision: Float[Array, "tasks sources sources"]
+    shift: Float[Array, "tasks sources"]
+
+    def factorise(self, A: Array, state: None) -> Inverse:
+        return Inverse(*invert(self.precision + A))
+
+    def mean(self, factors: Inverse, h: Array) -> Array:
+        return transform(factors.cov, self.shift + h)
+
+    def belief(self, factors: Inverse, h: Array) -> Belief:
+        mean, (prior_cov, prior_log_det) = self.mean(factors, h), invert(self.precision)
+        moved = mean - transform(prior_cov, self.shift)
+        spread = (self.precision * (factors.cov + outer(moved, moved))).sum(axis=(1, 2))
+        divergence = (spread - h.shape[1] + factors.log_det - prior_log_det) / 2
+        return Belief(mean, factors.cov, divergence, factors.cov + outer(mean, mean))
+
+    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
+        # One draw serves all the tasks, so that those on one atom stay equal.
+        sources, _ = unwhiten_gaussian(self.precision + A, self.shift + h, white[:1])
+        return sources, standard_log_density(white)

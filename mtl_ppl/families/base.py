@@ -1,0 +1,105 @@
+"""What the engines need from a family of task distributions."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.families.sources import Belief, Setting
+from mtl_ppl.kernels.potential import Moments, Potential
+
+
+class Situation(NamedTuple):
+    """Everything that a family is combined with."""
+
+    potential: Potential
+    common: Float[Array, " common"]
+    setting: Setting = Setting()
+
+
+class Noise(NamedTuple):
+    """The posterior of the standard normal u in e = L u."""
+
+    mean: Float[Array, "tasks noise"]
+    cov: Float[Array, "tasks noise noise"]
+    with_sources: Float[Array, "tasks noise sources"] | None  # their covariance
+
+
+class TaskPosterior(NamedTuple):
+    moments: Moments
+    divergence: Float[Array, " tasks"]  # from the prior
+    local: dict[str, Array]  # the posterior mean of each site per task
+    shared_divergence: Any = 0.0
+    noise: Noise | None = None
+    sources: Belief | None = None
+
+
+class Draw(NamedTuple):
+    """The tasks at one value of their standard normal stand-ins."""
+
+    coef: Float[Array, "tasks features"]
+    log_density: Float[Array, " tasks"]  # the prior's, of those stand-ins
+    local: dict[str, Array]
+
+
+class Traits(NamedTuple):
+    """What is known of a family before any number is."""
+
+    exact: bool  # Gaussian, so that a Gaussian potential integrates in closed form
+    coupled: bool  # a task's coefficients depend on other tasks'
+    centred: bool  # every task scatters around the one `mean`
+    paddable: bool = True
+    copies: int = 1  # of each task's matrices that are alive at once
+
+
+class Family(ABC):
+    """The law of a task's coefficients in standard units. Subclasses are pytrees.
+
+    `absorb` does the work that does not depend on `mean` or the common coefficients, so its
+    result serves any family that differs from this one in those alone.
+    """
+
+    mean: Float[Array, "*tasks features"]
+
+    @property
+    @abstractmethod
+    def traits(self) -> Traits: ...
+
+    @abstractmethod
+    def start(self, num_tasks: int) -> Any:
+        """Return the first variational state: a pytree with a leading axis of tasks."""
+
+    @abstractmethod
+    def absorb(self, at: Situation) -> Any:
+        """Multiply the prior by the potential. This is the E-step."""
+
+    @abstractmethod
+    def posterior(self, absorbed: Any, at: Situation) -> TaskPosterior: ...
+
+    def posterior_mean(self, absorbed: Any, at: Situation) -> Float[Array, "tasks features"]:
+        return self.posterior(absorbed, at).moments.mean
+
+    def covary(self, absorbed: Any, at: Situation, columns: Array) -> Array:
+        """Multiply columns, tasks by features by any, by the covariance of all coefficients."""
+        return self.posterior(absorbed, at).moments.cov @ columns
+
+    @abstractmethod
+    def improve(self, absorbed: Any, at: Situation, posterior: TaskPosterior) -> Any:
+        """Return a variational state that is no worse."""
+
+    def settle(self, absorbed: Any, at: Situation) -> Any:
+        """Return `Setting.kept` for these tasks, and for a new one."""
+        return None, None
+
+    @abstractmethod
+    def widths(self, setting: Setting) -> tuple[int, int]:
+        """Return how many standard normal values per task make a draw, and how many matter.
+
+        The values that matter come first. Given them, the coefficients are Gaussian, so under a
+        Gaussian potential the others are exactly standard normal and need no sampler.
+        """
+
+    @abstractmethod
+    def draw(self, at: Situation, white: Float[Array, "tasks white"]) -> Draw:
+        """Map standard normal values to draws from the prior times the potential, or nearly."""

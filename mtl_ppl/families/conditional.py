@@ -1,0 +1,151 @@
+"""The generic family: a Gaussian structure given some values per task, z, with any density.
+
+z holds a prior's local sites in unconstrained space, or the coefficients themselves if their law
+is of no known family. Each task has a variational posterior z = m + R ε, with standard normal ε,
+and the coefficients are integrated out exactly given z. Expectations over ε use one fixed set of
+points, so the bound is a smooth function that EM can climb, and the same seed is not needed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+from scipy import special
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.families.base import Draw, Family, Situation, TaskPosterior, Traits
+from mtl_ppl.families.sources import Setting
+from mtl_ppl.families.structure import Structure
+from mtl_ppl.kernels.linalg import multiply, outer, transform
+from mtl_ppl.kernels.potential import Moments
+
+_FEWEST_POINTS = 32
+_STEPS = (1.0, 0.3, 0.05)
+# A step widens q by at most the inverse root of this.
+_LEAST_CURVATURE = 0.1
+
+
+class Conditioned(NamedTuple):
+    """The prior at one value of z."""
+
+    structure: Structure
+    log_density: Float[Array, " tasks"]
+    local: dict[str, Array]
+
+
+class _Guess(NamedTuple):
+    mean: Float[Any, "tasks size"]
+    root: Float[Any, "tasks size size"]
+
+
+@cache
+def _points(size: int) -> Floats:
+    """Return evenly spread points in opposite pairs, with exactly a unit covariance."""
+    from scipy.stats import qmc  # noqa: PLC0415 (it slows the library's import)
+
+    if size == 1:
+        half = 0.5 + (np.arange(_FEWEST_POINTS // 2)[:, None] + 0.5) / _FEWEST_POINTS
+    else:
+        power = int(np.ceil(np.log2(max(_FEWEST_POINTS, 2 * size))))
+        half = qmc.Sobol(size, rng=0).random_base2(power)
+    points = special.ndtri(np.vstack([half, 1 - half]))
+    variances, axes = np.linalg.eigh(points.T @ points / len(points))
+    return points @ (axes / np.sqrt(variances)) @ axes.T
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Conditional(Family):
+    mean: Float[Array, "*tasks features"]  # at z = 0; it only shows how linear sites move θ
+    at_value: Callable[[Array], Conditioned] = field(metadata={"static": True})
+    size: int = field(metadata={"static": True})
+    inner_width: int = field(metadata={"static": True})
+    coupled: bool = field(metadata={"static": True})
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(False, self.coupled, False, not self.coupled, len(_points(self.size)))
+
+    def start(self, num_tasks: int) -> _Guess:
+        root = jnp.broadcast_to(0.3 * jnp.eye(self.size), (num_tasks, self.size, self.size))
+        return _Guess(jnp.zeros((num_tasks, self.size)), root)
+
+    def _white(self, num_tasks: int) -> Floats:
+        points = _points(self.size)
+        if not self.coupled:
+            return points[:, None]
+        # With the same points, tasks that enter one another's density would move in lockstep.
+        order = np.tile(np.arange(len(points))[:, None], num_tasks)
+        return points[np.random.default_rng(0).permuted(order, axis=0)]
+
+    def _given(self, z: Array, at: Situation) -> TaskPosterior:
+        structure, log_density, local = self.at_value(z)
+        at = at._replace(setting=Setting())
+        posterior = structure.posterior(structure.absorb(at), at)
+        divergence = posterior.divergence - log_density
+        return TaskPosterior(posterior.moments, divergence, local | posterior.local)
+
+    def _worth(self, z: Array, at: Situation) -> Array:
+        """Return the log of each task's density of z times its potential's integral given z."""
+        posterior = self._given(z, at)
+        return at.potential.expected_gain(posterior.moments) - posterior.divergence
+
+    def _values(self, guess: _Guess) -> Array:
+        return guess.mean + transform(guess.root, self._white(len(guess.mean)))
+
+    def _entropy(self, guess: _Guess) -> Array:
+        return jnp.linalg.slogdet(guess.root)[1] + self.size * np.log(2 * np.pi * np.e) / 2
+
+    def absorb(self, at: Situation) -> None:
+        return None
+
+    def posterior(self, absorbed: None, at: Situation) -> TaskPosterior:
+        guess = at.setting.state
+        each = jax.vmap(lambda z: self._given(z, at))(self._values(guess))
+        (mean, cov, _), divergence, local, *_ = jax.tree.map(lambda x: x.mean(axis=0), each)
+        scatter = each.moments.mean - mean
+        moments = Moments(mean, cov + outer(scatter, scatter).mean(axis=0), at.common)
+        return TaskPosterior(moments, divergence - self._entropy(guess), local)
+
+    def improve(self, absorbed: None, at: Situation, posterior: TaskPosterior) -> _Guess:
+        """Take the longest natural-gradient step that does not lower a task's bound."""
+        guess = at.setting.state
+        white = self._white(len(guess.mean))
+        gradients = jax.vmap(jax.grad(lambda z: self._worth(z, at).sum()))(self._values(guess))
+        gradients = transform(guess.root.mT, gradients)
+        curvature = -outer(gradients, white).mean(axis=0)
+        curvatures, axes = jnp.linalg.eigh((curvature + curvature.mT) / 2)
+        curvatures = jnp.maximum(curvatures, _LEAST_CURVATURE)
+        move = transform(axes, transform(axes.mT, gradients.mean(axis=0)) / curvatures)
+
+        def moved(step: Array) -> _Guess:
+            stretch = multiply(axes * curvatures[:, None] ** (-step[..., None] / 2), axes.mT)
+            mean = guess.mean + step * transform(guess.root, move)
+            return _Guess(mean, multiply(guess.root, stretch))
+
+        def bound_at(step: Array) -> Array:
+            trial = moved(step[None, None])
+            worth = jax.vmap(lambda z: self._worth(z, at))(self._values(trial))
+            return worth.mean(axis=0) + self._entropy(trial)
+
+        now = at.potential.expected_gain(posterior.moments) - posterior.divergence
+        steps = jnp.array(_STEPS)
+        gains = jax.lax.map(bound_at, steps) - now + 1e-10 * (1 + jnp.abs(now))
+        holds = (gains.sum(axis=1, keepdims=True) if self.coupled else gains) >= 0
+        return moved(jnp.where(holds, steps[:, None], _STEPS[-1] / 10).max(axis=0)[:, None])
+
+    def widths(self, setting: Setting) -> tuple[int, int]:
+        return self.size + self.inner_width, self.size
+
+    def draw(self, at: Situation, white: Array) -> Draw:
+        guess, (own, rest) = at.setting.state, jnp.split(white, [self.size], axis=1)
+        structure, log_density, local = self.at_value(guess.mean + transform(guess.root, own))
+        inner = structure.draw(at._replace(setting=Setting()), rest)
+        log_density += jnp.linalg.slogdet(guess.root)[1] + inner.log_density
+        return Draw(inner.coef, log_density, local | inner.local)

@@ -1,0 +1,69 @@
+"""Sources with any covariance between tasks: s = R w, with standard normal w.
+
+This is the matrix normal's family. It works on one matrix over all tasks and sources, so time
+grows with the cube of their product.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.families.sources import (
+    Belief,
+    Inverse,
+    Sources,
+    standard_log_density,
+    unwhiten_gaussian,
+)
+from mtl_ppl.kernels.linalg import diagonal, invert, outer
+from mtl_ppl.limits import require_memory
+
+_COPIES = 24
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dense(Sources):
+    root: Float[Array, "tasks tasks"]
+
+    coupled = True
+    paddable = False
+
+    def _precision(self, A: Array) -> Array:
+        size = A.shape[0] * A.shape[1]
+        require_memory(
+            _COPIES * size**2,
+            f"A MatrixNormal prior over {size:,} coefficients",
+            "Use fewer tasks or varying terms, or give the tasks a mean that follows covariates.",
+        )
+        pulled = jnp.einsum("ki,krjs->irjs", self.root, A[:, :, None] * self.root[:, None, :, None])
+        return (jnp.eye(size) + pulled.reshape(size, size))[None]
+
+    def factorise(self, A: Array, state: None) -> Inverse:
+        cov, log_det = invert(self._precision(A))
+        return Inverse(cov.reshape(A.shape[:2] * 2), log_det)
+
+    def _solve_white(self, factors: Inverse, columns: Array) -> Array:
+        return jnp.tensordot(factors.cov, jnp.tensordot(self.root.T, columns, 1), 2)
+
+    def solve(self, factors: Inverse, columns: Array) -> Array:
+        return jnp.tensordot(self.root, self._solve_white(factors, columns), 1)
+
+    def belief(self, factors: Inverse, h: Array) -> Belief:
+        w, w_cov = self._solve_white(factors, h), jnp.einsum("iris->irs", factors.cov)
+        cov = jnp.einsum("krjs,kj->krs", jnp.tensordot(self.root, factors.cov, 1), self.root)
+        strain = w_cov + outer(w, w)
+        divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det / len(h)) / 2
+        return Belief(self.root @ w, cov, divergence, strain)
+
+    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
+        shift = (self.root.T @ h).reshape(1, -1)
+        w, log_jacobian = unwhiten_gaussian(self._precision(A), shift, white.reshape(1, -1))
+        w = w.reshape(h.shape)
+        return self.root @ w, standard_log_density(w) + log_jacobian / len(h)
+
+    def from_innovations(self, innovations: Array) -> Array:
+        return self.root @ innovations

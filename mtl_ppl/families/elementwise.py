@@ -1,0 +1,118 @@
+"""Independent sources with any law on the real line, by a Gaussian variational posterior.
+
+Each source's prior is stood in for by a site, exp(shift·s - ½ precision·s²). The sites are the
+derivatives of E[log p(s)], so their fixed point is the best Gaussian, with its covariance free.
+The thesis's scale-mixture bound has closed forms, but overestimates the sources' scale.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.families.sources import Belief, Sources, unwhiten_gaussian
+from mtl_ppl.kernels.linalg import diagonal, from_diagonal, invert, outer, transform
+
+_NODES, _WEIGHTS = (x[:, None, None] for x in np.polynomial.legendre.leggauss(24))
+_REACH = 7.0  # in standard deviations
+_LEAST_PRECISION = 0.02
+_STEPS = (1.0, 0.3)
+_LAST_STEP = 0.05
+
+
+class _Sites(NamedTuple):
+    precision: Float[Any, "tasks sources"]
+    shift: Float[Any, "tasks sources"]
+
+
+class _Factors(NamedTuple):
+    cov: Float[Array, "tasks sources sources"]
+    log_det: Float[Array, " tasks"]
+    shift: Float[Array, "tasks sources"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Elementwise(Sources):
+    law: dist.Distribution
+
+    exact = False
+
+    def start(self, num_tasks: int, rank: int) -> _Sites:
+        return _Sites(jnp.ones((num_tasks, rank)), jnp.zeros((num_tasks, rank)))
+
+    def _expected(self, mean: Array, variance: Array) -> Array:
+        """Return E[log p(s)] by Gauss-Legendre on each side of the peak, where a kink may be."""
+        sd, total = jnp.sqrt(variance), jnp.zeros(())
+        peak = jnp.clip((getattr(self.law, "loc", 0.0) - mean) / sd, -_REACH + 1, _REACH - 1)
+        for end in (-_REACH, _REACH):
+            z = peak + (end - peak) * (_NODES + 1) / 2
+            weights = _WEIGHTS * jnp.abs(end - peak) * jnp.exp(-(z**2) / 2) / np.sqrt(8 * np.pi)
+            total += (weights * self.law.log_prob(mean + sd * z)).sum(axis=0)
+        return total
+
+    def _divergence(self, mean: Array, factors: _Factors) -> Array:
+        entropy = (mean.shape[1] * np.log(2 * np.pi * np.e) - factors.log_det) / 2
+        return -entropy - self._expected(mean, diagonal(factors.cov)).sum(axis=1)
+
+    def _slopes(self, mean: Array, cov: Array) -> tuple[Array, Array]:
+        """Return the expected slope and curvature of -log p(s)."""
+        by_mean, by_variance = jax.grad(lambda *at: self._expected(*at).sum(), (0, 1))(
+            mean, diagonal(cov)
+        )
+        return -by_mean, -2 * by_variance
+
+    def factorise(self, A: Array, state: _Sites) -> _Factors:
+        # A heavy tail gives a negative precision, which the rows must outweigh.
+        _, log_det = invert(jax.lax.stop_gradient(A + from_diagonal(state.precision)))
+        safe = jnp.maximum(state.precision, _LEAST_PRECISION)
+        precision = jnp.where(jnp.isfinite(log_det)[:, None], state.precision, safe)
+        return _Factors(*invert(A + from_diagonal(precision)), state.shift)
+
+    def mean(self, factors: _Factors, h: Array) -> Array:
+        return transform(factors.cov, h + factors.shift)
+
+    def belief(self, factors: _Factors, h: Array) -> Belief:
+        mean, cov = self.mean(factors, h), factors.cov
+        slope, curvature = self._slopes(mean, cov)
+        strain = outer(slope, mean) + curvature[:, :, None] * cov
+        stiffness = jnp.abs(curvature).mean(axis=0).max()
+        return Belief(mean, cov, self._divergence(mean, factors), strain, stiffness)
+
+    def improve(self, A: Array, h: Array, state: _Sites, belief: Belief) -> _Sites:
+        """Move each task's sites by the longest natural-gradient step that does not lose."""
+        slope, curvature = self._slopes(belief.mean, belief.cov)
+        change = _Sites(curvature - state.precision, curvature * belief.mean - slope - state.shift)
+
+        def moved(step: Any) -> _Sites:
+            return jax.tree.map(lambda old, by: old + step * by, state, change)
+
+        def worth(mean: Array, cov: Array) -> Array:
+            return (h * mean).sum(axis=1) - (A * (cov + outer(mean, mean))).sum(axis=(1, 2)) / 2
+
+        def bound_at(step: Array) -> Array:
+            sites = moved(step)
+            factors = _Factors(*invert(A + from_diagonal(sites.precision)), sites.shift)
+            mean = self.mean(factors, h)
+            return worth(mean, factors.cov) - self._divergence(mean, factors)
+
+        now = worth(belief.mean, belief.cov) - belief.divergence
+        steps = jnp.array(_STEPS)
+        holds = jax.lax.map(bound_at, steps) >= now - 1e-10 * (1 + jnp.abs(now))
+        return moved(jnp.where(holds, steps[:, None], _LAST_STEP).max(axis=0)[:, None])
+
+    def unwhiten(self, A: Array, h: Array, state: _Sites, white: Array) -> tuple[Array, Array]:
+        # Raising a site's precision about the posterior mean leaves that mean where it was.
+        extra = jnp.maximum(_LEAST_PRECISION - state.precision, 0.0)
+        shift = h + state.shift + extra * self.mean(self.factorise(A, state), h)
+        precision = A + from_diagonal(state.precision + extra)
+        sources, log_jacobian = unwhiten_gaussian(precision, shift, white)
+        return sources, self.law.log_prob(sources).sum(axis=1) + log_jacobian
+
+    def innovation(self, rank: int) -> dist.Distribution:
+        return self.law.expand((*self.law.batch_shape[:-1], rank)).to_event(1)

@@ -1,0 +1,145 @@
+"""The law of the sources s in θ = μ + Λ s + e, and its plainest case.
+
+Once e is integrated out, a task's rows say exp(hᵀs - ½ sᵀ A s) of its sources. A law absorbs
+that in two stages, because A does not depend on the linear quantities and h does.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.kernels.linalg import diagonal, inverse_root, invert, multiply, outer, transform
+
+
+class Setting(NamedTuple):
+    """What a family is told besides the potential."""
+
+    state: Any = None  # its variational parameters, if it has any
+    shares: Float[Array, " tasks"] | None = None  # of a mixture's component, while EM fits it
+    kept: Any = None  # what `settle` left, after EM
+
+
+class Belief(NamedTuple):
+    """A Gaussian posterior of the sources."""
+
+    mean: Float[Array, "tasks sources"]
+    cov: Float[Array, "#tasks sources sources"]
+    divergence: Float[Array, " tasks"]  # from the prior
+    # E[-∇ log p(s) sᵀ] for each independent draw. It averages to I if Λ has the right scale.
+    strain: Float[Array, "draws sources sources"]
+    stiffness: Any = 1.0  # the typical curvature of -log p(s)
+    shared_divergence: Any = 0.0  # of what all the tasks share
+
+
+class Sources(ABC):
+    """Subclasses are pytrees of the law's parameters."""
+
+    exact: ClassVar[bool] = True
+    """Whether the sources are jointly Gaussian, so that they integrate out exactly."""
+    coupled: ClassVar[bool] = False
+    """Whether a task's sources depend on other tasks'."""
+    centred: ClassVar[bool] = True
+    """Whether the tasks scatter around s = 0."""
+    paddable: ClassVar[bool] = True
+    """Whether repeats of a task, with no rows, can be added to reach a round number."""
+
+    def start(self, num_tasks: int, rank: int) -> Any:
+        """Return the first variational state."""
+        return None
+
+    def resolve(self, setting: Setting) -> "Sources":
+        """Return the law that holds in this setting."""
+        return self
+
+    @abstractmethod
+    def factorise(self, A: Array, state: Any) -> Any:
+        """Do the work that does not depend on h."""
+
+    def solve(self, factors: Any, columns: Float[Array, "tasks sources n"]) -> Array:
+        """Multiply by the posterior covariance of all the tasks' sources."""
+        return multiply(factors.cov, columns)
+
+    def mean(self, factors: Any, h: Array) -> Array:
+        return self.solve(factors, h[:, :, None])[:, :, 0]
+
+    @abstractmethod
+    def belief(self, factors: Any, h: Array) -> Belief:
+        """Return the posterior."""
+
+    def improve(self, A: Array, h: Array, state: Any, belief: Belief) -> Any:
+        """Return a better variational state."""
+        return None
+
+    def settle(self, A: Array, h: Array) -> Any:
+        """Return what to keep of anything that the tasks share: per task, and for a new one."""
+        return None, None
+
+    def width(self, rank: int) -> int:
+        """Return how many standard normal values per task `unwhiten` reads."""
+        return rank
+
+    @abstractmethod
+    def unwhiten(self, A: Array, h: Array, state: Any, white: Array) -> tuple[Array, Array]:
+        """Map standard normal values to posterior draws, or nearly so.
+
+        Also returns each task's log prior density of `white` under that map, Jacobian included,
+        so that `white` can stand in for s in a sampler even when the draws are approximate.
+        """
+
+    def innovation(self, rank: int) -> dist.Distribution:
+        """Return the law of the independent values, per task, that sources are made from."""
+        return dist.Normal().expand([rank]).to_event(1)
+
+    def from_innovations(self, innovations: Array) -> Array:
+        return innovations
+
+
+class Inverse(NamedTuple):
+    cov: Float[Array, "tasks n n"]
+    log_det: Float[Array, " tasks"]  # of the precision
+
+
+def standard_log_density(values: Array) -> Array:
+    """Return the standard normal log density, summed over the last axis."""
+    return -((values**2).sum(axis=-1) + values.shape[-1] * np.log(2 * np.pi)) / 2
+
+
+def standard_divergence(mean: Array, cov: Array, log_det: Array) -> Array:
+    """Return the divergence of each Gaussian from the standard one."""
+    return ((diagonal(cov) + mean**2).sum(axis=-1) - mean.shape[-1] + log_det) / 2
+
+
+def unwhiten_gaussian(precision: Array, shift: Array, white: Array) -> tuple[Array, Array]:
+    """Return draws from Gaussians in information form, and the log Jacobian of each."""
+    root = inverse_root(precision)
+    return transform(root, white + transform(root.mT, shift)), jnp.log(diagonal(root)).sum(axis=1)
+
+
+def sample_per_task(name: str, law: dist.Distribution, num_tasks: int) -> Array:
+    with numpyro.plate("task", num_tasks):
+        return numpyro.sample(name, law)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Standard(Sources):
+    """Independent standard normal sources."""
+
+    def factorise(self, A: Array, state: None) -> Inverse:
+        return Inverse(*invert(jnp.eye(A.shape[-1]) + A))
+
+    def belief(self, factors: Inverse, h: Array) -> Belief:
+        mean, cov = transform(factors.cov, h), factors.cov
+        return Belief(mean, cov, standard_divergence(mean, *factors), cov + outer(mean, mean))
+
+    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
+        sources, log_jacobian = unwhiten_gaussian(jnp.eye(A.shape[-1]) + A, h, white)
+        return sources, standard_log_density(sources) + log_jacobian

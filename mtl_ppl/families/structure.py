@@ -1,0 +1,177 @@
+"""The one latent structure, θ = μ + Λ s + e, with Gaussian noise e = L u.
+
+The noise is written in terms of the standard normal u, whose posterior precision I + Lᵀ J L is
+well conditioned even when L is singular or has no columns. It is integrated out first, which
+leaves a Gaussian potential on the sources s for their own law to absorb.
+
+Symbols: μ = mean, Λ = basis, L = factor; b and J are the potential's slope at μ and curvature.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.families.base import Draw, Family, Noise, Situation, TaskPosterior, Traits
+from mtl_ppl.families.sources import (
+    Belief,
+    Inverse,
+    Setting,
+    Sources,
+    Standard,
+    standard_divergence,
+)
+from mtl_ppl.kernels.linalg import congruence, multiply, transform
+from mtl_ppl.kernels.potential import Moments, Potential
+
+
+class Collapsed(NamedTuple):
+    """The noise given the sources."""
+
+    noise: Inverse  # of u
+    cov: Float[Array, "#tasks features features"]  # of e
+
+
+class Absorbed(NamedTuple):
+    collapsed: Collapsed
+    reach: Float[Array, "*tasks features sources"] | None = None  # ∂E[θ | s] / ∂s
+    curvature: Float[Array, "tasks sources sources"] | None = None  # in s
+    factors: Any = None  # the sources' own
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Structure(Family):
+    """Each matrix is one for all tasks, or one per task. With no sources this is a Gaussian."""
+
+    mean: Float[Array, "*tasks features"]
+    factor: Float[Array, "*tasks features noise"]
+    basis: Any = None
+    sources: Sources | None = None
+    shown_as: str | None = field(default=None, metadata={"static": True})  # the sources' name
+
+    @property
+    def traits(self) -> Traits:
+        law = self.sources or Standard()
+        return Traits(law.exact, law.coupled, law.centred and self.mean.ndim == 1, law.paddable)
+
+    def mapped(self, matrix: Array, mean: Array) -> "Structure":
+        """Return the structure after an affine map with this matrix, given the new mean."""
+        basis = None if self.sources is None else matrix @ self.basis
+        return replace(self, mean=mean, factor=matrix @ self.factor, basis=basis)
+
+    def given(self, sources: Array) -> "Structure":
+        """Return the Gaussian that remains once the sources are known."""
+        return Structure(self.mean + transform(self.basis, sources), self.factor)
+
+    def shown(self, sources: Array) -> dict[str, Array]:
+        return {self.shown_as: sources} if self.shown_as else {}
+
+    def start(self, num_tasks: int) -> Any:
+        return self.sources and self.sources.start(num_tasks, self.basis.shape[-1])
+
+    def _law(self, setting: Setting) -> Sources:
+        assert self.sources is not None
+        return self.sources.resolve(setting)
+
+    def _noise_curvature(self, potential: Potential) -> Array:
+        return congruence(potential.gram.tasks.square, jnp.sqrt(potential.scale) * self.factor)
+
+    def collapse(self, potential: Potential) -> Collapsed:
+        noise = Standard().factorise(self._noise_curvature(potential), None)
+        cov = noise.cov if self.factor.size else noise.cov[:1]
+        return Collapsed(noise, congruence(cov, self.factor.mT))
+
+    def _pulled(self, potential: Potential) -> Array:
+        """Return J Λ."""
+        return multiply(potential.gram.tasks.square, potential.scale * self.basis)
+
+    def _on_sources(self, potential: Potential) -> Absorbed:
+        collapsed, pulled, reach = self.collapse(potential), self._pulled(potential), self.basis
+        if self.factor.size:
+            reach = reach - multiply(collapsed.cov, pulled)
+        curvature = multiply(reach.mT, pulled)
+        return Absorbed(collapsed, reach, (curvature + curvature.mT) / 2)
+
+    def _source_slope(self, absorbed: Absorbed, at: Situation) -> Array:
+        assert absorbed.reach is not None
+        return transform(absorbed.reach.mT, at.potential.slope(self.mean, at.common))
+
+    def absorb(self, at: Situation) -> Absorbed:
+        if self.sources is None:
+            return Absorbed(self.collapse(at.potential))
+        absorbed = self._on_sources(at.potential)
+        factors = self._law(at.setting).factorise(absorbed.curvature, at.setting.state)
+        return absorbed._replace(factors=factors)
+
+    def covary(self, absorbed: Absorbed, at: Situation, columns: Array) -> Array:
+        own = multiply(absorbed.collapsed.cov, columns) if self.factor.size else 0 * columns
+        if absorbed.reach is None:
+            return own
+        solved = self._law(at.setting).solve(absorbed.factors, multiply(absorbed.reach.mT, columns))
+        return own + multiply(absorbed.reach, solved)
+
+    def posterior_mean(self, absorbed: Absorbed, at: Situation) -> Array:
+        slope = at.potential.slope(self.mean, at.common)
+        mean = self.mean + transform(absorbed.collapsed.cov, slope)
+        if absorbed.reach is None:
+            return mean
+        sources = self._law(at.setting).mean(absorbed.factors, self._source_slope(absorbed, at))
+        return mean + transform(absorbed.reach, sources)
+
+    def posterior(self, absorbed: Absorbed, at: Situation) -> TaskPosterior:
+        belief = None
+        if self.sources is not None:
+            slope = self._source_slope(absorbed, at)
+            belief = self._law(at.setting).belief(absorbed.factors, slope)
+        return self.complete(absorbed.collapsed, at, belief)
+
+    def complete(self, collapsed: Collapsed, at: Situation, belief: Belief | None) -> TaskPosterior:
+        """Return the best posterior that has this belief about the sources."""
+        (u_cov, log_det), cov = collapsed
+        centre = self.mean if belief is None else self.given(belief.mean).mean
+        u = transform(u_cov, transform(self.factor.mT, at.potential.slope(centre, at.common)))
+        mean, with_sources = centre + transform(self.factor, u), None
+        if belief is not None:
+            recoil = multiply(u_cov, multiply(self.factor.mT, self._pulled(at.potential)))
+            reach = self.basis - multiply(self.factor, recoil) if self.factor.size else self.basis
+            with_sources = -multiply(recoil, belief.cov)
+            u_cov = u_cov - multiply(with_sources, recoil.mT)
+            cov = cov + congruence(belief.cov, reach.mT)
+        moments = Moments(mean, jnp.broadcast_to(cov, (len(mean), *cov.shape[1:])), at.common)
+        divergence, noise = standard_divergence(u, u_cov, log_det), Noise(u, u_cov, with_sources)
+        if belief is None:
+            return TaskPosterior(moments, divergence, {}, noise=noise)
+        divergence, local = divergence + belief.divergence, self.shown(belief.mean)
+        return TaskPosterior(moments, divergence, local, belief.shared_divergence, noise, belief)
+
+    def improve(self, absorbed: Absorbed, at: Situation, posterior: TaskPosterior) -> Any:
+        if posterior.sources is None:
+            return None
+        potential = absorbed.curvature, self._source_slope(absorbed, at)
+        return self._law(at.setting).improve(*potential, at.setting.state, posterior.sources)
+
+    def settle(self, absorbed: Absorbed, at: Situation) -> Any:
+        if self.sources is None:
+            return None, None
+        return self._law(at.setting).settle(absorbed.curvature, self._source_slope(absorbed, at))
+
+    def widths(self, setting: Setting) -> tuple[int, int]:
+        own = 0 if self.sources is None else self._law(setting).width(self.basis.shape[-1])
+        return own + self.factor.shape[-1], 0 if self.traits.exact else own
+
+    def draw(self, at: Situation, white: Array) -> Draw:
+        if self.sources is None:
+            slope = transform(self.factor.mT, at.potential.slope(self.mean, at.common))
+            curvature = self._noise_curvature(at.potential)
+            u, log_density = Standard().unwhiten(curvature, slope, None, white)
+            return Draw(self.mean + transform(self.factor, u), log_density, {})
+        own, rest = jnp.split(white, [white.shape[1] - self.factor.shape[-1]], axis=1)
+        absorbed = self._on_sources(at.potential)
+        potential = absorbed.curvature, self._source_slope(absorbed, at)
+        sources, log_density = self._law(at.setting).unwhiten(*potential, at.setting.state, own)
+        coef, of_noise, _ = self.given(sources).draw(at, rest)
+        return Draw(coef, log_density + of_noise, self.shown(sources))
