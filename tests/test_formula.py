@@ -150,7 +150,7 @@ def test_new_data_that_cannot_be_read(frame, term, change, message):
         ("y ~ I(x1 - x1.mean()) + (1 | g)", "depends on other rows"),
         ("y ~ offset(kind) + (1 | g)", "one column of numbers"),
         ("y ~ . + (1 | g)", "List the terms"),
-        ("cbind(n, half) ~ (1 | g)", "cbind"),
+        ("cbind(n, half, n) ~ (1 | g)", "successes, failures"),
     ],
 )
 def test_formulas_that_are_refused(frame, formula, message):

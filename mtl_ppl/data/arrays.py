@@ -16,7 +16,7 @@ from mtl_ppl.data.columns import (
     require_distinct,
     require_same_order,
 )
-from mtl_ppl.data.labels import code_labels
+from mtl_ppl.data.labels import code_labels, ordered_levels
 from mtl_ppl.data.table import (
     INTERCEPT,
     Given,
@@ -27,6 +27,7 @@ from mtl_ppl.data.table import (
     Terms,
     missing_values,
     read_numbers,
+    read_trials,
     usable_rows,
 )
 
@@ -100,6 +101,7 @@ class ArrayReader(Reader):
     x: _Matrix
     common: _Matrix | None
     has_offset: bool
+    has_trials: bool
     description: str = "arrays"
 
     @classmethod
@@ -108,15 +110,18 @@ class ArrayReader(Reader):
     ) -> "ArrayReader":
         x = _Matrix.learn(given.data, "X", "x", features)
         common = None if given.common is None else _Matrix.learn(given.common, "common", "z")
-        return cls(_terms(x, common, intercept), x, common, given.offset is not None)
+        terms = _terms(x, common, intercept)
+        return cls(terms, x, common, given.offset is not None, given.trials is not None)
 
     def read(self, given: Given, purpose: Purpose) -> Table:
         if given.task is None:
             raise ValueError("Pass task=, with the task label of each row.")
-        for name, needed in [("common", self.common is not None), ("offset", self.has_offset)]:
+        had = {"common": bool(self.common), "offset": self.has_offset, "trials": self.has_trials}
+        optional = "trials" if purpose is Purpose.PREDICT else None
+        for name, needed in had.items():
             if not needed:
                 given.refuse(name, because="the tasks were built without it")
-            elif getattr(given, name) is None:
+            elif getattr(given, name) is None and name != optional:
                 raise ValueError(f"The tasks were built with {name}=, so pass it here too.")
         require_same_order(X=given.data, **dict(zip(given._fields[1:], given[1:], strict=True)))
 
@@ -130,9 +135,12 @@ class ArrayReader(Reader):
         y = None if given.y is None else as_column(given.y, "y", num_rows)
         weights = read_numbers(given.weights, "weights", num_rows, 1.0)
         offset = read_numbers(given.offset, "offset", num_rows, 0.0)
+        trials = read_trials(given.trials, "trials", num_rows)
 
         missing = {name: np.isnan(column) for name, column in columns.items()}
         others = {"y": y, "task": task, "weights": pd.Series(weights), "offset": pd.Series(offset)}
+        if trials is not None and not optional:
+            others["trials"] = pd.Series(trials)
         for name, column in others.items():
             if column is not None:
                 missing[name] = missing.get(name, False) | missing_values(column, name)
@@ -146,6 +154,8 @@ class ArrayReader(Reader):
             weights=weights[kept],
             offset=offset[kept],
             kept=kept,
+            trials=None if trials is None else trials[kept],
+            levels=ordered_levels(task),
         )
 
 
@@ -166,7 +176,8 @@ class MultiOutputReader(Reader):
         return cls(_terms(x, None, intercept), x, _outputs(as_frame(given.y, "Y")))
 
     def read(self, given: Given, purpose: Purpose) -> Table:
-        given.refuse("task", "common", "offset", "weights", because="the tasks are multi-output")
+        per_row = "task", "common", "offset", "weights", "trials"
+        given.refuse(*per_row, because="the tasks are multi-output")
         require_same_order(X=given.data, Y=given.y)
         columns = self.x.read(given.data)
         num_rows = np.shape(given.data)[0]
@@ -185,11 +196,12 @@ class MultiOutputReader(Reader):
             design=_design(self.terms, columns, complete),
             task=task,
             labels=labels,
-            y=None if y is None else pd.Series(y[kept]),
+            y=None if y is None else pd.Series(y[kept], dtype=_shared_categories(given.y)),
             weights=np.broadcast_to(1.0, task.shape),
             offset=np.broadcast_to(0.0, task.shape),
             kept=kept,
             row=row,
+            levels=ordered_levels(labels),
         )
 
     def with_tasks(self, labels: pd.Index) -> Reader:
@@ -207,6 +219,13 @@ class MultiOutputReader(Reader):
             )
         missing = np.column_stack([missing_values(column, name) for name, column in frame.items()])
         return _outputs(frame) if named else self.outputs, frame.to_numpy(), ~missing
+
+
+def _shared_categories(values: Any) -> pd.CategoricalDtype | None:
+    """Return the categorical type that all of a frame's columns have, which keeps their order."""
+    first, *others = values.dtypes if isinstance(values, pd.DataFrame) else [None]
+    shared = isinstance(first, pd.CategoricalDtype) and all(other == first for other in others)
+    return first if shared else None
 
 
 def _outputs(frame: pd.DataFrame) -> pd.Index:

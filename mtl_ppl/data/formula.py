@@ -1,15 +1,23 @@
 """Read a data frame through an lme4-style formula."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.data.columns import Floats, require_columns, require_distinct, require_same_order
+from mtl_ppl.data.columns import (
+    Floats,
+    as_floats,
+    holds_numbers,
+    require_columns,
+    require_distinct,
+    require_same_order,
+)
 from mtl_ppl.data.encoding import Encoding, columns_of, terms_of
-from mtl_ppl.data.labels import code_labels
+from mtl_ppl.data.labels import code_labels, ordered_levels
 from mtl_ppl.data.syntax import ParsedFormula, column_name, parse
 from mtl_ppl.data.table import (
     Given,
@@ -19,7 +27,9 @@ from mtl_ppl.data.table import (
     Table,
     Terms,
     missing_values,
+    not_counts,
     read_numbers,
+    require_counts,
     usable_rows,
 )
 
@@ -37,6 +47,9 @@ class FormulaReader(Reader):
     weights_column: str | None
     offset_column: str | None
     needs_offset_array: bool
+    failures: Encoding | None  # the second part of cbind()
+    trials_column: str | None
+    needs_trials_array: bool
 
     @classmethod
     def learn(cls, formula: str, given: Given) -> tuple["FormulaReader", Table]:
@@ -46,8 +59,11 @@ class FormulaReader(Reader):
         offsets = [_expression(text) for text in parsed.offsets]
         response = parsed.response and column_name(parsed.response)
         computed = [_expression(parsed.response)] if parsed.response and not response else []
+        failures = [_expression(parsed.failures)] if parsed.failures else []
+        if failures:
+            given.refuse("trials", because="cbind() already gives them")
         columns = [response] if response else []
-        for text in [*computed, parsed.outer, *offsets]:
+        for text in [*computed, *failures, parsed.outer, *offsets]:
             columns += columns_of(text, frame)
         rows = _Rows.select(given, [*columns, *parsed.groups], Purpose.FIT)
 
@@ -62,6 +78,9 @@ class FormulaReader(Reader):
             weights_column=given.weights if isinstance(given.weights, str) else None,
             offset_column=given.offset if isinstance(given.offset, str) else None,
             needs_offset_array=given.offset is not None and not isinstance(given.offset, str),
+            failures=Encoding.learn(failures[0], rows.frame)[0] if failures else None,
+            trials_column=given.trials if isinstance(given.trials, str) else None,
+            needs_trials_array=given.trials is not None and not isinstance(given.trials, str),
         )
         return reader, reader._table(rows, matrix, Purpose.FIT)
 
@@ -78,11 +97,50 @@ class FormulaReader(Reader):
             given = given._replace(weights=self.weights_column)
 
         columns = [name for part in (self.features, *self.offsets) for name in part.numeric]
-        if purpose is not Purpose.PREDICT and self.response is not None:
-            response = self.response
-            columns += [response] if isinstance(response, str) else list(response.numeric)
+        if purpose is not Purpose.PREDICT:
+            columns += self._response_columns
+        given = given._replace(trials=self._find_trials(given, purpose))
         rows = _Rows.select(given, [*columns, *self.groups], purpose)
         return self._table(rows, self.features.matrix(rows.frame), purpose)
+
+    @property
+    def _response_columns(self) -> list[str]:
+        parts = filter(None, (self.response, self.failures))
+        return [name for p in parts for name in ([p] if isinstance(p, str) else p.numeric)]
+
+    def _find_trials(self, given: Given, purpose: Purpose) -> Any:
+        """Return the trials of new rows, or their column's name, unless cbind() will add them."""
+        if not (self.failures or self.trials_column or self.needs_trials_array):
+            given.refuse("trials", because="the tasks were built without trials")
+            return None
+        if purpose is Purpose.PREDICT:
+            return self._trials_at_hand(given.data) if given.trials is None else given.trials
+        if self.failures:
+            given.refuse("trials", because="cbind() already gives them")
+        elif given.trials is None and self.needs_trials_array:
+            raise ValueError("The tasks were built with trials=, so pass it for these rows too.")
+        return self.trials_column if given.trials is None else given.trials
+
+    def _trials_at_hand(self, frame: pd.DataFrame) -> Floats | None:
+        """Return what trials the frame holds. A mean needs none, so nothing here is an error."""
+        columns = [self.trials_column] if self.trials_column else self._response_columns
+        if self.needs_trials_array or not all(
+            c in frame and holds_numbers(frame[c]) for c in columns
+        ):
+            return None
+        complete = frame[columns].notna().all(axis=1).to_numpy()
+        trials, known = np.full(len(frame), np.nan), frame.loc[complete, list(set(columns))]
+        with suppress(ValueError):
+            if self.failures:
+                trials[complete] = self._successes(known) + _single_column(self.failures, known)
+            else:
+                trials[complete] = as_floats(known[columns[0]], columns[0])
+        return np.where(not_counts(trials), np.nan, trials)
+
+    def _successes(self, frame: pd.DataFrame) -> Floats:
+        if isinstance(self.response, Encoding):
+            return _single_column(self.response, frame)
+        return as_floats(frame[self.response], self.response, "cbind() takes two counts.")
 
     def _table(self, rows: "_Rows", matrix: Floats, purpose: Purpose) -> Table:
         if purpose is Purpose.PREDICT or self.response is None:
@@ -91,7 +149,14 @@ class FormulaReader(Reader):
             y = rows.frame[self.response]
         else:
             y = pd.Series(_single_column(self.response, rows.frame))
-        task, labels = code_labels([rows.frame[name] for name in self.groups])
+        trials = rows.trials
+        if self.failures and y is not None:
+            advice = "cbind() takes the successes and the failures, as in cbind(y, n - y)."
+            trials = require_counts(self._successes(rows.frame), "The successes", advice)
+            failures = _single_column(self.failures, rows.frame)
+            trials = trials + require_counts(failures, "The failures", advice)
+        groups = [rows.frame[name] for name in self.groups]
+        task, labels = code_labels(groups)
         return Table(
             design=matrix.T[np.argsort(self.terms.display_order)].T,
             task=task,
@@ -100,39 +165,50 @@ class FormulaReader(Reader):
             weights=rows.weights,
             offset=rows.offset + sum(_single_column(part, rows.frame) for part in self.offsets),
             kept=rows.kept,
+            trials=trials,
+            levels=ordered_levels(*groups),
         )
 
 
 @dataclass(frozen=True)
 class _Rows:
-    """The usable rows of a frame, with their weights and offsets."""
+    """The usable rows of a frame, with their weights, offsets and trials."""
 
     frame: pd.DataFrame
     weights: Floats
     offset: Floats
+    trials: Floats | None
     kept: Mask
 
     @classmethod
     def select(cls, given: Given, columns: list[str], purpose: Purpose) -> "_Rows":
         frame = given.data
-        require_same_order(frame=frame, weights=given.weights, offset=given.offset)
+        require_same_order(
+            frame=frame, weights=given.weights, offset=given.offset, trials=given.trials
+        )
         require_columns(frame, columns)
         missing: dict[Hashable, Mask] = {c: missing_values(frame[c], c) for c in columns}
 
-        def per_row(values: Any, name: str, default: float) -> Floats:
+        def per_row(values: Any, name: str, default: float, needed: bool = True) -> Floats:
             if isinstance(values, str):
                 require_columns(frame, [values])
                 name, values = values, frame[values]
             numbers = read_numbers(values, name, len(frame), default)
-            missing[name] = missing.get(name, False) | np.isnan(numbers)
+            missing[name] = missing.get(name, False) | (np.isnan(numbers) & needed)
             return numbers
 
         weights = per_row(given.weights, "weights", 1.0)
         offset = per_row(given.offset, "offset", 0.0)
+        trials = None
+        if given.trials is not None:
+            trials = per_row(given.trials, "trials", 1.0, purpose is not Purpose.PREDICT)
+            require_counts(trials, "trials")
         kept = usable_rows(missing, weights, purpose)
         if not kept.all():
             frame = frame.loc[kept, list(dict.fromkeys(columns))]
-        return cls(frame, weights[kept], offset[kept], kept)
+        return cls(
+            frame, weights[kept], offset[kept], None if trials is None else trials[kept], kept
+        )
 
 
 def _require_frame(data: Any) -> pd.DataFrame:

@@ -50,6 +50,14 @@ def _code_column(column: pd.Series) -> tuple[Indices, pd.Index]:
     return codes, labels.infer_objects()
 
 
+def ordered_levels(*columns: pd.Series | pd.Index) -> pd.Index | None:
+    """Return all the categories, used or not, if the labels are one ordered categorical."""
+    dtype = columns[0].dtype
+    if len(columns) == 1 and isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
+        return dtype.categories
+    return None
+
+
 def label_text(label: Hashable) -> str:
     """Return a label as text, the same for 3 and 3.0."""
     if isinstance(label, float | np.floating) and label.is_integer():

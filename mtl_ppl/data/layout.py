@@ -62,7 +62,8 @@ def lay_out(table: Table, y: Floats, units: Units, compiled: bool, rounded: bool
     y = (y - units.coefficients.level) / units.response
     per_row = (y, table.weights, table.offset / units.response)
     y, weights, offset = (_scatter(values, slot, shape) for values in per_row)
-    return Rows(design, y, weights, offset, owner)
+    trials = None if table.trials is None else _scatter(table.trials, slot, shape)
+    return Rows(design, y, weights, offset, owner, trials)
 
 
 def _assign_slots(task: Any, size: int) -> tuple[Any, Any]:

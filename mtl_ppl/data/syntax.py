@@ -9,9 +9,13 @@ _EXAMPLE = "'y ~ x + (x | task)'"
 
 
 class ParsedFormula(NamedTuple):
-    """The parts of `response ~ outer + offset(...) + (varying | groups)`, as text."""
+    """The parts of `response ~ outer + offset(...) + (varying | groups)`, as text.
+
+    For `cbind(successes, failures)`, the response is the successes.
+    """
 
     response: str | None
+    failures: str | None
     outer: str
     varying: str
     groups: tuple[str, ...]
@@ -25,12 +29,7 @@ def parse(formula: str) -> ParsedFormula:
     sides = _split(" ".join(formula.splitlines()), "~")
     if len(sides) != 2:
         raise ValueError(f"A formula needs exactly one '~', as in {_EXAMPLE}; got {formula!r}.")
-    response, right = sides
-    if response.startswith("cbind("):
-        raise ValueError(
-            "cbind() responses are not supported. Give successes and failures a row each, with "
-            "the counts as weights=, and use Bernoulli()."
-        )
+    left, right = sides
     if len(_split(right, "|")) > 1:
         raise ValueError(f"Put the bar inside parentheses, as in {_EXAMPLE}; got {formula!r}.")
 
@@ -53,8 +52,20 @@ def parse(formula: str) -> ParsedFormula:
         )
     varying, groups = _parse_bar(bars[0])
     return ParsedFormula(
-        response or None, " + ".join(outer) or "1", varying, groups, tuple(offsets)
+        *_parse_response(left), " + ".join(outer) or "1", varying, groups, tuple(offsets)
     )
+
+
+def _parse_response(left: str) -> tuple[str | None, str | None]:
+    if (inside := _enclosed(left, "cbind")) is None:
+        return left or None, None
+    parts = _split(inside, ",")
+    if len(parts) != 2 or not all(parts):
+        raise ValueError(
+            f"Cannot read {left!r}: write cbind(successes, failures), as in 'cbind(y, n - y)'. "
+            "For several responses, use Tasks.from_multioutput."
+        )
+    return parts[0], parts[1]
 
 
 def _parse_bar(bar: str) -> tuple[str, tuple[str, ...]]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mtl_ppl.data.columns import Floats, as_column, as_floats, holds_numbers
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.messages import counted, warn
+from mtl_ppl.messages import counted, listing, warn
 
 INTERCEPT = "Intercept"
 
@@ -22,7 +22,7 @@ Mask = NDArray[np.bool_]
 class Purpose(Enum):
     """Why rows are read, which decides what they must hold."""
 
-    PREDICT = auto()  # no response; an incomplete row gives NaN
+    PREDICT = auto()  # no response, and trials if at hand; an incomplete row gives NaN
     SCORE = auto()  # a response; an incomplete row gives NaN
     FIT = auto()  # a response and weights; an incomplete row is dropped with a warning
 
@@ -80,7 +80,7 @@ class Table:
     offset: Floats
     kept: Mask
     row: Indices | None = None
-    trials: Floats | None = None
+    trials: Floats | None = None  # may hold NaN in rows that are only predicted
     levels: pd.Index | None = None  # all the categories, if the labels were ordered ones
 
     def design_of(self, observations: slice = slice(None)) -> Floats:
@@ -114,6 +114,29 @@ def read_numbers(values: Any, name: str, num_rows: int, default: float) -> Float
     if values is None:
         return np.full(num_rows, default)
     return as_floats(as_column(values, name, num_rows), name)
+
+
+def not_counts(values: Floats) -> Mask:
+    """Mark the values that are negative or fractional. NaN is neither."""
+    return (values < 0) | (values % 1 > 0)
+
+
+def require_counts(values: Floats, name: str, advice: str = "") -> Floats:
+    """Return the values if they are all whole numbers from 0, or missing."""
+    if (wrong := not_counts(values)).any():
+        raise ValueError(
+            f"{name} must be counts (0, 1, 2, ...), but there are others in "
+            f"{counted(int(wrong.sum()), 'row')}, such as {listing(np.unique(values[wrong])[:3])}. "
+            f"{advice}".rstrip()
+        )
+    return values
+
+
+def read_trials(values: Any, name: str, num_rows: int) -> Floats | None:
+    """Read the number of trials of each row, if it was given."""
+    if values is None:
+        return None
+    return require_counts(read_numbers(values, name, num_rows, 1.0), "trials")
 
 
 def missing_values(column: pd.Series, name: Hashable) -> Mask:
