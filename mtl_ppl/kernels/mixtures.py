@@ -26,17 +26,36 @@ class NormalMixture(NamedTuple):
         """Return the weighted mean over components."""
         return (np.exp(self.log_weights) * values).sum(axis=0)
 
+    def select(self, rows: np.ndarray) -> "NormalMixture":
+        """Return the mixtures of these rows."""
+        return NormalMixture(*(part[:, rows] for part in np.broadcast_arrays(*self)))
+
     def log_density(self, values: Floats) -> Floats:
         terms = (values - self.mean) ** 2 / self.variance + np.log(2 * np.pi * self.variance)
         return special.logsumexp(self.log_weights - terms / 2, axis=0)
 
-    def log_expectation(self, log_function: Callable[[Floats], Floats]) -> Floats:
-        """Return log E[f(η)] for each row, given log f."""
-        terms = log_function(self.mean)
+    def log_expectation(self, log_function: Callable[..., Floats], *arguments: Floats) -> Floats:
+        """Return log E[f(η)] for each row, given log f, which is about as smooth as a logistic.
+
+        Any `arguments` broadcast to components by rows, and are passed after η.
+        """
+        terms = log_function(self.mean, *arguments)
         if (spread := self.variance > 0).any():
             eta = self.mean[spread, None] + np.sqrt(self.variance[spread, None]) * _NODES
-            terms[spread] = special.logsumexp(log_function(eta) + _LOG_WEIGHTS, axis=1)
+            own = [np.broadcast_to(values, spread.shape)[spread, None] for values in arguments]
+            terms[spread] = special.logsumexp(log_function(eta, *own) + _LOG_WEIGHTS, axis=1)
         return special.logsumexp(self.log_weights + terms, axis=0)
+
+    def quantile_of(self, function: Callable[[Floats], Floats], probability: float) -> Floats:
+        """Return a quantile of a monotone function of η, given as components by rows.
+
+        The function may differ between draws, but not between components that have a variance.
+        """
+        if not self.variance.any():
+            return self._replace(mean=function(self.mean)).quantile(probability)
+        etas = (self.quantile(share) for share in (probability, 1 - probability))
+        ends = [self.average(function(np.broadcast_to(eta, self.mean.shape))) for eta in etas]
+        return np.min(ends, axis=0) if probability < 0.5 else np.max(ends, axis=0)
 
     def quantile(self, probability: float) -> Floats:
         sd, weights = np.sqrt(self.variance), np.exp(self.log_weights)

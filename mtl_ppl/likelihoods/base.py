@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,7 @@ from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments, Potential
 from mtl_ppl.kernels.rows import RowSites, predictor, sum_by_task
+from mtl_ppl.messages import listing
 
 Classes = tuple[Hashable, ...]
 
@@ -49,8 +50,10 @@ class BaseLikelihood(ABC):
     tally is the sums over its rows that decide that site's posterior; zeros give its prior.
     """
 
-    has_units: ClassVar[bool] = False
-    """Whether the response is centred and scaled along with the columns."""
+    @property
+    def has_units(self) -> bool:
+        """Whether the response is centred and scaled along with the columns."""
+        return False
 
     @property
     def exact(self) -> bool:
@@ -77,6 +80,10 @@ class BaseLikelihood(ABC):
     @abstractmethod
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         """Return the response as numbers."""
+
+    def decode(self, y: Any) -> Any:
+        """Return draws from `distribution` on the scale of the predictions."""
+        return y
 
     def sample_shared(self, unit: Array) -> Any:
         """Sample the likelihood's shared NumPyro sites, for a response measured in `unit`."""
@@ -161,3 +168,14 @@ class BaseLikelihood(ABC):
         """Return the probability of each class (first axis) for each row."""
         codes = np.broadcast_to(np.arange(count)[:, None], (count, predictor.mean.shape[1]))
         return np.exp([self.log_predictive(predictor, given, y) for y in codes])
+
+
+def code_classes(y: pd.Series, classes: Classes) -> Floats:
+    """Return the position of each response among the classes."""
+    codes, found = pd.factorize(y)
+    if unknown := [value for value in found.tolist() if value not in classes]:
+        raise ValueError(
+            f"The response has the value {listing(unknown)}, but the fitted classes are "
+            f"{listing(classes)}."
+        )
+    return np.array([classes.index(value) for value in found.tolist()], dtype=float)[codes]

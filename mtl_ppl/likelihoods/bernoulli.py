@@ -13,8 +13,15 @@ from mtl_ppl.data.layout import Rows
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments
-from mtl_ppl.kernels.rows import least_squares_gram, predictor, predictor_variance, sum_by_task
-from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes, Expectation
+from mtl_ppl.kernels.rows import predictor, predictor_variance, sum_by_task
+from mtl_ppl.likelihoods.base import (
+    BaseLikelihood,
+    Circumstances,
+    Classes,
+    Expectation,
+    code_classes,
+)
+from mtl_ppl.likelihoods.rowwise import starting_gram
 from mtl_ppl.messages import listing
 
 
@@ -36,25 +43,14 @@ class Bernoulli(BaseLikelihood):
         return classes
 
     def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
-        codes, found = pd.factorize(y)
-        if unknown := [value for value in found.tolist() if value not in classes]:
-            raise ValueError(
-                f"The response has the value {listing(unknown)}, but the fitted classes are "
-                f"{listing(classes)}."
-            )
-        return np.array([classes.index(value) for value in found.tolist()], dtype=float)[codes]
+        return code_classes(y, classes)
 
     def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:
         return dist.Bernoulli(logits=predictor)
 
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
         # The Jaakkola-Jordan bound at ξ = 0 is least squares on 4y - 2, with weight 1/4.
-        target = 4 * rows.y - 2 - rows.offset
-        gram = least_squares_gram(
-            rows._replace(weights=rows.weights / 4), target, num_tasks, num_features
-        )
-        gram.total[-1, -1] = 0.0
-        return gram._replace(count=rows.weights.sum())
+        return starting_gram(rows, 1 / 4, 4 * rows.y - 2, num_tasks, num_features)
 
     def expect(
         self, rows: Rows, params: None, moments: Moments, bound: str, earlier: Array
@@ -64,12 +60,7 @@ class Bernoulli(BaseLikelihood):
         return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
 
     def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
-        if log_evidence < -1e-6 * gram.count:
-            return None
-        return (
-            "The terms separate the classes perfectly, so maximum likelihood has no finite "
-            "answer and the coefficients' size is arbitrary. Keep the hyperprior: EM()."
-        )
+        return separation_caveat(gram, log_evidence)
 
     def mean_quantile(
         self, predictor: NormalMixture, given: Circumstances, probability: float
@@ -87,3 +78,13 @@ class Bernoulli(BaseLikelihood):
     def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
         signed = predictor._replace(mean=(2 * y - 1) * predictor.mean)
         return signed.log_expectation(special.log_expit)
+
+
+def separation_caveat(gram: Gram, log_evidence: float) -> str | None:
+    """Return a warning if every label is predicted with certainty."""
+    if log_evidence < -1e-6 * gram.count:
+        return None
+    return (
+        "The terms separate the classes perfectly, so maximum likelihood has no finite "
+        "answer and the coefficients' size is arbitrary. Keep the hyperprior: EM()."
+    )

@@ -12,11 +12,13 @@ from jax import Array
 
 from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Potential
 from mtl_ppl.kernels.rows import least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
 from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
+from mtl_ppl.likelihoods.task_noise import TaskNoise
 
 # A Gram matrix holds squares, so noise this far below the response's size is lost to rounding.
 _LEAST_NOISE = 3e-7
@@ -27,19 +29,42 @@ class Noise(NamedTuple):
     unit: Any  # of the response
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Gaussian(BaseLikelihood):
-    """A real response, y ~ Normal(η, noise_sd), with one noise level for all tasks.
+    """A real response, y ~ Normal(η, noise_sd).
 
     Each task is reduced once to a Gram matrix, and its coefficients are integrated out exactly.
     The site `noise_sd` has a half-normal prior whose scale is the response's standard deviation.
+
+    Args:
+        per_task: Whether each task has a noise level of its own, `task_noise_sd`. The levels are
+            pooled: their squares are scaled inverse chi-squared around the typical `noise_sd`,
+            with `noise_df` degrees of freedom, which are learned and are large if tasks are
+            alike. The fit then reads the rows at every step, and its evidence is a lower bound.
     """
 
-    has_units = True
+    per_task: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.per_task, bool | np.bool_):
+            raise TypeError(
+                f"per_task must be True or False, not {self.per_task!r}. To fix the noise level, "
+                "give the model priors={'noise_sd': value}."
+            )
+
+    def __repr__(self) -> str:
+        return "Gaussian(per_task=True)" if self.per_task else "Gaussian()"
+
+    @property
+    def has_units(self) -> bool:
+        return True
 
     @property
     def exact(self) -> bool:
-        return True
+        return not self.per_task
+
+    def bound_to(self, classes: Classes, terms: Terms) -> BaseLikelihood:
+        return TaskNoise() if self.per_task else self
 
     def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
         return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")

@@ -1,0 +1,111 @@
+"""Average a response's distribution over its uncertain predictor, in NumPy.
+
+A count of a million pins its predictor down a thousand times more tightly than a new task's prior
+does, so no fixed grid serves. Each integral gets a grid that is finest at its integrand's peak.
+
+The functions passed in act elementwise, on the predictor and then on `arguments`, which
+broadcast to components by rows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.kernels.mixtures import NormalMixture
+
+Elementwise = Callable[..., Floats]
+
+_FIRST_LOOK = np.sinh(np.linspace(-8, 8, 33))  # in standard deviations
+_ZOOM = np.linspace(0, 1, 9)
+_MOST_ZOOMS = 16
+_REACH = 8.0
+_STEPS = np.linspace(0, 1, 97)
+_LARGEST_COUNT = 2.0**53
+
+
+def focused_grid(
+    mean: Floats, sd: Floats, log_density: Callable[[Floats], Floats]
+) -> tuple[Floats, Floats]:
+    """Return nodes and log weights (last axis) for ∫ p(η) Normal(η | mean, sd) dη.
+
+    This is the trapezoid rule in t, where η = peak + width · sinh t.
+    """
+    mean, sd, cell = mean[:, None], sd[:, None], np.arange(len(mean))[:, None]
+    z, settled = np.tile(_FIRST_LOOK, (len(mean), 1)), np.zeros(mean.shape, dtype=bool)
+    peak, width = np.zeros(mean.shape), np.ones(mean.shape)
+    for _ in range(_MOST_ZOOMS):
+        heights = np.fmax(log_density(mean + sd * z) - z**2 / 2, -1e300)
+        best = np.clip(heights.argmax(axis=1), 1, z.shape[1] - 2)[:, None]
+        low, high = z[cell, best - 1], z[cell, best + 1]
+        peak = np.where(settled, peak, z[cell, best])
+        width = np.where(settled, width, (high - low) / 2)
+        settled |= 2 * heights[cell, best] - heights[cell, best - 1] - heights[cell, best + 1] < 1
+        if settled.all():
+            break
+        z = low + (high - low) * _ZOOM
+    first = np.arcsinh((np.minimum(-peak, 0) - _REACH) / width)
+    span = np.arcsinh((np.maximum(-peak, 0) + _REACH) / width) - first
+    t = first + span * _STEPS
+    z = peak + width * np.sinh(t)
+    spacing = width * np.cosh(t) * span * _STEPS[1]
+    return mean + sd * z, np.log(spacing / np.sqrt(2 * np.pi)) - z**2 / 2
+
+
+def log_average(predictor: NormalMixture, log_density: Elementwise, *arguments: Any) -> Floats:
+    """Return log E[p(η)] for each row."""
+
+    def integrate(eta: Floats, log_weights: Floats, *own: Floats) -> Floats:
+        return special.logsumexp(log_density(eta, *own) + log_weights, axis=1)
+
+    terms = _by_component(predictor, log_density, integrate, log_density, arguments)
+    return special.logsumexp(predictor.log_weights + terms, axis=0)
+
+
+def average(
+    predictor: NormalMixture, function: Elementwise, focus: Elementwise, *arguments: Any
+) -> Floats:
+    """Return E[function(η)] for each row. `focus` is a log density that peaks where it is steep."""
+
+    def integrate(eta: Floats, log_weights: Floats, *own: Floats) -> Floats:
+        return (function(eta, *own) * special.softmax(log_weights, axis=1)).sum(axis=1)
+
+    return predictor.average(_by_component(predictor, function, integrate, focus, arguments))
+
+
+def _by_component(
+    predictor: NormalMixture,
+    at_point: Elementwise,
+    integrate: Elementwise,
+    focus: Elementwise,
+    arguments: tuple[Any, ...],
+) -> Floats:
+    mean, variance, *others = np.broadcast_arrays(predictor.mean, predictor.variance, *arguments)
+    # The grid's far ends may overflow, and have no weight.
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+        result = np.array(at_point(predictor.mean, *arguments))
+        if (spread := variance > 0).any():
+            own = [values[spread, None] for values in others]
+            grid = focused_grid(mean[spread], np.sqrt(variance[spread]), lambda e: focus(e, *own))
+            result[spread] = integrate(*grid, *own)
+    return result
+
+
+def least_count(reaches: Callable[[Floats, Any], Any], guess: Floats) -> Floats:
+    """Return each row's least count k for which `reaches(k, rows)` holds; NaN if the guess is.
+
+    Steps away from the guess double until they pass the answer, and are then halved.
+    """
+    low, high = np.full(len(guess), -1.0), np.where(np.isnan(guess), np.nan, np.inf)
+    probe = np.clip(np.round(guess), 0, _LARGEST_COUNT)
+    step = np.maximum(1.0, np.floor(probe / 64))
+    while len(rows := np.flatnonzero(high - low > 1)):
+        enough = reaches(probe[rows], rows) | (probe[rows] >= _LARGEST_COUNT)
+        high[rows[enough]], low[rows[~enough]] = probe[rows[enough]], probe[rows[~enough]]
+        middle = np.floor(low + (high - low) / 2)
+        probe = np.where(low < 0, np.maximum(high - step, middle), np.minimum(low + step, middle))
+        probe = np.where((low >= 0) & np.isfinite(high), middle, np.minimum(probe, _LARGEST_COUNT))
+        step *= 2
+    return high

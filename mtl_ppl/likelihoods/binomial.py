@@ -1,0 +1,108 @@
+"""Successes out of a known number of trials."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+from scipy.special import betainc, expit, log_expit
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.layout import Rows
+from mtl_ppl.kernels.logistic import BOUNDS
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.kernels.rows import RowSites
+from mtl_ppl.kernels.special import backend
+from mtl_ppl.likelihoods.base import Circumstances, Classes
+from mtl_ppl.likelihoods.bernoulli import separation_caveat
+from mtl_ppl.likelihoods.counts import Counts
+from mtl_ppl.messages import counted
+
+_HOW = "pass trials=, or write cbind(successes, failures) in the formula"
+
+
+@dataclass(frozen=True)
+class Binomial(Counts):
+    """A number of successes, y ~ Binomial(trials, 1 / (1 + exp(-η))).
+
+    The trials come from `trials=`, or from `cbind(successes, failures)` in a formula. `predict`
+    gives the probability of a success and needs none. An interval for an observation is one for
+    the number of successes.
+    """
+
+    _advice = "Give the number of successes, not their share of the trials."
+
+    def check_trials(self, trials: Floats | None) -> None:
+        if trials is None:
+            raise ValueError(
+                f"Binomial() needs each row's number of trials: {_HOW}. "
+                "For one trial per row, use Bernoulli()."
+            )
+
+    def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
+        self.check_trials(trials)
+        successes = super().encode(y, classes, trials)
+        if trials is not None and (over := successes > trials).any():
+            raise ValueError(
+                f"There are more successes than trials in {counted(int(over.sum()), 'row')}, "
+                f"such as {successes[over][0]:.0f} of {trials[over][0]:.0f}."
+            )
+        return successes
+
+    def distribution(self, predictor: Array, params: None, trials: Any) -> dist.Distribution:
+        return dist.Binomial(jnp.asarray(trials).astype(int), logits=predictor)
+
+    def extra(self, given: Circumstances) -> Floats:
+        if given.trials is None:
+            raise ValueError(
+                "The number of successes depends on the number of trials, so pass trials=. "
+                "An interval for the probability, of='mean', needs none."
+            )
+        return given.trials[None]
+
+    def typical(self, eta: Floats, given: Circumstances) -> Floats:
+        return self.extra(given)[0] * expit(eta)
+
+    def log_mass(self, eta: Any, y: Any, extra: Any) -> Any:
+        xp, _ = backend(eta, y, extra)
+        tail = xp.log1p(xp.exp(-xp.abs(eta)))
+        return xp.where(eta >= 0, y - extra, y) * eta - extra * tail + _log_choose(extra, y)
+
+    def cdf(self, eta: Floats, y: Floats, extra: Floats) -> Floats:
+        return np.where(y < extra, betainc(np.maximum(extra - y, 1), y + 1, expit(-eta)), 1.0)
+
+    def log_density(self, eta: Array, y: Array, params: None, trials: Array) -> Array:
+        return self.log_mass(eta, y, trials)
+
+    def start(self, rows: Rows) -> tuple[Floats, Floats]:
+        # The Jaakkola-Jordan bound at ξ = 0.
+        trials = np.asarray(rows.trials)
+        return trials / 4, 4 * rows.y / np.maximum(trials, 1) - 2
+
+    def expect_rows(
+        self, mean: Array, variance: Array, y: Array, params: None, trials: Array, bound: str
+    ) -> tuple[Array, RowSites]:
+        # Both bounds are linear in the label, so the trials act as one row with their average.
+        values, (precision, shift) = BOUNDS[bound](y / jnp.maximum(trials, 1), mean, variance)
+        sites = RowSites(trials * precision, trials * shift)
+        return trials * values + _log_choose(trials, y), sites
+
+    def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
+        return separation_caveat(gram, log_evidence)
+
+    def mean_quantile(
+        self, predictor: NormalMixture, given: Circumstances, probability: float
+    ) -> Floats:
+        return expit(predictor.quantile(probability))
+
+    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+        return np.exp(predictor.log_expectation(log_expit))
+
+
+def _log_choose(n: Any, k: Any) -> Any:
+    gammaln = backend(n, k)[1].gammaln
+    return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)

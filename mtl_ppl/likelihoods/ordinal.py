@@ -1,0 +1,188 @@
+"""Ordered classes, such as ratings or grades."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+from scipy import special
+
+from mtl_ppl.data.columns import Floats, holds_numbers, require_distinct
+from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.table import Terms
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.kernels.special import backend
+from mtl_ppl.likelihoods.base import Circumstances, Classes, code_classes
+from mtl_ppl.likelihoods.cutpoints import Cutpoints
+from mtl_ppl.likelihoods.rowwise import RowWise
+from mtl_ppl.messages import listing
+
+_MOST_CLASSES = 101
+# Stands for the infinite ends of the scale, whose gradients would be NaN.
+_FAR = 1e6
+
+
+@dataclass(frozen=True, repr=False)
+class Ordinal(RowWise):
+    """Ordered classes with proportional odds, P(y ≤ class c) = 1 / (1 + exp(η - cutpointsᶜ)).
+
+    The site `cutpoints` is shared by all tasks. If the model has an intercept, that places the
+    scale, and the cutpoints average zero. `predict_proba` gives each class's probability.
+    `predict` and the intervals are on the scale of the classes if those are numbers, and
+    otherwise on that of their positions, 0, 1, 2, ...
+
+    Args:
+        levels: The classes, from lowest to highest. By default they are the categories of an
+            ordered categorical response, or the sorted values of a numeric one.
+    """
+
+    levels: Sequence[Hashable] | None = None
+    _centred: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.levels is None:
+            return
+        if not pd.api.types.is_list_like(self.levels, allow_sets=False) or len(self.levels) < 2:
+            raise ValueError(
+                "levels must list two or more classes from lowest to highest, such as "
+                f"['low', 'high'] or range(1, 6), not {self.levels!r}."
+            )
+        require_distinct(self.levels, "The levels")
+        object.__setattr__(self, "levels", tuple(pd.Index(self.levels).tolist()))
+
+    def __repr__(self) -> str:
+        return f"Ordinal({'' if self.levels is None else f'levels=[{listing(self.levels)}]'})"
+
+    def classes(self, y: pd.Series) -> Classes:
+        if self.levels is not None:
+            return tuple(self.levels)
+        name = y.name or "y"
+        if isinstance(y.dtype, pd.CategoricalDtype) and y.dtype.ordered:
+            classes = y.dtype.categories.tolist()
+        elif holds_numbers(found := pd.Series(y.drop_duplicates().tolist())):
+            classes = sorted(found.tolist())
+        else:
+            raise ValueError(
+                f"Ordinal() cannot tell the order of {name!r}, which holds {listing(found)}. List "
+                "them from lowest to highest, in Ordinal(levels=[...]) or an ordered categorical."
+            )
+        if not 2 <= len(classes) <= _MOST_CLASSES:
+            raise ValueError(
+                f"Ordinal() needs from 2 to {_MOST_CLASSES} classes, but {name!r} has "
+                f"{len(classes):,}: {listing(classes)}. For a measurement, use Gaussian()."
+            )
+        return tuple(classes)
+
+    def bound_to(self, classes: Classes, terms: Terms) -> "Ordinal":
+        if not (levels := classes or self.levels):
+            raise ValueError(
+                "With no response, Ordinal() cannot know the classes. List them, as in "
+                "Ordinal(levels=range(1, 6))."
+            )
+        return Ordinal(levels, _centred=terms.intercept is not None)
+
+    @property
+    def _scores(self) -> Floats:
+        """The number that stands for each class."""
+        levels = pd.Series(self.levels)
+        if holds_numbers(levels) and (
+            levels.is_monotonic_increasing or levels.is_monotonic_decreasing
+        ):
+            return levels.to_numpy(dtype=float)
+        return np.arange(len(levels), dtype=float)
+
+    @property
+    def _num_cutpoints(self) -> int:
+        return len(self.levels or ()) - 1
+
+    def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
+        return code_classes(y, classes)
+
+    def decode(self, y: Any) -> Any:
+        return np.where(np.isnan(y), np.nan, self._scores[np.nan_to_num(y).astype(int)])
+
+    def sample_shared(self, unit: Array) -> Array:
+        if self._centred and self._num_cutpoints == 1:
+            return jnp.zeros(1)
+        law = Cutpoints(self._num_cutpoints, self._centred)
+        return numpyro.sample("cutpoints", law, infer={"dims": ("cutpoint",)})
+
+    def distribution(self, predictor: Array, params: Array, trials: None) -> dist.Distribution:
+        edges = _edges(jnp.asarray(params))
+        return _Classes(_log_between(jnp.asarray(predictor)[..., None], edges[:-1], edges[1:]))
+
+    def log_density(self, eta: Array, y: Array, params: Array, trials: None) -> Array:
+        edges, code = _edges(jnp.asarray(params)), y.astype(int)
+        return _log_between(eta, edges[code], edges[code + 1])
+
+    def start(self, rows: Rows) -> tuple[float, Floats]:
+        # One scoring step from the predictor that gives the overall shares of the classes.
+        cutpoints, centre = self._marginal_cutpoints(rows)
+        below, code = special.expit(_edges(cutpoints - centre)), rows.y.astype(int)
+        return 1 / 3, centre + 3 * (below[code] + below[code + 1] - 1)
+
+    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
+        if self._centred and self._num_cutpoints == 1:
+            return {}
+        return {"cutpoints": self._marginal_cutpoints(rows)[0]}
+
+    def _marginal_cutpoints(self, rows: Rows) -> tuple[Floats, float]:
+        """Return cutpoints and a predictor that give the overall shares of the classes."""
+        code = rows.y.astype(int).ravel()
+        counts = np.bincount(code, rows.weights.ravel(), self._num_cutpoints + 1) + 0.5
+        cutpoints = special.logit(np.cumsum(counts)[:-1] / counts.sum())
+        centre = -cutpoints.mean() if self._centred else 0.0
+        return cutpoints + centre, centre
+
+    def mean_quantile(
+        self, predictor: NormalMixture, given: Circumstances, probability: float
+    ) -> Floats:
+        def expected(eta: Floats) -> Floats:
+            steps = zip(np.diff(self._scores), given.params.T, strict=True)
+            return self._scores[0] + sum(s * special.expit(eta - c[:, None]) for s, c in steps)
+
+        return predictor.quantile_of(expected, probability)
+
+    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+        return self._scores[0] + np.diff(self._scores) @ _above(predictor, given.params)
+
+    def predictive_quantile(
+        self, predictor: NormalMixture, given: Circumstances, probability: float
+    ) -> Floats:
+        scores = self._scores
+        share = probability if scores[0] < scores[-1] else 1 - probability
+        return scores[(1 - _above(predictor, given.params) < share).sum(axis=0)]
+
+    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+        edges, code = _edges(given.params), y.astype(int)
+        return predictor.log_expectation(_log_between, edges[:, code], edges[:, code + 1])
+
+
+class _Classes(dist.CategoricalLogits):
+    """A categorical distribution that also reads codes held as floats."""
+
+    def log_prob(self, value: Array) -> Array:
+        return super().log_prob(jnp.asarray(value).astype(int))
+
+
+def _edges(cutpoints: Any) -> Any:
+    xp, _ = backend(cutpoints)
+    far = xp.full((*cutpoints.shape[:-1], 1), _FAR)
+    return xp.concatenate([-far, cutpoints, far], axis=-1)
+
+
+def _log_between(eta: Any, low: Any, high: Any) -> Any:
+    """Return log(σ(high - η) - σ(low - η)), as a product that cannot cancel."""
+    xp, _ = backend(eta, low)
+    return xp.log(-xp.expm1(low - high)) - xp.logaddexp(0, eta - high) - xp.logaddexp(0, low - eta)
+
+
+def _above(predictor: NormalMixture, cutpoints: Floats) -> Floats:
+    """Return the probability of passing each cutpoint (first axis), for each row."""
+    shifted = (predictor._replace(mean=predictor.mean - c[:, None]) for c in cutpoints.T)
+    return np.exp([eta.log_expectation(special.log_expit) for eta in shifted])

@@ -1,0 +1,84 @@
+"""Likelihoods whose rows are independent given their predictors, and that are not conjugate."""
+
+from abc import abstractmethod
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.layout import Rows
+from mtl_ppl.kernels.potential import Gram, Moments
+from mtl_ppl.kernels.quadrature import gauss_hermite
+from mtl_ppl.kernels.rows import (
+    RowSites,
+    least_squares_gram,
+    predictor,
+    predictor_variance,
+    sum_by_task,
+)
+from mtl_ppl.likelihoods.base import BaseLikelihood, Expectation
+
+
+class RowWise(BaseLikelihood):
+    """Gives EM, SVI and NUTS all that they need from a row's `log_density` and a `start`.
+
+    Expectations are taken by quadrature, unless a subclass has a better `expect_rows`.
+    """
+
+    @abstractmethod
+    def log_density(self, eta: Array, y: Array, params: Any, trials: Any) -> Array:
+        """Return log p(y | η) for each row."""
+
+    @abstractmethod
+    def start(self, rows: Rows) -> tuple[Any, Floats]:
+        """Return a rough precision and value of each row's predictor, from its response."""
+
+    def expect_rows(
+        self, mean: Array, variance: Array, y: Array, params: Any, trials: Any, bound: str
+    ) -> tuple[Array, RowSites]:
+        """Return each row's expected log-likelihood, or a bound on it, and its site."""
+        return gauss_hermite(lambda eta: self.log_density(eta, y, params, trials), mean, variance)
+
+    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+        return starting_gram(rows, *self.start(rows), num_tasks, num_features)
+
+    def expect(
+        self, rows: Rows, params: Any, moments: Moments, bound: str, earlier: Array
+    ) -> Expectation:
+        mean, variance = (
+            predictor(rows, moments.mean, moments.common),
+            predictor_variance(rows, moments),
+        )
+        mean, variance, y, trials = _filled(rows, mean, variance, rows.y, rows.trials)
+        values, sites = self.expect_rows(mean, variance, y, params, trials, bound)
+        return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
+
+    def log_likelihood(self, rows: Rows, params: Any, coef: Array, common: Array) -> Expectation:
+        eta, y, trials = _filled(rows, predictor(rows, coef, common), rows.y, rows.trials)
+        values = sum_by_task(rows, self.log_density(eta, y, params, trials), len(coef))
+        return Expectation(values, None, jnp.zeros((len(coef), 0)))
+
+
+def starting_gram(
+    rows: Rows, precision: Any, target: Floats, num_tasks: int, num_features: int
+) -> Gram:
+    """Return the Gram form of sites with these precisions and centres, up to a constant."""
+    weighted = rows._replace(weights=rows.weights * precision)
+    gram = least_squares_gram(weighted, target - rows.offset, num_tasks, num_features)
+    gram.total[-1, -1] = 0.0
+    return gram._replace(count=rows.weights.sum())
+
+
+def response_variance(rows: Rows) -> float:
+    """Return the variance of the response less its offset, or 1 if that is constant."""
+    residual = rows.y - rows.offset
+    residual = residual - np.average(residual, weights=rows.weights)
+    return float(np.average(residual**2, weights=rows.weights)) or 1.0
+
+
+def _filled(rows: Rows, *arrays: Any) -> list[Any]:
+    """Copy a real row into the unused slots: a weight of 0 would not cancel a NaN there."""
+    used, real = rows.weights > 0, jnp.argmax(rows.weights)
+    return [x if x is None else jnp.where(used, x, jnp.ravel(x)[real]) for x in arrays]

@@ -1,0 +1,154 @@
+"""Normal noise whose level differs between tasks: what `Gaussian(per_task=True)` stands for.
+
+A task's noise precision is λ ~ Gamma(ν/2, rate ν s²/2), with s = noise_sd and ν = noise_df. It is
+conjugate, so n rows with a sum S of squared residuals, the task's tally, turn ν into ν + n and
+ν s² into ν s² + S. The evidence is convex in S, so putting in E[S] gives a lower bound.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+from scipy import special
+
+from mtl_ppl.data.columns import Floats, as_floats
+from mtl_ppl.data.layout import Rows
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.kernels.potential import Gram, Moments
+from mtl_ppl.kernels.predictive import log_average
+from mtl_ppl.kernels.quadrature import NODES, WEIGHTS
+from mtl_ppl.kernels.rows import RowSites, predictor, predictor_variance, sum_by_task
+from mtl_ppl.kernels.special import backend, log_rising_ratio
+from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes, Expectation
+from mtl_ppl.likelihoods.rowwise import response_variance, starting_gram
+
+# With this many draws, one noise level for each is as good as the draws themselves.
+_MANY_COMPONENTS = 400
+
+
+class Pool(NamedTuple):
+    """The law of the tasks' noise levels."""
+
+    sd: Any  # in the data's units
+    df: Any
+    unit: Any  # of the response
+
+    def after(self, tally: Any) -> "Pool":
+        """Return the posterior of tasks with these tallies."""
+        df = self.df + tally[..., 0]
+        squares = self.df * self.sd**2 + self.unit**2 * tally[..., 1]
+        return Pool((squares / df) ** 0.5, df, self.unit)
+
+
+@dataclass(frozen=True, repr=False)
+class TaskNoise(BaseLikelihood):
+    """A real response, y ~ Normal(η, task_noise_sd), with the noise levels integrated out."""
+
+    def __repr__(self) -> str:
+        return "Gaussian(per_task=True)"
+
+    @property
+    def has_units(self) -> bool:
+        return True
+
+    @property
+    def tally_size(self) -> int:
+        return 2
+
+    def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
+        return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
+
+    def sample_shared(self, unit: Array) -> Pool:
+        sd = numpyro.sample("noise_sd", dist.HalfNormal(unit))
+        return Pool(sd, numpyro.sample("noise_df", dist.Gamma(2.0, 0.1)), unit)
+
+    def sample_local(self, plate: numpyro.plate, params: Pool, task: Array) -> Pool:
+        precision = dist.Gamma(params.df / 2, params.df / 2 * params.sd**2)
+        law = dist.TransformedDistribution(precision, dist.transforms.PowerTransform(-0.5))
+        with plate:
+            return params._replace(sd=numpyro.sample("task_noise_sd", law)[task])
+
+    def local(self, params: Pool, tally: Array, key: Array | None) -> dict[str, Array]:
+        sd, df, _ = params.after(tally)
+        if key is not None:
+            return {"task_noise_sd": sd * jnp.sqrt(df / 2 / jax.random.gamma(key, df / 2))}
+        # The mean is infinite at one degree of freedom, which only a task with no rows can have.
+        xp, _ = backend(df)
+        return {"task_noise_sd": sd * xp.exp(log_rising_ratio(xp.maximum(df / 2, 0.51), -0.5))}
+
+    def distribution(self, predictor: Array, params: Pool, trials: None) -> dist.Distribution:
+        return dist.Normal(predictor, params.sd)
+
+    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+        return starting_gram(rows, 4 / response_variance(rows), rows.y, num_tasks, num_features)
+
+    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
+        return {"noise_sd": 0.5 * spread, "noise_df": 10.0}
+
+    def expect(
+        self, rows: Rows, params: Pool, moments: Moments, bound: str, earlier: Array
+    ) -> Expectation:
+        residual = rows.y - predictor(rows, moments.mean, moments.common)
+        tally = _tally(rows, residual**2 + predictor_variance(rows, moments), len(moments.mean))
+        before = params.after(earlier)
+        by_task = (params.unit / before.after(tally).sd) ** 2
+        precision = jnp.broadcast_to(by_task[rows.task, None], residual.shape)
+        values = _log_evidence(before, tally[:, 0], params.unit**2 * tally[:, 1])
+        return Expectation(values, RowSites(precision, precision * rows.y), tally)
+
+    def log_likelihood(self, rows: Rows, params: Pool, coef: Array, common: Array) -> Expectation:
+        tally = _tally(rows, (rows.y - predictor(rows, coef, common)) ** 2, len(coef))
+        values = _log_evidence(params, tally[:, 0], params.unit**2 * tally[:, 1])
+        return Expectation(values, None, tally)
+
+    def mean_quantile(
+        self, predictor: NormalMixture, given: Circumstances, probability: float
+    ) -> Floats:
+        return predictor.quantile(probability)
+
+    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+        return predictor.average(predictor.mean)
+
+    def predictive_quantile(
+        self, predictor: NormalMixture, given: Circumstances, probability: float
+    ) -> Floats:
+        # Student's t is a mixture of normals, so each component becomes several.
+        sd, df, _ = _by_row(given)
+        mean, variance, log_weights, sd, df = np.broadcast_arrays(*predictor, sd, df)
+        if len(mean) < _MANY_COMPONENTS:
+            shares, weights = special.ndtr(NODES[2:-2, None, None]), WEIGHTS[2:-2, None, None]
+        else:
+            evenly = np.random.default_rng(0).permutation(len(mean)) + 0.5
+            shares, weights = evenly[None, :, None] / len(mean), np.ones((1, 1, 1))
+        noise = sd**2 * (df / 2) / np.maximum(special.gammaincinv(df / 2, shares), 1e-100)
+        parts = np.broadcast_arrays(mean, variance + noise, log_weights + np.log(weights))
+        return NormalMixture(*map(np.concatenate, parts)).quantile(probability)
+
+    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+        def log_density(eta: Floats, y: Floats, sd: Floats, df: Floats) -> Floats:
+            return _log_evidence(Pool(sd, df, 1.0), 1.0, (y - eta) ** 2)
+
+        return log_average(predictor, log_density, y, *_by_row(given)[:2])
+
+
+def _tally(rows: Rows, squares: Array, num_tasks: int) -> Array:
+    sums = [sum_by_task(rows, values, num_tasks) for values in (jnp.ones_like(squares), squares)]
+    return jnp.stack(sums, axis=1)
+
+
+def _log_evidence(pool: Pool, count: Any, squares: Any) -> Any:
+    """Return the log density of `count` residuals with this sum of squares, in the data's units."""
+    xp, _ = backend(pool.sd, squares)
+    normal = -count * (np.log(2 * np.pi) / 2 + xp.log(pool.sd))
+    misfit = (pool.df + count) / 2 * xp.log1p(squares / (pool.df * pool.sd**2))
+    return normal + log_rising_ratio(pool.df / 2, count / 2) - misfit
+
+
+def _by_row(given: Circumstances) -> Pool:
+    return Pool(*(values[:, None] for values in given.params)).after(given.tally)
