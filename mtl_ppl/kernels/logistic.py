@@ -20,7 +20,7 @@ def jaakkola_jordan(y: Array, mean: Array, variance: Array) -> tuple[Array, RowS
 
 
 def quadrature(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]:
-    """Return E[log p(y | η)]: `gauss_hermite`, with one exponential for the value and slope."""
+    """Return E[log p(y | η)]: `gauss_hermite` and its site, sharing one exponential."""
     sd = jnp.sqrt(variance + LEAST_VARIANCE)
     eta = mean[..., None] + sd[..., None] * NODES
     tail = jnp.exp(-jnp.abs(eta))

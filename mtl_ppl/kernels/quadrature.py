@@ -1,4 +1,8 @@
-"""A row's expected log-likelihood under a normal predictor, and the site that raises it."""
+"""A row's expected log-likelihood under a normal predictor, and the site that raises it.
+
+Symbols: g(η) = log p(y | η), which acts on each row alone, and f(m, v) = E[g(η)] for
+η ~ Normal(m, v).
+"""
 
 from collections.abc import Callable
 
@@ -9,28 +13,68 @@ from jax import Array
 
 from mtl_ppl.kernels.rows import RowSites
 
+LogDensity = Callable[[Array], Array]
+
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 WEIGHTS = WEIGHTS / WEIGHTS.sum()
 # Keeps the sites clear of 0/0, at a cost of this times half the curvature per row.
 LEAST_VARIANCE = 1e-10
 
+_SIDE_NODES, _SIDE_WEIGHTS = np.polynomial.legendre.leggauss(16)
+_REACH = 6.0
+_ROUNDING_OFF = 0.01
 
-def gauss_hermite(
-    log_density: Callable[[Array], Array], mean: Array, variance: Array
+
+def with_sites(
+    value: Callable[[Array, Array], Array], mean: Array, variance: Array
 ) -> tuple[Array, RowSites]:
-    """Return f(m, v) = E[log p(y | η)] for η ~ Normal(m, v), and its site.
+    """Return f, and the site whose precision is -2 ∂f/∂v and whose shift is ∂f/∂m + m·precision.
 
-    `log_density` acts on each row's η alone. The site's precision is -2 ∂f/∂v and its shift is
-    ∂f/∂m + m·precision. Both are derivatives of the quadrature sum itself, so the sites' fixed
-    point is exactly the maximum of what is reported. Where log p is convex, the precision is
-    negative.
+    These are derivatives of the quadrature sum itself, so the sites' fixed point is exactly the
+    maximum of what is reported. A negative precision becomes 0, to keep the posterior proper.
     """
-    sd = jnp.sqrt(variance + LEAST_VARIANCE)
+    values, pull_back = jax.vjp(value, mean, variance + LEAST_VARIANCE)
+    by_mean, by_variance = pull_back(jnp.ones_like(values))
+    precision = jnp.maximum(-2 * by_variance, 0.0)
+    return values, RowSites(precision, by_mean + precision * mean)
 
-    def at(node: Array) -> tuple[Array, Array]:
-        eta = mean + sd * node
-        return jax.jvp(log_density, (eta,), (jnp.ones_like(eta),))
 
-    values, slopes = jax.vmap(at, out_axes=-1)(jnp.asarray(NODES))
-    precision = -(slopes @ (WEIGHTS * NODES)) / sd
-    return values @ WEIGHTS, RowSites(precision, slopes @ WEIGHTS + precision * mean)
+def gauss_hermite(log_density: LogDensity, mean: Array, variance: Array) -> Array:
+    """Return f for a smooth g."""
+    sd = jnp.sqrt(variance)
+    return jax.vmap(lambda z: log_density(mean + sd * z), out_axes=-1)(NODES) @ WEIGHTS
+
+
+def split_legendre(log_density: LogDensity, mean: Array, variance: Array, peak: Array) -> Array:
+    """Return f for a g that may have a corner or a narrow peak, with a rule on either side of it.
+
+    Nodes that crossed the corner of a Laplace density would make the sites jump, and EM stall.
+    """
+    sd = jnp.sqrt(variance)
+    cut = jnp.clip((peak - mean) / sd, -_REACH, _REACH)[..., None]
+    below, above = (_REACH + cut) / 2, (_REACH - cut) / 2
+    z = cut + jnp.concatenate([below * (_SIDE_NODES - 1), above * (_SIDE_NODES + 1)], axis=-1)
+    weights = jnp.concatenate([below * _SIDE_WEIGHTS, above * _SIDE_WEIGHTS], axis=-1)
+    weights *= jnp.exp(-(z**2) / 2)
+    weights /= weights.sum(axis=-1, keepdims=True)
+    # Matching the first two moments makes the rule exact for a quadratic, however small v is.
+    z -= (weights * z).sum(axis=-1, keepdims=True)
+    z /= jnp.sqrt((weights * z**2).sum(axis=-1, keepdims=True))
+    values = jax.vmap(lambda z: log_density(mean + sd * z), in_axes=-1, out_axes=-1)(z)
+    return (weights * values).sum(axis=-1)
+
+
+def without_convexity(
+    expected: Array, log_density: LogDensity, mean: Array, variance: Array
+) -> Array:
+    """Return a smooth lower bound on f, close to min(f, g(m)), that does not grow with v.
+
+    An outlier under heavy tails gains from a vaguer predictor, and so asks for a negative
+    precision. Only clipping that would leave sites that no longer raise the reported objective.
+    Giving up the gain in the objective too keeps them its derivatives.
+    """
+    at_mean, slope = jax.jvp(log_density, (mean,), (jnp.ones_like(mean),))
+    gain, margin = expected - at_mean, _ROUNDING_OFF * variance * slope**2
+    near = jnp.abs(gain) < margin
+    rounded = -((margin - gain) ** 2) / (4 * jnp.where(near, margin, 1.0))
+    return at_mean + jnp.where(near, rounded, jnp.minimum(gain, 0.0))

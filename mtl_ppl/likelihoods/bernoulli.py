@@ -42,7 +42,7 @@ class Bernoulli(BaseLikelihood):
             )
         return classes
 
-    def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
+    def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return code_classes(y, classes)
 
     def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:

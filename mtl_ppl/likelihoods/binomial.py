@@ -54,7 +54,9 @@ class Binomial(Counts):
         return successes
 
     def distribution(self, predictor: Array, params: None, trials: Any) -> dist.Distribution:
-        return dist.Binomial(jnp.asarray(trials).astype(int), logits=predictor)
+        # NumPyro's own check fails on a NumPy response with traced trials, and `encode` made it.
+        count = jnp.asarray(trials).astype(int)
+        return dist.Binomial(count, logits=predictor, validate_args=False)
 
     def extra(self, given: Circumstances) -> Floats:
         if given.trials is None:

@@ -66,7 +66,7 @@ class Gaussian(BaseLikelihood):
     def bound_to(self, classes: Classes, terms: Terms) -> BaseLikelihood:
         return TaskNoise() if self.per_task else self
 
-    def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
+    def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
 
     def sample_shared(self, unit: Array) -> Noise:

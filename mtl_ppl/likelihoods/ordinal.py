@@ -100,7 +100,7 @@ class Ordinal(RowWise):
     def _num_cutpoints(self) -> int:
         return len(self.levels or ()) - 1
 
-    def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
+    def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return code_classes(y, classes)
 
     def decode(self, y: Any) -> Any:

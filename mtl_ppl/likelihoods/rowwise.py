@@ -1,6 +1,7 @@
 """Likelihoods whose rows are independent given their predictors, and that are not conjugate."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.kernels.potential import Gram, Moments
-from mtl_ppl.kernels.quadrature import gauss_hermite
+from mtl_ppl.kernels.quadrature import gauss_hermite, with_sites
 from mtl_ppl.kernels.rows import (
     RowSites,
     least_squares_gram,
@@ -39,7 +40,8 @@ class RowWise(BaseLikelihood):
         self, mean: Array, variance: Array, y: Array, params: Any, trials: Any, bound: str
     ) -> tuple[Array, RowSites]:
         """Return each row's expected log-likelihood, or a bound on it, and its site."""
-        return gauss_hermite(lambda eta: self.log_density(eta, y, params, trials), mean, variance)
+        log_density = partial(self.log_density, y=y, params=params, trials=trials)
+        return with_sites(partial(gauss_hermite, log_density), mean, variance)
 
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
         return starting_gram(rows, *self.start(rows), num_tasks, num_features)
@@ -47,10 +49,8 @@ class RowWise(BaseLikelihood):
     def expect(
         self, rows: Rows, params: Any, moments: Moments, bound: str, earlier: Array
     ) -> Expectation:
-        mean, variance = (
-            predictor(rows, moments.mean, moments.common),
-            predictor_variance(rows, moments),
-        )
+        mean = predictor(rows, moments.mean, moments.common)
+        variance = predictor_variance(rows, moments)
         mean, variance, y, trials = _filled(rows, mean, variance, rows.y, rows.trials)
         values, sites = self.expect_rows(mean, variance, y, params, trials, bound)
         return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)

@@ -61,7 +61,7 @@ class TaskNoise(BaseLikelihood):
     def tally_size(self) -> int:
         return 2
 
-    def encode(self, y: pd.Series, classes: Classes, trials: None) -> Floats:
+    def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
 
     def sample_shared(self, unit: Array) -> Pool:
