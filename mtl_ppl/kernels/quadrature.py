@@ -35,7 +35,7 @@ def with_sites(
     """
     values, pull_back = jax.vjp(value, mean, variance + LEAST_VARIANCE)
     by_mean, by_variance = pull_back(jnp.ones_like(values))
-    precision = jnp.maximum(-2 * by_variance, 0.0)
+    precision = -2 * by_variance
     return values, RowSites(precision, by_mean + precision * mean)
 
 

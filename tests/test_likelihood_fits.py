@@ -1,0 +1,235 @@
+"""The likelihoods as a user meets them, on data simulated here in NumPy."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from numpyro.infer.util import log_density
+from scipy import special, stats
+
+import mtl_ppl as mtl
+
+FORMULA = "y ~ x + z + (x | g)"
+NUM_TASKS, NUM_ROWS = 60, 20
+CUTPOINTS = np.array([-2.0, -0.5, 0.7, 1.8])
+NOISE = np.sqrt(0.25 * 6 / np.random.default_rng(1).chisquare(6, NUM_TASKS))
+
+
+def robust(eta):
+    return dist.StudentT(3, eta, numpyro.sample("noise", dist.HalfNormal(5)))
+
+
+class Case(NamedTuple):
+    likelihood: Any
+    draw: Callable[..., Any]
+    shared: dict[str, Any]
+
+
+CASES = {
+    "binomial": Case(mtl.Binomial(), lambda rng, eta, f: rng.binomial(f.n, special.expit(eta)), {}),
+    "poisson": Case(mtl.Poisson(), lambda rng, eta, f: rng.poisson(np.exp(eta)), {}),
+    "negative binomial": Case(
+        mtl.NegativeBinomial(),
+        lambda rng, eta, f: rng.poisson(rng.gamma(3, np.exp(eta) / 3)),
+        {"concentration": 3},
+    ),
+    "ordinal": Case(
+        mtl.Ordinal(),
+        lambda rng, eta, f: 1 + np.searchsorted(CUTPOINTS, rng.logistic(eta)),
+        {"cutpoints": CUTPOINTS},
+    ),
+    "task noise": Case(
+        mtl.Gaussian(per_task=True),
+        lambda rng, eta, f: rng.normal(eta, NOISE[f.g]),
+        {"noise_sd": 0.5},
+    ),
+    "student": Case(
+        mtl.Likelihood(robust),
+        lambda rng, eta, f: eta + 0.5 * rng.standard_t(3, len(eta)),
+        {"noise": 0.5},
+    ),
+}
+every_case = pytest.mark.parametrize("name", CASES)
+
+
+def true_coef():
+    """Return two groups of tasks, whose slopes have opposite signs."""
+    centres = np.array([[1.0, 0.9], [0.4, -0.9]])[np.arange(NUM_TASKS) % 2]
+    return np.random.default_rng(0).normal(centres, 0.2)
+
+
+def simulate(name, seed=2):
+    rng, size = np.random.default_rng(seed), NUM_TASKS * NUM_ROWS
+    x, z = rng.normal(size=(2, size))
+    g = np.arange(size) % NUM_TASKS
+    frame = pd.DataFrame({"x": x, "z": z, "g": g, "n": rng.integers(0, 12, size)})
+    eta = true_coef()[g, 0] + true_coef()[g, 1] * x - 0.4 * z
+    return frame.assign(y=CASES[name].draw(rng, eta, frame))
+
+
+def tasks_of(name, frame, formula=FORMULA):
+    return mtl.Tasks.from_formula(formula, frame, trials="n" if name == "binomial" else None)
+
+
+@cache
+def fitted(name):
+    return mtl.Model(mtl.Noisy(), CASES[name].likelihood).fit(tasks_of(name, simulate(name)))
+
+
+@every_case
+def test_em_recovers_the_truth(name):
+    fit = fitted(name)
+    assert fit.converged
+    assert np.diff(fit.history).min() > -1e-8
+    assert abs(fit.population["mean"]["z"] + 0.4) < 3 * fit.population["sd"]["z"]
+    assert 0.7 < ((fit.coef - true_coef()) / fit.coef_sd).to_numpy().std() < 1.3
+    for site, value in CASES[name].shared.items():
+        assert_allclose(fit.shared[site], value, rtol=0.2, atol=0.05)
+        assert site in repr(fit)
+
+
+@every_case
+def test_predictions_of_new_rows_are_calibrated(name):
+    fit, new = fitted(name), simulate(name, seed=3)
+    size = new.n if name == "binomial" else 1
+    residual = new.y - size * fit.predict(new[["x", "z", "g"]])
+    assert abs(residual.mean()) < 5 * stats.sem(residual)
+    interval = fit.predict_interval(new, 0.8)
+    assert new.y.between(interval.lower, interval.upper).mean() > 0.77
+    assert new.y.between(interval.lower, interval.upper, inclusive="neither").mean() < 0.83
+    of_mean = fit.predict_interval(new[["x", "z", "g"]], of="mean")
+    assert ((of_mean.lower < fit.predict(new)) & (fit.predict(new) < of_mean.upper)).all()
+
+
+@every_case
+def test_adapting_to_a_tasks_rows_gives_its_fitted_posterior(name):
+    fit, frame = fitted(name), simulate(name)
+    twin = frame[frame.g == 0].assign(g=1000)
+    adapted = fit.adapt(twin)
+    assert_allclose(adapted.coef.loc[1000], fit.coef.loc[0], atol=2e-3)
+    assert_allclose(adapted.log_predictive(twin), fit.log_predictive(twin.assign(g=0)), atol=0.02)
+    before = fit.log_predictive(twin, new_tasks="prior")
+    assert adapted.log_predictive(twin).sum() > before.sum()
+
+
+@pytest.mark.slow
+@every_case
+def test_clusters_find_the_two_groups(name):
+    model = mtl.Model(mtl.Clusters(2), CASES[name].likelihood)
+    fit, new = model.fit(tasks_of(name, simulate(name))), simulate(name, seed=3)
+    assert fit.converged
+    agreement = (fit.local["membership"].values.argmax(axis=1) == np.arange(NUM_TASKS) % 2).mean()
+    assert max(agreement, 1 - agreement) > 0.9
+    assert fit.log_predictive(new).sum() > fitted(name).log_predictive(new).sum()
+
+
+@pytest.mark.slow
+@every_case
+@pytest.mark.parametrize("engine", [mtl.SVI(), mtl.NUTS(2, 300, 400)], ids=["SVI", "NUTS"])
+def test_full_bayes_agrees_with_em(name, engine):
+    model, quick = mtl.Model(mtl.Noisy(), CASES[name].likelihood), fitted(name)
+    full = model.fit(tasks_of(name, simulate(name)), engine, progress=False)
+    assert ((full.coef - quick.coef) / quick.coef_sd).abs().to_numpy().max() < 0.6
+    for site in CASES[name].shared:
+        assert_allclose(full.shared[site], quick.shared[site], rtol=0.06, atol=0.02)
+    new = simulate(name, seed=3)[:40]
+    assert_allclose(full.log_predictive(new), quick.log_predictive(new), atol=0.25)
+    assert_allclose(full.predict_interval(new), quick.predict_interval(new), rtol=0.15, atol=1)
+    assert_allclose(full.adapt(new).coef, quick.adapt(new).coef, atol=0.2)
+
+
+@pytest.mark.slow
+@every_case
+def test_simulations_resemble_the_data_and_the_model_scores_it(name):
+    frame = simulate(name)
+    model, tasks = mtl.Model(mtl.Noisy(), CASES[name].likelihood), tasks_of(name, frame)
+    values = {"coef": true_coef(), "common": [-0.4], **CASES[name].shared}
+    values |= {"noise_df": 6.0} if name == "task noise" else {}
+    y = model.simulate(tasks, draws=200, values=values)["y"].values
+    low, high = np.quantile(y.mean(axis=1), [0, 1])
+    assert low < frame.y.mean() < high
+    seeded = numpyro.handlers.seed(model, 0)
+    assert np.isfinite(jax.jit(lambda: log_density(seeded, (tasks,), {}, {})[0])())
+
+
+def test_each_tasks_noise_level_is_learned_and_used():
+    fit, new = fitted("task noise"), simulate("task noise", seed=3)[:NUM_TASKS]
+    found = fit.local["task_noise_sd"].values
+    assert np.abs(np.log(found / NOISE)).mean() < 0.15
+    interval = fit.predict_interval(new)
+    assert np.corrcoef(interval.upper - interval.lower, found)[0, 1] > 0.95
+    assert repr(mtl.Gaussian()) == "Gaussian()"
+    assert "Gaussian(per_task=True)" in repr(fit)
+
+
+def test_ordered_text_is_fitted_as_its_positions():
+    frame, grades = simulate("ordinal"), ["poor", "fair", "good", "fine", "best"]
+    frame["y"] = pd.Categorical.from_codes(frame.y - 1, grades, ordered=True)
+    fit = mtl.Model(mtl.Noisy(), mtl.Ordinal()).fit(tasks_of("ordinal", frame))
+    shares = fit.predict_proba(frame)
+    assert_allclose(shares.sum(axis=1), 1)
+    assert_allclose(shares @ np.arange(1, 6), fitted("ordinal").predict(frame))
+    assert_allclose(fit.predict(frame), shares @ np.arange(5))
+    assert "'poor' < 'fair'" in repr(fit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "likelihood", "twin"),
+    [
+        ("poisson", mtl.Poisson(), lambda eta: dist.Poisson(jnp.exp(eta))),
+        ("student", mtl.Gaussian(), lambda e: dist.Normal(e, numpyro.sample("s", dist.Gamma(2)))),
+        ("two classes", mtl.Ordinal(), lambda eta: dist.Bernoulli(logits=eta)),
+    ],
+)
+def test_a_function_reaches_the_built_in_optimum(name, likelihood, twin):
+    frame = simulate(name if name in CASES else "ordinal")
+    frame = frame if name in CASES else frame.assign(y=frame.y > 3)
+    tasks, engine = tasks_of(name, frame), mtl.EM(hyperprior=False)
+    a, b = (
+        mtl.Model(mtl.Noisy(), x).fit(tasks, engine) for x in (likelihood, mtl.Likelihood(twin))
+    )
+    assert a.log_evidence == pytest.approx(b.log_evidence, abs=1e-4)
+    assert_allclose(a.coef, b.coef, atol=2e-3)
+    assert_allclose(a.log_predictive(frame), b.log_predictive(frame), atol=5e-3)
+
+
+@pytest.mark.parametrize("level", [-12.0, 14.0])
+def test_poisson_fits_tiny_rates_and_huge_counts(level):
+    frame, rng = simulate("poisson"), np.random.default_rng(4)
+    frame["exposure"] = rng.uniform(-6, 2, len(frame)) - min(level, 0)
+    eta = level + true_coef()[frame.g, 0] + true_coef()[frame.g, 1] * frame.x - 0.4 * frame.z
+    frame["y"] = rng.poisson(np.exp(eta + frame.exposure))
+    tasks = mtl.Tasks.from_formula(FORMULA, frame, offset="exposure")
+    fit = mtl.Model(mtl.Noisy(), mtl.Poisson()).fit(tasks)
+    assert fit.converged
+    assert 0.7 < ((fit.coef - true_coef() - [level, 0]) / fit.coef_sd).to_numpy().std() < 1.3
+
+
+def test_an_equal_function_shares_compiled_code(compilations):
+    def fit():
+        likelihood = mtl.Likelihood(lambda eta: robust(eta))
+        return mtl.Model(mtl.Noisy(), likelihood).fit(tasks_of("student", simulate("student")))
+
+    assert mtl.Likelihood(robust) == CASES["student"].likelihood
+    first, before = fit(), len(compilations)
+    assert_allclose(fit().coef, first.coef)
+    assert len(compilations) == before
+
+
+def test_built_in_predictions_compile_nothing(compilations):
+    fits = {name: fitted(name) for name in CASES if name != "student"}
+    before = len(compilations)
+    for name, fit in fits.items():
+        new = simulate(name, seed=3)[:7]
+        assert np.isfinite([fit.predict(new), fit.log_predictive(new)]).all()
+        assert np.isfinite(fit.predict_interval(new)).all(axis=None)
+    assert len(compilations) == before
