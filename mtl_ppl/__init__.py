@@ -9,11 +9,26 @@ from mtl_ppl.inference.em import EM
 from mtl_ppl.inference.nuts import NUTS
 from mtl_ppl.inference.svi import SVI
 from mtl_ppl.likelihoods.bernoulli import Bernoulli
+from mtl_ppl.likelihoods.binomial import Binomial
+from mtl_ppl.likelihoods.custom import Likelihood
 from mtl_ppl.likelihoods.gaussian import Gaussian
+from mtl_ppl.likelihoods.negative_binomial import NegativeBinomial
+from mtl_ppl.likelihoods.ordinal import Ordinal
+from mtl_ppl.likelihoods.poisson import Poisson
 from mtl_ppl.model import Model
+from mtl_ppl.models.clusters import Clusters
+from mtl_ppl.models.duplicated import Duplicated
+from mtl_ppl.models.evolving import Evolving
 from mtl_ppl.models.independent import Independent
+from mtl_ppl.models.latent import Latent
+from mtl_ppl.models.mixture import Mixture
 from mtl_ppl.models.noisy import Noisy
 from mtl_ppl.models.pooled import Pooled
+from mtl_ppl.models.relevant_dimensions import RelevantDimensions
+from mtl_ppl.models.shared_component import SharedComponent
+from mtl_ppl.models.sparse_basis import SparseBasis
+from mtl_ppl.models.sparse_sources import SparseSources
+from mtl_ppl.models.subspace import Subspace
 
 __version__ = "0.1.0"
 
@@ -22,11 +37,26 @@ __all__ = [
     "NUTS",
     "SVI",
     "Bernoulli",
+    "Binomial",
+    "Clusters",
+    "Duplicated",
+    "Evolving",
     "Fit",
     "Gaussian",
     "Independent",
+    "Latent",
+    "Likelihood",
+    "Mixture",
     "Model",
+    "NegativeBinomial",
     "Noisy",
+    "Ordinal",
+    "Poisson",
     "Pooled",
+    "RelevantDimensions",
+    "SharedComponent",
+    "SparseBasis",
+    "SparseSources",
+    "Subspace",
     "Tasks",
 ]

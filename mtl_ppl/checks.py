@@ -2,37 +2,13 @@
 
 import numpy as np
 
-from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.limits import require_memory
 from mtl_ppl.messages import counted, listing, warn
 
-MEMORY_LIMIT_GB = 16
 # Roughly how many arrays of each kind are alive at once.
-_GRAM_COPIES = {True: 12, False: 36}
 _DRAW_COPIES = 4
-
-
-def require_memory(cells: float, what: str, advice: str) -> None:
-    """Refuse work that would hold more float64 values than the limit allows."""
-    if (gigabytes := cells * 8 / 1e9) > MEMORY_LIMIT_GB:
-        raise ValueError(
-            f"{what} would need about {gigabytes:,.0f} GB of memory, and the limit is "
-            f"{MEMORY_LIMIT_GB} GB. {advice}"
-        )
-
-
-def require_room_to_fit(table: Table, terms: Terms, exact: bool) -> None:
-    """Refuse a fit whose matrices per task would not fit in memory."""
-    num_tasks, num_features, width = len(table.labels), len(terms.varying), len(terms.names) + 1
-    cells = _GRAM_COPIES[exact] * (num_tasks * num_features * width + width**2)
-    if not exact:
-        cells += table.kept.size * (4 * width + 60)
-    require_memory(
-        cells,
-        f"Fitting {counted(num_tasks, 'task')} with {counted(num_features, 'varying term')}",
-        "Each task holds a matrix of varying terms by all terms, so let fewer terms vary, or "
-        "reduce the features first.",
-    )
 
 
 def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:

@@ -9,12 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from mtl_ppl.data.table import Table, Terms
-from mtl_ppl.data.tasks import Tasks
-from mtl_ppl.joint import Joint
 from mtl_ppl.prior import Values
 from mtl_ppl.sites import Dims
 
-_LOCAL_DIMS = {"coef": ("task", "feature"), "coef_raw": ("task", "source")}
+# The second axis of the local quantities that the library names itself.
+_LOCAL_DIMS = {"coef": "feature", "sources": "source", "membership": "cluster"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,24 +22,32 @@ class Axes:
 
     labels: pd.Index
     terms: Terms
-    dims: Mapping[str, Dims]
+    shared: Mapping[str, Dims]
 
-    @classmethod
-    def of(cls, tasks: Tasks, joint: Joint) -> "Axes":
-        return cls(tasks.labels, joint.terms, dict(joint.outline().dims) | _LOCAL_DIMS)
+    def _dims(self, name: str, count: int) -> Dims:
+        if name in self.shared:
+            return self.shared[name]
+        scope, dot, own = name.rpartition(".")
+        if own in _LOCAL_DIMS and count == 2:
+            return "task", scope + dot + _LOCAL_DIMS[own]
+        return "task", *(f"{name}_dim_{axis}" for axis in range(count - 1))
 
     def dataset(self, values: Values, leading: Dims = ()) -> xr.Dataset:
         """Label a copy of each value, whose first axes are `leading`."""
         result = xr.Dataset(
-            {name: (leading + self.dims.get(name, ()), np.array(x)) for name, x in values.items()}
+            {
+                name: (leading + self._dims(name, np.ndim(x) - len(leading)), np.array(x))
+                for name, x in values.items()
+            }
         )
         coords = {
             "task": self.labels.to_numpy(copy=True),
             "feature": pd.Index(self.terms.varying).to_numpy(),
             "feature_2": pd.Index(self.terms.varying).to_numpy(),
             "common_term": pd.Index(self.terms.common).to_numpy(),
-            **{dim: np.arange(result.sizes.get(dim, 0)) for dim in leading},
         }
+        numbered = (*leading, "cluster", "source")
+        coords |= {dim: np.arange(result.sizes.get(dim, 0)) for dim in numbered}
         return result.assign_coords({dim: coords[dim] for dim in result.dims if dim in coords})
 
     def simulation(self, sites: Values, table: Table) -> xr.Dataset:

@@ -4,10 +4,11 @@ JAX bakes in whatever a function reads from its closure or its module. A noteboo
 such a value and fits again would get the old model back if the key were the function's identity.
 """
 
+import dis
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -18,12 +19,53 @@ import numpy as np
 import pandas as pd
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# States that a function reached by its own doing, as by counting its calls, and its first one.
+_FIRST_STATE: dict[int, int] = {}
+
+
+class Watched:
+    """A user's function, equal to another if both would compute the same."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._key = self._state()
+
+    def _state(self) -> int:
+        state = hash(fingerprint(self.function))
+        return _FIRST_STATE.get(state, state)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def __call__(self, *args: Any) -> Any:
+        if self._state() != self._key:
+            raise ValueError(
+                f"A variable that {self.name} reads has changed since the fit, so it is no longer "
+                "the fitted model. Fit again, or bind the value with functools.partial."
+            )
+        try:
+            return self.function(*args)
+        finally:
+            if (state := self._state()) != self._key:
+                _FIRST_STATE[state] = self._key
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Watched) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watched, (self.function,)
 
 
 def fingerprint(value: Any, _path: tuple[int, ...] = ()) -> Hashable:
     """Return a key that changes when the value, or anything that its code reads, does."""
     if isinstance(value, str | bytes | int | float | complex | ModuleType | None):
-        return type(value), value
+        return repr(value)
+    if isinstance(value, jax.core.Tracer):
+        return id(value)
     if id(value) in _path:
         return _path.index(id(value))
     if isinstance(value, pd.DataFrame | pd.Series | pd.Index):
@@ -79,7 +121,8 @@ def _inputs(function: FunctionType) -> Iterator[Any]:
 
 
 def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+    loads = (step for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    yield from (step.argval for step in loads)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)

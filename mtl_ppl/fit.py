@@ -1,33 +1,27 @@
 """The result of fitting a model, whichever engine ran."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.labels import Indices, extend, label_text, locate
-from mtl_ppl.data.layout import lay_out, round_up
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
-from mtl_ppl.data.units import Units
 from mtl_ppl.export import Axes, to_arviz
-from mtl_ppl.inference.adapt import add_rows
-from mtl_ppl.inference.engine import Engine, Run, StopReason, require_whole
+from mtl_ppl.inference.engine import Engine, Outcome, StopReason
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
-from mtl_ppl.messages import counted, listing, warn
-from mtl_ppl.posteriors.base import Estimate
+from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
+from mtl_ppl.messages import counted, listing, require_whole
+from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.beliefs import Estimate
+from mtl_ppl.prediction import NewTasks, per_row
+from mtl_ppl.roster import Roster
 from mtl_ppl.summary import summarise
-
-NewTasks = Literal["warn", "prior", "error"]
-
-_CELLS_AT_ONCE = 1 << 23
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,19 +34,17 @@ class Fit:
     rows by tasks. Results follow the rows given, with NaN for a row that has a missing value.
 
     A task that the fit has not seen is predicted from the learned prior. `new_tasks` says
-    whether that gives a warning ("warn"), nothing ("prior") or an error ("error").
+    whether that gives a warning ("warn"), nothing ("prior") or an error ("error"). If the
+    prior reads covariates, a new task needs its own: in the frame that built the tasks, or in
+    `covariates=`. Under a prior in time, a new task is interpolated or forecast with no warning.
     """
 
     _title: str
-    _likelihood: BaseLikelihood
     _engine: Engine
     _reader: Reader
-    _units: Units
     _classes: Classes
-    _axes: Axes
-    _run: Run
-    _population: Estimate
-    _num_fitted: int  # the tasks after these were added by `adapt`
+    _roster: Roster
+    _outcome: Outcome
     _observed: tuple[tuple[Floats, Indices, pd.Index], ...]  # per batch: y, task and its labels
 
     @property
@@ -73,41 +65,45 @@ class Fit:
         such as `Independent`, the average is over the fitted tasks.
         """
         terms = self._reader.terms
-        table = pd.DataFrame(self._population._asdict(), pd.Index(terms.names, name="term"))
+        table = pd.DataFrame(
+            self._posterior.population._asdict(), pd.Index(terms.names, name="term")
+        )
         return table.iloc[list(terms.display_order)].copy()
 
     @property
     def shared(self) -> xr.Dataset:
         """What was learned from all tasks: EM's estimate, or the posterior mean."""
-        return self._axes.dataset(self._run.posterior.reported())
+        return self._axes.dataset(self._posterior.reported)
 
     @property
     def local(self) -> xr.Dataset:
-        """What belongs to one task besides `coef`. It is empty if the prior has no such sites."""
-        return xr.Dataset(coords={"task": self._axes.labels.to_numpy(copy=True)})
+        """The posterior mean of what else belongs to a task, such as `membership` or `sources`."""
+        local = self._posterior.tasks.local
+        means = self._axes.dataset({name: draws.mean(axis=0) for name, draws in local.items()})
+        return means.assign_coords(task=self._roster.labels.to_numpy(copy=True))
 
     @property
     def log_evidence(self) -> float | None:
         """Under EM, log p(y) of the fitted rows at the shared estimate, or its lower bound."""
-        return self._run.log_evidence
+        return self._outcome.log_evidence
 
     @property
     def converged(self) -> bool:
         """Whether the engine met its criterion. If not, the fit has also warned."""
-        return self._run.stop_reason == StopReason.CONVERGED
+        return self._outcome.stop_reason == StopReason.CONVERGED
 
     @property
     def stop_reason(self) -> str:
         """Why the engine stopped."""
-        return self._run.stop_reason.value
+        return self._outcome.stop_reason.value
 
     @property
     def history(self) -> Floats:
         """Per step: EM's objective, SVI's ELBO estimate, or NUTS's mean log density."""
-        return self._run.history.copy()
+        return self._outcome.history.copy()
 
     def draws(self, n: int = 1000, seed: int = 0) -> xr.Dataset:
-        """Return `n` joint posterior draws of `coef` and the shared quantities.
+        """Return `n` joint posterior draws of `coef`, the local sites and the shared quantities.
 
         Under EM the variances are the same in every draw. Under SVI and NUTS the draws are
         taken from those that the fit kept, and repeat only if `n` is larger than their number.
@@ -115,7 +111,7 @@ class Fit:
         require_whole("n", n, 1)
         require_whole("seed", seed, 0)
         checks.require_room_for_draws(n, *self._coef.mean.shape)
-        draws = self._run.posterior.draws(n, np.random.default_rng(seed))
+        draws = self._posterior.draws(n, np.random.default_rng(seed))
         return self._axes.dataset(draws, ("draw",))
 
     def predict(
@@ -125,12 +121,18 @@ class Fit:
         task: Any = None,
         common: Any = None,
         offset: Any = None,
+        covariates: pd.DataFrame | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return each row's predictive mean: for `Bernoulli`, the positive class's probability."""
         table = self._reader.read(Given(data, None, task, common, offset), Purpose.PREDICT)
         mean = self._likelihood.predictive_mean
-        return self._per_row(table, new_tasks, lambda eta, params, _: mean(eta, params))
+        return per_row(
+            self._roster.with_covariates(covariates),
+            table,
+            new_tasks,
+            lambda eta, given, _: mean(eta, given),
+        )
 
     def predict_proba(
         self,
@@ -139,6 +141,7 @@ class Fit:
         task: Any = None,
         common: Any = None,
         offset: Any = None,
+        covariates: pd.DataFrame | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the probability of each class, on the last axis, the positive class last."""
@@ -146,10 +149,14 @@ class Fit:
             raise ValueError(f"{self._likelihood} has no classes; use predict.")
         table = self._reader.read(Given(data, None, task, common, offset), Purpose.PREDICT)
 
-        def probabilities(eta: NormalMixture, params: Any, _: slice) -> Floats:
-            return self._likelihood.class_probabilities(eta, params, len(self._classes))
+        def probabilities(eta: NormalMixture, given: Circumstances, _: slice) -> Floats:
+            return self._likelihood.class_probabilities(eta, given, len(self._classes))
 
-        return np.moveaxis(self._per_row(table, new_tasks, probabilities), 0, -1)
+        return np.moveaxis(
+            per_row(self._roster.with_covariates(covariates), table, new_tasks, probabilities),
+            0,
+            -1,
+        )
 
     def predict_interval(
         self,
@@ -160,6 +167,8 @@ class Fit:
         task: Any = None,
         common: Any = None,
         offset: Any = None,
+        trials: Any = None,
+        covariates: pd.DataFrame | None = None,
         new_tasks: NewTasks = "warn",
     ) -> pd.DataFrame:
         """Return the `lower`, `median` and `upper` of a central interval for each row.
@@ -171,17 +180,18 @@ class Fit:
             raise ValueError(f"level must be a number between 0 and 1, such as 0.9, not {level!r}.")
         if of not in ("observation", "mean"):
             raise ValueError(f"of must be 'observation' or 'mean', not {of!r}.")
-        table = self._reader.read(Given(data, None, task, common, offset), Purpose.PREDICT)
+        table = self._reader.read(
+            Given(data, None, task, common, offset, None, trials), Purpose.PREDICT
+        )
         cuts = {"lower": (1 - level) / 2, "median": 0.5, "upper": (1 + level) / 2}
 
-        def quantiles(eta: NormalMixture, params: Any, _: slice) -> Floats:
-            if of == "mean":
-                return self._likelihood.response_mean(np.stack([*map(eta.quantile, cuts.values())]))
-            return np.stack(
-                [self._likelihood.predictive_quantile(eta, params, p) for p in cuts.values()]
-            )
+        likelihood = self._likelihood
+        quantile = likelihood.mean_quantile if of == "mean" else likelihood.predictive_quantile
 
-        values = self._per_row(table, new_tasks, quantiles)
+        def quantiles(eta: NormalMixture, given: Circumstances, _: slice) -> Floats:
+            return np.stack([quantile(eta, given, probability) for probability in cuts.values()])
+
+        values = per_row(self._roster.with_covariates(covariates), table, new_tasks, quantiles)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         if values.ndim == 2:
             return pd.DataFrame(values.T, index, list(cuts))
@@ -196,13 +206,16 @@ class Fit:
         task: Any = None,
         common: Any = None,
         offset: Any = None,
+        trials: Any = None,
+        covariates: pd.DataFrame | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the log predictive density of each row's response, as one unweighted row."""
-        table = self._reader.read(Given(data, y, task, common, offset), Purpose.SCORE)
+        table = self._reader.read(Given(data, y, task, common, offset, None, trials), Purpose.SCORE)
         response, density = self._response(table), self._likelihood.log_predictive
-        return self._per_row(
-            table, new_tasks, lambda eta, params, rows: density(eta, params, response[rows])
+        roster = self._roster.with_covariates(covariates)
+        return per_row(
+            roster, table, new_tasks, lambda eta, given, rows: density(eta, given, response[rows])
         )
 
     def adapt(
@@ -214,49 +227,25 @@ class Fit:
         common: Any = None,
         offset: Any = None,
         weights: Any = None,
+        trials: Any = None,
+        covariates: pd.DataFrame | None = None,
     ) -> "Fit":
         """Return a fit that has also seen these rows, of new or known tasks, with no refit.
 
         The shared quantities, or their draws, are kept. The tasks' posteriors given them are
-        exact for `Gaussian`, and Gaussian approximations otherwise. New tasks are listed after
-        the fitted ones.
+        exact for `Gaussian` under a Gaussian prior or mixture, and variational otherwise. New tasks are listed after
+        the fitted ones. If the prior ties tasks together, as `Evolving` does, all are updated.
         """
-        table = self._reader.read(Given(data, y, task, common, offset, weights), Purpose.FIT)
-        response, run = self._response(table), self._run
-        checks.require_room_to_fit(table, self._reader.terms, self._likelihood.exact)
-        known = locate(table.labels, self._axes.labels)
-
-        def earlier(part: Floats) -> Floats:
-            padded = np.zeros((round_up(len(known)), *part.shape[1:]))
-            padded[np.flatnonzero(known >= 0)] = part[known[known >= 0]]
-            return padded
-
-        seen = jax.tree.map(earlier, run.gram.tasks)
-        rows = lay_out(table, response, self._units, not self._likelihood.exact, rounded=True)
-        gram = add_rows(self._likelihood, run.posterior.centre, seen, rows, self._engine._bound)
-
-        in_order = table.row is not None
-        labels, source, touched = extend(
-            self._axes.labels, self._num_fitted, table.labels, known, in_order
+        table = self._reader.read(
+            Given(data, y, task, common, offset, weights, trials), Purpose.FIT
         )
-
-        def merge(old: Floats, new: Floats) -> Floats:
-            merged = old.take(source, axis=0)
-            merged[touched] = new[: len(touched)]
-            return merged
-
-        inferred = run.posterior.infer(gram, [label_text(label) for label in labels[touched]])
-        run = replace(
-            run,
-            posterior=run.posterior.with_tasks(jax.tree.map(merge, run.posterior.tasks, inferred)),
-            gram=run.gram._replace(tasks=jax.tree.map(merge, run.gram.tasks, gram.tasks)),
-        )
+        response = self._response(table)
+        roster, touched = self._roster.with_covariates(covariates).adapted(table, response)
         return replace(
             self,
-            _run=run,
-            _reader=self._reader.with_tasks(labels),
-            _axes=replace(self._axes, labels=labels),
-            _observed=(*self._observed, (response, table.task, labels[touched])),
+            _roster=roster,
+            _reader=self._reader.with_tasks(roster.labels),
+            _observed=(*self._observed, (response, table.task, roster.labels[touched])),
         )
 
     def to_arviz(self) -> Any:
@@ -269,73 +258,61 @@ class Fit:
         task = np.concatenate([labels.to_numpy()[task] for _, task, labels in self._observed])
         coords = {"row": np.arange(len(y)), "row_task": ("row", task)}
         groups = {
-            "posterior": self._axes.dataset(self._run.posterior.chains(), ("chain", "draw")),
+            "posterior": self._axes.dataset(self._posterior.chains(), ("chain", "draw")),
             "observed_data": xr.Dataset({"y": ("row", y)}, coords),
         }
-        if self._run.sample_stats:
-            groups["sample_stats"] = self._axes.dataset(self._run.sample_stats, ("chain", "draw"))
+        if self._outcome.sample_stats:
+            groups["sample_stats"] = self._axes.dataset(
+                self._outcome.sample_stats, ("chain", "draw")
+            )
         return to_arviz(groups)
 
     def __repr__(self) -> str:
         num_rows = sum(len(y) for y, _, _ in self._observed)
-        sizes = f"{counted(len(self._axes.labels), 'task')}, {counted(num_rows, 'row')}"
+        sizes = f"{counted(len(self._roster.labels), 'task')}, {counted(num_rows, 'row')}"
         if added := num_rows - len(self._observed[0][0]):
             sizes += f", {added:,} of them added by adapt"
         outcome = self.stop_reason if self.converged else f"NOT CONVERGED, {self.stop_reason}"
         if self.log_evidence is not None:
-            relation = "=" if self._likelihood.exact else ">="
+            outline = self._posterior.anchor.outline
+            exact = self._likelihood.exact and outline.exact and not outline.sites("integrated")
+            relation = "=" if exact else ">="
             outcome += f"; log evidence {relation} {self.log_evidence:.2f}"
         heading = [
             self._title,
             f"Data: {self._reader.description}; {sizes}",
             f"Engine: {self._engine._name}; {outcome}",
         ]
-        if self._classes:
+        if len(self._classes) == 2:
             heading.insert(2, f"Positive class: {listing(self._classes[-1:])}")
+        elif self._classes:
+            heading.insert(2, f"Classes, in order: {listing(self._classes, 20)}")
         return summarise(heading, self.population, self.shared)
+
+    @property
+    def _posterior(self) -> Posterior:
+        return self._roster.posterior
+
+    @property
+    def _likelihood(self) -> BaseLikelihood:
+        return self._posterior.joint.likelihood
+
+    @property
+    def _axes(self) -> Axes:
+        return Axes(
+            self._roster.labels, self._reader.terms, dict(self._posterior.anchor.outline.dims)
+        )
 
     @cached_property
     def _coef(self) -> Estimate:
-        return self._run.posterior.coef()
+        return self._posterior.tasks.coef(self._posterior.common, self._posterior.joint.units)
 
     def _by_task(self, values: Floats) -> pd.DataFrame:
         columns = pd.Index(self._reader.terms.varying, name="term")
-        return pd.DataFrame(values, self._axes.labels.copy(), columns, copy=True)
+        return pd.DataFrame(values, self._roster.labels.copy(), columns, copy=True)
 
     def _response(self, table: Table) -> Floats:
         if table.y is None:
             raise ValueError("This needs the response too: pass it after X.")
-        return self._likelihood.encode(table.y, self._classes)
-
-    def _locate(self, table: Table, new_tasks: NewTasks) -> Indices:
-        """Return each row's position among the fit's tasks, or -1."""
-        if new_tasks not in get_args(NewTasks):
-            choices = listing(get_args(NewTasks))
-            raise ValueError(f"new_tasks must be one of {choices}, not {new_tasks!r}.")
-        known = locate(table.labels, self._axes.labels)
-        if len(unseen := table.labels[known < 0]) and new_tasks != "prior":
-            fact = f"The fit has not seen {counted(len(unseen), 'task')}: {listing(unseen)}."
-            if new_tasks == "error":
-                raise ValueError(f"{fact} Add rows with adapt, or pass new_tasks='prior'.")
-            warn(f"{fact} New tasks are predicted from the prior; new_tasks='prior' silences this.")
-        return known[table.task]
-
-    def _per_row(
-        self,
-        table: Table,
-        new_tasks: NewTasks,
-        statistic: Callable[[NormalMixture, Any, slice], Floats],
-    ) -> Floats:
-        """Apply a statistic to the predictor, a bounded number of rows at a time."""
-        posterior, units, task = self._run.posterior, self._units, self._locate(table, new_tasks)
-        width = table.design.shape[1]
-        cells = max(2 * width**2, posterior.num_components * max(width, 160))
-        step, parts = max(1, _CELLS_AT_ONCE // cells), []
-        for start in range(0, max(len(task), 1), step):
-            rows = slice(start, start + step)
-            design = units.standard_design(table.design_of(rows))
-            mean, variance = posterior.predictor(design, task[rows])
-            mean = units.predictor_to_data(mean) + table.offset[rows]
-            eta = NormalMixture(mean, variance * units.response**2)
-            parts.append(statistic(eta, posterior.params, rows))
-        return table.as_given(np.concatenate(parts, axis=-1))
+        self._likelihood.check_trials(table.trials)
+        return self._likelihood.encode(table.y, self._classes, table.trials)

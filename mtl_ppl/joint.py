@@ -4,80 +4,78 @@ This is the only place where their NumPyro statements run. `Model.__call__` runs
 user's handlers and the engines run them under `evaluate`, so all fit the same model.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
-from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.data.context import Facts
+from mtl_ppl.data.table import Terms
 from mtl_ppl.data.units import Units
-from mtl_ppl.families.gaussian import GaussianFamily
+from mtl_ppl.families.blend import Blend, component, stacked
+from mtl_ppl.families.conditional import Conditional, Conditioned
+from mtl_ppl.families.opaque import explicit, has_kernel
+from mtl_ppl.families.reading import read
+from mtl_ppl.families.sources import Setting
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.messages import listing
 from mtl_ppl.prior import Prior, Values
-from mtl_ppl.sites import Dims, Sites
+from mtl_ppl.sites import COEFFICIENT_SD, Sites, is_variable, tasks_first
 from mtl_ppl.space import Space
+
+_RESERVED = frozenset(
+    {"coef", "coef_raw", "sources_raw", "pick", "y", "common", "membership"}
+    | {"task", "row", "feature", "chain", "draw"}
+)
 
 
 class Shared(NamedTuple):
     """What the shared sites amount to, in standard units."""
 
-    family: GaussianFamily
+    blend: Blend
     common: Array
     params: Any  # the likelihood's
-
-    @property
-    def linear(self) -> Array:
-        """γ, the quantities that enter every predictor linearly."""
-        return jnp.concatenate([self.family.mean, self.common])
 
 
 class Evaluation(NamedTuple):
     """The shared part of the model at one point."""
 
     shared: Shared
-    log_prior: Array  # in unconstrained space, Jacobian included
+    log_priors: Values  # of each site, in unconstrained space, Jacobian included
     values: Values  # of the free sites
     unconstrained: Values  # the same, in unconstrained space
     reported: Values  # the quantities that users see, in the data's units
+    per_task: Values  # those in the plate over tasks that the shared sites determine
+    laws: dict[str, dist.Distribution]  # of the free sites
+
+    def log_prior(self, without: tuple[str, ...] = ()) -> Array:
+        return sum((x for name, x in self.log_priors.items() if name not in without), jnp.zeros(()))
 
 
-class Observations(NamedTuple):
-    """The rows one by one, in the order given. Only the design is in standard units."""
+class Traced(NamedTuple):
+    shared: Shared
+    sites: Sites
+    trace: Mapping[str, Any]
 
-    design: Any
-    task: Any
-    offset: Any
-    weights: Any
+    def sampled(self, local: bool) -> dict[str, Any]:
+        """Return the sample statements inside the plate over tasks, or those outside it."""
+        chosen = (item for item in self.trace.items() if item[1]["type"] == "sample")
+        return {name: site for name, site in chosen if (name in self.sites.task_axes) == local}
 
-    @classmethod
-    def of(cls, table: Table, units: Units) -> "Observations":
-        design = units.standard_design(table.design_of())
-        return cls(design, table.task, table.offset, table.weights)
+    def latent(self, local: bool) -> dict[str, Any]:
+        return {name: site for name, site in self.sampled(local).items() if not site["is_observed"]}
 
-
-class FreeSite(NamedTuple):
-    name: str
-    shape: tuple[int, ...]  # in unconstrained space
-    linear: bool
-    normal: bool
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Outline:
-    """What is known of a model before any number is."""
-
-    free: tuple[FreeSite, ...]
-    dims: tuple[tuple[str, Dims], ...]
-    rank: int
+    def per_task(self) -> Values:
+        """Return the values of the sites in the plate, with tasks first."""
+        sites = {name: self.trace[name] for name in self.sites.task_axes}
+        return {name: tasks_first(site) for name, site in sites.items() if is_variable(site)}
 
 
 @jax.tree_util.register_dataclass
@@ -89,121 +87,143 @@ class Joint:
     likelihood: BaseLikelihood = field(metadata={"static": True})
     terms: Terms = field(metadata={"static": True})
     num_tasks: int = field(metadata={"static": True})
+    covariate_names: tuple[Hashable, ...] | None = field(metadata={"static": True})
+    facts: Facts
     units: Units
     overrides: dict[str, Any]
 
     def space(self, common: Any, sites: Sites | None = None) -> Space:
         """Return what the prior is told, given the common coefficients."""
-        features, intercept = self.terms.varying, self.terms.varying_intercept
-        units = self.units.varying(common)
-        return Space(self.num_tasks, features, intercept, units, sites or Sites({}))
+        terms, units = self.terms, self.units.varying(common)
+        told = terms.varying, terms.varying_intercept, self.covariate_names, self.facts
+        return Space(self.num_tasks, *told, units, sites or Sites({}))
 
     def sample_shared(self) -> tuple[Shared, Sites]:
-        """Run the NumPyro statements of every shared site."""
+        """Run the NumPyro statements of the prior, and of every other shared site."""
         sites = Sites(self.overrides)
         with sites:
             common = jnp.zeros(0)
             if self.terms.common:
                 units = self.units.common(len(self.terms.varying))
-                common = sites.coefficients("common", "common_term", units)
-            in_data_units = self.prior(self.space(common, sites))
+                law = dist.Normal(0.0, COEFFICIENT_SD).expand([len(self.terms.common)])
+                common = sites.coefficients("common", ("common_term",), units, law)
+            space, sites.reserved = self.space(common, sites), _RESERVED
+            law = self.prior(space)
             params = self.likelihood.sample_shared(self.units.response)
-        if unknown := sorted(self.overrides.keys() - sites.dims.keys()):
+        if unknown := sorted(self.overrides.keys() - sites.replaceable):
+            names = [name for name in sites.dims if name in sites.replaceable]
             raise ValueError(
-                f"This model has no site {listing(unknown)}. Its sites: {listing(sites.dims, 20)}."
+                f"This model has no site {listing(unknown)} that can be replaced. Those that can: "
+                f"{listing(names, 20)}."
             )
-        return Shared(GaussianFamily.of(in_data_units.base_dist), common, params), sites
+        return Shared(read(law, space._units), common, params), sites
 
-    def generate(self, observations: Observations, y: Any, held: Any = None) -> None:
-        """Run the whole generative model. `held` fixes the coefficients, in the data's units."""
-        design, task, offset, weights = observations
-        (family, common, params), _ = self.sample_shared()
-        plate, units = numpyro.plate("task", self.num_tasks), self.units.varying(common)
-        coef = family.sample(plate) if held is None else units.to_standard(held)
-        with plate:
-            numpyro.deterministic("coef", units.to_data(coef))
-        x, z = jnp.split(design, [len(self.terms.varying)], axis=1)
-        predictor = self.units.predictor_to_data((x * coef[task]).sum(axis=1) + z @ common)
-        with numpyro.plate("row", len(task)), handlers.scale(scale=weights):
-            numpyro.sample("y", self.likelihood.distribution(predictor + offset, params), obs=y)
+    def trace(self, values: Values, unconstrained: Values | None = None) -> Traced:
+        """Set each site from `unconstrained`, else `values`, else unconstrained zero."""
+        unconstrained = unconstrained or {}
 
-    def evaluate(self, values: Values, unconstrained: Values | None = None) -> Evaluation:
-        """Set each free site from `unconstrained`, else `values`, else unconstrained zero."""
-        shared, sites, trace = self._trace(values, unconstrained or {})
-        log_prior, free, inverse = jnp.zeros(()), {}, {}
-        for name, site in _free(trace).items():
-            free[name], transform = site["value"], biject_to(site["fn"].support)
-            inverse[name] = (unconstrained or {}).get(name, transform.inv(free[name]))
-            log_prior += site["fn"].log_prob(free[name]).sum()
-            log_prior += jnp.sum(transform.log_abs_det_jacobian(inverse[name], free[name]))
-        shown = [name for name in sites.dims if name not in sites.ingredients]
-        return Evaluation(shared, log_prior, free, inverse, {n: trace[n]["value"] for n in shown})
-
-    def outline(self) -> Outline:
-        """Describe the sites. This traces the model once per shape, and compiles nothing."""
-        return _outline.eval_shape(self)
-
-    def check_overrides(self) -> None:
-        """Refuse a fixed value or a distribution that leaves its site's support."""
-        for name, valid in (_overrides_in_support(self) if self.overrides else {}).items():
-            if not valid:
-                raise ValueError(
-                    f"What was given for {name!r} goes outside the values it can take: a scale "
-                    "is positive, and a covariance symmetric and positive semidefinite."
-                )
-
-    def _trace(self, values: Values, unconstrained: Values) -> tuple[Shared, Sites, Any]:
         def value_of(site: Mapping[str, Any]) -> Any:
             name = site["name"]
-            if site["type"] != "sample":
-                return None
             if name in values and name not in unconstrained:
                 return jnp.asarray(values[name])
-            transform = biject_to(site["fn"].support)
-            origin = jnp.zeros(transform.inverse_shape(site["fn"].shape()))
-            return transform(unconstrained.get(name, origin))
+            origin = jnp.zeros(unconstrained_shape(site))
+            return biject_to(site["fn"].support)(unconstrained.get(name, origin))
+
+        return self.trace_with(value_of)
+
+    def trace_with(self, value_of: Callable[[Mapping[str, Any]], Any]) -> Traced:
+        def substitute(site: Mapping[str, Any]) -> Any:
+            return value_of(site) if site["type"] == "sample" and not site["is_observed"] else None
 
         with (
             handlers.block(),
             handlers.trace() as trace,
-            handlers.substitute(substitute_fn=value_of),
+            handlers.substitute(substitute_fn=substitute),
         ):
-            shared, sites = self.sample_shared()
-        return shared, sites, trace
+            return Traced(*self.sample_shared(), trace)
 
-
-def _free(trace: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: site for name, site in trace.items() if site["type"] == "sample"}
-
-
-def _is_normal(law: dist.Distribution) -> bool:
-    while isinstance(law, dist.Independent | dist.ExpandedDistribution):
-        law = law.base_dist
-    return type(law) in (dist.Normal, dist.MultivariateNormal)
-
-
-@jax.jit
-def _outline(joint: Joint) -> Outline:
-    shared, sites, trace = joint._trace({}, {})
-    free = tuple(
-        FreeSite(
-            name,
-            tuple(biject_to(site["fn"].support).inverse_shape(site["fn"].shape())),
-            site["infer"].get("linear", False),
-            _is_normal(site["fn"]),
+    def evaluate(self, values: Values, unconstrained: Values | None = None) -> Evaluation:
+        """Return the model at these shared sites, with a family for whatever is local."""
+        unconstrained = unconstrained or {}
+        traced = self.trace(values, unconstrained)
+        latent, sites = traced.latent(local=False), traced.sites
+        free = {name: site["value"] for name, site in latent.items()}
+        inverse = {
+            name: unconstrained.get(name, biject_to(site["fn"].support).inv(free[name]))
+            for name, site in latent.items()
+        }
+        log_priors = {
+            name: _log_density(site, inverse.get(name)).sum()
+            for name, site in traced.sampled(local=False).items()
+        }
+        shown = [name for name in sites.dims if name not in sites.ingredients]
+        return Evaluation(
+            traced.shared._replace(blend=self._absorbing(traced, free)),
+            log_priors,
+            free,
+            inverse,
+            {name: traced.trace[name]["value"] for name in shown},
+            {} if traced.sampled(local=True) else traced.per_task(),
+            {name: site["fn"] for name, site in latent.items()},
         )
-        for name, site in _free(trace).items()
-    )
-    return Outline(free, tuple(sites.dims.items()), shared.family.rank)
+
+    def _absorbing(self, traced: Traced, free: Values) -> Blend:
+        """Give each component that has no kernel of its own the generic one."""
+        blend, has_local = traced.shared.blend, bool(traced.sampled(local=True))
+        families, paths = [], []
+        for block, (family, own) in enumerate(zip(blend.families, blend.paths, strict=True)):
+            if not has_local and has_kernel(component(family)):
+                families.append(family)
+                paths.append(own)
+                continue
+            for place, path in enumerate(own):
+                families.append(stacked(self._conditional(traced, free, block, place)))
+                paths.append((path,))
+        # The weights may depend on the local sites, so each component's density has its own.
+        log_weights = jnp.zeros((blend.size, 1)) if has_local else blend.log_weights
+        return Blend(log_weights, tuple(families), tuple(paths))
+
+    def _conditional(self, traced: Traced, free: Values, block: int, place: int) -> Conditional:
+        axes, shapes = traced.sites.task_axes, {}
+        for name, site in traced.latent(local=True).items():
+            shape = unconstrained_shape(site)
+            shapes[name] = shape[: axes[name]] + shape[axes[name] + 1 :]
+        index = sum(map(len, traced.shared.blend.paths[:block])) + place
+
+        def family_in(traced: Traced) -> Any:
+            return component(traced.shared.blend.families[block], place)
+
+        def at_value(z: Array) -> Conditioned:
+            if not traced.sampled(local=True):
+                return rest.at_value(z)
+            point = {}
+            for name, shape in shapes.items():
+                own, z = jnp.split(z, [math.prod(shape)], axis=1)
+                point[name] = jnp.moveaxis(own.reshape(len(z), *shape), 0, axes[name])
+            again = self.trace(free, point)
+            structure, log_density, local = explicit(family_in(again)).at_value(z)
+            for name, site in again.sampled(local=True).items():
+                terms = jnp.moveaxis(_log_density(site, point.get(name)), axes[name], 0)
+                log_density += terms.reshape(len(z), -1).sum(axis=1)
+            log_density += again.shared.blend.log_weights[index]
+            return Conditioned(structure, log_density, local | again.per_task())
+
+        rest = explicit(family_in(traced))
+        inner = rest.at_value(jnp.zeros((self.num_tasks, rest.size))).structure
+        size = rest.size + sum(map(math.prod, shapes.values()))
+        return Conditional(inner.mean, at_value, size, inner.widths(Setting())[0], rest.coupled)
 
 
-@jax.jit
-def _overrides_in_support(joint: Joint) -> dict[str, Array]:
-    """Test each override at two points far apart in unconstrained space."""
-    valid = dict.fromkeys(joint.overrides, jnp.array(True))
-    for probe in (-3.0, 3.0):
-        point = {site.name: jnp.full(site.shape, probe) for site in joint.outline().free}
-        _, sites, trace = joint._trace({}, point)
-        for name, support in sites.supports.items():
-            valid[name] &= support(trace[name]["value"]).all()
-    return valid
+def unconstrained_shape(site: Mapping[str, Any]) -> tuple[int, ...]:
+    shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
+    return tuple(biject_to(site["fn"].support).inverse_shape(shape))
+
+
+def _log_density(site: Mapping[str, Any], unconstrained: Array | None) -> Array:
+    """Return a site's log density per batch element, in unconstrained space if it is latent."""
+    terms = site["fn"].log_prob(site["value"])
+    terms = terms if site["scale"] is None else site["scale"] * terms
+    if unconstrained is None:
+        return terms
+    jacobian = biject_to(site["fn"].support).log_abs_det_jacobian(unconstrained, site["value"])
+    return terms + jnp.sum(jacobian, axis=tuple(range(jnp.ndim(terms), jnp.ndim(jacobian))))

@@ -1,8 +1,9 @@
-"""How the library speaks to its user: warnings, lists of names and progress bars."""
+"""How the library speaks to its user: warnings, refusals, lists of names and progress bars."""
 
 import inspect
 import warnings
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -39,3 +40,14 @@ def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm:
         delay=0 if progress else _PATIENCE_SECONDS,
         unit="step",
     )
+
+
+def require_whole(name: str, value: Any, least: int) -> None:
+    """Refuse a setting that is not a whole number of at least `least`."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def require_flag(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")

@@ -1,6 +1,6 @@
 """A prior over tasks and a likelihood, as one NumPyro model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -14,18 +14,25 @@ from numpyro import handlers, primitives
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.context import Context
 from mtl_ppl.data.layout import lay_out
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units, is_constant
 from mtl_ppl.export import Axes
 from mtl_ppl.fit import Fit
+from mtl_ppl.generation import Observations, generate
 from mtl_ppl.inference.em import EM
-from mtl_ppl.inference.engine import Engine, Problem, random_keys, require_whole
-from mtl_ppl.joint import Joint, Observations
+from mtl_ppl.inference.engine import Engine, Problem
+from mtl_ppl.joint import Joint
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
-from mtl_ppl.messages import listing, warn
-from mtl_ppl.posteriors.base import in_double
-from mtl_ppl.prior import Prior, Values
+from mtl_ppl.limits import require_memory, require_room_to_fit
+from mtl_ppl.messages import listing, require_whole, warn
+from mtl_ppl.outline import Outline, check_overrides, outline_of
+from mtl_ppl.posteriors.base import in_double, random_keys
+from mtl_ppl.prior import Prior, Values, as_prior
+from mtl_ppl.roster import Roster
+from mtl_ppl.sites import is_variable, tasks_first
+from mtl_ppl.space import Space
 
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0
@@ -38,8 +45,9 @@ class Model:
     NumPyro's `SVI`, `Predictive` and `render_model`.
 
     Args:
-        prior: How the tasks' coefficients are related, such as `Noisy()`.
-        likelihood: `Gaussian()` or `Bernoulli()`.
+        prior: How the tasks' coefficients are related, such as `Noisy()`; or a NumPyro function
+            of `space` that returns the distribution of a task's coefficients.
+        likelihood: How a response follows its linear predictor, such as `Gaussian()`.
         priors: For any shared site, a NumPyro distribution that replaces its prior, or a value
             that fixes it. `mean`, `covariance`, `common` and `noise_sd` are in the data's units.
         standardize: Whether the default priors apply to centred and scaled data, which makes
@@ -53,14 +61,16 @@ class Model:
 
     def __init__(
         self,
-        prior: Prior,
+        prior: Prior | Callable[[Space], dist.Distribution],
         likelihood: BaseLikelihood,
         priors: Mapping[str, Any] | None = None,
         standardize: bool = True,
     ) -> None:
-        _require_instance("prior", prior, Prior, "Noisy(), Independent() or Pooled()")
-        _require_instance("likelihood", likelihood, BaseLikelihood, "Gaussian() or Bernoulli()")
-        self.prior, self.likelihood, self.standardize = prior, likelihood, standardize
+        self.prior = as_prior(prior)
+        _require_instance(
+            "likelihood", likelihood, BaseLikelihood, "one such as Gaussian(), or Likelihood(f)"
+        )
+        self.likelihood, self.standardize = likelihood, standardize
         self._overrides = _read_overrides(priors, "priors")
 
     @property
@@ -83,9 +93,9 @@ class Model:
         _require_tasks(tasks)
         if not primitives._PYRO_STACK:
             return lambda: self(tasks)
-        y = None if tasks._table.y is None else self._response(tasks)[0]
-        joint, _ = self._bind(tasks, y)
-        return joint.generate(Observations.of(tasks._table, joint.units), y)
+        y, classes = (None, ()) if tasks._table.y is None else self._response(tasks)
+        joint, _ = self._bind(tasks, y, classes)
+        return generate(joint, Observations.of(tasks._table, joint.units), y)
 
     def fit(
         self, tasks: Tasks, engine: Engine = EM(), seed: int = 0, progress: bool | None = None
@@ -101,27 +111,20 @@ class Model:
         _require_tasks(tasks)
         _require_instance("engine", engine, Engine, "EM(), SVI() or NUTS()")
         require_whole("seed", seed, 0)
-        y, classes = self._response(tasks)
-        checks.require_room_to_fit(tasks._table, tasks._reader.terms, self.likelihood.exact)
-        checks.require_room_for_draws(engine._num_draws, tasks.num_tasks, tasks.num_features)
         with jax.enable_x64(True):
-            problem = self._problem(tasks, y, engine)
-            run = engine._run(problem, seed, progress)
-            axes = Axes.of(tasks, problem.joint)
-        for message in run.warnings:
+            problem, y, classes = self._problem(tasks, engine)
+            posterior, outcome = engine._run(problem, seed, progress)
+        for message in outcome.warnings:
             warn(message)
+        labels = tasks.labels
         return Fit(
             _title=repr(self),
-            _likelihood=self.likelihood,
             _engine=engine,
             _reader=tasks._reader,
-            _units=problem.joint.units,
             _classes=classes,
-            _axes=axes,
-            _run=run,
-            _population=run.posterior.population(),
-            _num_fitted=tasks.num_tasks,
-            _observed=((y, tasks._table.task, axes.labels),),
+            _roster=Roster(posterior, self._context(tasks), labels, len(labels)),
+            _outcome=outcome,
+            _observed=((y, tasks._table.task, labels),),
         )
 
     def simulate(
@@ -140,13 +143,15 @@ class Model:
         require_whole("seed", seed, 0)
         table = tasks._table
         checks.require_room_for_draws(draws, tasks.num_tasks, tasks.num_features)
-        checks.require_memory(
+        require_memory(
             (3 * draws + 3 * table.design.shape[1]) * table.kept.size,
             "This simulation",
             "Ask for fewer draws or rows.",
         )
-        has_units = table.y is not None and self.likelihood.has_units
-        joint, _ = self._bind(tasks, self.likelihood.encode(table.y, ()) if has_units else None)
+        y, classes = None, () if table.y is None else self.likelihood.classes(table.y)
+        if table.y is not None and self.likelihood.has_units:
+            y = self.likelihood.encode(table.y, classes, table.trials)
+        joint, _ = self._bind(tasks, y, classes)
         held = _read_overrides(values, "values")
         coef = held.pop("coef", None)
         if coef is not None and np.shape(coef) != (tasks.num_tasks, tasks.num_features):
@@ -156,70 +161,91 @@ class Model:
             )
         joint = replace(joint, overrides=joint.overrides | held)
         keys = random_keys(np.random.default_rng(seed), draws)
-        with jax.enable_x64(True):
-            joint.check_overrides()
-            axes = Axes.of(tasks, joint)
+        axes = Axes(tasks.labels, joint.terms, dict(self._examine(joint).dims))
         sites = in_double(_simulate, joint, Observations.of(table, joint.units), coef, keys)
-        return axes.simulation(sites, table)
+        return axes.simulation(sites | {"y": joint.likelihood.decode(sites["y"])}, table)
 
     def _response(self, tasks: Tasks) -> tuple[Floats, Classes]:
-        column = tasks._table.y
+        table, column = tasks._table, tasks._table.y
         if column is None:
             raise ValueError(
                 "These tasks have no response, so they can be simulated but not fitted."
             )
+        self.likelihood.check_trials(table.trials)
         classes = self.likelihood.classes(column)
-        y = self.likelihood.encode(column, classes)
-        if is_constant(y - tasks._table.offset if self.likelihood.has_units else y):
+        y = self.likelihood.encode(column, classes, table.trials)
+        compared = y - table.offset if self.likelihood.has_units else y
+        if is_constant(compared if table.trials is None else y / np.maximum(table.trials, 1)):
             raise ValueError(
                 f"The response is constant over all tasks (such as {listing(column[:1].tolist())}"
                 ", less any offset), so there is nothing to fit."
             )
         return y, classes
 
-    def _bind(self, tasks: Tasks, y: Floats | None) -> tuple[Joint, Units]:
+    def _context(self, tasks: Tasks) -> Context:
+        return tasks._context if self.standardize else tasks._context.in_plain_time()
+
+    def _bind(self, tasks: Tasks, y: Floats | None, classes: Classes = ()) -> tuple[Joint, Units]:
         """Return the model for these tasks, and their natural units, used or not."""
-        terms = tasks._reader.terms
+        terms, context, prior = tasks._reader.terms, self._context(tasks), self.prior._as_of_now()
+        self.likelihood.check_trials(tasks._table.trials)
         unscaled = len(terms.varying) if tasks._was_sparse else 0
         measured = y if self.likelihood.has_units else None
         natural = Units.measure(tasks._table, terms, measured, unscaled)
         units = natural if self.standardize else Units.identity(len(terms.names))
-        joint = Joint(self.prior, self.likelihood, terms, tasks.num_tasks, units, self._overrides)
+        facts = context.facts(tasks._table.labels, ["covariates"] + ["time"] * prior._reads_time)
+        sizes = terms, tasks.num_tasks, context.covariate_names
+        likelihood = self.likelihood.bound_to(classes, terms)
+        joint = Joint(prior, likelihood, *sizes, facts, units, self._overrides)
+        prior._check(joint.space(np.zeros(len(terms.common))))
         return joint, natural
 
-    def _problem(self, tasks: Tasks, y: Floats, engine: Engine) -> Problem:
-        joint, natural = self._bind(tasks, y)
-        joint.check_overrides()
+    def _examine(self, joint: Joint) -> Outline:
+        """Trace the model, and refuse it if it is faulty or would ignore part of the data."""
+        with jax.enable_x64(True):
+            outline = outline_of(joint)
+            check_overrides(joint)
+        if joint.covariate_names is not None and "covariates" not in outline.reads:
+            raise ValueError(
+                f"The tasks have covariates, but {self.prior} never reads space.covariates. Drop "
+                "them, write a prior that uses them, or make them common terms of the rows."
+            )
+        return outline
+
+    def _problem(self, tasks: Tasks, engine: Engine) -> tuple[Problem, Floats, Classes]:
+        y, classes = self._response(tasks)
+        exact, terms = self.likelihood.exact, tasks._reader.terms
+        held = 0 if exact else tasks._table.kept.size
+        require_room_to_fit(tasks.num_tasks, tasks.num_features, len(terms.names), held)
+        checks.require_room_for_draws(engine._num_draws, tasks.num_tasks, tasks.num_features)
+        joint, natural = self._bind(tasks, y, classes)
+        self._examine(joint)
         size = np.hypot(natural.coefficients.level, natural.response)
-        on_defaults = not self._overrides and (
-            engine._uses_hyperprior or self.prior.has_fixed_scale
+        on_defaults = not (self._overrides or self.prior._is_custom) and (
+            engine._uses_hyperprior or self.prior._has_fixed_scale
         )
         if on_defaults and not self.standardize and size > _LARGEST_RAW_RESPONSE:
             warn(
                 f"With standardize=False the default priors expect a response of about 1, but "
                 f"this one is about {size:.3g}. Rescale it, or set priors= in its units."
             )
-        rows = lay_out(tasks._table, y, joint.units, compiled=not self.likelihood.exact)
-        gram = self.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
-        checks.warn_of_collinearity(gram, joint.terms)
+        rows = lay_out(tasks._table, y, joint.units, compiled=not exact)
+        gram = joint.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
+        checks.warn_of_collinearity(gram, terms)
         spread = (natural.coefficients.gain / joint.units.coefficients.gain)[: tasks.num_features]
-        return Problem(
-            joint,
-            gram,
-            None if self.likelihood.exact else rows,
-            tasks.num_rows,
-            self.prior.initial_values(joint.space(np.zeros(len(joint.terms.common))), spread),
-            self.likelihood.initial_values(natural.response),
-        )
+        start = joint.likelihood.initial_values(rows, natural.response)
+        problem = Problem(joint, gram, None if exact else rows, tasks.num_rows, spread, start)
+        problem.require_room()
+        return problem, y, classes
 
 
 @jax.jit
 def _simulate(joint: Joint, observations: Observations, coef: Any, keys: Any) -> Values:
     def draw(key: Any) -> Values:
-        model = handlers.seed(partial(joint.generate, observations, None, coef), key)
+        model = handlers.seed(partial(generate, joint, observations, None, coef), key)
         with handlers.block():
             trace = handlers.trace(model).get_trace()
-        return {name: site["value"] for name, site in trace.items() if site["type"] != "plate"}
+        return {name: tasks_first(site) for name, site in trace.items() if is_variable(site)}
 
     return jax.lax.map(draw, keys)
 

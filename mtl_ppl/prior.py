@@ -1,44 +1,136 @@
-"""What the engines need from a prior."""
+"""What the engines need from a prior, and how a user's own function becomes one."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import jax
+import numpy as np
 import numpyro.distributions as dist
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.gaussian import TaskPosterior
-from mtl_ppl.kernels.potential import Potential
+from mtl_ppl.families.blend import Path
+from mtl_ppl.families.expansion import Part
+from mtl_ppl.fingerprint import Watched
+from mtl_ppl.pilot import Pilot
 from mtl_ppl.space import Space
 
+_K_MEANS_STARTS = 6
+
 Values = dict[str, Any]
+# What the E-step found for each block, under the path to its first component.
+Parts = dict[Path, Part]
+# The first start gets none, and is the same for any seed.
+Rng = np.random.Generator | None
 
 
 class Prior(ABC):
     """A NumPyro function that says how tasks are related, with an optional closed-form M-step.
 
     Subclasses are frozen dataclasses, because compiled code is cached under them. The call
-    alone defines the model. `m_step` is a faster way to the same optimum, which EM takes
-    unless the user has replaced one of the sites that it updates.
+    alone defines the model. Everything else is a faster or surer way to the same optimum.
     """
-
-    has_fixed_scale: ClassVar[bool] = False
-    """Whether the prior assumes standard units even under maximum likelihood."""
 
     @abstractmethod
     def __call__(self, space: Space) -> dist.Distribution:
         """Sample what the tasks share, and return the distribution of a task's coefficients."""
 
-    def initial_values(self, space: Space, spread: Floats) -> Values:
-        """Return a start for each site that `m_step` updates, given each coefficient's size."""
+    @property
+    def _has_fixed_scale(self) -> bool:
+        """Whether the prior assumes standard units even under maximum likelihood."""
+        return False
+
+    @property
+    def _is_custom(self) -> bool:
+        """Whether it runs a user's function, whose sites have to be examined."""
+        return False
+
+    @property
+    def _reads_time(self) -> bool:
+        return self._is_custom
+
+    @property
+    def _num_starts(self) -> int:
+        """How many starts to try at least. A mixture also gets one for each of its first shares."""
+        return 1
+
+    def _as_of_now(self) -> "Prior":
+        """Return the prior with a fresh look at whatever a user's function reads."""
+        return self
+
+    def _check(self, space: Space) -> None:
+        """Refuse tasks that the prior cannot be fitted to."""
+        return
+
+    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
+        """Return a start for each site that `_m_step` updates."""
         return {}
 
-    def m_step(
-        self,
-        space: Space,
-        values: Values,
-        posterior: TaskPosterior,
-        potential: Potential,
-        hyperprior: bool,
-    ) -> Values:
-        """Return values of those sites that do not lower the EM objective."""
+    def _initial_shares(self, pilot: Pilot, number: int, rng: np.random.Generator) -> list[Floats]:
+        """Return ways to share the tasks among a mixture's components, one for each start."""
+        by_place = [pilot.clusters(number, rng) for _ in range(_K_MEANS_STARTS)]
+        by_size = pilot.rings(number)
+        # Components that differ in kind may suit a group in either order.
+        return [*by_place, by_place[0][::-1], by_size, by_size[::-1], 0 * by_size + 1 / number]
+
+    def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
+        """Group those sites. EM uses a group's closed form if the user replaced none of it."""
+        return [names]
+
+    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+        """Return values of the sites given that do not lower the EM objective."""
         return {}
+
+    def _revisions(self, shares: Floats, pilot: Pilot) -> list[Floats]:
+        """Return other shares, components by tasks, that may lead to a better optimum."""
+        return []
+
+    def _enlarged(self, shares: Floats) -> "Prior | None":
+        """Return the prior with more components, if these shares show that it needs them."""
+        return None
+
+    def _aligned(self, draws: Values, reference: Values) -> Values:
+        """Return any sites of these draws that change when turned to face the reference."""
+        return {}
+
+
+@dataclass(frozen=True, repr=False)
+class CustomPrior(Prior):
+    function: Watched
+
+    @property
+    def _is_custom(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return self.function.name
+
+    def _as_of_now(self) -> Prior:
+        return CustomPrior(Watched(self.function.function))
+
+    def __call__(self, space: Space) -> dist.Distribution:
+        try:
+            law = self.function(space)
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise TypeError(
+                f"The prior {self} needs the actual value of a site or of an array in `space`, "
+                "but these are traced by JAX. Use jax.numpy in place of numpy and math, and "
+                "jnp.where in place of `if`."
+            ) from error
+        space._require_law(law, "The prior returned")
+        return law
+
+
+def as_prior(prior: Any) -> Prior:
+    """Return a zoo prior as it is, and wrap a user's function."""
+    if isinstance(prior, type) and issubclass(prior, Prior):
+        raise TypeError(f"prior must be an instance: write {prior.__name__}(), with parentheses.")
+    if isinstance(prior, Prior):
+        return prior
+    if isinstance(prior, dist.Distribution | type) or not callable(prior):
+        raise TypeError(
+            "prior must be one of the zoo, such as Noisy(), or a function of `space` that "
+            f"returns a NumPyro distribution, not {type(prior).__name__}."
+        )
+    return CustomPrior(Watched(prior))

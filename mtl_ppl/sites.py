@@ -1,6 +1,8 @@
 """Shared sites: how users replace them, and how they are reported in the data's units."""
 
+import re
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,13 +10,15 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
-from numpyro.primitives import Messenger
+from numpyro.primitives import Messenger, apply_stack
 
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.kernels.linalg import semidefinite_cholesky
 
 # The prior standard deviation of an average or common coefficient, in standard units.
 COEFFICIENT_SD = 5.0
+
+TASK_PLATE = "task"
 
 Dims = tuple[str, ...]
 
@@ -25,7 +29,7 @@ class _Covariance(constraints.Constraint):
     event_dim = 2
 
     def __call__(self, value: Array) -> Array:
-        symmetric = jnp.allclose(value, value.T, atol=0)
+        symmetric = jnp.allclose(value, value.mT, atol=0)
         return symmetric & jnp.isfinite(semidefinite_cholesky(value)).all()
 
     def tree_flatten(self) -> Any:
@@ -40,33 +44,74 @@ class Quantity(NamedTuple):
     support: constraints.Constraint
     to_data: Callable[[Array], Array]
     to_standard: Callable[[Array], Array]
-    linear: bool
+    marks: Mapping[str, bool] = MappingProxyType({})
 
 
 class Sites(Messenger):
-    """A NumPyro handler that swaps in the user's distributions and fixed values.
+    """A NumPyro handler that checks each site, and swaps in the user's distributions and values.
 
-    A site's `infer` dictionary may name its `dims`, and mark it as `linear`: it moves only the
-    tasks' average or the common coefficients, so EM solves for it and reports its uncertainty.
+    A site's `infer` dictionary may name its `dims`, and give it any of these marks:
+
+    - `linear`: it moves only the tasks' means or the common coefficients, and linearly, so EM
+      solves for it and reports its uncertainty. If it is `certain` too, EM only solves for it.
+    - `integrated`: it holds atoms, which EM integrates out.
+    - `hidden`: it is in standard units, and is not reported.
     """
 
     def __init__(self, overrides: Mapping[str, Any]) -> None:
         super().__init__()
         self.overrides = overrides
-        self.dims: dict[str, Dims] = {}  # every site that can be replaced
+        self.dims: dict[str, Dims] = {}  # every shared site
+        self.replaceable: set[str] = set()
         self.ingredients: set[str] = set()  # sites in standard units, which are not reported
         self.supports: dict[str, constraints.Constraint] = {}  # what each override must respect
+        self.task_axes: dict[str, int] = {}  # every site in the plate over tasks
+        self.reads: set[str] = set()  # the facts of the tasks that the prior asked for
+        self.reserved: frozenset[str] = frozenset()
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] != "sample" or msg["is_observed"]:
+        name, kind = msg.get("name"), msg["type"]
+        if kind == "full_name":
+            msg["stop"] = True
+        if kind == "param":
+            raise ValueError(
+                f"{name!r} is a numpyro.param, which no engine would learn. Give it a prior with "
+                "numpyro.sample; EM() then finds its mode."
+            )
+        if kind not in ("sample", "deterministic") or name is None:
             return
+        self._require_new(name)
+        latent = kind == "sample" and not msg["is_observed"]
+        if latent and msg["fn"].is_discrete:
+            raise ValueError(
+                f"The site {name!r} is discrete, which no engine can sample. For a choice per "
+                "task, return a MixtureSameFamily or use Mixture([...]), which sum it out."
+            )
+        shape = msg["fn"].shape() if kind == "sample" else jnp.shape(msg["value"])
+        if (axis := _task_axis(msg)) is not None:
+            self.task_axes[name] = axis
+        elif latent or kind == "deterministic":
+            unnamed = tuple(f"{name}_dim_{axis}" for axis in range(len(shape)))
+            self.dims[name] = _scoped(name, msg.get("infer", {}).get("dims", unnamed))
+        if latent and msg["infer"].get("hidden"):
+            self.ingredients.add(name)
+        if latent and axis is None and not msg["infer"].get("integrated"):
+            self.replaceable.add(name)
+            if name in self.overrides:
+                self._replace(msg, self.overrides[name])
+
+    def _require_new(self, name: str) -> None:
+        if name in self.reserved:
+            raise ValueError(f"The name {name!r} is reserved by the model. Rename the site.")
+        if name in self.dims or name in self.task_axes:
+            raise ValueError(
+                f"Two sites are named {name!r}; the likelihood and the zoo's priors have sites of "
+                "their own. Rename one, or call a prior under numpyro.handlers.scope."
+            )
+
+    def _replace(self, msg: dict[str, Any], override: Any) -> None:
         name, default = msg["name"], msg["fn"]
-        unnamed = tuple(f"{name}_dim_{axis}" for axis in range(len(default.shape())))
-        self.dims[name] = msg["infer"].get("dims", unnamed)
-        if name not in self.overrides:
-            return
         self.supports[name] = default.support
-        override = self.overrides[name]
         if isinstance(override, dist.Distribution):
             _require_shape(name, override.shape(), default.shape(), override.event_dim == 0)
             batch = default.shape()[: len(default.shape()) - override.event_dim]
@@ -81,43 +126,82 @@ class Sites(Messenger):
         `default` samples its ingredients. It is not called if the user replaced the quantity.
         Going only from standard units to the data's avoids an ill-conditioned round trip.
         """
-        if name in self.overrides:
+        full_name = _full_name(name)
+        if full_name in self.overrides:
             stand_in = dist.ImproperUniform(kind.support, (), kind.shape)
-            infer = {"dims": kind.dims, "linear": kind.linear}
+            infer = {"dims": kind.dims, **kind.marks}
             return kind.to_standard(numpyro.sample(name, stand_in, infer=infer))
         before = set(self.dims)
         value = default()
         self.ingredients |= set(self.dims) - before
-        self.dims[name] = kind.dims
-        numpyro.deterministic(name, kind.to_data(value))
+        self.report(name, kind.to_data(value), kind.dims)
+        self.replaceable.add(full_name)
         return value
 
-    def coefficients(self, name: str, dim: str, units: CoefficientMap) -> Array:
-        """Return coefficients that all tasks share, under a wide normal prior."""
-        shape = (len(units.gain),)
-        law = dist.Normal(0.0, COEFFICIENT_SD).expand(shape).to_event(1)
-        infer = {"dims": (dim,), "linear": True}
-        kind = Quantity(
-            (dim,), shape, constraints.real_vector, units.to_data, units.to_standard, linear=True
-        )
+    def report(self, name: str, value: Array, dims: Dims) -> Array:
+        """Record a deterministic site that has these dimensions."""
+        full_name = _full_name(name)
+        numpyro.deterministic(name, value)
+        self.dims[full_name] = _scoped(full_name, dims)
+        return value
+
+    def coefficients(
+        self, name: str, dims: Dims, units: CoefficientMap, law: dist.Distribution, **marks: bool
+    ) -> Array:
+        """Return coefficients that tasks share, drawn from a law in standard units."""
+        marks |= {"linear": True}
+        support = constraints.independent(constraints.real, len(dims))
+        kind = Quantity(dims, law.shape(), support, units.to_data, units.to_standard, marks)
+        law, infer = law.to_event(len(law.batch_shape)), {"dims": dims, **marks}
         return self.quantity(name, kind, lambda: numpyro.sample(f"{name}_std", law, infer=infer))
 
     def covariance_factor(
-        self, name: str, units: CoefficientMap, default: Callable[[], Array]
+        self, name: str, units: CoefficientMap, default: Callable[[], Array], batch: tuple[int, ...]
     ) -> Array:
-        """Return the Cholesky factor of a covariance between tasks."""
+        """Return the Cholesky factor of a covariance between tasks, or one per cluster."""
 
         def to_data(factor: Array) -> Array:
             factor = units.matrix @ factor
-            return factor @ factor.T
+            return factor @ factor.mT
 
         def to_standard(covariance: Array) -> Array:
             inverse = units.inverse_matrix
             return semidefinite_cholesky(inverse @ covariance @ inverse.T)
 
-        shape = (len(units.gain),) * 2
-        kind = Quantity(("feature", "feature_2"), shape, _Covariance(), to_data, to_standard, False)
-        return self.quantity(name, kind, default)
+        dims = ("cluster",) * len(batch) + ("feature", "feature_2")
+        shape = batch + (len(units.gain),) * 2
+        return self.quantity(
+            name, Quantity(dims, shape, _Covariance(), to_data, to_standard), default
+        )
+
+
+def _full_name(name: str) -> str:
+    """Return the name as the enclosing scopes make it. They rename any message that passes."""
+    return apply_stack({"type": "full_name", "name": name, "value": 0})["name"]
+
+
+def _task_axis(site: Mapping[str, Any]) -> int | None:
+    """Return the axis of a site's value that runs over tasks, if it is in their plate."""
+    for frame in site.get("cond_indep_stack", ()):
+        if re.split(r"[./]", frame.name)[-1] == TASK_PLATE:
+            return len(site["fn"].batch_shape) + frame.dim if site["type"] == "sample" else 0
+    return None
+
+
+def tasks_first(site: Mapping[str, Any]) -> Array:
+    axis = _task_axis(site)
+    return jnp.moveaxis(site["value"], axis, 0) if axis else site["value"]
+
+
+def is_variable(site: Mapping[str, Any]) -> bool:
+    """Whether a traced statement has a value to show, unlike a plate or a factor."""
+    return site["type"] == "deterministic" or (site["type"] == "sample" and not site["is_observed"])
+
+
+def _scoped(name: str, dims: Dims) -> Dims:
+    """Give a mixture's members their own clusters and sources, since their numbers differ."""
+    scope = name[: name.rfind(".") + 1]
+    return tuple(scope + dim if dim in ("cluster", "source") else dim for dim in dims)
 
 
 def _require_shape(

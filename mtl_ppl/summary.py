@@ -6,12 +6,13 @@ import xarray as xr
 
 _MOST_TERMS = 20
 _MOST_CORRELATED = 6
+_MOST_WEIGHTS = 12
 
 
 def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> str:
     """Return the heading, a table of the terms, and the scalar shared quantities."""
     table = population.map(_number)
-    if "covariance" in shared:
+    if "covariance" in shared and shared["covariance"].dims == ("feature", "feature_2"):
         features, covariance = list(shared["feature"].values), shared["covariance"].values
         sd = np.sqrt(np.diagonal(covariance))
         table["between-task sd"] = pd.Series(sd, index=features).map(_number)
@@ -30,9 +31,16 @@ def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) 
     if len(table) > _MOST_TERMS:
         lines.append(f"... and {len(table) - _MOST_TERMS:,} more terms in .population")
     scalars = [f"{name}: {_number(float(x))}" for name, x in shared.items() if x.ndim == 0]
+    if "weights" in shared and shared["weights"].ndim == 1:
+        scalars.insert(0, f"weights: {_weights(shared['weights'].values)}")
     return "\n\n".join(
         "\n".join(map(str.rstrip, part)) for part in (heading, lines, scalars) if part
     )
+
+
+def _weights(values: np.ndarray) -> str:
+    shown = " ".join(f"{value:.3f}" for value in values[:_MOST_WEIGHTS])
+    return shown + (" ..." if len(values) > _MOST_WEIGHTS else "")
 
 
 def _number(value: float) -> str:

@@ -82,17 +82,18 @@ def locate(labels: pd.Index, known: pd.Index) -> Indices:
     """Return the position of each label among the known ones, or -1."""
     if len(labels) == 0:
         return np.empty(0, dtype=np.intp)
-    if _kind(labels) != _kind(known):
+    if kind_of(labels) != kind_of(known):
         raise ValueError(
             f"The fitted task labels are {_describe(known)}, but these are {_describe(labels)}. "
             "Convert them to the fitted type."
         )
-    if _kind(known) == "dates":
+    if kind_of(known) == "dates":
         labels, known = pd.to_datetime(labels), pd.to_datetime(known)
     return known.get_indexer(labels)
 
 
-def _kind(labels: pd.Index) -> str:
+def kind_of(labels: pd.Index) -> str:
+    """Return "text", "numbers", "dates" or the like."""
     if getattr(labels, "tz", None) is not None:
         return "dates with a time zone"
     return _KINDS.get(labels.inferred_type, labels.inferred_type)
@@ -100,7 +101,7 @@ def _kind(labels: pd.Index) -> str:
 
 def _describe(labels: pd.Index) -> str:
     example = labels[:1].tolist()
-    return f"{_kind(labels)} ({type(example[0]).__name__}, such as {listing(example)})"
+    return f"{kind_of(labels)} ({type(example[0]).__name__}, such as {listing(example)})"
 
 
 def extend(
@@ -116,7 +117,7 @@ def extend(
     if len(fresh) == 0:
         return labels, np.arange(len(labels)), known
     added = given[fresh]
-    if _kind(labels) == "dates":
+    if kind_of(labels) == "dates":
         added = pd.to_datetime(added)
         added = pd.Index(added.date) if labels.inferred_type == "date" else added
     elif labels.dtype.kind in "iu" and (added % 1 == 0).all():

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import sparse
 
 from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
+from mtl_ppl.data.context import Context
 from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.labels import warn_of_lookalikes
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
@@ -29,6 +30,8 @@ class Tasks:
         features: Names for the columns of `X`.
         weights: Frequency weights: 2 counts a row twice, and 0 leaves it out.
         offset: A known part of each row's linear predictor.
+        trials: For `Binomial`, the number of trials that each response is out of.
+        covariates: A numeric data frame indexed by task, for a custom prior to read.
     """
 
     def __init__(
@@ -42,31 +45,47 @@ class Tasks:
         features: Sequence[Hashable] | None = None,
         weights: Any = None,
         offset: Any = None,
+        trials: Any = None,
+        covariates: pd.DataFrame | None = None,
     ) -> None:
-        given = Given(X, y, task, common, offset, weights)
+        given = Given(X, y, task, common, offset, weights, trials)
         reader = ArrayReader.learn(given, intercept, features)
-        self._hold(reader, reader.read(given, Purpose.FIT), sparse.issparse(X))
+        self._hold(reader, reader.read(given, Purpose.FIT), sparse.issparse(X), covariates)
 
     @classmethod
     def from_formula(
-        cls, formula: str, frame: pd.DataFrame, *, weights: Any = None, offset: Any = None
+        cls,
+        formula: str,
+        frame: pd.DataFrame,
+        *,
+        weights: Any = None,
+        offset: Any = None,
+        trials: Any = None,
+        covariates: pd.DataFrame | None = None,
     ) -> "Tasks":
         """Build tasks from an lme4-style formula with one bar, such as `y ~ x + z + (x | task)`.
 
         Terms in the bar vary by task and the others are common. Transforms and category levels
-        are remembered for new data. `weights` and `offset` are arrays or column names. Leave
-        the response out (`~ x + (x | task)`) for tasks that are only simulated.
+        are remembered for new data. `weights`, `offset` and `trials` are arrays or column names.
+        Leave the response out (`~ x + (x | task)`) for tasks that are only simulated.
 
         A formula is Python code: use only formulas that you trust.
         """
-        reader, table = FormulaReader.learn(formula, Given(frame, offset=offset, weights=weights))
+        given = Given(frame, offset=offset, weights=weights, trials=trials)
+        reader, table = FormulaReader.learn(formula, given)
         tasks = cls.__new__(cls)
-        tasks._hold(reader, table, False)
+        tasks._hold(reader, table, False, covariates)
         return tasks
 
     @classmethod
     def from_multioutput(
-        cls, X: Any, Y: Any, intercept: bool = True, *, features: Sequence[Hashable] | None = None
+        cls,
+        X: Any,
+        Y: Any,
+        intercept: bool = True,
+        *,
+        features: Sequence[Hashable] | None = None,
+        covariates: pd.DataFrame | None = None,
     ) -> "Tasks":
         """Build one task per column of `Y`, in that order, all on the rows of `X`.
 
@@ -74,10 +93,10 @@ class Tasks:
         """
         reader = MultiOutputReader.learn(Given(X, Y), intercept, features)
         tasks = cls.__new__(cls)
-        tasks._hold(reader, reader.read(Given(X, Y), Purpose.FIT), sparse.issparse(X))
+        tasks._hold(reader, reader.read(Given(X, Y), Purpose.FIT), sparse.issparse(X), covariates)
         return tasks
 
-    def _hold(self, reader: Reader, table: Table, was_sparse: bool) -> None:
+    def _hold(self, reader: Reader, table: Table, was_sparse: bool, covariates: Any) -> None:
         warn_of_lookalikes(table.labels)
         if table.weights.max() < 1 and table.weights.sum() < len(table.labels) + 1e-6:
             warn(
@@ -85,6 +104,7 @@ class Tasks:
                 "rows. Weights are frequencies: if these are shares, scale them to average 1."
             )
         self._reader, self._table, self._was_sparse = reader, table, was_sparse
+        self._context = Context.learn(table, covariates)
 
     @property
     def labels(self) -> pd.Index:

@@ -44,6 +44,10 @@ class CoefficientMap(NamedTuple):
     def inverse_matrix(self) -> Any:
         return (np.eye(len(self.gain)) + self.pivot[:, None] * self.centre) / self.gain[:, None]
 
+    def differences(self, per: Any = 1.0) -> "CoefficientMap":
+        """Return the map of differences between coefficients, divided by `per`."""
+        return self._replace(gain=self.gain / per, level=0 * self.level)
+
     def part(self, columns: slice) -> "CoefficientMap":
         gain, centre, pivot, level = self
         return CoefficientMap(gain[columns], centre[columns], pivot[columns], level)

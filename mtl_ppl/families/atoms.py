@@ -32,7 +32,9 @@ class Atom(Sources):
 
     value: Float[Array, " sources"]
 
-    centred = False
+    @property
+    def centred(self) -> bool:
+        return False
 
     def resolve(self, setting: Setting) -> Sources:
         if setting.kept is not None:

@@ -103,3 +103,10 @@ class Family(ABC):
     @abstractmethod
     def draw(self, at: Situation, white: Float[Array, "tasks white"]) -> Draw:
         """Map standard normal values to draws from the prior times the potential, or nearly."""
+
+    @abstractmethod
+    def log_normaliser(self, at: Situation, white: Array) -> Float[Array, " tasks"]:
+        """Return the log of the prior times the potential's gain, given the values that matter.
+
+        Everything else is integrated out, so for an exact family this is log Z.
+        """

@@ -82,7 +82,11 @@ class Blend:
     def local(self, per_block: Sequence[dict[str, Array]], log_shares: Array) -> dict[str, Array]:
         """Return the memberships, and each site averaged over the components that have it."""
         found: dict[str, list[tuple[int, Array]]] = {}
-        places = [(sites, i) for sites, p in zip(per_block, self.paths, strict=True) for i in range(len(p))]
+        places = [
+            (sites, i)
+            for sites, p in zip(per_block, self.paths, strict=True)
+            for i in range(len(p))
+        ]
         paths = [path for block in self.paths for path in block]
         for index, (path, (sites, place)) in enumerate(zip(paths, places, strict=True)):
             for name, values in component(sites, place).items():
@@ -100,3 +104,9 @@ class Blend:
             return (weights * values).sum(axis=0)
 
         return {name: average(entries) for name, entries in found.items()}
+
+
+def choose(log_odds: Float[Array, "components tasks"], uniform: Float[Array, " tasks"]) -> Array:
+    """Return a 1 for the component that each task's uniform value picks, and 0 for the others."""
+    below = jnp.cumsum(jax.nn.softmax(log_odds, axis=0), axis=0)[:-1] < uniform
+    return jax.nn.one_hot(below.sum(axis=0), len(log_odds), axis=0, dtype=log_odds.dtype)

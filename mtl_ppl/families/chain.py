@@ -15,7 +15,15 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from mtl_ppl.families.sources import Belief, Sources, standard_log_density
-from mtl_ppl.kernels.linalg import diagonal, inverse_root, invert, multiply, outer, transform
+from mtl_ppl.kernels.linalg import (
+    diagonal,
+    inverse_root,
+    invert,
+    multiply,
+    outer,
+    scaled,
+    transform,
+)
 
 
 class _Filtered(NamedTuple):
@@ -34,7 +42,6 @@ class Chain(Sources):
     step: Float[Array, " tasks"]  # √q
 
     coupled = True
-    centred = False
 
     @classmethod
     def random_walk(cls, time: Array) -> "Chain":
@@ -81,21 +88,21 @@ class Chain(Sources):
         def forward(earlier: Array, task: tuple[Array, Array]) -> tuple[Array, Array]:
             return (multiply(task[0], earlier) + task[1],) * 2
 
-        tasks = _scaled(self.decay, factors.M), _scaled(self.step, pushes)
+        tasks = scaled(self.decay, factors.M), scaled(self.step, pushes)
         return lax.scan(forward, jnp.zeros_like(pushes[0]), tasks)[1]
 
     def _as_given(self, values: Array) -> Array:
         return jnp.zeros_like(values).at[self.order].set(values, unique_indices=True)
 
     def solve(self, factors: _Filtered, columns: Array) -> Array:
-        pushes = _scaled(self.step, self._gather(factors, columns))
+        pushes = scaled(self.step, self._gather(factors, columns))
         return self._as_given(self._advance(factors, pushes))
 
     def _path(self, factors: _Filtered, h: Array, noise: Array) -> tuple[Array, Array, Array]:
         """Return the sources, their innovations, and how each innovation follows sₖ₋₁."""
-        pushes = _scaled(self.step, self._gather(factors, h[:, :, None])[:, :, 0]) + noise
+        pushes = scaled(self.step, self._gather(factors, h[:, :, None])[:, :, 0]) + noise
         sources = self._advance(factors, pushes[:, :, None])[:, :, 0]
-        recoil = _scaled(self.step * self.decay, multiply(factors.M, factors.P))
+        recoil = scaled(self.step * self.decay, multiply(factors.M, factors.P))
         return sources, pushes - transform(recoil, _previous(sources)), recoil
 
     def belief(self, factors: _Filtered, h: Array) -> Belief:
@@ -103,7 +110,7 @@ class Chain(Sources):
             return (multiply(multiply(task[0], earlier), task[0].T) + task[1],) * 2
 
         M = factors.M
-        tasks = _scaled(self.decay, M), _scaled(self.step**2, M)
+        tasks = scaled(self.decay, M), scaled(self.step**2, M)
         cov = lax.scan(forward, jnp.zeros_like(M[0]), tasks)[1]
         mean, innovations, recoil = self._path(factors, h, jnp.zeros_like(h))
         strain = M + multiply(multiply(recoil, _previous(cov)), recoil.mT)
@@ -113,7 +120,7 @@ class Chain(Sources):
 
     def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
         factors = self.factorise(A, None)
-        root = inverse_root(jnp.eye(A.shape[-1]) + _scaled(self.step**2, factors.P))
+        root = inverse_root(jnp.eye(A.shape[-1]) + scaled(self.step**2, factors.P))
         sources, innovations, _ = self._path(factors, h, transform(root, white[self.order]))
         log_density = standard_log_density(innovations) - factors.log_det / 2
         return self._as_given(sources), self._as_given(log_density)
@@ -122,12 +129,8 @@ class Chain(Sources):
         def forward(earlier: Array, task: tuple[Array, Array]) -> tuple[Array, Array]:
             return (task[0] * earlier + task[1],) * 2
 
-        tasks = self.decay, _scaled(self.step, innovations[self.order])
+        tasks = self.decay, scaled(self.step, innovations[self.order])
         return self._as_given(lax.scan(forward, jnp.zeros_like(tasks[1][0]), tasks)[1])
-
-
-def _scaled(factors: Array, values: Array) -> Array:
-    return jnp.expand_dims(factors, range(1, values.ndim)) * values
 
 
 def _previous(values: Array) -> Array:

@@ -143,9 +143,16 @@ class Conditional(Family):
     def widths(self, setting: Setting) -> tuple[int, int]:
         return self.size + self.inner_width, self.size
 
+    def _at_white(self, guess: _Guess, white: Array) -> Conditioned:
+        structure, log_density, local = self.at_value(guess.mean + transform(guess.root, white))
+        return Conditioned(structure, log_density + jnp.linalg.slogdet(guess.root)[1], local)
+
     def draw(self, at: Situation, white: Array) -> Draw:
-        guess, (own, rest) = at.setting.state, jnp.split(white, [self.size], axis=1)
-        structure, log_density, local = self.at_value(guess.mean + transform(guess.root, own))
+        own, rest = jnp.split(white, [self.size], axis=1)
+        structure, log_density, local = self._at_white(at.setting.state, own)
         inner = structure.draw(at._replace(setting=Setting()), rest)
-        log_density += jnp.linalg.slogdet(guess.root)[1] + inner.log_density
-        return Draw(inner.coef, log_density, local | inner.local)
+        return Draw(inner.coef, log_density + inner.log_density, local | inner.local)
+
+    def log_normaliser(self, at: Situation, white: Array) -> Array:
+        structure, log_density, _ = self._at_white(at.setting.state, white)
+        return log_density + structure.log_normaliser(at._replace(setting=Setting()), white[:, :0])

@@ -5,7 +5,7 @@ derivatives of E[log p(s)], so their fixed point is the best Gaussian, with its 
 The thesis's scale-mixture bound has closed forms, but overestimates the sources' scale.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -40,8 +40,13 @@ class _Factors(NamedTuple):
 @dataclass(frozen=True)
 class Elementwise(Sources):
     law: dist.Distribution
+    symmetric: bool = field(default=True, metadata={"static": True})  # about zero
 
     exact = False
+
+    @property
+    def centred(self) -> bool:
+        return self.symmetric
 
     def start(self, num_tasks: int, rank: int) -> _Sites:
         return _Sites(jnp.ones((num_tasks, rank)), jnp.zeros((num_tasks, rank)))

@@ -42,9 +42,7 @@ class Part(NamedTuple):
     at: Situation
 
     def weigh(self, values: Array) -> Array:
-        """Multiply each task's values by its share in the component."""
-        shares = self.at.setting.shares
-        return values if shares is None else jnp.expand_dims(shares, range(1, values.ndim)) * values
+        return self.at.setting.weigh(values)
 
     @property
     def count(self) -> Any:
@@ -85,7 +83,9 @@ class Loadings(NamedTuple):
             centre = family.given(posterior.sources.mean).mean
             moved = part.weigh(multiply(family.basis, with_sources.mT))
             target = potential.slope(centre, common).T @ part.weigh(u)
-            target -= potential.scale * jnp.einsum("kfg,kgu->fu", potential.gram.tasks.square, moved)
+            target -= potential.scale * jnp.einsum(
+                "kfg,kgu->fu", potential.gram.tasks.square, moved
+            )
             spread = congruence(cov, family.factor.T)
         scatter = part.weigh(cov).sum(axis=0) + u.T @ part.weigh(u)
         return cls._of(part, family.factor, target, u, cov, spread, scatter, part.count)
@@ -119,7 +119,9 @@ class Loadings(NamedTuple):
     def stretch(self) -> "Stretch":
         L = self.factor
         slope, scatter = (self.target * L).sum(axis=1), ((L @ self.scatter) * L).sum(axis=1)
-        return Stretch(slope, self.curvature, scatter + _FEW * (L**2).sum(axis=1), self.count + _FEW)
+        return Stretch(
+            slope, self.curvature, scatter + _FEW * (L**2).sum(axis=1), self.count + _FEW
+        )
 
 
 class Stretch(NamedTuple):

@@ -12,7 +12,6 @@ from numpyro.distributions.transforms import Transform
 
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.atoms import Atom
-from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.sources import Sources, Standard
 from mtl_ppl.kernels.linalg import transform
 
@@ -41,24 +40,24 @@ class ToDataUnits(Transform):
 class LatentStructure(dist.Distribution):
     """θ = basis · s + mean + e, where e is normal with the Cholesky factor `noise`, or absent.
 
-    `sources` is a scalar distribution for the entries of s, or a law over all the tasks. A fit
-    lists s in `local` under the name `shown_as`.
+    A fit lists s in `local` under the name `shown_as`, multiplied by any `unit`.
     """
 
     support = constraints.real_vector
-    pytree_data_fields = ("loc", "basis", "sources", "noise")
+    pytree_data_fields = ("loc", "basis", "sources", "noise", "unit")
     pytree_aux_fields = ("shown_as",)
 
     def __init__(
         self,
         mean: Array,
         basis: Array,
-        sources: Sources | dist.Distribution,
+        sources: Sources,
         noise: Array | None = None,
         shown_as: str | None = None,
+        unit: Any = None,
     ) -> None:
         self.loc, self.basis, self.shown_as = mean, basis, shown_as
-        self.sources = sources if isinstance(sources, Sources) else Elementwise(sources)
+        self.sources, self.unit = sources, unit
         self.noise = jnp.zeros((len(basis), 0)) if noise is None else noise
         batch = self.sources.value.shape[:-1] if isinstance(self.sources, Atom) else ()
         tasks = (len(jax.tree.leaves(self.sources)[0]),) if self.sources.coupled else ()

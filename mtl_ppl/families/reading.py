@@ -50,7 +50,7 @@ def read(law: dist.Distribution, units: CoefficientMap) -> Blend:
     return Blend(jnp.concatenate(weights), families, paths)
 
 
-def _core(law: dist.Distribution) -> dist.Distribution:
+def core_of(law: dist.Distribution) -> dist.Distribution:
     while isinstance(law, dist.Independent | dist.ExpandedDistribution):
         law = law.base_dist
     return law
@@ -61,9 +61,11 @@ def _is_affine(law: dist.Distribution) -> bool:
     return plain and all(isinstance(step, _AFFINE) for step in law.transforms)
 
 
-def _blocks(law: dist.Distribution, maps: tuple[Any, ...], path: Path, size: int) -> Iterator[_Block]:
+def _blocks(
+    law: dist.Distribution, maps: tuple[Any, ...], path: Path, size: int
+) -> Iterator[_Block]:
     """Yield the law's blocks, after the affine maps, which are applied in order."""
-    core = _core(law)
+    core = core_of(law)
     if _is_affine(core):
         own = tuple(core.transforms)
         # Skipping a round trip through the data's units keeps huge ones exact.
@@ -100,9 +102,9 @@ def _components(
         leaf = jnp.expand_dims(jnp.asarray(leaf), range(event_dim + 2 - jnp.ndim(leaf)))
         return leaf[0] if len(leaf) == 1 else leaf.swapaxes(0, 1)
 
-    core, own = _core(law), ()
+    core, own = core_of(law), ()
     if _is_affine(core) and all(isinstance(step, ToDataUnits) for step in core.transforms):
-        core, own = _core(core.base_dist), tuple(core.transforms)
+        core, own = core_of(core.base_dist), tuple(core.transforms)
     paths = tuple((*path, index) for index in range(len(log_weights)))
     if type(core) in _LOCATION_SCALE:
         given = {name: lead(getattr(core, name), 1) for name in core.arg_constraints}
@@ -137,7 +139,7 @@ def _structure(law: dist.Distribution, size: int, path: Path) -> Structure | Non
     match law:
         case LatentStructure():
             name = law.shown_as and prefix_of(path) + law.shown_as
-            return Structure(law.loc, law.noise, law.basis, law.sources, name)
+            return Structure(law.loc, law.noise, law.basis, law.sources, name, law.unit)
         case dist.Delta():
             return Structure(vector(law.v), nothing)
         case dist.Normal():
@@ -175,6 +177,10 @@ def _mapped(family: Any, maps: tuple[Any, ...]) -> Any:
 
 def _moved(family: Any, matrix: Array, step: Any) -> Any:
     # The sources are left out, so that what the components share stays shared.
-    bare = replace(family, sources=family.sources and Standard()) if isinstance(family, Structure) else family
+    bare = (
+        replace(family, sources=family.sources and Standard())
+        if isinstance(family, Structure)
+        else family
+    )
     moved = over(lambda one: one.mapped(matrix, step(one.mean)), bare)
     return replace(moved, sources=family.sources) if isinstance(family, Structure) else moved

@@ -11,12 +11,19 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.kernels.linalg import diagonal, inverse_root, invert, multiply, outer, transform
+from mtl_ppl.kernels.linalg import (
+    diagonal,
+    inverse_root,
+    invert,
+    multiply,
+    outer,
+    scaled,
+    transform,
+)
 
 
 class Setting(NamedTuple):
@@ -25,6 +32,10 @@ class Setting(NamedTuple):
     state: Any = None  # its variational parameters, if it has any
     shares: Float[Array, " tasks"] | None = None  # of a mixture's component, while EM fits it
     kept: Any = None  # what `settle` left, after EM
+
+    def weigh(self, values: Array) -> Array:
+        """Multiply each task's values by its share in the component."""
+        return values if self.shares is None else scaled(self.shares, values)
 
 
 class Belief(NamedTuple):
@@ -46,10 +57,13 @@ class Sources(ABC):
     """Whether the sources are jointly Gaussian, so that they integrate out exactly."""
     coupled: ClassVar[bool] = False
     """Whether a task's sources depend on other tasks'."""
-    centred: ClassVar[bool] = True
-    """Whether the tasks scatter around s = 0."""
     paddable: ClassVar[bool] = True
     """Whether repeats of a task, with no rows, can be added to reach a round number."""
+
+    @property
+    def centred(self) -> bool:
+        """Whether the tasks scatter around s = 0."""
+        return self.exact and not self.coupled
 
     def start(self, num_tasks: int, rank: int) -> Any:
         """Return the first variational state."""
@@ -121,11 +135,6 @@ def unwhiten_gaussian(precision: Array, shift: Array, white: Array) -> tuple[Arr
     """Return draws from Gaussians in information form, and the log Jacobian of each."""
     root = inverse_root(precision)
     return transform(root, white + transform(root.mT, shift)), jnp.log(diagonal(root)).sum(axis=1)
-
-
-def sample_per_task(name: str, law: dist.Distribution, num_tasks: int) -> Array:
-    with numpyro.plate("task", num_tasks):
-        return numpyro.sample(name, law)
 
 
 @jax.tree_util.register_dataclass

@@ -23,6 +23,7 @@ from mtl_ppl.families.sources import (
     Sources,
     Standard,
     standard_divergence,
+    standard_log_density,
 )
 from mtl_ppl.kernels.linalg import congruence, multiply, transform
 from mtl_ppl.kernels.potential import Moments, Potential
@@ -52,6 +53,7 @@ class Structure(Family):
     basis: Any = None
     sources: Sources | None = None
     shown_as: str | None = field(default=None, metadata={"static": True})  # the sources' name
+    unit: Any = None  # that they are shown in
 
     @property
     def traits(self) -> Traits:
@@ -68,7 +70,11 @@ class Structure(Family):
         return Structure(self.mean + transform(self.basis, sources), self.factor)
 
     def shown(self, sources: Array) -> dict[str, Array]:
-        return {self.shown_as: sources} if self.shown_as else {}
+        return (
+            {self.shown_as: sources * (1 if self.unit is None else self.unit)}
+            if self.shown_as
+            else {}
+        )
 
     def start(self, num_tasks: int) -> Any:
         return self.sources and self.sources.start(num_tasks, self.basis.shape[-1])
@@ -159,8 +165,16 @@ class Structure(Family):
             return None, None
         return self._law(at.setting).settle(absorbed.curvature, self._source_slope(absorbed, at))
 
+    def _own_width(self, setting: Setting) -> int:
+        return 0 if self.sources is None else self._law(setting).width(self.basis.shape[-1])
+
+    def _draw_sources(self, at: Situation, white: Array) -> tuple[Array, Array]:
+        absorbed = self._on_sources(at.potential)
+        potential = absorbed.curvature, self._source_slope(absorbed, at)
+        return self._law(at.setting).unwhiten(*potential, at.setting.state, white)
+
     def widths(self, setting: Setting) -> tuple[int, int]:
-        own = 0 if self.sources is None else self._law(setting).width(self.basis.shape[-1])
+        own = self._own_width(setting)
         return own + self.factor.shape[-1], 0 if self.traits.exact else own
 
     def draw(self, at: Situation, white: Array) -> Draw:
@@ -169,9 +183,20 @@ class Structure(Family):
             curvature = self._noise_curvature(at.potential)
             u, log_density = Standard().unwhiten(curvature, slope, None, white)
             return Draw(self.mean + transform(self.factor, u), log_density, {})
-        own, rest = jnp.split(white, [white.shape[1] - self.factor.shape[-1]], axis=1)
-        absorbed = self._on_sources(at.potential)
-        potential = absorbed.curvature, self._source_slope(absorbed, at)
-        sources, log_density = self._law(at.setting).unwhiten(*potential, at.setting.state, own)
+        own, rest = jnp.split(white, [self._own_width(at.setting)], axis=1)
+        sources, log_density = self._draw_sources(at, own)
         coef, of_noise, _ = self.given(sources).draw(at, rest)
         return Draw(coef, log_density + of_noise, self.shown(sources))
+
+    def log_normaliser(self, at: Situation, white: Array) -> Array:
+        if self.sources is None:
+            slope = transform(self.factor.mT, at.potential.slope(self.mean, at.common))
+            cov, log_det = self.collapse(at.potential).noise
+            explained = (slope * transform(cov, slope)).sum(axis=1)
+            return at.potential.gain(self.mean, at.common) + (explained - log_det) / 2
+        # Gaussian sources integrate out by Bayes's rule at any one value, here their mean.
+        idle = jnp.zeros((len(white), self._own_width(at.setting) - white.shape[1]))
+        sources, log_density = self._draw_sources(at, jnp.hstack([white, idle]))
+        return (
+            self.given(sources).log_normaliser(at, white) + log_density - standard_log_density(idle)
+        )

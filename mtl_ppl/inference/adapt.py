@@ -1,59 +1,67 @@
-"""Add rows to some tasks while the shared quantities stay as they are."""
+"""Take some tasks up again, with more rows or none, while the shared quantities stay."""
 
 import operator
 from functools import partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import Rows
+from mtl_ppl.expectation import Absorption, Observed, State, expect, first_state, next_state
 from mtl_ppl.inference.ascent import ROUNDING, Step, ascend
 from mtl_ppl.inference.engine import StopReason
-from mtl_ppl.joint import Shared
-from mtl_ppl.kernels.potential import Gram, TaskGram
-from mtl_ppl.likelihoods.base import BaseLikelihood
+from mtl_ppl.joint import Joint
 from mtl_ppl.messages import warn
+from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.prior import Values
 
-_MAX_STEPS = 500
+_MAX_STEPS = 1000
 _TOLERANCE = 1e-10
+_GENERIC_TOLERANCE = 1e-8
 
 
-def add_rows(
-    likelihood: BaseLikelihood, shared: Shared, seen: TaskGram, rows: Rows, bound: str
-) -> Gram:
-    """Return the Gram form of tasks that had `seen`, and now have these rows too.
+def revisit(
+    posterior: Posterior, joint: Joint, source: Indices, rows: Rows | None
+) -> tuple[Observed, State]:
+    """Return what is known of the joint's tasks, and their variational state, fitted to that.
 
-    For an inexact likelihood the new rows' sites are fitted, and the earlier rows' are kept.
+    `source` gives each task's position in the posterior, or -1 if it is new. For an inexact
+    likelihood the new rows' sites are fitted, and the earlier rows' are kept.
     """
-    new = likelihood.summarise(rows, *seen.square.shape[:2])
-    if not likelihood.exact:
-        with jax.enable_x64(True):
-            fixed = jax.device_put((shared, seen, rows))
-            ascent = ascend(
-                lambda state: _refit(likelihood, bound, *fixed, state[1]),
-                ({}, new),
-                _MAX_STEPS,
-                _TOLERANCE,
-            )
-        if ascent.stop_reason != StopReason.CONVERGED:
-            warn(f"Adapting to the new rows did not converge ({ascent.stop_reason}).")
-        new = ascent.state[1]
-    return _add(new, seen)
+    likelihood, anchor, memory, sites = (
+        joint.likelihood,
+        posterior.anchor,
+        posterior.recall(source),
+        None,
+    )
+    if rows is not None:
+        sites = likelihood.summarise(rows, joint.num_tasks, len(joint.terms.varying))
+        if likelihood.exact:
+            memory = memory._replace(tasks=jax.tree.map(operator.add, memory.tasks, sites.tasks))
+            rows = sites = None
+    observed = memory.observed(rows)
+    with jax.enable_x64(True):
+        state = first_state(joint, None, sites)
+        if not jax.tree.leaves(state):
+            return observed, state
+        fixed = jax.device_put((joint, anchor.values, observed))
+        tolerance = _GENERIC_TOLERANCE * joint.num_tasks if anchor.outline.generic else _TOLERANCE
+        ascent = ascend(
+            lambda both: _refit(anchor.bound, *fixed, both[1]), ((), state), _MAX_STEPS, tolerance
+        )
+    if ascent.stop_reason != StopReason.CONVERGED:
+        warn(f"Inferring the tasks from their new rows did not converge ({ascent.stop_reason}).")
+    return observed, jax.tree.map(np.asarray, ascent.state[1])
 
 
-def _add(new: Gram, seen: TaskGram) -> Gram:
-    return new._replace(tasks=jax.tree.map(operator.add, new.tasks, seen))
-
-
-@partial(jax.jit, static_argnames=("likelihood", "bound"))
-def _refit(
-    likelihood: BaseLikelihood, bound: str, shared: Shared, seen: TaskGram, rows: Rows, new: Gram
-) -> Step:
-    family, common, params = shared
-    both = likelihood.potential(_add(new, seen), params)
-    posterior = family.absorb(both).posterior(family, common)
-    expected, refitted = likelihood.expect(rows, new, params, posterior.moments, bound)
-    # The earlier rows' total only shifts the objective by a constant.
-    earlier = likelihood.potential(Gram(seen, 0 * new.total, 0 * new.count), params)
-    earlier_term = earlier.expected_log(posterior.moments)
-    objective = expected + earlier_term - posterior.divergence
-    return Step(objective, ROUNDING * (abs(earlier_term) + new.count), ({}, refitted), None)
+@partial(jax.jit, static_argnames="bound")
+def _refit(bound: str, joint: Joint, values: Values, observed: Observed, state: Any) -> Step:
+    shared = joint.evaluate(values).shared
+    absorption = Absorption.of(joint, shared, observed, state)
+    expected = expect(joint, shared, observed, absorption, bound)
+    rounding = 10 * ROUNDING * (jnp.abs(expected.fits) + 1).sum()
+    proposal = (), next_state(shared, observed, absorption, expected)
+    return Step(expected.log_evidence, rounding, proposal, None)

@@ -69,8 +69,8 @@ def ascend(
     """Iterate until a step changes the objective by under `tolerance`, and the last one nearly.
 
     An extrapolation that lowers the objective is dropped for a plain step. A plain step can
-    lower it too, when sites overshoot; it is then damped. The sites' share of a damped step is
-    a natural gradient, which is sure to go uphill, so the shared values' share shrinks faster.
+    lower it too, when sites overshoot; it is then damped for a while. The sites' share of a damped
+    step is a natural gradient, which is sure to go uphill, so the shared values' shrinks faster.
     """
     leaves, structure = jax.tree.flatten(start)
     # Measuring each leaf by its starting size makes the path the same in any units.
@@ -110,6 +110,8 @@ def ascend(
             anderson.record(move, new - residual)
             point, residual, step = point + move, new, trial
             history.append(float(trial.objective))
+            if len(history) % _MEMORY == 0:
+                damping = min(1.0, 2 * damping)
         elif extrapolating:
             anderson.count = 0
         elif not abs(gain) <= negligible:

@@ -1,25 +1,17 @@
 """Empirical Bayes by EM."""
 
-import math
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
-import jax
 import numpy as np
 
-from mtl_ppl.data.columns import Floats
-from mtl_ppl.inference import flat
-from mtl_ppl.inference.ascent import Ascent, Step, ascend
-from mtl_ppl.inference.em_step import Plan, conclude, iterate
-from mtl_ppl.inference.engine import Engine, Problem, Run, StopReason, require_whole
-from mtl_ppl.inference.search import Trial, search
-from mtl_ppl.joint import Joint
+from mtl_ppl.families.blend import component
+from mtl_ppl.inference.climb import Settings, unidentified
+from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
+from mtl_ppl.inference.restarts import find_mode
 from mtl_ppl.kernels.logistic import BOUNDS
-from mtl_ppl.kernels.potential import Gram
-from mtl_ppl.messages import counted, listing, progress_bar
-from mtl_ppl.posteriors.base import in_double
+from mtl_ppl.messages import counted, listing, require_flag, require_whole
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
-from mtl_ppl.prior import Values
 
 _FEWEST_TASKS = 5
 _ADVICE = {
@@ -28,14 +20,6 @@ _ADVICE = {
         "The mode may not exist, or may lie at a kink in a prior such as Laplace. Try NUTS()."
     ),
 }
-
-
-class Mode(NamedTuple):
-    """Where EM stopped."""
-
-    values: Values
-    gram: Gram
-    ascent: Ascent
 
 
 @dataclass(frozen=True)
@@ -61,8 +45,7 @@ class EM(Engine):
     tolerance: float = 1e-11
 
     def __post_init__(self) -> None:
-        if self.hyperprior not in (True, False):
-            raise ValueError(f"hyperprior must be True or False, not {self.hyperprior!r}.")
+        require_flag("hyperprior", self.hyperprior)
         if self.bound not in BOUNDS:
             raise ValueError(f"bound must be one of {listing(BOUNDS)}, not {self.bound!r}.")
         require_whole("max_steps", self.max_steps, 1)
@@ -73,20 +56,18 @@ class EM(Engine):
     def _uses_hyperprior(self) -> bool:
         return self.hyperprior
 
-    @property
-    def _bound(self) -> str:
-        return self.bound
-
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        joint = problem.joint
-        values, gram, ascent = find_mode(self, problem, progress)
-        shared, root, reported, beliefs = in_double(conclude, self.hyperprior, joint, values, gram)
+        settings = Settings(bool(self.hyperprior), self.bound, self.max_steps, self.tolerance)
+        joint, values, state, ascent = find_mode(settings, problem, seed, progress)
+        posterior = GaussianPosterior.at(joint, values, problem.observed, state, *settings[:2])
         log_evidence = float(ascent.step.extras.log_evidence)
-        warnings = [joint.likelihood.caveat(problem.gram, shared.params, log_evidence)]
+        warnings = [
+            joint.likelihood.caveat(problem.gram, component(posterior.params), log_evidence)
+        ]
         if ascent.stop_reason != StopReason.CONVERGED:
             reason = ascent.stop_reason
             warnings.append(f"EM did not converge ({reason}). {_ADVICE[reason]}")
-        for name, value in _unidentified(problem).items():
+        for name, value in unidentified(problem).items():
             warnings.append(
                 f"There are no more rows than terms, so EM cannot estimate {name} and holds it at "
                 f"{value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
@@ -96,85 +77,10 @@ class EM(Engine):
                 f"With only {counted(joint.num_tasks, 'task')}, EM's estimate of what tasks share "
                 "is weak, and its intervals ignore that. NUTS() accounts for it."
             )
-        return Run(
-            GaussianPosterior(joint.likelihood, joint.units, shared, root, reported, beliefs),
-            gram,
+        outcome = Outcome(
             ascent.stop_reason,
             np.array(ascent.history),
             log_evidence=log_evidence,
             warnings=tuple(filter(None, warnings)),
         )
-
-
-def find_mode(settings: EM, problem: Problem, progress: bool | None) -> Mode:
-    """Maximise over the shared sites and, for an inexact likelihood, the variational ones."""
-    plan = _plan(settings, problem)
-    joint, exact_gram, rows = jax.device_put((problem.joint, problem.gram, problem.rows))
-    starts = problem.prior_start | problem.likelihood_start
-    unidentified, tolerance = _unidentified(problem), settings.tolerance * problem.gram.count
-    iterated = {name: starts[name] for name in plan.by_prior + plan.by_likelihood}
-
-    def mode_of(ascent: Ascent) -> Mode:
-        return Mode(ascent.step.extras.values, ascent.state[1] or problem.gram, ascent)
-
-    def climb(held: Values, state: Any) -> Ascent:
-        def step_from(state: Any) -> Step:
-            step = iterate(
-                plan, joint, unidentified | held | state[0], state[1] or exact_gram, rows
-            )
-            if bar.n == 0:
-                bar.unpause()  # compiling does not make a run long
-            bar.update()
-            return step
-
-        return ascend(step_from, state, settings.max_steps, tolerance)
-
-    def visit(point: Floats, previous: Trial | None) -> Trial:
-        held = flat.to_values(plan.searched, joint, point)
-        inner = climb(held, previous.inner.state if previous else state)
-        values, gram, _ = mode_of(inner)
-        fixed = plan.searched, plan.hyperprior, joint, values, jax.device_put(gram)
-        return Trial(point, inner, lambda at: np.asarray(flat.collapsed_gradient(*fixed, at)))
-
-    state = iterated, None if rows is None else problem.gram
-    with progress_bar("EM", None, progress) as bar:
-        if not plan.searched:
-            return mode_of(climb({}, state))
-        first = flat.to_point(plan.searched, joint, _default_quantities(joint, starts))
-        start = visit(np.asarray(first), None)
-        return mode_of(search(visit, start, settings.max_steps, tolerance))
-
-
-def _unidentified(problem: Problem) -> Values:
-    """Return the likelihood's sites, at their starts, if the rows cannot determine them.
-
-    With as many shared coefficients as rows, a perfect fit has unbounded density, so the mode
-    would have no noise at all.
-    """
-    linear = sum(math.prod(site.shape) for site in problem.joint.outline().free if site.linear)
-    starts = problem.likelihood_start.items() if linear >= problem.num_rows else ()
-    return {name: value for name, value in starts if name not in problem.joint.overrides}
-
-
-def _plan(settings: EM, problem: Problem) -> Plan:
-    unidentified = _unidentified(problem)
-    free = tuple(site for site in problem.joint.outline().free if site.name not in unidentified)
-    untouched = {site.name for site in free} - problem.joint.overrides.keys()
-    # A closed form is derived for all of its sites under their default priors, or for none.
-    by_prior, by_likelihood = (
-        tuple(start) if start.keys() <= untouched else ()
-        for start in (problem.prior_start, problem.likelihood_start)
-    )
-    solved = tuple(site for site in free if site.linear and site.normal)
-    covered = {*by_prior, *by_likelihood, *(site.name for site in solved)}
-    searched = tuple(site for site in free if site.name not in covered)
-    return Plan(
-        bool(settings.hyperprior), settings.bound, solved, by_prior, by_likelihood, searched
-    )
-
-
-@jax.jit
-def _default_quantities(joint: Joint, starts: Values) -> Values:
-    """Return where every site would have started, had none been replaced."""
-    evaluation = replace(joint, overrides={}).evaluate(starts)
-    return evaluation.values | evaluation.reported
+        return Run(posterior, outcome)

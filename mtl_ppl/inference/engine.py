@@ -3,15 +3,18 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
+from mtl_ppl.expectation import Observed
 from mtl_ppl.joint import Joint
 from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.limits import require_room_to_fit
+from mtl_ppl.outline import outline_of
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.prior import Values
 
@@ -31,21 +34,36 @@ class Problem(NamedTuple):
     gram: Gram
     rows: Rows | None  # None if the Gram form is exact
     num_rows: int
-    prior_start: Values
+    spread: Floats  # a size of each coefficient that would explain the response
     likelihood_start: Values
+
+    @property
+    def observed(self) -> Observed:
+        if self.rows is not None:
+            return Observed(None, self.rows)
+        return Observed(jax.tree.map(lambda part: np.asarray(part)[None], self.gram))
+
+    def require_room(self) -> None:
+        """Refuse a problem that would not fit in memory."""
+        terms, held = self.joint.terms, 0 if self.rows is None else self.num_rows
+        sizes = self.joint.num_tasks, len(terms.varying), len(terms.names)
+        require_room_to_fit(*sizes, held, outline_of(self.joint).copies)
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
-    """The outcome of an engine."""
+class Outcome:
+    """How a run went."""
 
-    posterior: Posterior
-    gram: Gram
     stop_reason: StopReason
     history: Floats
     log_evidence: float | None = None
     sample_stats: Values = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+
+
+class Run(NamedTuple):
+    posterior: Posterior
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
@@ -71,19 +89,3 @@ class Engine(ABC):
     @property
     def _uses_hyperprior(self) -> bool:
         return True
-
-    @property
-    def _bound(self) -> str:
-        """How the sites of an inexact likelihood are fitted."""
-        return "quadrature"
-
-
-def random_keys(rng: np.random.Generator, *shape: int) -> Any:
-    """Return JAX keys as a NumPy array, which takes no compilation to make or to split."""
-    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
-
-
-def require_whole(name: str, value: Any, least: int) -> None:
-    """Refuse a setting that is not a whole number of at least `least`."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -1,6 +1,5 @@
 """The shared sites as one unconstrained vector, and the objective as a function of it."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,24 +9,10 @@ import numpy as np
 from jax import Array
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.joint import FreeSite, Joint
-from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.expectation import Absorption, Observed, State, expect
+from mtl_ppl.joint import Joint
+from mtl_ppl.outline import FreeSite, flatten, outline_of, unflatten
 from mtl_ppl.prior import Values
-
-
-def flatten(unconstrained: Values, sites: tuple[FreeSite, ...]) -> Array:
-    """Join the sites' values into a vector, with zeros for those not given."""
-    parts = [jnp.ravel(unconstrained.get(site.name, jnp.zeros(site.shape))) for site in sites]
-    return jnp.concatenate([jnp.zeros(0), *parts])
-
-
-def unflatten(point: Array | Floats, sites: tuple[FreeSite, ...]) -> Values:
-    """Cut a vector into the sites' values."""
-    values, start = {}, 0
-    for site in sites:
-        end = start + math.prod(site.shape)
-        values[site.name], start = point[start:end].reshape(site.shape), end
-    return values
 
 
 @partial(jax.jit, static_argnames="sites")
@@ -44,25 +29,28 @@ def to_values(sites: tuple[FreeSite, ...], joint: Joint, point: Array) -> Values
     return {site.name: values[site.name] for site in sites}
 
 
-@partial(jax.jit, static_argnames=("sites", "hyperprior"))
-def collapsed_gradient(
+@partial(jax.jit, static_argnames=("sites", "hyperprior", "bound"))
+def gradient(
     sites: tuple[FreeSite, ...],
     hyperprior: bool,
+    bound: str,
     joint: Joint,
     values: Values,
-    gram: Gram,
+    observed: Observed,
+    state: State,
+    hold_shares: bool,
     point: Array,
 ) -> Array:
-    """Return the gradient in these sites of the log density with θ integrated against `gram`.
-
-    Where `gram` holds converged variational sites, this is the gradient of the bound too.
-    """
+    """Return the gradient of EM's objective in these sites, with the variational state held."""
 
     def objective(point: Array) -> Array:
         evaluation = joint.evaluate(values, unflatten(point, sites))
-        family, common, params = evaluation.shared
-        log_evidence = family.log_normaliser(joint.likelihood.potential(gram, params), common)
-        return log_evidence + evaluation.log_prior if hyperprior else log_evidence
+        absorption = Absorption.of(joint, evaluation.shared, observed, state)
+        total = expect(
+            joint, evaluation.shared, observed, absorption, bound, hold_shares
+        ).log_evidence
+        integrated = () if state.shares is None else outline_of(joint).names("integrated")
+        return total + evaluation.log_prior(integrated) if hyperprior else total
 
     return jax.grad(objective)(point)
 
@@ -90,3 +78,21 @@ def curvature_root(gradient: Callable[[Floats], Array | Floats], point: Floats) 
     scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, steps**-2))
     curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
     return scale[:, None] * axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-8))
+
+
+def shortened(
+    gradient: Callable[[Floats], Array | Floats], point: Floats, root: Floats, drop: float
+) -> Floats:
+    """Shorten each axis along which the objective falls by more than about `drop`.
+
+    An axis may have no curvature at the mode and yet be steep, as where it touches a ring of
+    equally good rotations.
+    """
+    root = root.copy()
+    for axis in root.T:
+        for _ in range(40):
+            below, above = (np.asarray(gradient(point + side * axis)) for side in (-1, 1))
+            if (below - above) @ axis / 4 <= drop:
+                break
+            axis /= 2
+    return root

@@ -13,9 +13,10 @@ import numpyro.infer
 from jax import Array
 from numpyro.diagnostics import split_gelman_rubin
 
-from mtl_ppl.inference.engine import Engine, Problem, Run, StopReason, random_keys, require_whole
+from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
 from mtl_ppl.inference.target import Target
-from mtl_ppl.messages import progress_bar
+from mtl_ppl.messages import progress_bar, require_whole
+from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.prior import Values
 
 _STEPS_PER_CALL = 25
@@ -62,22 +63,21 @@ class NUTS(Engine):
         return self.chains * self.draws
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        target = Target.around_mode(problem, progress)
+        target, mode = Target.around_mode(problem, seed, progress)
         rng = np.random.default_rng(seed)
         keys = random_keys(rng, self.chains + 1)
         # Wider than the posterior, so that R-hat can tell chains that have not mixed.
         starts = rng.uniform(-2, 2, (self.chains, target.size))
         stats = self._sample(target, starts, keys[1:], progress)
-        posterior = target.posterior(stats.pop("position"), keys[0], seed)
+        posterior = target.posterior(mode, stats.pop("position"), keys[0], seed)
         stop_reason, warnings = _diagnose(posterior.chains(), stats["diverging"])
-        return Run(
-            posterior,
-            jax.tree.map(np.asarray, target.gram),
+        outcome = Outcome(
             stop_reason,
             stats["lp"].mean(axis=0),
             sample_stats=stats,
             warnings=warnings,
         )
+        return Run(posterior, outcome)
 
     def _sample(self, target: Target, starts: Any, keys: Any, progress: bool | None) -> Values:
         settings, total = (self.warmup, self.target_accept), self.warmup + self.draws

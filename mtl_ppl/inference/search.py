@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 
 def search(
     visit: Callable[[Floats, Trial], Trial], start: Trial, max_steps: int, tolerance: float
-) -> Ascent:
+) -> Trial:
     """Run BFGS, renewing the curvature now and then, until a fresh one finds no gain."""
     current, history, stop_reason = start, list(start.inner.history), StopReason.STEP_LIMIT
     gradient, age = start.gradient(start.point), 0
@@ -56,7 +56,7 @@ def search(
             stalled = gradient @ root @ root.T @ gradient > 1e-3
             stop_reason = StopReason.STALLED if stalled else current.inner.stop_reason
             break
-    return current.inner._replace(history=history, stop_reason=stop_reason)
+    return current._replace(inner=current.inner._replace(history=history, stop_reason=stop_reason))
 
 
 def _line_search(

@@ -11,9 +11,10 @@ import numpyro.distributions as dist
 import optax
 from jax import Array
 
-from mtl_ppl.inference.engine import Engine, Problem, Run, StopReason, random_keys, require_whole
+from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
 from mtl_ppl.inference.target import Target
-from mtl_ppl.messages import progress_bar
+from mtl_ppl.messages import progress_bar, require_whole
+from mtl_ppl.posteriors.base import random_keys
 
 _NUM_DRAWS = 2000
 _ROUND = 500
@@ -61,20 +62,20 @@ class SVI(Engine):
         return _NUM_DRAWS
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        target, rng = Target.around_mode(problem, progress), np.random.default_rng(seed)
+        target, mode = Target.around_mode(problem, seed, progress)
+        rng = np.random.default_rng(seed)
         guide, history, settled = self._optimise(target, rng, progress)
         # Antithetic pairs take the Monte Carlo error out of the means.
         noise = rng.standard_normal((_NUM_DRAWS // 2, target.size))
         noise = rng.permutation(np.vstack([noise, -noise]))
         positions = guide.mean + np.exp(guide.log_sd) * noise
         warning = "SVI did not converge: its guide was still moving. Give it more steps."
-        return Run(
-            target.posterior(positions[None], random_keys(rng), seed),
-            jax.tree.map(np.asarray, target.gram),
+        outcome = Outcome(
             StopReason.CONVERGED if settled else StopReason.STEP_LIMIT,
             history,
             warnings=() if settled else (warning,),
         )
+        return Run(target.posterior(mode, positions[None], random_keys(rng), seed), outcome)
 
     def _optimise(
         self, target: Target, rng: np.random.Generator, progress: bool | None

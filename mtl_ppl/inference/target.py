@@ -1,113 +1,142 @@
 """The posterior as SVI and NUTS see it: exact, and in coordinates where it is nearly N(0, I).
 
-The shared sites are centred on EM's mode and whitened by the curvature there. Under an exact
-likelihood the coefficients are integrated out, and drawn back afterwards. Otherwise they are
-whitened by absorbing EM's sites into the current prior. Those sites only choose the
-coordinates: the density is the model's own, never a bound.
+The shared sites are centred on EM's mode and whitened by the curvature there. A mixture's labels
+are summed out. Under an exact likelihood, whatever is Gaussian is integrated out too, and drawn
+back afterwards. The rest is whitened by absorbing EM's sites into the current prior. Those sites
+only choose the coordinates: the density is the model's own, never a bound.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.drawing import Sample, assemble, draw_each, log_normalisers, widths
+from mtl_ppl.expectation import Absorption, Observed, State
+from mtl_ppl.families.base import Draw, Situation
+from mtl_ppl.families.blend import component, over
+from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.inference import flat
-from mtl_ppl.inference.em import EM, find_mode
+from mtl_ppl.inference.climb import Settings
 from mtl_ppl.inference.engine import Problem
-from mtl_ppl.joint import Evaluation, Joint, Shared
-from mtl_ppl.kernels.potential import Gram
-from mtl_ppl.kernels.rows import predictor
+from mtl_ppl.inference.restarts import find_mode
+from mtl_ppl.joint import Evaluation, Joint
+from mtl_ppl.outline import outline_of, unflatten
 from mtl_ppl.posteriors.base import in_double
-from mtl_ppl.posteriors.sampled import SampledPosterior
-from mtl_ppl.prior import Values
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.posteriors.sampled import SampledPosterior, SharedDraw
+
+# The mode only sets coordinates, so it need not be polished.
+_ROUGH = Settings(True, "quadrature", max_steps=200, tolerance=1e-8)
+# In nats, how far the density may fall one unit along an axis. A standard normal's falls by ½.
+_STEEPEST = 1.0
+
+
+class _Place(NamedTuple):
+    """The model at one position."""
+
+    evaluation: Evaluation
+    situations: list[Situation]
+    white: Array
+    idle: Array
 
 
 class Target(NamedTuple):
-    """A position is the whitened shared sites, then any whitened coefficients."""
+    """A position is the whitened shared sites, then any whitened values per task."""
 
     joint: Joint
-    gram: Gram
-    rows: Rows | None
+    observed: Observed
+    state: State
     origin: Array | Floats
     root: Array | Floats
-    log_det_root: Array
+    log_det_root: Any
 
     @classmethod
-    def around_mode(cls, problem: Problem, progress: bool | None) -> "Target":
-        # The mode only sets coordinates, so it need not be polished.
-        settings = EM(max_steps=200, tolerance=1e-8)
-        values, gram, _ = find_mode(settings, problem, progress and None)
-        sites = problem.joint.outline().free
-        joint, gram = jax.device_put((problem.joint, gram))
-        origin = np.asarray(flat.to_point(sites, joint, values))
-        gradient = partial(flat.collapsed_gradient, sites, True, joint, {}, gram)
-        root = flat.curvature_root(gradient, origin)
-        return jax.device_put(
-            cls(joint, gram, problem.rows, origin, root, np.linalg.slogdet(root)[1])
-        )
+    def around_mode(
+        cls, problem: Problem, seed: int, progress: bool | None
+    ) -> tuple["Target", GaussianPosterior]:
+        joint, values, state, _ = find_mode(_ROUGH, problem, seed, progress and None)
+        mode = GaussianPosterior.at(joint, values, problem.observed, state, *_ROUGH[:2])
+        sites = outline_of(joint).free
+        fixed = jax.device_put((joint, {}, problem.observed, state._replace(shares=None)))
+        origin = np.asarray(flat.to_point(sites, joint, mode.anchor.values))
+        gradient = partial(flat.gradient, sites, *_ROUGH[:2], *fixed, False)
+        root = flat.shortened(gradient, origin, flat.curvature_root(gradient, origin), _STEEPEST)
+        target = cls(joint, *fixed[2:], origin, root, np.linalg.slogdet(root)[1])
+        return jax.device_put(target), mode
 
     @property
     def size(self) -> int:
         """The length of a position. If every site is fixed, one idle coordinate remains."""
-        per_task = 0 if self.rows is None else self.joint.outline().rank
-        return max(1, len(self.origin) + self.joint.num_tasks * per_task)
+        return max(1, len(self.origin) + self.joint.num_tasks * _width.eval_shape(self).shape[0])
 
     def log_density(self, position: Array) -> Array:
-        evaluation, rest = self._split(position)
-        (family, common, params), likelihood = evaluation.shared, self.joint.likelihood
-        potential = likelihood.potential(self.gram, params)
-        total = evaluation.log_prior + self.log_det_root
-        if self.rows is None:
-            return total + family.log_normaliser(potential, common) + _standard(rest)
-        white, idle = jnp.split(rest, [self.joint.num_tasks * family.rank])
-        coef, log_prior = family.unwhiten(
-            potential, common, white.reshape(self._shape(family.rank))
-        )
-        law = likelihood.distribution(predictor(self.rows, coef, common), params)
-        log_likelihood = (self.rows.weights * law.log_prob(self.rows.y)).sum()
-        return total + log_prior + log_likelihood + _standard(idle)
+        place = self._place(position)
+        total = place.evaluation.log_prior() + self.log_det_root + standard_log_density(place.idle)
+        if self.observed.rows is None:
+            total += component(place.situations[0].potential).log_at_zero(
+                place.evaluation.shared.common
+            )
+        return total + jax.nn.logsumexp(self._log_odds(place)[0], axis=0).sum()
 
-    def posterior(self, positions: Floats, key: Array, seed: int) -> SampledPosterior:
+    def posterior(
+        self, mode: GaussianPosterior, positions: Floats, key: Array, seed: int
+    ) -> SampledPosterior:
         """Turn positions, chains by draws, into a posterior."""
-        shared, reported, coef = in_double(_draws, self, positions.reshape(-1, self.size), key)
-        units = jax.tree.map(np.asarray, self.joint.units)
-        coef = np.ascontiguousarray(coef.swapaxes(0, 1))
-        return SampledPosterior(
-            self.joint.likelihood, units, shared, reported, coef, len(positions), seed
-        )
+        draws = in_double(_draws, self, positions.reshape(-1, self.size), key)
+        return SampledPosterior.of(mode, *draws, len(positions), seed)
 
-    def _shape(self, rank: int) -> tuple[int, int]:
-        return self.joint.num_tasks, rank
+    def _situate(self, shared: Array) -> tuple[Evaluation, list[Situation], int]:
+        point = unflatten(self.origin + self.root @ shared, outline_of(self.joint).free)
+        evaluation = self.joint.evaluate({}, point)
+        absorption = Absorption.pending(self.joint, evaluation.shared, self.observed, self.state)
+        situations = absorption.situations(evaluation.shared)
+        needed = widths(evaluation.shared.blend, situations)
+        exact = self.observed.rows is None
+        return evaluation, situations, max(some if exact else every for every, some in needed)
 
-    def _split(self, position: Array) -> tuple[Evaluation, Array]:
+    def _place(self, position: Array) -> _Place:
         shared, rest = jnp.split(position, [len(self.origin)])
-        sites = self.joint.outline().free
-        return self.joint.evaluate(
-            {}, flat.unflatten(self.origin + self.root @ shared, sites)
-        ), rest
+        evaluation, situations, width = self._situate(shared)
+        white, idle = jnp.split(rest, [self.joint.num_tasks * width])
+        return _Place(evaluation, situations, white.reshape(self.joint.num_tasks, width), idle)
 
-
-def _standard(values: Array) -> Array:
-    return dist.Normal().log_prob(values).sum()
+    def _log_odds(self, place: _Place) -> tuple[Array, Array, list[Draw] | None]:
+        """Return each task's density under each component, its tally, and any draws made."""
+        (blend, common, params), rows = place.evaluation.shared, self.observed.rows
+        if rows is None:
+            log_odds = blend.log_weights + log_normalisers(blend, place.situations, place.white)
+            return log_odds, jnp.zeros((*log_odds.shape, 0)), None
+        drawn = draw_each(blend, place.situations, [place.white] * len(blend.families))
+        coef, log_density = blend.join([own[:2] for own in drawn])
+        fits = over(
+            lambda coef: self.joint.likelihood.log_likelihood(rows, params, coef, common), coef
+        )
+        return blend.log_weights + log_density + fits.values, fits.tally, drawn
 
 
 @jax.jit
-def _draws(target: Target, positions: Array, key: Array) -> tuple[Shared, Values, Array]:
-    def draw(given: tuple[Array, Array]) -> tuple[Shared, Values, Array]:
-        evaluation, rest = target._split(given[0])
-        family, common, params = evaluation.shared
-        shape = target._shape(family.rank)
-        if target.rows is None:
-            white = jax.random.normal(given[1], shape)
-        else:
-            white = rest[: shape[0] * shape[1]].reshape(shape)
-        potential = target.joint.likelihood.potential(target.gram, params)
-        return evaluation.shared, evaluation.reported, family.unwhiten(potential, common, white)[0]
+def _width(target: Target) -> Array:
+    return jnp.zeros(target._situate(0 * target.origin)[2])
+
+
+@jax.jit
+def _draws(target: Target, positions: Array, key: Array) -> tuple[Sample, SharedDraw]:
+    def draw(given: tuple[Array, Array]) -> tuple[Sample, SharedDraw]:
+        place, keys = target._place(given[0]), jax.random.split(given[1], 3)
+        blend, num_tasks = place.evaluation.shared.blend, target.joint.num_tasks
+        log_odds, tally, drawn = target._log_odds(place)
+        if drawn is None:
+            needed = widths(blend, place.situations)
+            fresh = jax.random.normal(keys[0], (num_tasks, max(needed)[0]))
+            white = [jnp.hstack([place.white[:, :some], fresh[:, some:]]) for _, some in needed]
+            drawn = draw_each(blend, place.situations, white)
+        uniform = jax.random.uniform(keys[1], (num_tasks,))
+        sample = assemble(target.joint, place.evaluation, drawn, log_odds, tally, uniform, keys[2])
+        return sample, SharedDraw.of(target.joint, place.evaluation, sample)
 
     return jax.lax.map(draw, (positions, jax.random.split(key, len(positions))))

@@ -77,6 +77,11 @@ def outer(left: Array, right: Array) -> Array:
     return left[..., :, None] * right[..., None, :]
 
 
+def scaled(factors: Array, values: Array) -> Array:
+    """Return each task's values multiplied by its factor."""
+    return jnp.expand_dims(factors, range(1, values.ndim)) * values
+
+
 def diagonal(matrices: Array) -> Array:
     return jnp.diagonal(matrices, axis1=-2, axis2=-1)
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.expansion import Stretch
-from mtl_ppl.families.gaussian import TaskPosterior
-from mtl_ppl.kernels.potential import Potential
+from mtl_ppl.families.blend import component
+from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.models.scales import Scales
-from mtl_ppl.prior import Prior, Values
+from mtl_ppl.pilot import Pilot
+from mtl_ppl.prior import Parts, Prior, Rng, Values
 from mtl_ppl.space import Space
 
 # Wide enough to leave each task's level to its own rows, yet finite if its labels all agree.
@@ -25,26 +24,19 @@ class Independent(Prior):
     baseline that sharing has to beat. `Pooled` is the other.
     """
 
-    has_fixed_scale = True
-
     def __call__(self, space: Space) -> dist.Distribution:
         scales = Scales.of(space, with_intercept=False)
-        factor = space.shared_factor(
-            "covariance", lambda: jnp.diag(scales.per_feature(scales.sample(), _INTERCEPT_SD))
-        )
+        factor = space._factor(lambda: jnp.diag(scales.per_feature(scales.sample(), _INTERCEPT_SD)))
         zero = jnp.zeros(space.num_features)
         return space.from_standard(dist.MultivariateNormal(zero, scale_tril=factor))
 
-    def initial_values(self, space: Space, spread: Floats) -> Values:
-        return Scales.of(space, with_intercept=False).initial_values(spread)
+    @property
+    def _has_fixed_scale(self) -> bool:
+        return True
 
-    def m_step(
-        self,
-        space: Space,
-        values: Values,
-        posterior: TaskPosterior,
-        potential: Potential,
-        hyperprior: bool,
-    ) -> Values:
-        scales = Scales.of(space, with_intercept=False)
-        return scales.m_step(values, Stretch.of(posterior, potential), space.num_tasks, hyperprior)
+    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
+        return Scales.of(space, with_intercept=False).initial_values(pilot.spread)
+
+    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+        stretch = Loadings.of_noise(component(*parts.values())).stretch()
+        return Scales.of(space, with_intercept=False).m_step(values, stretch, hyperprior)

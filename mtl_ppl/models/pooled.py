@@ -17,4 +17,4 @@ class Pooled(Prior):
     """
 
     def __call__(self, space: Space) -> dist.Distribution:
-        return space.from_standard(dist.Delta(space.shared_coefficients("mean"), event_dim=1))
+        return space.from_standard(dist.Delta(space._mean(), event_dim=1))

@@ -5,6 +5,7 @@ far more in level than in slope.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,13 +35,14 @@ class Scales:
         masks = {"intercept_scale": intercept * with_intercept, "slope_scale": 1 - intercept}
         return cls({name: mask for name, mask in masks.items() if mask.any()}, space.num_features)
 
-    def sample(self) -> Values:
-        return {name: numpyro.sample(name, dist.HalfNormal(1.0)) for name in self.masks}
+    def sample(self, batch: tuple[int, ...] = ()) -> Values:
+        law = dist.HalfNormal(1.0).expand(batch).to_event(len(batch))
+        return {name: numpyro.sample(name, law) for name in self.masks}
 
     def per_feature(self, values: Values, otherwise: float = 1.0) -> Array:
         result = jnp.full(self.num_features, otherwise)
         for name, mask in self.masks.items():
-            result = jnp.where(mask, values[name], result)
+            result = jnp.where(mask, jnp.asarray(values[name])[..., None], result)
         return result
 
     def initial_values(self, spread: Floats) -> Values:
@@ -59,20 +61,14 @@ class Scales:
         """Return the factor on each feature after stretching each scale in turn."""
         a = jnp.ones(self.num_features)
         for name, mask in self.masks.items():
-            slope = (stretch.slope - stretch.curvature @ (a * (1 - mask))) @ mask
-            curvature = stretch.curvature @ mask @ mask
-            if hyperprior:
-                best = positive_root(curvature + values[name] ** 2, -slope, 1.0)
-            else:
-                best = (slope + _TINY) / (curvature + _TINY)
-            a = jnp.where(mask, best, a)
+            a = best_along(stretch, a, mask, values[name], hyperprior)
         return a
 
-    def m_step(self, values: Values, stretch: Stretch, num_tasks: int, hyperprior: bool) -> Values:
+    def m_step(self, values: Values, stretch: Stretch, hyperprior: bool) -> Values:
         """Update scales that are themselves the features' standard deviations."""
         scatter = stretch.scatter * self.best_stretch(values, stretch, hyperprior) ** 2
         return {
-            name: scale_mode(scatter @ mask + _TINY, num_tasks * mask.sum(), hyperprior)
+            name: scale_mode(scatter @ mask + _TINY, stretch.count * mask.sum(), hyperprior)
             for name, mask in self.masks.items()
         }
 
@@ -82,3 +78,12 @@ class Scales:
             name: jnp.sqrt((strength * mask.sum() + 1) / (strength * mask @ precision_diagonal + 1))
             for name, mask in self.masks.items()
         }
+
+
+def best_along(stretch: Stretch, a: Array, mask: Any, scale: Array, hyperprior: bool) -> Array:
+    """Return the factors `a`, with the best one for the masked features, which have this scale."""
+    slope = (stretch.slope - stretch.curvature @ (a * (1 - mask))) @ mask
+    curvature = stretch.curvature @ mask @ mask
+    if hyperprior:
+        return jnp.where(mask, positive_root(curvature + scale**2, -slope, 1.0), a)
+    return jnp.where(mask, (slope + _TINY) / (curvature + _TINY), a)

@@ -1,72 +1,87 @@
 """What a fit needs from a posterior, whichever engine made it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.joint import Shared
-from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.expectation import Memory, Observed, State
+from mtl_ppl.joint import Joint
+from mtl_ppl.outline import Outline
+from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
 from mtl_ppl.prior import Values
 
 Tree = TypeVar("Tree")
 
 
-class Estimate(NamedTuple):
-    """Posterior means and standard deviations, in the data's units."""
+class Anchor(NamedTuple):
+    """EM's mode, where the variational parameters of later rows are fitted under any engine."""
 
-    mean: Floats
-    sd: Floats
+    outline: Outline
+    values: Values
+    bound: str
+    kept: Any  # for a new task
 
 
-class Posterior(Protocol):
-    """Holds NumPy arrays only. `tasks` is a pytree of arrays whose first axis is the task."""
+@dataclass(frozen=True, eq=False)
+class Posterior(ABC):
+    """Holds NumPy arrays only."""
 
-    @property
-    def tasks(self) -> Any: ...
+    joint: Joint
+    anchor: Anchor
+    memory: Memory
+    tasks: Beliefs
+    common: Common
+    params: Any  # the likelihood's, per component of `tasks`
+    population: Estimate  # the average varying coefficients, then the common ones
+    reported: Values  # the estimate of each shared quantity
 
-    @property
-    def num_components(self) -> int:
-        """The number of normal components in a row's predictor."""
+    def recall(self, source: Indices) -> Memory:
+        """Return the memory of the tasks at these positions; -1 is a task with no rows."""
 
-    @property
-    def params(self) -> Any:
-        """The likelihood's parameters, per component."""
+        def take(part: Any, blank: Any = 0.0) -> Any:
+            known = (source >= 0).reshape(-1, *[1] * (part.ndim - 2))
+            return np.where(known, part[:, source], blank)
 
-    @property
-    def centre(self) -> Shared:
-        """A typical value of the shared quantities."""
+        kept = jax.tree.map(take, self.memory.kept, self.anchor.kept)
+        return jax.tree.map(take, self.memory._replace(kept=None, families=None))._replace(
+            kept=kept
+        )
 
-    def coef(self) -> Estimate:
-        """Return each task's coefficients."""
-
-    def population(self) -> Estimate:
-        """Return the average varying coefficients, then the common ones."""
-
-    def reported(self) -> Values:
-        """Return the estimate of each shared quantity."""
-
-    def predictor(self, design: Floats, task: Indices) -> NormalMixture:
-        """Return the predictor of rows in standard units; task -1 is a new one."""
-
+    @abstractmethod
     def draws(self, number: int, rng: np.random.Generator) -> Values:
-        """Return draws of `coef` and of the shared quantities."""
+        """Return draws of `coef`, of the local sites and of the shared quantities."""
 
+    @abstractmethod
     def chains(self) -> Values:
         """Return the same, with leading axes of chain and draw."""
 
-    def infer(self, gram: Gram, names: Sequence[str]) -> Any:
-        """Return `tasks` for the named tasks, which come first in the Gram form."""
+    @abstractmethod
+    def infer(
+        self, joint: Joint, observed: Observed, state: State, names: Sequence[str]
+    ) -> tuple[Memory, Beliefs]:
+        """Return `memory` and `tasks` for the joint's tasks, of which the first have these names."""
 
-    def with_tasks(self, tasks: Any) -> Self:
-        """Return this posterior with other tasks and the same shared quantities."""
+    @abstractmethod
+    def foresee(self, joint: Joint, observed: Observed, state: State, chosen: Indices) -> Beliefs:
+        """Return beliefs about some of the joint's tasks, for prediction alone."""
+
+
+def is_drawn(name: str) -> bool:
+    """Whether a local quantity is a site. Memberships are chances, not draws."""
+    return name.rpartition(".")[2] != "membership"
 
 
 def in_double(function: Callable[..., Tree], *args: Any) -> Tree:
     """Call JAX code in float64, and return NumPy arrays, which stay float64 outside."""
     with jax.enable_x64(True):
         return jax.tree.map(np.asarray, function(*args))
+
+
+def random_keys(rng: np.random.Generator, *shape: int) -> Any:
+    """Return JAX keys as a NumPy array, which takes no compilation to make or to split."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)

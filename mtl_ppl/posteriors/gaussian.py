@@ -1,129 +1,250 @@
 """EM's posterior: variances at a point, and everything linear jointly Gaussian.
 
-The linear quantities are γ = γ̂ + R ε, and a task's coefficients are θₖ = mₖ + Aₖ ε + eₖ, with
-ε standard normal and eₖ ~ Normal(0, Vₖ). R is `root` and Aₖ is `loading`. Without ε, pooled
-tasks would claim no uncertainty at all.
+The linear sites are φ = φ̂ + R ε with standard normal ε, where R is `root`. Each task's
+coefficients follow ε, and vary about that as the E-step says. Without ε, pooled tasks would
+claim no uncertainty at all.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.units import Units
-from mtl_ppl.families.gaussian import Absorbed
-from mtl_ppl.joint import Shared
-from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram
-from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.posteriors.base import Estimate, in_double
+from mtl_ppl.drawing import Sample, assemble, draw_each, widths
+from mtl_ppl.expectation import Absorption, Expected, Memory, Observed, State, expect, remember
+from mtl_ppl.families.atoms import Atom
+from mtl_ppl.families.base import Family, Situation
+from mtl_ppl.families.blend import over
+from mtl_ppl.joint import Evaluation, Joint
+from mtl_ppl.kernels.linalg import multiply, scaled
+from mtl_ppl.linear import Directions, Linearised, widths_at
+from mtl_ppl.outline import flatten, outline_of, unflatten
+from mtl_ppl.posteriors.base import Anchor, Posterior, in_double, is_drawn, random_keys
+from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
 from mtl_ppl.prior import Values
 
 _CHAINS = (4, 250)
-
-
-class Beliefs(NamedTuple):
-    mean: Float[Any, "tasks features"]
-    cov: Float[Any, "tasks features features"]
-    loading: Float[Any, "tasks features linear"]
-
-    @classmethod
-    def of(cls, absorbed: Absorbed, shared: Shared, root: Any) -> "Beliefs":
-        mean, cov, _ = absorbed.posterior(shared.family, shared.common).moments
-        return cls(mean, cov, absorbed.sensitivity() @ root)
-
-
-@partial(jax.jit, static_argnames="likelihood")
-def _infer(likelihood: BaseLikelihood, shared: Shared, root: Any, gram: Gram) -> Beliefs:
-    return Beliefs.of(shared.family.absorb(likelihood.potential(gram, shared.params)), shared, root)
+_DRAWS_PER_CALL = 50
+# A Laplace site on its kink is as uncertain as under a normal prior of the same variance.
+_LEAST_WIDTH = 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class GaussianPosterior:
-    likelihood: BaseLikelihood
-    units: Units
-    centre: Shared
-    root: Float[np.ndarray, "terms linear"]
-    estimates: Values
-    tasks: Beliefs
+class GaussianPosterior(Posterior):
+    root: Float[np.ndarray, "linear linear"]
 
-    num_components = 1
-
-    @property
-    def params(self) -> Any:
-        return jax.tree.map(lambda value: value[None], self.centre.params)
-
-    @property
-    def _num_features(self) -> int:
-        return self.tasks.mean.shape[1]
-
-    def coef(self) -> Estimate:
-        size, (mean, cov, loading) = self._num_features, self.tasks
-        own, moved = np.hsplit(self.units.coefficients.matrix[:size], [size])
-        variance = ((own @ cov) * own).sum(axis=2)
-        variance += ((own @ loading + moved @ self.root[size:]) ** 2).sum(axis=2)
-        in_data_units = self.units.varying(self.centre.common).to_data(mean)
-        return Estimate(in_data_units, np.sqrt(np.maximum(variance, 0)))
-
-    def population(self) -> Estimate:
-        size, matrix = self._num_features, self.units.coefficients.matrix
-        average, root, own = self.centre.family.mean, self.root, np.zeros((size, size))
-        if "mean" not in self.estimates:
-            average, own, loading = (part.mean(axis=0) for part in self.tasks)
-            root, own = np.vstack([loading, root[size:]]), own / len(self.tasks.mean)
-        variance = ((matrix @ root) ** 2).sum(axis=1)
-        variance += ((matrix[:, :size] @ own) * matrix[:, :size]).sum(axis=1)
-        mean = self.units.coefficients.to_data(np.concatenate([average, self.centre.common]))
-        return Estimate(mean, np.sqrt(variance))
-
-    def reported(self) -> Values:
-        return self.estimates
-
-    def predictor(self, design: Floats, task: Indices) -> NormalMixture:
-        size, (family, common, _) = self._num_features, self.centre
-        mean, cov, loading = (part[task] for part in self.tasks)
-        new = task < 0
-        mean[new], loading[new] = family.mean, self.root[:size]
-        cov[new] = family.factor @ family.factor.T
-        x, z = design[:, :size], design[:, size:]
-        linear = np.einsum("nf,nfr->nr", x, loading) + z @ self.root[size:]
-        variance = np.maximum(np.einsum("nf,nfg,ng->n", x, cov, x), 0) + (linear**2).sum(axis=1)
-        return NormalMixture(((x * mean).sum(axis=1) + z @ common)[None], variance[None])
+    @classmethod
+    def at(
+        cls,
+        joint: Joint,
+        values: Values,
+        observed: Observed,
+        state: State,
+        hyperprior: bool,
+        bound: str,
+    ) -> "GaussianPosterior":
+        """Return the posterior where EM stopped."""
+        with jax.enable_x64(True):
+            outline = outline_of(joint)
+        end = in_double(_conclude, hyperprior, bound, joint, values, observed, state)
+        (average, loading, scatter), units = end.population, joint.units.coefficients
+        own = units.matrix[:, : len(scatter)]
+        variance = ((units.matrix @ loading) ** 2).sum(axis=1) + ((own @ scatter) * own).sum(axis=1)
+        return cls(
+            joint,
+            Anchor(outline, end.values, bound, end.kept),
+            end.memory,
+            end.beliefs,
+            Common(average[None, len(scatter) :], loading[len(scatter) :]),
+            jax.tree.map(lambda x: np.broadcast_to(x, (outline.components, *x.shape)), end.params),
+            Estimate(units.to_data(average), np.sqrt(np.maximum(variance, 0))),
+            end.reported,
+            end.root,
+        )
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
-        size, (mean, cov, loading) = self._num_features, self.tasks
-        epsilon = rng.standard_normal((number, self.root.shape[1]))
-        linear = (
-            np.concatenate([self.centre.family.mean, self.centre.common]) + epsilon @ self.root.T
-        )
-        variances, axes = np.linalg.eigh(cov)
-        own = rng.standard_normal((len(mean), number, size)) * np.sqrt(variances.clip(0))[:, None]
-        coef = mean[:, None] + epsilon @ loading.mT + own @ axes.mT
-
-        units = self.units.varying(linear[:, size:])
-        varying = {
-            "mean": units.to_data(linear[:, :size]),
-            "common": self.units.common(size).to_data(linear[:, size:]),
-        }
-        shared = {
-            name: varying.get(name, np.repeat(value[None], number, axis=0))
-            for name, value in self.estimates.items()
-        }
-        return {"coef": units.to_data(coef).swapaxes(0, 1), **shared}
+        state = State(None, None, self.memory.families)
+        with jax.enable_x64(True):
+            given = self.joint, self.anchor.values, self.root, self.memory.observed(), state
+            given = jax.device_put((*given, self.tasks.log_shares))
+        keys = random_keys(rng, -(-number // _DRAWS_PER_CALL), _DRAWS_PER_CALL)
+        batches = [in_double(_redraw, *given, own) for own in keys]
+        sample = jax.tree.map(lambda *parts: np.concatenate(parts)[:number], *batches)
+        coef = self.joint.units.varying(sample.common[:, None]).to_data(sample.coef)
+        local = {name: value for name, value in sample.local.items() if is_drawn(name)}
+        return {"coef": coef, **local, **sample.reported}
 
     def chains(self) -> Values:
         draws = self.draws(_CHAINS[0] * _CHAINS[1], np.random.default_rng(0))
         return {name: value.reshape(_CHAINS + value.shape[1:]) for name, value in draws.items()}
 
-    def infer(self, gram: Gram, names: Sequence[str]) -> Beliefs:
-        beliefs = in_double(_infer, self.likelihood, self.centre, self.root, gram)
-        return Beliefs(*(part[: len(names)] for part in beliefs))
+    def infer(
+        self, joint: Joint, observed: Observed, state: State, names: Sequence[str]
+    ) -> tuple[Memory, Beliefs]:
+        anchor = self.anchor
+        return in_double(_infer, anchor.bound, joint, anchor.values, self.root, observed, state)
 
-    def with_tasks(self, tasks: Beliefs) -> Self:
-        return replace(self, tasks=tasks)
+    def foresee(self, joint: Joint, observed: Observed, state: State, chosen: Indices) -> Beliefs:
+        return jax.tree.map(lambda part: part[:, chosen], self.infer(joint, observed, state, ())[1])
+
+
+class _Population(NamedTuple):
+    average: Float[Any, " terms"]
+    loading: Float[Any, "terms linear"]  # on ε
+    scatter: Float[Any, "features features"]  # the covariance that remains
+
+
+class _End(NamedTuple):
+    values: Values
+    reported: Values
+    params: Any
+    root: Any
+    kept: Any
+    memory: Memory
+    beliefs: Beliefs
+    population: _Population
+
+
+class _Stage(NamedTuple):
+    """The E-step at the estimate, linearised in the sites whose uncertainty is reported."""
+
+    evaluation: Evaluation
+    around: Linearised
+    absorption: Absorption
+    expected: Expected
+
+    @classmethod
+    def at(
+        cls,
+        joint: Joint,
+        values: Values,
+        observed: Observed,
+        state: State,
+        hyperprior: bool,
+        bound: str,
+    ) -> "_Stage":
+        outline, evaluation = outline_of(joint), joint.evaluate(values)
+        sites, kinked = outline.sites("uncertain"), widths_at(evaluation, outline.names("kinked"))
+        kinked = {name: jnp.maximum(width, _LEAST_WIDTH) for name, width in kinked.items()}
+        point = flatten(evaluation.unconstrained, sites)
+        around = Linearised.at(joint, values, sites, point, kinked if hyperprior else None)
+        absorption = Absorption.of(joint, around.shared, observed, state)
+        return cls(
+            evaluation,
+            around,
+            absorption,
+            expect(joint, around.shared, observed, absorption, bound),
+        )
+
+    def beliefs(self, joint: Joint, root: Array) -> Beliefs:
+        def widen(directions: Directions, *given: Any) -> tuple[Array, Array]:
+            sensitivity, loading = directions.sensitivity(*given), directions.jacobian @ root
+            pulled = sensitivity @ (loading @ loading.T)
+            return multiply(pulled, sensitivity.mT), pulled @ directions.common.T
+
+        (blend, _, params), expected = self.around.shared, self.expected
+        cov, with_common = blend.join(self.around.map(self.absorption, widen))
+        of_rows = blend.split(
+            over(lambda t: joint.likelihood.local(params, t, None), expected.tally)
+        )
+        sites = [p.local | own for p, own in zip(expected.posteriors, of_rows, strict=True)]
+        local = blend.local(sites, expected.log_shares) | self.evaluation.per_task
+        local = {name: value[None] for name, value in local.items()}
+        mean, cov = expected.moments.mean, expected.moments.cov + cov
+        return Beliefs(expected.log_shares, mean, cov, with_common, expected.tally, local)
+
+    def population(self, joint: Joint, root: Array) -> _Population:
+        around, shares = self.around, jnp.exp(self.expected.log_shares) / joint.num_tasks
+        blend, common, _ = around.shared
+
+        def of_tasks(
+            directions: Directions, family: Family, absorbed: Any, at: Situation, own: Array
+        ) -> Any:
+            sensitivity = jnp.tensordot(own, directions.sensitivity(family, absorbed, at), 1)
+            columns = scaled(own, jnp.eye(len(sensitivity))[None])
+            scatter = jnp.tensordot(own, family.covary(absorbed, at, columns), 1)
+            return sensitivity @ directions.jacobian, scatter
+
+        if outline_of(joint).learns_average:
+            weights = shares.sum(axis=1)
+            means, jacobians = blend.join(
+                list(zip((f.mean for f in blend.families), around.of_means, strict=True))
+            )
+            average, jacobian = weights @ means, jnp.tensordot(weights, jacobians, 1)
+            scatter = scaled(weights, means - average).T @ (means - average) / joint.num_tasks
+        else:
+            average = jnp.tensordot(shares, self.expected.moments.mean, 2)
+            each = blend.join(around.map(self.absorption, of_tasks, blend.split(shares)))
+            jacobian, scatter = (part.sum(axis=0) for part in each)
+        loading = jnp.vstack([jacobian, around.of_common]) @ root
+        return _Population(jnp.concatenate([average, common]), loading, scatter)
+
+    def atoms(self, joint: Joint) -> Values:
+        """Return the posterior means of the sites that were integrated out."""
+        blocks = zip(self.around.shared.blend.families, self.expected.posteriors, strict=True)
+        found = [
+            p.sources.mean[:, 0]
+            for f, p in blocks
+            if p.sources and isinstance(getattr(f, "sources", None), Atom)
+        ]
+        return dict(zip(outline_of(joint).names("integrated"), found, strict=True))
+
+
+@partial(jax.jit, static_argnames=("hyperprior", "bound"))
+def _conclude(
+    hyperprior: bool, bound: str, joint: Joint, values: Values, observed: Observed, state: State
+) -> _End:
+    stage = _Stage.at(joint, values, observed, state, hyperprior, bound)
+    shared, root = stage.around.shared, stage.around.solve(stage.absorption)[1]
+    kept, for_new = zip(
+        *stage.absorption.map(shared, lambda f, *given: f.settle(*given)), strict=True
+    )
+    final = joint.evaluate(values | stage.atoms(joint))
+    memory = remember(stage.absorption, stage.expected, list(kept))
+    described = stage.beliefs(joint, root), stage.population(joint, root)
+    return _End(
+        final.values, final.reported, shared.params, root, list(for_new), memory, *described
+    )
+
+
+@partial(jax.jit, static_argnames="bound")
+def _infer(
+    bound: str, joint: Joint, values: Values, root: Array, observed: Observed, state: State
+) -> tuple[Memory, Beliefs]:
+    stage = _Stage.at(joint, values, observed, state, False, bound)
+    return remember(stage.absorption, stage.expected, observed.kept), stage.beliefs(joint, root)
+
+
+@jax.jit
+def _redraw(
+    joint: Joint,
+    values: Values,
+    root: Array,
+    observed: Observed,
+    state: State,
+    log_shares: Array,
+    keys: Array,
+) -> Sample:
+    sites = outline_of(joint).sites("uncertain")
+
+    def draw(key: Array) -> Sample:
+        keys = jax.random.split(key, 4)
+        point = flatten(values, sites) + root @ jax.random.normal(keys[0], (len(root),))
+        evaluation = joint.evaluate(values, unflatten(point, sites))
+        blend = evaluation.shared.blend
+        situations = Absorption.pending(joint, evaluation.shared, observed, state).situations(
+            evaluation.shared
+        )
+        white = jax.random.normal(keys[1], (joint.num_tasks, max(widths(blend, situations))[0]))
+        drawn = draw_each(blend, situations, [white] * len(situations))
+        uniform = jax.random.uniform(keys[2], (joint.num_tasks,))
+        return assemble(joint, evaluation, drawn, log_shares, observed.tally, uniform, keys[3])
+
+    return jax.lax.map(draw, keys)

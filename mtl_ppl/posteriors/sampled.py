@@ -1,98 +1,158 @@
-"""The posterior of SVI and NUTS: joint draws of the shared quantities and the coefficients."""
+"""The posterior of SVI and NUTS: joint draws of the shared quantities and the tasks."""
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, Self
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
 
-from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.units import Units
-from mtl_ppl.joint import Shared
-from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram
-from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.posteriors.base import Estimate, in_double
+from mtl_ppl.drawing import Sample, assemble, draw_each, pick, widths
+from mtl_ppl.expectation import Absorption, Expected, Memory, Observed, State, expect, remember
+from mtl_ppl.families.blend import choose
+from mtl_ppl.joint import Evaluation, Joint
+from mtl_ppl.outline import outline_of
+from mtl_ppl.posteriors.base import Posterior, in_double, is_drawn, random_keys
+from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
 from mtl_ppl.prior import Values
 
 
-@partial(jax.jit, static_argnames="likelihood")
-def _infer(likelihood: BaseLikelihood, draws: Shared, gram: Gram, white: Array) -> Array:
-    def draw(given: tuple[Shared, Array]) -> Array:
-        (family, common, params), noise = given
-        return family.unwhiten(likelihood.potential(gram, params), common, noise)[0]
+class SharedDraw(NamedTuple):
+    values: Values  # of the free sites
+    params: Any
+    average: Any  # of the varying coefficients
 
-    return jax.lax.map(draw, (draws, white))
+    @classmethod
+    def of(cls, joint: Joint, evaluation: Evaluation, sample: Sample) -> "SharedDraw":
+        blend, _, params = evaluation.shared
+        average = sample.coef.mean(axis=0)
+        if outline_of(joint).learns_average:
+            means = blend.join([family.mean for family in blend.families])
+            average = jnp.exp(blend.log_weights).mean(axis=1) @ means
+        return cls(evaluation.values, params, average)
 
 
 @dataclass(frozen=True, eq=False)
-class SampledPosterior:
-    likelihood: BaseLikelihood
-    units: Units
-    shared: Shared  # with a leading axis of draws, chain after chain
+class SampledPosterior(Posterior):
+    """Arrays lead with an axis of draws, chain after chain."""
+
+    values: Values
     quantities: Values
-    tasks: Float[np.ndarray, "tasks draws features"]
     num_chains: int
     seed: int
 
-    @property
-    def num_components(self) -> int:
-        return self.tasks.shape[1]
+    @classmethod
+    def of(
+        cls, mode: Posterior, sample: Sample, shared: SharedDraw, num_chains: int, seed: int
+    ) -> "SampledPosterior":
+        joint, groups = mode.joint, (shared.values, sample.reported, sample.local)
+        turned = joint.prior._aligned(groups[0] | groups[1] | groups[2], mode.anchor.values)
+        values, reported, local = ({n: turned.get(n, x) for n, x in own.items()} for own in groups)
+        terms = joint.units.coefficients.to_data(np.hstack([shared.average, sample.common]))
+        return cls(
+            joint,
+            mode.anchor,
+            mode.memory,
+            _beliefs(sample._replace(local=local)),
+            Common(sample.common, np.zeros((sample.common.shape[1], 0))),
+            shared.params,
+            Estimate(terms.mean(axis=0), terms.std(axis=0)),
+            {name: draws.mean(axis=0) for name, draws in reported.items()},
+            values,
+            reported,
+            num_chains,
+            seed,
+        )
 
     @property
-    def params(self) -> Any:
-        return self.shared.params
-
-    @cached_property
-    def centre(self) -> Shared:
-        return jax.tree.map(lambda draws: draws.mean(axis=0), self.shared)
-
-    def coef(self) -> Estimate:
-        coef = self.units.varying(self.shared.common).to_data(self.tasks)
-        return Estimate(coef.mean(axis=1), coef.std(axis=1))
-
-    def population(self) -> Estimate:
-        average = self.shared.family.mean if "mean" in self.quantities else self.tasks.mean(axis=0)
-        draws = self.units.coefficients.to_data(np.hstack([average, self.shared.common]))
-        return Estimate(draws.mean(axis=0), draws.std(axis=0))
-
-    def reported(self) -> Values:
-        return {name: draws.mean(axis=0) for name, draws in self.quantities.items()}
-
-    def predictor(self, design: Floats, task: Indices) -> NormalMixture:
-        (family, common, _), new = self.shared, task < 0
-        x, z = np.hsplit(design, [self.tasks.shape[2]])
-        mean = np.einsum("nsf,nf->sn", self.tasks[task], x)
-        variance = np.zeros_like(mean)
-        mean[:, new] = family.mean @ x[new].T
-        variance[:, new] = ((x[new] @ family.factor) ** 2).sum(axis=2)
-        return NormalMixture(mean + common @ z.T, variance)
+    def _num_draws(self) -> int:
+        return len(self.tasks.mean)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
-        return self._take(np.resize(rng.permutation(self.num_components), number))
+        return self._take(np.resize(rng.permutation(self._num_draws), number))
 
     def chains(self) -> Values:
-        return self._take(np.arange(self.num_components).reshape(self.num_chains, -1))
+        return self._take(np.arange(self._num_draws).reshape(self.num_chains, -1))
 
     def _take(self, chosen: Indices) -> Values:
-        coef = self.units.varying(self.shared.common[chosen]).to_data(self.tasks[:, chosen])
-        shared = {name: draws[chosen] for name, draws in self.quantities.items()}
-        return {"coef": np.moveaxis(coef, 0, -2), **shared}
+        units = self.joint.units.varying(self.common.mean[chosen, None])
+        local = {name: draws for name, draws in self.tasks.local.items() if is_drawn(name)}
+        others = {name: draws[chosen] for name, draws in (local | self.quantities).items()}
+        return {"coef": units.to_data(self.tasks.mean[chosen]), **others}
 
-    def infer(self, gram: Gram, names: Sequence[str]) -> Floats:
-        white = np.zeros((self.num_components, len(gram.tasks.square), self.shared.family.rank))
-        # Noise tied to the label makes a task's draws independent of how its rows arrived.
-        for index, name in enumerate(names):
-            rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-            white[:, index] = rng.standard_normal(white[:, index].shape)
-        coef = in_double(_infer, self.likelihood, self.shared, gram, white)
-        return coef.swapaxes(0, 1)[: len(names)]
+    def infer(
+        self, joint: Joint, observed: Observed, state: State, names: Sequence[str]
+    ) -> tuple[Memory, Beliefs]:
+        anchor = self.anchor
+        memory = in_double(_remember, anchor.bound, joint, anchor.values, observed, state)
+        # Keys tied to the labels make a task's draws independent of how its rows arrived.
+        seeds = np.zeros(joint.num_tasks, np.uint32)
+        seeds[: len(names)] = [zlib.crc32(name.encode()) for name in names]
+        return memory, _beliefs(in_double(_infer, joint, self.values, memory, seeds, self._keys))
 
-    def with_tasks(self, tasks: Floats) -> Self:
-        return replace(self, tasks=tasks)
+    def foresee(self, joint: Joint, observed: Observed, state: State, chosen: Indices) -> Beliefs:
+        given = observed._replace(kept=None), state, chosen, self._keys
+        return in_double(_foresee, joint, self.values, *given)
+
+    @property
+    def _keys(self) -> Any:
+        return random_keys(np.random.default_rng(self.seed), self._num_draws)
+
+
+def _beliefs(sample: Sample) -> Beliefs:
+    local = {
+        n: x if is_drawn(n) else x.mean(axis=0, keepdims=True) for n, x in sample.local.items()
+    }
+    return Beliefs(None, sample.coef, None, None, sample.tally, local)
+
+
+def _e_step(
+    joint: Joint, values: Values, observed: Observed, state: State, bound: str = ""
+) -> tuple[Evaluation, Absorption, Expected]:
+    evaluation = joint.evaluate(values)
+    absorption = Absorption.of(joint, evaluation.shared, observed, state)
+    return evaluation, absorption, expect(joint, evaluation.shared, observed, absorption, bound)
+
+
+@partial(jax.jit, static_argnames="bound")
+def _remember(bound: str, joint: Joint, values: Values, observed: Observed, state: State) -> Memory:
+    return remember(*_e_step(joint, values, observed, state, bound)[1:], observed.kept)
+
+
+@jax.jit
+def _infer(joint: Joint, draws: Values, memory: Memory, seeds: Array, keys: Array) -> Sample:
+    # Each draw has its own atoms, so what EM kept of them is left out.
+    observed, state = memory.observed()._replace(kept=None), State(None, None, memory.families)
+
+    def draw(given: tuple[Values, Array]) -> Sample:
+        evaluation, absorption, expected = _e_step(joint, given[0], observed, state)
+        blend, situations = evaluation.shared.blend, absorption.situations(evaluation.shared)
+        shape = (max(widths(blend, situations))[0] + 1,)
+        normal = jax.vmap(lambda seed: jax.random.normal(jax.random.fold_in(given[1], seed), shape))
+        first, white = jnp.split(normal(seeds), [1], axis=1)
+        drawn = draw_each(blend, situations, [white] * len(situations))
+        uniform = jax.scipy.special.ndtr(first[:, 0])
+        return assemble(
+            joint, evaluation, drawn, expected.log_shares, expected.tally, uniform, given[1]
+        )
+
+    return jax.lax.map(draw, (draws, keys))
+
+
+@jax.jit
+def _foresee(
+    joint: Joint, draws: Values, observed: Observed, state: State, chosen: Array, keys: Array
+) -> Beliefs:
+    def draw(given: tuple[Values, Array]) -> Beliefs:
+        expected = _e_step(joint, given[0], observed, state)[2]
+        label = choose(expected.log_shares[:, chosen], jax.random.uniform(given[1]))
+        parts = expected.moments.mean, expected.moments.cov, expected.tally
+        mean, cov, tally = (pick(label, part[:, chosen]) for part in parts)
+        return Beliefs(None, mean, cov, None, tally, {})
+
+    return jax.lax.map(draw, (draws, keys))

@@ -1,0 +1,105 @@
+"""The whole model as plain NumPyro statements, for simulation and for NumPyro's own tools."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+
+from mtl_ppl.data.table import Table
+from mtl_ppl.data.units import Units
+from mtl_ppl.families.blend import Path, choose, component, over, prefix_of
+from mtl_ppl.families.opaque import Opaque
+from mtl_ppl.families.structure import Structure
+from mtl_ppl.joint import Joint
+from mtl_ppl.kernels.linalg import transform
+from mtl_ppl.prior import Values
+from mtl_ppl.sites import TASK_PLATE
+
+
+class Observations(NamedTuple):
+    """The rows one by one, in the order given. Only the design is in standard units."""
+
+    design: Any
+    task: Any
+    offset: Any
+    weights: Any
+    trials: Any
+
+    @classmethod
+    def of(cls, table: Table, units: Units) -> "Observations":
+        design = units.standard_design(table.design_of())
+        return cls(design, table.task, table.offset, table.weights, table.trials)
+
+
+def generate(joint: Joint, observations: Observations, y: Any, held: Any = None) -> None:
+    """Run the generative model. `held` fixes the coefficients, in the data's units."""
+    design, task, offset, weights, trials = observations
+    (blend, common, params), _ = joint.sample_shared()
+    plate, units = numpyro.plate(TASK_PLATE, joint.num_tasks), joint.units.varying(common)
+    params = joint.likelihood.sample_local(plate, params, task)
+    x, z = jnp.split(design, [len(joint.terms.varying)], axis=1)
+
+    def response(coef: Array) -> dist.Distribution:
+        predictor = joint.units.predictor_to_data((x * coef[task]).sum(axis=1) + z @ common)
+        return joint.likelihood.distribution(predictor + offset, params, trials)
+
+    def log_likelihood(coef: Array) -> Array:
+        return jax.ops.segment_sum(weights * response(coef).log_prob(y), task, joint.num_tasks)
+
+    local: Values = {}
+    if held is not None:
+        coef = jnp.asarray(units.to_standard(held))
+    else:
+        blocks = zip(blend.families, blend.paths, strict=True)
+        drawn, sources = zip(*(_sample(*block, plate) for block in blocks), strict=True)
+        candidates, log_shares = blend.join(drawn), jnp.zeros((1, joint.num_tasks))
+        coef = candidates[0]
+        if blend.size > 1:
+            # The labels are summed out, so that a sampler sees a smooth density. `pick` then
+            # draws each one from its posterior, and the factor leaves `pick` uniform.
+            fits = 0 * candidates[..., 0] if y is None else jax.vmap(log_likelihood)(candidates)
+            log_odds = blend.log_weights + fits
+            with plate:
+                chosen = choose(log_odds, numpyro.sample("pick", dist.Uniform()))
+                if y is not None:
+                    own = (chosen * fits).sum(axis=0)
+                    numpyro.factor("labels", jax.nn.logsumexp(log_odds, axis=0) - own)
+            coef, log_shares = (chosen[..., None] * candidates).sum(axis=0), jnp.log(chosen)
+        local = blend.local(sources, log_shares)
+    with plate:
+        for name, value in (local | {"coef": units.to_data(coef)}).items():
+            numpyro.deterministic(name, value)
+    with numpyro.plate("row", len(task)), handlers.scale(scale=weights):
+        numpyro.sample("y", response(coef), obs=y)
+
+
+def _sample(family: Any, paths: tuple[Path, ...], plate: numpyro.plate) -> tuple[Array, Values]:
+    """Return a block's coefficients and sources, non-centred. Its components share the sites."""
+    first, prefix = component(family), prefix_of(paths[0][: -1 if len(paths) > 1 else None])
+
+    def site(name: str, law: dist.Distribution) -> Array:
+        if law.event_shape[-1] == 0:
+            return jnp.zeros((plate.size, 0))
+        if law.event_dim == 2:
+            return numpyro.sample(prefix + name, law)
+        with plate:
+            return numpyro.sample(prefix + name, law)
+
+    if isinstance(first, Opaque):
+        return first.given(site("coef_raw", first.law)).mean[None], {}
+    if first.sources is not None:
+        innovations = site("sources_raw", first.sources.innovation(first.basis.shape[-1]))
+    white = site("coef_raw", dist.Normal().expand([first.factor.shape[-1]]).to_event(1))
+
+    def draw(one: Structure) -> tuple[Array, Values]:
+        noise = transform(one.factor, white)
+        if one.sources is None:
+            return one.mean + noise, {}
+        sources = one.sources.from_innovations(innovations)
+        return one.given(sources).mean + noise, one.shown(sources)
+
+    return over(draw, family)

@@ -1,0 +1,182 @@
+"""Climb from one start: EM for the sites with closed forms, inside a search over the others."""
+
+import itertools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions.transforms import biject_to
+from tqdm.auto import tqdm
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.expectation import State
+from mtl_ppl.families.reading import core_of
+from mtl_ppl.inference import flat
+from mtl_ppl.inference.ascent import Ascent, Step, ascend
+from mtl_ppl.inference.em_step import Iterated, Plan, iterate
+from mtl_ppl.inference.engine import Problem
+from mtl_ppl.inference.search import Trial, search
+from mtl_ppl.joint import Joint, unconstrained_shape
+from mtl_ppl.outline import outline_of, size_of
+from mtl_ppl.prior import Values
+
+# The generic family's steps converge more slowly, and its cubature is far less exact than this.
+_GENERIC_TOLERANCE = 1e-8
+_DRAWS = 101
+
+
+class Settings(NamedTuple):
+    hyperprior: bool
+    bound: str
+    max_steps: int
+    tolerance: float  # in nats per row
+
+
+class Point(NamedTuple):
+    """Somewhere to climb from."""
+
+    searched: Floats
+    iterated: Iterated
+    state: State
+
+
+class Summit(NamedTuple):
+    """Where a climb stopped."""
+
+    point: Point
+    ascent: Ascent
+
+    @property
+    def objective(self) -> float:
+        return self.ascent.history[-1]
+
+    @property
+    def shares(self) -> Floats:
+        return np.asarray(self.ascent.step.extras.shares)
+
+
+def unidentified(problem: Problem) -> Values:
+    """Return the likelihood's sites, at their starts, if the rows cannot determine them.
+
+    With as many shared coefficients as rows, a perfect fit has unbounded density, so the mode
+    would have no noise at all.
+    """
+    joint = problem.joint
+    if size_of(outline_of(joint).sites("linear")) < problem.num_rows:
+        return {}
+    names = set(joint.likelihood.closed_forms) - joint.overrides.keys()
+    return {name: problem.likelihood_start[name] for name in names}
+
+
+def make_plan(settings: Settings, problem: Problem, prior_start: Values) -> Plan:
+    joint, outline = problem.joint, outline_of(problem.joint)
+    apart = {*unidentified(problem), *outline.names("integrated")}
+    free = tuple(site for site in outline.free if site.name not in apart)
+    untouched = {site.name for site in free} - joint.overrides.keys()
+
+    def usable(groups: Any) -> tuple[str, ...]:
+        # A closed form is derived for all of its sites under their default priors, or for none.
+        return tuple(name for group in groups if set(group) <= untouched for name in group)
+
+    by_prior = () if outline.generic else usable(joint.prior._closed_forms(list(prior_start)))
+    by_likelihood = usable([joint.likelihood.closed_forms])
+    solved = tuple(site for site in free if site.solvable and site.name not in by_prior)
+    covered = {*by_prior, *by_likelihood, *(site.name for site in solved)}
+    searched = tuple(site for site in free if site.name not in covered)
+    return Plan(settings.hyperprior, settings.bound, solved, by_prior, by_likelihood, searched)
+
+
+class Climber:
+    """Holds the data on the device, so that restarts share it and one compilation."""
+
+    def __init__(self, plan: Plan, problem: Problem, bar: tqdm) -> None:
+        self.plan, self.problem, self.bar = plan, problem, bar
+        self.joint, self.observed = jax.device_put((problem.joint, problem.observed))
+        self.outline, self.fixed = outline_of(problem.joint), unidentified(problem)
+
+    def point(self, starts: Values, state: State, key: Any) -> Point:
+        """Return the point with these values, and a default for each site that has none."""
+        plan, starts = self.plan, starts | self.problem.likelihood_start
+        searched = np.zeros(0)
+        if plan.searched:
+            defaults = _default_quantities(self.joint, starts, key)
+            searched = np.asarray(flat.to_point(plan.searched, self.joint, defaults))
+        kinked = [site for site in plan.solved if site.kinked and plan.hyperprior]
+        values = {name: starts[name] for name in plan.by_prior + plan.by_likelihood}
+        return Point(searched, Iterated(values, {s.name: np.ones(s.shape) for s in kinked}), state)
+
+    def climb(self, start: Point, settings: Settings, hold_shares: bool = False) -> Summit:
+        plan, least = self.plan, _GENERIC_TOLERANCE * self.outline.generic
+        tolerance = max(settings.tolerance, least) * self.problem.gram.count
+
+        def inner(held: Values, first: Any) -> Ascent:
+            def step_from(state: Any) -> Step:
+                step = iterate(
+                    plan, self.joint, self.observed, self.fixed | held, hold_shares, *state
+                )
+                if self.bar.n == 0:
+                    self.bar.unpause()  # compiling does not make a run long
+                self.bar.update()
+                return step
+
+            return ascend(step_from, first, settings.max_steps, tolerance)
+
+        def visit(point: Floats, previous: Trial | None) -> Trial:
+            held = flat.to_values(plan.searched, self.joint, point)
+            ascent = inner(held, previous.inner.state if previous else start[1:])
+            values, state = ascent.step.extras.values, jax.device_put(ascent.state[1])
+            fixed = (
+                plan.searched,
+                *settings[:2],
+                self.joint,
+                values,
+                self.observed,
+                state,
+                hold_shares,
+            )
+            return Trial(point, ascent, lambda at: np.asarray(flat.gradient(*fixed, at)))
+
+        if plan.searched:
+            point, ascent, _ = search(
+                visit, visit(start.searched, None), settings.max_steps, tolerance
+            )
+        else:
+            point, ascent = start.searched, inner({}, start[1:])
+        return Summit(Point(point, *ascent.state), ascent)
+
+
+@jax.jit
+def _default_quantities(joint: Joint, starts: Values, key: Any) -> Values:
+    """Return a start for every site, replaced or not."""
+    if joint.prior._is_custom:
+        starts = _typical_values(joint, starts, key)
+    else:
+        joint = replace(joint, overrides={})
+    evaluation = joint.evaluate(starts)
+    return evaluation.values | evaluation.reported
+
+
+def _typical_values(joint: Joint, starts: Values, key: Any) -> Values:
+    """Return each site near the median of its prior, which is in the units that it was written in.
+
+    The median is that of some draws, and its error breaks any symmetry about zero.
+    """
+    linear, keys = outline_of(joint).names("linear"), itertools.count()
+
+    def typical(site: Any) -> Any:
+        name, law = site["name"], site["fn"]
+        bijection, shape = biject_to(law.support), site["kwargs"].get("sample_shape", ())
+        if name in starts:
+            return jnp.asarray(starts[name])
+        if name in linear and hasattr(core_of(law), "loc"):
+            return jnp.broadcast_to(core_of(law).loc, law.shape(shape)).astype(float)
+        try:
+            draws = law.sample(jax.random.fold_in(key, next(keys)), (_DRAWS, *shape))
+        except NotImplementedError:  # an improper prior
+            return bijection(jnp.zeros(unconstrained_shape(site)))
+        return bijection(jnp.median(bijection.inv(draws), axis=0))
+
+    latent = joint.trace_with(typical).latent(local=False)
+    return {name: site["value"] for name, site in latent.items()}

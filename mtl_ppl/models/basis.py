@@ -1,0 +1,94 @@
+"""The M-step for the basis Λ in θ = Λ s + μ + e, under a normal or a Laplace prior.
+
+With the sources' posterior held and the noise integrated out, Λ is a regression. A linear change
+of the sources, which the data cannot see, then moves it further at no cost (PX-EM).
+"""
+
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.families.expansion import Part
+from mtl_ppl.kernels.linalg import multiply, outer, transform
+
+_RIDGE = 1e-9
+_SWEEPS = 10
+
+
+class Regression(NamedTuple):
+    """The flattened basis λ is worth λ·target - ½ λᵀ curvature λ."""
+
+    target: Float[Array, " entries"]
+    curvature: Float[Array, "entries entries"]
+    strain: Float[Array, "sources sources"]
+    count: Any
+
+    @classmethod
+    def of(cls, part: Part) -> "Regression":
+        family, posterior, (potential, common, _) = part
+        assert posterior.sources is not None
+        s, cov, *_ = posterior.sources
+        J, b = potential.scale * potential.gram.tasks.square, potential.slope(family.mean, common)
+        absorbed = multiply(J, family.collapse(potential).cov)
+        J, b = J - multiply(absorbed, J), b - transform(absorbed, b)
+        curvature = jnp.einsum("kfg,krs->frgs", J, part.weigh(cov + outer(s, s)))
+        target = (b.T @ part.weigh(s)).ravel()
+        return cls(target, curvature.reshape(len(target), -1), *part.strain())
+
+    def best(self, basis: Array, law: dist.Distribution | None) -> Array:
+        """Return a better basis, under a zero-mean law for its entries or none."""
+        current, H = basis.ravel(), self.curvature
+        # The ridge acts on the change alone. It holds the basis still along duplicated columns.
+        ridge = _RIDGE * jnp.diagonal(H) + 1e-12
+        H, target = H + jnp.diag(ridge), self.target + ridge * current
+        if isinstance(law, dist.Laplace):
+            return _soft_threshold(H, target, current, 1 / law.scale).reshape(basis.shape)
+        H += 0 if law is None else jnp.eye(len(H)) / law.scale**2
+        return jax.scipy.linalg.solve(H, target, assume_a="pos").reshape(basis.shape)
+
+    def rescale(self, basis: Array, law: dist.Distribution | None, stiffness: Array) -> Array:
+        """Take a bounded natural-gradient step in a linear change of the sources."""
+        identity, count = jnp.eye(basis.shape[1]), self.count + 1e-12
+        pull = 0 * identity
+        if law is not None:
+            pull = -basis.T @ jax.grad(lambda basis: law.log_prob(basis).sum())(basis) / count
+        gradient = (self.strain - self.count * identity) / count - pull
+        if isinstance(law, dist.Laplace):
+            gradient *= identity  # anything else would fill in the zeros
+        gradient /= 1 + jnp.maximum(stiffness, 1.0) + 4 * jnp.linalg.norm(pull)
+        return basis @ (identity + gradient / jnp.maximum(1.0, 2 * jnp.linalg.norm(gradient)))
+
+
+def _soft_threshold(H: Array, target: Array, start: Array, rate: Any) -> Array:
+    """Sweep the lasso's coordinates (the thesis's Algorithm 2, with its zero case corrected)."""
+
+    def update(step: Array, point: Array) -> Array:
+        i = step % len(point)
+        pull = target[i] - H[i] @ point + H[i, i] * point[i]
+        return point.at[i].set(jnp.sign(pull) * jnp.maximum(jnp.abs(pull) - rate, 0.0) / H[i, i])
+
+    return jax.lax.fori_loop(0, _SWEEPS * len(start), update, start)
+
+
+def sparsest_rotation(basis: Array) -> Array:
+    """Turn each pair of columns to its least absolute sum, which Gaussian sources allow for free.
+
+    Between the angles that zero an entry, that sum is concave, so only those need be tried.
+    """
+
+    def turn(basis: Array, pair: Array) -> tuple[Array, None]:
+        points = basis[:, pair[0]] + 1j * basis[:, pair[1]]
+        angles = jnp.append(0.0, (jnp.angle(points) + np.pi / 4) % (np.pi / 2) - np.pi / 4)
+        turned = jnp.exp(-1j * angles)[:, None] * points
+        costs = (jnp.abs(turned.real) + jnp.abs(turned.imag)).sum(axis=1)
+        best = turned[jnp.argmin(costs.at[0].multiply(1 - 1e-12))]
+        return basis.at[:, pair].set(jnp.stack([best.real, best.imag], axis=1)), None
+
+    pairs = np.array(list(combinations(range(basis.shape[1]), 2)), dtype=int).reshape(-1, 2)
+    return jax.lax.scan(turn, basis, pairs)[0]

@@ -1,0 +1,77 @@
+"""Tasks that fall into groups (thesis 3.2.3 and 7.2.1)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpyro.distributions as dist
+
+from mtl_ppl.families.blend import over
+from mtl_ppl.families.expansion import Loadings
+from mtl_ppl.messages import counted, require_flag, require_whole
+from mtl_ppl.models.covariance import SITES, Covariance, Form, require_form
+from mtl_ppl.models.weights import best_weights, even_weights, sample_weights
+from mtl_ppl.pilot import Pilot
+from mtl_ppl.prior import Parts, Prior, Rng, Values
+from mtl_ppl.sites import COEFFICIENT_SD
+from mtl_ppl.space import Space
+
+
+@dataclass(frozen=True)
+class Clusters(Prior):
+    """Each task is in one of `n` groups: θₖ ~ Σ weights[c] · Normal(mean[c], covariance[c]).
+
+    This is θ = Λ s + e with s an indicator (Zhang 2006, 3.2.3 and 7.2.1). `fit.local` has each
+    task's `membership`. EM tries several starts. If the tasks of a group are identical, or the
+    number of groups is unknown, see `Duplicated`.
+
+    Args:
+        n: The number of clusters. Those that the data do not need end up empty.
+        covariance: The form of each cluster's covariance, as in `Noisy`.
+        tied: Whether all clusters have the same covariance, which suits small ones.
+    """
+
+    n: int
+    covariance: Form = "full"
+    tied: bool = False
+
+    def __post_init__(self) -> None:
+        require_whole("n", self.n, 1)
+        require_form(self.covariance)
+        require_flag("tied", self.tied)
+
+    def __call__(self, space: Space) -> dist.Distribution:
+        weights = sample_weights(space, self.n)
+        means = space._mean(dist.Normal(0.0, COEFFICIENT_SD).expand([self.n, space.num_features]))
+        factors = Covariance(space, self.covariance).sample(batch=self._batch)
+        clusters = dist.MultivariateNormal(means, scale_tril=factors)
+        return space.from_standard(dist.MixtureSameFamily(dist.Categorical(weights), clusters))
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        return () if self.tied else (self.n,)
+
+    def _check(self, space: Space) -> None:
+        if self.n > space.num_tasks:
+            raise ValueError(
+                f"{self.n} clusters are more than the {counted(space.num_tasks, 'task')}. Ask for "
+                "fewer, or let Duplicated() find their number."
+            )
+
+    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
+        one = Covariance(space, self.covariance).initial_values(pilot.spread)
+        each = {name: np.broadcast_to(x, self._batch + np.shape(x)) for name, x in one.items()}
+        return each | even_weights(self.n)
+
+    def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
+        return [[name for name in names if name in SITES], ["weights"]]
+
+    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+        (part,), covariance = parts.values(), Covariance(space, self.covariance)
+        loadings = over(Loadings.of_noise, part)
+        if self.tied:
+            update = covariance.m_step(values, loadings.pooled(), hyperprior)
+        else:
+            own = {name: values[name] for name in SITES if name in values}
+            update = over(lambda *given: covariance.m_step(*given, hyperprior), own, loadings)
+        return update | best_weights(values, loadings.count, hyperprior)

@@ -1,0 +1,107 @@
+"""A posterior with its tasks' labels: adding rows to them, and predicting for new ones."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.context import Context
+from mtl_ppl.data.labels import Indices, extend, label_text, locate
+from mtl_ppl.data.layout import lay_out, round_up
+from mtl_ppl.data.table import Table
+from mtl_ppl.inference.adapt import revisit
+from mtl_ppl.joint import Joint
+from mtl_ppl.limits import require_room_to_fit
+from mtl_ppl.messages import listing
+from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.beliefs import Beliefs
+
+NO_NEW_TASKS = (
+    "This prior has no law for a new task: it ties tasks together by a distribution that is not "
+    "Gaussian, or holds arrays with a row for each fitted task."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Roster:
+    posterior: Posterior
+    context: Context
+    labels: pd.Index
+    num_fitted: int  # the tasks after these were added by `adapt`
+
+    def with_covariates(self, covariates: Any) -> "Roster":
+        if covariates is None:
+            return self
+        return replace(self, context=self.context.extended(covariates, self.labels))
+
+    def adapted(self, table: Table, y: Floats) -> tuple["Roster", Indices]:
+        """Return the roster that has seen these rows too, and the position of each of their tasks."""
+        posterior, outline = self.posterior, self.posterior.anchor.outline
+        known = locate(table.labels, self.labels)
+        self._require_law_for(table.labels[known < 0])
+        labels, source, given = extend(
+            self.labels, self.num_fitted, table.labels, known, table.row is not None
+        )
+        touched, before = given, known
+        if outline.coupled:
+            touched, before = np.arange(len(labels)), source.copy()
+            before[given] = known
+            table = replace(table, task=given[table.task], labels=labels)
+
+        joint, before = self._padded(labels[touched], before)
+        terms, exact = joint.terms, joint.likelihood.exact
+        sizes = joint.num_tasks, len(terms.varying), len(terms.names)
+        require_room_to_fit(*sizes, 0 if exact else len(y), outline.copies)
+        rows = lay_out(table, y, joint.units, not exact, rounded=outline.paddable)
+        names = [label_text(label) for label in labels[touched]]
+        inferred = posterior.infer(joint, *revisit(posterior, joint, before, rows), names)
+
+        def merge(old: Floats, new: Floats) -> Floats:
+            merged = old.take(source, axis=1)
+            merged[:, touched] = new[:, : len(touched)]
+            return merged
+
+        memory, tasks = jax.tree.map(merge, (posterior.memory, posterior.tasks), inferred)
+        posterior = replace(posterior, joint=self._joint(labels), memory=memory, tasks=tasks)
+        return replace(self, posterior=posterior, labels=labels), given
+
+    def newcomers(self, labels: pd.Index) -> tuple[Beliefs, Indices]:
+        """Return beliefs about tasks with no rows, and each label's position among them."""
+        self._require_law_for(labels)
+        outline, count = self.posterior.anchor.outline, len(labels)
+        if not (outline.coupled or outline.reads):
+            return self._any_newcomer, np.zeros(count, dtype=np.intp)
+        source = np.full(count, -1)
+        if outline.coupled:
+            labels, _, position = extend(self.labels, len(self.labels), labels, source, True)
+            source = np.append(np.arange(len(self.labels)), source)
+        else:
+            position = np.arange(count)
+        return self._foresee(labels, source, np.resize(position, round_up(count))), np.arange(count)
+
+    @cached_property
+    def _any_newcomer(self) -> Beliefs:
+        return self._foresee(self.labels[:1], np.array([-1]), np.array([0]))
+
+    def _foresee(self, labels: pd.Index, source: Indices, chosen: Indices) -> Beliefs:
+        joint, source = self._padded(labels, source)
+        return self.posterior.foresee(joint, *revisit(self.posterior, joint, source, None), chosen)
+
+    def _require_law_for(self, new: pd.Index) -> None:
+        if len(new) and not self.posterior.anchor.outline.extends:
+            raise ValueError(f"{NO_NEW_TASKS} Include {listing(new)} in the fit.")
+
+    def _joint(self, labels: pd.Index) -> Joint:
+        facts = self.context.facts(labels, self.posterior.anchor.outline.reads)
+        return replace(self.posterior.joint, num_tasks=len(labels), facts=facts)
+
+    def _padded(self, labels: pd.Index, source: Indices) -> tuple[Joint, Indices]:
+        """Repeat the last task, with no rows, up to a number that others will share."""
+        count = len(labels)
+        size = round_up(count) if self.posterior.anchor.outline.paddable else count
+        joint = self._joint(labels[np.minimum(np.arange(size), count - 1)])
+        return joint, np.pad(source, (0, size - count), constant_values=-1)
