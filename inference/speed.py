@@ -21,7 +21,7 @@ import pandas as pd
 from workloads import WORKLOADS, Estimate, Workload
 
 # Fits a frame, and returns a function that reads the estimate, which is not timed.
-Fitter = Callable[[pd.DataFrame], Callable[[], Estimate]]
+Fitter = Callable[[pd.DataFrame], Callable[[], tuple]]
 
 
 def with_mtl_ppl(workload: Workload) -> Fitter:
@@ -54,7 +54,7 @@ class Timing(NamedTuple):
     first: float
     repeat: float
     peak_gb: float
-    estimates: list[Estimate]
+    estimates: list[tuple]
 
 
 def measure(library: Callable[[Workload], Fitter], workload: Workload, repeats: int) -> Timing:

@@ -31,12 +31,15 @@ class Workload(NamedTuple):
         terms = " + ".join(self.columns)
         return f"y ~ {terms} + ({terms} | task)"
 
-    def simulate(self, seed: int) -> pd.DataFrame:
-        rng = np.random.default_rng(seed)
+    def coefficients(self, rng: np.random.Generator) -> np.ndarray:
         mean, sd = rng.normal(0, 0.5, self.features), rng.uniform(0.4, 0.6, self.features)
         directions = rng.normal(size=(self.features, 2 * self.features))
         directions *= (sd / np.linalg.norm(directions, axis=1))[:, None]
-        coef = rng.multivariate_normal(mean, directions @ directions.T, self.tasks)
+        return rng.multivariate_normal(mean, directions @ directions.T, self.tasks)
+
+    def simulate(self, seed: int) -> pd.DataFrame:
+        rng = np.random.default_rng(seed)
+        coef = self.coefficients(rng)
         task = np.repeat(np.arange(self.tasks), self.rows)
         x = rng.normal(size=(len(task), self.features - 1))
         eta = coef[task, 0] + (x * coef[task, 1:]).sum(axis=1)
@@ -55,6 +58,26 @@ class Workload(NamedTuple):
         residual = (y - centre)[..., None]
         distance = (residual * np.linalg.solve(covariance, residual)).sum()
         return -(distance + np.linalg.slogdet(2 * np.pi * covariance)[1].sum()) / 2
+
+
+class Clustered(Workload):
+    """Tasks within 0.3 of one of four standard normal means."""
+
+    clusters = 4
+
+    def labels(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.integers(self.clusters, size=self.tasks)
+
+    def coefficients(self, rng: np.random.Generator) -> np.ndarray:
+        labels = self.labels(rng)
+        return rng.normal(rng.normal(size=(self.clusters, self.features))[labels], 0.3)
+
+
+class Drifting(Workload):
+    """Tasks on a random walk, with steps of standard deviation 0.1."""
+
+    def coefficients(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.normal(0, 0.1, (self.tasks, self.features)).cumsum(axis=0)
 
 
 def _logistic_evidence(y: np.ndarray, centre: np.ndarray, loading: np.ndarray) -> float:
@@ -80,3 +103,4 @@ WORKLOADS = {
     "W3": Workload(100_000, 10, 5),
     "W4": Workload(1_000, 50, 5, logistic=True),
 }
+W7 = Clustered(1_000, 20, 5)
