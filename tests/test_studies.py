@@ -1,0 +1,130 @@
+"""Each study runs on simulated files of its format, and finds the structure planted in them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from baselines import POOLED, SEPARATE
+from running import first_number, numbers, run
+from scipy import special
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def study(tmp_path):
+    """Write frames to the files that they are keyed by, and run a study on them once."""
+
+    def write_and_run(name, files, *arguments):
+        for file, frame in files.items():
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            frame.to_csv(tmp_path / file, index=False)
+        return run(f"models/{name}.py", "--data", tmp_path, "--seeds", "1", *arguments)
+
+    return write_and_run
+
+
+def normal_columns(rng, rows, number):
+    return pd.DataFrame(rng.normal(size=(rows, number)), columns=range(1, number + 1)).add_prefix(
+        "x"
+    )
+
+
+def baseline_scores(output):
+    return [first_number(output, name) for name in (SEPARATE, POOLED)]
+
+
+def test_landmine(study, rng):
+    field = np.repeat(range(1, 30), 260)
+    x = normal_columns(rng, len(field), 9)
+    mine = rng.binomial(1, special.expit(np.where(field <= 15, x["x1"], x["x2"]) - 1.5))
+    files = {"landmine/landmine.csv.gz": x.assign(field=field, mine=mine)}
+    output = study("landmine", files, "--only", "Clusters")
+    assert first_number(output, "Clusters(2)") > max(baseline_scores(output))
+    assert first_number(output, "Clusters(2)", after="adjusted Rand index") > 0.85
+
+
+def test_school(study, rng):
+    school = np.repeat(range(60), 60)
+    frame = pd.get_dummies(rng.integers(1, 4, len(school)), prefix="vr_band", dtype=int)
+    frame = frame.assign(school=school, pct_fsm=rng.uniform(0, 60, 60)[school])
+    level = rng.normal(30, 4, 60)[school] - 0.2 * frame["pct_fsm"]
+    frame["score"] = rng.normal(level + 8 * frame["vr_band_2"] - 8 * frame["vr_band_3"], 6)
+    output = study("school", {"school/school.csv.gz": frame}, "--only", "SharedComponent()")
+    assert first_number(output, "SharedComponent()") > max(baseline_scores(output))
+
+
+def test_computer_survey(study, rng):
+    profiles = rng.choice([-1, 1], (20, 13))
+    tastes = rng.normal(0, 0.4, 13) + rng.normal(size=(100, 2)) @ rng.normal(0, 0.4, (2, 13))
+    person, profile = np.divmod(np.arange(2000), 20)
+    frame = pd.DataFrame(profiles[profile]).add_prefix("has_")
+    frame = frame.assign(
+        person=person, profile=profile + 1, rating=rng.normal(5 + tastes @ profiles.T).ravel()
+    )
+    files = {"computer_survey/ratings.csv.gz": frame}
+    output = study("computer_survey", files, "--only", "Subspace(2)")
+    assert first_number(output, "Subspace(2)") < 0.8 * min(baseline_scores(output))
+
+
+def test_movielens(study, rng):
+    genres = pd.DataFrame(rng.binomial(1, 0.2, (200, 19))).add_prefix("genre")
+    user, movie = np.repeat(range(120), 30), rng.integers(200, size=3600)
+    tastes = rng.normal(0, 0.5, (2, 19))[user % 2]
+    rating = rng.normal(3 + (tastes * genres.to_numpy()[movie]).sum(axis=1), 0.5)
+    ratings = pd.DataFrame({"user": user, "movie": movie, "rating": rating})
+    files = {
+        "movielens100k/movies.csv.gz": genres.reset_index(names="movie"),
+        "movielens100k/ratings.csv.gz": ratings,
+    }
+    output = study("movielens", files, "--ratings", "10", "--only", "Noisy()", "Clusters(2)")
+    clusters, noisy = (first_number(output, name) for name in ("Clusters(2)", "Noisy()  "))
+    assert clusters < noisy < min(baseline_scores(output))
+
+
+def test_drift(study, rng):
+    day = np.arange(30 * 105)
+    x, angle = normal_columns(rng, len(day), 2), day // 30 / 15
+    y = rng.binomial(1, special.expit(3 * (np.cos(angle) * x["x1"] + np.sin(angle) * x["x2"])))
+    prices = {"day": day // 30, "nswprice": x["x1"], "vicprice": x["x2"] * (day >= 30), "up": y}
+    files = {
+        "electricity/elec2.csv.gz": pd.DataFrame(prices),
+        "noaa_weather/weather.csv.gz": x.assign(t=day, rain=y),
+    }
+    output = study("drift", files, "--horizon", "4", "--only", "Evolving()")
+    for stream in ("electricity", "weather"):
+        evolving, pooled = (
+            first_number(output, name, f"Log loss on {stream}") for name in ("Evolving()", POOLED)
+        )
+        assert evolving < 0.8 * pooled
+
+
+@pytest.mark.parametrize(
+    ("scenario", "features", "measure", "low", "high"),
+    [
+        ("clusters", 5, "memberships, adjusted Rand index (1 is exact)", 0.8, 1),
+        ("subspace", 30, "subspace, largest angle in degrees", 0, 15),
+        ("relevant_dimensions", 30, "relevant features, AUC (1 is exact)", 1, 1),
+        ("evolving", 5, "drift sd, found over true", 0.8, 1.25),
+    ],
+)
+def test_a_scenarios_own_prior_beats_noisy_and_finds_the_structure(
+    scenario, features, measure, low, high
+):
+    output = run("models/simulated.py", "--only", scenario, f"--features={features}", "--seeds=1")
+    label = f"{scenario}, F={features}"
+    matching, noisy, true, *_ = numbers(output, label)
+    assert matching < noisy
+    assert matching < 1.3 * true
+    assert low <= first_number(output, f"{label:31} {measure}") <= high
+    assert "0 of 2 fits did not converge" in output
+
+
+def test_a_student_t_prior_beats_noisy_when_a_few_tasks_are_outliers():
+    output = run("models/simulated.py", "--only", "outliers", "--features=5", "--seeds=1")
+    student, noisy, *_ = numbers(output, "outliers, F=5")
+    assert student < noisy
