@@ -233,7 +233,8 @@ class Fit:
         """Return a fit that has also seen these rows, of new or known tasks, with no refit.
 
         The shared quantities, or their draws, are kept. The tasks' posteriors given them are
-        exact for `Gaussian` under a Gaussian prior or mixture, and variational otherwise. New tasks are listed after
+        exact for `Gaussian` under a Gaussian prior or mixture, and variational otherwise.
+        New tasks are listed after
         the fitted ones. If the prior ties tasks together, as `Evolving` does, all are updated.
         """
         table = self._reader.read(

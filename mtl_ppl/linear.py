@@ -59,7 +59,10 @@ class Directions(NamedTuple):
         """Return the derivative of each task's posterior mean in the coordinates."""
         columns = self.columns(at)
         moved = jnp.eye(*columns.shape[1:]) if self.mean is None else self.mean
-        return moved - at.potential.scale * family.covary(absorbed, at, columns)
+        moved -= at.potential.scale * family.covary(absorbed, at, columns)
+        if (recoil := family.recoil(absorbed, at)) is not None:
+            moved -= recoil if self.mean is None else recoil[:, :, columns.shape[1] :] @ self.common
+        return moved
 
 
 class Linearised(NamedTuple):

@@ -29,7 +29,6 @@ class FreeSite(NamedTuple):
     linear: bool = False
     solvable: bool = False  # linear, and its prior is normal or Laplace
     kinked: bool = False  # Laplace
-    uncertain: bool = False  # linear, and EM reports its uncertainty
     integrated: bool = False
 
 
@@ -99,8 +98,7 @@ def _outline(joint: Joint) -> Outline:
         integrated = marks.get("integrated", False) and not has_local
         is_linear = name in linear and not integrated
         solvable = is_linear and not generic and kind in _SOLVABLE
-        uncertain = is_linear and not marks.get("certain", False)
-        roles = is_linear, solvable, solvable and kind is dist.Laplace, uncertain, integrated
+        roles = is_linear, solvable, solvable and kind is dist.Laplace, integrated
         free.append(FreeSite(name, unconstrained_shape(site), *roles))
 
     coupled, paths = any(t.coupled for t in traits), traced.shared.blend.paths

@@ -39,7 +39,8 @@ def per_row(
         outline = posterior.anchor.outline
         if new_tasks == "warn" and not (outline.coupled and "time" in outline.reads):
             warn(
-                f"{_unseen(unseen)} New tasks are predicted from the prior; new_tasks='prior' silences this."
+                f"{_unseen(unseen)} New tasks are predicted from the prior; "
+                "new_tasks='prior' silences this."
             )
 
     width, components = table.design.shape[1], len(posterior.tasks.mean)

@@ -39,7 +39,7 @@ class Roster:
         return replace(self, context=self.context.extended(covariates, self.labels))
 
     def adapted(self, table: Table, y: Floats) -> tuple["Roster", Indices]:
-        """Return the roster that has seen these rows too, and the position of each of their tasks."""
+        """Return the roster that has seen these rows too, and their tasks' positions in it."""
         posterior, outline = self.posterior, self.posterior.anchor.outline
         known = locate(table.labels, self.labels)
         self._require_law_for(table.labels[known < 0])

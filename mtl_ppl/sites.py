@@ -53,7 +53,7 @@ class Sites(Messenger):
     A site's `infer` dictionary may name its `dims`, and give it any of these marks:
 
     - `linear`: it moves only the tasks' means or the common coefficients, and linearly, so EM
-      solves for it and reports its uncertainty. If it is `certain` too, EM only solves for it.
+      solves for it and reports its uncertainty.
     - `integrated`: it holds atoms, which EM integrates out.
     - `hidden`: it is in standard units, and is not reported.
     """
@@ -146,10 +146,10 @@ class Sites(Messenger):
         return value
 
     def coefficients(
-        self, name: str, dims: Dims, units: CoefficientMap, law: dist.Distribution, **marks: bool
+        self, name: str, dims: Dims, units: CoefficientMap, law: dist.Distribution
     ) -> Array:
         """Return coefficients that tasks share, drawn from a law in standard units."""
-        marks |= {"linear": True}
+        marks = {"linear": True}
         support = constraints.independent(constraints.real, len(dims))
         kind = Quantity(dims, law.shape(), support, units.to_data, units.to_standard, marks)
         law, infer = law.to_event(len(law.batch_shape)), {"dims": dims, **marks}

@@ -101,14 +101,14 @@ class Space:
         self._sites.reads.add("time")
         return self._facts.clock
 
-    def _mean(self, law: dist.Distribution | None = None, **marks: bool) -> Array:
+    def _mean(self, law: dist.Distribution | None = None) -> Array:
         """Sample a coefficient per feature in standard units, by default under a wide prior.
 
         It is reported as `mean`. A law with two axes gives one per cluster.
         """
         law = law or dist.Normal(0.0, COEFFICIENT_SD).expand([self.num_features])
         dims = ("cluster", "feature")[-len(law.shape()) :]
-        return self._sites.coefficients("mean", dims, self._units, law, **marks)
+        return self._sites.coefficients("mean", dims, self._units, law)
 
     def _factor(
         self,

@@ -22,7 +22,7 @@ from mtl_ppl.families.sources import (
     standard_log_density,
     unwhiten_gaussian,
 )
-from mtl_ppl.kernels.linalg import invert, outer, transform
+from mtl_ppl.kernels.linalg import invert, outer, scaled, transform
 
 
 @jax.tree_util.register_dataclass
@@ -36,9 +36,10 @@ class Atom(Sources):
     def centred(self) -> bool:
         return False
 
-    def resolve(self, setting: Setting) -> Sources:
+    def resolve(self, setting: Setting, linear: Array) -> Sources:
         if setting.kept is not None:
-            return _Settled(*setting.kept)
+            precision, H = setting.kept
+            return _Settled(precision, -H @ linear)
         return self if setting.shares is None else _Integrated(self.value, setting.shares)
 
     def factorise(self, A: Array, state: None) -> Inverse:
@@ -51,8 +52,8 @@ class Atom(Sources):
         strain = outer(self.value, self.value)[None]
         return Belief(self.mean(factors, h), factors.cov, jnp.zeros(len(h)), strain)
 
-    def width(self, rank: int) -> int:
-        return 0
+    def width(self, rank: int, setting: Setting) -> int:
+        return 0 if setting.kept is None else rank
 
     def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
         return jnp.broadcast_to(self.value, h.shape), jnp.zeros(len(h))
@@ -88,10 +89,10 @@ class _Integrated(Atom):
         strain = cov + outer(mean[:1], mean[:1])
         return Belief(mean, cov, jnp.zeros(len(h)), strain, shared_divergence=divergence)
 
-    def settle(self, A: Array, h: Array) -> Any:
-        precision, shift = jnp.eye(A.shape[-1]) + self._pool(A), self._pool(h)
-        others = precision - self.shares[:, None, None] * A, shift - self.shares[:, None] * h
-        return others, (precision, shift)
+    def settle(self, A: Array, H: Array) -> Any:
+        precision, pooled = jnp.eye(A.shape[-1]) + self._pool(A), self._pool(H)
+        others = precision - scaled(self.shares, A), pooled - scaled(self.shares, H)
+        return others, (precision, pooled)
 
 
 @dataclass(frozen=True)

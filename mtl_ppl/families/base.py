@@ -92,6 +92,10 @@ class Family(ABC):
         """Return `Setting.kept` for these tasks, and for a new one."""
         return None, None
 
+    def recoil(self, absorbed: Any, at: Situation) -> Array | None:
+        """Return how each posterior mean falls with [mean, common] through `Setting.kept`."""
+        return None
+
     @abstractmethod
     def widths(self, setting: Setting) -> tuple[int, int]:
         """Return how many standard normal values per task make a draw, and how many matter.

@@ -49,7 +49,7 @@ def prefix_of(path: Path) -> str:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Blend:
-    log_weights: Float[Array, "components #tasks"]
+    log_weights: Float[Array, "components #tasks"]  # noqa: F821 (read as a comment)
     families: tuple[Any, ...]
     paths: tuple[tuple[Path, ...], ...] = field(metadata={"static": True})  # per block
 

@@ -69,8 +69,8 @@ class Sources(ABC):
         """Return the first variational state."""
         return None
 
-    def resolve(self, setting: Setting) -> "Sources":
-        """Return the law that holds in this setting."""
+    def resolve(self, setting: Setting, linear: Array) -> "Sources":
+        """Return the law that holds in this setting, at these values of [mean, common, -1]."""
         return self
 
     @abstractmethod
@@ -92,11 +92,14 @@ class Sources(ABC):
         """Return a better variational state."""
         return None
 
-    def settle(self, A: Array, h: Array) -> Any:
-        """Return what to keep of anything that the tasks share: per task, and for a new one."""
+    def settle(self, A: Array, H: Array) -> Any:
+        """Return what to keep of anything that tasks share, per task and for a new one.
+
+        h is -H [mean, common, -1], so that what is kept can follow those.
+        """
         return None, None
 
-    def width(self, rank: int) -> int:
+    def width(self, rank: int, setting: Setting) -> int:
         """Return how many standard normal values per task `unwhiten` reads."""
         return rank
 

@@ -79,9 +79,14 @@ class Structure(Family):
     def start(self, num_tasks: int) -> Any:
         return self.sources and self.sources.start(num_tasks, self.basis.shape[-1])
 
-    def _law(self, setting: Setting) -> Sources:
+    def _law(self, at: Situation) -> Sources:
         assert self.sources is not None
-        return self.sources.resolve(setting)
+        return self.sources.resolve(at.setting, self._linear(at))
+
+    def _linear(self, at: Situation) -> Array:
+        """Return [μ, β, -1], in which slopes are linear. A mean per task is left out."""
+        mean = self.mean if self.mean.ndim == 1 else jnp.zeros(self.mean.shape[-1])
+        return jnp.concatenate([mean, at.common, -jnp.ones(1)])
 
     def _noise_curvature(self, potential: Potential) -> Array:
         return congruence(potential.gram.tasks.square, jnp.sqrt(potential.scale) * self.factor)
@@ -110,14 +115,14 @@ class Structure(Family):
         if self.sources is None:
             return Absorbed(self.collapse(at.potential))
         absorbed = self._on_sources(at.potential)
-        factors = self._law(at.setting).factorise(absorbed.curvature, at.setting.state)
+        factors = self._law(at).factorise(absorbed.curvature, at.setting.state)
         return absorbed._replace(factors=factors)
 
     def covary(self, absorbed: Absorbed, at: Situation, columns: Array) -> Array:
         own = multiply(absorbed.collapsed.cov, columns) if self.factor.size else 0 * columns
         if absorbed.reach is None:
             return own
-        solved = self._law(at.setting).solve(absorbed.factors, multiply(absorbed.reach.mT, columns))
+        solved = self._law(at).solve(absorbed.factors, multiply(absorbed.reach.mT, columns))
         return own + multiply(absorbed.reach, solved)
 
     def posterior_mean(self, absorbed: Absorbed, at: Situation) -> Array:
@@ -125,14 +130,14 @@ class Structure(Family):
         mean = self.mean + transform(absorbed.collapsed.cov, slope)
         if absorbed.reach is None:
             return mean
-        sources = self._law(at.setting).mean(absorbed.factors, self._source_slope(absorbed, at))
+        sources = self._law(at).mean(absorbed.factors, self._source_slope(absorbed, at))
         return mean + transform(absorbed.reach, sources)
 
     def posterior(self, absorbed: Absorbed, at: Situation) -> TaskPosterior:
         belief = None
         if self.sources is not None:
             slope = self._source_slope(absorbed, at)
-            belief = self._law(at.setting).belief(absorbed.factors, slope)
+            belief = self._law(at).belief(absorbed.factors, slope)
         return self.complete(absorbed.collapsed, at, belief)
 
     def complete(self, collapsed: Collapsed, at: Situation, belief: Belief | None) -> TaskPosterior:
@@ -158,20 +163,30 @@ class Structure(Family):
         if posterior.sources is None:
             return None
         potential = absorbed.curvature, self._source_slope(absorbed, at)
-        return self._law(at.setting).improve(*potential, at.setting.state, posterior.sources)
+        return self._law(at).improve(*potential, at.setting.state, posterior.sources)
 
     def settle(self, absorbed: Absorbed, at: Situation) -> Any:
-        if self.sources is None:
+        if absorbed.reach is None:
             return None, None
-        return self._law(at.setting).settle(absorbed.curvature, self._source_slope(absorbed, at))
+        square, cross = at.potential.gram.tasks
+        columns = jnp.concatenate([square * (self.mean.ndim == 1), cross[:, :, :-1]], axis=2)
+        H = at.potential.scale * multiply(absorbed.reach.mT, columns)
+        last = self._source_slope(absorbed, at) + H @ self._linear(at)[:-1]
+        return self._law(at).settle(absorbed.curvature, jnp.dstack([H, last]))
+
+    def recoil(self, absorbed: Absorbed, at: Situation) -> Array | None:
+        if absorbed.reach is None or at.setting.kept is None:
+            return None
+        moved = self._law(at).solve(absorbed.factors, at.setting.kept[1][:, :, :-1])
+        return multiply(absorbed.reach, moved)
 
     def _own_width(self, setting: Setting) -> int:
-        return 0 if self.sources is None else self._law(setting).width(self.basis.shape[-1])
+        return 0 if self.sources is None else self.sources.width(self.basis.shape[-1], setting)
 
     def _draw_sources(self, at: Situation, white: Array) -> tuple[Array, Array]:
         absorbed = self._on_sources(at.potential)
         potential = absorbed.curvature, self._source_slope(absorbed, at)
-        return self._law(at.setting).unwhiten(*potential, at.setting.state, white)
+        return self._law(at).unwhiten(*potential, at.setting.state, white)
 
     def widths(self, setting: Setting) -> tuple[int, int]:
         own = self._own_width(setting)

@@ -16,7 +16,7 @@ def principal(pilot: Pilot, rank: int) -> Floats:
 
 
 def independent(pilot: Pilot, rank: int, rng: np.random.Generator) -> Floats:
-    """Return those axes turned so that the tasks' places along them are least Gaussian (FastICA)."""
+    """Return those axes turned to where the tasks' places are least Gaussian (FastICA)."""
     axes = principal(pilot, rank)
     places = np.linalg.lstsq(axes, pilot.points.T)[0].T
     white = np.linalg.svd(places, full_matrices=False)

@@ -57,8 +57,7 @@ class Duplicated(Process):
 
         law = dist.Normal().expand([self.truncation, size]).to_event(2)
         atoms = numpyro.sample("atoms_std", law, infer={"hidden": True, "integrated": True})
-        # The atoms' own uncertainty covers that of the point that they scatter around.
-        mean, factor = space._mean(certain=True), Covariance(space, "diagonal").sample()
+        mean, factor = space._mean(), Covariance(space, "diagonal").sample()
         if self.rank is None:
             each = LatentStructure(mean, factor, Atom(atoms))
         else:

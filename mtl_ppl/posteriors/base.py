@@ -64,7 +64,7 @@ class Posterior(ABC):
     def infer(
         self, joint: Joint, observed: Observed, state: State, names: Sequence[str]
     ) -> tuple[Memory, Beliefs]:
-        """Return `memory` and `tasks` for the joint's tasks, of which the first have these names."""
+        """Return `memory` and `tasks` for the joint's tasks, given the first ones' names."""
 
     @abstractmethod
     def foresee(self, joint: Joint, observed: Observed, state: State, chosen: Indices) -> Beliefs:

@@ -131,7 +131,7 @@ class _Stage(NamedTuple):
         bound: str,
     ) -> "_Stage":
         outline, evaluation = outline_of(joint), joint.evaluate(values)
-        sites, kinked = outline.sites("uncertain"), widths_at(evaluation, outline.names("kinked"))
+        sites, kinked = outline.sites("linear"), widths_at(evaluation, outline.names("kinked"))
         kinked = {name: jnp.maximum(width, _LEAST_WIDTH) for name, width in kinked.items()}
         point = flatten(evaluation.unconstrained, sites)
         around = Linearised.at(joint, values, sites, point, kinked if hyperprior else None)
@@ -232,7 +232,7 @@ def _redraw(
     log_shares: Array,
     keys: Array,
 ) -> Sample:
-    sites = outline_of(joint).sites("uncertain")
+    sites = outline_of(joint).sites("linear")
 
     def draw(key: Array) -> Sample:
         keys = jax.random.split(key, 4)
