@@ -4,6 +4,7 @@ The names exported here are the public interface. Every submodule is private.
 """
 
 from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.evaluation.contract import check_prior
 from mtl_ppl.fit import Fit
 from mtl_ppl.inference.em import EM
 from mtl_ppl.inference.nuts import NUTS
@@ -59,4 +60,5 @@ __all__ = [
     "SparseSources",
     "Subspace",
     "Tasks",
+    "check_prior",
 ]

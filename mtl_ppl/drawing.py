@@ -22,6 +22,7 @@ class Sample(NamedTuple):
     tally: Float[Any, "tasks statistics"]
     common: Any
     reported: Values
+    shares: Float[Any, " components"]  # of all the tasks
 
 
 def widths(blend: Blend, situations: list[Situation]) -> list[tuple[int, int]]:
@@ -70,8 +71,9 @@ def assemble(
     sites = [own.local for own in drawn]
     local = blend.local(sites, jnp.log(chosen))
     # The chances of a label average better than the label itself.
-    local |= blend.local([{}] * len(sites), jax.nn.log_softmax(log_odds, axis=0))
+    log_shares = jax.nn.log_softmax(log_odds, axis=0)
+    local |= blend.local([{}] * len(sites), log_shares)
     tally = pick(chosen, tally)
     local |= joint.likelihood.local(params, tally, key) | evaluation.per_task
     coef = pick(chosen, blend.join([own.coef for own in drawn]))
-    return Sample(coef, local, tally, common, evaluation.reported)
+    return Sample(coef, local, tally, common, evaluation.reported, jnp.exp(log_shares).mean(axis=1))

@@ -150,7 +150,7 @@ def expect(
     posteriors = absorption.map(shared, lambda family, *given: family.posterior(*given))
     moments, divergence = blend.join([(p.moments, p.divergence) for p in posteriors])
 
-    fits, constant, sites, tally = jnp.zeros_like(divergence), 0.0, None, observed.tally
+    fits, constant, sites, tally = jnp.zeros_like(divergence), jnp.zeros(()), None, observed.tally
     if tally is None:
         tally = jnp.zeros((1, joint.num_tasks, likelihood.tally_size))
     if observed.gram is not None:
@@ -183,9 +183,9 @@ def next_state(
     """Return the variational parameters that this E-step proposes."""
     shares, gram = None if absorption.shares is None else jnp.exp(expected.log_shares), None
     if (rows := observed.rows) is not None:
-        size = expected.moments.mean.shape[1:]
+        _, K, F = expected.moments.mean.shape
         gram = over(
-            lambda sites, own: gram_of_sites(rows, sites, *size, own), expected.sites, shares
+            lambda sites, own: gram_of_sites(rows, sites, K, F, own), expected.sites, shares
         )
     families = absorption.map(shared, lambda f, *given: f.improve(*given), expected.posteriors)
     return State(shares, gram, families if jax.tree.leaves(families) else None)

@@ -7,6 +7,7 @@ user's handlers and the engines run them under `evaluate`, so all fit the same m
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,14 @@ _RESERVED = frozenset(
     {"coef", "coef_raw", "sources_raw", "pick", "y", "common", "membership"}
     | {"task", "row", "feature", "chain", "draw"}
 )
+
+
+class Ties(Enum):
+    """How a custom prior's tasks depend on one another, beyond what its distribution declares."""
+
+    NONE = auto()
+    POSITION = auto()  # a task's law depends on its place among the tasks, or on their facts
+    SITES = auto()  # or on their local sites
 
 
 class Shared(NamedTuple):
@@ -91,6 +100,7 @@ class Joint:
     facts: Facts
     units: Units
     overrides: dict[str, Any]
+    ties: Ties = field(default=Ties.NONE, metadata={"static": True})
 
     def space(self, common: Any, sites: Sites | None = None) -> Space:
         """Return what the prior is told, given the common coefficients."""
@@ -211,7 +221,8 @@ class Joint:
         rest = explicit(family_in(traced))
         inner = rest.at_value(jnp.zeros((self.num_tasks, rest.size))).structure
         size = rest.size + sum(map(math.prod, shapes.values()))
-        return Conditional(inner.mean, at_value, size, inner.widths(Setting())[0], rest.coupled)
+        coupled = rest.coupled or self.ties is Ties.SITES
+        return Conditional(inner.mean, at_value, size, inner.widths(Setting())[0], coupled)
 
 
 def unconstrained_shape(site: Mapping[str, Any]) -> tuple[int, ...]:

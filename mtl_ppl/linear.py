@@ -58,7 +58,7 @@ class Directions(NamedTuple):
     def sensitivity(self, family: Family, absorbed: Any, at: Situation) -> Array:
         """Return the derivative of each task's posterior mean in the coordinates."""
         columns = self.columns(at)
-        moved = jnp.eye(*columns.shape[1:]) if self.mean is None else self.mean
+        moved = jnp.eye(columns.shape[1], columns.shape[2]) if self.mean is None else self.mean
         moved -= at.potential.scale * family.covary(absorbed, at, columns)
         if (recoil := family.recoil(absorbed, at)) is not None:
             moved -= recoil if self.mean is None else recoil[:, :, columns.shape[1] :] @ self.common
@@ -92,11 +92,11 @@ class Linearised(NamedTuple):
             return total, ([family.mean for family in blend.families], common)
 
         first_order = jax.grad(log_prior, has_aux=True)
-        (hessian, jacobians), (slope, _) = jax.jacfwd(
+        (hessian, (of_means, of_common)), (slope, _) = jax.jacfwd(
             lambda point: (first_order(point),) * 2, has_aux=True
         )(point)
         shared = joint.evaluate(values, unflatten(point, sites)).shared
-        return cls(shared, *jacobians, slope, hessian)
+        return cls(shared, of_means, of_common, slope, hessian)
 
     def map(self, absorption: Absorption, function: Any, *per_block: Any) -> list[Any]:
         """Call `function(directions, family, absorbed, situation, ...)` for each component."""

@@ -33,6 +33,7 @@ from mtl_ppl.prior import Prior, Values, as_prior
 from mtl_ppl.roster import Roster
 from mtl_ppl.sites import is_variable, tasks_first
 from mtl_ppl.space import Space
+from mtl_ppl.ties import with_ties
 
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0
@@ -220,6 +221,7 @@ class Model:
         checks.require_room_for_draws(engine._num_draws, tasks.num_tasks, tasks.num_features)
         joint, natural = self._bind(tasks, y, classes)
         self._examine(joint)
+        joint = with_ties(joint)
         size = np.hypot(natural.coefficients.level, natural.response)
         on_defaults = not (self._overrides or self.prior._is_custom) and (
             engine._uses_hyperprior or self.prior._has_fixed_scale

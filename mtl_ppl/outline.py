@@ -16,7 +16,7 @@ from mtl_ppl.families.blend import component
 from mtl_ppl.families.conditional import Conditional
 from mtl_ppl.families.opaque import is_real
 from mtl_ppl.families.reading import core_of
-from mtl_ppl.joint import Joint, Traced, unconstrained_shape
+from mtl_ppl.joint import Joint, Ties, Traced, unconstrained_shape
 from mtl_ppl.prior import Values
 from mtl_ppl.sites import Dims
 
@@ -42,6 +42,7 @@ class Outline:
     copies: int  # of each task's matrices that are alive at once
     generic: bool  # some component has no kernel of its own
     exact: bool  # every component is Gaussian
+    by_task: bool  # the law, or the weights, may differ from task to task
     coupled: bool  # a task's posterior depends on other tasks' rows, or on their number
     paddable: bool
     extends: bool  # to new tasks
@@ -81,7 +82,8 @@ def outline_of(joint: Joint) -> Outline:
 @jax.jit
 def _outline(joint: Joint) -> Outline:
     traced = joint.trace({})
-    families = [component(family) for family in joint.evaluate({}).shared.blend.families]
+    blend = joint.evaluate({}).shared.blend
+    families = [component(family) for family in blend.families]
     traits = [family.traits for family in families]
     generic = any(isinstance(family, Conditional) for family in families)
     has_local = bool(traced.sampled(local=True))
@@ -102,6 +104,7 @@ def _outline(joint: Joint) -> Outline:
         free.append(FreeSite(name, unconstrained_shape(site), *roles))
 
     coupled, paths = any(t.coupled for t in traits), traced.shared.blend.paths
+    separable = any_number and joint.ties is Ties.NONE
     has_mean = any(name.rpartition(".")[2] == "mean" for name in traced.sites.dims)
     if joint.prior._is_custom:
         has_mean |= any(name not in ("common", "common_std") for name in linear)
@@ -113,8 +116,9 @@ def _outline(joint: Joint) -> Outline:
         copies=max(sum(map(len, paths)), sum(t.copies for t in traits) // 4),
         generic=generic,
         exact=all(t.exact for t in traits),
-        coupled=coupled or not any_number,
-        paddable=any_number and all(t.paddable for t in traits),
+        by_task=generic or blend.log_weights.shape[1] > 1 or any(t.by_task for t in traits),
+        coupled=coupled or not separable,
+        paddable=separable and all(t.paddable for t in traits),
         extends=any_number and not (coupled and generic),
         learns_average=has_mean and all(t.centred for t in traits),
     )

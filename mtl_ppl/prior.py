@@ -10,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.blend import Path
+from mtl_ppl.families.blend import Path, component
 from mtl_ppl.families.expansion import Part
 from mtl_ppl.fingerprint import Watched
 from mtl_ppl.pilot import Pilot
@@ -120,6 +120,12 @@ class CustomPrior(Prior):
             ) from error
         space._require_law(law, "The prior returned")
         return law
+
+
+def only(parts: Parts) -> Part:
+    """Return the part of a prior that is no mixture."""
+    (part,) = parts.values()
+    return component(part)
 
 
 def as_prior(prior: Any) -> Prior:

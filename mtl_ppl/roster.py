@@ -19,11 +19,7 @@ from mtl_ppl.limits import require_room_to_fit
 from mtl_ppl.messages import listing
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.beliefs import Beliefs
-
-NO_NEW_TASKS = (
-    "This prior has no law for a new task: it ties tasks together by a distribution that is not "
-    "Gaussian, or holds arrays with a row for each fitted task."
-)
+from mtl_ppl.refusals import Refusal
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +89,7 @@ class Roster:
 
     def _require_law_for(self, new: pd.Index) -> None:
         if len(new) and not self.posterior.anchor.outline.extends:
-            raise ValueError(f"{NO_NEW_TASKS} Include {listing(new)} in the fit.")
+            raise Refusal.NEW_TASKS.error(f"The fit has not seen {listing(new)}.")
 
     def _joint(self, labels: pd.Index) -> Joint:
         facts = self.context.facts(labels, self.posterior.anchor.outline.reads)

@@ -49,7 +49,8 @@ class Traits(NamedTuple):
     exact: bool  # Gaussian, so that a Gaussian potential integrates in closed form
     coupled: bool  # a task's coefficients depend on other tasks'
     centred: bool  # every task scatters around the one `mean`
-    paddable: bool = True
+    paddable: bool
+    by_task: bool  # its parameters differ from task to task
     copies: int = 1  # of each task's matrices that are alive at once
 
 

@@ -116,7 +116,8 @@ class Chain(Sources):
         strain = M + multiply(multiply(recoil, _previous(cov)), recoil.mT)
         strain += outer(innovations, innovations)
         divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det) / 2
-        return Belief(*map(self._as_given, (mean, cov, divergence)), strain)
+        mean, cov, divergence = map(self._as_given, (mean, cov, divergence))
+        return Belief(mean, cov, divergence, strain)
 
     def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
         factors = self.factorise(A, None)

@@ -70,13 +70,13 @@ class Conditional(Family):
 
     @property
     def traits(self) -> Traits:
-        return Traits(False, self.coupled, False, not self.coupled, len(_points(self.size)))
+        return Traits(False, self.coupled, False, not self.coupled, True, len(_points(self.size)))
 
     def start(self, num_tasks: int) -> _Guess:
         root = jnp.broadcast_to(0.3 * jnp.eye(self.size), (num_tasks, self.size, self.size))
         return _Guess(jnp.zeros((num_tasks, self.size)), root)
 
-    def _white(self, num_tasks: int) -> Floats:
+    def _white(self, num_tasks: int) -> Any:
         points = _points(self.size)
         if not self.coupled:
             return points[:, None]

@@ -39,7 +39,7 @@ class Collapsed(NamedTuple):
 class Absorbed(NamedTuple):
     collapsed: Collapsed
     reach: Float[Array, "*tasks features sources"] | None = None  # ∂E[θ | s] / ∂s
-    curvature: Float[Array, "tasks sources sources"] | None = None  # in s
+    curvature: Any = None  # in s, per task
     factors: Any = None  # the sources' own
 
 
@@ -58,7 +58,12 @@ class Structure(Family):
     @property
     def traits(self) -> Traits:
         law = self.sources or Standard()
-        return Traits(law.exact, law.coupled, law.centred and self.mean.ndim == 1, law.paddable)
+        centred = law.centred and self.mean.ndim == 1
+        by_task = (
+            self.mean.ndim > 1
+            or max(self.factor.ndim, jnp.ndim(self.basis) if self.sources else 0) > 2
+        )
+        return Traits(law.exact, law.coupled, centred, law.paddable, by_task)
 
     def mapped(self, matrix: Array, mean: Array) -> "Structure":
         """Return the structure after an affine map with this matrix, given the new mean."""

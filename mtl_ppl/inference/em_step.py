@@ -74,7 +74,8 @@ def iterate(
         objective += current.log_prior(without=outline_of(joint).names("integrated"))
     state = next_state(shared, observed, absorption, expected)
 
-    gram, update = state.gram or absorption.potential.gram, {}
+    gram = state.gram or absorption.potential.gram
+    update: Values = {}
     if plan.by_likelihood:
         update |= likelihood.m_step(
             component(gram), shared.params, expected.log_likelihood, hyperprior

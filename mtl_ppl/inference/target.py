@@ -66,7 +66,7 @@ class Target(NamedTuple):
         origin = np.asarray(flat.to_point(sites, joint, mode.anchor.values))
         gradient = partial(flat.gradient, sites, *_ROUGH[:2], *fixed, False)
         root = flat.shortened(gradient, origin, flat.curvature_root(gradient, origin), _STEEPEST)
-        target = cls(joint, *fixed[2:], origin, root, np.linalg.slogdet(root)[1])
+        target = cls(joint, fixed[2], fixed[3], origin, root, np.linalg.slogdet(root)[1])
         return jax.device_put(target), mode
 
     @property
@@ -87,8 +87,8 @@ class Target(NamedTuple):
         self, mode: GaussianPosterior, positions: Floats, key: Array, seed: int
     ) -> SampledPosterior:
         """Turn positions, chains by draws, into a posterior."""
-        draws = in_double(_draws, self, positions.reshape(-1, self.size), key)
-        return SampledPosterior.of(mode, *draws, len(positions), seed)
+        sample, shared = in_double(_draws, self, positions.reshape(-1, self.size), key)
+        return SampledPosterior.of(mode, sample, shared, len(positions), seed)
 
     def _situate(self, shared: Array) -> tuple[Evaluation, list[Situation], int]:
         point = unflatten(self.origin + self.root @ shared, outline_of(self.joint).free)
@@ -121,7 +121,7 @@ class Target(NamedTuple):
 
 @jax.jit
 def _width(target: Target) -> Array:
-    return jnp.zeros(target._situate(0 * target.origin)[2])
+    return jnp.zeros(target._situate(jnp.zeros_like(target.origin))[2])
 
 
 @jax.jit

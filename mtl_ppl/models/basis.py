@@ -91,4 +91,4 @@ def sparsest_rotation(basis: Array) -> Array:
         return basis.at[:, pair].set(jnp.stack([best.real, best.imag], axis=1)), None
 
     pairs = np.array(list(combinations(range(basis.shape[1]), 2)), dtype=int).reshape(-1, 2)
-    return jax.lax.scan(turn, basis, pairs)[0]
+    return jax.lax.scan(turn, basis, jnp.asarray(pairs))[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import numpyro.distributions as dist
@@ -73,5 +74,5 @@ class Clusters(Prior):
             update = covariance.m_step(values, loadings.pooled(), hyperprior)
         else:
             own = {name: values[name] for name in SITES if name in values}
-            update = over(lambda *given: covariance.m_step(*given, hyperprior), own, loadings)
+            update = over(partial(covariance.m_step, hyperprior=hyperprior), own, loadings)
         return update | best_weights(values, loadings.count, hyperprior)

@@ -18,6 +18,7 @@ from mtl_ppl.models.basis import Regression, sparsest_rotation
 from mtl_ppl.models.covariance import Covariance, Form
 from mtl_ppl.pilot import Pilot
 from mtl_ppl.prior import Parts, Prior, Rng, Values
+from mtl_ppl.refusals import Refusal
 from mtl_ppl.space import Space
 
 _STARTS = 4
@@ -61,10 +62,8 @@ class Factored(Prior):
 
     def _check(self, space: Space) -> None:
         if self._turns_freely and self.rank > space.num_features:
-            raise ValueError(
-                f"rank={self.rank} is more than the {counted(space.num_features, 'varying term')}. "
-                "Lower it: only sources that are not Gaussian can be more than the terms."
-            )
+            terms = counted(space.num_features, "varying term")
+            raise Refusal.RANK.error(f"The rank is {self.rank}, and the tasks have {terms}.")
 
     def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
         if self.rank > space.num_features:

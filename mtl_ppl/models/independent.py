@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
-from mtl_ppl.families.blend import component
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.models.scales import Scales
 from mtl_ppl.pilot import Pilot
-from mtl_ppl.prior import Parts, Prior, Rng, Values
+from mtl_ppl.prior import Parts, Prior, Rng, Values, only
 from mtl_ppl.space import Space
 
 # Wide enough to leave each task's level to its own rows, yet finite if its labels all agree.
@@ -38,5 +37,5 @@ class Independent(Prior):
         return Scales.of(space, with_intercept=False).initial_values(pilot.spread)
 
     def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
-        stretch = Loadings.of_noise(component(*parts.values())).stretch()
+        stretch = Loadings.of_noise(only(parts)).stretch()
         return Scales.of(space, with_intercept=False).m_step(values, stretch, hyperprior)

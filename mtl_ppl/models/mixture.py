@@ -14,6 +14,7 @@ from mtl_ppl.families.blend import over
 from mtl_ppl.models.weights import best_weights, even_weights, sample_weights
 from mtl_ppl.pilot import Pilot
 from mtl_ppl.prior import Parts, Prior, Rng, Values, as_prior
+from mtl_ppl.refusals import Refusal
 from mtl_ppl.space import Space
 
 
@@ -47,9 +48,7 @@ class Mixture(Prior):
             with handlers.scope(prefix=str(index), divider=".", hide_types=["plate"]):
                 laws.append(prior(space))
             if laws[-1].event_dim > 1:
-                raise ValueError(
-                    f"{prior} ties tasks to one another, so it cannot be in a Mixture."
-                )
+                raise Refusal.MIXING.error(f"{prior} is in a Mixture.")
         batch = np.broadcast_shapes(*(law.batch_shape for law in laws))
         labels, laws = dist.Categorical(weights), [law.expand(batch) for law in laws]
         return dist.MixtureGeneral(labels, laws, support=constraints.real_vector)

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpyro.distributions as dist
 
-from mtl_ppl.families.blend import component
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.models.covariance import Covariance, Form, require_form
 from mtl_ppl.pilot import Pilot
-from mtl_ppl.prior import Parts, Prior, Rng, Values
+from mtl_ppl.prior import Parts, Prior, Rng, Values, only
 from mtl_ppl.space import Space
 
 
@@ -38,5 +37,5 @@ class Noisy(Prior):
         return Covariance(space, self.covariance).initial_values(pilot.spread)
 
     def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
-        loadings = Loadings.of_noise(component(*parts.values()))
+        loadings = Loadings.of_noise(only(parts))
         return Covariance(space, self.covariance).m_step(values, loadings, hyperprior)

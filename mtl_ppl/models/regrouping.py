@@ -3,6 +3,7 @@
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.labels import Indices
 
 _TRIES = 3
 
@@ -21,7 +22,7 @@ def regroupings(shares: Floats, places: Floats) -> list[Floats]:
     return [own[np.argsort(-own.sum(axis=1), kind="stable")] for own in proposals]
 
 
-def _merged(shares: Floats, used: Floats, centres: Floats) -> list[Floats]:
+def _merged(shares: Floats, used: Indices, centres: Floats) -> list[Floats]:
     """Join the pairs that would add least to the scatter (Ward's criterion)."""
     first, second = np.triu_indices(len(used), 1)
     inverse = 1 / shares[used].sum(axis=1)
@@ -38,7 +39,7 @@ def _merged(shares: Floats, used: Floats, centres: Floats) -> list[Floats]:
 
 
 def _split(
-    shares: Floats, used: Floats, centres: Floats, places: Floats, spare: int
+    shares: Floats, used: Indices, centres: Floats, places: Floats, spare: int
 ) -> list[Floats]:
     """Give a spare group half of a widely scattered one, or a task that is far from its own."""
     members = shares[used].argmax(axis=0)

@@ -9,12 +9,11 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from mtl_ppl.families.blend import component
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.kernels.scales import scale_mode
 from mtl_ppl.models.scales import best_along
 from mtl_ppl.pilot import Pilot
-from mtl_ppl.prior import Parts, Prior, Rng, Values
+from mtl_ppl.prior import Parts, Prior, Rng, Values, only
 from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.space import Space
 
@@ -43,7 +42,7 @@ class RelevantDimensions(Prior):
 
     def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
         stretch, sd = (
-            Loadings.of_noise(component(*parts.values())).stretch(),
+            Loadings.of_noise(only(parts)).stretch(),
             values["feature_scale"],
         )
 

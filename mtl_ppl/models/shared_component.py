@@ -6,14 +6,13 @@ from typing import Literal
 import numpy as np
 import numpyro.distributions as dist
 
-from mtl_ppl.families.blend import component
 from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.families.laws import LatentStructure
 from mtl_ppl.messages import listing
 from mtl_ppl.models.covariance import Covariance
 from mtl_ppl.pilot import Pilot
-from mtl_ppl.prior import Parts, Prior, Rng, Values
+from mtl_ppl.prior import Parts, Prior, Rng, Values, only
 from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.space import Space
 
@@ -62,6 +61,4 @@ class SharedComponent(Prior):
 
     def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
         loadings = Loadings.of_noise if self.own == "normal" else Loadings.of_sources
-        return Covariance(space, "isotropic").m_step(
-            values, loadings(component(*parts.values())), hyperprior
-        )
+        return Covariance(space, "isotropic").m_step(values, loadings(only(parts)), hyperprior)

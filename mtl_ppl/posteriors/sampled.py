@@ -33,7 +33,7 @@ class SharedDraw(NamedTuple):
         average = sample.coef.mean(axis=0)
         if outline_of(joint).learns_average:
             means = blend.join([family.mean for family in blend.families])
-            average = jnp.exp(blend.log_weights).mean(axis=1) @ means
+            average = sample.shares @ means
         return cls(evaluation.values, params, average)
 
 
@@ -62,7 +62,7 @@ class SampledPosterior(Posterior):
             Common(sample.common, np.zeros((sample.common.shape[1], 0))),
             shared.params,
             Estimate(terms.mean(axis=0), terms.std(axis=0)),
-            {name: draws.mean(axis=0) for name, draws in reported.items()},
+            jax.tree.map(lambda draws: draws.mean(axis=0), reported),
             values,
             reported,
             num_chains,

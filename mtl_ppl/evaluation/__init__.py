@@ -1,0 +1,1 @@
+"""Checks and comparisons that run whole models."""

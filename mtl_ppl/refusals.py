@@ -1,0 +1,35 @@
+"""Pairings of a prior and a call that have no meaning. The manual's table is made from these."""
+
+from enum import Enum
+
+
+class Refusal(Enum):
+    """Each value names the priors, what they are refused, and the reason with a way forward."""
+
+    NEW_TASKS = (
+        "a custom prior that ties tasks together and is not Gaussian, or that holds its own "
+        "arrays with a row per task",
+        "predicting or adapting to a new task",
+        "It has no law for a new task. Include the task in the fit, or return a MatrixNormal "
+        "built from space.covariates.",
+    )
+    MIXING = (
+        "Evolving, or a custom prior that ties tasks together",
+        "being part of a mixture",
+        "A mixture draws each task on its own. Use the prior alone.",
+    )
+    RANK = (
+        "a prior with Gaussian sources and a normal basis, such as Subspace",
+        "a rank above the number of varying terms",
+        "The extra sources would add nothing. Lower the rank, or use SparseSources.",
+    )
+
+    def error(self, detail: str) -> ValueError:
+        priors, call, reason = self.value
+        return ValueError(f"{detail} For {priors}, {call} is refused. {reason}")
+
+
+def table() -> str:
+    """Return all the refusals in Markdown."""
+    rows = [("For", "This is refused", "Why, and what to do"), ("---",) * 3]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows + [each.value for each in Refusal])
