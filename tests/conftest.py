@@ -1,9 +1,22 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """The tests' data is small, so compiling is most of their time. These flags halve it."""
+    flags = [os.environ.get("XLA_FLAGS", "")]
+    if jax.__version__.startswith("0.10."):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    if config.option.markexpr != "slow":
+        flags.append("--xla_backend_optimization_level=0")
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+
 
 _compilations = []
 

@@ -1,6 +1,7 @@
 """Data and models that the tests share. Keeping to one shape lets them share compilations."""
 
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import special
@@ -10,8 +11,33 @@ import mtl_ppl as mtl
 FORMULA = "y ~ x1 + x2 + z + (x1 + x2 | g)"
 SIZES = [1, 2, 3, 5, 8, 8, 10, 12, 14, 17, 20, 40]
 
+NORMAL = [
+    mtl.Noisy(),
+    mtl.Noisy("diagonal"),
+    mtl.Noisy("isotropic"),
+    mtl.Independent(),
+    mtl.Pooled(),
+]
 # Adding a prior here gives it the whole contract suite.
-ZOO = [mtl.Noisy(), mtl.Noisy("diagonal"), mtl.Noisy("isotropic"), mtl.Independent(), mtl.Pooled()]
+ZOO = [
+    mtl.Noisy(),
+    mtl.Independent(),
+    mtl.Pooled(),
+    mtl.Clusters(2),
+    mtl.Clusters(2, "diagonal", tied=True),
+    mtl.Latent(1, dist.StudentT(5), dist.Normal(0, 0.5), "full"),
+    mtl.Subspace(2),
+    mtl.Subspace(1, exponent=None),
+    mtl.SparseSources(2),
+    mtl.SparseBasis(2),
+    mtl.SharedComponent("laplace", "laplace"),
+    mtl.RelevantDimensions(),
+    mtl.Duplicated(),
+    mtl.Duplicated(1),
+    mtl.Evolving(),
+    mtl.Evolving(1, reverting=True),
+    mtl.Mixture([mtl.Pooled(), mtl.Subspace(1)]),
+]
 MAIN_PRIORS = [mtl.Noisy(), mtl.Independent(), mtl.Pooled()]
 LIKELIHOODS = [mtl.Gaussian(), mtl.Bernoulli()]
 ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
@@ -19,7 +45,9 @@ ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
 
 def each(name, values):
     """Parametrise a test over priors, likelihoods or engines."""
-    ids = [f"{type(v).__name__}{getattr(v, 'covariance', '')}" for v in values]
+    ids = [
+        getattr(v, "__name__", f"{type(v).__name__}{getattr(v, 'covariance', '')}") for v in values
+    ]
     return pytest.mark.parametrize(name, values, ids=ids)
 
 

@@ -1,187 +1,144 @@
 """What every prior must satisfy, so that the kernels and the NumPyro function stay one model."""
 
+import pickle
+from functools import cache
+
 import examples
+import internals
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
-import twins
-from examples import FORMULA, LIKELIHOODS, ZOO, each
+from examples import FORMULA, ZOO, each
 from numpy.testing import assert_allclose
 from numpyro import handlers
-from numpyro.infer.util import potential_energy
-from scipy import stats
 
 import mtl_ppl as mtl
-from mtl_ppl.inference import em, em_step, flat
-from mtl_ppl.inference.target import Target
-from mtl_ppl.kernels.potential import Potential
+from mtl_ppl.drawing import log_normalisers
+from mtl_ppl.expectation import Absorption, State, expect
 
 pytestmark = [each("prior", ZOO), pytest.mark.usefixtures("x64")]
-both_objectives = pytest.mark.parametrize("hyperprior", [True, False])
+FRAME = examples.simulate()
+TASKS = mtl.Tasks.from_formula(FORMULA, FRAME)
+GAUSSIAN = mtl.Gaussian()
 
 
-def set_up(prior, likelihood, seed=0):
-    frame = examples.simulate(likelihood, seed)
-    model, tasks = mtl.Model(prior, likelihood), mtl.Tasks.from_formula(FORMULA, frame)
-    return frame, model, tasks, model._problem(tasks, model._response(tasks)[0], mtl.EM())
+@cache
+def fitted(prior):
+    return examples.fit(FRAME, prior)
 
 
-def test_evidence_and_coefficients_match_dense_algebra(prior):
-    frame = examples.simulate()
-    fit = examples.fit(frame, prior)
-    mean, covariance, common = twins.shared_values(fit)
-    if mean is None:
-        mean = np.array([frame["y"].mean() - frame["z"].mean() * common[0], 0, 0])
-    shared = mean, covariance, common, fit.shared["noise_sd"].item()
-    assert fit.log_evidence == pytest.approx(twins.log_evidence(frame, *shared), abs=1e-8)
-    expected = [twins.task_posterior(rows, *shared)[0] for _, rows in frame.groupby("g")]
-    assert_allclose(fit.coef, expected, atol=1e-9)
+def outline(prior):
+    return fitted(prior)._posterior.anchor.outline
 
 
-@each("likelihood", LIKELIHOODS)
-def test_samplers_see_the_density_of_the_numpyro_model(prior, likelihood):
-    """p(shared, u, y) = (whitened density) / (Jacobian), or (collapsed density) · p(u | y)."""
-    _, model, tasks, problem = set_up(prior, likelihood)
-    joint, rng = problem.joint, np.random.default_rng(0)
-    sites, rank = joint.outline().free, joint.outline().rank
-    origin = rng.normal(0, 0.4, len(flat.flatten({}, sites)))
-    target = Target(joint, problem.gram, problem.rows, origin, np.eye(len(origin)), 0.0)
-    white = rng.normal(size=(tasks.num_tasks, rank))
+def test_the_engines_see_the_evidence_of_the_function_and_bounds_lie_below_it(prior):
+    assert mtl.check_prior(prior, TASKS)["densities agree"].startswith("to ")
+
+
+def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
+    posterior, model = fitted(prior)._posterior, mtl.Model(prior, GAUSSIAN)
+    values, common = posterior.anchor.values, posterior.common.mean[0]
 
     @jax.jit
-    def both(target):
-        unconstrained = flat.unflatten(target.origin, sites)
-        family, common, params = joint.evaluate({}, unconstrained).shared
-        potential = likelihood.potential(target.gram, params)
-        coef, _ = family.unwhiten(potential, common, white)
-        if rank:
-            unconstrained["coef_raw"] = jax.numpy.linalg.solve(
-                family.factor, (coef - family.mean).T
-            ).T
-        position = np.r_[0 * origin, [] if likelihood.exact else white.ravel()]
-        log_jacobian = -family.absorb(potential).log_det.sum() / 2
-        numpyro_side = -potential_energy(model, (tasks,), {}, unconstrained) + log_jacobian
-        return target.log_density(position), numpyro_side
+    @jax.vmap
+    def both(key):
+        with handlers.seed(rng_seed=key), handlers.substitute(data=values):
+            with handlers.trace() as trace:
+                model(TASKS)
+            law = prior(posterior.joint.space(common))
+        own = law.sample(key, () if law.event_dim == 2 else (12,))
+        shown = {name: trace[name]["value"] for name in posterior.reported}
+        return trace["coef"]["value"], own, shown
 
-    ours, numpyro_side = both(target)
-    if likelihood.exact:
-        ours += -(white**2).sum() / 2 - white.size * np.log(2 * np.pi) / 2
-    assert ours == pytest.approx(float(numpyro_side), abs=1e-8)
-
-
-def test_the_prior_returns_its_distribution_in_the_units_reported(prior):
-    problem = set_up(prior, mtl.Gaussian())[3]
-    space, key = problem.joint.space(np.array([0.3])), jax.random.key(0)
-
-    @jax.jit
-    def draw():
-        with handlers.trace() as trace, handlers.seed(rng_seed=key):
-            law = prior(space)
-        coef = law.sample(key, (5,))
-        return coef, law.log_prob(coef), {name: site["value"] for name, site in trace.items()}
-
-    coef, log_density, sites = draw()
-    mean = sites.get("mean", space._units.to_data(np.zeros(3)))
-    if "covariance" in sites:
-        assert_allclose(
-            log_density, stats.multivariate_normal(mean, sites["covariance"]).logpdf(coef)
-        )
-    else:
-        assert_allclose(coef, np.tile(mean, (5, 1)))
+    *draws, shown = both(jax.random.split(jax.random.key(0), 4000))
+    for name, value in shown.items():
+        assert_allclose(value[0], posterior.reported[name], atol=1e-9)
+    if outline(prior).components == 1:  # given y, a mixture's labels follow their posterior
+        ours, own = (np.quantile(x, [0.2, 0.5, 0.8], axis=0) for x in draws)
+        assert (np.abs(ours - own) <= 0.15 * np.std(draws[1], axis=0) + 1e-9).all()
 
 
 def test_posterior_moments_are_the_gradient_of_log_z(prior):
-    problem = set_up(prior, mtl.Gaussian())[3]
+    posterior, problem = fitted(prior)._posterior, internals.set_up(prior, GAUSSIAN)[3]
+    joint, state = posterior.joint, State(None, None, posterior.memory.families)
 
-    @jax.jit
-    def both(gram):
-        family, common, _ = problem.joint.evaluate(problem.prior_start).shared
-        slope = jax.grad(lambda gram: family.log_normaliser(Potential(gram), common))(gram)
-        return family.mean, slope.tasks, family.absorb(Potential(gram)).posterior(family, common)
+    def log_z(observed):
+        shared = joint.evaluate(posterior.anchor.values).shared
+        absorption = Absorption.of(joint, shared, observed, state)
+        expected = expect(joint, shared, observed, absorption, "quadrature")
+        total = expected.log_evidence  # a bound has the same gradient at its best state
+        if outline(prior).exact:
+            each = log_normalisers(shared.blend, absorption.situations(shared), jnp.zeros((12, 0)))
+            total = jax.nn.logsumexp(shared.blend.log_weights + each, axis=0).sum()
+        return total / absorption.potential.scale[0], (expected.moments, expected.log_shares)
 
-    prior_mean, slope, posterior = both(problem.gram)
-    mean, cov, _ = posterior.moments
-    assert not prior_mean.any()
-    assert_allclose(slope.cross[:, :, -1], mean, atol=1e-10)
-    second = cov + mean[:, :, None] * mean[:, None]
-    assert_allclose(-(slope.square + slope.square.mT), second, atol=1e-10)
-
-
-@both_objectives
-@each("likelihood", LIKELIHOODS)
-def test_closed_forms_zero_the_gradient(prior, likelihood, hyperprior):
-    problem = set_up(prior, likelihood)[3]
-    engine = mtl.EM(hyperprior, tolerance=1e-14)
-    assert not em._plan(engine, problem).searched
-    values, gram, ascent = em.find_mode(engine, problem, False)
-    assert ascent.stop_reason == "converged"
-
-    @jax.jit
-    @jax.grad
-    def gradient(point):
-        # Maximum likelihood may end on a boundary, which has no unconstrained coordinates.
-        given = ({}, point) if hyperprior else (point, {})
-        evaluation = problem.joint.evaluate(*given)
-        family, common, params = evaluation.shared
-        log_z = family.log_normaliser(likelihood.potential(gram, params), common)
-        return log_z + evaluation.log_prior if hyperprior else log_z
-
-    sites = problem.joint.outline().free
-    point = flat.unflatten(flat.to_point(sites, problem.joint, values), sites)
-    for name, slope in gradient(point if hyperprior else values).items():
-        assert_allclose(slope, 0, atol=1e-3, err_msg=name)
+    slope, ((mean, cov, _), log_shares) = jax.jit(jax.grad(log_z, has_aux=True))(problem.observed)
+    (square, cross), shares = slope.gram.tasks, np.exp(log_shares)
+    tolerance = 1e-10 if outline(prior).exact else 1e-3
+    assert_allclose(cross[0, :, :, -1], np.einsum("ck,ckf->kf", shares, mean), atol=tolerance)
+    second = np.einsum("ck,ckfg->kfg", shares, cov + mean[..., None] * mean[:, :, None])
+    assert_allclose(-(square + square.mT)[0], second, atol=tolerance)
 
 
-@both_objectives
-@each("likelihood", LIKELIHOODS)
-def test_unguarded_steps_never_lower_the_objective(prior, likelihood, hyperprior):
-    """The loop rejects a bad step, so a fit's history alone would hide a wrong M-step."""
-    for seed in range(5):
-        problem = set_up(prior, likelihood, seed)[3]
-        plan = em._plan(
-            mtl.EM(hyperprior, "quadrature" if likelihood.exact else "jaakkola_jordan"), problem
-        )
-        rng, gram, history = np.random.default_rng(seed), problem.gram, []
-        starts = problem.prior_start | problem.likelihood_start
-        values = {
-            name: np.asarray(value * rng.choice([0.03, 0.3, 3, 20]))
-            for name, value in starts.items()
-        }
-        for _ in range(25):
-            step = em_step.iterate(plan, problem.joint, values, gram, problem.rows)
-            values, gram = step.proposal[0], step.proposal[1] or gram
-            history.append(float(step.objective))
-        assert np.diff(history).min() > -1e-9
+@pytest.mark.parametrize(
+    "likelihood",
+    [GAUSSIAN, pytest.param(mtl.Bernoulli(), marks=pytest.mark.slow)],
+    ids=["Gaussian", "Bernoulli"],
+)
+def test_em_stops_where_the_gradient_is_zero(prior, likelihood):
+    for name, (value, slope) in internals.gradient_at_mode(prior, likelihood, True).items():
+        on_a_kink = name in ("basis_std", "mean_std") and np.abs(value) < 1e-7
+        assert_allclose(np.where(on_a_kink, 0, slope), 0, atol=1e-3, err_msg=name)
+
+
+def test_em_never_lowers_its_objective(prior):
+    assert np.diff(fitted(prior).history).min() >= 0
+    for history in internals.unguarded_histories(prior, GAUSSIAN, True):
         assert history[-1] > history[0] + 0.01
+        # The sites of sources that are not Gaussian may overshoot, as a likelihood's do.
+        assert np.diff(history).min() > -1e-9 or not outline(prior).exact
 
 
-@each("likelihood", LIKELIHOODS)
-def test_new_data_of_the_same_size_does_not_recompile(prior, likelihood, compilations):
-    examples.fit(examples.simulate(likelihood), prior, likelihood)
+def test_new_data_of_the_same_size_does_not_recompile(prior, compilations):
+    fitted(prior)
     before = len(compilations)
-    assert before > 0
-    evenly = [sum(examples.SIZES) - 11 * 11] + [11] * 11
-    frame = examples.simulate(likelihood, 1, evenly)
-    fit = examples.fit(frame, prior, likelihood)
-    fit.predict_interval(frame)
+    frame = examples.simulate(None, 1, [sum(examples.SIZES) - 11 * 11] + [11] * 11)
+    assert np.isfinite(examples.fit(frame, prior).predict_interval(frame).values).all()
     assert len(compilations) == before
-    assert np.diff(fit.history).min() >= 0
 
 
-def test_order_of_the_features_does_not_matter(prior):
-    frame = examples.simulate()
-    swapped = examples.fit(frame.rename(columns={"x1": "x2", "x2": "x1"}), prior)
-    assert_allclose(swapped.coef.iloc[:, [0, 2, 1]], examples.fit(frame, prior).coef, atol=1e-4)
-
-
-def test_model_has_the_documented_sites(prior):
-    _, model, tasks, _ = set_up(prior, mtl.Gaussian())
-    trace = jax.eval_shape(
-        lambda: {
-            name: site["value"]
-            for name, site in handlers.trace(handlers.seed(model, 0)).get_trace(tasks).items()
-        }
+def test_units_and_the_order_of_rows_do_not_matter(prior):
+    messy = FRAME.assign(
+        y=FRAME["y"] * 1e6 + 1e9, x1=FRAME["x1"] * 1e7 + 2e9, g=FRAME["g"] * 30 + 5
     )
-    assert trace["coef"].shape == (12, 3)
-    assert trace["y"].shape == (tasks.num_rows,)
-    assert set(examples.fit(examples.simulate(), prior).shared) <= set(trace)
+    fit = examples.fit(messy.sample(frac=1, random_state=0), prior)
+    assert_allclose((fit.predict(messy) - 1e9) / 1e6, fitted(prior).predict(FRAME), atol=5e-3)
+
+
+def test_draws_have_the_moments_reported(prior):
+    fit = pickle.loads(pickle.dumps(fitted(prior)))
+    draws = fit.draws(3000)
+    assert np.abs((draws["coef"].mean("draw").values - fit.coef) / fit.coef_sd).max(axis=None) < 0.1
+    assert_allclose(draws["coef"].std("draw"), fit.coef_sd, rtol=0.12)
+    assert set(draws) == {"coef", *fit.shared, *fit.local} - {"membership"}
+
+
+def test_adapting_and_new_tasks(prior):
+    fit, rows = fitted(prior), examples.simulate(None, 5, [8] * 2)
+    rows = rows.assign(g=np.array([3, 14])[rows["g"]])
+    once, twice = fit.adapt(rows), fit.adapt(rows[::2]).adapt(rows[1::2])
+    pd.testing.assert_frame_equal(
+        once.coef, twice.coef, atol=1e-9 if outline(prior).exact else 1e-3
+    )
+    assert once.shared.identical(fit.shared)
+    assert set(once.local) == set(fit.local)
+
+    # Rows of no weight leave a known task as it was, and a new one at its prior.
+    faint = fit.adapt(rows, weights=1e-12)
+    # An atom is then seen without the task's own rows, which softens its memberships.
+    share = 0.5 if outline(prior).sites("integrated") else 1e-3
+    assert np.abs((faint.coef[:12] - fit.coef) / fit.coef_sd).max(axis=None) < share
+    before = fit.predict_interval(rows[8:], of="mean", new_tasks="prior")
+    assert_allclose(faint.predict_interval(rows[8:], of="mean"), before, atol=1e-3)

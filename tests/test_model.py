@@ -132,8 +132,21 @@ def test_gradient_steps_reach_the_optimum_of_the_closed_forms(likelihood):
     assert_allclose(searched.coef, closed.coef, atol=1e-3)
 
 
-def test_a_mode_on_a_kink_is_not_called_converged():
-    priors = {"mean": dist.Laplace(np.array([10.0, 0, 1]), np.array([1, 0.01, 1]))}
+def test_a_laplace_prior_finds_a_mode_on_its_kink():
+    centre, scale = np.array([10.0, 0, 1]), np.array([1, 0.01, 1])
+    fit = examples.fit(FRAME, priors=TRUTH | {"mean": dist.Laplace(centre, scale)})
+    others = list(TRUTH.values())[1:]
+
+    def loss(mean):
+        return (np.abs(mean - centre) / scale).sum() - twins.log_evidence(FRAME, mean, *others)
+
+    best = optimize.minimize(loss, centre, method="Powell", options={"xtol": 1e-9, "ftol": 1e-14})
+    assert_allclose(fit.shared["mean"], best.x, atol=1e-3)
+    assert abs(fit.shared["mean"][1]) < 1e-6
+
+
+def test_a_search_that_stops_on_a_kink_is_not_called_converged():
+    priors = {"mean": dist.AsymmetricLaplace(np.array([10.0, 0, 1]), np.array([1, 0.01, 1]), 1.0)}
     with pytest.warns(UserWarning, match="kink"):
         assert not examples.fit(FRAME, priors=priors).converged
 

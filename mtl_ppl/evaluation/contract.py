@@ -102,7 +102,11 @@ def _few_rows(tasks: Tasks) -> Tasks:
     if table.y is not None and holds_numbers(table.y):
         y = table.y.iloc[kept]
     design = table.design[kept if table.row is None else table.row[kept]]
-    rows = {"task": table.task[kept], "offset": table.offset[kept], "weights": np.ones(len(kept))}
+    rows: dict[str, Any] = {
+        "task": table.task[kept],
+        "offset": table.offset[kept],
+        "weights": np.ones(len(kept)),
+    }
     fewer._table = replace(table, design=design, y=y, kept=kept >= 0, row=None, trials=None, **rows)
     return fewer
 
@@ -154,6 +158,7 @@ def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
 def _gains_of_prior_draws(joint: Joint, values: Values, observed: Observed, keys: Array) -> Array:
     """Return each task's log-likelihood, less a constant, at draws from the function itself."""
     _, common, params = joint.evaluate(values).shared
+    assert observed.gram is not None
     potential = joint.likelihood.potential(component(observed.gram), params)
 
     def gain(key: Array) -> Array:

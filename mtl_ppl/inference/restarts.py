@@ -1,6 +1,9 @@
 """Find the mode: screen several starts where there are local optima, and finish the best."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from heapq import nlargest
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +21,15 @@ from mtl_ppl.pilot import Pilot
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.prior import Prior, Values
 
-_HOLDING_STEPS = 4
-_SCREENING_STEPS = 20
+_HOLDING_STEPS = 3
+_FIRST_STEPS = 6
+_FINALISTS = 3
+_FURTHER_STEPS = 20
 _SCREENING_TOLERANCE = 1e-6
 _MOST_REVISIONS = 100
 # A gain in nats that is not just a longer climb up the same hill.
 _WORTHWHILE = 0.1
+_HEIGHT = attrgetter("objective")
 
 
 class Mode(NamedTuple):
@@ -67,9 +73,7 @@ def _attempt(
     if len(starts) == 1 and number == 1:
         point = next(points)
     else:
-        best = max(
-            (_screen(climber, settings, point) for point in points), key=lambda s: s.objective
-        )
+        best = _best_of(climber, settings, points)
         if number > 1:
             best = _revise(climber, settings, best, pilot)
             if larger := prior._enlarged(best.shares):
@@ -84,12 +88,27 @@ def _distinct(shares: list[Floats]) -> list[Floats | None]:
     return list({own.tobytes(): own for own in shares}.values())
 
 
-def _screen(climber: Climber, settings: Settings, point: Point, hold: bool = True) -> Summit:
-    """Climb a little. The shares are first held, so that wide components cannot blur them."""
-    rough = settings._replace(tolerance=max(settings.tolerance, _SCREENING_TOLERANCE))
-    if hold and point.state.shares is not None:
-        point = climber.climb(point, rough._replace(max_steps=_HOLDING_STEPS), True).point
-    return climber.climb(point, rough._replace(max_steps=min(settings.max_steps, _SCREENING_STEPS)))
+def _briefly(
+    climber: Climber, settings: Settings, point: Point, steps: int, hold: bool = False
+) -> Summit:
+    tolerance = max(settings.tolerance, _SCREENING_TOLERANCE)
+    rough = settings._replace(tolerance=tolerance, max_steps=min(settings.max_steps, steps))
+    return climber.climb(point, rough, hold)
+
+
+def _best_of(climber: Climber, settings: Settings, points: Iterable[Point]) -> Summit:
+    """Climb a little from each point, and further from the best few."""
+
+    def first_leg(point: Point) -> Summit:
+        if point.state.shares is not None:
+            # The components start wide, and would blur the shares before they fitted them.
+            point = _briefly(climber, settings, point, _HOLDING_STEPS, hold=True).point
+        return _briefly(climber, settings, point, _FIRST_STEPS)
+
+    finalists = nlargest(_FINALISTS, map(first_leg, points), key=_HEIGHT)
+    return max(
+        (_briefly(climber, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_HEIGHT
+    )
 
 
 def _revise(climber: Climber, settings: Settings, best: Summit, pilot: Pilot) -> Summit:
@@ -97,9 +116,9 @@ def _revise(climber: Climber, settings: Settings, best: Summit, pilot: Pilot) ->
     for _ in range(_MOST_REVISIONS):
         for shares in climber.joint.prior._revisions(best.shares, pilot):
             point = best.point._replace(state=best.point.state._replace(shares=shares))
-            trial = _screen(climber, settings, point, hold=False)
+            trial = _briefly(climber, settings, point, _FIRST_STEPS)
             if trial.objective > best.objective + _WORTHWHILE:
-                best = trial
+                best = _briefly(climber, settings, trial.point, _FURTHER_STEPS)
                 break
         else:
             break

@@ -1,0 +1,79 @@
+"""EM's parts, for the tests that look at single steps and gradients."""
+
+import examples
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+import mtl_ppl as mtl
+from mtl_ppl.expectation import Absorption, expect, first_state
+from mtl_ppl.inference import flat
+from mtl_ppl.inference.climb import Climber, Settings, make_plan
+from mtl_ppl.inference.em_step import iterate
+from mtl_ppl.inference.restarts import find_mode
+from mtl_ppl.outline import outline_of, unflatten
+from mtl_ppl.pilot import Pilot
+
+
+def set_up(prior, likelihood, seed=0):
+    frame = examples.simulate(likelihood, seed)
+    model, tasks = mtl.Model(prior, likelihood), mtl.Tasks.from_formula(examples.FORMULA, frame)
+    return frame, model, tasks, model._problem(tasks, mtl.EM())[0]
+
+
+def climber(problem, hyperprior, bound="quadrature"):
+    """Return EM's climber, and the prior's first values."""
+    pilot = Pilot(problem.gram, problem.spread, problem.rows is None)
+    starts = problem.joint.prior._initial_values(problem.joint.space(np.zeros(1)), pilot, None)
+    plan = make_plan(Settings(hyperprior, bound, 1, 0.0), problem, starts)
+    return Climber(plan, problem, tqdm(disable=True)), starts
+
+
+def unguarded_histories(prior, likelihood, hyperprior):
+    """Yield the objectives of plain steps from wild starts.
+
+    The loop rejects a bad step, so a fit's history alone would hide a wrong M-step.
+    """
+    for seed in range(5):
+        problem, rng = set_up(prior, likelihood, seed)[3], np.random.default_rng(seed)
+        # The thesis's logistic bound, unlike quadrature, needs no damping.
+        own, starts = climber(
+            problem, hyperprior, "quadrature" if likelihood.exact else "jaakkola_jordan"
+        )
+        joint, number = problem.joint, outline_of(problem.joint).components
+        shares = rng.dirichlet(np.ones(number), joint.num_tasks).T if number > 1 else None
+        state = first_state(joint, shares, None if likelihood.exact else problem.gram)
+        searched, iterated, state = own.point(starts, state, np.zeros(2, np.uint32))
+        held = flat.to_values(own.plan.searched, joint, searched) if len(searched) else {}
+        for name, value in iterated.values.items():
+            if name not in ("weights", "sticks"):
+                iterated.values[name] = np.asarray(value * rng.choice([0.03, 0.3, 3, 20]))
+        history = []
+        for _ in range(25):
+            step = iterate(own.plan, joint, problem.observed, held, False, iterated, state)
+            iterated, state = step.proposal
+            history.append(float(step.objective))
+        yield history
+
+
+def gradient_at_mode(prior, likelihood, hyperprior, constrained=False):
+    """Return each site's value where EM stops, and the objective's gradient there by autodiff."""
+    problem = set_up(prior, likelihood)[3]
+    settings = Settings(hyperprior, "quadrature", 2000, 1e-14)
+    joint, values, state, ascent = find_mode(settings, problem, 0, False)
+    assert ascent.stop_reason == "converged"
+    outline = outline_of(joint)
+    sites = tuple(site for site in outline.free if not site.integrated)
+
+    def objective(point):
+        evaluation = joint.evaluate(*((point, {}) if constrained else ({}, point)))
+        absorption = Absorption.of(joint, evaluation.shared, problem.observed, state)
+        total = expect(joint, evaluation.shared, problem.observed, absorption, "quadrature")
+        return total.log_evidence + (
+            evaluation.log_prior(outline.names("integrated")) if hyperprior else 0
+        )
+
+    point = values if constrained else unflatten(flat.to_point(sites, joint, values), sites)
+    return {
+        name: (point[name], slope) for name, slope in jax.jit(jax.grad(objective))(point).items()
+    }
