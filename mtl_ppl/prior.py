@@ -1,5 +1,6 @@
 """What the engines need from a prior, and how a user's own function becomes one."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from mtl_ppl.pilot import Pilot
 from mtl_ppl.space import Space
 
 _K_MEANS_STARTS = 6
+_HOW_TO_GIVE = {
+    "covariates": "Build the tasks with covariates=, a data frame indexed by task.",
+    "time": "Label the tasks with numbers, dates or ordered categories.",
+}
 
 Values = dict[str, Any]
 # What the E-step found for each block, under the path to its first component.
@@ -118,6 +123,14 @@ class CustomPrior(Prior):
                 "but these are traced by JAX. Use jax.numpy in place of numpy and math, and "
                 "jnp.where in place of `if`."
             ) from error
+        except (AttributeError, TypeError) as error:
+            facts = {"covariates": space._facts.covariates, "time": space._facts.clock}
+            absent = [name for name in facts if name in space._sites.reads and facts[name] is None]
+            if absent and "None" in str(error):
+                raise ValueError(
+                    f"In the prior {self}, space.{absent[0]} is None. {_HOW_TO_GIVE[absent[0]]}"
+                ) from error
+            raise
         space._require_law(law, "The prior returned")
         return law
 
@@ -139,4 +152,11 @@ def as_prior(prior: Any) -> Prior:
             "prior must be one of the zoo, such as Noisy(), or a function of `space` that "
             f"returns a NumPyro distribution, not {type(prior).__name__}."
         )
+    try:
+        inspect.signature(prior).bind(None)
+    except TypeError as error:
+        raise TypeError(
+            f"A prior takes one argument, `space`, but this one does not: {error}. Bind any others "
+            "with functools.partial."
+        ) from None
     return CustomPrior(Watched(prior))

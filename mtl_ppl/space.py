@@ -93,7 +93,7 @@ class Space:
                 "(space.num_tasks,); or for tasks that depend on each other, (space.num_tasks, "
                 f"space.num_features). Here there are {K} tasks and {F} features."
             )
-        if law.is_discrete and not isinstance(getattr(law, "base_dist", law), dist.Delta):
+        if law.is_discrete:
             raise ValueError(f"{subject} a discrete distribution, but coefficients are continuous.")
 
     @property
