@@ -21,6 +21,7 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python inference/speed.py
+	$(BIN)/python inference/zoo_speed.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,6 +2,8 @@
 
 import re
 
+import nbclient
+import nbformat
 import pytest
 from running import ROOT, first_number, numbers, run
 
@@ -34,6 +36,20 @@ def test_zoo_benchmark():
     assert "time over flexmix's" in output or "flexmix is not installed: skipped" in output
     # Least squares on one task's 20 rows would give about 0.07.
     assert max(numbers(output, "coefficients' squared error")) < 0.02
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebook(path):
+    notebook = nbclient.execute(nbformat.read(path, 4), cwd=path.parent, timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not [output["text"] for output in outputs if "Warning" in output.get("text", "")]
+
+
+def test_every_prior_has_its_picture(tmp_path):
+    run("docs/zoo/draw.py", "--to", tmp_path)
+    shown = re.findall(r"\(zoo/(\w+\.png)\)", (ROOT / "docs/zoo.md").read_text("utf-8"))
+    assert sorted(shown) == sorted(path.name for path in tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
