@@ -84,9 +84,10 @@ class Absorption(NamedTuple):
     @classmethod
     def of(cls, joint: Joint, shared: Shared, observed: Observed, state: State) -> "Absorption":
         absorption = cls.pending(joint, shared, observed, state)
-        absorbed = shared.blend.map(
-            lambda family, at: family.absorb(at), absorption.situations(shared)
-        )
+        blocks = zip(shared.blend.families, absorption.situations(shared), strict=True)
+        absorbed = [
+            over(lambda family, at: family.absorb(at), *own, compact=True) for own in blocks
+        ]
         return absorption._replace(absorbed=absorbed)
 
     @classmethod

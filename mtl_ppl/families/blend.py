@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
 Tree = TypeVar("Tree")
@@ -30,16 +31,38 @@ def component(tree: Tree, index: int = 0) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index % len(leaf)], tree)
 
 
-def over(function: Callable[..., Tree], *args: Any) -> Tree:
-    """Map a function over the leading axis of its arguments, which broadcasts."""
+def over(function: Callable[..., Tree], *args: Any, compact: bool = False) -> Tree:
+    """Map a function over the leading axis of its arguments, which broadcasts.
+
+    If `compact`, a result that is computed from shared arrays alone has an axis of length 1.
+    """
     leaves, structure = jax.tree.flatten(args)
     axes = [0 if len(leaf) > 1 else None for leaf in leaves]
     leaves = [leaf if len(leaf) > 1 else leaf[0] for leaf in leaves]
+    if 0 not in axes:
+        return stacked(function(*jax.tree.unflatten(structure, leaves)))
+    differs = []
+
+    # A batching rule is JAX's public way to learn which values are mapped.
+    @custom_vmap
+    def note(mapped: Array, result: Any) -> tuple[()]:
+        return ()
+
+    @note.def_vmap
+    def _(size: int, is_mapped: Any, mapped: Array, result: Any) -> Any:
+        differs.append(is_mapped[1])
+        return (), ()
 
     def call(*leaves: Array) -> Tree:
-        return function(*jax.tree.unflatten(structure, leaves))
+        result = function(*jax.tree.unflatten(structure, leaves))
+        if compact:
+            note(leaves[axes.index(0)], result)
+        return result
 
-    return jax.vmap(call, tuple(axes))(*leaves) if 0 in axes else stacked(call(*leaves))
+    result = jax.vmap(call, tuple(axes))(*leaves)
+    return (
+        jax.tree.map(lambda x, own: x if own else x[:1], result, differs[0]) if compact else result
+    )
 
 
 def prefix_of(path: Path) -> str:

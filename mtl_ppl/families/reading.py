@@ -1,7 +1,6 @@
 """Recognise the families in the NumPyro distribution that a prior returns."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -176,11 +175,4 @@ def _mapped(family: Any, maps: tuple[Any, ...]) -> Any:
 
 
 def _moved(family: Any, matrix: Array, step: Any) -> Any:
-    # The sources are left out, so that what the components share stays shared.
-    bare = (
-        replace(family, sources=family.sources and Standard())
-        if isinstance(family, Structure)
-        else family
-    )
-    moved = over(lambda one: one.mapped(matrix, step(one.mean)), bare)
-    return replace(moved, sources=family.sources) if isinstance(family, Structure) else moved
+    return over(lambda one: one.mapped(matrix, step(one.mean)), family, compact=True)
