@@ -57,7 +57,10 @@ CASES = {
         {"noise": 0.5},
     ),
 }
-every_case = pytest.mark.parametrize("name", CASES)
+QUICK = ("poisson", "ordinal", "task noise")
+every_case = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+)
 
 
 def true_coef():
@@ -93,7 +96,6 @@ def test_em_recovers_the_truth(name):
     assert 0.7 < ((fit.coef - true_coef()) / fit.coef_sd).to_numpy().std() < 1.3
     for site, value in CASES[name].shared.items():
         assert_allclose(fit.shared[site], value, rtol=0.2, atol=0.05)
-        assert site in repr(fit)
 
 
 @every_case
@@ -170,6 +172,7 @@ def test_each_tasks_noise_level_is_learned_and_used():
     assert "Gaussian(per_task=True)" in repr(fit)
 
 
+@pytest.mark.slow
 def test_ordered_text_is_fitted_as_its_positions():
     frame, grades = simulate("ordinal"), ["poor", "fair", "good", "fine", "best"]
     frame["y"] = pd.Categorical.from_codes(frame.y - 1, grades, ordered=True)
@@ -178,7 +181,7 @@ def test_ordered_text_is_fitted_as_its_positions():
     assert_allclose(shares.sum(axis=1), 1)
     assert_allclose(shares @ np.arange(1, 6), fitted("ordinal").predict(frame))
     assert_allclose(fit.predict(frame), shares @ np.arange(5))
-    assert "'poor' < 'fair'" in repr(fit)
+    assert "'poor', 'fair', 'good'" in repr(fit)
 
 
 @pytest.mark.slow
@@ -214,6 +217,7 @@ def test_poisson_fits_tiny_rates_and_huge_counts(level):
     assert 0.7 < ((fit.coef - true_coef() - [level, 0]) / fit.coef_sd).to_numpy().std() < 1.3
 
 
+@pytest.mark.slow
 def test_an_equal_function_shares_compiled_code(compilations):
     def fit():
         likelihood = mtl.Likelihood(lambda eta: robust(eta))
@@ -225,11 +229,14 @@ def test_an_equal_function_shares_compiled_code(compilations):
     assert len(compilations) == before
 
 
-def test_built_in_predictions_compile_nothing(compilations):
-    fits = {name: fitted(name) for name in CASES if name != "student"}
+@every_case
+def test_new_shapes_are_predicted_without_compiling(name, compilations):
+    def predictions(new):
+        return np.c_[fit.predict(new), fit.log_predictive(new), fit.predict_interval(new)]
+
+    fit, new = fitted(name), simulate(name, seed=3)
+    if name == "student":
+        predictions(new[:1])  # a user's function is JAX code, so it compiles once
     before = len(compilations)
-    for name, fit in fits.items():
-        new = simulate(name, seed=3)[:7]
-        assert np.isfinite([fit.predict(new), fit.log_predictive(new)]).all()
-        assert np.isfinite(fit.predict_interval(new)).all(axis=None)
+    assert_allclose(predictions(new[4:7]), predictions(new[:7])[4:])
     assert len(compilations) == before

@@ -92,7 +92,8 @@ class ResponseFunction:
 
         All rows use the same random numbers, so no row's answer depends on the others.
         """
-        count, step = max(_NUM_DRAWS // len(mean), 16), 8
+        # Additive noise is drawn once per call, so many rows at a time cost little more than one.
+        count, step = max(_NUM_DRAWS // len(mean), 16), 4 if mean.shape[1] <= 16 else 64
         for start in range(0, mean.shape[1], step):
             rows = np.minimum(np.arange(start, start + step), mean.shape[1] - 1)
             with _at_once():
