@@ -207,7 +207,8 @@ def check_overrides(joint: Joint) -> None:
         if not valid:
             raise ValueError(
                 f"What was given for {name!r} goes outside the values it can take: a scale "
-                "is positive, and a covariance symmetric and positive semidefinite."
+                "is positive, cutpoints increase, and a covariance is symmetric and positive "
+                "semidefinite."
             )
 
 

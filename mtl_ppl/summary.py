@@ -33,6 +33,8 @@ def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) 
     scalars = [f"{name}: {_number(float(x))}" for name, x in shared.items() if x.ndim == 0]
     if "weights" in shared and shared["weights"].ndim == 1:
         scalars.insert(0, f"weights: {_weights(shared['weights'].values)}")
+    if "cutpoints" in shared and shared["cutpoints"].ndim == 1:
+        scalars.append(f"cutpoints: {_weights(shared['cutpoints'].values)}")
     return "\n\n".join(
         "\n".join(map(str.rstrip, part)) for part in (heading, lines, scalars) if part
     )

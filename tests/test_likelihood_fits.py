@@ -96,6 +96,7 @@ def test_em_recovers_the_truth(name):
     assert 0.7 < ((fit.coef - true_coef()) / fit.coef_sd).to_numpy().std() < 1.3
     for site, value in CASES[name].shared.items():
         assert_allclose(fit.shared[site], value, rtol=0.2, atol=0.05)
+        assert site in repr(fit)
 
 
 @every_case
@@ -203,6 +204,29 @@ def test_a_function_reaches_the_built_in_optimum(name, likelihood, twin):
     assert a.log_evidence == pytest.approx(b.log_evidence, abs=1e-4)
     assert_allclose(a.coef, b.coef, atol=2e-3)
     assert_allclose(a.log_predictive(frame), b.log_predictive(frame), atol=5e-3)
+
+
+@pytest.mark.slow
+def test_zero_inflation_converges_and_is_recovered():
+    def inflated(eta):
+        return dist.ZeroInflatedPoisson(numpyro.sample("gate", dist.Beta(1, 1)), jnp.exp(eta))
+
+    frame = simulate("poisson")
+    frame["y"] *= np.random.default_rng(5).random(len(frame)) > 0.3
+    fit = mtl.Model(mtl.Noisy(), mtl.Likelihood(inflated)).fit(tasks_of("poisson", frame))
+    assert fit.converged
+    assert fit.shared["gate"] == pytest.approx(0.3, abs=0.04)
+
+
+@pytest.mark.slow
+def test_fixed_cutpoints_match_numpyros_ordered_logistic():
+    frame, fixed = simulate("ordinal"), CUTPOINTS + 1
+    frame["y"] -= 1
+    tasks = tasks_of("ordinal", frame)
+    twin = mtl.Model(mtl.Noisy(), mtl.Likelihood(lambda eta: dist.OrderedLogistic(eta, fixed)))
+    a, b = mtl.Model(mtl.Noisy(), mtl.Ordinal(), {"cutpoints": fixed}).fit(tasks), twin.fit(tasks)
+    assert_allclose(a.predict(frame), b.predict(frame), atol=1e-3)
+    assert np.isfinite(log_density(numpyro.handlers.seed(twin, 0), (tasks,), {}, {})[0])
 
 
 @pytest.mark.parametrize("level", [-12.0, 14.0])

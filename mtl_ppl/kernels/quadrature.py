@@ -31,7 +31,7 @@ def with_sites(
     """Return f, and the site whose precision is -2 ∂f/∂v and whose shift is ∂f/∂m + m·precision.
 
     These are derivatives of the quadrature sum itself, so the sites' fixed point is exactly the
-    maximum of what is reported. A negative precision becomes 0, to keep the posterior proper.
+    maximum of what is reported. The precision is negative only if f grows with v.
     """
     values, pull_back = jax.vjp(value, mean, variance + LEAST_VARIANCE)
     by_mean, by_variance = pull_back(jnp.ones_like(values))
@@ -67,11 +67,12 @@ def split_legendre(log_density: LogDensity, mean: Array, variance: Array, peak: 
 def without_convexity(
     expected: Array, log_density: LogDensity, mean: Array, variance: Array
 ) -> Array:
-    """Return a smooth lower bound on f, close to min(f, g(m)), that does not grow with v.
+    """Return a smooth lower bound on f, close to min(f, g(m)), that hardly ever grows with v.
 
     An outlier under heavy tails gains from a vaguer predictor, and so asks for a negative
     precision. Only clipping that would leave sites that no longer raise the reported objective.
-    Giving up the gain in the objective too keeps them its derivatives.
+    Giving up the gain in the objective too keeps them its derivatives. A small negative precision
+    can remain where g has a step, as under zero inflation, and clipping it would stall EM.
     """
     at_mean, slope = jax.jvp(log_density, (mean,), (jnp.ones_like(mean),))
     gain, margin = expected - at_mean, _ROUNDING_OFF * variance * slope**2

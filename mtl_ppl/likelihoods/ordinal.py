@@ -19,7 +19,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.base import Circumstances, Classes, code_classes
 from mtl_ppl.likelihoods.cutpoints import Cutpoints
-from mtl_ppl.likelihoods.rowwise import RowWise
+from mtl_ppl.likelihoods.rowwise import Coded, RowWise
 from mtl_ppl.messages import listing
 
 _MOST_CLASSES = 101
@@ -114,7 +114,7 @@ class Ordinal(RowWise):
 
     def distribution(self, predictor: Array, params: Array, trials: None) -> dist.Distribution:
         edges = _edges(jnp.asarray(params))
-        return _Classes(_log_between(jnp.asarray(predictor)[..., None], edges[:-1], edges[1:]))
+        return Coded(_log_between(jnp.asarray(predictor)[..., None], edges[:-1], edges[1:]))
 
     def log_density(self, eta: Array, y: Array, params: Array, trials: None) -> Array:
         edges, code = _edges(jnp.asarray(params)), y.astype(int)
@@ -161,13 +161,6 @@ class Ordinal(RowWise):
     def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
         edges, code = _edges(given.params), y.astype(int)
         return predictor.log_expectation(_log_between, edges[:, code], edges[:, code + 1])
-
-
-class _Classes(dist.CategoricalLogits):
-    """A categorical distribution that also reads codes held as floats."""
-
-    def log_prob(self, value: Array) -> Array:
-        return super().log_prob(jnp.asarray(value).astype(int))
 
 
 def _edges(cutpoints: Any) -> Any:

@@ -18,6 +18,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.likelihoods.rowwise import Coded
 
 EXAMPLE = "lambda eta: dist.Poisson(jnp.exp(eta))"
 
@@ -53,7 +54,9 @@ class ResponseFunction:
     def law(self, eta: Array, params: dict[str, Any]) -> dist.Distribution:
         """Return the distribution at a vector of predictors, with the sites held."""
         with handlers.block(), handlers.substitute(data=jax.tree.map(jnp.asarray, params)):
-            return self.function(eta)
+            law = self.function(eta)
+        is_categorical = isinstance(law, dist.CategoricalLogits | dist.CategoricalProbs)
+        return Coded(law.logits) if is_categorical else law
 
     def log_density(self, eta: Array, y: Array, params: dict[str, Any]) -> Array:
         return _log_prob(self.law(eta.ravel(), params), y.ravel()).reshape(eta.shape)
@@ -227,7 +230,7 @@ def _try_out(function: ResponseFunction) -> Any:
     trusted = jnp.minimum(values[1:], values[:-1]) > jnp.nanmax(values, axis=0) - 25
     bends = trusted & (jnp.diff(slope, axis=0) > 1e-6 * jnp.abs(slope[1:]) + 1e-9)
     try:
-        has_mean = jnp.isfinite(law.mean).all()
+        has_mean = jnp.isfinite(function.law(eta, start).mean).all()
     except NotImplementedError:
         has_mean = jnp.array(False)
     return start, ranges, (location, ~bends.any(), has_mean)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.columns import Floats
@@ -59,6 +60,17 @@ class RowWise(BaseLikelihood):
         eta, y, trials = _filled(rows, predictor(rows, coef, common), rows.y, rows.trials)
         values = sum_by_task(rows, self.log_density(eta, y, params, trials), len(coef))
         return Expectation(values, None, jnp.zeros((len(coef), 0)))
+
+
+class Coded(dist.CategoricalLogits):
+    """A categorical distribution that reads codes held as floats, and has their mean."""
+
+    def log_prob(self, value: Array) -> Array:
+        return super().log_prob(jnp.asarray(value).astype(int))
+
+    @property
+    def mean(self) -> Array:
+        return self.probs @ jnp.arange(self.probs.shape[-1])
 
 
 def starting_gram(
