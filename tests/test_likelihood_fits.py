@@ -215,7 +215,10 @@ def test_zero_inflation_converges_and_is_recovered():
     frame["y"] *= np.random.default_rng(5).random(len(frame)) > 0.3
     fit = mtl.Model(mtl.Noisy(), mtl.Likelihood(inflated)).fit(tasks_of("poisson", frame))
     assert fit.converged
-    assert fit.shared["gate"] == pytest.approx(0.3, abs=0.04)
+    rate = np.exp(true_coef()[frame.g, 0] + true_coef()[frame.g, 1] * frame.x - 0.4 * frame.z)
+    gates, y = np.linspace(0.01, 0.99, 981)[:, None], frame.y.to_numpy()
+    fits = np.log(gates * (y == 0) + (1 - gates) * stats.poisson.pmf(y, rate)).sum(axis=1)
+    assert fit.shared["gate"].item() == pytest.approx(gates[fits.argmax(), 0], abs=0.01)
 
 
 @pytest.mark.slow
@@ -226,7 +229,10 @@ def test_fixed_cutpoints_match_numpyros_ordered_logistic():
     twin = mtl.Model(mtl.Noisy(), mtl.Likelihood(lambda eta: dist.OrderedLogistic(eta, fixed)))
     a, b = mtl.Model(mtl.Noisy(), mtl.Ordinal(), {"cutpoints": fixed}).fit(tasks), twin.fit(tasks)
     assert_allclose(a.predict(frame), b.predict(frame), atol=1e-3)
-    assert np.isfinite(log_density(numpyro.handlers.seed(twin, 0), (tasks,), {}, {})[0])
+    trace = numpyro.handlers.trace(numpyro.handlers.seed(twin, 0)).get_trace(tasks)
+    law = trace["y"]["fn"]
+    chosen = np.asarray(law.probs)[np.arange(len(frame)), frame.y]
+    assert_allclose(np.exp(law.log_prob(trace["y"]["value"])), chosen, atol=1e-5)
 
 
 @pytest.mark.parametrize("level", [-12.0, 14.0])

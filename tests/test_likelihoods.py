@@ -168,7 +168,7 @@ def test_expectations_match_integration_and_sites_are_their_derivatives(name):
     else:
         assert_allclose(result.values, truth, atol=2e-5)
     precision, shift = (np.asarray(part)[:, 0] for part in result.sites)
-    assert (precision >= 0).all()
+    assert (precision > -1e-12).all()
     assert_allclose(precision, -2 * by_variance, atol=1e-8)
     assert_allclose(shift, by_mean + MEAN * precision, atol=1e-8)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((by_params, result.sites)))

@@ -56,7 +56,7 @@ class ResponseFunction:
         with handlers.block(), handlers.substitute(data=jax.tree.map(jnp.asarray, params)):
             law = self.function(eta)
         is_categorical = isinstance(law, dist.CategoricalLogits | dist.CategoricalProbs)
-        return Coded(law.logits) if is_categorical else law
+        return Coded(law.logits, validate_args=False) if is_categorical else law
 
     def log_density(self, eta: Array, y: Array, params: dict[str, Any]) -> Array:
         return _log_prob(self.law(eta.ravel(), params), y.ravel()).reshape(eta.shape)
