@@ -57,7 +57,10 @@ CASES = {
         {"noise": 0.5},
     ),
 }
-every_case = pytest.mark.parametrize("name", CASES)
+QUICK = ("poisson", "ordinal", "task noise")
+every_case = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+)
 
 
 def true_coef():
@@ -170,6 +173,7 @@ def test_each_tasks_noise_level_is_learned_and_used():
     assert "Gaussian(per_task=True)" in repr(fit)
 
 
+@pytest.mark.slow
 def test_ordered_text_is_fitted_as_its_positions():
     frame, grades = simulate("ordinal"), ["poor", "fair", "good", "fine", "best"]
     frame["y"] = pd.Categorical.from_codes(frame.y - 1, grades, ordered=True)
@@ -178,7 +182,7 @@ def test_ordered_text_is_fitted_as_its_positions():
     assert_allclose(shares.sum(axis=1), 1)
     assert_allclose(shares @ np.arange(1, 6), fitted("ordinal").predict(frame))
     assert_allclose(fit.predict(frame), shares @ np.arange(5))
-    assert "'poor' < 'fair'" in repr(fit)
+    assert "'poor', 'fair', 'good'" in repr(fit)
 
 
 @pytest.mark.slow
@@ -202,6 +206,35 @@ def test_a_function_reaches_the_built_in_optimum(name, likelihood, twin):
     assert_allclose(a.log_predictive(frame), b.log_predictive(frame), atol=5e-3)
 
 
+@pytest.mark.slow
+def test_zero_inflation_converges_and_is_recovered():
+    def inflated(eta):
+        return dist.ZeroInflatedPoisson(numpyro.sample("gate", dist.Beta(1, 1)), jnp.exp(eta))
+
+    frame = simulate("poisson")
+    frame["y"] *= np.random.default_rng(5).random(len(frame)) > 0.3
+    fit = mtl.Model(mtl.Noisy(), mtl.Likelihood(inflated)).fit(tasks_of("poisson", frame))
+    assert fit.converged
+    rate = np.exp(true_coef()[frame.g, 0] + true_coef()[frame.g, 1] * frame.x - 0.4 * frame.z)
+    gates, y = np.linspace(0.01, 0.99, 981)[:, None], frame.y.to_numpy()
+    fits = np.log(gates * (y == 0) + (1 - gates) * stats.poisson.pmf(y, rate)).sum(axis=1)
+    assert fit.shared["gate"].item() == pytest.approx(gates[fits.argmax(), 0], abs=0.01)
+
+
+@pytest.mark.slow
+def test_fixed_cutpoints_match_numpyros_ordered_logistic():
+    frame, fixed = simulate("ordinal"), CUTPOINTS + 1
+    frame["y"] -= 1
+    tasks = tasks_of("ordinal", frame)
+    twin = mtl.Model(mtl.Noisy(), mtl.Likelihood(lambda eta: dist.OrderedLogistic(eta, fixed)))
+    a, b = mtl.Model(mtl.Noisy(), mtl.Ordinal(), {"cutpoints": fixed}).fit(tasks), twin.fit(tasks)
+    assert_allclose(a.predict(frame), b.predict(frame), atol=1e-3)
+    trace = numpyro.handlers.trace(numpyro.handlers.seed(twin, 0)).get_trace(tasks)
+    law = trace["y"]["fn"]
+    chosen = np.asarray(law.probs)[np.arange(len(frame)), frame.y]
+    assert_allclose(np.exp(law.log_prob(trace["y"]["value"])), chosen, atol=1e-5)
+
+
 @pytest.mark.parametrize("level", [-12.0, 14.0])
 def test_poisson_fits_tiny_rates_and_huge_counts(level):
     frame, rng = simulate("poisson"), np.random.default_rng(4)
@@ -214,6 +247,7 @@ def test_poisson_fits_tiny_rates_and_huge_counts(level):
     assert 0.7 < ((fit.coef - true_coef() - [level, 0]) / fit.coef_sd).to_numpy().std() < 1.3
 
 
+@pytest.mark.slow
 def test_an_equal_function_shares_compiled_code(compilations):
     def fit():
         likelihood = mtl.Likelihood(lambda eta: robust(eta))
@@ -225,11 +259,14 @@ def test_an_equal_function_shares_compiled_code(compilations):
     assert len(compilations) == before
 
 
-def test_built_in_predictions_compile_nothing(compilations):
-    fits = {name: fitted(name) for name in CASES if name != "student"}
+@every_case
+def test_new_shapes_are_predicted_without_compiling(name, compilations):
+    def predictions(new):
+        return np.c_[fit.predict(new), fit.log_predictive(new), fit.predict_interval(new)]
+
+    fit, new = fitted(name), simulate(name, seed=3)
+    if name == "student":
+        predictions(new[:1])  # a user's function is JAX code, so it compiles once
     before = len(compilations)
-    for name, fit in fits.items():
-        new = simulate(name, seed=3)[:7]
-        assert np.isfinite([fit.predict(new), fit.log_predictive(new)]).all()
-        assert np.isfinite(fit.predict_interval(new)).all(axis=None)
+    assert_allclose(predictions(new[4:7]), predictions(new[:7])[4:])
     assert len(compilations) == before
