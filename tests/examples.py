@@ -79,3 +79,12 @@ def assert_same_fit(a, b, engine=None):
     np.testing.assert_allclose(a.coef_sd.values, b.coef_sd.values, rtol=share)
     gap = np.abs(a.population["mean"].values - b.population["mean"].values)
     assert (gap <= share * b.population["sd"].values).all()
+
+
+def assert_same_quartiles(ours, theirs, share):
+    """Require two samples to agree, to a share of their standard deviation."""
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    gap = np.quantile(ours, [0.25, 0.5, 0.75], axis=0) - np.quantile(
+        theirs, [0.25, 0.5, 0.75], axis=0
+    )
+    assert (np.abs(gap) <= share * theirs.std(axis=0) + 1e-9).all()

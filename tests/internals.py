@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 import mtl_ppl as mtl
 from mtl_ppl.expectation import Absorption, expect, first_state
 from mtl_ppl.inference import flat
-from mtl_ppl.inference.climb import Climber, Settings, make_plan
+from mtl_ppl.inference.climb import Climber, Point, Settings, make_plan
 from mtl_ppl.inference.em_step import iterate
 from mtl_ppl.inference.restarts import find_mode
 from mtl_ppl.outline import outline_of, unflatten
@@ -29,8 +29,8 @@ def climber(problem, hyperprior, bound="quadrature"):
     return Climber(plan, problem, tqdm(disable=True)), starts
 
 
-def unguarded_histories(prior, likelihood, hyperprior):
-    """Yield the objectives of plain steps from wild starts.
+def histories(prior, likelihood, hyperprior, guarded=False):
+    """Yield the objectives of steps from wild starts: plain ones, unless `guarded`.
 
     The loop rejects a bad step, so a fit's history alone would hide a wrong M-step.
     """
@@ -49,6 +49,12 @@ def unguarded_histories(prior, likelihood, hyperprior):
             if name not in ("weights", "sticks"):
                 iterated.values[name] = np.asarray(value * rng.choice([0.03, 0.3, 3, 20]))
         history = []
+        if guarded:
+            settings = Settings(hyperprior, "quadrature", 2000, 1e-8)
+            ascent = own.climb(Point(searched, iterated, state), settings).ascent
+            assert ascent.stop_reason == "converged"
+            yield ascent.history
+            continue
         for _ in range(25):
             step = iterate(own.plan, joint, problem.observed, held, False, iterated, state)
             iterated, state = step.proposal

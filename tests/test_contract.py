@@ -95,10 +95,10 @@ def test_em_stops_where_the_gradient_is_zero(prior, likelihood):
 
 def test_em_never_lowers_its_objective(prior):
     assert np.diff(fitted(prior).history).min() >= 0
-    for history in internals.unguarded_histories(prior, GAUSSIAN, True):
+    # The sites of sources that are not Gaussian may overshoot, as a likelihood's do.
+    for history in internals.histories(prior, GAUSSIAN, True, guarded=not outline(prior).exact):
         assert history[-1] > history[0] + 0.01
-        # The sites of sources that are not Gaussian may overshoot, as a likelihood's do.
-        assert np.diff(history).min() > -1e-9 or not outline(prior).exact
+        assert np.diff(history).min() > -1e-9
 
 
 def test_new_data_of_the_same_size_does_not_recompile(prior, compilations):
@@ -137,8 +137,6 @@ def test_adapting_and_new_tasks(prior):
 
     # Rows of no weight leave a known task as it was, and a new one at its prior.
     faint = fit.adapt(rows, weights=1e-12)
-    # An atom is then seen without the task's own rows, which softens its memberships.
-    share = 0.5 if outline(prior).sites("integrated") else 1e-3
-    assert np.abs((faint.coef[:12] - fit.coef) / fit.coef_sd).max(axis=None) < share
+    assert np.abs((faint.coef[:12] - fit.coef) / fit.coef_sd).max(axis=None) < 1e-3
     before = fit.predict_interval(rows[8:], of="mean", new_tasks="prior")
     assert_allclose(faint.predict_interval(rows[8:], of="mean"), before, atol=1e-3)

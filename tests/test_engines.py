@@ -70,10 +70,7 @@ def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, likelihood, x64):
     plain.run(jax.random.key(0), tasks)
     draws = model.fit(tasks, mtl.NUTS(draws=1500), progress=False).draws(6000)
     for name, ours in draws.items():
-        theirs = np.asarray(plain.get_samples()[name])
-        for level in (0.25, 0.5, 0.75):
-            gap = np.quantile(ours, level, axis=0) - np.quantile(theirs, level, axis=0)
-            assert (np.abs(gap) <= 0.15 * theirs.std(axis=0) + 1e-9).all(), name
+        examples.assert_same_quartiles(ours, plain.get_samples()[name], 0.15)
 
 
 @each("engine", ENGINES)

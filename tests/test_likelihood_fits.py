@@ -39,7 +39,7 @@ CASES = {
     "negative binomial": Case(
         mtl.NegativeBinomial(),
         lambda rng, eta, f: rng.poisson(rng.gamma(3, np.exp(eta) / 3)),
-        {"concentration": 3},
+        {"count_concentration": 3},
     ),
     "ordinal": Case(
         mtl.Ordinal(),

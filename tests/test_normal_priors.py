@@ -101,7 +101,7 @@ def test_closed_forms_zero_the_gradient(prior, likelihood):
 @pytest.mark.parametrize("hyperprior", [True, False])
 @each("likelihood", LIKELIHOODS)
 def test_unguarded_steps_never_lower_the_objective(prior, likelihood, hyperprior):
-    for history in internals.unguarded_histories(prior, likelihood, hyperprior):
+    for history in internals.histories(prior, likelihood, hyperprior):
         assert np.diff(history).min() > -1e-9
         assert history[-1] > history[0] + 0.01
 

@@ -116,7 +116,8 @@ def _revise(climber: Climber, settings: Settings, best: Summit, pilot: Pilot) ->
     for _ in range(_MOST_REVISIONS):
         for shares in climber.joint.prior._revisions(best.shares, pilot):
             point = best.point._replace(state=best.point.state._replace(shares=shares))
-            trial = _briefly(climber, settings, point, _FIRST_STEPS)
+            point = _briefly(climber, settings, point, 1, hold=True).point
+            trial = _briefly(climber, settings, point, 1)
             if trial.objective > best.objective + _WORTHWHILE:
                 best = _briefly(climber, settings, trial.point, _FURTHER_STEPS)
                 break

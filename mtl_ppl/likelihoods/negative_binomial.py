@@ -21,15 +21,15 @@ _FIRST_CONCENTRATION = 2.0
 
 @dataclass(frozen=True)
 class NegativeBinomial(Counts):
-    """A count with mean μ = exp η and variance μ + μ² / `concentration`.
+    """A count with mean μ = exp η and variance μ + μ² / `count_concentration`.
 
-    The site `concentration` is shared by all tasks, and the larger it is, the closer the counts
+    The site `count_concentration` is shared by all tasks, and the larger it is, the closer the counts
     are to Poisson. Its prior is InverseGamma(½, ½): the rate's coefficient of variation,
-    1 / √concentration, is HalfNormal(1).
+    1 / √count_concentration, is HalfNormal(1).
     """
 
     def sample_shared(self, unit: Array) -> Array:
-        return numpyro.sample("concentration", dist.InverseGamma(0.5, 0.5))
+        return numpyro.sample("count_concentration", dist.InverseGamma(0.5, 0.5))
 
     def distribution(self, predictor: Array, params: Array, trials: None) -> dist.Distribution:
         return dist.NegativeBinomial2(jnp.exp(predictor), params)
@@ -59,4 +59,4 @@ class NegativeBinomial(Counts):
         return rate / (1 + rate / _FIRST_CONCENTRATION), np.log(rate) + rows.y / rate - 1
 
     def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
-        return {"concentration": _FIRST_CONCENTRATION}
+        return {"count_concentration": _FIRST_CONCENTRATION}

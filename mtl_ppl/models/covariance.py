@@ -26,7 +26,7 @@ from mtl_ppl.space import Space
 
 Form = Literal["full", "diagonal", "isotropic"]
 
-SITES = ("intercept_scale", "slope_scale", "shape")
+SITES = ("intercept_scale", "slope_scale", "covariance_shape")
 
 
 def require_form(form: Form) -> None:
@@ -69,20 +69,20 @@ class Covariance:
             case "full":
                 law = ShapeCholesky(nu, scale_tril=np.sqrt(nu) * np.eye(size))
                 return D[..., None] * numpyro.sample(
-                    "shape", law.expand(batch).to_event(len(batch))
+                    "covariance_shape", law.expand(batch).to_event(len(batch))
                 )
             case "diagonal":
                 precision = (
                     dist.Gamma(nu / 2, nu / 2).expand([*batch, size]).to_event(len(batch) + 1)
                 )
                 law = dist.TransformedDistribution(precision, PowerTransform(-0.5))
-                D *= numpyro.sample("shape", law)
+                D *= numpyro.sample("covariance_shape", law)
         return from_diagonal(D)
 
     def initial_values(self, spread: Floats) -> Values:
         relative = self._scales.relative(spread)
         shapes = {"full": np.diag(relative), "diagonal": relative}
-        shape = {"shape": shapes[self._form]} if self._form in shapes else {}
+        shape = {"covariance_shape": shapes[self._form]} if self._form in shapes else {}
         return self._scales.initial_values(spread) | shape
 
     def m_step(self, values: Values, loadings: Loadings, hyperprior: bool) -> Values:
@@ -97,9 +97,10 @@ class Covariance:
         if not hyperprior:
             # Without its prior, D is redundant and stays where it started.
             if form == "full":
-                return values | {"shape": refit_factor(loadings, L) / D[:, None]}
+                return values | {"covariance_shape": refit_factor(loadings, L) / D[:, None]}
             return values | {
-                "shape": jnp.sqrt(stretch.scatter / count) * jnp.abs(stretch.best()) / D + 1e-50
+                "covariance_shape": jnp.sqrt(stretch.scatter / count) * jnp.abs(stretch.best()) / D
+                + 1e-50
             }
 
         # Conditional maxima in turn: D and then L given the sources, Σ₀ given D, and D given Σ.
@@ -113,7 +114,7 @@ class Covariance:
         cov = (nu * jnp.diag(D**2) + scatter) / (nu + count)
         values = scales.fit_to_precision(jnp.diagonal(jnp.linalg.inv(cov)), nu)
         shape = jnp.linalg.cholesky(cov) / scales.per_feature(values)[:, None]
-        return values | {"shape": shape if form == "full" else jnp.diagonal(shape)}
+        return values | {"covariance_shape": shape if form == "full" else jnp.diagonal(shape)}
 
 
 def _shape_penalty(nu: float, D: Array, L: Array) -> Penalty:

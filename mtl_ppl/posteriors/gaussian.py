@@ -54,6 +54,11 @@ class GaussianPosterior(Posterior):
         with jax.enable_x64(True):
             outline = outline_of(joint)
         end = in_double(_conclude, hyperprior, bound, joint, values, observed, state)
+        if outline.sites("integrated"):
+            # In EM a task pulls its atom toward itself, and then trusts it too well. Weighed
+            # against what the other tasks alone say of each atom, it can doubt, or stand apart.
+            given = end.values, end.root, end.memory.observed(), State(None, None, state.families)
+            end = end._replace(beliefs=in_double(_infer, bound, joint, *given)[1])
         (average, loading, scatter), units = end.population, joint.units.coefficients
         own = units.matrix[:, : len(scatter)]
         variance = ((units.matrix @ loading) ** 2).sum(axis=1) + ((own @ scatter) * own).sum(axis=1)

@@ -1,0 +1,84 @@
+"""SVI and NUTS on the zoo and on custom priors."""
+
+import custom_priors as own
+import examples
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from examples import each
+from numpyro import infer
+from scipy import special
+
+import mtl_ppl as mtl
+
+pytestmark = pytest.mark.slow
+FORMULA = "y ~ x + z + (x | g)"
+NUTS, SVI = mtl.NUTS(2, 250, 400), mtl.SVI()
+GAUSSIAN, BERNOULLI = mtl.Gaussian(), mtl.Bernoulli()
+
+
+def two_groups(likelihood, num_tasks=30, rows=16):
+    """Return tasks that every prior can describe: two tight groups along a line, in time order."""
+    rng, g = np.random.default_rng(0), np.repeat(range(num_tasks), rows)
+    coef = rng.normal(np.outer(np.sign(np.arange(num_tasks) - 0.4 * num_tasks), [0.8, 1.6]), 0.15)
+    x, z = rng.normal(size=(2, len(g)))
+    eta = coef[g, 0] + coef[g, 1] * x + 0.5 * z
+    y = rng.normal(eta) if likelihood.exact else rng.binomial(1, special.expit(eta))
+    return pd.DataFrame({"y": y, "x": x, "z": z, "g": g})
+
+
+def tasks_of(prior, frame):
+    return mtl.Tasks.from_formula(FORMULA, frame, covariates=own.covariates_for(prior))
+
+
+# Each family meets each likelihood, and each engine.
+@pytest.mark.filterwarnings("ignore:NUTS did not converge")
+@pytest.mark.parametrize(
+    ("prior", "likelihood", "engine"),
+    [
+        (mtl.Clusters(2), BERNOULLI, NUTS),
+        (mtl.Subspace(1), GAUSSIAN, NUTS),
+        (mtl.SparseSources(1), BERNOULLI, SVI),
+        (mtl.SparseBasis(1), GAUSSIAN, SVI),
+        (mtl.SharedComponent("laplace", "laplace"), GAUSSIAN, SVI),
+        (mtl.RelevantDimensions(), BERNOULLI, NUTS),
+        (mtl.Duplicated(truncation=4), GAUSSIAN, NUTS),
+        (mtl.Duplicated(1, truncation=4), BERNOULLI, SVI),
+        (mtl.Evolving(1, reverting=True), BERNOULLI, SVI),
+        (mtl.Mixture([mtl.Pooled(), mtl.Noisy()]), GAUSSIAN, SVI),
+        (own.unknown_family, BERNOULLI, SVI),
+        (own.by_place, BERNOULLI, SVI),
+    ],
+    ids=lambda value: getattr(value, "__name__", type(value).__name__),
+)
+def test_full_bayes_is_near_em_and_adapts(prior, likelihood, engine):
+    frame, model = two_groups(likelihood, 29), mtl.Model(prior, likelihood)
+    quick, full = (model.fit(tasks_of(prior, frame), e, progress=False) for e in (mtl.EM(), engine))
+    assert np.abs((full.coef - quick.coef) / full.coef_sd).mean(axis=None) < 0.4
+    assert 0.8 < (full.coef_sd / quick.coef_sd).median(axis=None) < 1.6
+    assert set(full.local) == set(quick.local)
+    assert set(full.shared) <= set(full.to_arviz().posterior)
+
+    new = frame[-16:].assign(g=29)
+    before = full.predict_interval(new, of="mean", new_tasks="prior").eval("upper - lower")
+    adapted = full.adapt(new)
+    assert adapted.predict_interval(new, of="mean").eval("upper - lower").mean() < before.mean()
+    assert (np.abs(adapted.coef.loc[29] - full.coef.loc[28]) < 2 * adapted.coef_sd.loc[29]).all()
+
+
+# The labels of clusters may switch, which R-hat counts against the shared sites.
+@pytest.mark.filterwarnings("ignore:NUTS did not converge")
+@each(
+    "prior",
+    [mtl.Clusters(2, "isotropic", tied=True), mtl.Evolving(), own.heavy_tailed, own.one_trait],
+)
+def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, x64):
+    model, tasks = mtl.Model(prior, GAUSSIAN), tasks_of(prior, two_groups(GAUSSIAN, 12, 6))
+    start = infer.init_to_value(values=model.fit(tasks)._posterior.anchor.values)
+    kernel = infer.NUTS(model, target_accept_prob=0.9, init_strategy=start)
+    plain = infer.MCMC(kernel, num_warmup=700, num_samples=4000, progress_bar=False)
+    plain.run(jax.random.key(0), tasks)
+    ours = model.fit(tasks, mtl.NUTS(2, 400, 1500), progress=False).draws(3000)
+    for name in ("coef", "noise_sd", "common"):
+        examples.assert_same_quartiles(ours[name], plain.get_samples()[name], 0.2)
