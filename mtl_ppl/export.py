@@ -25,8 +25,8 @@ class Axes:
     shared: Mapping[str, Dims]
 
     def _dims(self, name: str, count: int) -> Dims:
-        if name in self.shared:
-            return self.shared[name]
+        if name in self.shared or count == 0:
+            return self.shared.get(name, ())
         scope, dot, own = name.rpartition(".")
         if own in _LOCAL_DIMS and count == 2:
             return "task", scope + dot + _LOCAL_DIMS[own]

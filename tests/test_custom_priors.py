@@ -112,8 +112,10 @@ def test_tasks_tied_by_place_match_a_dense_gaussian_process():
 
 
 def test_ties_through_local_sites_are_found():
-    tied, exact = fit(own.by_place_with_sites), fit(own.by_place)
-    assert np.abs((tied.coef - exact.coef) / exact.coef_sd).max(axis=None) < 0.6
+    # Given the variances, a mean-field posterior of a Gaussian has the exact means.
+    priors = {"spread": [2.0, 1.5, 0.6], "noise_sd": 2.4}
+    tied, exact = (fit(p, priors=priors) for p in (own.by_place_with_sites, own.by_place))
+    assert np.abs((tied.coef - exact.coef) / exact.coef_sd).max(axis=None) < 0.02
     with pytest.raises(ValueError, match="no law for a new task"):
         tied.predict(FRAME.assign(g=20))
 

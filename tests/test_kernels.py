@@ -111,8 +111,11 @@ def test_shape_density_in_unconstrained_space(x64):
 @given(rngs, st.integers(1, 30), st.floats(0.001, 0.999))
 def test_mixture_quantile_inverts_the_distribution_function(rng, components, probability):
     mean, sd = rng.normal(0, 3, (components, 4)), rng.lognormal(size=(components, 4))
-    quantile = NormalMixture(mean, sd**2).quantile(probability)
-    assert_allclose(stats.norm.cdf(quantile, mean, sd).mean(axis=0), probability, atol=1e-8)
+    weights = rng.dirichlet(np.ones(components), 4).T
+    quantile = NormalMixture(mean, sd**2, np.log(weights)).quantile(probability)
+    assert_allclose(
+        (weights * stats.norm.cdf(quantile, mean, sd)).sum(axis=0), probability, atol=1e-8
+    )
 
 
 @pytest.mark.parametrize("rate", [0.001, 5.0], ids=["crawls", "overshoots"])

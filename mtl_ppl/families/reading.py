@@ -10,11 +10,12 @@ from jax import Array
 from numpyro.distributions.transforms import AffineTransform, LowerCholeskyAffine
 
 from mtl_ppl.data.units import CoefficientMap
+from mtl_ppl.families import laws
 from mtl_ppl.families.atoms import Atom
 from mtl_ppl.families.blend import Blend, Path, component, over, prefix_of, stacked
 from mtl_ppl.families.dense import Dense
 from mtl_ppl.families.elementwise import Elementwise
-from mtl_ppl.families.laws import LatentStructure, ToDataUnits
+from mtl_ppl.families.laws import ToDataUnits
 from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.sources import Standard
 from mtl_ppl.families.structure import Structure
@@ -73,7 +74,7 @@ def _blocks(
         yield from _blocks(core.base_dist, own + maps, path, size)
         return
 
-    if isinstance(core, dist.MixtureSameFamily | dist.MixtureGeneral) and core.event_dim == 1:
+    if type(core) in (dist.MixtureSameFamily, dist.MixtureGeneral) and core.event_dim == 1:
         log_weights = jax.nn.log_softmax(core.mixing_distribution.logits)
         log_weights = log_weights.reshape(-1, core.mixture_size).T
         if isinstance(core, dist.MixtureGeneral):
@@ -135,20 +136,21 @@ def _structure(law: dist.Distribution, size: int, path: Path) -> Structure | Non
         return values[0] if values.shape[:-2] == (1,) else values
 
     nothing = jnp.zeros((size, 0))
-    match law:
-        case LatentStructure():
+    # A subclass may have another density, so only the types themselves are recognised.
+    match type(law):
+        case laws.LatentStructure:
             name = law.shown_as and prefix_of(path) + law.shown_as
             return Structure(law.loc, law.noise, law.basis, law.sources, name, law.unit)
-        case dist.Delta():
+        case dist.Delta:
             return Structure(vector(law.v), nothing)
-        case dist.Normal():
+        case dist.Normal:
             return Structure(vector(law.loc), from_diagonal(vector(law.scale)))
-        case dist.MultivariateNormal():
+        case dist.MultivariateNormal:
             return Structure(vector(law.loc), matrix(law.scale_tril))
-        case dist.LowRankMultivariateNormal():
+        case dist.LowRankMultivariateNormal:
             noise = from_diagonal(jnp.sqrt(vector(law.cov_diag)))
             return Structure(vector(law.loc), noise, matrix(law.cov_factor), Standard())
-        case dist.MatrixNormal():
+        case dist.MatrixNormal:
             return Structure(law.loc, nothing, law.scale_tril_column, Dense(law.scale_tril_row))
     if type(law) not in _LOCATION_SCALE:
         return None

@@ -14,7 +14,7 @@ from scipy import special
 from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.data.table import Terms
-from mtl_ppl.fingerprint import fingerprint
+from mtl_ppl.fingerprint import Watched
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, focused_grid, log_average
 from mtl_ppl.kernels.quadrature import gauss_hermite, split_legendre, with_sites, without_convexity
@@ -62,12 +62,12 @@ class Likelihood(RowWise):
                 "Likelihood takes a function from the linear predictor to a NumPyro "
                 f"distribution, such as {EXAMPLE}, not a {type(self.function).__name__}."
             )
-        response = ResponseFunction(self.function, fingerprint(self.function))
+        response = ResponseFunction(Watched(self.function))
         object.__setattr__(self, "_response", response)
         response.check()
 
     def __repr__(self) -> str:
-        return f"Likelihood({getattr(self.function, '__name__', type(self.function).__name__)})"
+        return f"Likelihood({self._response.function.name})"
 
     @property
     def has_units(self) -> bool:

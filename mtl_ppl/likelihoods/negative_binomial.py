@@ -23,7 +23,7 @@ _FIRST_CONCENTRATION = 2.0
 class NegativeBinomial(Counts):
     """A count with mean μ = exp η and variance μ + μ² / `count_concentration`.
 
-    The site `count_concentration` is shared by all tasks, and the larger it is, the closer the counts
+    The site `count_concentration` is shared. The larger it is, the closer the counts
     are to Poisson. Its prior is InverseGamma(½, ½): the rate's coefficient of variation,
     1 / √count_concentration, is HalfNormal(1).
     """

@@ -1,9 +1,9 @@
 """A user's function from the predictor to a distribution: running it, and finding what it is."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.fingerprint import Watched
 from mtl_ppl.likelihoods.rowwise import Coded
 
 EXAMPLE = "lambda eta: dist.Poisson(jnp.exp(eta))"
@@ -40,10 +41,9 @@ class Traits(NamedTuple):
 
 @dataclass(frozen=True)
 class ResponseFunction:
-    """The function, compared by its `key` so that equal ones share compiled code."""
+    """The function, as the engines and a fit call it. Equal ones share compiled code."""
 
-    function: Callable[[Array], dist.Distribution] = field(compare=False)
-    key: Hashable
+    function: Watched
 
     def sample_sites(self) -> dict[str, Array]:
         """Run the function's NumPyro statements under the caller's handlers."""
@@ -68,7 +68,7 @@ class ResponseFunction:
     def check(self) -> None:
         """Refuse a function that cannot be a likelihood, saying what to change."""
         try:
-            inspect.signature(self.function).bind(None)
+            inspect.signature(self.function.function).bind(None)
         except TypeError:
             _refuse(f"must take one argument, the linear predictor, as in {EXAMPLE}.")
         _traits(self)
