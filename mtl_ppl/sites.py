@@ -29,8 +29,8 @@ class _Covariance(constraints.Constraint):
     event_dim = 2
 
     def __call__(self, value: Array) -> Array:
-        symmetric = jnp.allclose(value, value.mT, atol=0)
-        return symmetric & jnp.isfinite(semidefinite_cholesky(value)).all()
+        symmetric = jnp.isclose(value, value.mT, atol=0)
+        return (symmetric & jnp.isfinite(semidefinite_cholesky(value))).all(axis=(-2, -1))
 
     def tree_flatten(self) -> Any:
         return (), ((), {})
@@ -72,7 +72,8 @@ class Sites(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         name, kind = msg.get("name"), msg["type"]
         if kind == "full_name":
-            msg["stop"] = True
+            # With no name left, a trace on the way back does not record it.
+            msg.update(stop=True, value=msg.pop("name"))
         if kind == "param":
             raise ValueError(
                 f"{name!r} is a numpyro.param, which no engine would learn. Give it a prior with "
@@ -177,7 +178,7 @@ class Sites(Messenger):
 
 def _full_name(name: str) -> str:
     """Return the name as the enclosing scopes make it. They rename any message that passes."""
-    return apply_stack({"type": "full_name", "name": name, "value": 0})["name"]
+    return apply_stack({"type": "full_name", "name": name, "value": name})["value"]
 
 
 def _task_axis(site: Mapping[str, Any]) -> int | None:

@@ -71,7 +71,7 @@ def test_the_prior_returns_its_distribution_in_the_units_reported(prior):
 
     @jax.jit
     def draw():
-        with handlers.trace() as trace, handlers.seed(rng_seed=key):
+        with handlers.trace() as trace, handlers.seed(rng_seed=key), space._sites:
             law = prior(space)
         coef = law.sample(key, (5,))
         return coef, law.log_prob(coef), {name: site["value"] for name, site in trace.items()}

@@ -36,6 +36,13 @@ class _Factors(NamedTuple):
     shift: Float[Array, "tasks sources"]
 
 
+def _proper(A: Array, sites: _Sites) -> _Sites:
+    """Raise the negative precisions of a heavy tail, for each task whose rows are outweighed."""
+    _, log_det = invert(jax.lax.stop_gradient(A + from_diagonal(sites.precision)))
+    safe = jnp.maximum(sites.precision, _LEAST_PRECISION)
+    return _Sites(jnp.where(jnp.isfinite(log_det)[:, None], sites.precision, safe), sites.shift)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Elementwise(Sources):
@@ -73,11 +80,7 @@ class Elementwise(Sources):
         return -by_mean, -2 * by_variance
 
     def factorise(self, A: Array, state: _Sites) -> _Factors:
-        # A heavy tail gives a negative precision, which the rows must outweigh.
-        _, log_det = invert(jax.lax.stop_gradient(A + from_diagonal(state.precision)))
-        safe = jnp.maximum(state.precision, _LEAST_PRECISION)
-        precision = jnp.where(jnp.isfinite(log_det)[:, None], state.precision, safe)
-        return _Factors(*invert(A + from_diagonal(precision)), state.shift)
+        return _Factors(*invert(A + from_diagonal(_proper(A, state).precision)), state.shift)
 
     def mean(self, factors: _Factors, h: Array) -> Array:
         return transform(factors.cov, h + factors.shift)
@@ -91,7 +94,7 @@ class Elementwise(Sources):
 
     def improve(self, A: Array, h: Array, state: _Sites, belief: Belief) -> _Sites:
         """Move each task's sites by the longest natural-gradient step that does not lose."""
-        slope, curvature = self._slopes(belief.mean, belief.cov)
+        (slope, curvature), state = self._slopes(belief.mean, belief.cov), _proper(A, state)
         change = _Sites(curvature - state.precision, curvature * belief.mean - slope - state.shift)
 
         def moved(step: Any) -> _Sites:
