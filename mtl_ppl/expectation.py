@@ -34,6 +34,11 @@ class Observed(NamedTuple):
     tally: Any = None  # of those rows
     kept: Any = None  # per block, what `settle` left
 
+    def with_sites(self, sites: Gram | None) -> Gram:
+        """Return the Gram form of all the rows, given that of the sites of `rows`."""
+        grams = [gram for gram in (self.gram, sites) if gram is not None]
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *grams)
+
 
 class State(NamedTuple):
     """The variational parameters."""
@@ -100,8 +105,7 @@ class Absorption(NamedTuple):
             # An extrapolated step may have left the simplex.
             shares = jnp.maximum(shares, 0.0) + 1e-300
             shares /= shares.sum(axis=0)
-        grams = [gram for gram in (observed.gram, state.gram) if gram is not None]
-        gram = jax.tree.map(lambda first, *rest: sum(rest, first), *grams)
+        gram = observed.with_sites(state.gram)
         nothing = [None] * len(blend.families)
         per_block = state.families or nothing, blend.split(shares), observed.kept or nothing
         settings = list(map(Setting, *per_block))
@@ -188,7 +192,10 @@ def next_state(
         gram = over(
             lambda sites, own: gram_of_sites(rows, sites, K, F, own), expected.sites, shares
         )
-    families = absorption.map(shared, lambda f, *given: f.improve(*given), expected.posteriors)
+    tangents = shared.blend.split(absorption.potential._replace(gram=observed.with_sites(gram)))
+    families = absorption.map(
+        shared, lambda family, *given: family.improve(*given), expected.posteriors, tangents
+    )
     return State(shares, gram, families if jax.tree.leaves(families) else None)
 
 

@@ -86,8 +86,14 @@ class Family(ABC):
         return self.posterior(absorbed, at).moments.cov @ columns
 
     @abstractmethod
-    def improve(self, absorbed: Any, at: Situation, posterior: TaskPosterior) -> Any:
-        """Return a variational state that is no worse."""
+    def improve(
+        self, absorbed: Any, at: Situation, posterior: TaskPosterior, tangent: Potential
+    ) -> Any:
+        """Return a variational state that is no worse.
+
+        `tangent` has the expected log-likelihood's slopes at this posterior. Under an inexact
+        likelihood, the potential in `at` had them at the one before.
+        """
 
     def settle(self, absorbed: Any, at: Situation) -> Any:
         """Return `Setting.kept` for these tasks, and for a new one."""

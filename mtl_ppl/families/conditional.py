@@ -23,7 +23,7 @@ from mtl_ppl.families.base import Draw, Family, Situation, TaskPosterior, Traits
 from mtl_ppl.families.sources import Setting
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import multiply, outer, transform
-from mtl_ppl.kernels.potential import Moments
+from mtl_ppl.kernels.potential import Moments, Potential
 
 _FEWEST_POINTS = 32
 _STEPS = (1.0, 0.3, 0.05)
@@ -91,11 +91,6 @@ class Conditional(Family):
         divergence = posterior.divergence - log_density
         return TaskPosterior(posterior.moments, divergence, local | posterior.local)
 
-    def _worth(self, z: Array, at: Situation) -> Array:
-        """Return the log of each task's density of z times its potential's integral given z."""
-        posterior = self._given(z, at)
-        return at.potential.expected_gain(posterior.moments) - posterior.divergence
-
     def _values(self, guess: _Guess) -> Array:
         return guess.mean + transform(guess.root, self._white(len(guess.mean)))
 
@@ -113,11 +108,20 @@ class Conditional(Family):
         moments = Moments(mean, cov + outer(scatter, scatter).mean(axis=0), at.common)
         return TaskPosterior(moments, divergence - self._entropy(guess), local)
 
-    def improve(self, absorbed: None, at: Situation, posterior: TaskPosterior) -> _Guess:
+    def improve(
+        self, absorbed: None, at: Situation, posterior: TaskPosterior, tangent: Potential
+    ) -> _Guess:
         """Take the longest natural-gradient step that does not lower a task's bound."""
+
+        def worth(own: TaskPosterior) -> Array:
+            return tangent.expected_gain(own.moments) - own.divergence
+
+        def worth_at(z: Array) -> Array:
+            return worth(self._given(z, at))
+
         guess = at.setting.state
         white = self._white(len(guess.mean))
-        gradients = jax.vmap(jax.grad(lambda z: self._worth(z, at).sum()))(self._values(guess))
+        gradients = jax.vmap(jax.grad(lambda z: worth_at(z).sum()))(self._values(guess))
         gradients = transform(guess.root.mT, gradients)
         curvature = -outer(gradients, white).mean(axis=0)
         curvatures, axes = jnp.linalg.eigh((curvature + curvature.mT) / 2)
@@ -131,11 +135,9 @@ class Conditional(Family):
 
         def bound_at(step: Array) -> Array:
             trial = moved(step[None, None])
-            worth = jax.vmap(lambda z: self._worth(z, at))(self._values(trial))
-            return worth.mean(axis=0) + self._entropy(trial)
+            return jax.vmap(worth_at)(self._values(trial)).mean(axis=0) + self._entropy(trial)
 
-        now = at.potential.expected_gain(posterior.moments) - posterior.divergence
-        steps = jnp.array(_STEPS)
+        now, steps = worth(posterior), jnp.array(_STEPS)
         gains = jax.lax.map(bound_at, steps) - now + 1e-10 * (1 + jnp.abs(now))
         holds = (gains.sum(axis=1, keepdims=True) if self.coupled else gains) >= 0
         return moved(jnp.where(holds, steps[:, None], _STEPS[-1] / 10).max(axis=0)[:, None])

@@ -164,7 +164,9 @@ class Structure(Family):
         divergence, local = divergence + belief.divergence, self.shown(belief.mean)
         return TaskPosterior(moments, divergence, local, belief.shared_divergence, noise, belief)
 
-    def improve(self, absorbed: Absorbed, at: Situation, posterior: TaskPosterior) -> Any:
+    def improve(
+        self, absorbed: Absorbed, at: Situation, posterior: TaskPosterior, tangent: Potential
+    ) -> Any:
         if posterior.sources is None:
             return None
         potential = absorbed.curvature, self._source_slope(absorbed, at)
