@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from baselines import POOLED, SEPARATE
 from running import first_number, numbers, run
-from scipy import special
+from scipy import linalg, special
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,8 @@ def test_school(study, rng):
 
 
 def test_computer_survey(study, rng):
-    profiles = rng.choice([-1, 1], (20, 13))
+    # As in the survey, the calibration profiles are an orthogonal design.
+    profiles = np.vstack([linalg.hadamard(16)[:, 1:14], rng.choice([-1, 1], (4, 13))])
     tastes = rng.normal(0, 0.4, 13) + rng.normal(size=(100, 2)) @ rng.normal(0, 0.4, (2, 13))
     person, profile = np.divmod(np.arange(2000), 20)
     frame = pd.DataFrame(profiles[profile]).add_prefix("has_")

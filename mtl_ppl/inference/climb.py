@@ -111,7 +111,7 @@ class Climber:
         plan, least = self.plan, _GENERIC_TOLERANCE * self.outline.generic
         tolerance = max(settings.tolerance, least) * self.problem.gram.count
 
-        def inner(held: Values, first: Any) -> Ascent:
+        def inner(held: Values, first: Any, slack: float = 0.0) -> Ascent:
             def step_from(state: Any) -> Step:
                 step = iterate(
                     plan, self.joint, self.observed, self.fixed | held, hold_shares, *state
@@ -121,11 +121,11 @@ class Climber:
                 self.bar.update()
                 return step
 
-            return ascend(step_from, first, settings.max_steps, tolerance)
+            return ascend(step_from, first, settings.max_steps, max(tolerance, slack))
 
-        def visit(point: Floats, previous: Trial | None) -> Trial:
+        def visit(point: Floats, previous: Trial | None, slack: float = 0.0) -> Trial:
             held = flat.to_values(plan.searched, self.joint, point)
-            ascent = inner(held, previous.inner.state if previous else start[1:])
+            ascent = inner(held, previous.inner.state if previous else start[1:], slack)
             values, state = ascent.step.extras.values, jax.device_put(ascent.state[1])
             fixed = (
                 plan.searched,

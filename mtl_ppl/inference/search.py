@@ -16,6 +16,8 @@ from mtl_ppl.inference.flat import curvature_root
 
 _MAX_HALVINGS = 30
 _STEPS_PER_CURVATURE = 15
+# Far from the mode, the inner iteration need only settle to this share of the promised gain.
+_SLACK = 1e-3
 
 
 class Trial(NamedTuple):
@@ -30,9 +32,11 @@ class Trial(NamedTuple):
         return self.inner.history[-1]
 
 
-def search(
-    visit: Callable[[Floats, Trial], Trial], start: Trial, max_steps: int, tolerance: float
-) -> Trial:
+# Given a point, the trial to start from, and a gain in nats that is too small to pursue.
+Visit = Callable[[Floats, Trial, float], Trial]
+
+
+def search(visit: Visit, start: Trial, max_steps: int, tolerance: float) -> Trial:
     """Run BFGS, renewing the curvature now and then, until a fresh one finds no gain."""
     current, history, stop_reason = start, list(start.inner.history), StopReason.STEP_LIMIT
     gradient, age = start.gradient(start.point), 0
@@ -59,16 +63,14 @@ def search(
     return current._replace(inner=current.inner._replace(history=history, stop_reason=stop_reason))
 
 
-def _line_search(
-    visit: Callable[[Floats, Trial], Trial], current: Trial, move: Floats, gradient: Floats
-) -> Trial:
+def _line_search(visit: Visit, current: Trial, move: Floats, gradient: Floats) -> Trial:
     """Return the first point, halving the move, that gains a fair share of what was promised."""
     for _ in range(_MAX_HALVINGS):
         promise = move @ gradient
         if not promise > float(current.inner.step.rounding):
             break
         try:
-            trial = visit(current.point + move, current)
+            trial = visit(current.point + move, current, min(_SLACK * promise, 1.0))
         except FloatingPointError:
             move = move / 10
             continue
