@@ -5,6 +5,7 @@ Noisy(), and under the true prior, whose parameters are known and not learned. T
 how much of the structure was recovered. thesis_mixture is section 7.3.1 of Zhang (2006).
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -92,7 +93,7 @@ def error_row(results: Results, label: str) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = command_line(__doc__, 5)
+    parser = command_line(__doc__, 3)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--features", nargs="+", type=int, default=[5, 30])
     arguments = parser.parse_args()
@@ -107,6 +108,7 @@ def main() -> None:
             for seed in range(arguments.seeds):
                 run(results, label, case, features, seed)
             errors[label] = error_row(results, label)
+            print(*errors[label].values(), sep="; ", file=sys.stderr)
 
     print(f"Mean squared error per coefficient (± standard error, over {arguments.seeds} seeds)")
     print(pd.DataFrame(errors).T.to_string())

@@ -45,8 +45,9 @@ class _Anderson:
         self.count = 0
 
     def record(self, move: Floats, change_of_residual: Floats) -> None:
-        slot, size = self.count % _MEMORY, np.linalg.norm(change_of_residual)
-        if size > 0:
+        with np.errstate(over="ignore"):
+            slot, size = self.count % _MEMORY, np.linalg.norm(change_of_residual)
+        if 0 < size < np.inf:
             self.moves[slot], self.changes[slot] = move / size, change_of_residual / size
             self.products[slot] = self.products[:, slot] = self.changes @ self.changes[slot]
             self.count += 1

@@ -14,7 +14,8 @@ from mtl_ppl.inference.ascent import Ascent
 from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.inference.flat import curvature_root
 
-_MAX_HALVINGS = 30
+_MAX_TRIALS = 30
+_FAIR_SHARE, _NEARLY_ALL = 0.3, 0.9
 _STEPS_PER_CURVATURE = 15
 # Far from the mode, the inner iteration need only settle to this share of the promised gain.
 _SLACK = 1e-3
@@ -64,20 +65,30 @@ def search(visit: Visit, start: Trial, max_steps: int, tolerance: float) -> Tria
 
 
 def _line_search(visit: Visit, current: Trial, move: Floats, gradient: Floats) -> Trial:
-    """Return the first point, halving the move, that gains a fair share of what was promised."""
-    for _ in range(_MAX_HALVINGS):
+    """Return a point that gains a fair share of what the slope promises, and not nearly all.
+
+    A whole Newton step gains half. Along the log of a scale the objective is almost straight on
+    both sides of the mode, so a step can be far too long, or far too short.
+    """
+    best = current
+    for _ in range(_MAX_TRIALS):
         promise = move @ gradient
         if not promise > float(current.inner.step.rounding):
             break
         try:
-            trial = visit(current.point + move, current, min(_SLACK * promise, 1.0))
+            trial = visit(current.point + move, best, min(_SLACK * promise, 1.0))
+            share = (trial.objective - current.objective) / promise
         except FloatingPointError:
-            move = move / 10
-            continue
-        if trial.objective >= current.objective + 0.1 * promise:
+            trial, share, move = current, 0.0, move / 5
+        if best is current and not share >= _FAIR_SHARE:
+            move = move / 2
+        elif not trial.objective > best.objective:
+            break
+        elif share < _NEARLY_ALL:
             return trial
-        move = move / 2
-    return current
+        else:
+            best, move = trial, 3 * move
+    return best
 
 
 def _update(inverse: Floats, move: Floats, change: Floats) -> Floats:
