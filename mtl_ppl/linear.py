@@ -7,6 +7,7 @@ A component whose tasks have one mean is handled in γ = [mean, common], which i
 many clusters there are. A component with a mean per task is handled in φ itself.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from jaxtyping import Float
 from mtl_ppl.expectation import Absorption
 from mtl_ppl.families.base import Family, Situation
 from mtl_ppl.families.reading import core_of
+from mtl_ppl.families.sources import Setting
 from mtl_ppl.joint import Evaluation, Joint, Shared
 from mtl_ppl.kernels.linalg import covariance_root, multiply
 from mtl_ppl.outline import FreeSite, outline_of, unflatten
@@ -48,12 +50,12 @@ class Directions(NamedTuple):
             return jnp.concatenate([square, cross[:, :, :-1]], axis=2)
         return multiply(square, self.mean) + cross[:, :, :-1] @ self.common
 
-    def total(self, per_task: Array) -> Array:
+    def total(self, setting: Setting, per_task: Array) -> Array:
         """Carry derivatives in each task's mean (second axis) to the coordinates, and add up."""
         if self.mean is not None:
-            return jnp.tensordot(self.mean, per_task, ((0, 1), (0, 1)))
+            return jnp.tensordot(self.mean, setting.weigh(per_task), ((0, 1), (0, 1)))
         padding = [(0, len(self.common))] + [(0, 0)] * (per_task.ndim - 2)
-        return jnp.pad(per_task.sum(axis=0), padding)
+        return jnp.pad(setting.total(per_task), padding)
 
     def sensitivity(self, family: Family, absorbed: Any, at: Situation) -> Array:
         """Return the derivative of each task's posterior mean in the coordinates."""
@@ -123,13 +125,14 @@ def _quadratic(
     directions: Directions, family: Family, absorbed: Any, at: Situation
 ) -> tuple[Array, Array]:
     """Return a component's share of the gradient and the curvature in φ."""
-    (gram, scale, _), (_, E, jacobian), weigh = at.potential, directions, at.setting.weigh
+    (gram, scale, _), (_, E, jacobian) = at.potential, directions
+    weigh, total = at.setting.weigh, partial(directions.total, at.setting)
     cross, columns = gram.tasks.cross[:, :, :-1], directions.columns(at)
     mean = family.posterior_mean(absorbed, at)
-    gradient = directions.total(weigh(at.potential.slope(mean, at.common)))
+    gradient = total(at.potential.slope(mean, at.common))
     gradient -= scale * jnp.einsum("kfc,kf->c", cross, weigh(mean)) @ E
-    curvature = directions.total(weigh(columns)) + E.T @ directions.total(weigh(cross)).T
-    explained = jnp.einsum("kfa,kfb->ab", columns, weigh(family.covary(absorbed, at, columns)))
+    curvature = total(columns) + E.T @ total(cross).T
+    explained = family.explained(absorbed, at, columns)
     return gradient @ jacobian, scale * jacobian.T @ (curvature - scale * explained) @ jacobian
 
 

@@ -85,6 +85,10 @@ class Family(ABC):
         """Multiply columns, tasks by features by any, by the covariance of all coefficients."""
         return self.posterior(absorbed, at).moments.cov @ columns
 
+    def explained(self, absorbed: Any, at: Situation, columns: Array) -> Array:
+        """Return the total of columnsᵀ `covary`(columns)."""
+        return at.setting.contract(columns, self.covary(absorbed, at, columns))
+
     @abstractmethod
     def improve(
         self, absorbed: Any, at: Situation, posterior: TaskPosterior, tangent: Potential

@@ -44,6 +44,9 @@ class Part(NamedTuple):
     def weigh(self, values: Array) -> Array:
         return self.at.setting.weigh(values)
 
+    def total(self, values: Array) -> Array:
+        return self.at.setting.total(values)
+
     @property
     def count(self) -> Any:
         shares = self.at.setting.shares
@@ -55,7 +58,7 @@ class Part(NamedTuple):
         strain = self.posterior.sources.strain
         if len(strain) == 1:
             return strain[0], 1.0
-        return self.weigh(strain).sum(axis=0), self.count
+        return self.total(strain), self.count
 
 
 class Loadings(NamedTuple):
@@ -81,13 +84,11 @@ class Loadings(NamedTuple):
         else:
             assert with_sources is not None
             centre = family.given(posterior.sources.mean).mean
-            moved = part.weigh(multiply(family.basis, with_sources.mT))
+            pulled = multiply(potential.gram.tasks.square, potential.scale * family.basis)
             target = potential.slope(centre, common).T @ part.weigh(u)
-            target -= potential.scale * jnp.einsum(
-                "kfg,kgu->fu", potential.gram.tasks.square, moved
-            )
+            target -= part.at.setting.contract(pulled.mT, with_sources.mT)
             spread = congruence(cov, family.factor.T)
-        scatter = part.weigh(cov).sum(axis=0) + u.T @ part.weigh(u)
+        scatter = part.total(cov) + u.T @ part.weigh(u)
         return cls._of(part, family.factor, target, u, cov, spread, scatter, part.count)
 
     @classmethod
@@ -97,7 +98,14 @@ class Loadings(NamedTuple):
         assert posterior.sources is not None
         s, cov, *_ = posterior.sources
         target = potential.slope(family.mean, common).T @ part.weigh(s)
-        return cls._of(part, family.basis, target, s, cov, posterior.moments.cov, *part.strain())
+        if len(cov) > 1:
+            spread = posterior.moments.cov
+            return cls._of(part, family.basis, target, s, cov, spread, *part.strain())
+        # The tasks have one value of the sources, so they act as one task.
+        J = potential.scale * part.total(potential.gram.tasks.square)
+        second = cov + outer(s[:1], s[:1])
+        curvature = J * (family.basis @ second[0] @ family.basis.T)
+        return cls(family.basis, target, J[None], second, J, curvature, *part.strain())
 
     @classmethod
     def _of(
@@ -106,9 +114,8 @@ class Loadings(NamedTuple):
         (gram, scale, _), d = part.at.potential, u @ L.T
         square = gram.tasks.square
         second = scale * part.weigh(cov + outer(u, u))
-        curvature = scale * part.weigh(square * (spread + outer(d, d))).sum(axis=0)
-        total = scale * part.weigh(square).sum(axis=0)
-        return cls(L, target, square, second, total, curvature, *draws)
+        curvature = scale * part.total(square * (spread + outer(d, d)))
+        return cls(L, target, square, second, scale * part.total(square), curvature, *draws)
 
     def pooled(self) -> "Loadings":
         """Combine the stacked loadings of components that have one L."""

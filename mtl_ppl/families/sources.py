@@ -37,6 +37,16 @@ class Setting(NamedTuple):
         """Multiply each task's values by its share in the component."""
         return values if self.shares is None else scaled(self.shares, values)
 
+    def total(self, values: Array) -> Array:
+        """Add up the tasks' values by their shares, without a weighted copy per component."""
+        return values.sum(axis=0) if self.shares is None else jnp.tensordot(self.shares, values, 1)
+
+    def contract(self, left: Array, right: Float[Array, "#tasks n m"]) -> Array:
+        """Return the total of leftᵀ right."""
+        if len(right) == 1:
+            return self.total(left).T @ right[0]
+        return jnp.einsum("kfa,kfb->ab", left, self.weigh(right))
+
 
 class Belief(NamedTuple):
     """A Gaussian posterior of the sources."""

@@ -130,6 +130,16 @@ class Structure(Family):
         solved = self._law(at).solve(absorbed.factors, multiply(absorbed.reach.mT, columns))
         return own + multiply(absorbed.reach, solved)
 
+    def explained(self, absorbed: Absorbed, at: Situation, columns: Array) -> Array:
+        # Components that share their noise share a product per task, if that is small.
+        if absorbed.reach is None or columns.shape[2] > 2 * columns.shape[1]:
+            return super().explained(absorbed, at, columns)
+        reached = multiply(absorbed.reach.mT, columns)
+        total = at.setting.contract(reached, self._law(at).solve(absorbed.factors, reached))
+        if self.factor.size:
+            total += at.setting.total(congruence(absorbed.collapsed.cov, columns))
+        return total
+
     def posterior_mean(self, absorbed: Absorbed, at: Situation) -> Array:
         slope = at.potential.slope(self.mean, at.common)
         mean = self.mean + transform(absorbed.collapsed.cov, slope)
