@@ -20,7 +20,7 @@ from mtl_ppl.joint import Joint, Ties, Traced, unconstrained_shape
 from mtl_ppl.prior import Values
 from mtl_ppl.sites import Dims
 
-_SOLVABLE = (dist.Normal, dist.MultivariateNormal, dist.Laplace)
+_SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
 
 
 class FreeSite(NamedTuple):
@@ -96,7 +96,7 @@ def _outline(joint: Joint) -> Outline:
 
     free = []
     for name, site in latent.items():
-        marks, kind = site["infer"], type(core_of(site["fn"]))
+        marks, kind = site["infer"], _kind_of(site["fn"])
         integrated = marks.get("integrated", False) and not has_local
         is_linear = name in linear and not integrated
         solvable = is_linear and not generic and kind in _SOLVABLE
@@ -122,6 +122,14 @@ def _outline(joint: Joint) -> Outline:
         extends=any_number and not (coupled and generic),
         learns_average=has_mean and all(t.centred for t in traits),
     )
+
+
+def _kind_of(law: dist.Distribution) -> type:
+    """Return a law's type, however its values are arranged."""
+    law = core_of(law)
+    steps = law.transforms if type(law) is dist.TransformedDistribution else ()
+    reshaped = steps and all(isinstance(step, dist.transforms.ReshapeTransform) for step in steps)
+    return _kind_of(law.base_dist) if reshaped else type(law)
 
 
 def _takes_another_task(joint: Joint, traced: Traced) -> bool:

@@ -22,6 +22,8 @@ class Rough(NamedTuple):
     deviations: Float[np.ndarray, "tasks features"]  # of the posterior means, from `mean`
     mean: Float[np.ndarray, " features"]
     covariance: Float[np.ndarray, "features features"]
+    residual: float  # the sum of squares, with every task at `mean`
+    slopes: Float[np.ndarray, "tasks features"]  # of minus half of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,9 @@ class Pilot:
                 second = cov + means[:, :, None] * means[:, None]
                 residual = left - 2 * (slope * means).sum() + (square * second).sum()
                 noise = max(residual, 1e-9 * left) / count
-        return Rough(means - mean, pooled[:size] + mean, covariance)
+        at_mean = slope - square @ mean
+        left -= (slope + at_mean).sum(axis=0) @ mean
+        return Rough(means - mean, pooled[:size] + mean, covariance, left, at_mean)
 
     @cached_property
     def points(self) -> Float[np.ndarray, "tasks features"]:

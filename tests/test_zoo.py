@@ -14,6 +14,8 @@ from scipy import special, stats
 
 import mtl_ppl as mtl
 from mtl_ppl import refusals
+from mtl_ppl.models.regrouping import regroupings
+from mtl_ppl.pilot import Pilot
 
 FRAME = examples.simulate()
 TIMES = np.array([0, 1, 2, 5, 6, 6.5, 10, 11, 17, 18, 19, 30]) + 3
@@ -101,6 +103,17 @@ def test_the_truncation_grows_until_every_distinct_task_has_an_atom():
     x = np.random.default_rng(1).normal(size=(12, 2))
     novel = fit.adapt(x, x @ [-1.5, 1], task=[99] * 12)
     assert_allclose(novel.coef.loc[99], [-1.5, 1], atol=0.05)
+
+
+def test_regrouping_finds_rare_tasks_that_have_fewer_rows_than_terms(x64):
+    rng, group = np.random.default_rng(0), np.repeat(range(6), [60, 40, 4, 3, 1, 1])
+    task = np.repeat(range(len(group)), 12)
+    x, atoms = rng.normal(size=(len(task), 20)), rng.normal(size=(6, 20))
+    tasks = mtl.Tasks(x, rng.normal((x * atoms[group[task]]).sum(axis=1)), task, intercept=False)
+    problem = mtl.Model(mtl.Duplicated(), mtl.Gaussian())._problem(tasks, mtl.EM())[0]
+    lumped = np.eye(16)[:, np.minimum(group, 1)]
+    found = regroupings(lumped, Pilot(problem.gram, problem.spread, True))[0].argmax(axis=0)
+    assert ((found[:, None] == found) == (group[:, None] == group)).all()
 
 
 def test_a_mixture_tells_identical_tasks_from_the_others():

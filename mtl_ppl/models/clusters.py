@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions.transforms import ReshapeTransform
 
 from mtl_ppl.families.blend import over
 from mtl_ppl.families.expansion import Loadings
@@ -16,6 +17,9 @@ from mtl_ppl.pilot import Pilot
 from mtl_ppl.prior import Parts, Prior, Rng, Values
 from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.space import Space
+
+# Of a cluster's intercept around the clusters' centre, in standard units.
+_INTERCEPT_SD = 2.5
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,23 @@ class Clusters(Prior):
 
     def __call__(self, space: Space) -> dist.Distribution:
         weights = sample_weights(space, self.n)
-        means = space._mean(dist.Normal(0.0, COEFFICIENT_SD).expand([self.n, space.num_features]))
+        means = space._mean(self._law_of_means(space))
         factors = Covariance(space, self.covariance).sample(batch=self._batch)
         clusters = dist.MultivariateNormal(means, scale_tril=factors)
         return space.from_standard(dist.MixtureSameFamily(dist.Categorical(weights), clusters))
+
+    def _law_of_means(self, space: Space) -> dist.Distribution:
+        """Each is as wide as `Noisy`'s, but they scatter around one centre, which is left out.
+
+        Otherwise a small cluster would fit its rare features to noise. Slopes of 1 / √F would
+        explain the whole response, and the clusters' may differ from the centre's by twice that.
+        """
+        size = space.num_features
+        own = np.where(np.arange(size) == space.intercept, _INTERCEPT_SD, 2 / np.sqrt(size))
+        centre = np.tile(np.diag(np.sqrt(COEFFICIENT_SD**2 - own**2)), (self.n, 1))
+        variances = np.tile(own**2, self.n)
+        flat = dist.LowRankMultivariateNormal(np.zeros_like(variances), centre, variances)
+        return dist.TransformedDistribution(flat, ReshapeTransform((self.n, size), flat.shape()))
 
     @property
     def _batch(self) -> tuple[int, ...]:

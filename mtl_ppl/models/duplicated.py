@@ -94,7 +94,7 @@ class Duplicated(Process):
         return update | {"sticks": sticks, "concentration": concentration}
 
     def _revisions(self, shares: Floats, pilot: Pilot) -> list[Floats]:
-        return regroupings(shares, pilot.rough.deviations)
+        return regroupings(shares, pilot)
 
     def _enlarged(self, shares: Floats) -> Prior | None:
         in_use = (shares.sum(axis=1) > 0.5).all() and self.truncation <= shares.shape[1]
