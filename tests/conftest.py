@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -16,6 +17,9 @@ def pytest_configure(config):
     if config.option.markexpr != "slow":
         flags.append("--xla_backend_optimization_level=0")
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+    # Workers inherit this. Each has one core, and tracing makes many objects that live long.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    gc.set_threshold(50_000, 20, 50)
 
 
 _compilations = []

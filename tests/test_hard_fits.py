@@ -144,6 +144,7 @@ def peak_megabytes(work):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes", [[100_000] + [5] * 10_000, [4] * 30_000], ids=["one huge task", "many tasks"]
 )

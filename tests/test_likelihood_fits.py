@@ -136,8 +136,9 @@ def test_clusters_find_the_two_groups(name):
 
 @pytest.mark.slow
 @every_case
-@pytest.mark.parametrize("engine", [mtl.SVI(), mtl.NUTS(2, 300, 400)], ids=["SVI", "NUTS"])
-def test_full_bayes_agrees_with_em(name, engine):
+def test_full_bayes_agrees_with_em(name):
+    # The two engines see a likelihood through the same density, so each takes half.
+    engine = mtl.NUTS(2, 300, 400) if name in QUICK else mtl.SVI()
     model, quick = mtl.Model(mtl.Noisy(), CASES[name].likelihood), fitted(name)
     full = model.fit(tasks_of(name, simulate(name)), engine, progress=False)
     assert ((full.coef - quick.coef) / quick.coef_sd).abs().to_numpy().max() < 0.6

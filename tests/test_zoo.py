@@ -111,8 +111,10 @@ def test_regrouping_finds_rare_tasks_that_have_fewer_rows_than_terms(x64):
     x, atoms = rng.normal(size=(len(task), 20)), rng.normal(size=(6, 20))
     tasks = mtl.Tasks(x, rng.normal((x * atoms[group[task]]).sum(axis=1)), task, intercept=False)
     problem = mtl.Model(mtl.Duplicated(), mtl.Gaussian())._problem(tasks, mtl.EM())[0]
-    lumped = np.eye(16)[:, np.minimum(group, 1)]
-    found = regroupings(lumped, Pilot(problem.gram, problem.spread, True))[0].argmax(axis=0)
+    shares, pilot = np.eye(16)[:, np.minimum(group, 1)], Pilot(problem.gram, problem.spread, True)
+    for _ in range(3):  # each round has a better estimate of the noise
+        shares = regroupings(shares, pilot)[0]
+    found = shares.argmax(axis=0)
     assert ((found[:, None] == found) == (group[:, None] == group)).all()
 
 

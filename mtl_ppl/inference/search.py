@@ -72,7 +72,7 @@ def _line_search(visit: Visit, current: Trial, move: Floats, gradient: Floats) -
     """
     best = current
     for _ in range(_MAX_TRIALS):
-        promise = move @ gradient
+        promise = float(move @ gradient)
         if not promise > float(current.inner.step.rounding):
             break
         try:
