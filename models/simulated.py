@@ -62,6 +62,7 @@ CASES = {
         Case(scenarios.outliers, student_t),
     ]
 }
+CASES["outliers_by_mixture"] = Case(scenarios.outliers, mtl.Mixture([mtl.Noisy("isotropic")] * 2))
 
 
 def run(results: Results, label: str, case: Case, features: int, seed: int) -> None:
