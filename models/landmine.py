@@ -25,7 +25,6 @@ PRIORS = {
     "Noisy()": mtl.Noisy(),
     "Clusters(2)": mtl.Clusters(2),
     "Duplicated()": mtl.Duplicated(),
-    "Duplicated(rank=2)": mtl.Duplicated(rank=2),
 }
 AUC = f"Mean AUC with {ROWS} training rows per field"
 AGREEMENT = "Clusters against terrain, adjusted Rand index"
