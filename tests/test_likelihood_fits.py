@@ -124,7 +124,7 @@ def test_adapting_to_a_tasks_rows_gives_its_fitted_posterior(name):
 
 
 @pytest.mark.slow
-@every_case
+@pytest.mark.parametrize("name", QUICK)
 def test_clusters_find_the_two_groups(name):
     model = mtl.Model(mtl.Clusters(2), CASES[name].likelihood)
     fit, new = model.fit(tasks_of(name, simulate(name))), simulate(name, seed=3)

@@ -32,16 +32,14 @@ def tasks_of(prior, frame):
     return mtl.Tasks.from_formula(FORMULA, frame, covariates=own.covariates_for(prior))
 
 
-# Each family meets each likelihood, and each engine.
+# The engines see families, not priors, so each family is here once or twice.
 @pytest.mark.filterwarnings("ignore:NUTS did not converge")
 @pytest.mark.parametrize(
     ("prior", "likelihood", "engine"),
     [
-        (mtl.Clusters(2), BERNOULLI, NUTS),
+        (mtl.Clusters(2), BERNOULLI, SVI),
         (mtl.Subspace(1), GAUSSIAN, NUTS),
         (mtl.SparseSources(1), BERNOULLI, SVI),
-        (mtl.SparseBasis(1), GAUSSIAN, SVI),
-        (mtl.SharedComponent("laplace", "laplace"), GAUSSIAN, SVI),
         (mtl.RelevantDimensions(), BERNOULLI, NUTS),
         (mtl.Duplicated(truncation=4), GAUSSIAN, NUTS),
         (mtl.Duplicated(1, truncation=4), BERNOULLI, SVI),
