@@ -59,6 +59,7 @@ class Outcome:
     log_evidence: float | None = None
     sample_stats: Values = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    diagnostics: dict[str, float] = field(default_factory=dict)  # by the names that users see
 
 
 class Run(NamedTuple):
