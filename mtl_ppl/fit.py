@@ -10,9 +10,9 @@ import xarray as xr
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
 from mtl_ppl.export import Axes, to_arviz
+from mtl_ppl.groups import Exporter, Wanted
 from mtl_ppl.inference.engine import Engine, Outcome, StopReason
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
@@ -20,8 +20,9 @@ from mtl_ppl.messages import counted, listing, require_whole
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.beliefs import Estimate
 from mtl_ppl.prediction import NewTasks, per_row
+from mtl_ppl.record import Record
 from mtl_ppl.roster import Roster
-from mtl_ppl.summary import summarise
+from mtl_ppl.summary import diagnostics_line, summarise
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +46,7 @@ class Fit:
     _classes: Classes
     _roster: Roster
     _outcome: Outcome
-    _observed: tuple[tuple[Floats, Indices, pd.Index], ...]  # per batch: y, task and its labels
+    _record: Record
 
     @property
     def coef(self) -> pd.DataFrame:
@@ -234,8 +235,8 @@ class Fit:
 
         The shared quantities, or their draws, are kept. The tasks' posteriors given them are
         exact for `Gaussian` under a Gaussian prior or mixture, and variational otherwise.
-        New tasks are listed after
-        the fitted ones. If the prior ties tasks together, as `Evolving` does, all are updated.
+        New tasks are listed after the fitted ones. If the prior ties tasks together, as
+        `Evolving` does, all are updated.
         """
         table = self._reader.read(
             Given(data, y, task, common, offset, weights, trials), Purpose.FIT
@@ -246,32 +247,37 @@ class Fit:
             self,
             _roster=roster,
             _reader=self._reader.with_tasks(roster.labels),
-            _observed=(*self._observed, (response, table.task, roster.labels[touched])),
+            _record=self._record.extended(replace(table, labels=roster.labels[touched]), response),
         )
 
-    def to_arviz(self) -> Any:
-        """Return the posterior, the observed data and any sampler statistics, for ArviZ.
+    def to_arviz(
+        self,
+        *,
+        log_likelihood: bool | None = None,
+        posterior_predictive: bool | None = None,
+        prior: bool | None = None,
+        seed: int = 0,
+    ) -> Any:
+        """Return the fit for ArviZ: an `InferenceData` under 0.23, and a `DataTree` under 1.x.
 
-        The result is an `InferenceData` under ArviZ 0.23 and a `DataTree` under 1.x.
+        It always has `posterior`, `observed_data` and any `sample_stats`. The other groups hold
+        a value per draw and row. Each is built if its argument is True, left out if it is
+        False, and by default built if it has at most 10 million values and can be drawn.
+
+        Args:
+            log_likelihood: Each row's log density under each posterior draw, times its weight.
+                `az.loo` and `az.compare` need it.
+            posterior_predictive: A new response for each row, under each posterior draw.
+            prior: The groups `prior` and `prior_predictive`. An improper prior has neither.
+            seed: The same seed gives the same prior and predictive draws.
         """
-        checks.require_room_for_draws(self._engine._num_draws or 1000, *self._coef.mean.shape)
-        y = np.concatenate([y for y, _, _ in self._observed])
-        task = np.concatenate([labels.to_numpy()[task] for _, task, labels in self._observed])
-        coords = {"row": np.arange(len(y)), "row_task": ("row", task)}
-        groups = {
-            "posterior": self._axes.dataset(self._posterior.chains(), ("chain", "draw")),
-            "observed_data": xr.Dataset({"y": ("row", y)}, coords),
-        }
-        if self._outcome.sample_stats:
-            groups["sample_stats"] = self._axes.dataset(
-                self._outcome.sample_stats, ("chain", "draw")
-            )
-        return to_arviz(groups)
+        require_whole("seed", seed, 0)
+        exporter = Exporter(self._posterior, self._engine, self._outcome, self._record, self._axes)
+        return to_arviz(exporter.groups(Wanted(log_likelihood, posterior_predictive, prior), seed))
 
     def __repr__(self) -> str:
-        num_rows = sum(len(y) for y, _, _ in self._observed)
-        sizes = f"{counted(len(self._roster.labels), 'task')}, {counted(num_rows, 'row')}"
-        if added := num_rows - len(self._observed[0][0]):
+        sizes = f"{counted(len(self._roster.labels), 'task')}, {counted(len(self._record), 'row')}"
+        if added := self._record.num_added:
             sizes += f", {added:,} of them added by adapt"
         outcome = self.stop_reason if self.converged else f"NOT CONVERGED, {self.stop_reason}"
         if self.log_evidence is not None:
@@ -284,6 +290,8 @@ class Fit:
             f"Data: {self._reader.description}; {sizes}",
             f"Engine: {self._engine._name}; {outcome}",
         ]
+        if self._outcome.diagnostics:
+            heading.append(diagnostics_line(self._outcome.diagnostics))
         if len(self._classes) == 2:
             heading.insert(2, f"Positive class: {listing(self._classes[-1:])}")
         elif self._classes:

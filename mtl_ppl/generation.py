@@ -1,5 +1,7 @@
 """The whole model as plain NumPyro statements, for simulation and for NumPyro's own tools."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +13,13 @@ from numpyro import handlers
 
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
-from mtl_ppl.families.blend import Path, choose, component, over, prefix_of
+from mtl_ppl.families.blend import Blend, Path, choose, component, over, prefix_of
 from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.joint import Joint
 from mtl_ppl.kernels.linalg import transform
 from mtl_ppl.prior import Values
-from mtl_ppl.sites import TASK_PLATE
+from mtl_ppl.sites import TASK_PLATE, is_variable, tasks_first
 
 
 class Observations(NamedTuple):
@@ -50,31 +52,91 @@ def generate(joint: Joint, observations: Observations, y: Any, held: Any = None)
     def log_likelihood(coef: Array) -> Array:
         return jax.ops.segment_sum(weights * response(coef).log_prob(y), task, joint.num_tasks)
 
-    local: Values = {}
-    if held is not None:
-        coef = jnp.asarray(units.to_standard(held))
+    if held is None:
+        coef, local = _sample_tasks(blend, plate, None if y is None else log_likelihood)
     else:
-        blocks = zip(blend.families, blend.paths, strict=True)
-        drawn, sources = zip(*(_sample(*block, plate) for block in blocks), strict=True)
-        candidates, log_shares = blend.join(drawn), jnp.zeros((1, joint.num_tasks))
-        coef = candidates[0]
-        if blend.size > 1:
-            # The labels are summed out, so that a sampler sees a smooth density. `pick` then
-            # draws each one from its posterior, and the factor leaves `pick` uniform.
-            fits = 0 * candidates[..., 0] if y is None else jax.vmap(log_likelihood)(candidates)
-            log_odds = blend.log_weights + fits
-            with plate:
-                chosen = choose(log_odds, numpyro.sample("pick", dist.Uniform()))
-                if y is not None:
-                    own = (chosen * fits).sum(axis=0)
-                    numpyro.factor("labels", jax.nn.logsumexp(log_odds, axis=0) - own)
-            coef, log_shares = (chosen[..., None] * candidates).sum(axis=0), jnp.log(chosen)
-        local = blend.local(sources, log_shares)
-    with plate:
-        for name, value in (local | {"coef": units.to_data(coef)}).items():
-            numpyro.deterministic(name, value)
+        coef, local = jnp.asarray(units.to_standard(held)), {}
+    _report(plate, local | {"coef": units.to_data(coef)})
     with numpyro.plate("row", len(task)), handlers.scale(scale=weights):
         numpyro.sample("y", response(coef), obs=y)
+
+
+@jax.jit
+def simulate(joint: Joint, observations: Observations, held: Any, keys: Array) -> Values:
+    """Draw every site and the response, once for each key."""
+    model = partial(generate, joint, observations, None, held)
+    return jax.lax.map(lambda key: _variables(_trace(model, key)), keys)
+
+
+# This runs once, and optimising it would take far longer than it saves.
+@partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+def draw_from_prior(joint: Joint, keys: Array) -> Values:
+    """Draw every site but the response, once for each key.
+
+    Raises:
+        NotImplementedError: If running the statements forward would not draw from the prior.
+    """
+
+    def model() -> None:
+        (blend, common, params), _ = joint.sample_shared()
+        plate = numpyro.plate(TASK_PLATE, joint.num_tasks)
+        joint.likelihood.sample_local(plate, params, jnp.arange(joint.num_tasks))
+        coef, local = _sample_tasks(blend, plate, None)
+        _report(plate, local | {"coef": joint.units.varying(common).to_data(coef)})
+
+    checked = handlers.substitute(model, substitute_fn=_require_drawable)
+    return jax.lax.map(lambda key: _variables(_trace(checked, key)), keys)
+
+
+def _trace(model: Callable[[], None], key: Array) -> Mapping[str, Any]:
+    with handlers.block():
+        return handlers.trace(handlers.seed(model, key)).get_trace()
+
+
+def _variables(trace: Mapping[str, Any]) -> Values:
+    return {name: tasks_first(site) for name, site in trace.items() if is_variable(site)}
+
+
+def _require_drawable(site: Mapping[str, Any]) -> None:
+    if site["type"] != "sample":
+        return
+    if site["is_observed"]:
+        raise NotImplementedError(f"the site {site['name']!r} reweights the prior")
+    law = site["fn"]
+    while law is not None:
+        # `mask(False)` is NumPyro's other way to write a flat prior.
+        if isinstance(law, dist.ImproperUniform | dist.MaskedDistribution):
+            raise NotImplementedError(f"the prior of {site['name']!r} is improper")
+        law = getattr(law, "base_dist", None)
+
+
+def _report(plate: numpyro.plate, values: Values) -> None:
+    with plate:
+        for name, value in values.items():
+            numpyro.deterministic(name, value)
+
+
+def _sample_tasks(
+    blend: Blend, plate: numpyro.plate, log_likelihood: Callable[[Array], Array] | None
+) -> tuple[Array, Values]:
+    """Return the coefficients, in standard units, and the local quantities."""
+    blocks = zip(blend.families, blend.paths, strict=True)
+    drawn, sources = zip(*(_sample(*block, plate) for block in blocks), strict=True)
+    candidates = blend.join(drawn)
+    if blend.size == 1:
+        return candidates[0], blend.local(sources, jnp.zeros((1, plate.size)))
+    # The labels are summed out, so that a sampler sees a smooth density. `pick` then draws each
+    # one from its posterior, and the factor leaves `pick` uniform.
+    fits = jnp.zeros(candidates.shape[:2])
+    if log_likelihood is not None:
+        fits = jax.vmap(log_likelihood)(candidates)
+    log_odds = blend.log_weights + fits
+    with plate:
+        chosen = choose(log_odds, numpyro.sample("pick", dist.Uniform()))
+        if log_likelihood is not None:
+            own = (chosen * fits).sum(axis=0)
+            numpyro.factor("labels", jax.nn.logsumexp(log_odds, axis=0) - own)
+    return (chosen[..., None] * candidates).sum(axis=0), blend.local(sources, jnp.log(chosen))
 
 
 def _sample(family: Any, paths: tuple[Path, ...], plate: numpyro.plate) -> tuple[Array, Values]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import xarray as xr
-from numpyro import handlers, primitives
+from numpyro import primitives
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
@@ -20,7 +19,7 @@ from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units, is_constant
 from mtl_ppl.export import Axes
 from mtl_ppl.fit import Fit
-from mtl_ppl.generation import Observations, generate
+from mtl_ppl.generation import Observations, generate, simulate
 from mtl_ppl.inference.em import EM
 from mtl_ppl.inference.engine import Engine, Problem
 from mtl_ppl.joint import Joint
@@ -29,9 +28,9 @@ from mtl_ppl.limits import require_memory, require_room_to_fit
 from mtl_ppl.messages import listing, require_whole, warn
 from mtl_ppl.outline import Outline, check_overrides, outline_of
 from mtl_ppl.posteriors.base import in_double, random_keys
-from mtl_ppl.prior import Prior, Values, as_prior
+from mtl_ppl.prior import Prior, as_prior
+from mtl_ppl.record import Record
 from mtl_ppl.roster import Roster
-from mtl_ppl.sites import is_variable, tasks_first
 from mtl_ppl.space import Space
 from mtl_ppl.ties import with_ties
 
@@ -125,7 +124,7 @@ class Model:
             _classes=classes,
             _roster=Roster(posterior, self._context(tasks), labels, len(labels)),
             _outcome=outcome,
-            _observed=((y, tasks._table.task, labels),),
+            _record=Record().extended(tasks._table, y),
         )
 
     def simulate(
@@ -163,7 +162,7 @@ class Model:
         joint = replace(joint, overrides=joint.overrides | held)
         keys = random_keys(np.random.default_rng(seed), draws)
         axes = Axes(tasks.labels, joint.terms, dict(self._examine(joint).dims))
-        sites = in_double(_simulate, joint, Observations.of(table, joint.units), coef, keys)
+        sites = in_double(simulate, joint, Observations.of(table, joint.units), coef, keys)
         return axes.simulation(sites | {"y": joint.likelihood.decode(sites["y"])}, table)
 
     def _response(self, tasks: Tasks) -> tuple[Floats, Classes]:
@@ -239,17 +238,6 @@ class Model:
         problem = Problem(joint, gram, None if exact else rows, tasks.num_rows, spread, start)
         problem.require_room()
         return problem, y, classes
-
-
-@jax.jit
-def _simulate(joint: Joint, observations: Observations, coef: Any, keys: Any) -> Values:
-    def draw(key: Any) -> Values:
-        model = handlers.seed(partial(generate, joint, observations, None, coef), key)
-        with handlers.block():
-            trace = handlers.trace(model).get_trace()
-        return {name: tasks_first(site) for name, site in trace.items() if is_variable(site)}
-
-    return jax.lax.map(draw, keys)
 
 
 def _require_instance(name: str, value: Any, kind: type, examples: str) -> None:

@@ -1,5 +1,7 @@
 """A fit as a few lines of text."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -38,6 +40,15 @@ def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) 
     return "\n\n".join(
         "\n".join(map(str.rstrip, part)) for part in (heading, lines, scalars) if part
     )
+
+
+def diagnostics_line(diagnostics: Mapping[str, float]) -> str:
+    """Return an engine's diagnostics, with counts and large values as whole numbers."""
+    shown = (
+        f"{name} {value:,.0f}" if abs(value) >= 100 else f"{name} {round(value, 3):g}"
+        for name, value in diagnostics.items()
+    )
+    return f"Diagnostics: {'; '.join(shown)}"
 
 
 def _weights(values: np.ndarray) -> str:

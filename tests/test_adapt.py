@@ -31,7 +31,7 @@ def test_gaussian_posteriors_are_exact(prior):
     assert list(adapted.coef.index) == [*range(12), -1, 50]
     assert adapted.shared.identical(fit.shared)
     assert adapted.population.equals(fit.population)
-    assert len(adapted.to_arviz().observed_data["y"]) == 164
+    assert len(adapted.to_arviz(prior=False).observed_data["y"]) == 164
 
 
 def test_the_uncertainty_of_a_new_task_is_exact_given_the_shared_values():

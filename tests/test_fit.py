@@ -126,9 +126,13 @@ def test_predictions_average_over_the_posterior(likelihood, engine):
 @each("prior", MAIN_PRIORS)
 def test_arviz_accepts_every_fit(prior, engine):
     fit = examples.fit(FRAME.assign(g=FRAME["g"].map("a/{}".format)), prior, engine=engine)
-    data = fit.to_arviz()
+    data = fit.to_arviz(prior=False)
     assert data.posterior["coef"].dims == ("chain", "draw", "task", "feature")
     assert_array_equal(data.observed_data["y"], FRAME["y"])
+    coef, common, sd = (data.posterior[name].values for name in ("coef", "common", "noise_sd"))
+    position = fit.coef.index.get_indexer(FRAME["g"].map("a/{}".format))
+    eta = (coef[:, :, position] * twins.design(FRAME)).sum(axis=-1) + common * FRAME["z"].values
+    assert_allclose(data.log_likelihood["y"], stats.norm(eta, sd[..., None]).logpdf(FRAME["y"]))
     row = az.summary(data, var_names=["coef"], kind="stats", round_to=6).loc["coef[a/11, x1]"]
     assert row["mean"] == pytest.approx(fit.coef.loc["a/11", "x1"], abs=0.15 * row["sd"])
     if isinstance(engine, mtl.NUTS):
