@@ -4,6 +4,7 @@ The names exported here are the public interface. Every submodule is private.
 """
 
 from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.evaluation.comparison import compare_posteriors
 from mtl_ppl.evaluation.contract import check_prior
 from mtl_ppl.fit import Fit
 from mtl_ppl.inference.em import EM
@@ -61,4 +62,5 @@ __all__ = [
     "Subspace",
     "Tasks",
     "check_prior",
+    "compare_posteriors",
 ]
