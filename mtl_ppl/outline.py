@@ -30,6 +30,7 @@ class FreeSite(NamedTuple):
     solvable: bool = False  # linear, and its prior is normal or Laplace
     kinked: bool = False  # Laplace
     integrated: bool = False
+    sticks: bool = False
 
 
 @jax.tree_util.register_static
@@ -101,7 +102,7 @@ def _outline(joint: Joint) -> Outline:
         is_linear = name in linear and not integrated
         solvable = is_linear and not generic and kind in _SOLVABLE
         roles = is_linear, solvable, solvable and kind is dist.Laplace, integrated
-        free.append(FreeSite(name, unconstrained_shape(site), *roles))
+        free.append(FreeSite(name, unconstrained_shape(site), *roles, marks.get("sticks", False)))
 
     coupled, paths = any(t.coupled for t in traits), traced.shared.blend.paths
     separable = any_number and joint.ties is Ties.NONE

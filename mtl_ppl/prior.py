@@ -95,10 +95,6 @@ class Prior(ABC):
         """Return the prior with more components, if these shares show that it needs them."""
         return None
 
-    def _aligned(self, draws: Values, reference: Values) -> Values:
-        """Return any sites of these draws that change when turned to face the reference."""
-        return {}
-
 
 @dataclass(frozen=True, repr=False)
 class CustomPrior(Prior):

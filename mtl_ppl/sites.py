@@ -55,6 +55,7 @@ class Sites(Messenger):
     - `linear`: it moves only the tasks' means or the common coefficients, and linearly, so EM
       solves for it and reports its uncertainty.
     - `integrated`: it holds atoms, which EM integrates out.
+    - `sticks`: it breaks a stick into a mixture's weights, whose order means nothing.
     - `hidden`: it is in standard units, and is not reported.
     """
 

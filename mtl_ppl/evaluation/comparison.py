@@ -109,8 +109,8 @@ def _in_both(noun: str, ours: pd.Index, theirs: pd.Index) -> tuple[list[Indices]
 
 def _coef(side: Side, features: Indices) -> Marginals:
     cells = np.ix_(side.tasks, features)
-    mean, sd = side.fit._coef
-    return Marginals.of(side.fit, mean[cells], sd[cells], side.draws["coef"].values[:, *cells])
+    (mean, sd), draws = side.fit._coef, side.draws["coef"].values
+    return Marginals.of(side.fit, mean[cells], sd[cells], draws[:, cells[0], cells[1]])
 
 
 def _population(side: Side, terms: Indices) -> Marginals:

@@ -91,7 +91,7 @@ def contrast(mean_a: Floats, sd_a: Floats, mean_b: Floats, sd_b: Floats) -> dict
 
 def sure_shift(a: Marginals, b: Marginals, errors: float) -> Floats:
     """Return the size of each shift, less so many of its Monte Carlo standard errors."""
-    noise = errors * np.hypot(*(_error_of_mean(x.draws) if x.sampled else 0.0 for x in (a, b)))
+    noise = errors * np.sqrt(sum(_error_of_mean(x.draws) ** 2 for x in (a, b) if x.sampled))
     gap = np.maximum(np.abs(a.mean - b.mean) - noise, 0.0)
     return contrast(b.mean + gap, a.sd, b.mean, b.sd)["shift"]
 

@@ -44,7 +44,7 @@ class Finding:
             where = f"{listing(index[worst][1:])} of task {listing(index[worst][:1])}"
         else:
             where = listing([index[worst]])
-        median = np.quantile(sd_ratio, 0.5, method="nearest")  # which infinities cannot upset
+        median = float(np.median(sd_ratio))
         return cls(subject, coverage(a, b), median, shifted.sum(), len(shift), shift[worst], where)
 
     @property

@@ -65,6 +65,10 @@ class Atom(Sources):
         return jnp.zeros((*innovations.shape[:-1], 1)) + self.value
 
 
+def has_atoms(family: Any) -> bool:
+    return isinstance(getattr(family, "sources", None), Atom)
+
+
 @dataclass(frozen=True)
 class _Integrated(Atom):
     """An atom whose posterior pools the tasks, each by its share."""

@@ -25,7 +25,7 @@ from mtl_ppl.families.sources import (
     standard_divergence,
     standard_log_density,
 )
-from mtl_ppl.kernels.linalg import congruence, multiply, transform
+from mtl_ppl.kernels.linalg import congruence, log_integral, multiply, transform
 from mtl_ppl.kernels.potential import Moments, Potential
 
 
@@ -200,10 +200,13 @@ class Structure(Family):
     def _own_width(self, setting: Setting) -> int:
         return 0 if self.sources is None else self.sources.width(self.basis.shape[-1], setting)
 
-    def _draw_sources(self, at: Situation, white: Array) -> tuple[Array, Array]:
+    def source_potential(self, at: Situation) -> tuple[Array, Array]:
+        """Return the curvature and slope in each task's sources, with its noise integrated out."""
         absorbed = self._on_sources(at.potential)
-        potential = absorbed.curvature, self._source_slope(absorbed, at)
-        return self._law(at).unwhiten(*potential, at.setting.state, white)
+        return absorbed.curvature, self._source_slope(absorbed, at)
+
+    def _draw_sources(self, at: Situation, white: Array) -> tuple[Array, Array]:
+        return self._law(at).unwhiten(*self.source_potential(at), at.setting.state, white)
 
     def widths(self, setting: Setting) -> tuple[int, int]:
         own = self._own_width(setting)
@@ -223,9 +226,8 @@ class Structure(Family):
     def log_normaliser(self, at: Situation, white: Array) -> Array:
         if self.sources is None:
             slope = transform(self.factor.mT, at.potential.slope(self.mean, at.common))
-            cov, log_det = self.collapse(at.potential).noise
-            explained = (slope * transform(cov, slope)).sum(axis=1)
-            return at.potential.gain(self.mean, at.common) + (explained - log_det) / 2
+            precision = jnp.eye(slope.shape[1]) + self._noise_curvature(at.potential)
+            return at.potential.gain(self.mean, at.common) + log_integral(precision, slope)
         # Gaussian sources integrate out by Bayes's rule at any one value, here their mean.
         idle = jnp.zeros((len(white), self._own_width(at.setting) - white.shape[1]))
         sources, log_density = self._draw_sources(at, jnp.hstack([white, idle]))

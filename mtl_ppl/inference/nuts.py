@@ -1,27 +1,32 @@
 """Full Bayes by NumPyro's No-U-Turn sampler."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from threading import Event
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.infer
 from jax import Array
-from numpyro.diagnostics import split_gelman_rubin
+from numpyro.infer.hmc import hmc
+from numpyro.infer.util import ParamInfo
 
-from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
-from mtl_ppl.inference.target import Target
+from mtl_ppl.inference.diagnostics import judge
+from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run
+from mtl_ppl.inference.restarts import has_local_optima
+from mtl_ppl.inference.target import Target, draws_at
+from mtl_ppl.inference.whitening import targets_of
 from mtl_ppl.messages import progress_bar, require_whole
-from mtl_ppl.posteriors.base import random_keys
+from mtl_ppl.posteriors.base import in_double, random_keys
+from mtl_ppl.posteriors.sampled import SampledPosterior
 from mtl_ppl.prior import Values
 
 _STEPS_PER_CALL = 25
-_LARGEST_R_HAT = 1.05
-_MOST_DIVERGENT = 0.01
+_DEEPEST = 10
 # ArviZ's name for each statistic, and NumPyro's.
 _STATISTICS = {
     "diverging": "diverging",
@@ -35,8 +40,9 @@ _STATISTICS = {
 class NUTS(Engine):
     """Full Bayes: sample the shared quantities and the coefficients from their exact posterior.
 
-    Use it when tasks are few, or to check `EM`. Chains run in parallel threads. The fit warns
-    if R-hat exceeds 1.05 or over 1% of transitions diverge.
+    Use it when tasks are few, or to check `EM`. Chains run in parallel threads, and cluster
+    labels and factors are aligned across the draws. The fit warns if R-hat exceeds 1.05, an
+    effective sample size is under 100, or over 1% of transitions diverge.
 
     Args:
         chains: The number of chains.
@@ -63,67 +69,93 @@ class NUTS(Engine):
         return self.chains * self.draws
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        target, mode = Target.around_mode(problem, seed, progress)
-        rng = np.random.default_rng(seed)
-        keys = random_keys(rng, self.chains + 1)
-        # Wider than the posterior, so that R-hat can tell chains that have not mixed.
-        starts = rng.uniform(-2, 2, (self.chains, target.size))
-        stats = self._sample(target, starts, keys[1:], progress)
-        posterior = target.posterior(mode, stats.pop("position"), keys[0], seed)
-        stop_reason, warnings = _diagnose(posterior.chains(), stats["diverging"])
-        outcome = Outcome(
-            stop_reason,
-            stats["lp"].mean(axis=0),
-            sample_stats=stats,
-            warnings=warnings,
+        targets, mode = targets_of(problem, seed, progress, self.chains)
+        stats, (sample, shared) = self._sample(targets, np.random.default_rng(seed), progress)
+        posterior = SampledPosterior.of(mode, sample, shared, self.chains, seed)
+        chains = posterior.chains()
+        judged = {name: chains[name] for name in ("coef", *posterior.quantities)}
+        stop_reason, warnings, figures = judge(
+            judged, stats["diverging"], has_local_optima(mode.joint)
         )
-        return Run(posterior, outcome)
+        history = stats["lp"].mean(axis=0)
+        return Run(posterior, Outcome(stop_reason, history, None, stats, warnings, figures))
 
-    def _sample(self, target: Target, starts: Any, keys: Any, progress: bool | None) -> Values:
+    def _sample(
+        self, targets: list[Target], rng: np.random.Generator, progress: bool | None
+    ) -> tuple[Values, Any]:
+        """Return the statistics, chains by draws, and the draws, chain after chain."""
         settings, total = (self.warmup, self.target_accept), self.warmup + self.draws
-        states = [_start(settings, target, *given) for given in zip(starts, keys, strict=True)]
-        # NumPyro's handlers are not thread-safe, so trace once, here, before the threads run.
-        advance = _advance.lower(settings, target, states[0], 0).compile()
+        # Wider than the posterior, so that R-hat can tell chains that have not mixed.
+        starts = rng.uniform(-2, 2, (self.chains, targets[0].size))
+        keys, stopped = random_keys(rng, self.chains, 1 + self.draws), Event()
+        states = [_start(settings, *given) for given in zip(starts, keys[:, 0], strict=True)]
+        # NumPyro's handlers are not thread-safe, so all tracing is here, before the threads run.
+        positions = jax.ShapeDtypeStruct((_STEPS_PER_CALL, starts.shape[1]), starts.dtype)
+        some_keys = jax.ShapeDtypeStruct((_STEPS_PER_CALL, 2), keys.dtype)
+        lowered = [
+            _advance.lower(settings, targets[0], states[0], 0),
+            draws_at.lower(targets[0], positions, some_keys),
+        ]
 
-        def run(state: Any, count: int) -> tuple[Any, Values]:
-            with jax.enable_x64(True):  # the setting is per thread
-                state, records = advance(target, state, count)
-                return state, {name: np.asarray(value)[:count] for name, value in records.items()}
-
-        kept = []
-        with (
-            ThreadPoolExecutor(min(self.chains, os.cpu_count() or 1)) as pool,
-            progress_bar("NUTS", total, progress) as bar,
-        ):
-            for done in range(0, total, _STEPS_PER_CALL):
-                count = min(_STEPS_PER_CALL, total - done)
-                results = list(pool.map(partial(run, count=count), states))
-                states = [state for state, _ in results]
-                if done + count > self.warmup:
-                    kept.append(jax.tree.map(lambda *x: np.stack(x), *(r for _, r in results)))
+        def run(chain: int, advance: Callable[..., Any], draw: Callable[..., Any]) -> Any:
+            target, state, kept = targets[chain % len(targets)], states[chain], []
+            edges = [*range(0, self.warmup, _STEPS_PER_CALL)]
+            edges += range(self.warmup, total, _STEPS_PER_CALL)
+            for done, count in zip(edges, np.diff([*edges, total]).tolist(), strict=True):
+                if stopped.is_set():
+                    return None
+                state, stats = in_double(advance, target, state, count)
+                if done >= self.warmup:
+                    own = np.resize(keys[chain, 1 + done - self.warmup :], some_keys.shape)
+                    drawn = in_double(draw, target, stats.pop("position"), own)
+                    kept.append(jax.tree.map(lambda x, end=count: x[:end], (stats, drawn)))
                 bar.update(count)
-        return jax.tree.map(lambda *x: np.concatenate(x, axis=1)[:, -self.draws :], *kept)
+            return kept
+
+        with (
+            ThreadPoolExecutor(max(2, min(self.chains, os.cpu_count() or 1))) as pool,
+            progress_bar("NUTS", self.chains * total, progress) as bar,
+        ):
+            try:
+                advance, draw = pool.map(lambda program: program.compile(), lowered)
+                chains = pool.map(partial(run, advance=advance, draw=draw), range(self.chains))
+                pieces = [piece for chain in chains for piece in chain]
+            finally:
+                stopped.set()  # or an interrupt would wait for the chains to finish
+        stats, drawn = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+        return {name: x.reshape(self.chains, -1) for name, x in stats.items()}, drawn
 
 
-def _kernel(settings: tuple[int, float], target: Target, position: Array, key: Array) -> Any:
-    warmup, target_accept = settings
-    kernel = numpyro.infer.NUTS(
-        potential_fn=lambda position: -target.log_density(position),
+def _kernel(
+    settings: tuple[int, float], potential: Callable[[Array], Array], position: Array, key: Array
+) -> tuple[Any, Any]:
+    """Return NumPyro's transition and first state.
+
+    The state claims an energy that every point beats, and no slope. The first transition is thus
+    a random step that is always taken, and starting needs no compilation of the density.
+    """
+    (warmup, target_accept), (initialise, transition) = settings, hmc(potential, algo="NUTS")
+    state = initialise(
+        ParamInfo(position, jnp.full((), 1e100, position.dtype), jnp.zeros_like(position)),
+        warmup,
         step_size=0.5,
         target_accept_prob=target_accept,
+        trajectory_length=None,
+        max_tree_depth=_DEEPEST,
+        rng_key=key,
     )
-    return kernel, kernel.init(key, warmup, position)
+    return transition, state
 
 
 @partial(jax.jit, static_argnames="settings")
-def _start(settings: tuple[int, float], target: Target, position: Array, key: Array) -> Any:
-    return _kernel(settings, target, position, key)[1]
+def _start(settings: tuple[int, float], position: Array, key: Array) -> Any:
+    return _kernel(settings, jnp.sum, position, key)[1]
 
 
 @partial(jax.jit, static_argnames="settings")
 def _advance(settings: tuple[int, float], target: Target, state: Any, count: int) -> Any:
     """Take `count` steps. With the data as arguments, one compilation serves every fit."""
-    kernel, _ = _kernel(settings, target, state.z, state.rng_key)
+    transition, _ = _kernel(settings, lambda at: -target.log_density(at), state.z, state.rng_key)
 
     def record(state: Any) -> Values:
         stats = {name: getattr(state, field) for name, field in _STATISTICS.items()}
@@ -131,24 +163,8 @@ def _advance(settings: tuple[int, float], target: Target, state: Any, count: int
         return {"position": state.z, "lp": -state.potential_energy, "step_size": step_size, **stats}
 
     def step(index: Array, carry: Any) -> Any:
-        state = kernel.sample(carry[0], (), {})
+        state = transition(carry[0])
         return state, jax.tree.map(lambda old, new: old.at[index].set(new), carry[1], record(state))
 
     empty = jax.tree.map(lambda x: jnp.zeros((_STEPS_PER_CALL, *x.shape), x.dtype), record(state))
     return jax.lax.fori_loop(0, count, step, (state, empty))
-
-
-def _diagnose(chains: Values, diverging: Any) -> tuple[StopReason, tuple[str, ...]]:
-    r_hat = 1.0
-    for draws in chains.values():
-        moving = np.ptp(draws, axis=(0, 1)) > 0
-        with np.errstate(all="ignore"):
-            r_hat = max(r_hat, split_gelman_rubin(draws[:, :, moving]).max(initial=1.0))
-    mixed, share = r_hat <= _LARGEST_R_HAT, diverging.mean()
-    if mixed and share <= _MOST_DIVERGENT:
-        return StopReason.CONVERGED, ()
-    message = (
-        f"NUTS did not converge: the largest R-hat is {r_hat:.2f}, and {share:.1%} of transitions "
-        "diverged. Raise warmup and draws for R-hat, and target_accept for divergences."
-    )
-    return StopReason.DIVERGENCES if mixed else StopReason.POOR_MIXING, (message,)

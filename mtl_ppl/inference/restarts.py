@@ -29,6 +29,8 @@ _SCREENING_TOLERANCE = 1e-6
 _MOST_REVISIONS = 100
 # A gain in nats that is not just a longer climb up the same hill.
 _WORTHWHILE = 0.1
+# A mode this many nats below another holds no share of the posterior that a sampler could see.
+_NEGLIGIBLE = 10.0
 _HEIGHT = attrgetter("objective")
 
 
@@ -48,6 +50,28 @@ def find_mode(settings: Settings, problem: Problem, seed: int, progress: bool | 
             problem = problem._replace(joint=replace(problem.joint, prior=found))
             problem.require_room()
     return found
+
+
+def find_modes(
+    settings: Settings, problem: Problem, seed: int, progress: bool | None, count: int
+) -> list[Mode]:
+    """Return the highest mode first, then one from each other search that found any mass.
+
+    There are `count` searches, each with restarts of its own, unless the prior has one mode.
+    """
+    modes = [find_mode(settings, problem, seed, progress)]
+    joint = modes[0].joint
+    if has_local_optima(joint):
+        for own in np.random.default_rng(seed).integers(2**32, size=count - 1):
+            modes.append(find_mode(settings, problem._replace(joint=joint), int(own), progress))
+    modes.sort(key=lambda mode: -mode.ascent.history[-1])
+    floor, prior = modes[0].ascent.history[-1] - _NEGLIGIBLE, modes[0].joint.prior
+    return [m for m in modes if m.ascent.history[-1] >= floor and m.joint.prior == prior]
+
+
+def has_local_optima(joint: Joint) -> bool:
+    """Whether searches from other seeds may end elsewhere."""
+    return joint.prior._num_starts > 1 or joint.prior._is_custom or outline_of(joint).components > 1
 
 
 def _attempt(

@@ -12,9 +12,11 @@ import optax
 from jax import Array
 
 from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
-from mtl_ppl.inference.target import Target
+from mtl_ppl.inference.target import Target, draws_at
+from mtl_ppl.inference.whitening import targets_of
 from mtl_ppl.messages import progress_bar, require_whole
-from mtl_ppl.posteriors.base import random_keys
+from mtl_ppl.posteriors.base import in_double, random_keys
+from mtl_ppl.posteriors.sampled import SampledPosterior
 
 _NUM_DRAWS = 2000
 _ROUND = 500
@@ -62,7 +64,7 @@ class SVI(Engine):
         return _NUM_DRAWS
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        target, mode = Target.around_mode(problem, seed, progress)
+        (target,), mode = targets_of(problem, seed, progress)
         rng = np.random.default_rng(seed)
         guide, history, settled = self._optimise(target, rng, progress)
         # Antithetic pairs take the Monte Carlo error out of the means.
@@ -75,7 +77,12 @@ class SVI(Engine):
             history,
             warnings=() if settled else (warning,),
         )
-        return Run(target.posterior(mode, positions[None], random_keys(rng), seed), outcome)
+        return Run(
+            SampledPosterior.of(
+                mode, *in_double(draws_at, target, positions, random_keys(rng, _NUM_DRAWS)), 1, seed
+            ),
+            outcome,
+        )
 
     def _optimise(
         self, target: Target, rng: np.random.Generator, progress: bool | None

@@ -6,34 +6,33 @@ back afterwards. The rest is whitened by absorbing EM's sites into the current p
 only choose the coordinates: the density is the model's own, never a bound.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.drawing import Sample, assemble, draw_each, log_normalisers, widths
-from mtl_ppl.expectation import Absorption, Observed, State
+from mtl_ppl.expectation import Absorption, Observed, State, potential_of
+from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Draw, Situation
 from mtl_ppl.families.blend import component, over
-from mtl_ppl.families.sources import standard_log_density
-from mtl_ppl.inference import flat
-from mtl_ppl.inference.climb import Settings
-from mtl_ppl.inference.engine import Problem
-from mtl_ppl.inference.restarts import find_mode
+from mtl_ppl.families.sources import standard_log_density, unwhiten_gaussian
+from mtl_ppl.families.structure import Structure
 from mtl_ppl.joint import Evaluation, Joint
+from mtl_ppl.kernels.potential import Gram, Potential
 from mtl_ppl.outline import outline_of, unflatten
-from mtl_ppl.posteriors.base import in_double
-from mtl_ppl.posteriors.gaussian import GaussianPosterior
-from mtl_ppl.posteriors.sampled import SampledPosterior, SharedDraw
+from mtl_ppl.posteriors.sampled import SharedDraw
+from mtl_ppl.prior import Values
 
-# The mode only sets coordinates, so it need not be polished.
-_ROUGH = Settings(True, "quadrature", max_steps=200, tolerance=1e-8)
-# In nats, how far the density may fall one unit along an axis. A standard normal's falls by ½.
-_STEEPEST = 1.0
+
+class Typical(NamedTuple):
+    """Each component's average task at EM's mode, and how many tasks it stands for."""
+
+    gram: Gram
+    count: Float[Any, " components"]
 
 
 class _Place(NamedTuple):
@@ -41,8 +40,7 @@ class _Place(NamedTuple):
 
     evaluation: Evaluation
     situations: list[Situation]
-    white: Array
-    idle: Array
+    log_prior: Array  # of the whitened shared sites
 
 
 class Target(NamedTuple):
@@ -54,64 +52,94 @@ class Target(NamedTuple):
     origin: Array | Floats
     root: Array | Floats
     log_det_root: Any
+    typical: Typical | None = None  # if there are atoms
 
-    @classmethod
-    def around_mode(
-        cls, problem: Problem, seed: int, progress: bool | None
-    ) -> tuple["Target", GaussianPosterior]:
-        joint, values, state, _ = find_mode(_ROUGH, problem, seed, progress and None)
-        mode = GaussianPosterior.at(joint, values, problem.observed, state, *_ROUGH[:2])
-        sites = outline_of(joint).free
-        fixed = jax.device_put((joint, {}, problem.observed, state._replace(shares=None)))
-        origin = np.asarray(flat.to_point(sites, joint, mode.anchor.values))
-        gradient = partial(flat.gradient, sites, *_ROUGH[:2], *fixed, False)
-        root = flat.shortened(gradient, origin, flat.curvature_root(gradient, origin), _STEEPEST)
-        target = cls(joint, fixed[2], fixed[3], origin, root, np.linalg.slogdet(root)[1])
-        return jax.device_put(target), mode
+    @property
+    def width(self) -> int:
+        """The number of whitened values per task."""
+        return _width.eval_shape(self).shape[0]
 
     @property
     def size(self) -> int:
         """The length of a position. If every site is fixed, one idle coordinate remains."""
-        return max(1, len(self.origin) + self.joint.num_tasks * _width.eval_shape(self).shape[0])
+        return max(1, len(self.origin) + self.joint.num_tasks * self.width)
+
+    def split(self, position: Array) -> tuple[Array, Array, Array]:
+        """Return the shared values, those per task, and any idle one."""
+        start, shape = len(self.origin), (self.joint.num_tasks, self.width)
+        shared, white, idle = jnp.split(position, [start, start + shape[0] * shape[1]])
+        return shared, white.reshape(shape), idle
 
     def log_density(self, position: Array) -> Array:
-        place = self._place(position)
-        total = place.evaluation.log_prior() + self.log_det_root + standard_log_density(place.idle)
+        shared, white, idle = self.split(position)
+        once, per_task = self.terms(shared, white)
+        return once + per_task.sum() + standard_log_density(idle)
+
+    def terms(self, shared: Array, white: Array) -> tuple[Array, Array]:
+        """Return the part of the log density that belongs to no task, and each task's part."""
+        place = self._place(shared)
+        once = place.log_prior
         if self.observed.rows is None:
-            total += component(place.situations[0].potential).log_at_zero(
-                place.evaluation.shared.common
-            )
-        return total + jax.nn.logsumexp(self._log_odds(place)[0], axis=0).sum()
+            potential = component(place.situations[0].potential)
+            once += potential.log_at_zero(place.evaluation.shared.common)
+        log_odds = self._log_odds(place, white)[0]
+        return once, jax.nn.logsumexp(log_odds, axis=0) if len(log_odds) > 1 else log_odds[0]
 
-    def posterior(
-        self, mode: GaussianPosterior, positions: Floats, key: Array, seed: int
-    ) -> SampledPosterior:
-        """Turn positions, chains by draws, into a posterior."""
-        sample, shared = in_double(_draws, self, positions.reshape(-1, self.size), key)
-        return SampledPosterior.of(mode, sample, shared, len(positions), seed)
+    def draw(self, position: Array, key: Array) -> tuple[Sample, SharedDraw]:
+        """Return everything at this position, with what was integrated out drawn back."""
+        (shared, white, _), keys = self.split(position), jax.random.split(key, 3)
+        place = self._place(shared)
+        blend, num_tasks = place.evaluation.shared.blend, self.joint.num_tasks
+        log_odds, tally, drawn = self._log_odds(place, white)
+        if drawn is None:
+            needed = widths(blend, place.situations)
+            fresh = jax.random.normal(keys[0], (num_tasks, max(needed)[0]))
+            whole = [jnp.hstack([white[:, :some], fresh[:, some:]]) for _, some in needed]
+            drawn = draw_each(blend, place.situations, whole)
+        if blend.size == 1:
+            log_odds = jnp.zeros_like(log_odds)  # so that they are never computed
+        uniform = jax.random.uniform(keys[1], (num_tasks,))
+        sample = assemble(self.joint, place.evaluation, drawn, log_odds, tally, uniform, keys[2])
+        return sample, SharedDraw.of(self.joint, place.evaluation, sample)
 
-    def _situate(self, shared: Array) -> tuple[Evaluation, list[Situation], int]:
+    def _place(self, shared: Array) -> _Place:
         point = unflatten(self.origin + self.root @ shared, outline_of(self.joint).free)
-        evaluation = self.joint.evaluate({}, point)
+        atoms, log_jacobian = self._atoms(point)
+        evaluation = self.joint.evaluate({}, point | atoms)
         absorption = Absorption.pending(self.joint, evaluation.shared, self.observed, self.state)
-        situations = absorption.situations(evaluation.shared)
-        needed = widths(evaluation.shared.blend, situations)
-        exact = self.observed.rows is None
-        return evaluation, situations, max(some if exact else every for every, some in needed)
+        log_prior = evaluation.log_prior() + self.log_det_root + log_jacobian
+        return _Place(evaluation, absorption.situations(evaluation.shared), log_prior)
 
-    def _place(self, position: Array) -> _Place:
-        shared, rest = jnp.split(position, [len(self.origin)])
-        evaluation, situations, width = self._situate(shared)
-        white, idle = jnp.split(rest, [self.joint.num_tasks * width])
-        return _Place(evaluation, situations, white.reshape(self.joint.num_tasks, width), idle)
+    def _atoms(self, point: Values) -> tuple[Values, Any]:
+        """Whiten the atoms given the other sites, and return them with the log Jacobian.
 
-    def _log_odds(self, place: _Place) -> tuple[Array, Array, list[Draw] | None]:
+        The tasks pin down mean + factor · atom, a thin curved ridge that no fixed root follows.
+        """
+        if self.typical is None:
+            return {}, 0.0
+        blend, common, params = self.joint.evaluate({}, point).shared
+
+        def unwhiten(family: Structure, potential: Potential, count: Array, white: Array) -> Any:
+            A, h = family.source_potential(Situation(potential, common))
+            return unwhiten_gaussian(jnp.eye(len(white)) + count * A, count * h, white[None])
+
+        pooled = potential_of(self.joint, self.typical.gram, params), self.typical.count
+        blocks = zip(blend.families, blend.split(pooled), strict=True)
+        blocks_with_atoms = [(family, *own) for family, own in blocks if has_atoms(family)]
+        atoms, log_jacobian = {}, jnp.zeros(())
+        names = outline_of(self.joint).names("integrated")
+        for name, block in zip(names, blocks_with_atoms, strict=True):
+            values, terms = over(unwhiten, *block, point[name])
+            atoms[name], log_jacobian = values[:, 0], log_jacobian + terms.sum()
+        return atoms, log_jacobian
+
+    def _log_odds(self, place: _Place, white: Array) -> tuple[Array, Array, list[Draw] | None]:
         """Return each task's density under each component, its tally, and any draws made."""
         (blend, common, params), rows = place.evaluation.shared, self.observed.rows
         if rows is None:
-            log_odds = blend.log_weights + log_normalisers(blend, place.situations, place.white)
+            log_odds = blend.log_weights + log_normalisers(blend, place.situations, white)
             return log_odds, jnp.zeros((*log_odds.shape, 0)), None
-        drawn = draw_each(blend, place.situations, [place.white] * len(blend.families))
+        drawn = draw_each(blend, place.situations, [white] * len(blend.families))
         coef, log_density = blend.join([own[:2] for own in drawn])
         fits = over(
             lambda coef: self.joint.likelihood.log_likelihood(rows, params, coef, common), coef
@@ -121,22 +149,11 @@ class Target(NamedTuple):
 
 @jax.jit
 def _width(target: Target) -> Array:
-    return jnp.zeros(target._situate(jnp.zeros_like(target.origin))[2])
+    place = target._replace(typical=None)._place(jnp.zeros_like(target.origin))
+    needed = widths(place.evaluation.shared.blend, place.situations)
+    return jnp.zeros(max(some if target.observed.rows is None else every for every, some in needed))
 
 
 @jax.jit
-def _draws(target: Target, positions: Array, key: Array) -> tuple[Sample, SharedDraw]:
-    def draw(given: tuple[Array, Array]) -> tuple[Sample, SharedDraw]:
-        place, keys = target._place(given[0]), jax.random.split(given[1], 3)
-        blend, num_tasks = place.evaluation.shared.blend, target.joint.num_tasks
-        log_odds, tally, drawn = target._log_odds(place)
-        if drawn is None:
-            needed = widths(blend, place.situations)
-            fresh = jax.random.normal(keys[0], (num_tasks, max(needed)[0]))
-            white = [jnp.hstack([place.white[:, :some], fresh[:, some:]]) for _, some in needed]
-            drawn = draw_each(blend, place.situations, white)
-        uniform = jax.random.uniform(keys[1], (num_tasks,))
-        sample = assemble(target.joint, place.evaluation, drawn, log_odds, tally, uniform, keys[2])
-        return sample, SharedDraw.of(target.joint, place.evaluation, sample)
-
-    return jax.lax.map(draw, (positions, jax.random.split(key, len(positions))))
+def draws_at(target: Target, positions: Array, keys: Array) -> tuple[Sample, SharedDraw]:
+    return jax.lax.map(lambda given: target.draw(*given), (positions, keys))

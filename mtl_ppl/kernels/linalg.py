@@ -24,7 +24,7 @@ def invert(
 ) -> tuple[Float[Array, "tasks n n"], Float[Array, " tasks"]]:
     """Return the inverses and log determinants of positive definite matrices."""
     if matrices.shape[-1] <= _LARGEST_UNROLLED:
-        return _invert_by_bordering(matrices)
+        return _invert_by_bordering(matrices)[:2]
     root = inverse_root(matrices)
     return root @ root.mT, -2 * jnp.log(diagonal(root)).sum(axis=1)
 
@@ -39,18 +39,41 @@ def _invert_jvp(
     return (inverse, log_det), tangent
 
 
-def _invert_by_bordering(matrices: Array) -> tuple[Array, Array]:
-    """Grow all the inverses at once, by a row and a column at a time."""
+def _invert_by_bordering(matrices: Array) -> tuple[Array, Array, Array]:
+    """Grow all the inverses, log determinants and inverse roots, a row and a column at a time."""
     # With tasks on the last axis, each operation runs along contiguous memory.
     A, num_tasks = jnp.moveaxis(matrices, 0, -1), len(matrices)
-    inverse, log_det = jnp.zeros((0, 0, num_tasks)), jnp.zeros(num_tasks)
+    inverse, log_det, columns = jnp.zeros((0, 0, num_tasks)), jnp.zeros(num_tasks), []
     for i in range(len(A)):
         w = sum((inverse[:, j] * A[j, i] for j in range(i)), jnp.zeros((i, num_tasks)))
         pivot = A[i, i] - sum(w[j] * A[j, i] for j in range(i))
         w = jnp.concatenate([w, -jnp.ones((1, num_tasks))])
         inverse = jnp.pad(inverse, ((0, 1), (0, 1), (0, 0))) + w[:, None] * (w / pivot)
         log_det += jnp.log(pivot)
-    return jnp.moveaxis(inverse, -1, 0), log_det
+        columns.append(jnp.pad(-w * lax.rsqrt(pivot), ((0, len(A) - i - 1), (0, 0))))
+    root = jnp.stack(columns).T if columns else matrices
+    return jnp.moveaxis(inverse, -1, 0), log_det, root
+
+
+@jax.custom_jvp
+def log_integral(
+    precision: Float[Array, "tasks n n"], shift: Float[Array, "tasks n"]
+) -> Float[Array, " tasks"]:
+    """Return log ∫ exp(shiftᵀu - ½ uᵀ precision u) du, less that of a standard normal's shape."""
+    cov, log_det = invert(precision)
+    return ((shift * transform(cov, shift)).sum(axis=1) - log_det) / 2
+
+
+@log_integral.defjvp
+def _log_integral_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # The derivatives are the Gaussian's own moments, so they need no further matrix product.
+    cov, log_det = invert(primals[0])
+    mean = transform(cov, primals[1])
+    spread = ((cov + outer(mean, mean)) * tangents[0]).sum(axis=(1, 2))
+    value = ((primals[1] * mean).sum(axis=1) - log_det) / 2
+    return value, (mean * tangents[1]).sum(axis=1) - spread / 2
 
 
 def multiply(
@@ -106,11 +129,22 @@ def sum_of_sandwiches(
     return lambda X: jnp.einsum("fgrs,gr->fs", pairs, X)
 
 
+@jax.custom_jvp
 def inverse_root(matrices: Float[Array, "tasks n n"]) -> Float[Array, "tasks n n"]:
     """Return upper triangular R with R Rᵀ the inverse of each positive definite matrix."""
+    if matrices.shape[-1] <= _LARGEST_UNROLLED:
+        return _invert_by_bordering(matrices)[2]
     lower = lax.linalg.cholesky(matrices, symmetrize_input=False)
     identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1]), matrices.shape)
     return solve_triangular(lower, identity, lower=True).mT
+
+
+@inverse_root.defjvp
+def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = inverse_root(*primals)
+    size = root.shape[-1]
+    upper = np.triu(np.ones((size, size))) - np.eye(size) / 2
+    return root, -multiply(root, multiply(multiply(root.mT, tangents[0]), root) * upper)
 
 
 def congruence(

@@ -52,7 +52,7 @@ class Duplicated(Process):
         report, size = space._sites.report, self.rank or space.num_features
         concentration = numpyro.sample("concentration", dist.Gamma(_SHAPE, _RATE))
         law = dist.Beta(1.0, concentration).expand([self.truncation - 1]).to_event(1)
-        sticks = numpyro.sample("sticks", law, infer={"hidden": True})
+        sticks = numpyro.sample("sticks", law, infer={"hidden": True, "sticks": True})
         weights = jnp.append(sticks, 1.0) * jnp.append(1.0, jnp.cumprod(1 - sticks))
 
         law = dist.Normal().expand([self.truncation, size]).to_event(2)

@@ -1,4 +1,4 @@
-"""What the priors with a learned basis have in common: starts, the M-step, and alignment."""
+"""What the priors with a learned basis have in common: starts and the M-step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -101,10 +101,3 @@ class Factored(Prior):
 
         loadings = over(noise_given_basis, part).pooled()
         return update | Covariance(space, self._noise).m_step(values, loadings, hyperprior)
-
-    def _aligned(self, draws: Values, reference: Values) -> Values:
-        if not (self._turns_freely and "basis_std" in draws):
-            return {}
-        left, _, right = np.linalg.svd(draws["basis_std"].mT @ reference["basis_std"])
-        names = draws.keys() & {"basis_std", "basis", "sources", "atoms_std"}
-        return {name: draws[name] @ left @ right for name in names}

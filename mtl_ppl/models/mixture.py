@@ -101,11 +101,6 @@ class Mixture(Prior):
         ]
         return self._gathered(step) | best_weights(values, jnp.array(counts), hyperprior)
 
-    def _aligned(self, draws: Values, reference: Values) -> Values:
-        return self._gathered(
-            lambda i, prior: prior._aligned(_of_member(draws, i), _of_member(reference, i))
-        )
-
 
 def _of_member(values: Values, index: int) -> Values:
     prefix = f"{index}."

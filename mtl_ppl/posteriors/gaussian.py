@@ -19,7 +19,7 @@ from jaxtyping import Float
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.drawing import Sample, assemble, draw_each, widths
 from mtl_ppl.expectation import Absorption, Expected, Memory, Observed, State, expect, remember
-from mtl_ppl.families.atoms import Atom
+from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Family, Situation
 from mtl_ppl.families.blend import over
 from mtl_ppl.joint import Evaluation, Joint
@@ -194,11 +194,7 @@ class _Stage(NamedTuple):
     def atoms(self, joint: Joint) -> Values:
         """Return the posterior means of the sites that were integrated out."""
         blocks = zip(self.around.shared.blend.families, self.expected.posteriors, strict=True)
-        found = [
-            p.sources.mean[:, 0]
-            for f, p in blocks
-            if p.sources and isinstance(getattr(f, "sources", None), Atom)
-        ]
+        found = [p.sources.mean[:, 0] for f, p in blocks if p.sources and has_atoms(f)]
         return dict(zip(outline_of(joint).names("integrated"), found, strict=True))
 
 

@@ -17,6 +17,7 @@ from mtl_ppl.expectation import Absorption, Expected, Memory, Observed, State, e
 from mtl_ppl.families.blend import choose
 from mtl_ppl.joint import Evaluation, Joint
 from mtl_ppl.outline import outline_of
+from mtl_ppl.posteriors.alignment import aligned
 from mtl_ppl.posteriors.base import Posterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
 from mtl_ppl.prior import Values
@@ -51,7 +52,9 @@ class SampledPosterior(Posterior):
         cls, mode: Posterior, sample: Sample, shared: SharedDraw, num_chains: int, seed: int
     ) -> "SampledPosterior":
         joint, groups = mode.joint, (shared.values, sample.reported, sample.local)
-        turned = joint.prior._aligned(groups[0] | groups[1] | groups[2], mode.anchor.values)
+        reference = mode.anchor.values | {name: x[0] for name, x in mode.tasks.local.items()}
+        with jax.enable_x64(True):
+            turned = aligned(joint, groups[0] | groups[1] | groups[2], reference)
         values, reported, local = ({n: turned.get(n, x) for n, x in own.items()} for own in groups)
         terms = joint.units.coefficients.to_data(np.hstack([shared.average, sample.common]))
         return cls(
