@@ -235,7 +235,8 @@ class Model:
         checks.warn_of_collinearity(gram, terms)
         spread = (natural.coefficients.gain / joint.units.coefficients.gain)[: tasks.num_features]
         start = joint.likelihood.initial_values(rows, natural.response)
-        problem = Problem(joint, gram, None if exact else rows, tasks.num_rows, spread, start)
+        data = gram, None if exact else rows, tasks.num_rows
+        problem = Problem(joint, *data, spread, start, (self, tasks))
         problem.require_room()
         return problem, y, classes
 

@@ -16,9 +16,8 @@ from mtl_ppl.families.sources import (
     Inverse,
     Sources,
     standard_log_density,
-    unwhiten_gaussian,
 )
-from mtl_ppl.kernels.linalg import diagonal, invert, outer
+from mtl_ppl.kernels.linalg import diagonal, invert, outer, unwhiten_gaussian
 from mtl_ppl.limits import require_memory
 
 _COPIES = 24

@@ -17,12 +17,12 @@ from jaxtyping import Float
 
 from mtl_ppl.kernels.linalg import (
     diagonal,
-    inverse_root,
     invert,
     multiply,
     outer,
     scaled,
     transform,
+    unwhiten_gaussian,
 )
 
 
@@ -142,12 +142,6 @@ def standard_log_density(values: Array) -> Array:
 def standard_divergence(mean: Array, cov: Array, log_det: Array) -> Array:
     """Return the divergence of each Gaussian from the standard one."""
     return ((diagonal(cov) + mean**2).sum(axis=-1) - mean.shape[-1] + log_det) / 2
-
-
-def unwhiten_gaussian(precision: Array, shift: Array, white: Array) -> tuple[Array, Array]:
-    """Return draws from Gaussians in information form, and the log Jacobian of each."""
-    root = inverse_root(precision)
-    return transform(root, white + transform(root.mT, shift)), jnp.log(diagonal(root)).sum(axis=1)
 
 
 @jax.tree_util.register_dataclass

@@ -14,6 +14,9 @@ LARGEST_R_HAT = 1.05
 # With fewer, a posterior mean is off by over a tenth of its standard deviation.
 FEWEST_EFFECTIVE = 100
 MOST_DIVERGENT = 0.01
+LARGEST_PARETO_K = 0.7
+# The effective share of importance draws at which a guide is good, whatever its k.
+_EFFICIENT = 0.5
 # Ranking costs a sort, so of each site only this many of the worst-mixed values get it.
 _MOST_RANKED = 200
 
@@ -63,7 +66,7 @@ def _normal_scores(draws: Floats) -> Floats:
     return special.ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(draws.shape)
 
 
-def judge(chains: Values, diverging: Floats, multimodal: bool) -> Verdict:
+def judge_chains(chains: Values, diverging: Floats, multimodal: bool) -> Verdict:
     """Return one warning for everything that is wrong with these chains."""
     sites = {name: mixing(draws) for name, draws in chains.items()}
     unmixed = max(sites, key=lambda name: sites[name].r_hat)
@@ -94,3 +97,36 @@ def judge(chains: Values, diverging: Floats, multimodal: bool) -> Verdict:
     figures = {"largest R-hat": r_hat, "smallest ESS": ess, "divergences": int(diverging.sum())}
     warnings = (" ".join(["NUTS did not converge.", *problems.values()]),) if problems else ()
     return Verdict(next(iter(problems), StopReason.CONVERGED), warnings, figures)
+
+
+def pareto_k(log_weights: Floats) -> float:
+    """Return the shape of the importance weights' tail (Vehtari et al. 2024; Yao et al. 2018)."""
+    from scipy.stats import genpareto  # noqa: PLC0415 (it slows the library's import)
+
+    largest = np.sort(log_weights)[-int(3 * np.sqrt(len(log_weights))) - 1 :]
+    if not largest[-1] - largest[0] < 100:
+        return np.inf
+    if not largest[-1] - largest[0] > 1e-9:
+        return 0.0
+    excess = np.expm1(largest[1:] - largest[0])
+    with np.errstate(all="ignore"):
+        return float(genpareto.fit(excess / np.median(excess), 0.5, floc=0, scale=1.0)[0])
+
+
+def judge_guide(settled: bool, log_weights: Floats | None) -> Verdict:
+    """Return one warning if the guide was still moving, or is unlike the posterior."""
+    figures, problem = {}, None
+    if log_weights is not None:
+        log_weights = np.where(np.isnan(log_weights), -np.inf, log_weights)
+        k = figures["Pareto k"] = pareto_k(log_weights)
+        efficiency = 1 / (len(log_weights) * (special.softmax(log_weights) ** 2).sum())
+        # k takes no account of the weights' scale, so it can be large when all are nearly equal.
+        if k > LARGEST_PARETO_K and efficiency < _EFFICIENT:
+            problem = (
+                f"SVI's guide is a rough likeness of the posterior: Pareto k is {k:.2f}, and "
+                f"should be at most {LARGEST_PARETO_K}. Its intervals may be off. Use NUTS()."
+            )
+    if not settled:
+        problem = "SVI did not converge: its guide was still moving. Give it more steps."
+    stop_reason = StopReason.CONVERGED if settled else StopReason.STEP_LIMIT
+    return Verdict(stop_reason, (problem,) if problem else (), figures)

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import NamedTuple
+from numbers import Number
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
     num_rows: int
     spread: Floats  # a size of each coefficient that would explain the response
     likelihood_start: Values
+    call: Any = None  # the NumPyro model as users have it, and its argument
 
     @property
     def observed(self) -> Observed:
@@ -81,7 +83,11 @@ class Engine(ABC):
     def _name(self) -> str:
         """The engine as it would be typed, with the settings that differ from the defaults."""
         settings = {f.name: f.default for f in fields(self) if f.repr}
-        changed = [f"{n}={v!r}" for n, old in settings.items() if (v := getattr(self, n)) != old]
+        changed = [
+            f"{name}={value if isinstance(value, Number) else _short(value)}"
+            for name, default in settings.items()
+            if (value := getattr(self, name)) != default
+        ]
         return f"{type(self).__name__}({', '.join(changed)})"
 
     @property
@@ -92,3 +98,7 @@ class Engine(ABC):
     @property
     def _uses_hyperprior(self) -> bool:
         return True
+
+
+def _short(setting: Any) -> str:
+    return repr(setting) if isinstance(setting, str) else getattr(setting, "__name__", "...")

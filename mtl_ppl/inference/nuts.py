@@ -15,18 +15,19 @@ from jax import Array
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import ParamInfo
 
-from mtl_ppl.inference.diagnostics import judge
+from mtl_ppl.inference.diagnostics import judge_chains
 from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run
 from mtl_ppl.inference.restarts import has_local_optima
-from mtl_ppl.inference.target import Target, draws_at
+from mtl_ppl.inference.target import CHUNK, Target, draws_at
 from mtl_ppl.inference.whitening import targets_of
 from mtl_ppl.messages import progress_bar, require_whole
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled import SampledPosterior
 from mtl_ppl.prior import Values
 
-_STEPS_PER_CALL = 25
 _DEEPEST = 10
+# Acceptance rates to aim at in turn, each with the share of divergences that ends the search.
+_LADDER = ((0.8, 0.0025), (0.95, 0.01), (0.99, 1.0))
 # ArviZ's name for each statistic, and NumPyro's.
 _STATISTICS = {
     "diverging": "diverging",
@@ -48,20 +49,21 @@ class NUTS(Engine):
         chains: The number of chains.
         warmup: The steps per chain that tune the sampler and are then discarded.
         draws: The draws kept per chain.
-        target_accept: The acceptance rate aimed at. Raise it if transitions diverge.
+        target_accept: The acceptance rate aimed at. By default it is 0.8, and if transitions
+            diverge the run is repeated at 0.95 and then 0.99, with shorter steps.
     """
 
     chains: int = 4
     warmup: int = 500
     draws: int = 500
     _: KW_ONLY
-    target_accept: float = 0.9
+    target_accept: float | None = None
 
     def __post_init__(self) -> None:
         require_whole("chains", self.chains, 1)
         require_whole("warmup", self.warmup, 1)
         require_whole("draws", self.draws, 4)
-        if not 0 < self.target_accept < 1:
+        if self.target_accept is not None and not 0 < self.target_accept < 1:
             raise ValueError(f"target_accept must lie between 0 and 1, not {self.target_accept!r}.")
 
     @property
@@ -70,42 +72,55 @@ class NUTS(Engine):
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
         targets, mode = targets_of(problem, seed, progress, self.chains)
-        stats, (sample, shared) = self._sample(targets, np.random.default_rng(seed), progress)
+        rng = np.random.default_rng(seed)
+        for accept, tolerated in [(self.target_accept, 1.0)] if self.target_accept else _LADDER:
+            if run := self._sample(targets, float(accept), tolerated, rng, progress):
+                break
+        stats, (sample, shared) = run
         posterior = SampledPosterior.of(mode, sample, shared, self.chains, seed)
         chains = posterior.chains()
         judged = {name: chains[name] for name in ("coef", *posterior.quantities)}
-        stop_reason, warnings, figures = judge(
+        stop_reason, warnings, figures = judge_chains(
             judged, stats["diverging"], has_local_optima(mode.joint)
         )
         history = stats["lp"].mean(axis=0)
         return Run(posterior, Outcome(stop_reason, history, None, stats, warnings, figures))
 
     def _sample(
-        self, targets: list[Target], rng: np.random.Generator, progress: bool | None
-    ) -> tuple[Values, Any]:
-        """Return the statistics, chains by draws, and the draws, chain after chain."""
-        settings, total = (self.warmup, self.target_accept), self.warmup + self.draws
+        self,
+        targets: list[Target],
+        accept: float,
+        tolerated: float,
+        rng: np.random.Generator,
+        progress: bool | None,
+    ) -> Any:
+        """Return the statistics, chains by draws, and the draws, chain after chain.
+
+        Returns None as soon as more than the tolerated share of all the draws have diverged.
+        """
+        total, divergences = self.warmup + self.draws, []
         # Wider than the posterior, so that R-hat can tell chains that have not mixed.
         starts = rng.uniform(-2, 2, (self.chains, targets[0].size))
         keys, stopped = random_keys(rng, self.chains, 1 + self.draws), Event()
-        states = [_start(settings, *given) for given in zip(starts, keys[:, 0], strict=True)]
+        states = [_start(self.warmup, *given) for given in zip(starts, keys[:, 0], strict=True)]
         # NumPyro's handlers are not thread-safe, so all tracing is here, before the threads run.
-        positions = jax.ShapeDtypeStruct((_STEPS_PER_CALL, starts.shape[1]), starts.dtype)
-        some_keys = jax.ShapeDtypeStruct((_STEPS_PER_CALL, 2), keys.dtype)
+        positions = jax.ShapeDtypeStruct((CHUNK, starts.shape[1]), starts.dtype)
+        some_keys = jax.ShapeDtypeStruct((CHUNK, 2), keys.dtype)
         lowered = [
-            _advance.lower(settings, targets[0], states[0], 0),
+            _advance.lower(self.warmup, accept, targets[0], states[0], 0),
             draws_at.lower(targets[0], positions, some_keys),
         ]
 
         def run(chain: int, advance: Callable[..., Any], draw: Callable[..., Any]) -> Any:
             target, state, kept = targets[chain % len(targets)], states[chain], []
-            edges = [*range(0, self.warmup, _STEPS_PER_CALL)]
-            edges += range(self.warmup, total, _STEPS_PER_CALL)
+            edges = [*range(0, self.warmup, CHUNK)]
+            edges += range(self.warmup, total, CHUNK)
             for done, count in zip(edges, np.diff([*edges, total]).tolist(), strict=True):
-                if stopped.is_set():
-                    return None
-                state, stats = in_double(advance, target, state, count)
+                if stopped.is_set() or sum(divergences) > tolerated * self._num_draws:
+                    return []
+                state, stats = in_double(advance, accept, target, state, count)
                 if done >= self.warmup:
+                    divergences.append(stats["diverging"].sum())
                     own = np.resize(keys[chain, 1 + done - self.warmup :], some_keys.shape)
                     drawn = in_double(draw, target, stats.pop("position"), own)
                     kept.append(jax.tree.map(lambda x, end=count: x[:end], (stats, drawn)))
@@ -122,24 +137,26 @@ class NUTS(Engine):
                 pieces = [piece for chain in chains for piece in chain]
             finally:
                 stopped.set()  # or an interrupt would wait for the chains to finish
+        if sum(divergences) > tolerated * self._num_draws:
+            return None
         stats, drawn = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
         return {name: x.reshape(self.chains, -1) for name, x in stats.items()}, drawn
 
 
 def _kernel(
-    settings: tuple[int, float], potential: Callable[[Array], Array], position: Array, key: Array
+    warmup: int, accept: float, potential: Callable[[Array], Array], position: Array, key: Array
 ) -> tuple[Any, Any]:
     """Return NumPyro's transition and first state.
 
     The state claims an energy that every point beats, and no slope. The first transition is thus
     a random step that is always taken, and starting needs no compilation of the density.
     """
-    (warmup, target_accept), (initialise, transition) = settings, hmc(potential, algo="NUTS")
+    initialise, transition = hmc(potential, algo="NUTS")
     state = initialise(
         ParamInfo(position, jnp.full((), 1e100, position.dtype), jnp.zeros_like(position)),
         warmup,
         step_size=0.5,
-        target_accept_prob=target_accept,
+        target_accept_prob=accept,
         trajectory_length=None,
         max_tree_depth=_DEEPEST,
         rng_key=key,
@@ -147,15 +164,17 @@ def _kernel(
     return transition, state
 
 
-@partial(jax.jit, static_argnames="settings")
-def _start(settings: tuple[int, float], position: Array, key: Array) -> Any:
-    return _kernel(settings, jnp.sum, position, key)[1]
+@partial(jax.jit, static_argnames="warmup")
+def _start(warmup: int, position: Array, key: Array) -> Any:
+    return _kernel(warmup, 0.8, jnp.sum, position, key)[1]
 
 
-@partial(jax.jit, static_argnames="settings")
-def _advance(settings: tuple[int, float], target: Target, state: Any, count: int) -> Any:
+@partial(jax.jit, static_argnames="warmup")
+def _advance(warmup: int, accept: float, target: Target, state: Any, count: int) -> Any:
     """Take `count` steps. With the data as arguments, one compilation serves every fit."""
-    transition, _ = _kernel(settings, lambda at: -target.log_density(at), state.z, state.rng_key)
+    transition, _ = _kernel(
+        warmup, accept, lambda at: -target.log_density(at), state.z, state.rng_key
+    )
 
     def record(state: Any) -> Values:
         stats = {name: getattr(state, field) for name, field in _STATISTICS.items()}
@@ -166,5 +185,5 @@ def _advance(settings: tuple[int, float], target: Target, state: Any, count: int
         state = transition(carry[0])
         return state, jax.tree.map(lambda old, new: old.at[index].set(new), carry[1], record(state))
 
-    empty = jax.tree.map(lambda x: jnp.zeros((_STEPS_PER_CALL, *x.shape), x.dtype), record(state))
+    empty = jax.tree.map(lambda x: jnp.zeros((CHUNK, *x.shape), x.dtype), record(state))
     return jax.lax.fori_loop(0, count, step, (state, empty))

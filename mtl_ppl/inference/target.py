@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -19,13 +20,19 @@ from mtl_ppl.expectation import Absorption, Observed, State, potential_of
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Draw, Situation
 from mtl_ppl.families.blend import component, over
-from mtl_ppl.families.sources import standard_log_density, unwhiten_gaussian
+from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.families.structure import Structure
+from mtl_ppl.inference.gauge import Gauge
 from mtl_ppl.joint import Evaluation, Joint
+from mtl_ppl.kernels.linalg import unwhiten_gaussian
 from mtl_ppl.kernels.potential import Gram, Potential
 from mtl_ppl.outline import outline_of, unflatten
+from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled import SharedDraw
 from mtl_ppl.prior import Values
+
+# Positions are turned into draws so many at a time, so that one compilation serves any number.
+CHUNK = 25
 
 
 class Typical(NamedTuple):
@@ -52,7 +59,12 @@ class Target(NamedTuple):
     origin: Array | Floats
     root: Array | Floats
     log_det_root: Any
+    gauge: Gauge | None = None  # if a rotation is held
     typical: Typical | None = None  # if there are atoms
+
+    @property
+    def num_shared(self) -> int:
+        return self.root.shape[1]
 
     @property
     def width(self) -> int:
@@ -62,11 +74,11 @@ class Target(NamedTuple):
     @property
     def size(self) -> int:
         """The length of a position. If every site is fixed, one idle coordinate remains."""
-        return max(1, len(self.origin) + self.joint.num_tasks * self.width)
+        return max(1, self.num_shared + self.joint.num_tasks * self.width)
 
     def split(self, position: Array) -> tuple[Array, Array, Array]:
         """Return the shared values, those per task, and any idle one."""
-        start, shape = len(self.origin), (self.joint.num_tasks, self.width)
+        start, shape = self.num_shared, (self.joint.num_tasks, self.width)
         shared, white, idle = jnp.split(position, [start, start + shape[0] * shape[1]])
         return shared, white.reshape(shape), idle
 
@@ -103,8 +115,11 @@ class Target(NamedTuple):
         return sample, SharedDraw.of(self.joint, place.evaluation, sample)
 
     def _place(self, shared: Array) -> _Place:
-        point = unflatten(self.origin + self.root @ shared, outline_of(self.joint).free)
+        vector = self.origin + self.root @ shared
+        point = unflatten(vector, outline_of(self.joint).free)
         atoms, log_jacobian = self._atoms(point)
+        if self.gauge is not None:
+            log_jacobian += self.gauge.log_jacobian(vector)
         evaluation = self.joint.evaluate({}, point | atoms)
         absorption = Absorption.pending(self.joint, evaluation.shared, self.observed, self.state)
         log_prior = evaluation.log_prior() + self.log_det_root + log_jacobian
@@ -149,7 +164,7 @@ class Target(NamedTuple):
 
 @jax.jit
 def _width(target: Target) -> Array:
-    place = target._replace(typical=None)._place(jnp.zeros_like(target.origin))
+    place = target._replace(typical=None)._place(jnp.zeros(target.num_shared))
     needed = widths(place.evaluation.shared.blend, place.situations)
     return jnp.zeros(max(some if target.observed.rows is None else every for every, some in needed))
 
@@ -157,3 +172,10 @@ def _width(target: Target) -> Array:
 @jax.jit
 def draws_at(target: Target, positions: Array, keys: Array) -> tuple[Sample, SharedDraw]:
     return jax.lax.map(lambda given: target.draw(*given), (positions, keys))
+
+
+def draw_all(target: Target, positions: Floats, rng: np.random.Generator) -> Any:
+    """Return `draws_at` for a whole number of chunks, as NumPy arrays."""
+    chunks = positions.reshape(-1, CHUNK, target.size)
+    pieces = [in_double(draws_at, target, own, random_keys(rng, CHUNK)) for own in chunks]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)

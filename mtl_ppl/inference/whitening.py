@@ -1,20 +1,24 @@
 """From EM's modes to the coordinates that SVI and NUTS work in."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.expectation import State
 from mtl_ppl.inference import flat
 from mtl_ppl.inference.climb import Settings
 from mtl_ppl.inference.engine import Problem
+from mtl_ppl.inference.gauge import hold, turning_matrices
 from mtl_ppl.inference.restarts import Mode, find_modes
-from mtl_ppl.inference.target import Target, Typical
+from mtl_ppl.inference.target import CHUNK, Target, Typical, draw_all
+from mtl_ppl.joint import Joint
 from mtl_ppl.kernels.potential import Gram
-from mtl_ppl.outline import outline_of, size_of
+from mtl_ppl.outline import FreeSite, outline_of, size_of
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.posteriors.symmetries import may_turn, symmetries_at
 
 # The mode only sets coordinates, so it need not be polished.
 _ROUGH = Settings(True, "quadrature", max_steps=200, tolerance=1e-8)
@@ -33,28 +37,46 @@ def targets_of(
     joint, values, state, _ = modes[0]
     best = GaussianPosterior.at(joint, values, problem.observed, state, *_ROUGH[:2])
     joint, observed = jax.device_put((joint, problem.observed))
-    return [_around(mode._replace(joint=joint), observed) for mode in modes], best
+    modes, turning = [mode._replace(joint=joint) for mode in modes], []
+    if may_turn(joint):
+        # A draw, unlike the mode, has no zeros that would pass for symmetries.
+        rng, target = np.random.default_rng(seed), _around(modes[0], observed, [])
+        sample, shared = draw_all(target, rng.standard_normal((CHUNK, target.size)), rng)
+        point = {n: x[0] for n, x in (shared.values | sample.reported | sample.local).items()}
+        turning = turning_matrices(symmetries_at(joint, point), _plain_sites(joint))
+    return [_around(mode, observed, turning) for mode in modes], best
 
 
-def _around(mode: Mode, observed: Any) -> Target:
+def _plain_sites(joint: Joint) -> tuple[FreeSite, ...]:
+    return tuple(site for site in outline_of(joint).free if not site.integrated)
+
+
+def _around(mode: Mode, observed: Any, turning: list[Indices]) -> Target:
     joint, values, state, _ = mode
-    free = outline_of(joint).free
-    sites = tuple(site for site in free if not site.integrated)
+    free, sites = outline_of(joint).free, _plain_sites(joint)
     point = np.asarray(flat.to_point(sites, joint, values))
     fixed = jax.device_put((joint, values, observed, state))
-    gradient = partial(flat.gradient, sites, *_ROUGH[:2], *fixed, False)
-    own = flat.shortened(gradient, point, flat.curvature_root(gradient, point), _STEEPEST)
+    axes, gauge = hold(turning, point)
+
+    def gradient(offset: Floats) -> Floats:
+        moved = point + axes @ offset
+        return np.asarray(flat.gradient(sites, *_ROUGH[:2], *fixed, False, moved)) @ axes
+
+    zero = np.zeros(axes.shape[1])
+    own = flat.shortened(gradient, zero, flat.curvature_root(gradient, zero), _STEEPEST)
 
     # The curvature is with the atoms integrated out. The target whitens those itself.
     plain = np.repeat([not s.integrated for s in free], [size_of((s,)) for s in free]).astype(bool)
-    origin, root = np.zeros(len(plain)), np.eye(len(plain))
-    origin[plain], root[np.ix_(plain, plain)] = point, own
+    identity = np.eye(len(plain))
+    origin = identity[:, plain] @ gauge.cleared(point, axes @ own)
+    root = np.hstack([identity[:, plain] @ axes @ own, identity[:, ~plain]])
+    gauge = gauge._replace(pivots=gauge.pivots @ identity[plain])
 
     shares = np.ones((1, joint.num_tasks)) if state.shares is None else np.maximum(state.shares, 0)
     gram = state.gram and _averaged(state.gram, shares / shares.sum(axis=0))
     typical = None if plain.all() else _typical(gram or observed.gram, shares)
-    parts = State(None, gram, state.families), origin, root, np.linalg.slogdet(root)[1], typical
-    return Target(joint, observed, *jax.device_put(parts))
+    parts = State(None, gram, state.families), origin, root, np.linalg.slogdet(own)[1]
+    return Target(joint, observed, *jax.device_put((*parts, gauge if turning else None, typical)))
 
 
 def _averaged(gram: Gram, shares: Any) -> Gram:

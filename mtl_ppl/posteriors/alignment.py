@@ -15,6 +15,7 @@ from mtl_ppl.posteriors.symmetries import (
     Strand,
     Symmetry,
     gather,
+    may_relabel,
     to_sticks,
     to_weights,
     turned,
@@ -27,10 +28,9 @@ _ROUNDS = 3
 
 def aligned(joint: Joint, draws: Values, reference: Values) -> Values:
     """Return those of the sites, memberships and sources that aligning changes."""
-    outline = outline_of(joint)
-    dims = {dim.rpartition(".")[2] for _, own in outline.dims for dim in own}
-    if not (joint.prior._is_custom or dims & {"cluster", "source"}):
+    if not may_relabel(joint):
         return {}
+    outline = outline_of(joint)
     joint, sticks = jax.device_put(joint), outline.names("sticks")
     draws = draws | {name: to_weights(draws[name]) for name in sticks}
     search = Search(joint, {name: values[-1] for name, values in draws.items()})

@@ -145,6 +145,24 @@ def to_weights(sticks: Floats) -> Floats:
     return np.concatenate([sticks, one], axis=-1) * np.concatenate([one, left], axis=-1)
 
 
+def may_turn(joint: Joint) -> bool:
+    """Whether the prior may have sources, so that a search for rotations is worth compiling."""
+    return joint.prior._is_custom or _has_axis(joint, "source")
+
+
+def may_relabel(joint: Joint) -> bool:
+    return may_turn(joint) or _has_axis(joint, "cluster")
+
+
+def _has_axis(joint: Joint, name: str) -> bool:
+    return any(dim.rpartition(".")[2] == name for _, own in outline_of(joint).dims for dim in own)
+
+
+def symmetries_at(joint: Joint, draw: Values) -> list[Symmetry]:
+    sticks = {name: to_weights(draw[name]) for name in outline_of(joint).names("sticks")}
+    return Search(joint, draw | sticks).symmetries()
+
+
 class Search:
     """Tries candidates on one draw of every site, and of the memberships and sources."""
 
@@ -190,16 +208,13 @@ class Search:
                 {p[len(stem)] for p in self.names.paths if p[: len(stem)] == stem}
             ):
                 own = prefix_of((*stem, member))
-                sites = [
-                    (n.removeprefix(own), x.shape)
-                    for n, x in self.point.items()
-                    if n.startswith(own)
-                ]
-                groups[tuple(sorted(sites))].append(member)
+                inside = sorted(name for name in self.point if name.startswith(own))
+                shapes = ((name.removeprefix(own), self.point[name].shape) for name in inside)
+                groups[tuple(shapes)].append(member)
             for sites, members in groups.items():
                 if len(members) < 2 or not sites or scope + "weights" not in self.point:
                     continue
-                strands = tuple(
+                strands: tuple[Strand, ...] = tuple(
                     tuple((f"{scope}{i}.{name}", ()) for i in members) for name, _ in sites
                 )
                 strands += (tuple((scope + "weights", (i,)) for i in members),)
