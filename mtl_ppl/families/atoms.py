@@ -58,6 +58,9 @@ class Atom(Sources):
     def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
         return jnp.broadcast_to(self.value, h.shape), jnp.zeros(len(h))
 
+    def log_normaliser(self, A: Array, h: Array, state: None, white: Array) -> Array:
+        return h @ self.value - A.reshape(len(A), -1) @ outer(self.value, self.value).ravel() / 2
+
     def innovation(self, rank: int) -> dist.Distribution:
         return super().innovation(0)
 

@@ -7,7 +7,7 @@ need no special case. Time and memory are linear in the tasks.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -105,13 +105,15 @@ class Chain(Sources):
         recoil = scaled(self.step * self.decay, multiply(factors.M, factors.P))
         return sources, pushes - transform(recoil, _previous(sources)), recoil
 
-    def belief(self, factors: _Filtered, h: Array) -> Belief:
+    def _covariances(self, factors: _Filtered) -> Array:
         def forward(earlier: Array, task: tuple[Array, Array]) -> tuple[Array, Array]:
             return (multiply(multiply(task[0], earlier), task[0].T) + task[1],) * 2
 
-        M = factors.M
-        tasks = scaled(self.decay, M), scaled(self.step**2, M)
-        cov = lax.scan(forward, jnp.zeros_like(M[0]), tasks)[1]
+        tasks = scaled(self.decay, factors.M), scaled(self.step**2, factors.M)
+        return lax.scan(forward, jnp.zeros_like(factors.M[0]), tasks)[1]
+
+    def belief(self, factors: _Filtered, h: Array) -> Belief:
+        M, cov = factors.M, self._covariances(factors)
         mean, innovations, recoil = self._path(factors, h, jnp.zeros_like(h))
         strain = M + multiply(multiply(recoil, _previous(cov)), recoil.mT)
         strain += outer(innovations, innovations)
@@ -126,12 +128,53 @@ class Chain(Sources):
         log_density = standard_log_density(innovations) - factors.log_det / 2
         return self._as_given(sources), self._as_given(log_density)
 
+    def log_normaliser(self, A: Array, h: Array, state: None, white: Array) -> Array:
+        """Return log Z, shared out equally among the tasks."""
+        return jnp.full(len(h), _log_integral(self, A, h) / len(h))
+
     def from_innovations(self, innovations: Array) -> Array:
         def forward(earlier: Array, task: tuple[Array, Array]) -> tuple[Array, Array]:
             return (task[0] * earlier + task[1],) * 2
 
         tasks = self.decay, scaled(self.step, innovations[self.order])
         return self._as_given(lax.scan(forward, jnp.zeros_like(tasks[1][0]), tasks)[1])
+
+
+def _smooth(chain: Chain, A: Array, h: Array) -> tuple[Array, _Filtered, Array, Array]:
+    """Return log Z, and for its derivative the backward pass, M g and the posterior mean."""
+    factors = chain.factorise(A, None)
+    gathered = chain._gather(factors, h[:, :, None])
+    mean = chain._advance(factors, scaled(chain.step, scaled(chain.step, gathered)))[:, :, 0]
+    return ((h[chain.order] * mean).sum() - factors.log_det.sum()) / 2, factors, gathered, mean
+
+
+@jax.custom_jvp
+def _log_integral(chain: Chain, A: Array, h: Array) -> Array:
+    return _smooth(chain, A, h)[0]
+
+
+@_log_integral.defjvp
+def _log_integral_jvp(primals: Any, tangents: Any) -> Any:
+    """The derivatives are posterior moments, which spares a sampler differentiating the scans.
+
+    Symbol: λ = M (g - a P sₖ₋₁) is the slope of log Z in the prior mean of sₖ.
+    """
+    chain, (moved, dA, dh) = primals[0], tangents
+    value, factors, gathered, mean = _smooth(*primals)
+    cov, MP = chain._covariances(factors), multiply(factors.M, factors.P)
+    change = (dh[chain.order] * mean).sum() - (
+        dA[chain.order] * (cov + outer(mean, mean))
+    ).sum() / 2
+
+    recoil = scaled(chain.decay, MP)
+    slope, spread = (
+        gathered[:, :, 0] - transform(recoil, _previous(mean)),
+        multiply(recoil, _previous(cov)),
+    )
+    with_previous = (slope * _previous(mean)).sum(axis=1) - diagonal(spread).sum(axis=1)
+    excess = (slope**2 - diagonal(MP)).sum(axis=1) + (spread * recoil).sum(axis=(1, 2))
+    change += moved.decay @ with_previous + moved.step @ (chain.step * excess)
+    return value, change
 
 
 def _previous(values: Array) -> Array:

@@ -22,7 +22,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.base import Draw, Family, Situation, TaskPosterior, Traits
 from mtl_ppl.families.sources import Setting
 from mtl_ppl.families.structure import Structure
-from mtl_ppl.kernels.linalg import multiply, outer, transform
+from mtl_ppl.kernels.linalg import invert, multiply, outer, transform
 from mtl_ppl.kernels.potential import Moments, Potential
 
 _FEWEST_POINTS = 32
@@ -147,7 +147,9 @@ class Conditional(Family):
 
     def _at_white(self, guess: _Guess, white: Array) -> Conditioned:
         structure, log_density, local = self.at_value(guess.mean + transform(guess.root, white))
-        return Conditioned(structure, log_density + jnp.linalg.slogdet(guess.root)[1], local)
+        # A sampler repeats this at every step, where `slogdet` would take most of the time.
+        log_jacobian = invert(multiply(guess.root, guess.root.mT))[1] / 2
+        return Conditioned(structure, log_density + log_jacobian, local)
 
     def draw(self, at: Situation, white: Array) -> Draw:
         own, rest = jnp.split(white, [self.size], axis=1)

@@ -117,7 +117,8 @@ class Elementwise(Sources):
     def unwhiten(self, A: Array, h: Array, state: _Sites, white: Array) -> tuple[Array, Array]:
         # Raising a site's precision about the posterior mean leaves that mean where it was.
         extra = jnp.maximum(_LEAST_PRECISION - state.precision, 0.0)
-        shift = h + state.shift + extra * self.mean(self.factorise(A, state), h)
+        own = A + from_diagonal(_proper(A, state).precision)
+        shift = h + state.shift + extra * unwhiten_gaussian(own, h + state.shift, 0 * white)[0]
         precision = A + from_diagonal(state.precision + extra)
         sources, log_jacobian = unwhiten_gaussian(precision, shift, white)
         return sources, self.law.log_prob(sources).sum(axis=1) + log_jacobian

@@ -121,6 +121,13 @@ class Sources(ABC):
         so that `white` can stand in for s in a sampler even when the draws are approximate.
         """
 
+    def log_normaliser(self, A: Array, h: Array, state: Any, white: Array) -> Array:
+        """Return the log of the prior times the potential, at `white` or integrated if exact."""
+        # Gaussian sources integrate out by Bayes's rule at any one value, here their mean.
+        idle = jnp.zeros((len(h), h.shape[1] - white.shape[1]))
+        sources, log_density = self.unwhiten(A, h, state, jnp.hstack([white, idle]))
+        return gain(A, h, sources) + log_density - standard_log_density(idle)
+
     def innovation(self, rank: int) -> dist.Distribution:
         """Return the law of the independent values, per task, that sources are made from."""
         return dist.Normal().expand([rank]).to_event(1)
@@ -137,6 +144,11 @@ class Inverse(NamedTuple):
 def standard_log_density(values: Array) -> Array:
     """Return the standard normal log density, summed over the last axis."""
     return -((values**2).sum(axis=-1) + values.shape[-1] * np.log(2 * np.pi)) / 2
+
+
+def gain(A: Array, h: Array, sources: Array) -> Array:
+    """Return each task's log potential."""
+    return ((h - transform(A, sources) / 2) * sources).sum(axis=-1)
 
 
 def standard_divergence(mean: Array, cov: Array, log_det: Array) -> Array:

@@ -23,7 +23,6 @@ from mtl_ppl.families.sources import (
     Sources,
     Standard,
     standard_divergence,
-    standard_log_density,
 )
 from mtl_ppl.kernels.linalg import congruence, log_integral, multiply, transform
 from mtl_ppl.kernels.potential import Moments, Potential
@@ -228,9 +227,9 @@ class Structure(Family):
             slope = transform(self.factor.mT, at.potential.slope(self.mean, at.common))
             precision = jnp.eye(slope.shape[1]) + self._noise_curvature(at.potential)
             return at.potential.gain(self.mean, at.common) + log_integral(precision, slope)
-        # Gaussian sources integrate out by Bayes's rule at any one value, here their mean.
-        idle = jnp.zeros((len(white), self._own_width(at.setting) - white.shape[1]))
-        sources, log_density = self._draw_sources(at, jnp.hstack([white, idle]))
-        return (
-            self.given(sources).log_normaliser(at, white) + log_density - standard_log_density(idle)
-        )
+        if type(self.sources) is Standard and self.basis.ndim == self.factor.ndim:
+            wider = jnp.concatenate([self.basis, self.factor], axis=-1)
+            return Structure(self.mean, wider).log_normaliser(at, white)
+        A, h = self.source_potential(at)
+        at_zero = Structure(self.mean, self.factor).log_normaliser(at, white)
+        return at_zero + self._law(at).log_normaliser(A, h, at.setting.state, white)
