@@ -185,7 +185,9 @@ class Search:
         return jax.tree.map(np.asarray, view(self.joint, point))
 
     def _matters(self, name: str) -> bool:
-        other = self.view(self.point | {name: 0.99 * self.point[name]})
+        # Equal factors would be normalised away in a mixture's weights.
+        factors = np.random.default_rng(0).uniform(0.9, 0.99, self.point[name].shape)
+        other = self.view(self.point | {name: factors * self.point[name]})
         return not (
             _close(other.components, self.base.components)
             and _close(other.others, self.base.others)
@@ -231,8 +233,10 @@ class Search:
             for axis in range(name in self.names.local, len(shape)):
                 if shape[axis] > 1 and not (dims and dims[axis] in _NAMED_AXES):
                     along[shape[axis]][name].append(_along(name, axis, shape))
-        for size, options in along.items():
-            turning: set[str] = set()
+        flipping: set[str] = set()
+        for size, options in sorted(along.items(), reverse=True):
+            # The sign of a whole site is nothing new if its parts turn or flip one by one.
+            turning = set(flipping) if size == 1 else set()
             for kind in [Kind.ROTATION, Kind.ORDER, Kind.SIGNS] if size > 1 else [Kind.SIGNS]:
                 usable = [n for n in options if kind is Kind.ORDER or n in self.names.real]
                 taken, most = set(turning), len(usable) if size > 1 else _MOST_FLIPPED
@@ -243,6 +247,7 @@ class Search:
                     if not own & taken and self._holds(strands, *_examples(kind, size)):
                         taken |= own
                         turning |= own if kind is Kind.ROTATION else set()
+                        flipping |= set() if kind is Kind.ORDER else own
                         yield self._completed(kind, strands)
 
     def _completed(self, kind: Kind, strands: tuple[Strand, ...]) -> Symmetry:
