@@ -47,12 +47,16 @@ def a_draw(prior, priors=None):
     rng = np.random.default_rng(0)
 
     def sample(site):
-        return site["fn"].sample(jax.random.key(rng.integers(2**31)), site["kwargs"]["sample_shape"])
+        return site["fn"].sample(
+            jax.random.key(rng.integers(2**31)), site["kwargs"]["sample_shape"]
+        )
 
     @jax.jit
     def draw(joint):
         traced = joint.trace_with(sample)
-        return {name: own["value"] for name, own in traced.latent(False).items()} | traced.per_task()
+        return {
+            name: own["value"] for name, own in traced.latent(False).items()
+        } | traced.per_task()
 
     sources = rng.normal(size=(TASKS, 2))
     return joint, jax.tree.map(np.asarray, draw(joint)) | {"sources": sources}

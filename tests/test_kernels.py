@@ -1,6 +1,7 @@
 """Each kernel against its obvious twin, on random sizes."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,6 +13,7 @@ from scipy import optimize, stats
 import mtl_ppl as mtl
 from mtl_ppl.data.layout import lay_out
 from mtl_ppl.data.units import Units
+from mtl_ppl.families.chain import Chain
 from mtl_ppl.inference.ascent import Step, ascend
 from mtl_ppl.kernels import linalg
 from mtl_ppl.kernels.mixtures import NormalMixture
@@ -136,3 +138,55 @@ def test_ascent_reports_steps_that_go_downhill():
         lambda s: Step(-s[1].sum(), 0.0, ({}, s[1] + 1), None), ({}, np.ones(1)), 99, 1e-9
     )
     assert result.stop_reason == "no step raised the objective"
+
+
+def _gradients_of(function, *point):
+    def total(*point):
+        results = jax.tree.leaves(function(*point))
+        return sum((jnp.cos(np.arange(x.size)) * x.ravel()).sum() for x in results)
+
+    return jax.tree.leaves(jax.jit(jax.value_and_grad(total, tuple(range(len(point)))))(*point))
+
+
+@pytest.mark.parametrize("size", [1, 4, 9])
+def test_hand_written_derivatives_of_gaussians_are_those_of_the_plain_formulas(size, x64):
+    rng = np.random.default_rng(size)
+    point = rng.normal(size=(3, size, size)), *rng.normal(size=(2, 3, size))
+
+    def ours(root, shift, white):
+        precision = np.eye(size) + root @ root.mT
+        return linalg.log_integral(precision, shift), linalg.unwhiten_gaussian(
+            precision, shift, white
+        )
+
+    def plain(root, shift, white):
+        cov = jnp.linalg.inv(np.eye(size) + root @ root.mT)
+        mean, half_log_det = jnp.einsum("kij,kj->ki", cov, shift), jnp.linalg.slogdet(cov)[1] / 2
+        upper = jnp.linalg.cholesky(cov[:, ::-1, ::-1])[:, ::-1, ::-1]
+        draws = mean + jnp.einsum("kij,kj->ki", upper, white)
+        return (shift * mean).sum(axis=1) / 2 + half_log_det, (draws, half_log_det)
+
+    for got, expected in zip(
+        _gradients_of(ours, *point), _gradients_of(plain, *point), strict=True
+    ):
+        assert_allclose(got, expected, atol=1e-10)
+
+
+def test_a_chains_log_z_and_its_derivatives_are_those_of_one_large_gaussian(x64):
+    rng, time = np.random.default_rng(0), np.array([3.0, 0.0, 0.5, 7.0, 2.0])
+
+    def ours(root, h, timescale):
+        chain = Chain.reverting(time, timescale)
+        return chain.log_normaliser(root @ root.mT, h, None, h[:, :0]).sum()
+
+    def plain(root, h, timescale):
+        prior = jnp.kron(jnp.exp(-np.abs(time[:, None] - time) / timescale), np.eye(2))
+        precision = jnp.linalg.inv(prior) + jax.scipy.linalg.block_diag(*(root @ root.mT))
+        fit = h.ravel() @ jnp.linalg.solve(precision, h.ravel())
+        return (fit - jnp.linalg.slogdet(prior @ precision)[1]) / 2
+
+    point = rng.normal(size=(5, 2, 2)), rng.normal(size=(5, 2)), 1.7
+    for got, expected in zip(
+        _gradients_of(ours, *point), _gradients_of(plain, *point), strict=True
+    ):
+        assert_allclose(got, expected, atol=1e-10)

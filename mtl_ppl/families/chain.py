@@ -144,7 +144,7 @@ def _smooth(chain: Chain, A: Array, h: Array) -> tuple[Array, _Filtered, Array, 
     """Return log Z, and for its derivative the backward pass, M g and the posterior mean."""
     factors = chain.factorise(A, None)
     gathered = chain._gather(factors, h[:, :, None])
-    mean = chain._advance(factors, scaled(chain.step, scaled(chain.step, gathered)))[:, :, 0]
+    mean = chain._advance(factors, scaled(chain.step, gathered))[:, :, 0]
     return ((h[chain.order] * mean).sum() - factors.log_det.sum()) / 2, factors, gathered, mean
 
 
