@@ -22,6 +22,7 @@ lint: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python inference/speed.py
 	$(BIN)/python inference/zoo_speed.py
+	$(BIN)/python inference/sampling_speed.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

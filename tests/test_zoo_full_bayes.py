@@ -1,5 +1,6 @@
 """SVI and NUTS on the zoo and on custom priors."""
 
+import arviz as az
 import custom_priors as own
 import examples
 import jax
@@ -14,7 +15,7 @@ import mtl_ppl as mtl
 
 pytestmark = pytest.mark.slow
 FORMULA = "y ~ x + z + (x | g)"
-NUTS, SVI = mtl.NUTS(2, 250, 400), mtl.SVI()
+NUTS, SVI = mtl.NUTS(2, 250, 600), mtl.SVI()
 GAUSSIAN, BERNOULLI = mtl.Gaussian(), mtl.Bernoulli()
 
 
@@ -33,11 +34,11 @@ def tasks_of(prior, frame):
 
 
 # The engines see families, not priors, so each family is here once or twice.
-@pytest.mark.filterwarnings("ignore:NUTS did not converge")
+@pytest.mark.filterwarnings("ignore:SVI's guide is a rough likeness")
 @pytest.mark.parametrize(
     ("prior", "likelihood", "engine"),
     [
-        (mtl.Clusters(2), BERNOULLI, SVI),
+        (mtl.Clusters(2), BERNOULLI, NUTS),
         (mtl.Subspace(1), GAUSSIAN, NUTS),
         (mtl.SparseSources(1), BERNOULLI, SVI),
         (mtl.RelevantDimensions(), BERNOULLI, NUTS),
@@ -65,8 +66,6 @@ def test_full_bayes_is_near_em_and_adapts(prior, likelihood, engine):
     assert (np.abs(adapted.coef.loc[29] - full.coef.loc[28]) < 2 * adapted.coef_sd.loc[29]).all()
 
 
-# The labels of clusters may switch, which R-hat counts against the shared sites.
-@pytest.mark.filterwarnings("ignore:NUTS did not converge")
 @each(
     "prior",
     [mtl.Clusters(2, "isotropic", tied=True), mtl.Evolving(), own.heavy_tailed, own.one_trait],
@@ -80,3 +79,13 @@ def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, x64):
     ours = model.fit(tasks, mtl.NUTS(2, 400, 1500), progress=False).draws(3000)
     for name in ("coef", "noise_sd", "common"):
         examples.assert_same_quartiles(ours[name], plain.get_samples()[name], 0.2)
+
+
+def test_label_switching_does_not_ruin_r_hat_in_arviz():
+    model = mtl.Model(mtl.Clusters(2, "isotropic", tied=True), GAUSSIAN)
+    tasks, first_means = tasks_of(None, two_groups(GAUSSIAN, 12, 6)), []
+    for seed in range(3):
+        data = model.fit(tasks, mtl.NUTS(4, 400, 300), seed, progress=False).to_arviz(prior=False)
+        assert max(float(x.max()) for x in az.rhat(data).data_vars.values()) < 1.05
+        first_means.append(data.posterior["mean"].mean(["chain", "draw"]).values[:, 1])
+    assert (np.ptp(first_means, axis=1) > 2).all()
