@@ -56,3 +56,30 @@ def test_every_prior_has_its_picture(tmp_path):
 def test_code_in_the_docs(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     run("-c", "\n".join(blocks))
+
+
+def test_sampling_benchmark():
+    options = ["--workloads", "W1", "--steps", "40", "--seeds", "1", "--peers"]
+    assert first_number(run("inference/sampling_speed.py", *options), "first  mtl_ppl") > 20
+
+
+def test_nuts_is_calibrated():
+    output = run("inference/calibration.py", "--only", "Noisy", "--runs", "40", "--jobs", "1")
+    for quantity in ("first task's intercept", "mean slope", "slopes' variance", "noise_sd"):
+        assert first_number(output, quantity) > 0.002
+
+
+def test_coverage_study():
+    output = run("inference/intervals.py", "--tasks", "5", "--runs", "10", "--jobs", "1")
+    assert first_number(output, "NUTS, 5 tasks") > 80
+    assert numbers(output, "EM, 5 tasks")[4] > 50 > numbers(output, "NUTS, 5 tasks")[4]
+
+
+def test_convergence_study():
+    output = run("inference/mixing.py", "--only", "Dyestuff2")
+    assert first_number(output, "Dyestuff2") < 1.05
+
+
+def test_a_held_rotation_leaves_the_posterior_exact():
+    output = run("inference/exactness.py", "--only", "Subspace", "--draws", "500")
+    assert first_number(output, "Subspace") < 4

@@ -86,8 +86,8 @@ def judge_chains(chains: Values, diverging: Floats, multimodal: bool) -> Verdict
         )
     if (share := diverging.mean()) > MOST_DIVERGENT:
         problems[StopReason.DIVERGENCES] = (
-            f"{share:.1%} of transitions diverged: raise target_accept toward 0.99, or give the "
-            "scales narrower priors."
+            f"{share:.1%} of transitions diverged: give the scales narrower priors, or raise "
+            "target_accept toward 1."
         )
     if not ess >= FEWEST_EFFECTIVE and StopReason.SEVERAL_MODES not in problems:
         problems[StopReason.FEW_EFFECTIVE_DRAWS] = (

@@ -24,7 +24,7 @@ class Gauge(NamedTuple):
     pivots: Float[Any, "pivots shared"]  # each Tᵢᵢ, as a linear function of the shared sites
     powers: Float[Any, " pivots"]
 
-    def log_jacobian(self, point: Array) -> Array:
+    def log_jacobian(self, point: Array | Floats) -> Array:
         return self.powers @ jnp.log(jnp.abs(self.pivots @ point))
 
     def cleared(self, point: Floats, root: Floats) -> Floats:

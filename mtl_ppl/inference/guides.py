@@ -112,7 +112,7 @@ class Structured(Guide):
         white = local.at(rng.standard_normal(local.mean.shape), np)
         noise = rng.standard_normal((NUM_WEIGHTS, self.target.num_shared))
         log_densities = _log_densities(self.target, parameters.shared.at(noise, np), white)
-        return np.asarray(log_densities) - standard_log_density(noise)
+        return np.asarray(log_densities) + (noise**2).sum(axis=1) / 2
 
 
 def _loss(

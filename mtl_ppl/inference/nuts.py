@@ -98,7 +98,8 @@ class NUTS(Engine):
 
         Returns None as soon as more than the tolerated share of all the draws have diverged.
         """
-        total, divergences = self.warmup + self.draws, []
+        total = self.warmup + self.draws
+        divergences: list[int] = []
         # Wider than the posterior, so that R-hat can tell chains that have not mixed.
         starts = rng.uniform(-2, 2, (self.chains, targets[0].size))
         keys, stopped = random_keys(rng, self.chains, 1 + self.draws), Event()

@@ -98,8 +98,6 @@ class SVI(Engine):
             guide = adopt(self.guide, problem, target, rng)
         fitted, history, settled = self._optimise(guide, rng, progress)
         sample, shared = draw_all(guide.target, guide.positions(fitted, _NUM_DRAWS, rng), rng)
-        if not np.isfinite(sample.coef).all():
-            raise FloatingPointError("The guide's draws are not finite. Use NUTS or another guide.")
         stop_reason, warnings, figures = judge_guide(settled, guide.log_weights(fitted, rng))
         outcome = Outcome(stop_reason, history, warnings=warnings, diagnostics=figures)
         return Run(SampledPosterior.of(mode, sample, shared, 1, seed), outcome)

@@ -51,6 +51,11 @@ class SampledPosterior(Posterior):
     def of(
         cls, mode: Posterior, sample: Sample, shared: SharedDraw, num_chains: int, seed: int
     ) -> "SampledPosterior":
+        if not np.isfinite(sample.coef).all():
+            raise FloatingPointError(
+                "Some draws of the coefficients are not finite. Check that the prior, and any "
+                "guide, is proper and has a density for every value of its sites."
+            )
         joint, groups = mode.joint, (shared.values, sample.reported, sample.local)
         reference = mode.anchor.values | {name: x[0] for name, x in mode.tasks.local.items()}
         with jax.enable_x64(True):
