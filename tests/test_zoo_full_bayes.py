@@ -34,7 +34,7 @@ def tasks_of(prior, frame):
 
 
 # The engines see families, not priors, so each family is here once or twice.
-@pytest.mark.filterwarnings("ignore:SVI's guide is a rough likeness")
+@examples.guide_may_be_rough
 @pytest.mark.parametrize(
     ("prior", "likelihood", "engine"),
     [
