@@ -72,6 +72,7 @@ class NUTS(Engine):
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
         targets, mode = targets_of(problem, seed, progress, self.chains)
+        targets = [target._replace(unordered=True) for target in targets]
         rng = np.random.default_rng(seed)
         for accept, tolerated in [(self.target_accept, 1.0)] if self.target_accept else _LADDER:
             if run := self._sample(targets, float(accept), tolerated, rng, progress):

@@ -20,12 +20,14 @@ from mtl_ppl.expectation import Absorption, Observed, State, potential_of
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Draw, Situation
 from mtl_ppl.families.blend import component, over
+from mtl_ppl.families.reading import core_of
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.inference.gauge import Gauge
 from mtl_ppl.joint import Evaluation, Joint
 from mtl_ppl.kernels.linalg import unwhiten_gaussian
 from mtl_ppl.kernels.potential import Gram, Potential
+from mtl_ppl.kernels.sticks import unordered_log_density
 from mtl_ppl.outline import outline_of, unflatten
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled import SharedDraw
@@ -61,6 +63,7 @@ class Target(NamedTuple):
     log_det_root: Any
     gauge: Gauge | None = None  # if a rotation is held
     typical: Typical | None = None  # if there are atoms
+    unordered: Any = False  # whether the sticks' prior is averaged over the atoms' orders
 
     @property
     def num_shared(self) -> int:
@@ -122,8 +125,18 @@ class Target(NamedTuple):
             log_jacobian += self.gauge.log_jacobian(vector)
         evaluation = self.joint.evaluate({}, point | atoms)
         absorption = Absorption.pending(self.joint, evaluation.shared, self.observed, self.state)
-        log_prior = evaluation.log_prior() + self.log_det_root + log_jacobian
+        log_prior = self._log_prior(evaluation) + self.log_det_root + log_jacobian
         return _Place(evaluation, absorption.situations(evaluation.shared), log_prior)
+
+    def _log_prior(self, evaluation: Evaluation) -> Array:
+        sticks = outline_of(self.joint).names("sticks")
+        if not sticks:
+            return evaluation.log_prior()
+        averaged = evaluation.log_prior(without=sticks)
+        for name in sticks:
+            concentration = core_of(evaluation.laws[name]).concentration0
+            averaged += unordered_log_density(evaluation.unconstrained[name], concentration)
+        return jnp.where(self.unordered, averaged, evaluation.log_prior())
 
     def _atoms(self, point: Values) -> tuple[Values, Any]:
         """Whiten the atoms given the other sites, and return them with the log Jacobian.
