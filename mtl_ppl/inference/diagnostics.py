@@ -127,6 +127,6 @@ def judge_guide(settled: bool, log_weights: Floats | None) -> Verdict:
                 f"should be at most {LARGEST_PARETO_K}. Its intervals may be off. Use NUTS()."
             )
     if not settled:
-        problem = "SVI did not converge: its guide was still moving. Give it more steps."
+        problem = "SVI did not converge: its guide was still moving. Try more steps, or NUTS."
     stop_reason = StopReason.CONVERGED if settled else StopReason.STEP_LIMIT
     return Verdict(stop_reason, (problem,) if problem else (), figures)
