@@ -41,7 +41,8 @@ def test_clean_and_messy_data_agree(likelihood, prior, engine):
     rows = pd.concat([rows, *junk]).sample(frac=1, random_state=0)
     with pytest.warns(UserWarning, match="Dropped 5 rows of 146") as caught:
         messy = examples.fit(rows, prior, likelihood, engine, weights="weight")
-    assert len(caught) == 1
+    # pytest raises any other warning again, where the filters judge it.
+    assert sum("Dropped" in str(warning.message) for warning in caught) == 1
 
     order = np.random.default_rng(0).permutation(len(frame))
     new = disguise(frame).iloc[order][["g", "z", "weight", "x2", "x1"]]
