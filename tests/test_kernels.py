@@ -151,28 +151,40 @@ def _gradients_of(function, *point):
     return jax.tree.leaves(jax.jit(jax.value_and_grad(total, tuple(range(len(point)))))(*point))
 
 
-@pytest.mark.parametrize("size", [1, 4, 9])
-def test_hand_written_derivatives_of_gaussians_are_those_of_the_plain_formulas(size, x64):
-    rng = np.random.default_rng(size)
-    point = rng.normal(size=(3, size, size)), *rng.normal(size=(2, 3, size))
-
-    def ours(root, shift, white):
-        precision = np.eye(size) + root @ root.mT
-        return linalg.log_integral(precision, shift), linalg.unwhiten_gaussian(
-            precision, shift, white
-        )
-
-    def plain(root, shift, white):
-        cov = jnp.linalg.inv(np.eye(size) + root @ root.mT)
-        mean, half_log_det = jnp.einsum("kij,kj->ki", cov, shift), jnp.linalg.slogdet(cov)[1] / 2
-        upper = jnp.linalg.cholesky(cov[:, ::-1, ::-1])[:, ::-1, ::-1]
-        draws = mean + jnp.einsum("kij,kj->ki", upper, white)
-        return (shift * mean).sum(axis=1) / 2 + half_log_det, (draws, half_log_det)
-
+def _assert_same_gradients(ours, plain, point):
     for got, expected in zip(
         _gradients_of(ours, *point), _gradients_of(plain, *point), strict=True
     ):
         assert_allclose(got, expected, atol=1e-10)
+
+
+def _our_gaussians(root, shift, white):
+    precision = np.eye(root.shape[-1]) + root @ root.mT
+    return linalg.log_integral(precision, shift), linalg.unwhiten_gaussian(precision, shift, white)
+
+
+def _plain_gaussians(root, shift, white):
+    cov = jnp.linalg.inv(np.eye(root.shape[-1]) + root @ root.mT)
+    mean, half_log_det = jnp.einsum("kij,kj->ki", cov, shift), jnp.linalg.slogdet(cov)[1] / 2
+    upper = jnp.linalg.cholesky(cov[:, ::-1, ::-1])[:, ::-1, ::-1]
+    draws = mean + jnp.einsum("kij,kj->ki", upper, white)
+    return (shift * mean).sum(axis=1) / 2 + half_log_det, (draws, half_log_det)
+
+
+@pytest.mark.parametrize("size", [1, 4, 9])
+def test_hand_written_derivatives_of_gaussians_are_those_of_the_plain_formulas(size, x64):
+    rng = np.random.default_rng(size)
+    point = rng.normal(size=(3, size, size)), *rng.normal(size=(2, 3, size))
+    _assert_same_gradients(_our_gaussians, _plain_gaussians, point)
+
+
+@pytest.mark.parametrize("mapped", range(3), ids=["precision", "shift", "white"])
+def test_the_derivatives_hold_when_components_differ_in_one_argument(mapped, x64):
+    rng, axes = np.random.default_rng(0), tuple(0 if i == mapped else None for i in range(3))
+    point = [rng.normal(size=(3, 2, 2)), *rng.normal(size=(2, 3, 2))]
+    point[mapped] = rng.normal(size=(4, *point[mapped].shape))
+    ours, plain = (jax.vmap(function, axes) for function in (_our_gaussians, _plain_gaussians))
+    _assert_same_gradients(ours, plain, point)
 
 
 def test_a_chains_log_z_and_its_derivatives_are_those_of_one_large_gaussian(x64):

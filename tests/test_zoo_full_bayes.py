@@ -17,8 +17,6 @@ pytestmark = pytest.mark.slow
 FORMULA = "y ~ x + z + (x | g)"
 NUTS, SVI = mtl.NUTS(2, 250, 600), mtl.SVI()
 GAUSSIAN, BERNOULLI = mtl.Gaussian(), mtl.Bernoulli()
-# With spare atoms, a guide can keep moving along a flat ELBO, and SVI says so.
-MAY_DRIFT = pytest.mark.filterwarnings("ignore:SVI did not converge")
 
 
 def two_groups(likelihood, num_tasks=30, rows=16):
@@ -45,7 +43,7 @@ def tasks_of(prior, frame):
         (mtl.SparseSources(1), BERNOULLI, SVI),
         (mtl.RelevantDimensions(), BERNOULLI, NUTS),
         (mtl.Duplicated(truncation=4), GAUSSIAN, NUTS),
-        pytest.param(mtl.Duplicated(1, truncation=4), BERNOULLI, SVI, marks=MAY_DRIFT),
+        (mtl.Duplicated(1, truncation=4), BERNOULLI, SVI),
         (mtl.Evolving(1, reverting=True), BERNOULLI, SVI),
         (mtl.Mixture([mtl.Pooled(), mtl.Noisy()]), GAUSSIAN, SVI),
         (own.unknown_family, BERNOULLI, SVI),

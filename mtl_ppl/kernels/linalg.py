@@ -156,12 +156,17 @@ def unwhiten_gaussian(
         draws = transform(root, white + transform(root.mT, shift))
         return draws, jnp.log(diagonal(root)).sum(axis=1)
     shift, white = jnp.broadcast_arrays(shift, white)
-    return _unwhiten(jnp.broadcast_to(precision, (*shift.shape, shift.shape[1])), shift, white)
+    both = _unwhiten(jnp.broadcast_to(precision, (*shift.shape, shift.shape[1])), shift, white)
+    return both[:-1].T, both[-1]
 
 
 @jax.custom_vjp
-def _unwhiten(precision: Array, shift: Array, white: Array) -> tuple[Array, Array]:
-    """A sampler's inner loop. With tasks on the last axis, its gradient is five times as fast."""
+def _unwhiten(precision: Array, shift: Array, white: Array) -> Array:
+    """A sampler's inner loop. With tasks on the last axis, its gradient is five times as fast.
+
+    The log Jacobian is the last row, not a second result. If `vmap` maps one result and not
+    another, a `custom_vjp` counts the cotangent of the unmapped one once per index.
+    """
     return _unwhiten_forward(precision, shift, white)[0]
 
 
@@ -169,14 +174,14 @@ def _unwhiten_forward(precision: Array, shift: Array, white: Array) -> tuple[Any
     R = jnp.moveaxis(inverse_root(precision), 0, -1)
     centre = _apply(R.swapaxes(0, 1), shift.T)
     log_jacobian = jnp.log(jnp.diagonal(R)).sum(axis=1)
-    return (_apply(R, centre + white.T).T, log_jacobian), (R, centre, white.T)
+    return jnp.vstack([_apply(R, centre + white.T), log_jacobian]), (R, centre, white.T)
 
 
-def _unwhiten_backward(kept: Any, cotangents: Any) -> tuple[Array, Array, Array]:
+def _unwhiten_backward(kept: Any, cotangents: Array) -> tuple[Array, Array, Array]:
     (R, centre, white), size = kept, len(kept[0])
-    pulled, identity = _apply(R.swapaxes(0, 1), cotangents[0].T), np.eye(size)[:, :, None]
+    pulled, identity = _apply(R.swapaxes(0, 1), cotangents[:-1]), np.eye(size)[:, :, None]
     inner = pulled[:, None] * (_upper(size)[:, :, None] * white + centre)
-    inner += identity * cotangents[1] / 2
+    inner += identity * cotangents[-1] / 2
     slope = _apply(_apply(R[:, :, None], inner)[:, :, None], R.swapaxes(0, 1))
     return -jnp.moveaxis(slope, -1, 0), _apply(R, pulled).T, pulled.T
 
