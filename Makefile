@@ -11,7 +11,8 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow and not heavy"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m heavy
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

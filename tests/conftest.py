@@ -11,11 +11,11 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
-    """The tests' data is small, so compiling is most of their time. These flags halve it."""
+    """Compiling is most of the time of all but the heavy tests. These flags halve it."""
     flags = [os.environ.get("XLA_FLAGS", "")]
     if jax.__version__.startswith("0.10."):
         flags.append("--xla_cpu_use_fusion_emitters=false")
-    if config.option.markexpr != "slow":
+    if config.option.markexpr != "heavy":
         flags.append("--xla_backend_optimization_level=0")
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     # Workers inherit this. Each has one core, and tracing makes many objects that live long.

@@ -30,6 +30,7 @@ def test_benchmark():
     assert first_number(output, "repeat call") > 0
 
 
+@pytest.mark.heavy
 def test_zoo_benchmark():
     output = run("inference/zoo_speed.py", "--tasks", "200", "--repeats", "1")
     assert first_number(output, "right cluster, mean") > 0.85
@@ -58,6 +59,7 @@ def test_code_in_the_docs(page):
     run("-c", "\n".join(blocks))
 
 
+@pytest.mark.heavy
 def test_sampling_benchmark():
     options = ["--workloads", "W1", "--steps", "40", "--seeds", "1", "--peers"]
     assert first_number(run("inference/sampling_speed.py", *options), "first  mtl_ppl") > 20
@@ -80,6 +82,7 @@ def test_convergence_study():
     assert first_number(output, "Dyestuff2") < 1.05
 
 
+@pytest.mark.heavy
 def test_a_held_rotation_leaves_the_posterior_exact():
     output = run("inference/exactness.py", "--only", "Subspace", "--draws", "500")
     assert first_number(output, "Subspace") < 4

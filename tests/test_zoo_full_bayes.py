@@ -17,6 +17,9 @@ pytestmark = pytest.mark.slow
 FORMULA = "y ~ x + z + (x | g)"
 NUTS, SVI = mtl.NUTS(2, 250, 600), mtl.SVI()
 GAUSSIAN, BERNOULLI = mtl.Gaussian(), mtl.Bernoulli()
+ONE_RUN = mtl.NUTS(2, 250, 600, target_accept=0.8)
+# Two short chains settle the coefficients but often not the spare atoms, and NUTS says so.
+SLOW_ATOMS = [pytest.mark.filterwarnings("ignore:NUTS did not converge"), pytest.mark.heavy]
 
 
 def two_groups(likelihood, num_tasks=30, rows=16):
@@ -42,7 +45,7 @@ def tasks_of(prior, frame):
         (mtl.Subspace(1), GAUSSIAN, NUTS),
         (mtl.SparseSources(1), BERNOULLI, SVI),
         (mtl.RelevantDimensions(), BERNOULLI, NUTS),
-        (mtl.Duplicated(truncation=4), GAUSSIAN, NUTS),
+        pytest.param(mtl.Duplicated(truncation=4), GAUSSIAN, ONE_RUN, marks=SLOW_ATOMS),
         (mtl.Duplicated(1, truncation=4), BERNOULLI, SVI),
         (mtl.Evolving(1, reverting=True), BERNOULLI, SVI),
         (mtl.Mixture([mtl.Pooled(), mtl.Noisy()]), GAUSSIAN, SVI),
@@ -66,6 +69,7 @@ def test_full_bayes_is_near_em_and_adapts(prior, likelihood, engine):
     assert (np.abs(adapted.coef.loc[29] - full.coef.loc[28]) < 2 * adapted.coef_sd.loc[29]).all()
 
 
+@pytest.mark.heavy
 @each(
     "prior",
     [mtl.Clusters(2, "isotropic", tied=True), mtl.Evolving(), own.heavy_tailed, own.one_trait],
