@@ -43,6 +43,7 @@ def random_intercepts(likelihood):
     return pd.DataFrame({"y": y, "g": np.repeat(range(8), 6)}), first, np.sqrt(second - first**2)
 
 
+@examples.guide_may_be_rough
 @each("likelihood", LIKELIHOODS)
 def test_full_bayes_matches_numerical_integration(likelihood):
     frame, mean, sd = random_intercepts(likelihood)
@@ -74,6 +75,7 @@ def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, likelihood, x64):
         examples.assert_same_quartiles(ours, plain.get_samples()[name], 0.15)
 
 
+@examples.guide_may_be_rough
 @each("engine", ENGINES)
 def test_seeds_and_reuse_of_compilations(engine, compilations):
     first = MODEL.fit(TASKS, engine, progress=False)

@@ -95,6 +95,7 @@ def test_population_follows_the_formula_when_the_intercept_is_common():
     )
 
 
+@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("likelihood", LIKELIHOODS)
 def test_predictions_average_over_the_posterior(likelihood, engine):

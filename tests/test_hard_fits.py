@@ -44,6 +44,7 @@ def test_degenerate_varying_columns(likelihood, prior, engine, column):
 
 
 @pytest.mark.parametrize("column", DEGENERATE.values(), ids=DEGENERATE)
+@examples.guide_may_be_rough
 @each("engine", ENGINES[1:])
 def test_degenerate_varying_columns_under_full_bayes(engine, column):
     frame = examples.simulate().assign(x2=column)

@@ -21,6 +21,7 @@ LABELS = {
 }
 
 
+@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("prior", MAIN_PRIORS)
 @each("likelihood", [mtl.Gaussian(), mtl.Bernoulli()])
@@ -70,6 +71,7 @@ def test_weights_repeat_rows(likelihood, prior):
     assert weighted.log_evidence == pytest.approx(repeated.log_evidence)
 
 
+@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("likelihood", LIKELIHOODS)
 def test_weights_repeat_rows_under_every_engine(likelihood, engine):
@@ -80,6 +82,7 @@ def test_weights_repeat_rows_under_every_engine(likelihood, engine):
     assert_same_fit(weighted, repeated, engine)
 
 
+@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("likelihood", LIKELIHOODS)
 def test_an_offset_is_a_common_term_of_known_size(likelihood, engine):

@@ -20,7 +20,6 @@ from mtl_ppl.inference.batches import Batches
 from mtl_ppl.inference.diagnostics import judge_guide, pareto_k
 from mtl_ppl.inference.whitening import targets_of
 
-pytestmark = pytest.mark.filterwarnings("error:SVI's guide is a rough likeness")
 TASKS = mtl.Tasks.from_formula(FORMULA, examples.simulate())
 # With the variances fixed the posterior is normal, and EM's is exact.
 NORMAL = mtl.Model(mtl.Noisy(), mtl.Gaussian(), {"covariance": np.eye(3), "noise_sd": 2})

@@ -37,6 +37,7 @@ def tasks_of(prior, frame):
 
 
 # The engines see families, not priors, so each family is here once or twice.
+@examples.guide_may_be_rough
 @pytest.mark.parametrize(
     ("prior", "likelihood", "engine"),
     [
