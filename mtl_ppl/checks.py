@@ -6,6 +6,7 @@ from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.limits import require_memory
 from mtl_ppl.messages import counted, listing, warn
+from mtl_ppl.posteriors.base import cells_per_draw
 
 # Roughly how many arrays of each kind are alive at once.
 _DRAW_COPIES = 4
@@ -13,8 +14,12 @@ _DRAW_COPIES = 4
 
 def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:
     """Refuse more draws of every coefficient and of the covariance than would fit in memory."""
+    require_room_to_keep(num_draws, num_tasks, cells_per_draw(num_tasks, num_features))
+
+
+def require_room_to_keep(num_draws: int, num_tasks: int, cells_each: int) -> None:
     require_memory(
-        _DRAW_COPIES * num_draws * (num_tasks + num_features) * num_features,
+        _DRAW_COPIES * num_draws * cells_each,
         f"Keeping {counted(num_draws, 'draw')} of {counted(num_tasks, 'task')}",
         "Ask for fewer draws, or use EM(), whose coef and coef_sd need none.",
     )

@@ -13,15 +13,17 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
 from mtl_ppl.export import Axes, to_arviz
 from mtl_ppl.groups import Exporter, Wanted
-from mtl_ppl.inference.engine import Engine, Outcome, StopReason
+from mtl_ppl.inference.engine import Engine
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
 from mtl_ppl.messages import counted, listing, require_whole
-from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.outcome import Outcome, StopReason
+from mtl_ppl.posteriors.base import Findings
 from mtl_ppl.posteriors.beliefs import Estimate
 from mtl_ppl.prediction import NewTasks, per_row
+from mtl_ppl.ranking import Part, top_features
 from mtl_ppl.record import Record
-from mtl_ppl.roster import Roster
+from mtl_ppl.rosters.base import Roster
 from mtl_ppl.summary import diagnostics_line, summarise
 
 
@@ -79,8 +81,7 @@ class Fit:
     @property
     def local(self) -> xr.Dataset:
         """The posterior mean of what else belongs to a task, such as `membership` or `sources`."""
-        local = self._posterior.tasks.local
-        means = self._axes.dataset({name: draws.mean(axis=0) for name, draws in local.items()})
+        means = self._axes.dataset(self._posterior.local)
         return means.assign_coords(task=self._roster.labels.to_numpy(copy=True))
 
     @property
@@ -103,6 +104,20 @@ class Fit:
         """Per step: EM's objective, SVI's ELBO estimate, or NUTS's mean log density."""
         return self._outcome.history.copy()
 
+    def top_features(self, n: int = 10, of: Part = "own") -> pd.DataFrame:
+        """Return the names of the `n` weightiest features: those `shared`, then each task's.
+
+        Features are ranked by the size of their coefficients in standard units, and those of
+        size zero are left out. If the prior has no one `mean`, a feature is shared by its root
+        mean square over the tasks, and a task's own part is its whole coefficient.
+
+        Args:
+            n: The number of ranks.
+            of: Whether to rank a task's "own" departure from the mean, or its whole "coef".
+        """
+        require_whole("n", n, 1)
+        return top_features(self._posterior, self._roster.labels, n, of)
+
     def draws(self, n: int = 1000, seed: int = 0) -> xr.Dataset:
         """Return `n` joint posterior draws of `coef`, the local sites and the shared quantities.
 
@@ -111,7 +126,7 @@ class Fit:
         """
         require_whole("n", n, 1)
         require_whole("seed", seed, 0)
-        checks.require_room_for_draws(n, *self._coef.mean.shape)
+        checks.require_room_to_keep(n, len(self._roster.labels), self._posterior.cells_per_draw)
         draws = self._posterior.draws(n, np.random.default_rng(seed))
         return self._axes.dataset(draws, ("draw",))
 
@@ -281,9 +296,7 @@ class Fit:
             sizes += f", {added:,} of them added by adapt"
         outcome = self.stop_reason if self.converged else f"NOT CONVERGED, {self.stop_reason}"
         if self.log_evidence is not None:
-            outline = self._posterior.anchor.outline
-            exact = self._likelihood.exact and outline.exact and not outline.sites("integrated")
-            relation = "=" if exact else ">="
+            relation = self._posterior.evidence_relation
             outcome += f"; log evidence {relation} {self.log_evidence:.2f}"
         heading = [
             self._title,
@@ -299,7 +312,7 @@ class Fit:
         return summarise(heading, self.population, self.shared)
 
     @property
-    def _posterior(self) -> Posterior:
+    def _posterior(self) -> Findings:
         return self._roster.posterior
 
     @property
@@ -308,13 +321,11 @@ class Fit:
 
     @property
     def _axes(self) -> Axes:
-        return Axes(
-            self._roster.labels, self._reader.terms, dict(self._posterior.anchor.outline.dims)
-        )
+        return Axes(self._roster.labels, self._reader.terms, self._posterior.dims)
 
     @cached_property
     def _coef(self) -> Estimate:
-        return self._posterior.tasks.coef(self._posterior.common, self._posterior.joint.units)
+        return self._posterior.coef
 
     def _by_task(self, values: Floats) -> pd.DataFrame:
         columns = pd.Index(self._reader.terms.varying, name="term")

@@ -17,7 +17,7 @@ from mtl_ppl.inference.engine import Engine, Outcome
 from mtl_ppl.limits import require_memory
 from mtl_ppl.messages import counted
 from mtl_ppl.pointwise import Pointwise
-from mtl_ppl.posteriors.base import Posterior, in_double, random_keys
+from mtl_ppl.posteriors.base import Findings, in_double, random_keys
 from mtl_ppl.prior import Values
 from mtl_ppl.record import Record
 
@@ -43,7 +43,7 @@ class Wanted(NamedTuple):
 class Exporter:
     """Builds every group from one set of posterior draws."""
 
-    posterior: Posterior
+    posterior: Findings
     engine: Engine
     outcome: Outcome
     record: Record
@@ -74,11 +74,9 @@ class Exporter:
 
     def _choose(self, wanted: Wanted) -> list[str]:
         """Return the optional groups to build, having refused any that would not fit in memory."""
-        joint, num_rows = self.posterior.joint, len(self.record)
+        of_sites, num_rows = self.posterior.cells_per_draw, len(self.record)
         num_draws = self.engine._num_draws or _FRESH_DRAWS
-        num_tasks, num_features = joint.num_tasks, len(joint.terms.varying)
-        checks.require_room_for_draws(num_draws, num_tasks, num_features)
-        of_sites = (num_tasks + num_features) * num_features
+        checks.require_room_to_keep(num_draws, len(self.axes.labels), of_sites)
         cells = {}
         for name, choice in wanted._asdict().items():
             if not isinstance(choice, bool | np.bool_ | None):
@@ -119,8 +117,10 @@ class Exporter:
         return {"posterior_predictive": self._by_row(self._in_chains(y))}
 
     def _prior(self, rng: np.random.Generator) -> Groups:
-        joint = self.posterior.joint
-        if self.posterior.anchor.outline.free and not self.engine._uses_hyperprior:
+        joint, outline = self.posterior.joint, self.posterior.outline
+        if outline is None:
+            raise NotImplementedError("a fit to wide data, or of a penalty, has no prior draws")
+        if outline.free and not self.engine._uses_hyperprior:
             raise NotImplementedError(f"{self.engine._name} makes the shared priors improper")
         # As many as the posterior has, so that both are served by one compilation.
         keys = random_keys(rng, len(self._draws["coef"]))

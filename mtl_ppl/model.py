@@ -30,9 +30,12 @@ from mtl_ppl.outline import Outline, check_overrides, outline_of
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.prior import Prior, as_prior
 from mtl_ppl.record import Record
-from mtl_ppl.roster import Roster
+from mtl_ppl.rosters.base import Roster
+from mtl_ppl.rosters.narrow import NarrowRoster
+from mtl_ppl.rosters.wide import WideRoster
 from mtl_ppl.space import Space
 from mtl_ppl.ties import with_ties
+from mtl_ppl.wide.problem import WideProblem
 
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0
@@ -112,8 +115,11 @@ class Model:
         _require_instance("engine", engine, Engine, "EM(), SVI() or NUTS()")
         require_whole("seed", seed, 0)
         with jax.enable_x64(True):
-            problem, y, classes = self._problem(tasks, engine)
-            posterior, outcome = engine._run(problem, seed, progress)
+            wide = self._wide_problem(tasks)
+            run = engine._run_wide(wide, seed, progress)
+            roster: type[Roster] = WideRoster if run else NarrowRoster
+            run = run or engine._run(self._problem(tasks, engine, wide)[0], seed, progress)
+        posterior, outcome = run
         for message in outcome.warnings:
             warn(message)
         labels = tasks.labels
@@ -121,10 +127,10 @@ class Model:
             _title=repr(self),
             _engine=engine,
             _reader=tasks._reader,
-            _classes=classes,
-            _roster=Roster(posterior, self._context(tasks), labels, len(labels)),
+            _classes=wide.classes,
+            _roster=roster(posterior, self._context(tasks), labels, len(labels)),
             _outcome=outcome,
-            _record=Record().extended(tasks._table, y),
+            _record=Record().extended(tasks._table, wide.y),
         )
 
     def simulate(
@@ -189,9 +195,8 @@ class Model:
         """Return the model for these tasks, and their natural units, used or not."""
         terms, context, prior = tasks._reader.terms, self._context(tasks), self.prior._as_of_now()
         self.likelihood.check_trials(tasks._table.trials)
-        unscaled = len(terms.varying) if tasks._was_sparse else 0
         measured = y if self.likelihood.has_units else None
-        natural = Units.measure(tasks._table, terms, measured, unscaled)
+        natural = Units.measure(tasks._table, terms, measured)
         units = natural if self.standardize else Units.identity(len(terms.names))
         facts = context.facts(tasks._table.labels, ["covariates"] + ["time"] * prior._reads_time)
         sizes = terms, tasks.num_tasks, context.covariate_names
@@ -212,13 +217,20 @@ class Model:
             )
         return outline
 
-    def _problem(self, tasks: Tasks, engine: Engine) -> tuple[Problem, Floats, Classes]:
+    def _wide_problem(self, tasks: Tasks) -> WideProblem:
         y, classes = self._response(tasks)
+        joint, natural = self._bind(tasks, y, classes)
+        return WideProblem(joint, tasks._table, y, classes, natural, None)
+
+    def _problem(
+        self, tasks: Tasks, engine: Engine, wide: WideProblem | None = None
+    ) -> tuple[Problem, Floats]:
+        wide = wide or self._wide_problem(tasks)
+        joint, y, natural = wide.joint, wide.y, wide.natural
         exact, terms = self.likelihood.exact, tasks._reader.terms
         held = 0 if exact else tasks._table.kept.size
         require_room_to_fit(tasks.num_tasks, tasks.num_features, len(terms.names), held)
         checks.require_room_for_draws(engine._num_draws, tasks.num_tasks, tasks.num_features)
-        joint, natural = self._bind(tasks, y, classes)
         self._examine(joint)
         joint = with_ties(joint)
         size = np.hypot(natural.coefficients.level, natural.response)
@@ -233,12 +245,11 @@ class Model:
         rows = lay_out(tasks._table, y, joint.units, compiled=not exact)
         gram = joint.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
         checks.warn_of_collinearity(gram, terms)
-        spread = (natural.coefficients.gain / joint.units.coefficients.gain)[: tasks.num_features]
         start = joint.likelihood.initial_values(rows, natural.response)
         data = gram, None if exact else rows, tasks.num_rows
-        problem = Problem(joint, *data, spread, start, (self, tasks))
+        problem = Problem(joint, *data, wide.spread, start, (self, tasks))
         problem.require_room()
-        return problem, y, classes
+        return problem, y
 
 
 def _require_instance(name: str, value: Any, kind: type, examples: str) -> None:

@@ -14,6 +14,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.blend import Path, component
 from mtl_ppl.families.expansion import Part
 from mtl_ppl.fingerprint import Watched
+from mtl_ppl.layers import Layers
 from mtl_ppl.pilot import Pilot
 from mtl_ppl.space import Space
 
@@ -59,6 +60,16 @@ class Prior(ABC):
     def _num_starts(self) -> int:
         """How many starts to try at least. A mixture also gets one for each of its first shares."""
         return 1
+
+    @property
+    def _layers(self) -> Layers | None:
+        """The prior's form for wide data, if it has one."""
+        return None
+
+    @property
+    def _penalty(self) -> Any:
+        """The convex penalty that the prior amounts to, if it is one and has no evidence."""
+        return None
 
     def _as_of_now(self) -> "Prior":
         """Return the prior with a fresh look at whatever a user's function reads."""

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from mtl_ppl.data.columns import (
-    Floats,
+    Design,
     as_column,
-    as_floats,
+    as_dense,
     as_frame,
-    require_columns,
     require_distinct,
     require_same_order,
 )
 from mtl_ppl.data.labels import code_labels, ordered_levels
+from mtl_ppl.data.matrices import Matrix, is_named
 from mtl_ppl.data.table import (
     INTERCEPT,
     Given,
@@ -32,51 +33,7 @@ from mtl_ppl.data.table import (
 )
 
 
-@dataclass(frozen=True)
-class _Matrix:
-    """One matrix argument, whose columns are found by name if it was a frame."""
-
-    argument: str
-    names: tuple[Hashable, ...]
-    source: tuple[Hashable, ...] | None
-
-    @classmethod
-    def learn(
-        cls, values: Any, argument: str, prefix: str, names: Sequence[Hashable] | None = None
-    ) -> "_Matrix":
-        columns = tuple(as_frame(values, argument).columns)
-        source = columns if isinstance(values, pd.DataFrame) else None
-        if names is None:
-            names = columns if _is_named(values) else [f"{prefix}{i}" for i in range(len(columns))]
-        if isinstance(names, str) or len(names) != len(columns):
-            raise ValueError(f"features must list a name for each of the {len(columns)} columns.")
-        return cls(argument, tuple(names), source)
-
-    def read(self, values: Any) -> dict[Hashable, Floats]:
-        frame = as_frame(values, self.argument)
-        if isinstance(values, pd.DataFrame):
-            if self.source is not None:
-                require_columns(frame, self.source)
-                frame = frame[list(self.source)]
-            elif frame.columns.isin(self.names).any():
-                require_columns(frame, self.names)
-                frame = frame[list(self.names)]
-        if frame.shape[1] != len(self.names):
-            raise ValueError(
-                f"{self.argument} must have {len(self.names)} columns, as in training, but has "
-                f"shape {np.shape(values)}. A single row has shape (1, {len(self.names)})."
-            )
-        advice = "Encode it as numbers, or use Tasks.from_formula, which codes categories."
-        columns = zip(self.names, frame.items(), strict=True)
-        return {name: as_floats(column, name, advice) for name, (_, column) in columns}
-
-
-def _is_named(values: Any) -> bool:
-    """Whether the user named the columns, as in a frame or a named series."""
-    return isinstance(values, pd.DataFrame) or getattr(values, "name", None) is not None
-
-
-def _terms(x: _Matrix, common: _Matrix | None, intercept: bool) -> Terms:
+def _terms(x: Matrix, common: Matrix | None, intercept: bool) -> Terms:
     varying = ((INTERCEPT,) if intercept else ()) + x.names
     if not varying:
         raise ValueError("Nothing varies by task: X has no columns and intercept=False.")
@@ -85,12 +42,13 @@ def _terms(x: _Matrix, common: _Matrix | None, intercept: bool) -> Terms:
     return Terms(varying, names[len(varying) :], 0 if intercept else None, tuple(range(len(names))))
 
 
-def _design(terms: Terms, columns: dict[Hashable, Floats], kept: Mask) -> Floats:
-    design = np.ones((kept.sum(), len(terms.names)), order="F")
-    for index, name in enumerate(terms.names):
-        if index != terms.intercept:
-            design[:, index] = columns[name][kept]
-    return design
+def _design(terms: Terms, matrices: list[Design], kept: Mask) -> Design:
+    """Return the intercept's column and the matrices side by side, sparse if X is."""
+    parts = [matrix if kept.all() else matrix[kept] for matrix in matrices]
+    ones = np.ones((kept.sum(), int(terms.intercept is not None)))
+    if sparse.issparse(parts[0]):
+        return sparse.hstack([sparse.csr_array(part) for part in (ones, *parts)], format="csr")
+    return np.hstack([ones, *map(as_dense, parts)])
 
 
 @dataclass(frozen=True)
@@ -98,8 +56,8 @@ class ArrayReader(Reader):
     """Reads `X, y, task=labels`."""
 
     terms: Terms
-    x: _Matrix
-    common: _Matrix | None
+    x: Matrix
+    common: Matrix | None
     has_offset: bool
     has_trials: bool
     description: str = "arrays"
@@ -108,8 +66,8 @@ class ArrayReader(Reader):
     def learn(
         cls, given: Given, intercept: bool, features: Sequence[Hashable] | None
     ) -> "ArrayReader":
-        x = _Matrix.learn(given.data, "X", "x", features)
-        common = None if given.common is None else _Matrix.learn(given.common, "common", "z")
+        x = Matrix.learn(given.data, "X", "x", features)
+        common = None if given.common is None else Matrix.learn(given.common, "common", "z")
         terms = _terms(x, common, intercept)
         return cls(terms, x, common, given.offset is not None, given.trials is not None)
 
@@ -125,19 +83,19 @@ class ArrayReader(Reader):
                 raise ValueError(f"The tasks were built with {name}=, so pass it here too.")
         require_same_order(X=given.data, **dict(zip(given._fields[1:], given[1:], strict=True)))
 
-        columns = self.x.read(given.data)
-        num_rows = np.shape(given.data)[0]
+        x, missing = self.x.read(given.data)
+        matrices, num_rows = [x], x.shape[0]
         if self.common is not None:
-            columns |= self.common.read(given.common)
-            if (found := np.shape(given.common)[0]) != num_rows:
-                raise ValueError(f"common has {found:,} rows, but X has {num_rows:,}.")
+            z, of_common = self.common.read(given.common)
+            matrices, missing = [x, z], missing | of_common
+            if z.shape[0] != num_rows:
+                raise ValueError(f"common has {z.shape[0]:,} rows, but X has {num_rows:,}.")
         task = as_column(given.task, "task", num_rows)
         y = None if given.y is None else as_column(given.y, "y", num_rows)
         weights = read_numbers(given.weights, "weights", num_rows, 1.0)
         offset = read_numbers(given.offset, "offset", num_rows, 0.0)
         trials = read_trials(given.trials, "trials", num_rows)
 
-        missing = {name: np.isnan(column) for name, column in columns.items()}
         others = {"y": y, "task": task, "weights": pd.Series(weights), "offset": pd.Series(offset)}
         if trials is not None and not optional:
             others["trials"] = pd.Series(trials)
@@ -147,7 +105,7 @@ class ArrayReader(Reader):
         kept = usable_rows(missing, weights, purpose)
         codes, labels = code_labels([task[kept]])
         return Table(
-            design=_design(self.terms, columns, kept),
+            design=_design(self.terms, matrices, kept),
             task=codes,
             labels=labels.rename("task" if task.name is None else task.name),
             y=None if y is None else y[kept],
@@ -164,7 +122,7 @@ class MultiOutputReader(Reader):
     """Reads `X, Y`, with a task per column of Y."""
 
     terms: Terms
-    x: _Matrix
+    x: Matrix
     outputs: pd.Index
     description: str = "multi-output arrays"
 
@@ -172,28 +130,27 @@ class MultiOutputReader(Reader):
     def learn(
         cls, given: Given, intercept: bool, features: Sequence[Hashable] | None
     ) -> "MultiOutputReader":
-        x = _Matrix.learn(given.data, "X", "x", features)
+        x = Matrix.learn(given.data, "X", "x", features)
         return cls(_terms(x, None, intercept), x, _outputs(as_frame(given.y, "Y")))
 
     def read(self, given: Given, purpose: Purpose) -> Table:
         per_row = "task", "common", "offset", "weights", "trials"
         given.refuse(*per_row, because="the tasks are multi-output")
         require_same_order(X=given.data, Y=given.y)
-        columns = self.x.read(given.data)
-        num_rows = np.shape(given.data)[0]
+        x, missing = self.x.read(given.data)
+        num_rows = x.shape[0]
         labels, y = self.outputs, None
         observed = np.ones((num_rows, len(labels)), dtype=bool)
         if given.y is not None:
             labels, y, observed = self._responses(given.y, num_rows)
 
-        missing = {name: np.isnan(column) for name, column in columns.items()}
         complete = usable_rows(missing, np.ones(num_rows), purpose)
         kept = observed & complete[:, None]
         if purpose is Purpose.FIT and not kept.any():
             raise ValueError("Y has no observed values on the complete rows of X.")
         row, task = np.nonzero(kept[complete])
         return Table(
-            design=_design(self.terms, columns, complete),
+            design=_design(self.terms, [x], complete),
             task=task,
             labels=labels,
             y=None if y is None else pd.Series(y[kept], dtype=_shared_categories(given.y)),
@@ -211,7 +168,7 @@ class MultiOutputReader(Reader):
         frame = as_frame(values, "Y")
         if len(frame) != num_rows:
             raise ValueError(f"Y has {len(frame):,} rows, but X has {num_rows:,}.")
-        named = _is_named(values)
+        named = is_named(values)
         if not named and frame.shape[1] != len(self.outputs):
             raise ValueError(
                 f"Y has {frame.shape[1]} columns, but there are {len(self.outputs)} tasks. "

@@ -11,6 +11,8 @@ from scipy import sparse
 from mtl_ppl.messages import listing
 
 Floats = NDArray[np.float64]
+# Rows by columns: an array, or a `scipy.sparse.csr_array`.
+Design = Any
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 MAX_DENSE_CELLS = 250_000_000
@@ -33,11 +35,15 @@ def as_floats(column: pd.Series, name: Hashable, advice: str = "Convert it first
     else:
         values = column.to_numpy(dtype=np.float64, na_value=np.nan)
     if np.isinf(values).any():
-        raise ValueError(
-            f"{name!r} is infinite at row position {np.isinf(values).argmax()}. "
-            "Remove such rows, or set the values to NaN to have them dropped."
-        )
+        raise infinite_error(name, np.isinf(values).argmax())
     return values
+
+
+def infinite_error(name: Hashable, row: Any) -> ValueError:
+    return ValueError(
+        f"{name!r} is infinite at row position {row}. "
+        "Remove such rows, or set the values to NaN to have them dropped."
+    )
 
 
 def _least_numeric(column: pd.Series) -> pd.Series:
@@ -65,15 +71,27 @@ def as_column(values: Any, name: str, num_rows: int) -> pd.Series:
     return column
 
 
+def as_dense(values: Any) -> Any:
+    """Return a sparse matrix as an array, and anything else as it is."""
+    if not sparse.issparse(values):
+        return values
+    if values.shape[0] * values.shape[-1] > MAX_DENSE_CELLS:
+        raise ValueError(
+            f"A sparse matrix of shape {values.shape} would have to be made dense here, which is "
+            f"limited to {MAX_DENSE_CELLS:,} cells. Pass fewer rows or columns at a time."
+        )
+    return values.toarray()
+
+
+def stack_rows(first: Design, second: Design) -> Design:
+    if sparse.issparse(first):
+        return sparse.vstack([first, second], format="csr")
+    return np.vstack([first, second])
+
+
 def as_frame(values: Any, name: str) -> pd.DataFrame:
     """Return a matrix, a vector or a frame as a frame with distinct column names."""
-    if sparse.issparse(values):
-        if values.shape[0] * values.shape[-1] > MAX_DENSE_CELLS:
-            raise ValueError(
-                f"{name} is a sparse matrix of shape {values.shape}. It is fitted in dense "
-                f"form, which is limited to {MAX_DENSE_CELLS:,} cells: select fewer columns."
-            )
-        values = values.toarray()
+    values = as_dense(values)
     if not isinstance(values, pd.DataFrame | pd.Series):
         if hasattr(values, "num_tasks"):
             raise TypeError(f"{name} must be rows in the form that built the tasks, not a Tasks.")
@@ -83,7 +101,8 @@ def as_frame(values: Any, name: str) -> pd.DataFrame:
         if np.ndim(values) not in (1, 2):
             raise ValueError(f"{name} must be rows by columns, but has shape {np.shape(values)}.")
     frame = pd.DataFrame(values, copy=False)
-    require_distinct(frame.columns, f"The columns of {name}")
+    if frame.columns.has_duplicates:
+        require_distinct(frame.columns, f"The columns of {name}")
     return frame
 
 

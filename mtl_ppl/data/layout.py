@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
 
@@ -38,7 +38,7 @@ def lay_out(table: Table, y: Floats, units: Units, compiled: bool, rounded: bool
     terms, not on how the rows are shared out, so new data of the same size never recompiles.
     With `rounded`, those numbers are first rounded up.
     """
-    design = units.standard_design(table.design)
+    design = units.standard_design(as_dense(table.design))
     num_rows, num_tasks = len(design), len(table.labels)
     if rounded:
         num_rows, num_tasks = round_up(num_rows), round_up(num_tasks)

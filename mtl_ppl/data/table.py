@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mtl_ppl.data.columns import Floats, as_column, as_floats, holds_numbers
+from mtl_ppl.data.columns import Design, Floats, as_column, as_dense, as_floats, holds_numbers
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.messages import counted, listing, warn
 
@@ -72,7 +72,7 @@ class Table:
     There the design is stored once, and `row` holds each observation's row in it.
     """
 
-    design: Floats
+    design: Design
     task: Indices
     labels: pd.Index
     y: pd.Series | None
@@ -84,8 +84,8 @@ class Table:
     levels: pd.Index | None = None  # all the categories, if the labels were ordered ones
 
     def design_of(self, observations: slice = slice(None)) -> Floats:
-        """Return a row of the design for each of these observations."""
-        return self.design[observations if self.row is None else self.row[observations]]
+        """Return a dense row of the design for each of these observations."""
+        return as_dense(self.design[observations if self.row is None else self.row[observations]])
 
     def as_given(self, values: Floats) -> Floats:
         """Lay values per observation (last axis) out as the data was, with NaN elsewhere."""

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import pandas as pd
-from scipy import sparse
 
 from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
 from mtl_ppl.data.context import Context
@@ -50,7 +49,7 @@ class Tasks:
     ) -> None:
         given = Given(X, y, task, common, offset, weights, trials)
         reader = ArrayReader.learn(given, intercept, features)
-        self._hold(reader, reader.read(given, Purpose.FIT), sparse.issparse(X), covariates)
+        self._hold(reader, reader.read(given, Purpose.FIT), covariates)
 
     @classmethod
     def from_formula(
@@ -74,7 +73,7 @@ class Tasks:
         given = Given(frame, offset=offset, weights=weights, trials=trials)
         reader, table = FormulaReader.learn(formula, given)
         tasks = cls.__new__(cls)
-        tasks._hold(reader, table, False, covariates)
+        tasks._hold(reader, table, covariates)
         return tasks
 
     @classmethod
@@ -93,17 +92,17 @@ class Tasks:
         """
         reader = MultiOutputReader.learn(Given(X, Y), intercept, features)
         tasks = cls.__new__(cls)
-        tasks._hold(reader, reader.read(Given(X, Y), Purpose.FIT), sparse.issparse(X), covariates)
+        tasks._hold(reader, reader.read(Given(X, Y), Purpose.FIT), covariates)
         return tasks
 
-    def _hold(self, reader: Reader, table: Table, was_sparse: bool, covariates: Any) -> None:
+    def _hold(self, reader: Reader, table: Table, covariates: Any) -> None:
         warn_of_lookalikes(table.labels)
         if table.weights.max() < 1 and table.weights.sum() < len(table.labels) + 1e-6:
             warn(
                 f"The weights add up to {table.weights.sum():.3g}, so the data counts as that many "
                 "rows. Weights are frequencies: if these are shares, scale them to average 1."
             )
-        self._reader, self._table, self._was_sparse = reader, table, was_sparse
+        self._reader, self._table = reader, table
         self._context = Context.learn(table, covariates)
 
     @property

@@ -8,9 +8,12 @@ on NumPy arrays and inside traced JAX code alike.
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
-from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.table import Table, Terms
+
+_CELLS_AT_ONCE = 1 << 16
 
 
 class CoefficientMap(NamedTuple):
@@ -65,8 +68,8 @@ class Units(NamedTuple):
         return cls(CoefficientMap(zeros + 1, zeros, zeros, np.float64(0)), np.float64(1))
 
     @classmethod
-    def measure(cls, table: Table, terms: Terms, y: Floats | None, as_given: int = 0) -> "Units":
-        """Centre and scale the columns, except the first `as_given`, and `y` if it is given.
+    def measure(cls, table: Table, terms: Terms, y: Floats | None) -> "Units":
+        """Centre and scale the columns, except sparse varying ones, and `y` if it is given.
 
         A column is centred only if an intercept can absorb the shift: a varying one for a
         varying column, and any for a common column or the response.
@@ -76,22 +79,25 @@ class Units(NamedTuple):
         intercept_varies = terms.varying_intercept is not None
         weights = table.weights
         if table.row is not None:
-            weights = np.bincount(table.row, minlength=len(table.design)).astype(float)
+            weights = np.bincount(table.row, minlength=table.design.shape[0]).astype(float)
         used = slice(None) if weights.all() else weights > 0
         weights = weights[used] / weights.sum()
 
         centre, scale = np.zeros(num_terms), np.ones(num_terms)
-        for index in range(as_given, num_terms):
-            if index != terms.intercept:
-                centred = intercept_varies if index < num_varying else has_intercept
-                column = table.design[used, index]
-                centre[index], scale[index] = _centre_and_scale(column, weights, centred)
-                scale[index] = _two_valued_range(column, centred) or scale[index]
+        centred = np.where(np.arange(num_terms) < num_varying, intercept_varies, has_intercept)
+        step = max(1, _CELLS_AT_ONCE // len(weights))
+        for start in range(num_varying * sparse.issparse(table.design), num_terms, step):
+            own = slice(start, start + step)
+            columns = np.asfortranarray(as_dense(table.design[:, own])[used])
+            centre[own], spread = _centre_and_scale(columns, weights, centred[own])
+            scale[own] = _two_valued_range(columns, centred[own], spread)
+        pivot = (np.arange(num_terms) == terms.intercept).astype(float)
+        centre[pivot > 0], scale[pivot > 0] = 0.0, 1.0
         level, unit = 0.0, 1.0
         if y is not None:
             shares = table.weights / table.weights.sum()
-            level, unit = _centre_and_scale(y - table.offset, shares, has_intercept)
-        pivot = np.array([index == terms.intercept for index in range(num_terms)], dtype=float)
+            response = (y - table.offset)[:, None]
+            (level,), (unit,) = _centre_and_scale(response, shares, has_intercept)
         return cls(CoefficientMap(unit / scale, centre, pivot, np.float64(level)), np.float64(unit))
 
     def common(self, num_varying: int) -> CoefficientMap:
@@ -105,33 +111,39 @@ class Units(NamedTuple):
         moved = (common * gain[split:]) @ centre[split:]
         return self.coefficients.part(slice(split))._replace(level=level - moved)
 
-    def standard_design(self, design: Floats) -> Floats:
-        standard = design - self.coefficients.centre
-        standard *= self.coefficients.gain / self.response
+    def standard_design(self, design: Design) -> Design:
+        gain, centre = self.coefficients.gain / self.response, self.coefficients.centre
+        if sparse.issparse(design):
+            # Only common columns are centred, so only they fill in.
+            centres = sparse.csr_array(np.ones((design.shape[0], 1))) @ sparse.csr_array([centre])
+            return (design - centres) @ sparse.diags_array(gain, format="csr")
+        standard = design - centre
+        standard *= gain
         return standard
 
     def predictor_to_data(self, standard: Any) -> Any:
         return self.coefficients.level + self.response * standard
 
 
-def is_constant(column: Floats) -> bool:
-    """Whether the values differ by no more than their own rounding."""
-    low, high = column.min(), column.max()
-    return bool(high - low <= 4 * np.spacing(max(abs(low), abs(high))))
+def is_constant(columns: Floats) -> Any:
+    """Whether each column's values differ by no more than their own rounding."""
+    low, high = columns.min(axis=0), columns.max(axis=0)
+    return high - low <= 4 * np.spacing(np.maximum(np.abs(low), np.abs(high)))
 
 
-def _centre_and_scale(column: Floats, shares: Floats, centred: bool) -> tuple[float, float]:
-    if is_constant(column):
-        return column[0] * centred, abs(column[0]) or 1.0
-    centre = (shares * column).sum() if centred else 0.0
-    deviation = column - centre
-    peak = np.abs(deviation).max()  # dividing by it keeps the squares from overflowing
-    return centre, peak * np.sqrt((shares * (deviation / peak) ** 2).sum())
+def _centre_and_scale(columns: Floats, shares: Floats, centred: Any) -> tuple[Floats, Floats]:
+    constant, first = is_constant(columns), columns[0]
+    centre = np.where(constant, first, (shares[:, None] * columns).sum(axis=0)) * centred
+    deviation = columns - centre
+    # Dividing by the peak keeps the squares from overflowing.
+    peak = np.where(constant, 1.0, np.abs(deviation).max(axis=0))
+    spread = peak * np.sqrt(shares @ np.where(constant, 0.0, deviation / peak) ** 2)
+    return centre, np.where(constant, np.abs(first) + (first == 0), spread)
 
 
-def _two_valued_range(column: Floats, centred: bool) -> float | None:
+def _two_valued_range(columns: Floats, centred: Any, otherwise: Floats) -> Floats:
     """A rare dummy has a tiny standard deviation, and scaling by that would inflate its prior."""
-    low, high = column.min(), column.max()
-    if is_constant(column) or not ((column == low) | (column == high)).all():
-        return None
-    return high - low if centred else max(high - low, abs(low), abs(high))
+    low, high = columns.min(axis=0), columns.max(axis=0)
+    two_valued = ((columns == low) | (columns == high)).all(axis=0) & ~is_constant(columns)
+    size = np.where(centred, high - low, np.max([high - low, np.abs(low), np.abs(high)], axis=0))
+    return np.where(two_valued, size, otherwise)

@@ -67,7 +67,7 @@ def check_prior(prior: Any, tasks: Tasks | None = None) -> pd.Series:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         fit = model.fit(tasks, progress=False)
-    outline = fit._posterior.anchor.outline
+    outline = fit._roster.posterior.anchor.outline
     found = {
         "shapes and sites": f"shared: {len(outline.free)}; local: {len(fit.local)}",
         "path": "generic variational step" if outline.generic else "fast kernels",
@@ -112,7 +112,7 @@ def _few_rows(tasks: Tasks) -> Tasks:
 
 
 def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
-    posterior, rng = fit._posterior, np.random.default_rng(0)
+    posterior, rng = fit._roster.posterior, np.random.default_rng(0)
     joint, (outline, values, *_) = posterior.joint, posterior.anchor
     if outline.coupled and not outline.exact:
         return {"densities agree": "not checked: the tasks are tied, and not Gaussian"}

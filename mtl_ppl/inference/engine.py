@@ -1,8 +1,7 @@
 """What every engine takes and returns."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, fields
-from enum import StrEnum
+from dataclasses import dataclass, fields
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -15,19 +14,12 @@ from mtl_ppl.expectation import Observed
 from mtl_ppl.joint import Joint
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.limits import require_room_to_fit
+from mtl_ppl.outcome import Outcome, Run, StopReason
 from mtl_ppl.outline import outline_of
-from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.prior import Values
+from mtl_ppl.wide.problem import WideProblem
 
-
-class StopReason(StrEnum):
-    CONVERGED = "converged"
-    STEP_LIMIT = "step limit reached"
-    STALLED = "no step raised the objective"
-    POOR_MIXING = "chains did not mix"
-    SEVERAL_MODES = "chains found different modes"
-    DIVERGENCES = "divergent transitions"
-    FEW_EFFECTIVE_DRAWS = "too few effective draws"
+__all__ = ["Engine", "Outcome", "Problem", "Run", "StopReason"]
 
 
 class Problem(NamedTuple):
@@ -54,23 +46,6 @@ class Problem(NamedTuple):
         require_room_to_fit(*sizes, held, outline_of(self.joint).copies)
 
 
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    """How a run went."""
-
-    stop_reason: StopReason
-    history: Floats
-    log_evidence: float | None = None
-    sample_stats: Values = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-    diagnostics: dict[str, float] = field(default_factory=dict)  # by the names that users see
-
-
-class Run(NamedTuple):
-    posterior: Posterior
-    outcome: Outcome
-
-
 @dataclass(frozen=True)
 class Engine(ABC):
     """A way to fit a model. Subclasses are frozen dataclasses of settings."""
@@ -78,6 +53,10 @@ class Engine(ABC):
     @abstractmethod
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
         """Fit the problem. The caller has switched float64 on."""
+
+    def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
+        """Fit the problem with no matrix of features by features, or leave it to `_run`."""
+        return None
 
     @property
     def _name(self) -> str:

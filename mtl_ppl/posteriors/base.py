@@ -1,7 +1,7 @@
 """What a fit needs from a posterior, whichever engine made it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,8 +14,11 @@ from mtl_ppl.joint import Joint
 from mtl_ppl.outline import Outline
 from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
 from mtl_ppl.prior import Values
+from mtl_ppl.sites import Dims
 
 Tree = TypeVar("Tree")
+
+_CHAINS = (4, 250)
 
 
 class Anchor(NamedTuple):
@@ -27,9 +30,55 @@ class Anchor(NamedTuple):
     kept: Any  # for a new task
 
 
+class Findings(ABC):
+    """What a fit presents. It holds NumPy arrays only."""
+
+    joint: Joint
+    params: Any
+    population: Estimate
+    reported: Values
+
+    @property
+    @abstractmethod
+    def coef(self) -> Estimate: ...
+
+    @property
+    @abstractmethod
+    def local(self) -> Values:
+        """The estimate of each site per task."""
+
+    @property
+    @abstractmethod
+    def dims(self) -> Mapping[str, Dims]:
+        """The dimensions of the shared quantities."""
+
+    @property
+    @abstractmethod
+    def cells_per_draw(self) -> int: ...
+
+    @property
+    def outline(self) -> Outline | None:
+        """What tracing the model revealed, if the engine traced it."""
+        return None
+
+    @property
+    def evidence_relation(self) -> str:
+        """How the log evidence relates to the figure that the engine gave."""
+        return ">="
+
+    @abstractmethod
+    def draws(self, number: int, rng: np.random.Generator) -> Values:
+        """Return draws of `coef`, of the local sites and of the shared quantities."""
+
+    def chains(self) -> Values:
+        """Return the same, with leading axes of chain and draw."""
+        draws = self.draws(_CHAINS[0] * _CHAINS[1], np.random.default_rng(0))
+        return {name: value.reshape(_CHAINS + value.shape[1:]) for name, value in draws.items()}
+
+
 @dataclass(frozen=True, eq=False)
-class Posterior(ABC):
-    """Holds NumPy arrays only."""
+class Posterior(Findings):
+    """A posterior with a matrix of features by features for each task."""
 
     joint: Joint
     anchor: Anchor
@@ -39,6 +88,31 @@ class Posterior(ABC):
     params: Any  # the likelihood's, per component of `tasks`
     population: Estimate  # the average varying coefficients, then the common ones
     reported: Values  # the estimate of each shared quantity
+
+    @property
+    def coef(self) -> Estimate:
+        return self.tasks.coef(self.common, self.joint.units)
+
+    @property
+    def local(self) -> Values:
+        return {name: draws.mean(axis=0) for name, draws in self.tasks.local.items()}
+
+    @property
+    def dims(self) -> Mapping[str, Dims]:
+        return dict(self.anchor.outline.dims)
+
+    @property
+    def cells_per_draw(self) -> int:
+        return cells_per_draw(*self.tasks.mean.shape[1:])
+
+    @property
+    def outline(self) -> Outline:
+        return self.anchor.outline
+
+    @property
+    def evidence_relation(self) -> str:
+        exact = self.joint.likelihood.exact and self.outline.exact
+        return "=" if exact and not self.outline.sites("integrated") else ">="
 
     def recall(self, source: Indices) -> Memory:
         """Return the memory of the tasks at these positions; -1 is a task with no rows."""
@@ -53,14 +127,6 @@ class Posterior(ABC):
         )
 
     @abstractmethod
-    def draws(self, number: int, rng: np.random.Generator) -> Values:
-        """Return draws of `coef`, of the local sites and of the shared quantities."""
-
-    @abstractmethod
-    def chains(self) -> Values:
-        """Return the same, with leading axes of chain and draw."""
-
-    @abstractmethod
     def infer(
         self, joint: Joint, observed: Observed, state: State, names: Sequence[str]
     ) -> tuple[Memory, Beliefs]:
@@ -69,6 +135,11 @@ class Posterior(ABC):
     @abstractmethod
     def foresee(self, joint: Joint, observed: Observed, state: State, chosen: Indices) -> Beliefs:
         """Return beliefs about some of the joint's tasks, for prediction alone."""
+
+
+def cells_per_draw(num_tasks: int, num_features: int) -> int:
+    """Return the size of one draw of every coefficient and of a covariance."""
+    return (num_tasks + num_features) * num_features
 
 
 def is_drawn(name: str) -> bool:

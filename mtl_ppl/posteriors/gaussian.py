@@ -30,7 +30,6 @@ from mtl_ppl.posteriors.base import Anchor, Posterior, in_double, is_drawn, rand
 from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
 from mtl_ppl.prior import Values
 
-_CHAINS = (4, 250)
 _DRAWS_PER_CALL = 50
 # A Laplace site on its kink is as uncertain as under a normal prior of the same variance.
 _LEAST_WIDTH = 2.0
@@ -85,10 +84,6 @@ class GaussianPosterior(Posterior):
         coef = self.joint.units.varying(sample.common[:, None]).to_data(sample.coef)
         local = {name: value for name, value in sample.local.items() if is_drawn(name)}
         return {"coef": coef, **local, **sample.reported}
-
-    def chains(self) -> Values:
-        draws = self.draws(_CHAINS[0] * _CHAINS[1], np.random.default_rng(0))
-        return {name: value.reshape(_CHAINS + value.shape[1:]) for name, value in draws.items()}
 
     def infer(
         self, joint: Joint, observed: Observed, state: State, names: Sequence[str]

@@ -1,41 +1,60 @@
-"""A posterior with its tasks' labels: adding rows to them, and predicting for new ones."""
+"""The roster of a posterior that keeps a Gram matrix for each task."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.context import Context
 from mtl_ppl.data.labels import Indices, extend, label_text, locate
 from mtl_ppl.data.layout import lay_out, round_up
 from mtl_ppl.data.table import Table
 from mtl_ppl.inference.adapt import revisit
 from mtl_ppl.joint import Joint
+from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.limits import require_room_to_fit
 from mtl_ppl.messages import listing
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.beliefs import Beliefs
 from mtl_ppl.refusals import Refusal
+from mtl_ppl.rosters.base import QUADRATURE_CELLS, Predictor, Roster
 
 
 @dataclass(frozen=True, eq=False)
-class Roster:
+class NarrowRoster(Roster):
     posterior: Posterior
-    context: Context
-    labels: pd.Index
-    num_fitted: int  # the tasks after these were added by `adapt`
 
-    def with_covariates(self, covariates: Any) -> "Roster":
-        if covariates is None:
-            return self
-        return replace(self, context=self.context.extended(covariates, self.labels))
+    @property
+    def foresees(self) -> bool:
+        outline = self.posterior.anchor.outline
+        return outline.coupled and "time" in outline.reads
 
-    def adapted(self, table: Table, y: Floats) -> tuple["Roster", Indices]:
-        """Return the roster that has seen these rows too, and their tasks' positions in it."""
+    def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
+        posterior, is_new, fresh = self.posterior, position < 0, None
+        if is_new.any():
+            position = position.copy()
+            fresh, position[is_new] = self._newcomers(table.labels[is_new])
+        width, components = table.design.shape[1], len(posterior.tasks.mean)
+
+        def of_rows(rows: slice) -> tuple[NormalMixture, Floats]:
+            design = posterior.joint.units.standard_design(table.design_of(rows))
+            task = table.task[rows]
+            eta = np.empty((3, components, len(task)))
+            tally = np.empty((components, len(task), posterior.tasks.tally.shape[2]))
+            for beliefs, own in [(posterior.tasks, ~is_new[task]), (fresh, is_new[task])]:
+                if beliefs is not None:
+                    eta[:, :, own] = beliefs.predictor(
+                        posterior.common, design[own], position[task[own]]
+                    )
+                    tally[:, own] = beliefs.tally[:, position[task[own]]]
+            return NormalMixture(*eta), tally
+
+        has_cov = fresh is not None or posterior.tasks.cov is not None
+        return of_rows, components * max(2 * width**2 if has_cov else width, QUADRATURE_CELLS)
+
+    def adapted(self, table: Table, y: Floats) -> tuple[Roster, Indices]:
         posterior, outline = self.posterior, self.posterior.anchor.outline
         known = locate(table.labels, self.labels)
         self._require_law_for(table.labels[known < 0])
@@ -65,7 +84,7 @@ class Roster:
         posterior = replace(posterior, joint=self._joint(labels), memory=memory, tasks=tasks)
         return replace(self, posterior=posterior, labels=labels), given
 
-    def newcomers(self, labels: pd.Index) -> tuple[Beliefs, Indices]:
+    def _newcomers(self, labels: pd.Index) -> tuple[Beliefs, Indices]:
         """Return beliefs about tasks with no rows, and each label's position among them."""
         self._require_law_for(labels)
         outline, count = self.posterior.anchor.outline, len(labels)

@@ -1,0 +1,49 @@
+"""What a fit needs of its tasks, whatever the posterior keeps of their rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.context import Context
+from mtl_ppl.data.labels import Indices
+from mtl_ppl.data.table import Table
+from mtl_ppl.kernels.mixtures import NormalMixture
+
+# About how many values a likelihood holds to average over one normal predictor.
+QUADRATURE_CELLS = 160
+
+# From some of a table's observations: their predictor in standard units, and their tasks' tallies.
+Predictor = Callable[[slice], tuple[NormalMixture, Floats]]
+
+
+@dataclass(frozen=True, eq=False)
+class Roster(ABC):
+    posterior: Any  # the kind of `Findings` that the subclass names
+    context: Context
+    labels: pd.Index
+    num_fitted: int  # the tasks after these were added by `adapt`
+
+    @property
+    def foresees(self) -> bool:
+        """Whether a new task is placed in time, so that predicting it needs no warning."""
+        return False
+
+    def with_covariates(self, covariates: Any) -> "Roster":
+        if covariates is None:
+            return self
+        return replace(self, context=self.context.extended(covariates, self.labels))
+
+    @abstractmethod
+    def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
+        """Return the table's predictor, and about how many values it holds per observation.
+
+        `position` has each of the table's tasks' place among the labels, or -1.
+        """
+
+    @abstractmethod
+    def adapted(self, table: Table, y: Floats) -> tuple["Roster", Indices]:
+        """Return the roster that has seen these rows too, and their tasks' positions in it."""

@@ -1,0 +1,48 @@
+"""The roster of a posterior that keeps the rows themselves."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mtl_ppl.data.cells import Cells
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.labels import Indices, extend, locate
+from mtl_ppl.data.table import Table
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.rosters.base import QUADRATURE_CELLS, Predictor, Roster
+from mtl_ppl.wide.posterior import WidePosterior
+
+
+@dataclass(frozen=True, eq=False)
+class WideRoster(Roster):
+    posterior: WidePosterior
+
+    def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
+        self._require_law_for(table, position)
+        every_row = np.arange(len(table.task)) if table.row is None else table.row
+
+        def of_rows(rows: slice) -> tuple[NormalMixture, Floats]:
+            used, row = np.unique(every_row[rows], return_inverse=True)
+            design = self.posterior.joint.units.standard_design(table.design[used])
+            mean, variance = self.posterior.predictor(design, row, position[table.task[rows]])
+            eta = NormalMixture(mean[None], variance[None], np.zeros((1, len(row))))
+            return eta, np.zeros((1, len(row), 0))
+
+        return of_rows, max(QUADRATURE_CELLS, table.design.size // max(len(table.task), 1))
+
+    def adapted(self, table: Table, y: Floats) -> tuple[Roster, Indices]:
+        posterior, known = self.posterior, locate(table.labels, self.labels)
+        self._require_law_for(table, known)
+        labels, source, given = extend(
+            self.labels, self.num_fitted, table.labels, known, table.row is not None
+        )
+        source[given] = known
+        moved = np.flatnonzero(source >= 0)[np.argsort(source[source >= 0])]
+        new = Cells.of(table, y, posterior.joint.units).renumbered(given, len(labels))
+        cells = posterior.cells.renumbered(moved, len(labels)).joined(new)
+        posterior = posterior.adapted(cells, source, np.sort(given))
+        return replace(self, posterior=posterior, labels=labels), given
+
+    def _require_law_for(self, table: Table, position: Indices) -> None:
+        if len(new := table.labels[position < 0]):
+            self.posterior.require_law_for(new)

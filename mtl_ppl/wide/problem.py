@@ -1,0 +1,32 @@
+"""A model and its rows, ready for an engine that works on the rows themselves."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from mtl_ppl.data.cells import Cells
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.table import Table
+from mtl_ppl.data.units import Units
+from mtl_ppl.joint import Joint
+from mtl_ppl.layers import Layers
+from mtl_ppl.likelihoods.base import Classes
+
+
+@dataclass(frozen=True, eq=False)
+class WideProblem:
+    joint: Joint
+    table: Table
+    y: Floats  # as the likelihood codes it
+    classes: Classes
+    natural: Units  # the standard units, whether or not the model uses them
+    layers: Layers | None  # None unless the data is wide and the model has a wide form
+
+    @property
+    def spread(self) -> Floats:
+        """A size of each varying coefficient that would explain the response."""
+        ratio = self.natural.coefficients.gain / self.joint.units.coefficients.gain
+        return ratio[: len(self.joint.terms.varying)]
+
+    @cached_property
+    def cells(self) -> Cells:
+        return Cells.of(self.table, self.y, self.joint.units)
