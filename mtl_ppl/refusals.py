@@ -13,8 +13,25 @@ class Refusal(Enum):
         "It has no law for a new task. Include the task in the fit, or return a MatrixNormal "
         "built from space.covariates.",
     )
+    SELECTED_TASKS = (
+        "JointSparse",
+        "predicting or adapting to a new task",
+        "Its penalty ties a fixed set of tasks together, so it has no law for another. Include "
+        "the task in the fit, or use RelevantDimensions().",
+    )
+    EVIDENCE = (
+        "JointSparse",
+        "fitting by EM()",
+        "It has no evidence that EM could compute. Use MAP(), or NUTS() on a small problem.",
+    )
+    LOSS = (
+        "JointSparse under MAP(), and selection_path",
+        "a likelihood other than Gaussian(), Bernoulli() or Binomial()",
+        "The solver has the squared and the logistic loss only. Use NUTS() on a small problem, "
+        "or RelevantDimensions().",
+    )
     MIXING = (
-        "Evolving, or a custom prior that ties tasks together",
+        "Evolving, JointSparse, or a custom prior that ties tasks together",
         "being part of a mixture",
         "A mixture draws each task on its own. Use the prior alone.",
     )

@@ -1,0 +1,1 @@
+"""Joint feature selection: the l1∘lp penalty, its solver and the choice of its strength."""

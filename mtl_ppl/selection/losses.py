@@ -1,0 +1,41 @@
+"""The losses, per observation and unweighted. Each is zero where the fit is perfect."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from scipy import special
+
+from mtl_ppl.data.columns import Floats
+
+# Where a prediction is nearly certain, Newton's step would otherwise be unbounded.
+_LEAST_CURVATURE = 1e-10
+
+
+class Loss(ABC):
+    @abstractmethod
+    def value(self, y: Floats, eta: Floats) -> Floats: ...
+
+    @abstractmethod
+    def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        """Return the residual, which is minus the slope in `eta`, and the curvature."""
+
+
+class Squared(Loss):
+    def value(self, y: Floats, eta: Floats) -> Floats:
+        return (y - eta) ** 2 / 2
+
+    def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        return y - eta, np.ones_like(eta)
+
+
+class Logistic(Loss):
+    """Half the deviance of a share of successes, `y`."""
+
+    def value(self, y: Floats, eta: Floats) -> Floats:
+        y = np.clip(y, 0, 1)
+        cross = np.log1p(np.exp(-np.abs(eta))) + ((eta > 0) - y) * eta
+        return cross - special.entr(y) - special.entr(1 - y)
+
+    def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
+        chance = special.expit(eta)
+        return y - chance, np.maximum(chance * (1 - chance), _LEAST_CURVATURE)
