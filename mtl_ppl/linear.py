@@ -110,6 +110,12 @@ class Linearised(NamedTuple):
 
     def solve(self, absorption: Absorption) -> tuple[Array, Array]:
         """Return the step to the best φ, and a root of its covariance."""
+        gradient, precision = self.quadratic(absorption)
+        root = covariance_root(precision)
+        return root @ (root.T @ gradient), root
+
+    def quadratic(self, absorption: Absorption) -> tuple[Array, Array]:
+        """Return the objective's gradient and curvature in φ."""
         blend, common, _ = self.shared
         gradient, precision = blend.join(self.map(absorption, _quadratic))
         # What the rows say of the common coefficients alone is kept only in total.
@@ -117,8 +123,7 @@ class Linearised(NamedTuple):
         rest = scale[0] * total.sum(axis=0)[-len(common) - 1 : -1, -len(common) - 1 :]
         gradient = gradient.sum(axis=0) - self.of_common.T @ rest @ jnp.append(common, -1.0)
         precision = precision.sum(axis=0) + self.of_common.T @ rest[:, :-1] @ self.of_common
-        root = covariance_root(precision - self.hessian)
-        return root @ (root.T @ (gradient + self.slope)), root
+        return gradient + self.slope, precision - self.hessian
 
 
 def _quadratic(

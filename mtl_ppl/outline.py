@@ -14,6 +14,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Clock, Facts
 from mtl_ppl.families.blend import component
 from mtl_ppl.families.conditional import Conditional
+from mtl_ppl.families.coordinates import is_laplace
 from mtl_ppl.families.opaque import is_real
 from mtl_ppl.families.reading import core_of
 from mtl_ppl.joint import Joint, Ties, Traced, unconstrained_shape
@@ -28,9 +29,10 @@ class FreeSite(NamedTuple):
     shape: tuple[int, ...]  # in unconstrained space
     linear: bool = False
     solvable: bool = False  # linear, and its prior is normal or Laplace
-    kinked: bool = False  # Laplace
+    kinked: bool = False  # solvable, and Laplace
     integrated: bool = False
     sticks: bool = False
+    laplace: bool = False  # in any role, and under any transform
 
 
 @jax.tree_util.register_static
@@ -102,7 +104,8 @@ def _outline(joint: Joint) -> Outline:
         is_linear = name in linear and not integrated
         solvable = is_linear and not generic and kind in _SOLVABLE
         roles = is_linear, solvable, solvable and kind is dist.Laplace, integrated
-        free.append(FreeSite(name, unconstrained_shape(site), *roles, marks.get("sticks", False)))
+        shape, sticks = unconstrained_shape(site), marks.get("sticks", False)
+        free.append(FreeSite(name, shape, *roles, sticks, is_laplace(site["fn"], shape)))
 
     coupled, paths = any(t.coupled for t in traits), traced.shared.blend.paths
     separable = any_number and joint.ties is Ties.NONE

@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     bound: str
     max_steps: int
     tolerance: float  # in nats per row
+    exact_zeros: bool = False
 
 
 class Point(NamedTuple):
@@ -107,25 +108,35 @@ class Climber:
         values = {name: starts[name] for name in plan.by_prior + plan.by_likelihood}
         return Point(searched, Iterated(values, {s.name: np.ones(s.shape) for s in kinked}), state)
 
+    def tolerance(self, settings: Settings) -> float:
+        """Return the gain in nats that counts as none."""
+        least = _GENERIC_TOLERANCE * self.outline.generic
+        return max(settings.tolerance, least) * self.problem.gram.count
+
+    def iterate(
+        self, start: Point, settings: Settings, hold_shares: bool = False, slack: float = 0.0
+    ) -> Ascent:
+        """Run EM with the searched sites held."""
+        plan, held = self.plan, self.fixed
+        if plan.searched:
+            held = held | flat.to_values(plan.searched, self.joint, start.searched)
+
+        def step_from(state: Any) -> Step:
+            step = iterate(plan, self.joint, self.observed, held, hold_shares, *state)
+            if self.bar.n == 0:
+                self.bar.unpause()  # compiling does not make a run long
+            self.bar.update()
+            return step
+
+        tolerance = max(self.tolerance(settings), slack)
+        return ascend(step_from, start[1:], settings.max_steps, tolerance)
+
     def climb(self, start: Point, settings: Settings, hold_shares: bool = False) -> Summit:
-        plan, least = self.plan, _GENERIC_TOLERANCE * self.outline.generic
-        tolerance = max(settings.tolerance, least) * self.problem.gram.count
-
-        def inner(held: Values, first: Any, slack: float = 0.0) -> Ascent:
-            def step_from(state: Any) -> Step:
-                step = iterate(
-                    plan, self.joint, self.observed, self.fixed | held, hold_shares, *state
-                )
-                if self.bar.n == 0:
-                    self.bar.unpause()  # compiling does not make a run long
-                self.bar.update()
-                return step
-
-            return ascend(step_from, first, settings.max_steps, max(tolerance, slack))
+        plan, tolerance = self.plan, self.tolerance(settings)
 
         def visit(point: Floats, previous: Trial | None, slack: float = 0.0) -> Trial:
-            held = flat.to_values(plan.searched, self.joint, point)
-            ascent = inner(held, previous.inner.state if previous else start[1:], slack)
+            first = Point(point, *(previous.inner.state if previous else start[1:]))
+            ascent = self.iterate(first, settings, hold_shares, slack)
             values, state = ascent.step.extras.values, jax.device_put(ascent.state[1])
             fixed = (
                 plan.searched,
@@ -143,7 +154,7 @@ class Climber:
                 visit, visit(start.searched, None), settings.max_steps, tolerance
             )
         else:
-            point, ascent = start.searched, inner({}, start[1:])
+            point, ascent = start.searched, self.iterate(start, settings, hold_shares)
         return Summit(Point(point, *ascent.state), ascent)
 
 

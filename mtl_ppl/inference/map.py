@@ -1,17 +1,39 @@
-"""The posterior mode of the coefficients, with the variances held."""
+"""The mode of the coefficients, with the variances held at EM's estimate."""
 
 from dataclasses import KW_ONLY, dataclass
 
-from mtl_ppl.inference.engine import Engine, Problem, Run
-from mtl_ppl.messages import require_whole
+import numpy as np
+
+from mtl_ppl.inference.climb import Settings, unidentified
+from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
+from mtl_ppl.inference.joint_mode import find_joint_mode
+from mtl_ppl.inference.restarts import find_mode
+from mtl_ppl.messages import progress_bar, require_whole
+from mtl_ppl.outline import outline_of
+from mtl_ppl.posteriors.placement import Choice
+from mtl_ppl.posteriors.point import BOUND, PointPosterior, likeliest
+from mtl_ppl.posteriors.survey import Scene, terrain_of
+
+# Enough for a start, which is all that EM gives if it has no variance to learn.
+_STARTING_STEPS = 10
+_ADVICE = {
+    StopReason.STEP_LIMIT: "Raise max_steps, or let fewer terms vary.",
+    StopReason.STALLED: (
+        "The mode may not exist, or may lie at a kink of a law other than Laplace. Try NUTS()."
+    ),
+}
 
 
 @dataclass(frozen=True)
 class MAP(Engine):
     """A point estimate, with exact zeros under Laplace priors (Zhang 2006, 4.2 and 5.2).
 
+    EM first learns the variances, any basis and any weights, because a joint mode would collapse
+    them. With those held, the coefficients, the local sites and the shared means go to their
+    joint mode. A fit has no uncertainty, so for intervals prefer `EM`.
+
     Args:
-        max_steps: The most iterations, after which the fit warns.
+        max_steps: The most iterations of each stage, after which the fit warns.
         tolerance: The change in the log density, in nats per row, that counts as none.
     """
 
@@ -25,4 +47,31 @@ class MAP(Engine):
             raise ValueError(f"tolerance must not be negative, but is {self.tolerance!r}.")
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        raise NotImplementedError("MAP() does not fit dense data yet.")
+        terrain_of(problem.joint)  # which refuses a model that is too large
+        outline = outline_of(problem.joint)
+        learns = outline.components > 1 or not all(site.linear for site in outline.free)
+        steps = self.max_steps if learns else _STARTING_STEPS
+        settings = Settings(True, BOUND, steps, self.tolerance, exact_zeros=True)
+        joint, values, state, ascent = find_mode(settings, problem, seed, progress)
+
+        shares = ascent.step.extras.shares
+        chosen = np.ones((1, joint.num_tasks)) if shares is None else likeliest(shares)
+        choice = Choice(chosen, 1 - chosen.max(axis=1))
+        scene = Scene(joint, values, problem.observed, choice)
+        with progress_bar("MAP", None, progress) as bar:
+            tolerance = self.tolerance * float(problem.gram.count)
+            found, history, reason = find_joint_mode(scene, state, self.max_steps, tolerance, bar)
+        if learns and ascent.stop_reason != StopReason.CONVERGED:
+            reason = ascent.stop_reason
+
+        log_evidence = float(ascent.step.extras.log_evidence)
+        warnings = [joint.likelihood.caveat(problem.gram, found.params, log_evidence)]
+        if reason != StopReason.CONVERGED:
+            warnings.append(f"MAP did not converge ({reason}). {_ADVICE[reason]}")
+        for name, value in unidentified(problem).items():
+            warnings.append(
+                f"There are no more rows than terms, so MAP cannot estimate {name} and holds it at "
+                f"{value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
+            )
+        outcome = Outcome(reason, np.array(history), warnings=tuple(filter(None, warnings)))
+        return Run(PointPosterior.at(joint, choice, found), outcome)

@@ -14,6 +14,7 @@ from mtl_ppl.expectation import State, first_state
 from mtl_ppl.inference.ascent import Ascent
 from mtl_ppl.inference.climb import Climber, Point, Settings, Summit, make_plan
 from mtl_ppl.inference.engine import Problem
+from mtl_ppl.inference.kinks import land
 from mtl_ppl.joint import Joint
 from mtl_ppl.messages import progress_bar
 from mtl_ppl.outline import outline_of
@@ -103,7 +104,8 @@ def _attempt(
             if larger := prior._enlarged(best.shares):
                 return larger
         point, earlier = best.point, best.ascent.history
-    ascent = climber.climb(point, settings).ascent
+    summit = climber.climb(point, settings)
+    ascent = (land(climber, settings, summit) if settings.exact_zeros else summit).ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
     return Mode(joint, ascent.step.extras.values, ascent.state[1], ascent._replace(history=history))
 

@@ -123,14 +123,14 @@ def minimise(
     def visit(point: Floats) -> _Visit:
         value, gradient = smooth(point)
         penalty = 0.0 if penalties is None else penalties @ np.abs(point)
-        return _Visit(point, float(value) + penalty, np.asarray(gradient, dtype=float))
+        return _Visit(point, float(value + penalty), np.asarray(gradient, dtype=float))
 
     here, fall = visit(point), 0.0
     history = [here.value]
     while np.isfinite(here.value):
         course = _course(here, penalties, metric)
-        by_guess = (course.slope * metric.diagonal) @ course.slope
-        expected = max(-(course.slope @ course.direction), by_guess * min(metric.multiple, 1)) / 2
+        by_guess = float((course.slope * metric.diagonal) @ course.slope) * min(metric.multiple, 1)
+        expected = max(-float(course.slope @ course.direction), by_guess) / 2
         rounding = _ROUNDING * abs(here.value)
         if expected == 0 or max(expected, fall) <= max(tolerance, rounding):
             return Minimum(here.point, np.array(history), True)
@@ -178,7 +178,7 @@ def _search(visit: Callable[[Floats], _Visit], here: _Visit, course: _Course) ->
         point = here.point + length * course.direction
         if course.orthant is not None:
             point[point * course.orthant < 0] = 0.0
-        promise = course.slope @ (point - here.point)
+        promise = float(course.slope @ (point - here.point))
         if promise >= 0:
             length /= 2
             continue
@@ -191,5 +191,5 @@ def _search(visit: Callable[[Floats], _Visit], here: _Visit, course: _Course) ->
         elif -promise <= _ROUNDING * abs(here.value):
             break
         else:
-            length *= np.clip(promise / (promise - change) / 2, 0.1, 0.5)
+            length *= min(max(promise / (promise - change) / 2, 0.1), 0.5)
     return None

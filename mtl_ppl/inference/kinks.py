@@ -1,0 +1,108 @@
+"""Finish EM for the Laplace sites that it does not solve for, such as a basis, with exact zeros.
+
+A gradient search stalls beside a kink, and an extrapolated closed form stops a hair away from it.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.expectation import Absorption, Observed, State, expect
+from mtl_ppl.inference import flat
+from mtl_ppl.inference.ascent import Ascent
+from mtl_ppl.inference.climb import Climber, Point, Settings, Summit
+from mtl_ppl.inference.engine import StopReason
+from mtl_ppl.inference.proximal import Limits, Spot, ascend_to_kinks
+from mtl_ppl.joint import Joint
+from mtl_ppl.outline import FreeSite, flatten
+from mtl_ppl.posteriors.placement import SharedPoint, coordinates_of
+from mtl_ppl.prior import Values
+
+# Turning a basis leaves its zeros within this many scales of the kink.
+_ROUNDING = 1e-10
+# The slope is taken where the inner iteration stopped, so it may promise this much in vain.
+_NEGLIGIBLE = 1e-3
+
+
+def land(climber: Climber, settings: Settings, summit: Summit) -> Summit:
+    """Return the summit with every such site on its kink, if that is where its mode lies."""
+    plan = climber.plan
+    if any(site.laplace for site in plan.searched):
+        summit = _search(climber, settings, summit)
+    stepped = tuple(site for site in climber.outline.sites("laplace") if site.name in plan.by_prior)
+    if not stepped:
+        return summit
+    step = summit.ascent.step
+    values = step.extras.values | {
+        site.name: step.proposal[0].values[site.name] for site in stepped
+    }
+    extras = step.extras._replace(values=_rounded(stepped, climber.joint, values))
+    return summit._replace(ascent=summit.ascent._replace(step=step._replace(extras=extras)))
+
+
+def _search(climber: Climber, settings: Settings, summit: Summit) -> Summit:
+    sites, joint, tolerance = climber.plan.searched, climber.joint, climber.tolerance(settings)
+    fixed = sites, settings.bound, joint, climber.observed
+    held = summit.ascent.step.extras.values
+    point, rates = map(np.asarray, _coordinates(sites, joint, held))
+
+    def slope(ascent: Ascent, point: Floats) -> Floats:
+        return np.asarray(_slope(*fixed, ascent.step.extras.values, ascent.state[1], point))
+
+    def visit(point: Floats, previous: Spot | None) -> Spot:
+        searched = np.asarray(_unconstrained(sites, joint, held, point))
+        earlier = (previous.inner if previous else summit).point
+        ascent = climber.iterate(earlier._replace(searched=searched), settings)
+        own = Summit(Point(searched, *ascent.state), ascent)
+        rounding = max(float(own.ascent.step.rounding), tolerance)
+        return Spot(point, own.objective, rounding, slope(own.ascent, point), own)
+
+    first = visit(point, None)
+    root = flat.curvature_root(partial(slope, first.inner.ascent), point)
+    inverse, limits = np.linalg.inv(root), Limits(settings.max_steps, tolerance, _NEGLIGIBLE)
+    end, history, reason = ascend_to_kinks(visit, first, inverse.T @ inverse, rates, limits)
+    ascent = end.inner.ascent
+    reason = ascent.stop_reason if reason == StopReason.CONVERGED else reason
+    return end.inner._replace(ascent=ascent._replace(history=history, stop_reason=reason))
+
+
+@partial(jax.jit, static_argnames="sites")
+def _coordinates(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> tuple[Array, Array]:
+    point = coordinates_of(joint.evaluate(values), sites)
+    return point, SharedPoint.at(joint, values, sites, point).rates
+
+
+@partial(jax.jit, static_argnames="sites")
+def _unconstrained(sites: tuple[FreeSite, ...], joint: Joint, held: Values, point: Array) -> Array:
+    return flatten(SharedPoint.at(joint, held, sites, point).evaluation.unconstrained, sites)
+
+
+@partial(jax.jit, static_argnames="sites")
+def _rounded(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> Values:
+    point = coordinates_of(joint.evaluate(values), sites)
+    point = jnp.where(jnp.abs(point) > _ROUNDING, point, 0.0)
+    return SharedPoint.at(joint, values, sites, point).evaluation.values
+
+
+@partial(jax.jit, static_argnames=("sites", "bound"))
+def _slope(
+    sites: tuple[FreeSite, ...],
+    bound: str,
+    joint: Joint,
+    observed: Observed,
+    values: Values,
+    state: State,
+    point: Array,
+) -> Array:
+    """Return the gradient of EM's objective less its kinks, with the variational state held."""
+
+    def objective(point: Array) -> Array:
+        evaluation, smooth, _ = SharedPoint.at(joint, values, sites, point)
+        absorption = Absorption.of(joint, evaluation.shared, observed, state)
+        return smooth + expect(joint, evaluation.shared, observed, absorption, bound).log_evidence
+
+    return jax.grad(objective)(point)
