@@ -6,8 +6,10 @@ The names exported here are the public interface. Every submodule is private.
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.evaluation.comparison import compare_posteriors
 from mtl_ppl.evaluation.contract import check_prior
+from mtl_ppl.evaluation.path import selection_path
 from mtl_ppl.fit import Fit
 from mtl_ppl.inference.em import EM
+from mtl_ppl.inference.map import MAP
 from mtl_ppl.inference.nuts import NUTS
 from mtl_ppl.inference.svi import SVI
 from mtl_ppl.likelihoods.bernoulli import Bernoulli
@@ -22,6 +24,7 @@ from mtl_ppl.models.clusters import Clusters
 from mtl_ppl.models.duplicated import Duplicated
 from mtl_ppl.models.evolving import Evolving
 from mtl_ppl.models.independent import Independent
+from mtl_ppl.models.joint_sparse import JointSparse
 from mtl_ppl.models.latent import Latent
 from mtl_ppl.models.mixture import Mixture
 from mtl_ppl.models.noisy import Noisy
@@ -36,6 +39,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "EM",
+    "MAP",
     "NUTS",
     "SVI",
     "Bernoulli",
@@ -46,6 +50,7 @@ __all__ = [
     "Fit",
     "Gaussian",
     "Independent",
+    "JointSparse",
     "Latent",
     "Likelihood",
     "Mixture",
@@ -63,4 +68,5 @@ __all__ = [
     "Tasks",
     "check_prior",
     "compare_posteriors",
+    "selection_path",
 ]

@@ -7,17 +7,11 @@ class Refusal(Enum):
     """Each value names the priors, what they are refused, and the reason with a way forward."""
 
     NEW_TASKS = (
-        "a custom prior that ties tasks together and is not Gaussian, or that holds its own "
-        "arrays with a row per task",
+        "JointSparse, and a custom prior that ties tasks together and is not Gaussian or that "
+        "holds its own arrays with a row per task",
         "predicting or adapting to a new task",
-        "It has no law for a new task. Include the task in the fit, or return a MatrixNormal "
-        "built from space.covariates.",
-    )
-    SELECTED_TASKS = (
-        "JointSparse",
-        "predicting or adapting to a new task",
-        "Its penalty ties a fixed set of tasks together, so it has no law for another. Include "
-        "the task in the fit, or use RelevantDimensions().",
+        "It has no law for a new task. Include the task in the fit, or use a prior that has one, "
+        "such as RelevantDimensions() or a MatrixNormal built from space.covariates.",
     )
     EVIDENCE = (
         "JointSparse",

@@ -33,6 +33,7 @@ PICTURES = {
         {"mean": [1.5, 1], "slope_scale": 0.5},
     ),
     "relevant_dimensions": (mtl.RelevantDimensions(), {"relevance": [1.5, 0.001]}),
+    "joint_sparse": (mtl.JointSparse(float("inf"), strength=TASKS / 2), {}),
     "duplicated": (
         mtl.Duplicated(),
         {"mean": ORIGIN, "covariance": 2 * np.eye(2), "concentration": 2},

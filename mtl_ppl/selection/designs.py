@@ -48,13 +48,17 @@ class Design(ABC):
         """Sum values of the observations within each task."""
 
     @abstractmethod
-    def of_task(self, values: Floats) -> Floats:
+    def of_task(self, values: Any) -> Any:
         """Give each observation its task's value."""
 
 
 @dataclass(frozen=True, eq=False)
 class SharedDesign(Design):
     """All tasks have the same rows. The observations are rows by tasks, flattened."""
+
+    @classmethod
+    def of(cls, rows: Any, num_tasks: int) -> "SharedDesign":
+        return cls(sparse.csc_array(rows) if sparse.issparse(rows) else rows, num_tasks)
 
     @property
     def num_features(self) -> int:
@@ -87,7 +91,7 @@ class SharedDesign(Design):
     def by_task(self, values: Floats) -> Floats:
         return values.reshape(-1, self.num_tasks).sum(axis=0)
 
-    def of_task(self, values: Floats) -> Floats:
+    def of_task(self, values: Any) -> Any:
         return np.tile(values, self.matrix.shape[0])
 
 
@@ -123,7 +127,7 @@ class OwnDesign(Design):
         return self.by_task(weights), self.correlate(weights), squares
 
     def by_task(self, values: Floats) -> Floats:
-        return np.bincount(self.task, values, self.num_tasks)
+        return np.bincount(self.task, values, self.num_tasks).astype(float)
 
-    def of_task(self, values: Floats) -> Floats:
+    def of_task(self, values: Any) -> Any:
         return values[self.task]

@@ -7,11 +7,13 @@ from scipy import special
 
 from mtl_ppl.data.columns import Floats
 
-# Where a prediction is nearly certain, Newton's step would otherwise be unbounded.
-_LEAST_CURVATURE = 1e-10
+# Where a prediction is certain and wrong, Newton's step in the log odds would be unbounded.
+_LONGEST_STEP = 100
 
 
 class Loss(ABC):
+    negligible: float  # as a share of the loss with no terms at all
+
     @abstractmethod
     def value(self, y: Floats, eta: Floats) -> Floats: ...
 
@@ -21,6 +23,8 @@ class Loss(ABC):
 
 
 class Squared(Loss):
+    negligible = 1e-15
+
     def value(self, y: Floats, eta: Floats) -> Floats:
         return (y - eta) ** 2 / 2
 
@@ -31,6 +35,8 @@ class Squared(Loss):
 class Logistic(Loss):
     """Half the deviance of a share of successes, `y`."""
 
+    negligible = 1e-6
+
     def value(self, y: Floats, eta: Floats) -> Floats:
         y = np.clip(y, 0, 1)
         cross = np.log1p(np.exp(-np.abs(eta))) + ((eta > 0) - y) * eta
@@ -38,4 +44,5 @@ class Logistic(Loss):
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
         chance = special.expit(eta)
-        return y - chance, np.maximum(chance * (1 - chance), _LEAST_CURVATURE)
+        residual = y - chance
+        return residual, np.maximum(chance * (1 - chance), np.abs(residual) / _LONGEST_STEP) + 1e-16

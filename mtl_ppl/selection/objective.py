@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.table import Mask
 from mtl_ppl.selection.designs import Design
 from mtl_ppl.selection.losses import Logistic, Loss
 
@@ -50,7 +51,12 @@ class Objective:
         return self.counted * residual, self.counted * curvature
 
     @cached_property
-    def one_class(self) -> Floats:
+    def negligible(self) -> float:
+        """A loss this small is a perfect fit, of which no further share can be asked."""
+        return self.loss.negligible * self.total_loss(self.offset) + 1e-300
+
+    @cached_property
+    def one_class(self) -> Mask:
         """Mark the tasks whose loss an infinite intercept would take to zero, with no slopes."""
         if not (self.has_intercepts and isinstance(self.loss, Logistic)):
             return np.zeros(self.design.num_tasks, dtype=bool)

@@ -17,6 +17,7 @@ from mtl_ppl.selection.objective import Free, FreeTerms, Objective
 TOLERANCE = 1e-6
 MOST_STEPS = 50_000
 _MOST_ROUNDS = 200
+_STEPS_PER_ROUND = 1000
 _MOST_NEWTON_STEPS = 50
 _FEWEST_NEW = 32
 # A feature whose pull is this share of the strength is likely to enter during the round.
@@ -44,13 +45,6 @@ def without_features(objective: Objective) -> Solution:
     return Solution(np.zeros(0, np.intp), np.zeros((0, num_tasks)), free, eta)
 
 
-def largest_strength(objective: Objective) -> float:
-    """Return the least strength at which no feature is used."""
-    residual, _ = objective.derivatives(without_features(objective).eta)
-    pulls = row_norms(objective.design.correlate(residual), conjugate(objective.p))
-    return float(pulls.max(initial=0.0))
-
-
 def solve(
     objective: Objective,
     strength: float,
@@ -71,7 +65,7 @@ def solve(
         # Scaled until no feature pulls harder than the strength, the residuals are a dual point.
         scale = 1 / pulls.max(initial=1.0)
         gap = _slack(objective, eta, scale) + penalty - scale * np.vdot(correlation[features], coef)
-        gap = max(float(gap), 0.0) / (history[-1] + 1e-300)
+        gap = max(float(gap), 0.0) / (history[-1] + objective.negligible)
         if gap <= tolerance or most_steps <= 0 or len(history) > _MOST_ROUNDS:
             eta = eta - objective.baseline(free)
             free = objective.made_finite(free)
@@ -86,7 +80,7 @@ def solve(
         model = Quadratic(design.roughly(), free_terms, diagonal, -correlation[chosen])
         # There is no use in precision while features are missing, or beyond the tolerance.
         share = float(np.clip(0.3 * tolerance / gap, 0.02, 0.2)) if settled else 0.2
-        new, steps = descend(model, old, p, strength, share, most_steps)
+        new, steps = descend(model, old, p, strength, share, min(most_steps, _STEPS_PER_ROUND))
         most_steps -= steps
 
         change = design.times(new - old)
@@ -115,7 +109,7 @@ def _working_set(pulls: Floats, in_use: Indices) -> tuple[Indices, bool]:
     wanted = np.flatnonzero(outside > _NEARLY)
     room = max(_FEWEST_NEW, 2 * len(in_use))
     taken = wanted[np.argsort(-outside[wanted], kind="stable")[:room]]
-    return np.union1d(in_use, taken), np.count_nonzero(outside > 1) <= room
+    return np.union1d(in_use, taken), bool(np.sum(outside > 1) <= room)
 
 
 def _fit_free_terms(objective: Objective, free: Free, eta: Floats) -> tuple[Free, Floats]:
@@ -124,7 +118,7 @@ def _fit_free_terms(objective: Objective, free: Free, eta: Floats) -> tuple[Free
         residual, curvature = objective.derivatives(eta)
         step, change = FreeTerms(objective, curvature).fit(residual)
         now = objective.total_loss(eta)
-        if residual @ change <= 1e-13 * now:
+        if residual @ change <= 1e-14 * (now + objective.negligible):
             return free.moved(step, 1.0), eta + change
         for size in _SIZES:
             if objective.total_loss(eta + size * change) <= now * _ROUNDING:

@@ -6,10 +6,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.kernels.row_norms import conjugate, row_norms
 from mtl_ppl.selection.designs import SharedDesign
 from mtl_ppl.selection.losses import Logistic
 from mtl_ppl.selection.objective import Objective
-from mtl_ppl.selection.solver import TOLERANCE, Solution, largest_strength, solve
+from mtl_ppl.selection.solver import TOLERANCE, Solution, solve, without_features
 
 FOLDS = 5
 # Shares of the largest useful strength, eight to a factor of ten.
@@ -30,8 +31,12 @@ def follow(
 
 
 def top_strength(objective: Objective) -> float:
-    """Return where a path begins. If no feature is ever used, any strength would do."""
-    return largest_strength(objective) or 1.0
+    """Return the least strength at which no feature is used, or 1 if none is ever of use."""
+    residual, _ = objective.derivatives(without_features(objective).eta)
+    pulls = row_norms(objective.design.correlate(residual), conjugate(objective.p))
+    squares = objective.design.moments(objective.weights)[2].max(axis=1)
+    real = pulls > 1e-12 * np.sqrt(squares * objective.total_loss(objective.offset))
+    return float(pulls[real].max()) if real.any() else 1.0
 
 
 def cross_validated(objective: Objective, seed: int, bar: tqdm) -> float:
@@ -66,7 +71,7 @@ def held_out(objective: Objective, seed: int) -> Floats:
     if isinstance(design, SharedDesign):
         weights = objective.weights.reshape(-1, design.num_tasks)
         order = np.argsort((key.reshape(weights.shape) * weights) @ rng.normal(size=len(weights.T)))
-        order = order[weights.any(axis=1)[order]]
+        order = order[weights.sum(axis=1)[order] > 0]
         shares = np.zeros((FOLDS, len(weights)))
         shares[:, order] = _dealt(np.ones(len(order)))
         return (shares[..., None] * weights).reshape(FOLDS, -1)
