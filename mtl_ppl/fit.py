@@ -1,7 +1,6 @@
 """The result of fitting a model, whichever engine ran."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -53,7 +52,7 @@ class Fit:
     @property
     def coef(self) -> pd.DataFrame:
         """The posterior mean of each task's varying coefficients: lme4's `coef`, not `ranef`."""
-        return self._by_task(self._coef.mean)
+        return self._by_task(self._posterior.coef_mean)
 
     @property
     def coef_sd(self) -> pd.DataFrame:
@@ -323,7 +322,7 @@ class Fit:
     def _axes(self) -> Axes:
         return Axes(self._roster.labels, self._reader.terms, self._posterior.dims)
 
-    @cached_property
+    @property
     def _coef(self) -> Estimate:
         return self._posterior.coef
 

@@ -10,9 +10,8 @@ from enum import Enum, auto
 
 class Law(Enum):
     NORMAL = auto()  # ρ = 1
-    LAPLACE = auto()  # ρ is exponential, entry by entry
+    LAPLACE = auto()  # ρ stands in for a Laplace law, entry by entry
     VARIED = auto()  # a ρ per feature, drawn toward 1
-    RELEVANT = auto()  # a ρ per feature, with a half-Cauchy root
 
 
 @dataclass(frozen=True)

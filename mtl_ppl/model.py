@@ -36,6 +36,7 @@ from mtl_ppl.rosters.wide import WideRoster
 from mtl_ppl.space import Space
 from mtl_ppl.ties import with_ties
 from mtl_ppl.wide.problem import WideProblem
+from mtl_ppl.wide.route import layers_for
 
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0
@@ -220,7 +221,8 @@ class Model:
     def _wide_problem(self, tasks: Tasks) -> WideProblem:
         y, classes = self._response(tasks)
         joint, natural = self._bind(tasks, y, classes)
-        return WideProblem(joint, tasks._table, y, classes, natural, None)
+        layers = layers_for(joint, tasks.num_rows)
+        return WideProblem(joint, tasks._table, y, classes, natural, self.standardize, layers)
 
     def _problem(
         self, tasks: Tasks, engine: Engine, wide: WideProblem | None = None

@@ -21,7 +21,7 @@ def top_features(posterior: Findings, labels: pd.Index, n: int, of: Part) -> pd.
     terms = posterior.joint.terms
     slopes = np.flatnonzero(np.arange(len(terms.varying)) != terms.varying_intercept)
     gain = posterior.joint.units.coefficients.gain[slopes]
-    own = coef = posterior.coef.mean[:, slopes] / gain
+    own = coef = posterior.coef_mean[:, slopes] / gain
     shared = np.sqrt((coef**2).mean(axis=0))
     if posterior.dims.get("mean") == ("feature",):
         shared = posterior.reported["mean"][slopes] / gain

@@ -12,11 +12,11 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.inference.engine import StopReason
+from mtl_ppl.kernels.anderson import MEMORY, Anderson
 
 # The error of a long float64 sum, relative to the size of its terms.
 ROUNDING = 2e-15
 
-_MEMORY = 8
 _LEAST_DAMPING = 1e-4
 
 
@@ -34,31 +34,6 @@ class Ascent(NamedTuple):
     step: Step  # from that state
     history: list[float]
     stop_reason: StopReason
-
-
-class _Anderson:
-    """Extrapolates from recent steps to where the iteration would stand still."""
-
-    def __init__(self, size: int) -> None:
-        self.moves, self.changes = np.zeros((2, _MEMORY, size))
-        self.products = np.zeros((_MEMORY, _MEMORY))
-        self.count = 0
-
-    def record(self, move: Floats, change_of_residual: Floats) -> None:
-        with np.errstate(over="ignore"):
-            slot, size = self.count % _MEMORY, np.linalg.norm(change_of_residual)
-        if 0 < size < np.inf:
-            self.moves[slot], self.changes[slot] = move / size, change_of_residual / size
-            self.products[slot] = self.products[:, slot] = self.changes @ self.changes[slot]
-            self.count += 1
-
-    def direction(self, residual: Floats, mixing: Floats) -> Floats:
-        used = min(self.count, _MEMORY)
-        moves, changes = self.moves[:used], self.changes[:used]
-        weights = np.linalg.solve(
-            self.products[:used, :used] + 1e-10 * np.eye(used), changes @ residual
-        )
-        return mixing * (residual - weights @ changes) - weights @ moves
 
 
 def ascend(
@@ -97,7 +72,7 @@ def ascend(
             "The objective is not finite at the start of the fit. Check that the values and "
             "distributions in priors= suit the data's units, or use standardize=True."
         )
-    anderson, damping, last_change = _Anderson(len(point)), 1.0, np.inf
+    anderson, damping, last_change = Anderson(len(point)), 1.0, np.inf
     stop_reason = StopReason.STEP_LIMIT
 
     for _ in range(max_steps):
@@ -111,7 +86,7 @@ def ascend(
             anderson.record(move, new - residual)
             point, residual, step = point + move, new, trial
             history.append(float(trial.objective))
-            if len(history) % _MEMORY == 0:
+            if len(history) % MEMORY == 0:
                 damping = min(1.0, 2 * damping)
         elif extrapolating:
             anderson.count = 0

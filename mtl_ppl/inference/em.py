@@ -12,6 +12,9 @@ from mtl_ppl.inference.restarts import find_mode
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.messages import counted, listing, require_flag, require_whole
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.refusals import Refusal
+from mtl_ppl.wide import empirical
+from mtl_ppl.wide.problem import WideProblem
 
 _FEWEST_TASKS = 5
 _ADVICE = {
@@ -55,6 +58,16 @@ class EM(Engine):
     @property
     def _uses_hyperprior(self) -> bool:
         return self.hyperprior
+
+    def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
+        if problem.joint.prior._penalty is not None:
+            raise Refusal.EVIDENCE.error(
+                f"The prior is {problem.joint.prior}, and the engine EM()."
+            )
+        if problem.layers is None or self.bound != "quadrature":
+            return None
+        settings = empirical.Settings(self.max_steps, self.tolerance, bool(self.hyperprior))
+        return empirical.fit_empirical(problem, settings, progress)
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
         settings = Settings(bool(self.hyperprior), self.bound, self.max_steps, self.tolerance)

@@ -18,6 +18,7 @@ from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments, Potential
 from mtl_ppl.kernels.rows import RowSites, predictor, sum_by_task
+from mtl_ppl.kernels.tilts import Tilt
 from mtl_ppl.messages import listing
 
 Classes = tuple[Hashable, ...]
@@ -58,6 +59,11 @@ class BaseLikelihood(ABC):
     @property
     def exact(self) -> bool:
         """Whether `summarise` holds all that the rows say, so that they are never read again."""
+        return False
+
+    @property
+    def suits_wide_data(self) -> bool:
+        """Whether it has a `tilt` and no shared sites, or is normal with one `noise_sd`."""
         return False
 
     @property
@@ -118,6 +124,10 @@ class BaseLikelihood(ABC):
         alone. An exact likelihood is never asked.
         """
         raise TypeError(f"{self} is exact, so its potential says it all.")
+
+    def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> Tilt:
+        """Return each row's evidence under a normal predictor, and its derivatives, in NumPy."""
+        raise TypeError(f"{self} is not fitted by expectation propagation.")
 
     def log_likelihood(self, rows: Rows, params: Any, coef: Array, common: Array) -> Expectation:
         """Return each task's exact log-likelihood at known coefficients, with no sites."""

@@ -10,6 +10,7 @@ from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
+from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments
@@ -32,6 +33,10 @@ class Bernoulli(BaseLikelihood):
     The response may be 0/1, -1/+1, booleans or two strings. The second class in sorted or
     category order is the positive one, and a fit's summary names it.
     """
+
+    @property
+    def suits_wide_data(self) -> bool:
+        return True
 
     def classes(self, y: pd.Series) -> Classes:
         classes = tuple(pd.factorize(y, sort=True)[1].tolist())
@@ -58,6 +63,9 @@ class Bernoulli(BaseLikelihood):
         mean = predictor(rows, moments.mean, moments.common)
         values, sites = BOUNDS[bound](rows.y, mean, predictor_variance(rows, moments))
         return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
+
+    def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> tilts.Tilt:
+        return tilts.logistic(2 * y - 1, mean, variance)
 
     def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
         return separation_caveat(gram, log_evidence)

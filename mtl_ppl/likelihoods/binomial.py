@@ -36,6 +36,10 @@ class Binomial(Counts):
 
     _advice = "Give the number of successes, not their share of the trials."
 
+    @property
+    def suits_wide_data(self) -> bool:
+        return True
+
     def check_trials(self, trials: Floats | None) -> None:
         if trials is None:
             raise ValueError(

@@ -10,6 +10,7 @@ from scipy import special
 from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.data.table import require_counts
+from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, least_count, log_average
 from mtl_ppl.likelihoods.base import Circumstances, Classes
@@ -43,6 +44,11 @@ class Counts(RowWise):
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         values = as_floats(y, y.name or "y", f"{self} needs counts.")
         return require_counts(values, f"The response of {self}", self._advice)
+
+    def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> tilts.Tilt:
+        return tilts.by_quadrature(
+            self.log_mass, mean, variance, y, y if trials is None else trials
+        )
 
     def mean_quantile(
         self, predictor: NormalMixture, given: Circumstances, probability: float

@@ -63,6 +63,10 @@ class Gaussian(BaseLikelihood):
     def exact(self) -> bool:
         return not self.per_task
 
+    @property
+    def suits_wide_data(self) -> bool:
+        return self.exact
+
     def bound_to(self, classes: Classes, terms: Terms) -> BaseLikelihood:
         return TaskNoise() if self.per_task else self
 

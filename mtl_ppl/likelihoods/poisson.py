@@ -24,6 +24,10 @@ class Poisson(Counts):
     their mean, the intervals are too narrow: use `NegativeBinomial()`.
     """
 
+    @property
+    def suits_wide_data(self) -> bool:
+        return True
+
     def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:
         return dist.Poisson(jnp.exp(predictor))
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from mtl_ppl.families.expansion import Loadings
+from mtl_ppl.layers import Law, Layers
 from mtl_ppl.models.scales import Scales
 from mtl_ppl.pilot import Pilot
 from mtl_ppl.prior import Parts, Prior, Rng, Values, only
@@ -32,6 +33,10 @@ class Independent(Prior):
     @property
     def _has_fixed_scale(self) -> bool:
         return True
+
+    @property
+    def _layers(self) -> Layers | None:
+        return Layers(own=Law.NORMAL, intercept_sd=_INTERCEPT_SD)
 
     def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
         return Scales.of(space, with_intercept=False).initial_values(pilot.spread)

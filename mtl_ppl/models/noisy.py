@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpyro.distributions as dist
 
 from mtl_ppl.families.expansion import Loadings
+from mtl_ppl.layers import Law, Layers
 from mtl_ppl.models.covariance import Covariance, Form, require_form
 from mtl_ppl.pilot import Pilot
 from mtl_ppl.prior import Parts, Prior, Rng, Values, only
@@ -32,6 +33,11 @@ class Noisy(Prior):
     def __call__(self, space: Space) -> dist.Distribution:
         mean, factor = space._mean(), Covariance(space, self.covariance).sample()
         return space.from_standard(dist.MultivariateNormal(mean, scale_tril=factor))
+
+    @property
+    def _layers(self) -> Layers | None:
+        own = {"diagonal": Law.VARIED, "isotropic": Law.NORMAL}.get(self.covariance)
+        return own and Layers(Law.NORMAL, own)
 
     def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
         return Covariance(space, self.covariance).initial_values(pilot.spread)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpyro.distributions as dist
 
+from mtl_ppl.layers import Law, Layers
 from mtl_ppl.prior import Prior
 from mtl_ppl.space import Space
 
@@ -18,3 +19,7 @@ class Pooled(Prior):
 
     def __call__(self, space: Space) -> dist.Distribution:
         return space.from_standard(dist.Delta(space._mean(), event_dim=1))
+
+    @property
+    def _layers(self) -> Layers | None:
+        return Layers(mean=Law.NORMAL)

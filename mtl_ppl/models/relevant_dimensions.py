@@ -11,6 +11,7 @@ from jax import Array
 
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.kernels.scales import scale_mode
+from mtl_ppl.layers import Law, Layers
 from mtl_ppl.models.scales import best_along
 from mtl_ppl.pilot import Pilot
 from mtl_ppl.prior import Parts, Prior, Rng, Values, only
@@ -36,6 +37,10 @@ class RelevantDimensions(Prior):
         law = dist.HalfNormal(1.0).expand([size]).to_event(1)
         sd = space._variances("relevance", lambda: numpyro.sample("feature_scale", law))
         return space.from_standard(dist.Normal(mean, sd).to_event(1))
+
+    @property
+    def _layers(self) -> Layers | None:
+        return Layers(own=Law.VARIED)
 
     def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
         return {"feature_scale": pilot.spread / np.sqrt(space.num_features)}

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.families.laws import LatentStructure
+from mtl_ppl.layers import Law, Layers
 from mtl_ppl.messages import listing
 from mtl_ppl.models.covariance import Covariance
 from mtl_ppl.pilot import Pilot
@@ -16,7 +17,7 @@ from mtl_ppl.prior import Parts, Prior, Rng, Values, only
 from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.space import Space
 
-Law = Literal["normal", "laplace"]
+LawName = Literal["normal", "laplace"]
 
 # Each law at a standard deviation.
 _LAWS = {
@@ -38,8 +39,8 @@ class SharedComponent(Prior):
             in a few features.
     """
 
-    base: Law = "normal"
-    own: Law = "normal"
+    base: LawName = "normal"
+    own: LawName = "normal"
 
     def __post_init__(self) -> None:
         for name, law in [("base", self.base), ("own", self.own)]:
@@ -55,6 +56,10 @@ class SharedComponent(Prior):
         if self.own == "normal":
             return space.from_standard(dist.MultivariateNormal(mean, scale_tril=factor))
         return space.from_standard(LatentStructure(mean, factor, Elementwise(_LAWS[self.own](1.0))))
+
+    @property
+    def _layers(self) -> Layers | None:
+        return Layers(Law[self.base.upper()], Law[self.own.upper()])
 
     def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
         return Covariance(space, "isotropic").initial_values(pilot.spread)

@@ -6,6 +6,7 @@ import numpyro.distributions as dist
 
 from mtl_ppl.families.laws import LatentStructure
 from mtl_ppl.families.sources import Standard
+from mtl_ppl.layers import Law, Layers
 from mtl_ppl.messages import require_whole
 from mtl_ppl.models.covariance import Covariance
 from mtl_ppl.models.factored import Factored
@@ -36,3 +37,7 @@ class SparseBasis(Factored):
     def _basis_law(self, num_features: int) -> dist.Distribution:
         # Entries of this size would, all together, about explain the response.
         return dist.Laplace(0.0, (num_features * self.rank) ** -0.5)
+
+    @property
+    def _layers(self) -> Layers | None:
+        return Layers(Law.NORMAL, Law.NORMAL, Law.LAPLACE, self.rank)

@@ -6,6 +6,7 @@ import numpyro.distributions as dist
 
 from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.laws import LatentStructure
+from mtl_ppl.layers import Law, Layers
 from mtl_ppl.messages import require_whole
 from mtl_ppl.models.covariance import Covariance
 from mtl_ppl.models.factored import Factored
@@ -37,3 +38,7 @@ class SparseSources(Factored):
     @property
     def _gaussian_sources(self) -> bool:
         return False
+
+    @property
+    def _layers(self) -> Layers | None:
+        return Layers(Law.NORMAL, Law.NORMAL, Law.NORMAL, self.rank, exponent=1.0)

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.laws import GeneralisedNormal, LatentStructure
 from mtl_ppl.families.sources import Standard
+from mtl_ppl.layers import Law, Layers
 from mtl_ppl.messages import require_whole
 from mtl_ppl.models.covariance import Covariance
 from mtl_ppl.models.factored import Factored
@@ -48,3 +49,9 @@ class Subspace(Factored):
     @property
     def _gaussian_sources(self) -> bool:
         return self.exponent == 2
+
+    @property
+    def _layers(self) -> Layers | None:
+        if self.exponent is None:
+            return None
+        return Layers(Law.NORMAL, Law.NORMAL, Law.NORMAL, self.rank, float(self.exponent))

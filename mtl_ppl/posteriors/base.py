@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.expectation import Memory, Observed, State
 from mtl_ppl.joint import Joint
@@ -41,6 +43,11 @@ class Findings(ABC):
     @property
     @abstractmethod
     def coef(self) -> Estimate: ...
+
+    @property
+    def coef_mean(self) -> Floats:
+        """The mean of `coef`, for a posterior that has it sooner than the standard deviations."""
+        return self.coef.mean
 
     @property
     @abstractmethod
@@ -89,7 +96,7 @@ class Posterior(Findings):
     population: Estimate  # the average varying coefficients, then the common ones
     reported: Values  # the estimate of each shared quantity
 
-    @property
+    @cached_property
     def coef(self) -> Estimate:
         return self.tasks.coef(self.common, self.joint.units)
 

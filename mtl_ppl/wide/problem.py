@@ -19,6 +19,7 @@ class WideProblem:
     y: Floats  # as the likelihood codes it
     classes: Classes
     natural: Units  # the standard units, whether or not the model uses them
+    standardized: bool
     layers: Layers | None  # None unless the data is wide and the model has a wide form
 
     @property

@@ -1,0 +1,94 @@
+"""The priors of the scales, on wide data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from mtl_ppl.layers import Layers
+from mtl_ppl.posteriors.base import in_double
+from mtl_ppl.sites import COEFFICIENT_SD
+from mtl_ppl.wide.problem import WideProblem
+
+# Relative to the response's spread. A perfect fit would take the noise to zero.
+_LEAST_NOISE = 1e-5
+
+
+def scale_names(layers: Layers, has_intercept: bool, has_noise: bool) -> list[str]:
+    """Return the sites that a wide model has, which are all that `priors=` can replace."""
+    present = {
+        "mean_scale": layers.mean,
+        "slope_scale": layers.own,
+        "intercept_scale": layers.own and has_intercept and layers.intercept_sd is None,
+        "noise_sd": has_noise,
+    }
+    return [name for name, flag in present.items() if flag]
+
+
+@dataclass(frozen=True, eq=False)
+class Hyperpriors:
+    """Everything is in standard units."""
+
+    starts: dict[str, float]
+    learned: dict[str, Callable[[float], float]]  # the log density of each one's logarithm
+    reference: float  # a slope scale that would explain the response
+    norm: float  # the root mean square length of the rows' slopes
+    flat: bool
+
+    @classmethod
+    def of(cls, problem: WideProblem, norm: float, flat: bool) -> "Hyperpriors":
+        joint, layers = problem.joint, problem.layers
+        assert layers is not None
+        has_noise, unit = joint.likelihood.exact, float(joint.units.response)
+        spread = float(problem.natural.response) / unit
+        reference = (1.0 if has_noise else COEFFICIENT_SD) / norm if problem.standardized else 1.0
+        first = spread * (0.5 if has_noise else 2.0)
+        defaults = {
+            "mean_scale": (first / norm, partial(_log_half_normal, reference)),
+            "slope_scale": (first / norm, partial(_log_half_normal, reference)),
+            "intercept_scale": (first / 2, partial(_log_half_normal, 1.0)),
+            "noise_sd": (first, partial(_log_half_normal, 1.0)),
+        }
+        starts, learned = {}, {}
+        for name in scale_names(layers, joint.terms.varying_intercept is not None, has_noise):
+            starts[name], log_density = defaults[name]
+            given, per = joint.overrides.get(name), unit if name == "noise_sd" else 1.0
+            if isinstance(given, dist.Distribution):
+                log_density = partial(_log_given, given, per)
+                starts[name] = _within(name, given, starts[name] * per) / per
+            elif given is not None:
+                if np.ndim(given) or not given > 0:
+                    raise ValueError(f"{name!r} must be one positive number, not {given}.")
+                starts[name] = float(given) / per
+                continue
+            learned[name] = (lambda _: 0.0) if flat else log_density
+            if name == "noise_sd":
+                learned[name] = partial(_above, np.log(_LEAST_NOISE * spread), learned[name])
+        return cls(starts, learned, reference, norm, flat)
+
+    def of_loadings(self, size: float) -> tuple[float, float]:
+        """Return the signal and information that a prior like the slope scale's adds."""
+        return (0.0, 0.0) if self.flat else (1.0, size / self.reference**2)
+
+
+def _log_half_normal(scale: float, log_value: float) -> float:
+    return log_value - (np.exp(log_value) / scale) ** 2 / 2
+
+
+def _above(least: float, log_density: Callable[[float], float], log_value: float) -> float:
+    return log_density(log_value) - 1e9 * min(log_value - least, 0.0) ** 2
+
+
+def _log_given(law: dist.Distribution, per: float, log_value: float) -> float:
+    value = per * np.exp(log_value)
+    return float(in_double(law.log_prob, value)) + log_value if law.support(value) else -np.inf
+
+
+def _within(name: str, law: dist.Distribution, value: float) -> float:
+    """Return the value, or one inside the law's support if it is not."""
+    if law.shape() or law.support(np.float64(-1e-300)) or law.support is constraints.real:
+        raise ValueError(f"The distribution given for {name!r} must be of one positive number.")
+    return value if law.support(value) else float(law.support.feasible_like(np.float64(value)))
