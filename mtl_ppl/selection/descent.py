@@ -15,8 +15,8 @@ from mtl_ppl.selection.objective import FreeTerms
 
 # Of a feature's largest curvature. A task that lacks the feature has none.
 _LEAST_CURVATURE = 1e-6
-# A step lowers the objective while its size times the curvature along it is under 2.
-_BOLDEST = 1.8
+# A plain step descends if its size times the curvature along it is under 2.
+_BOLDEST = 1.6
 _MEMORY = 8
 
 
@@ -81,15 +81,17 @@ def descend(
         curved = model.curve(change)
         slope, penalty = best_slope + curved, strength * row_norms(new, p).sum()
         value = np.vdot(new - coef, slope + model.slope) / 2 + penalty
-        length, bend = np.vdot(change, model.diagonal * change), np.vdot(change, curved)
-        if too_long := size * bend > _BOLDEST * length:
-            size = 0.9 * _BOLDEST * length / bend
-        if too_long or (memory.count > 1 and value > least + 1e-13 * penalty):
+        if value > least + 1e-13 * penalty:
+            length, bend = np.vdot(change, model.diagonal * change), np.vdot(change, curved)
+            if size * bend > _BOLDEST * length:
+                size = _BOLDEST * length / bend
+            elif memory.count <= 1:
+                return best, count  # only rounding can have stopped so short a plain step
             memory.count = 0
             continue
         following = new - steps * slope
         miss = root * (following - target)
-        goal = share * np.sqrt(length) / size if goal is None else goal
+        goal = share * np.linalg.norm(root * change) / size if goal is None else goal
         if np.linalg.norm(miss) / size <= goal:
             return new, count
         best, best_slope, least = new, slope, value

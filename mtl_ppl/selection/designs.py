@@ -85,7 +85,7 @@ class SharedDesign(Design):
 
     def moments(self, weights: Floats) -> tuple[Floats, Floats, Floats]:
         grid = weights.reshape(-1, self.num_tasks)
-        grid = grid[:, :1] if (grid == grid[:, :1]).all() else grid
+        grid = grid[:, :1].copy() if (grid == grid[:, :1]).all() else grid
         return grid.sum(axis=0), self.matrix.T @ grid, (self.matrix**2).T @ grid
 
     def by_task(self, values: Floats) -> Floats:

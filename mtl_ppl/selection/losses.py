@@ -13,6 +13,7 @@ _LONGEST_STEP = 100
 
 class Loss(ABC):
     negligible: float  # as a share of the loss with no terms at all
+    trusted: float  # how far it pays to bring a quadratic model's gradient down
 
     @abstractmethod
     def value(self, y: Floats, eta: Floats) -> Floats: ...
@@ -23,7 +24,7 @@ class Loss(ABC):
 
 
 class Squared(Loss):
-    negligible = 1e-15
+    negligible, trusted = 1e-15, 0.002
 
     def value(self, y: Floats, eta: Floats) -> Floats:
         return (y - eta) ** 2 / 2
@@ -35,7 +36,7 @@ class Squared(Loss):
 class Logistic(Loss):
     """Half the deviance of a share of successes, `y`."""
 
-    negligible = 1e-6
+    negligible, trusted = 1e-6, 0.02
 
     def value(self, y: Floats, eta: Floats) -> Floats:
         y = np.clip(y, 0, 1)

@@ -20,6 +20,7 @@ _MOST_ROUNDS = 200
 _STEPS_PER_ROUND = 1000
 _MOST_NEWTON_STEPS = 50
 _FEWEST_NEW = 32
+_ROUGH = 0.2
 # A feature whose pull is this share of the strength is likely to enter during the round.
 _NEARLY = 0.99
 # A Newton step is halved until it raises the objective by no more than rounding.
@@ -79,7 +80,9 @@ def solve(
         diagonal = diagonal_of(design, curvature, objective.has_intercepts)
         model = Quadratic(design.roughly(), free_terms, diagonal, -correlation[chosen])
         # There is no use in precision while features are missing, or beyond the tolerance.
-        share = float(np.clip(0.3 * tolerance / gap, 0.02, 0.2)) if settled else 0.2
+        share = (
+            min(max(0.3 * tolerance / gap, objective.loss.trusted), _ROUGH) if settled else _ROUGH
+        )
         new, steps = descend(model, old, p, strength, share, min(most_steps, _STEPS_PER_ROUND))
         most_steps -= steps
 
