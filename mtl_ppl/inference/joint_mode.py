@@ -20,9 +20,9 @@ from mtl_ppl.inference.proximal import Limits, Spot, ascend_to_kinks
 from mtl_ppl.kernels.lasso import positive_definite
 from mtl_ppl.linear import Linearised
 from mtl_ppl.outline import FreeSite, flatten, outline_of
-from mtl_ppl.posteriors.peaks import NEGLIGIBLE, ROUNDING, Peak, Peaks
+from mtl_ppl.posteriors.peaks import BLURS, NEGLIGIBLE, ROUNDING, Peak, Peaks
 from mtl_ppl.posteriors.placement import SharedPoint, coordinates_of, with_known_atoms
-from mtl_ppl.posteriors.survey import Found, Scene
+from mtl_ppl.posteriors.survey import Found, Lens, Scene
 
 
 class JointMode(NamedTuple):
@@ -46,18 +46,21 @@ def find_joint_mode(
         return Spot(point, float(base + heights.sum()), rounding, slope, peak)
 
     def visit(point: Floats, previous: Spot) -> Spot:
-        return spot(point, peaks.climb(point, previous.inner.x))
+        return spot(point, peaks.climb(point, previous.inner.x, Lens(blur=previous.inner.blur)))
 
-    first = spot(point, peaks.first(point))
-    if not np.isfinite(first.height):
+    peak, blurs = peaks.first(point)
+    if not np.isfinite(spot(point, peak).height):
         raise FloatingPointError(
             "The density is not finite at the start of the search for its mode. Check that the "
             "prior has a density for every value of its sites, or use EM()."
         )
-    limits = Limits(max_steps, tolerance, NEGLIGIBLE)
-    end, history, reason = ascend_to_kinks(
-        visit, first, curvature, first.inner.survey.rates, limits
-    )
+    limits, rates = Limits(max_steps, tolerance, NEGLIGIBLE), peak.survey.rates
+    end, history, reason = ascend_to_kinks(visit, spot(point, peak), curvature, rates, limits)
+    if reason == StopReason.STALLED and not blurs:
+        blurs = BLURS  # tasks with nothing of their own leave any kinks to the shared sites
+    for blur in blurs:
+        start = spot(end.point, peaks.climb(end.point, end.inner.x, Lens(blur=blur)))
+        end, history, reason = ascend_to_kinks(visit, start, curvature, rates, limits)
     if reason == StopReason.CONVERGED and not end.inner.converged:
         reason = StopReason.STALLED
     return JointMode(end.inner.survey.found, history, reason)

@@ -1,4 +1,4 @@
-"""Finish EM for the Laplace sites that it does not solve for, such as a basis, with exact zeros.
+"""EM for the Laplace sites that it does not solve for, such as a basis, with exact zeros.
 
 A gradient search stalls beside a kink, and an extrapolated closed form stops a hair away from it.
 """
@@ -26,13 +26,17 @@ from mtl_ppl.prior import Values
 _ROUNDING = 1e-10
 # The slope is taken where the inner iteration stopped, so it may promise this much in vain.
 _NEGLIGIBLE = 1e-3
+_STEPS_PER_CURVATURE = 12
 
 
-def land(climber: Climber, settings: Settings, summit: Summit) -> Summit:
-    """Return the summit with every such site on its kink, if that is where its mode lies."""
+def land(climber: Climber, start: Point, settings: Settings) -> Summit:
+    """Climb, and put every such site on its kink if that is where its mode lies."""
     plan = climber.plan
     if any(site.laplace for site in plan.searched):
-        summit = _search(climber, settings, summit)
+        rough = settings._replace(max_steps=min(settings.max_steps, _STEPS_PER_CURVATURE))
+        summit = _search(climber, settings, climber.climb(start, rough))
+    else:
+        summit = climber.climb(start, settings)
     stepped = tuple(site for site in climber.outline.sites("laplace") if site.name in plan.by_prior)
     if not stepped:
         return summit
@@ -61,12 +65,20 @@ def _search(climber: Climber, settings: Settings, summit: Summit) -> Summit:
         rounding = max(float(own.ascent.step.rounding), tolerance)
         return Spot(point, own.objective, rounding, slope(own.ascent, point), own)
 
-    first = visit(point, None)
-    root = flat.curvature_root(partial(slope, first.inner.ascent), point)
-    inverse, limits = np.linalg.inv(root), Limits(settings.max_steps, tolerance, _NEGLIGIBLE)
-    end, history, reason = ascend_to_kinks(visit, first, inverse.T @ inverse, rates, limits)
-    ascent = end.inner.ascent
-    reason = ascent.stop_reason if reason == StopReason.CONVERGED else reason
+    end, reason = visit(point, None), StopReason.STEP_LIMIT
+    history, limits = [end.height], Limits(_STEPS_PER_CURVATURE, tolerance, _NEGLIGIBLE)
+    for _ in range(0, settings.max_steps, _STEPS_PER_CURVATURE):
+        inverse = np.linalg.inv(flat.curvature_root(partial(slope, end.inner.ascent), end.point))
+        end, heights, last = ascend_to_kinks(visit, end, inverse.T @ inverse, rates, limits)
+        history += heights[1:]
+        if last != StopReason.STEP_LIMIT and heights[-1] - heights[0] <= max(
+            tolerance, _NEGLIGIBLE
+        ):
+            reason = last
+            break
+    # The inner iteration often ends in a stall if local sites have kinks too, and is then done.
+    if (ascent := end.inner.ascent).stop_reason == StopReason.STEP_LIMIT:
+        reason = StopReason.STEP_LIMIT
     return end.inner._replace(ascent=ascent._replace(history=history, stop_reason=reason))
 
 

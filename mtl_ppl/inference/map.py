@@ -13,6 +13,9 @@ from mtl_ppl.outline import outline_of
 from mtl_ppl.posteriors.placement import Choice
 from mtl_ppl.posteriors.point import BOUND, PointPosterior, likeliest
 from mtl_ppl.posteriors.survey import Scene, terrain_of
+from mtl_ppl.selection.fitting import fit_penalised
+from mtl_ppl.wide.mode import fit_mode
+from mtl_ppl.wide.problem import WideProblem
 
 # Enough for a start, which is all that EM gives if it has no variance to learn.
 _STARTING_STEPS = 10
@@ -45,6 +48,13 @@ class MAP(Engine):
         require_whole("max_steps", self.max_steps, 1)
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance must not be negative, but is {self.tolerance!r}.")
+
+    def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
+        if problem.joint.prior._penalty is not None:
+            return fit_penalised(problem, seed, progress)
+        if not problem.layers:
+            return None
+        return fit_mode(problem, self.max_steps, self.tolerance, progress)
 
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
         terrain_of(problem.joint)  # which refuses a model that is too large

@@ -104,8 +104,8 @@ def _attempt(
             if larger := prior._enlarged(best.shares):
                 return larger
         point, earlier = best.point, best.ascent.history
-    summit = climber.climb(point, settings)
-    ascent = (land(climber, settings, summit) if settings.exact_zeros else summit).ascent
+    finish = land if settings.exact_zeros else Climber.climb
+    ascent = finish(climber, point, settings).ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
     return Mode(joint, ascent.step.extras.values, ascent.state[1], ascent._replace(history=history))
 

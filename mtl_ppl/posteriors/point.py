@@ -18,10 +18,12 @@ from mtl_ppl.posteriors.base import Anchor, Posterior, in_double, is_drawn
 from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
 from mtl_ppl.posteriors.peaks import Peaks
 from mtl_ppl.posteriors.placement import Choice, with_known_atoms
-from mtl_ppl.posteriors.survey import Found, Scene
+from mtl_ppl.posteriors.survey import Found, Lens, Scene
 from mtl_ppl.prior import Values
 
 BOUND = "quadrature"
+
+_ROUNDING = 1e-15
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,17 @@ class PointPosterior(Posterior):
             choice.vacant,
         )
 
+    @property
+    def coef(self) -> Estimate:
+        """A coefficient on a kink equals it, even if the way through standard units rounded it."""
+        units = self.joint.units.varying(self.common.mean[0])
+        coef, sizes = units.to_data(self.tasks.mean[0]), np.abs(self.tasks.mean[0] * units.gain)
+        sizes += units.pivot * (abs(units.level) + sizes @ np.abs(units.centre))[:, None]
+        for kink in (*self.reported.values(), np.zeros(coef.shape[1])):
+            if kink.shape == coef.shape[1:]:
+                coef = np.where(np.abs(coef - kink) <= _ROUNDING * sizes, kink, coef)
+        return Estimate(coef, np.zeros_like(coef))
+
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         local = {name: value for name, value in self.local.items() if is_drawn(name)}
         point = {"coef": self.coef.mean, **local, **self.reported}
@@ -63,7 +76,10 @@ class PointPosterior(Posterior):
             chosen = likeliest(self._expect(joint, observed, state).log_shares)
         choice = Choice(chosen, self.vacant)
         with jax.enable_x64(True):
-            peak = Peaks((), Scene(joint, self.anchor.values, observed, choice)).first(np.zeros(0))
+            peaks = Peaks((), Scene(joint, self.anchor.values, observed, choice))
+            peak, blurs = peaks.first(np.zeros(0))
+            for blur in blurs:
+                peak = peaks.climb(np.zeros(0), peak.x, Lens(blur=blur))
         if not peak.converged:
             warn("Finding the tasks' modes from their new rows did not converge.")
         return peak.survey.found.memory, _beliefs(choice, peak.survey.found)
