@@ -48,9 +48,10 @@ class SelectionPath:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw each feature's norm against the strength, name the first ten, and return `ax`."""
-        if ax is None:
-            import matplotlib.pyplot as plt  # noqa: PLC0415 (it is slow to import)
+        from matplotlib import pyplot as plt  # noqa: PLC0415 (it is slow to import)
+        from matplotlib import ticker  # noqa: PLC0415
 
+        if ax is None:
             _, ax = plt.subplots(figsize=(7.0, 4.0), layout="constrained")
         norms, strengths = self.norms.to_numpy(), self.strengths
         used = np.flatnonzero(norms.any(axis=0))
@@ -64,7 +65,9 @@ class SelectionPath:
             lines += ax.plot(strengths, norms[:, others], **faint)[:1]
             labels.append(f"{len(others):,} more")
         ax.set(xscale="log", xlabel="strength", ylabel=f"norm over tasks, p = {self.p:g}")
-        ax.xaxis.set_inverted(True)
+        ax.xaxis.set(inverted=True, minor_formatter=ticker.NullFormatter())
+        if strengths[0] < 2000 * strengths[-1]:
+            ax.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
         if lines:
             place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "title": "In order of entry"}
             legend = ax.legend(lines, [""] * len(lines), frameon=False, fontsize="small", **place)
