@@ -11,7 +11,7 @@ from enum import Enum, auto
 class Law(Enum):
     NORMAL = auto()  # ρ = 1
     LAPLACE = auto()  # ρ stands in for a Laplace law, entry by entry
-    VARIED = auto()  # a ρ per feature, drawn toward 1
+    VARIED = auto()  # a ρ per feature, with an inverse gamma prior
 
 
 @dataclass(frozen=True)

@@ -40,4 +40,4 @@ class SparseBasis(Factored):
 
     @property
     def _layers(self) -> Layers | None:
-        return Layers(Law.NORMAL, Law.NORMAL, Law.LAPLACE, self.rank)
+        return Layers(Law.NORMAL, Law.VARIED, Law.LAPLACE, self.rank)

@@ -41,4 +41,4 @@ class SparseSources(Factored):
 
     @property
     def _layers(self) -> Layers | None:
-        return Layers(Law.NORMAL, Law.NORMAL, Law.NORMAL, self.rank, exponent=1.0)
+        return Layers(Law.NORMAL, Law.VARIED, Law.NORMAL, self.rank, exponent=1.0)

@@ -54,4 +54,4 @@ class Subspace(Factored):
     def _layers(self) -> Layers | None:
         if self.exponent is None:
             return None
-        return Layers(Law.NORMAL, Law.NORMAL, Law.NORMAL, self.rank, float(self.exponent))
+        return Layers(Law.NORMAL, Law.VARIED, Law.NORMAL, self.rank, float(self.exponent))

@@ -17,7 +17,7 @@ from mtl_ppl.wide import route, sites, sources
 from mtl_ppl.wide.blocks import Layout
 from mtl_ppl.wide.form import Detail, Form, Means, Normal, over
 from mtl_ppl.wide.iteration import State, Step, settle
-from mtl_ppl.wide.relative import RELATIVE, Tally
+from mtl_ppl.wide.relative import Tally, laplace
 from mtl_ppl.wide.sites import Sites
 from mtl_ppl.wide.variances import Variances
 
@@ -106,7 +106,7 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
         if "own" in state:
             tally = means.own * over(means.own, own), own * seen.own_information
             slopes = Tally(*(x[:, variances.slopes] for x in tally))
-            proposal["own"] = RELATIVE[Law.LAPLACE](state["own"], slopes).logs
+            proposal["own"] = laplace(state["own"], slopes).logs
         if layers.rank:
             proposal["weights"] = np.where(
                 is_new[:, None], _weights(frozen, form, means, weights), weights

@@ -22,6 +22,13 @@ def in_use(design: Design) -> Mask:
     return design.any(axis=0)
 
 
+def widened(values: Floats, used: Mask) -> Floats:
+    """Return values over the columns in use as values over all, with zeros for the others."""
+    result = np.zeros((len(values), len(used)))
+    result[:, used] = values
+    return result
+
+
 def groups(task: Indices) -> list[tuple[int, Indices]]:
     """Return each task that occurs, with its positions."""
     order = np.argsort(task, kind="stable")

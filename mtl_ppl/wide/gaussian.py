@@ -19,6 +19,7 @@ from mtl_ppl.prior import Values
 from mtl_ppl.wide.adapt import Frozen, revisit
 from mtl_ppl.wide.blocks import groups, in_use
 from mtl_ppl.wide.form import Form, Means
+from mtl_ppl.wide.hyperpriors import DF
 from mtl_ppl.wide.iteration import State
 from mtl_ppl.wide.posterior import WidePosterior
 from mtl_ppl.wide.rows import RowForm
@@ -197,4 +198,5 @@ def describe(joint: Joint, frozen: Frozen, shared: Floats) -> Values:
     if layers.own is Law.VARIED:
         variance = frozen.form.prior.own[0] * joint.units.coefficients.gain**2
         found["variance" if layers.mean else "relevance"] = variance[: len(joint.terms.varying)]
+        found[DF] = frozen.variances.df
     return found

@@ -3,22 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from mtl_ppl.data.table import Mask
 from mtl_ppl.layers import Layers
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.wide.problem import WideProblem
 
+DF = "variance_df"
 # Relative to the response's spread. A perfect fit would take the noise to zero.
 _LEAST_NOISE = 1e-5
 
 
 def scale_names(layers: Layers, has_intercept: bool, has_noise: bool) -> list[str]:
-    """Return the sites that a wide model has, which are all that `priors=` can replace."""
+    """Return the scales that a wide model has."""
     present = {
         "mean_scale": layers.mean,
         "slope_scale": layers.own,
@@ -37,11 +40,14 @@ class Hyperpriors:
     reference: float  # a slope scale that would explain the response
     norm: float  # the root mean square length of the rows' slopes
     flat: bool
+    df: float | None  # of the variances per feature, if the user fixed it
 
     @classmethod
-    def of(cls, problem: WideProblem, norm: float, flat: bool) -> "Hyperpriors":
-        joint, layers = problem.joint, problem.layers
+    def of(cls, problem: WideProblem, slopes: Mask, flat: bool) -> "Hyperpriors":
+        joint, layers, cells = problem.joint, problem.layers, problem.cells
         assert layers is not None
+        lengths = (cells.design**2 @ slopes.astype(float))[cells.row]
+        norm = np.sqrt(np.average(lengths, weights=cells.weights)) or 1.0
         has_noise, unit = joint.likelihood.exact, float(joint.units.response)
         spread = float(problem.natural.response) / unit
         reference = (1.0 if has_noise else COEFFICIENT_SD) / norm if problem.standardized else 1.0
@@ -60,18 +66,23 @@ class Hyperpriors:
                 log_density = partial(_log_given, given, per)
                 starts[name] = _within(name, given, starts[name] * per) / per
             elif given is not None:
-                if np.ndim(given) or not given > 0:
-                    raise ValueError(f"{name!r} must be one positive number, not {given}.")
-                starts[name] = float(given) / per
+                starts[name] = _positive(name, given) / per
                 continue
             learned[name] = (lambda _: 0.0) if flat else log_density
             if name == "noise_sd":
                 learned[name] = partial(_above, np.log(_LEAST_NOISE * spread), learned[name])
-        return cls(starts, learned, reference, norm, flat)
+        df = _positive(DF, joint.overrides[DF]) if DF in joint.overrides else None
+        return cls(starts, learned, reference, norm, flat, df)
 
     def of_loadings(self, size: float) -> tuple[float, float]:
         """Return the signal and information that a prior like the slope scale's adds."""
         return (0.0, 0.0) if self.flat else (1.0, size / self.reference**2)
+
+
+def _positive(name: str, given: Any) -> float:
+    if isinstance(given, dist.Distribution) or np.ndim(given) or not given > 0:
+        raise ValueError(f"What was given for {name!r} must be one positive number.")
+    return float(given)
 
 
 def _log_half_normal(scale: float, log_value: float) -> float:

@@ -20,7 +20,7 @@ from mtl_ppl.posteriors.beliefs import Estimate
 from mtl_ppl.prior import Values
 from mtl_ppl.wide import sites
 from mtl_ppl.wide.adapt import Frozen, subset
-from mtl_ppl.wide.blocks import Layout, in_use
+from mtl_ppl.wide.blocks import Layout, in_use, widened
 from mtl_ppl.wide.empirical import Settings, fit_empirical
 from mtl_ppl.wide.form import Means
 from mtl_ppl.wide.gaussian import WideGaussian, locate
@@ -130,8 +130,7 @@ def _mode(
         settings.max_steps,
         tolerance,
     )
-    values = np.zeros((len(scale), len(used)))
-    values[:, used] = scale * found.point.reshape(scale.shape)
+    values = widened(scale * found.point.reshape(scale.shape), used)
     return Means(*np.split(values, [count])), found
 
 
@@ -140,4 +139,6 @@ def _mode(
 def _loss(
     likelihood: BaseLikelihood, eta: Array, y: Array, weights: Array, trials: Array | None
 ) -> Array:
+    # NumPyro's Bernoulli has the wrong slope at exactly zero, which is where a search starts.
+    eta += 1e-100
     return -weights @ likelihood.distribution(eta, None, trials).log_prob(y)

@@ -1,16 +1,12 @@
 """The laws of a layer's relative variances ρ, and their updates."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.layers import Law
 
-# As many imaginary tasks as a diagonal covariance has on narrow data.
-_STRENGTH = 5.0
 # With less information than this, a Laplace law is as good as a normal one, and rounds worse.
 _FAINT = 1e-5
 _LONGEST_STEP = 3.0
@@ -30,14 +26,14 @@ class Tally(NamedTuple):
 class Update(NamedTuple):
     logs: Floats  # of ρ
     tally: Tally  # for the layer's scale
-    log_evidence: float = 0.0  # under the law, less that under the present variances
-    freedom: float = 0.0  # the degrees of freedom that the law fits beyond those variances'
+    log_evidence: float  # under the law, less that under the present variances
+    freedom: float  # the degrees of freedom that the law fits beyond those variances'
 
 
-def varied(logs: Floats, tally: Tally) -> Update:
-    """Step toward the mode of ρ under an inverse gamma prior."""
-    ratio = (tally.signal + _STRENGTH * np.exp(-logs)) / (tally.information.clip(0) + _STRENGTH)
-    return Update(logs + np.log(ratio).clip(-_LONGEST_STEP, _LONGEST_STEP), tally)
+def varied(logs: Floats, tally: Tally, df: float) -> Floats:
+    """Step toward the mode of ρ, which is drawn toward 1 as if by `df` more tasks."""
+    ratio = (tally.signal + df * np.exp(-logs)) / (tally.information.clip(0) + df)
+    return logs + np.log(ratio).clip(-_LONGEST_STEP, _LONGEST_STEP)
 
 
 def laplace(logs: Floats, tally: Tally) -> Update:
@@ -71,9 +67,3 @@ def laplace(logs: Floats, tally: Tally) -> Update:
     signal[informed] = information[informed] + rate * size - 1
     extra = (freedom - information[informed]).sum()
     return Update(new, Tally(signal, scaled), (log_z - normal).sum(), extra)
-
-
-RELATIVE: dict[Law | None, Callable[[Floats, Tally], Update]] = {
-    Law.LAPLACE: laplace,
-    Law.VARIED: varied,
-}

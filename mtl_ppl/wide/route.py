@@ -10,12 +10,12 @@ from mtl_ppl.limits import require_memory
 from mtl_ppl.messages import counted
 from mtl_ppl.wide.diagonal import DiagonalForm
 from mtl_ppl.wide.form import Form
-from mtl_ppl.wide.hyperpriors import scale_names
+from mtl_ppl.wide.hyperpriors import DF, scale_names
 from mtl_ppl.wide.rows import RowForm
 
 _ALWAYS_NARROW, _ALWAYS_WIDE = 100, 300
 # The most arithmetic in a step of the n × n form, and what a task costs however small it is.
-_MOST_WORK, _PER_TASK = 2e10, 5e6
+_MOST_WORK, _PER_TASK = 3e10, 5e6
 _SPARSE_SLOWDOWN = 8
 # About how many arrays of tasks by terms are alive at once.
 _COPIES = 24
@@ -28,7 +28,9 @@ def layers_for(joint: Joint, num_rows: int) -> Layers | None:
     if not (is_wide and layers and joint.likelihood.suits_wide_data):
         return None
     has_intercept = joint.terms.varying_intercept is not None
-    sites = scale_names(layers, has_intercept, joint.likelihood.exact)
+    sites = scale_names(layers, has_intercept, joint.likelihood.exact) + [DF] * (
+        layers.own is Law.VARIED
+    )
     return layers if joint.overrides.keys() <= set(sites) else None
 
 
@@ -44,7 +46,7 @@ def require_room(num_tasks: int, num_terms: int, rank: int) -> None:
 def form_for(cells: Cells, layers: Layers, columns: int) -> type[Form]:
     """Return the n × n form if a step of it is affordable with so many shared columns."""
     sizes, rows = np.bincount(cells.task).astype(float), float(cells.design.shape[0])
-    work = (5 if columns else 1) * (sizes**3).sum() + 7 * columns * rows**3 + _PER_TASK * len(sizes)
+    work = (7 if columns else 3) * (sizes**3).sum() + 9 * columns * rows**3 + _PER_TASK * len(sizes)
     # A layer with a variance per feature needs its kernel anew at each step.
     entries = cells.design.size / rows * (_SPARSE_SLOWDOWN if sparse.issparse(cells.design) else 1)
     squares = rows**2 * min(

@@ -2,12 +2,14 @@
 
 Symbols: G = X diag(v) Xᵀ, and A = (G + W⁻¹)⁻¹ for a task's own layer. Column j sees the precision
 Ω = Σₖ wₖⱼ² Aₖ on the rows, and has R = (G + Ω⁻¹)⁻¹. A curvature is Xᵀ A X or Xᵀ R X.
+
+The linear algebra is NumPy's alone. SciPy has a BLAS of its own, and when calls alternate the two
+pools of threads fight for the cores.
 """
 
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg
 
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
@@ -69,18 +71,19 @@ class RowForm(Form):
             if (key := (block, task % len(prior.own))) not in kernels:
                 kernels = {key: block.kernel(prior.own_of(task))}
             root = np.sqrt(precision[cells])
-            inverse, log_det = _invert(np.eye(len(root)) + root[:, None] * kernels[key] * root)
-            self._own.append(root[:, None] * inverse * root)
-            self._log_det += log_det
+            whole = np.eye(len(root)) + root[:, None] * kernels[key] * root
+            self._own.append(root[:, None] * np.linalg.inv(whole) * root)
+            self._log_det += np.linalg.slogdet(whole)[1]
             seen[self._square(cells)] += weights[task, :, None, None] ** 2 * self._own[-1]
 
         self._on_rows, middles = np.empty_like(seen), []  # X Cov(bⱼ) Xᵀ, and R
         for j, omega in enumerate(seen):
             G = layout.whole.kernel(shared[j])
-            factors = linalg.lu_factor(np.eye(size) + omega @ G, check_finite=False)
-            self._log_det += np.log(np.abs(np.diagonal(factors[0]))).sum()
-            middles.append(linalg.lu_solve(factors, omega, check_finite=False))
-            self._on_rows[j] = linalg.lu_solve(factors, G, trans=1, check_finite=False)
+            whole = np.eye(size) + omega @ G
+            inverse = np.linalg.inv(whole)
+            self._log_det += np.linalg.slogdet(whole)[1]
+            middles.append(inverse @ omega)
+            self._on_rows[j] = G @ inverse
         self.columns = _Columns(layout, shared, middles)
 
     def _square(self, cells: Indices) -> tuple[slice | Indices, ...]:
@@ -152,13 +155,6 @@ class RowForm(Form):
         for (task, _), block, A in zip(layout.tasks, layout.blocks, self._own, strict=True):
             result[:, task] = _conditioned(block, self.prior.own_of(task), A, result[:, task], rng)
         return result
-
-
-def _invert(matrix: Floats) -> tuple[Floats, float]:
-    """Return the inverse and the log determinant of a positive definite matrix."""
-    factor = linalg.cholesky(matrix, lower=True, check_finite=False)
-    half = linalg.lapack.dpotri(factor, lower=True)[0]
-    return half + np.tril(half, -1).T, 2 * np.log(np.diagonal(factor)).sum()
 
 
 def _conditioned(

@@ -18,14 +18,16 @@ from mtl_ppl.data.table import Mask
 from mtl_ppl.layers import Law, Layers
 from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.wide import sources
+from mtl_ppl.wide.blocks import widened
 from mtl_ppl.wide.form import Assessment, Detail, Form, Means, Normal, over
 from mtl_ppl.wide.hyperpriors import Hyperpriors
 from mtl_ppl.wide.iteration import State
-from mtl_ppl.wide.relative import RELATIVE, Tally
+from mtl_ppl.wide.relative import Tally, laplace, varied
 
 # Of the logarithm of a variance, in one step.
 _LONGEST_STEP = 3.0
 _TINY = 1e-100
+_RELATIVE = (Law.LAPLACE, Law.VARIED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +44,7 @@ class Variances:
     num_tasks: int
     capped: bool  # whether the basis may explain no more than the tasks' own parts do
     at_mode: bool  # whether the sources are at their mode, exact zeros and all
+    df: float  # of any variances per feature
 
     @cached_property
     def _has_mean(self) -> bool:
@@ -50,7 +53,7 @@ class Variances:
 
     @property
     def detail(self) -> Detail:
-        mean, own, basis = (law in RELATIVE for law in self._laws.values())
+        mean, own, basis = (law in _RELATIVE for law in self._laws.values())
         return Detail(mean or basis, own)
 
     @property
@@ -61,7 +64,7 @@ class Variances:
         state: State = {name: np.log(x) for name, x in self.hyperpriors.starts.items()}
         rows = {"mean": 1, "own": self.num_tasks if self.layers.own is Law.LAPLACE else 1}
         for name, law in self._laws.items():
-            if law in RELATIVE:
+            if law in _RELATIVE:
                 state[name] = np.zeros((rows.get(name, self.layers.rank), self.slopes.sum()))
         return state | {"loadings": np.zeros((self.num_tasks, self.layers.rank))}
 
@@ -135,8 +138,10 @@ class Variances:
         }
         new, log_evidence = dict(state), 0.0
         for name, law in self._laws.items():
-            if law in RELATIVE:
-                new[name], layers[name], gain, freedom = RELATIVE[law](state[name], layers[name])
+            if law is Law.VARIED:
+                new[name] = varied(state[name], layers[name], self.df)
+            elif law is Law.LAPLACE:
+                new[name], layers[name], gain, freedom = laplace(state[name], layers[name])
                 log_evidence += gain
                 noise = noise and Tally(noise.signal, noise.information - freedom)
         scales = {
@@ -192,11 +197,8 @@ class Variances:
 
     def widened(self, state: State, used: Mask, slopes: Mask) -> State:
         """Return a state over the `used` terms as one over all, which have these slopes."""
-        result = dict(state)
-        for name in self._laws.keys() & state.keys():
-            result[name] = np.zeros((len(state[name]), slopes.sum()))
-            result[name][:, used[slopes]] = state[name]
-        return result
+        relative = self._laws.keys() & state.keys()
+        return state | {name: widened(state[name], used[slopes]) for name in relative}
 
 
 def _size(loadings: Floats) -> float:
