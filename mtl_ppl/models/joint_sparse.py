@@ -62,13 +62,6 @@ class JointSparse(Prior):
             strength = space._sites.report("strength", jnp.asarray(self.strength), ())
         return space.from_standard(NormPenalised(strength, self.p, (K, F), space.intercept))
 
-    def _check(self, space: Space) -> None:
-        if space.covariate_names is not None:
-            raise ValueError(
-                f"The tasks have covariates, but {self} never reads space.covariates. Drop them, "
-                "or make them common terms of the rows."
-            )
-
     @property
     def _penalty(self) -> Penalty:
         return Penalty(self.p, self.strength)
