@@ -1,10 +1,11 @@
-"""The orthant-wise minimiser, against scikit-learn and the conditions for a minimum."""
+"""The two minimisers with exact zeros, against scikit-learn and the conditions for a minimum."""
 
 import numpy as np
 import pytest
 from scipy import optimize, special
 from sklearn.linear_model import Lasso
 
+from mtl_ppl.kernels.lasso import Quadratic, propose
 from mtl_ppl.kernels.orthantwise import minimise
 
 
@@ -67,3 +68,23 @@ def test_it_stays_inside_the_domain():
     found = minimise(barrier, np.ones(3), 0.0, 1e-3, 200, 1e-14)
     np.testing.assert_allclose(found.point, 1 / 50, rtol=1e-5)
     assert not minimise(barrier, -np.ones(3), 0.0, 1.0, 200, 1e-14).converged
+
+
+@pytest.mark.parametrize("rows", [1, 8, 60])
+def test_newton_steps_solve_each_lasso_from_any_point(rows):
+    problems = [correlated(rows, 20, seed) for seed in range(6)]
+    start = np.random.default_rng(0).normal(size=(6, 20)) * (np.arange(6) > 1)[:, None]
+    gradient = np.array([x.T @ (y - x @ w) for (x, y), w in zip(problems, start, strict=True)])
+    curvature = np.array([x.T @ x for x, _ in problems])
+    target, promise = propose(Quadratic(gradient, curvature, np.full((6, 20), 2.0)), start)
+    for (x, y), before, after, gain in zip(problems, start, target, promise, strict=True):
+        lasso = Lasso(2 / rows, fit_intercept=False, tol=1e-14, max_iter=10**6).fit(x, y).coef_
+        costs = [((x @ w - y) ** 2).sum() / 2 + 2 * np.abs(w).sum() for w in (before, after)]
+        np.testing.assert_array_equal(after == 0, lasso == 0)
+        np.testing.assert_allclose(after, lasso, atol=1e-6)
+        assert gain == pytest.approx(costs[0] - costs[1], rel=1e-6, abs=1e-9)
+
+
+def test_a_newton_step_goes_uphill_where_the_curvature_is_negative():
+    model = Quadratic(np.array([[1.0, 1.0]]), np.array([[[2.0, 0], [0, -4.0]]]), np.zeros((1, 2)))
+    np.testing.assert_allclose(propose(model, np.zeros((1, 2))).target, [[0.5, 0.25]])

@@ -164,7 +164,8 @@ def _is_identified(
     by_term = pair[0].shape[1:] == (len(terms[0]),) and terms[0] == terms[1]
     relabelled = any((match.ours != match.theirs).any() for match in matches.values())
     positive = all((moments.values[0] >= 0).all() for moments in pair)
-    signed = positive or name in posterior.anchor.outline.names("linear")
+    linear = posterior.outline.names("linear") if posterior.outline else ()
+    signed = positive or name in linear
     return (by_term or not kinds) and signed and not relabelled
 
 

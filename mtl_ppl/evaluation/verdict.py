@@ -119,6 +119,16 @@ def _advice(fits: dict[str, Fit], agrees: bool) -> str:
     if agrees:
         return "Either fit will do for the coefficients and the population terms."
     a, b = fits.values()
+    if not b._coef.sd.any():
+        return (
+            "b is a point estimate, so any shift from it is infinite. Make b a fit that has "
+            "uncertainty, as from EM(), or compare the two fits' coef directly."
+        )
+    if not a._coef.sd.any():
+        return (
+            "a is a point estimate, so it has no intervals, and only the shifts say how good it "
+            "is. Use b wherever uncertainty matters."
+        )
     if not np.array_equal(np.sort(a._record.y), np.sort(b._record.y)):
         return "The fits saw different rows. To compare engines or priors, fit the same tasks."
     if not _same_model(a, b):

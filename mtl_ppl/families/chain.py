@@ -105,6 +105,9 @@ class Chain(Sources):
         recoil = scaled(self.step * self.decay, multiply(factors.M, factors.P))
         return sources, pushes - transform(recoil, _previous(sources)), recoil
 
+    def mean_innovations(self, factors: _Filtered, h: Array) -> Array:
+        return self._as_given(self._path(factors, h, jnp.zeros_like(h))[1])
+
     def _covariances(self, factors: _Filtered) -> Array:
         def forward(earlier: Array, task: tuple[Array, Array]) -> tuple[Array, Array]:
             return (multiply(multiply(task[0], earlier), task[0].T) + task[1],) * 2

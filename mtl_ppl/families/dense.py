@@ -51,6 +51,9 @@ class Dense(Sources):
     def solve(self, factors: Inverse, columns: Array) -> Array:
         return jnp.tensordot(self.root, self._solve_white(factors, columns), 1)
 
+    def mean_innovations(self, factors: Inverse, h: Array) -> Array:
+        return self._solve_white(factors, h)
+
     def belief(self, factors: Inverse, h: Array) -> Belief:
         w, w_cov = self._solve_white(factors, h), jnp.einsum("iris->irs", factors.cov)
         cov = jnp.einsum("krjs,kj->krs", jnp.tensordot(self.root, factors.cov, 1), self.root)

@@ -94,6 +94,10 @@ class Sources(ABC):
     def mean(self, factors: Any, h: Array) -> Array:
         return self.solve(factors, h[:, :, None])[:, :, 0]
 
+    def mean_innovations(self, factors: Any, h: Array) -> Array:
+        """Return the values that `from_innovations` takes to `mean`."""
+        return self.mean(factors, h)
+
     @abstractmethod
     def belief(self, factors: Any, h: Array) -> Belief:
         """Return the posterior."""

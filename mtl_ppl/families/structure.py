@@ -154,6 +154,17 @@ class Structure(Family):
             belief = self._law(at).belief(absorbed.factors, slope)
         return self.complete(absorbed.collapsed, at, belief)
 
+    def mode(self, at: Situation) -> tuple[Array, Array]:
+        """Return the mode if the sources are Gaussian: θ, and [the sources' innovations, u]."""
+        absorbed = self.absorb(at)
+        posterior = self.posterior(absorbed, at)
+        assert posterior.noise is not None
+        values = [posterior.noise.mean]
+        if self.sources is not None:
+            slope = self._source_slope(absorbed, at)
+            values.insert(0, self._law(at).mean_innovations(absorbed.factors, slope))
+        return posterior.moments.mean, jnp.hstack(values)
+
     def complete(self, collapsed: Collapsed, at: Situation, belief: Belief | None) -> TaskPosterior:
         """Return the best posterior that has this belief about the sources."""
         (u_cov, log_det), cov = collapsed

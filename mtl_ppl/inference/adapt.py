@@ -16,6 +16,7 @@ from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.joint import Joint
 from mtl_ppl.messages import warn
 from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.point import PointPosterior
 from mtl_ppl.prior import Values
 
 _MAX_STEPS = 1000
@@ -37,12 +38,15 @@ def revisit(
         posterior.recall(source),
         None,
     )
+    finds_modes = isinstance(posterior, PointPosterior) and rows is not None
     if rows is not None:
         sites = likelihood.summarise(rows, joint.num_tasks, len(joint.terms.varying))
         if likelihood.exact:
             memory = memory._replace(tasks=jax.tree.map(operator.add, memory.tasks, sites.tasks))
             rows = sites = None
     observed = memory.observed(rows)
+    if finds_modes and anchor.outline.components == 1:
+        return observed, State(None, None, None)  # a mode needs it only to choose a component
     with jax.enable_x64(True):
         state = first_state(joint, None, sites)
         if not jax.tree.leaves(state):

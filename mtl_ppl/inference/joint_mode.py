@@ -22,11 +22,11 @@ from mtl_ppl.linear import Linearised
 from mtl_ppl.outline import FreeSite, flatten, outline_of
 from mtl_ppl.posteriors.peaks import BLURS, NEGLIGIBLE, ROUNDING, Peak, Peaks
 from mtl_ppl.posteriors.placement import SharedPoint, coordinates_of, with_known_atoms
-from mtl_ppl.posteriors.survey import Found, Lens, Scene
+from mtl_ppl.posteriors.survey import Lens, Scene, Survey
 
 
 class JointMode(NamedTuple):
-    found: Found
+    survey: Survey
     history: list[float]
     stop_reason: StopReason
 
@@ -63,7 +63,7 @@ def find_joint_mode(
         end, history, reason = ascend_to_kinks(visit, start, curvature, rates, limits)
     if reason == StopReason.CONVERGED and not end.inner.converged:
         reason = StopReason.STALLED
-    return JointMode(end.inner.survey.found, history, reason)
+    return JointMode(end.inner.survey, history, reason)
 
 
 def _start(sites: tuple[FreeSite, ...], scene: Scene, state: State) -> tuple[Floats, Floats]:

@@ -8,11 +8,12 @@ from mtl_ppl.inference.climb import Settings, unidentified
 from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
 from mtl_ppl.inference.joint_mode import find_joint_mode
 from mtl_ppl.inference.restarts import find_mode
+from mtl_ppl.kernels.lasso import Quadratic
 from mtl_ppl.messages import progress_bar, require_whole
-from mtl_ppl.outline import outline_of
+from mtl_ppl.outline import Outline, outline_of
 from mtl_ppl.posteriors.placement import Choice
 from mtl_ppl.posteriors.point import BOUND, PointPosterior, likeliest
-from mtl_ppl.posteriors.survey import Scene, terrain_of
+from mtl_ppl.posteriors.survey import Scene, Survey, terrain_of
 from mtl_ppl.selection.fitting import fit_penalised
 from mtl_ppl.wide.mode import fit_mode
 from mtl_ppl.wide.problem import WideProblem
@@ -70,11 +71,11 @@ class MAP(Engine):
         scene = Scene(joint, values, problem.observed, choice)
         with progress_bar("MAP", None, progress) as bar:
             tolerance = self.tolerance * float(problem.gram.count)
-            found, history, reason = find_joint_mode(scene, state, self.max_steps, tolerance, bar)
-        if learns and ascent.stop_reason != StopReason.CONVERGED:
+            survey, history, reason = find_joint_mode(scene, state, self.max_steps, tolerance, bar)
+        if learns and not _is_finished(ascent.stop_reason, outline, survey):
             reason = ascent.stop_reason
 
-        log_evidence = float(ascent.step.extras.log_evidence)
+        found, log_evidence = survey.found, float(ascent.step.extras.log_evidence)
         warnings = [joint.likelihood.caveat(problem.gram, found.params, log_evidence)]
         if reason != StopReason.CONVERGED:
             warnings.append(f"MAP did not converge ({reason}). {_ADVICE[reason]}")
@@ -85,3 +86,13 @@ class MAP(Engine):
             )
         outcome = Outcome(reason, np.array(history), warnings=tuple(filter(None, warnings)))
         return Run(PointPosterior.at(joint, choice, found), outcome)
+
+
+def _is_finished(reason: StopReason, outline: Outline, survey: Survey) -> bool:
+    """Whether EM went as far as it can.
+
+    The generic family averages over fixed points. Where those cross a kink its bound has
+    corners, and the maximum is on one.
+    """
+    has_corners = outline.generic and isinstance(survey.step, Quadratic) and survey.step.rates.any()
+    return reason == StopReason.CONVERGED or (reason == StopReason.STALLED and bool(has_corners))

@@ -211,16 +211,7 @@ def _gaussian_step(
     x = x.reshape(len(coef), x.size // len(coef))
 
     def solve(family: Structure) -> tuple[Array, Array]:
-        posterior = family.posterior(family.absorb(at), at)
-        assert posterior.noise is not None
-        mean, target = posterior.moments.mean, posterior.noise.mean
-        if family.sources is not None and posterior.sources is not None:
-            sources = posterior.sources.mean
-            if family.sources.coupled:
-                # At the mode, standard normal innovations equal the likelihood's slope in them.
-                pull = transform(family.basis.mT, at.potential.slope(mean, at.common))
-                (sources,) = jax.vjp(family.sources.from_innovations, sources)[1](pull)
-            target = jnp.hstack([sources, target])
+        mean, target = family.mode(at)
         return mean, jnp.pad(target, ((0, 0), (0, x.shape[1] - target.shape[1])))
 
     mean, target = (pick(choice.chosen, each) for each in blend.join(blend.map(solve)))
