@@ -165,7 +165,7 @@ def test_an_exponent_of_one_gives_the_same_zeros_as_laplace_sources():
 
 
 def test_a_shared_component_has_zeros_in_its_base_and_in_each_own_part():
-    frame = FRAME.assign(y=FRAME["y"] - 0.8265 * FRAME["x2"])
+    frame = FRAME.assign(y=FRAME["y"] - 0.81 * FRAME["x2"])
     fit = assert_is_the_mode(SPARSE[1], frame=frame)
     assert fit.shared["mean"].sel(feature="x2") == 0
     assert fit.population.loc["x2", "mean"] == 0

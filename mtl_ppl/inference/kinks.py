@@ -4,6 +4,7 @@ A gradient search stalls beside a kink, and an extrapolated closed form stops a 
 """
 
 from functools import partial
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ _ROUNDING = 1e-10
 # The slope is taken where the inner iteration stopped, so it may promise this much in vain.
 _NEGLIGIBLE = 1e-3
 _STEPS_PER_CURVATURE = 12
+_RELAXED = 0.01
 
 
 def land(climber: Climber, start: Point, settings: Settings) -> Summit:
@@ -34,7 +36,14 @@ def land(climber: Climber, start: Point, settings: Settings) -> Summit:
     plan = climber.plan
     if any(site.laplace for site in plan.searched):
         rough = settings._replace(max_steps=min(settings.max_steps, _STEPS_PER_CURVATURE))
-        summit = _search(climber, settings, climber.climb(start, rough))
+        starts = [climber.climb(start, rough)]
+        if any(site.laplace and not site.linear for site in plan.searched):
+            # A basis of zeros is always a local mode, and a start near it would fall in.
+            first = Summit(start, climber.iterate(start, rough))
+            starts.append(_search(climber, rough, first, _RELAXED))
+        summit = max(
+            (_search(climber, settings, own) for own in starts), key=attrgetter("objective")
+        )
     else:
         summit = climber.climb(start, settings)
     stepped = tuple(site for site in climber.outline.sites("laplace") if site.name in plan.by_prior)
@@ -48,7 +57,8 @@ def land(climber: Climber, start: Point, settings: Settings) -> Summit:
     return summit._replace(ascent=summit.ascent._replace(step=step._replace(extras=extras)))
 
 
-def _search(climber: Climber, settings: Settings, summit: Summit) -> Summit:
+def _search(climber: Climber, settings: Settings, summit: Summit, share: float = 1.0) -> Summit:
+    """Climb with this share of the Laplace sites' penalty."""
     sites, joint, tolerance = climber.plan.searched, climber.joint, climber.tolerance(settings)
     fixed = sites, settings.bound, joint, climber.observed
     held = summit.ascent.step.extras.values
@@ -63,13 +73,14 @@ def _search(climber: Climber, settings: Settings, summit: Summit) -> Summit:
         ascent = climber.iterate(earlier._replace(searched=searched), settings)
         own = Summit(Point(searched, *ascent.state), ascent)
         rounding = max(float(own.ascent.step.rounding), tolerance)
-        return Spot(point, own.objective, rounding, slope(own.ascent, point), own)
+        height = own.objective + (1 - share) * float(rates @ np.abs(point))
+        return Spot(point, height, rounding, slope(own.ascent, point), own)
 
     end, reason = visit(point, None), StopReason.STEP_LIMIT
     history, limits = [end.height], Limits(_STEPS_PER_CURVATURE, tolerance, _NEGLIGIBLE)
     for _ in range(0, settings.max_steps, _STEPS_PER_CURVATURE):
         inverse = np.linalg.inv(flat.curvature_root(partial(slope, end.inner.ascent), end.point))
-        end, heights, last = ascend_to_kinks(visit, end, inverse.T @ inverse, rates, limits)
+        end, heights, last = ascend_to_kinks(visit, end, inverse.T @ inverse, share * rates, limits)
         history += heights[1:]
         if last != StopReason.STEP_LIMIT and heights[-1] - heights[0] <= max(
             tolerance, _NEGLIGIBLE

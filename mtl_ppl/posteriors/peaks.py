@@ -46,7 +46,8 @@ class Peaks:
         and sharpened by stages. If the prior may give a group two modes, it takes the higher.
         """
         origin = np.zeros((self.terrain.groups, self.terrain.width))
-        near, blurs = self.climb(point, origin, Lens(), _FIRST_LOOKS), BLURS[:0]
+        blurs: tuple[float, ...] = ()
+        near = self.climb(point, origin, Lens(), _FIRST_LOOKS)
         if not near.converged:
             near, blurs = self.climb(point, origin, Lens(blur=BLURS[0])), BLURS[1:]
         if self.terrain.one_peak:
