@@ -126,7 +126,7 @@ def assert_is_the_mode(prior, likelihood=None, frame=FRAME, priors=None, **colum
 
 SPARSE = [mtl.SparseSources(2), mtl.SharedComponent("laplace", "laplace")]
 SMOOTH = [prior for prior in examples.ZOO if prior not in SPARSE and type(prior) not in MIXTURES]
-CUSTOM = ["heavy_tailed", "one_trait", "unknown_family", "shifted_zoo", "by_place"]
+CUSTOM = ["low_rank", "heavy_tailed", "one_trait", "unknown_family", "shifted_zoo", "by_place"]
 
 
 @slow
@@ -156,8 +156,11 @@ def test_sparse_sources_have_exact_zeros_and_keep_them_when_adapted():
 
 
 @slow
-def test_an_exponent_of_one_gives_the_same_zeros_as_laplace_sources():
-    priors = mtl.SparseSources(2), mtl.Subspace(2, exponent=1)
+@pytest.mark.parametrize(
+    "prior", [mtl.Subspace(2, exponent=1), mtl.Latent(2, dist.Laplace(0, 0.5**0.5))], ids=name_of
+)
+def test_other_ways_to_write_laplace_sources_give_the_same_zeros(prior):
+    priors = prior, mtl.SparseSources(2)
     ours, theirs = (examples.fit(FRAME, p, engine=mtl.MAP()).local["sources"] for p in priors)
     assert (theirs == 0).any()
     assert_array_equal(ours == 0, theirs == 0)
@@ -323,6 +326,8 @@ def covariance_given_labels(prior, shared, label):
         scatter = np.diag([2.5**2, 4 / 3, 4 / 3])
         within = np.broadcast_to(values["covariance"], (2, 3, 3))[label]
         return wide - scatter + same * scatter + own * within
+    if prior is custom_priors.gated:
+        return (4 * same + own * values["sd"] ** 2) * np.eye(3)
     if isinstance(prior, mtl.Mixture):
         within = values["1.basis"] @ values["1.basis"].T + values["1.covariance"]
         return same * wide + own * label[:, None, None] * within
@@ -343,14 +348,14 @@ def grouped():
     "prior",
     [
         pytest.param(prior, marks=() if prior == mtl.Duplicated() else slow)
-        for prior in examples.ZOO
-        if type(prior) in MIXTURES
+        for prior in [*(p for p in examples.ZOO if type(p) in MIXTURES), custom_priors.gated]
     ],
     ids=name_of,
 )
 def test_a_mixture_gives_the_mode_under_each_tasks_likeliest_component(prior):
     frame, model = grouped(), mtl.Model(prior, mtl.Gaussian(), standardize=False)
-    tasks = mtl.Tasks.from_formula(examples.FORMULA, frame)
+    covariates = custom_priors.covariates_for(prior)
+    tasks = mtl.Tasks.from_formula(examples.FORMULA, frame, covariates=covariates)
     fit = fit_of(model, tasks, seed=3)
     membership, g, x = fit.local["membership"].values, frame["g"].values, twins.design(frame)
     label = membership.argmax(axis=1)

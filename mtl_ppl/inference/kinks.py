@@ -41,19 +41,17 @@ def land(climber: Climber, start: Point, settings: Settings) -> Summit:
             # A basis of zeros is always a local mode, and a start near it would fall in.
             first = Summit(start, climber.iterate(start, rough))
             starts.append(_search(climber, rough, first, _RELAXED))
-        summit = max(
-            (_search(climber, settings, own) for own in starts), key=attrgetter("objective")
-        )
+        ends = [_search(climber, settings, own) for own in starts]
+        summit = max(ends, key=attrgetter("objective"))
     else:
         summit = climber.climb(start, settings)
     stepped = tuple(site for site in climber.outline.sites("laplace") if site.name in plan.by_prior)
     if not stepped:
         return summit
     step = summit.ascent.step
-    values = step.extras.values | {
-        site.name: step.proposal[0].values[site.name] for site in stepped
-    }
-    extras = step.extras._replace(values=_rounded(stepped, climber.joint, values))
+    plain = {site.name: step.proposal[0].values[site.name] for site in stepped}
+    values = _rounded(stepped, climber.joint, step.extras.values | plain)
+    extras = step.extras._replace(values=values)
     return summit._replace(ascent=summit.ascent._replace(step=step._replace(extras=extras)))
 
 
@@ -82,9 +80,8 @@ def _search(climber: Climber, settings: Settings, summit: Summit, share: float =
         inverse = np.linalg.inv(flat.curvature_root(partial(slope, end.inner.ascent), end.point))
         end, heights, last = ascend_to_kinks(visit, end, inverse.T @ inverse, share * rates, limits)
         history += heights[1:]
-        if last != StopReason.STEP_LIMIT and heights[-1] - heights[0] <= max(
-            tolerance, _NEGLIGIBLE
-        ):
+        gain = heights[-1] - heights[0]
+        if last != StopReason.STEP_LIMIT and gain <= max(tolerance, _NEGLIGIBLE):
             reason = last
             break
     # The inner iteration often ends in a stall if local sites have kinks too, and is then done.
