@@ -1,15 +1,20 @@
 """Checks that need both the model and the data, made before any long work."""
 
+from collections.abc import Hashable, Sequence
+
 import numpy as np
 
+from mtl_ppl.data.cells import Cells
+from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.table import Terms
+from mtl_ppl.joint import Joint
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.limits import require_memory
 from mtl_ppl.messages import counted, listing, warn
 from mtl_ppl.posteriors.base import cells_per_draw
 
 # Roughly how many arrays of each kind are alive at once.
-_DRAW_COPIES = 4
+_DRAW_COPIES, _MODEL_COPIES = 4, 4
 
 
 def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:
@@ -25,17 +30,46 @@ def require_room_to_keep(num_draws: int, num_tasks: int, cells_each: int) -> Non
     )
 
 
+def require_room_to_run(num_features: int, num_rows: int) -> None:
+    """Refuse a NumPyro model whose dense design or covariance would be too large."""
+    require_memory(
+        _MODEL_COPIES * (num_features + num_rows) * num_features,
+        f"Running the NumPyro model with {counted(num_features, 'varying term')}",
+        "Use fewer features or rows. Only EM() and MAP() have a path for wide data.",
+    )
+
+
+def refuse_covariates(joint: Joint) -> None:
+    """Refuse any covariates, for a prior that does not read them."""
+    if joint.covariate_names is not None:
+        raise ValueError(
+            f"The tasks have covariates, but {joint.prior} never reads space.covariates. Drop "
+            "them, write a prior that uses them, or make them common terms of the rows."
+        )
+
+
 def warn_of_collinearity(gram: Gram, terms: Terms) -> None:
     """Name the terms in any exact linear relation that involves a common term."""
-    if not terms.common:
+    _warn_of_relations(gram.total[:-1, :-1], terms.names, len(terms.common))
+
+
+def warn_of_collinear_columns(cells: Cells, terms: Terms) -> None:
+    """Do the same for wide data, among the common terms and the intercept alone."""
+    places = [] if terms.varying_intercept is None else [terms.varying_intercept]
+    places += range(len(terms.varying), len(terms.names))
+    columns = as_dense(cells.design[:, places])
+    _warn_of_relations(columns.T @ columns, [terms.names[i] for i in places], len(terms.common))
+
+
+def _warn_of_relations(products: Floats, names: Sequence[Hashable], num_common: int) -> None:
+    if not num_common:
         return
-    products = gram.total[:-1, :-1]
     norms = np.sqrt(np.diagonal(products))
     norms = np.where(norms > 0, norms, 1.0)
     sizes, directions = np.linalg.eigh(products / norms / norms[:, None])
     involved = np.linalg.norm(directions[:, sizes < 1e-11], axis=1) > 1e-4
-    if involved[len(terms.varying) :].any():
-        names = [name for name, flag in zip(terms.names, involved, strict=True) if flag]
+    if involved[-num_common:].any():
+        names = [name for name, flag in zip(names, involved, strict=True) if flag]
         warn(
             f"These terms are collinear or constant: {listing(names, 20)}. Predictions are sound, "
             "but the data cannot tell their coefficients apart; consider dropping one."

@@ -25,6 +25,8 @@ def require_room_to_fit(
     require_memory(
         components * (cells + rows_held * (4 * width + 60)),
         f"Fitting {counted(num_tasks, 'task')} with {counted(num_features, 'varying term')}",
-        "Each task holds a matrix of varying terms by all terms for each cluster, so let fewer "
-        "terms vary, or reduce the features first.",
+        "Each task would hold a matrix of terms by terms. Let fewer terms vary, or use a model "
+        'that holds none: Noisy("diagonal"), SharedComponent(), Subspace(rank) or another prior '
+        "in docs/wide.md, with Gaussian(), Bernoulli(), Binomial() or Poisson(), under EM() or "
+        "MAP(), and with priors= for its scales alone.",
     )

@@ -98,7 +98,8 @@ class Model:
         if not primitives._PYRO_STACK:
             return lambda: self(tasks)
         y, classes = (None, ()) if tasks._table.y is None else self._response(tasks)
-        joint, _ = self._bind(tasks, y, classes)
+        checks.require_room_to_run(tasks.num_features, tasks.num_rows)
+        joint = self._bind(tasks, y, classes)
         return generate(joint, Observations.of(tasks._table, joint.units), y)
 
     def fit(
@@ -108,18 +109,21 @@ class Model:
 
         Args:
             tasks: The data.
-            engine: `EM()` for empirical Bayes; `SVI()` or `NUTS()` for full Bayes.
+            engine: `EM()` for empirical Bayes, `SVI()` or `NUTS()` for full Bayes, or `MAP()`.
             seed: The same seed gives the same fit.
             progress: Whether to show a progress bar. None shows one if the run is long.
         """
         _require_tasks(tasks)
-        _require_instance("engine", engine, Engine, "EM(), SVI() or NUTS()")
+        _require_instance("engine", engine, Engine, "EM(), MAP(), SVI() or NUTS()")
         require_whole("seed", seed, 0)
         with jax.enable_x64(True):
             wide = self._wide_problem(tasks)
             run = engine._run_wide(wide, seed, progress)
             roster: type[Roster] = WideRoster if run else NarrowRoster
-            run = run or engine._run(self._problem(tasks, engine, wide)[0], seed, progress)
+            if run and wide.layers:
+                self._warn_of_units(wide, engine)
+                checks.warn_of_collinear_columns(wide.cells, wide.joint.terms)
+            run = run or engine._run(self._problem(tasks, engine, wide), seed, progress)
         posterior, outcome = run
         for message in outcome.warnings:
             warn(message)
@@ -149,6 +153,7 @@ class Model:
         require_whole("draws", draws, 1)
         require_whole("seed", seed, 0)
         table = tasks._table
+        checks.require_room_to_run(tasks.num_features, tasks.num_rows)
         checks.require_room_for_draws(draws, tasks.num_tasks, tasks.num_features)
         require_memory(
             (3 * draws + 3 * table.design.shape[1]) * table.kept.size,
@@ -158,7 +163,7 @@ class Model:
         y, classes = None, () if table.y is None else self.likelihood.classes(table.y)
         if table.y is not None and self.likelihood.has_units:
             y = self.likelihood.encode(table.y, classes, table.trials)
-        joint, _ = self._bind(tasks, y, classes)
+        joint = self._bind(tasks, y, classes)
         held = _read_overrides(values, "values")
         coef = held.pop("coef", None)
         if coef is not None and np.shape(coef) != (tasks.num_tasks, tasks.num_features):
@@ -192,50 +197,59 @@ class Model:
     def _context(self, tasks: Tasks) -> Context:
         return tasks._context if self.standardize else tasks._context.in_plain_time()
 
-    def _bind(self, tasks: Tasks, y: Floats | None, classes: Classes = ()) -> tuple[Joint, Units]:
-        """Return the model for these tasks, and their natural units, used or not."""
+    def _bind(self, tasks: Tasks, y: Floats | None, classes: Classes = ()) -> Joint:
+        """Return the model for these tasks."""
         terms, context, prior = tasks._reader.terms, self._context(tasks), self.prior._as_of_now()
         self.likelihood.check_trials(tasks._table.trials)
         measured = y if self.likelihood.has_units else None
-        natural = Units.measure(tasks._table, terms, measured)
-        units = natural if self.standardize else Units.identity(len(terms.names))
+        units = Units.identity(len(terms.names))
+        if self.standardize:
+            units = Units.measure(tasks._table, terms, measured)
         facts = context.facts(tasks._table.labels, ["covariates"] + ["time"] * prior._reads_time)
         sizes = terms, tasks.num_tasks, context.covariate_names
         likelihood = self.likelihood.bound_to(classes, terms)
         joint = Joint(prior, likelihood, *sizes, facts, units, self._overrides)
         prior._check(joint.space(np.zeros(len(terms.common))))
-        return joint, natural
+        return joint
 
     def _examine(self, joint: Joint) -> Outline:
         """Trace the model, and refuse it if it is faulty or would ignore part of the data."""
         with jax.enable_x64(True):
             outline = outline_of(joint)
             check_overrides(joint)
-        if joint.covariate_names is not None and "covariates" not in outline.reads:
-            raise ValueError(
-                f"The tasks have covariates, but {self.prior} never reads space.covariates. Drop "
-                "them, write a prior that uses them, or make them common terms of the rows."
-            )
+        if "covariates" not in outline.reads:
+            checks.refuse_covariates(joint)
         return outline
 
     def _wide_problem(self, tasks: Tasks) -> WideProblem:
         y, classes = self._response(tasks)
-        joint, natural = self._bind(tasks, y, classes)
+        joint = self._bind(tasks, y, classes)
+        if not self.prior._is_custom:
+            checks.refuse_covariates(joint)
         layers = layers_for(joint, tasks.num_rows)
-        return WideProblem(joint, tasks._table, y, classes, natural, self.standardize, layers)
+        return WideProblem(joint, tasks._table, y, classes, self.standardize, layers)
 
-    def _problem(
-        self, tasks: Tasks, engine: Engine, wide: WideProblem | None = None
-    ) -> tuple[Problem, Floats]:
+    def _problem(self, tasks: Tasks, engine: Engine, wide: WideProblem | None = None) -> Problem:
         wide = wide or self._wide_problem(tasks)
-        joint, y, natural = wide.joint, wide.y, wide.natural
+        joint, y = wide.joint, wide.y
         exact, terms = self.likelihood.exact, tasks._reader.terms
         held = 0 if exact else tasks._table.kept.size
         require_room_to_fit(tasks.num_tasks, tasks.num_features, len(terms.names), held)
         checks.require_room_for_draws(engine._num_draws, tasks.num_tasks, tasks.num_features)
         self._examine(joint)
         joint = with_ties(joint)
-        size = np.hypot(natural.coefficients.level, natural.response)
+        self._warn_of_units(wide, engine)
+        rows = lay_out(tasks._table, y, joint.units, compiled=not exact)
+        gram = joint.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
+        checks.warn_of_collinearity(gram, terms)
+        start = joint.likelihood.initial_values(rows, wide.natural.response)
+        data = gram, None if exact else rows, tasks.num_rows
+        problem = Problem(joint, *data, wide.spread, start, (self, tasks))
+        problem.require_room()
+        return problem
+
+    def _warn_of_units(self, problem: WideProblem, engine: Engine) -> None:
+        size = np.hypot(problem.natural.coefficients.level, problem.natural.response)
         on_defaults = not (self._overrides or self.prior._is_custom) and (
             engine._uses_hyperprior or self.prior._has_fixed_scale
         )
@@ -244,14 +258,6 @@ class Model:
                 f"With standardize=False the default priors expect a response of about 1, but "
                 f"this one is about {size:.3g}. Rescale it, or set priors= in its units."
             )
-        rows = lay_out(tasks._table, y, joint.units, compiled=not exact)
-        gram = joint.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
-        checks.warn_of_collinearity(gram, terms)
-        start = joint.likelihood.initial_values(rows, natural.response)
-        data = gram, None if exact else rows, tasks.num_rows
-        problem = Problem(joint, *data, wide.spread, start, (self, tasks))
-        problem.require_room()
-        return problem, y
 
 
 def _require_instance(name: str, value: Any, kind: type, examples: str) -> None:

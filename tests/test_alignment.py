@@ -43,7 +43,7 @@ def own_factors(law):
 
 def a_draw(prior, priors=None):
     """Return the joint, and a draw from the prior of its sites, memberships and sources."""
-    joint = mtl.Model(prior, mtl.Gaussian(), priors)._bind(DATA, None)[0]
+    joint = mtl.Model(prior, mtl.Gaussian(), priors)._bind(DATA, None)
     rng = np.random.default_rng(0)
 
     def sample(site):

@@ -65,7 +65,7 @@ def test_masked_values_are_missing():
 
 def test_sparse_columns_are_fitted_but_not_rescaled():
     tasks = mtl.Tasks(sparse.csr_array(X), Y, G, common=FRAME[["z"]], features=["x1", "x2"])
-    assert_array_equal(MODEL._bind(tasks, None)[0].units.coefficients.gain[:3], 1)
+    assert_array_equal(MODEL._bind(tasks, None).units.coefficients.gain[:3], 1)
     fit = MODEL.fit(tasks, mtl.EM(hyperprior=False))
     dense = examples.fit(FRAME, engine=mtl.EM(hyperprior=False))
     predicted = fit.predict(sparse.csr_matrix(X), task=G, common=FRAME[["z"]])

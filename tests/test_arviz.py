@@ -140,7 +140,7 @@ def test_every_likelihood_against_scipy(likelihood, sites, twin):
     tasks = mtl.Tasks.from_formula(examples.FORMULA, FRAME.assign(y=y), trials=trials)
     model = mtl.Model(mtl.Noisy(), likelihood)
     coded, classes = model._response(tasks)
-    joint, record = model._bind(tasks, coded, classes)[0], Record().extended(tasks._table, coded)
+    joint, record = model._bind(tasks, coded, classes), Record().extended(tasks._table, coded)
 
     rows = pointwise.Pointwise(joint, record, tasks.labels, draws | sites)
     assert rows.discrete == (y.dtype.kind == "i")
@@ -251,7 +251,7 @@ def tilted(space):
 )
 def test_priors_that_cannot_be_drawn_are_recognised(prior, priors, message):
     tasks = mtl.Tasks.from_formula(examples.FORMULA, FRAME)
-    joint, _ = mtl.Model(prior, mtl.Gaussian(), priors)._bind(tasks, FRAME["y"].values)
+    joint = mtl.Model(prior, mtl.Gaussian(), priors)._bind(tasks, FRAME["y"].values)
     with pytest.raises(NotImplementedError, match=message):
         draw_from_prior(joint, np.zeros((1, 2), np.uint32))
 

@@ -43,7 +43,7 @@ def assert_near(fit, exact, share):
 def test_a_pass_over_the_batches_adds_up_to_the_whole_density(prior, likelihood, x64):
     frame, rng = examples.simulate(likelihood), np.random.default_rng(0)
     tasks = mtl.Tasks.from_formula(FORMULA, frame, covariates=own.covariates_for(prior))
-    problem = mtl.Model(prior, likelihood)._problem(tasks, mtl.SVI())[0]
+    problem = mtl.Model(prior, likelihood)._problem(tasks, mtl.SVI())
     (target,), _ = targets_of(problem, 0, False)
     batches = Batches.of(target, 5, rng)
     shared, white = rng.normal(size=target.num_shared), rng.normal(size=(12, target.width))

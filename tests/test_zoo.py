@@ -110,7 +110,7 @@ def test_regrouping_finds_rare_tasks_that_have_fewer_rows_than_terms(x64):
     task = np.repeat(range(len(group)), 12)
     x, atoms = rng.normal(size=(len(task), 20)), rng.normal(size=(6, 20))
     tasks = mtl.Tasks(x, rng.normal((x * atoms[group[task]]).sum(axis=1)), task, intercept=False)
-    problem = mtl.Model(mtl.Duplicated(), mtl.Gaussian())._problem(tasks, mtl.EM())[0]
+    problem = mtl.Model(mtl.Duplicated(), mtl.Gaussian())._problem(tasks, mtl.EM())
     shares, pilot = np.eye(16)[:, np.minimum(group, 1)], Pilot(problem.gram, problem.spread, True)
     for _ in range(3):  # each round has a better estimate of the noise
         shares = regroupings(shares, pilot)[0]

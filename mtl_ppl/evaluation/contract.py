@@ -90,7 +90,7 @@ def _example(model: Model) -> Tasks:
     y = rng.normal(coef[:, 0] + (coef[:, 1:] * x).sum(axis=1))
     tasks = Tasks(x, y, task, covariates=pd.DataFrame(rng.normal(size=(_NUM_TASKS, 2))))
     with jax.enable_x64(True):
-        reads = outline_of(model._bind(tasks, y)[0]).reads
+        reads = outline_of(model._bind(tasks, y)).reads
     return tasks if "covariates" in reads else Tasks(x, y, task)
 
 
@@ -117,7 +117,7 @@ def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
     if outline.coupled and not outline.exact:
         return {"densities agree": "not checked: the tasks are tied, and not Gaussian"}
     with jax.enable_x64(True):
-        observed = model._problem(tasks, fit._engine)[0].observed
+        observed = model._problem(tasks, fit._engine).observed
     state = State(None, None, posterior.memory.families)
     draws = min(_DRAWS, _MOST_CELLS // fit.coef.size)
     keys = random_keys(rng, draws)

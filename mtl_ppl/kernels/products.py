@@ -37,4 +37,4 @@ class Products:
             return (self._design.T @ values).reshape(-1, self._width)
         table = np.zeros(self._shape)
         table[self._cells] = values
-        return (self._design.T @ table).T
+        return np.ascontiguousarray((self._design.T @ table).T)

@@ -46,11 +46,6 @@ class Reading:
     @classmethod
     def of(cls, joint: Joint, cells: Cells, p: float) -> "Reading":
         loss, terms, count = loss_of(joint.likelihood), joint.terms, cells.num_tasks
-        if joint.covariate_names is not None:
-            raise ValueError(
-                f"The tasks have covariates, but {joint.prior} never reads space.covariates. Drop "
-                "them, or make them common terms of the rows."
-            )
         require_memory(
             _COPIES * count * len(terms.names),
             f"Selecting among {counted(len(terms.varying), 'term')} for {counted(count, 'task')}",

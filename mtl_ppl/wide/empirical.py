@@ -23,7 +23,7 @@ from mtl_ppl.wide.problem import WideProblem
 from mtl_ppl.wide.step import Stepper
 from mtl_ppl.wide.variances import Variances
 
-_LEAST_TOLERANCE = 1e-6
+_LEAST_TOLERANCE, _LEAST_GAIN = 1e-6, 3e-5
 _STEPS_BEFORE_BASIS = 3
 _TRIAL_STEPS, _TRIAL_TOLERANCE = 25, 4e-4
 
@@ -87,19 +87,31 @@ def _estimate(
         state = variances.with_loadings(state, found.means)
     units = {name: _typical(state[name]) for name in ("loadings", *sites.KEYS) if name in state}
     tolerance = np.sqrt(max(settings.tolerance, _LEAST_TOLERANCE))
-    state, step, converged = settle(stepper, state, units, settings.max_steps, tolerance)
+    # Many sources or variances go on trading places long after the evidence has stopped rising.
+    least_gain = max(settings.tolerance, _LEAST_GAIN) * cells.weights.sum()
+    state, step, converged = settle(
+        stepper, state, units, settings.max_steps, tolerance, least_gain
+    )
 
-    means, now, _ = step.found
+    state, (means, now, log_evidence) = variances.feasible(state), step.found
     form = kind(layout, variances.normal(state), now.precision, stepper.form)
     means = Means(*(widened(x, used) for x in form.solve(now.shift, means, tolerance**3)))
     state = variances.widened(state, used, whole.slopes)
     form = kind(Layout(cells, whole.slopes), whole.normal(state), now.precision, form)
-    history = np.array(stepper.history) - cells.weights.sum() * np.log(joint.units.response)
-    outcome = Outcome(StopReason.CONVERGED, history, float(history[-1]))
+    jacobian = cells.weights.sum() * np.log(joint.units.response)
+    reason, warnings = StopReason.CONVERGED if converged else StopReason.STEP_LIMIT, []
     if not converged:
-        reason = StopReason.STEP_LIMIT
-        warning = f"EM did not converge ({reason}). Raise max_steps, or keep the hyperprior."
-        outcome = replace(outcome, stop_reason=reason, warnings=(warning,))
+        warnings.append(f"EM did not converge ({reason}). Raise max_steps, or keep the hyperprior.")
+    if (noise := whole.hyperpriors.learned.get("noise_sd")) and state[
+        "noise_sd"
+    ] < noise.low + 0.01:
+        warnings.append(
+            "noise_sd is at its lower limit, so intervals may be too narrow. With more features "
+            "than rows, repeated rows or weights above 1 look like a response with no noise. "
+            "Fix it with priors={'noise_sd': ...}."
+        )
+    history = np.array(stepper.history) - jacobian
+    outcome = Outcome(reason, history, float(log_evidence - jacobian), warnings=tuple(warnings))
     return WideGaussian.at(joint, whole, state, form, now, means), outcome
 
 

@@ -135,7 +135,9 @@ class Form(ABC):
 
         def precondition(residual: Floats) -> Floats:
             absorbed = self.curve(own * residual[count:])
-            result = residual - np.vstack([weights.T @ absorbed, absorbed])
+            result = np.empty_like(residual)
+            np.subtract(residual[count:], absorbed, out=result[count:])
+            result[:count] = residual[:count] - weights.T @ absorbed
             if count:
                 result[:count] -= self.columns.curve(shared * result[:count])
                 result[count:] -= self.curve(weights @ (shared * result[:count]))
@@ -158,7 +160,8 @@ class Form(ABC):
             residual -= step * response
             fresh, previous = precondition(residual), size
             size = product(residual, means(fresh))
-            direction = fresh + size / previous * direction
+            direction *= size / previous
+            direction += fresh
         return means(point)
 
 

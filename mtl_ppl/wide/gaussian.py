@@ -163,16 +163,17 @@ class WideGaussian(WidePosterior):
         frozen = self.frozen if self.frozen.first else replace(self.frozen, first=self)
         form, own, weights = revisit(frozen, cells, touched)
         forms, home, place = self.homes
-        merged = [values[source] for values in (self.own, self.weights, home, place)]
-        for values, new in zip(
-            merged, (own, weights, len(forms), np.arange(len(touched))), strict=True
-        ):
-            values[touched] = new
-        needed, merged[2] = np.unique(merged[2], return_inverse=True)
-        homes = _Homes(tuple((*forms, form)[index] for index in needed), *merged[2:])
-        return replace(
-            self, cells=cells, frozen=frozen, own=merged[0], weights=merged[1], homes=homes
-        )
+
+        def merged(old: Any, new: Any) -> Any:
+            result = old[source]
+            result[touched] = new
+            return result
+
+        needed, home = np.unique(merged(home, len(forms)), return_inverse=True)
+        forms = tuple((*forms, form)[index] for index in needed)
+        homes = _Homes(forms, home, merged(place, np.arange(len(touched))))
+        own, weights = merged(self.own, own), merged(self.weights, weights)
+        return replace(self, cells=cells, frozen=frozen, own=own, weights=weights, homes=homes)
 
 
 def locate(joint: Joint, frozen: Frozen, shared: Floats) -> Values:

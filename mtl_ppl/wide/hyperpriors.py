@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import constraints
 
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Mask
 from mtl_ppl.layers import Layers
 from mtl_ppl.posteriors.base import in_double
@@ -16,8 +16,10 @@ from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.wide.problem import WideProblem
 
 DF = "variance_df"
-# Relative to the response's spread. A perfect fit would take the noise to zero.
-_LEAST_NOISE = 1e-5
+# Relative to the response's spread. Repeated rows take the noise to zero, and then rounding wins.
+_LEAST_NOISE = 1e-3
+# Of any other scale, relative to its start.
+_LEAST = 1e-12
 
 
 def scale_names(layers: Layers, has_intercept: bool, has_noise: bool) -> list[str]:
@@ -31,12 +33,20 @@ def scale_names(layers: Layers, has_intercept: bool, has_noise: bool) -> list[st
     return [name for name, flag in present.items() if flag]
 
 
+class Scale(NamedTuple):
+    """The prior of a scale's logarithm."""
+
+    log_density: Callable[[float], float]
+    low: float
+    high: float
+
+
 @dataclass(frozen=True, eq=False)
 class Hyperpriors:
     """Everything is in standard units."""
 
     starts: dict[str, float]
-    learned: dict[str, Callable[[float], float]]  # the log density of each one's logarithm
+    learned: dict[str, Scale]
     reference: float  # a slope scale that would explain the response
     norm: float  # the root mean square length of the rows' slopes
     flat: bool
@@ -60,17 +70,18 @@ class Hyperpriors:
         }
         starts, learned = {}, {}
         for name in scale_names(layers, joint.terms.varying_intercept is not None, has_noise):
-            starts[name], log_density = defaults[name]
+            (start, log_density), bounds = defaults[name], np.array([0.0, np.inf])
             given, per = joint.overrides.get(name), unit if name == "noise_sd" else 1.0
             if isinstance(given, dist.Distribution):
-                log_density = partial(_log_given, given, per)
-                starts[name] = _within(name, given, starts[name] * per) / per
+                log_density, bounds = partial(_log_given, given, per), _bounds(name, given) / per
             elif given is not None:
                 starts[name] = _positive(name, given) / per
                 continue
-            learned[name] = (lambda _: 0.0) if flat else log_density
-            if name == "noise_sd":
-                learned[name] = partial(_above, np.log(_LEAST_NOISE * spread), learned[name])
+            bounds = np.maximum(
+                bounds, _LEAST_NOISE * spread if name == "noise_sd" else _LEAST * start
+            )
+            learned[name] = Scale((lambda _: 0.0) if flat else log_density, *np.log(bounds))
+            starts[name] = np.clip(start, *bounds)
         df = _positive(DF, joint.overrides[DF]) if DF in joint.overrides else None
         return cls(starts, learned, reference, norm, flat, df)
 
@@ -89,17 +100,16 @@ def _log_half_normal(scale: float, log_value: float) -> float:
     return log_value - (np.exp(log_value) / scale) ** 2 / 2
 
 
-def _above(least: float, log_density: Callable[[float], float], log_value: float) -> float:
-    return log_density(log_value) - 1e9 * min(log_value - least, 0.0) ** 2
-
-
 def _log_given(law: dist.Distribution, per: float, log_value: float) -> float:
-    value = per * np.exp(log_value)
-    return float(in_double(law.log_prob, value)) + log_value if law.support(value) else -np.inf
+    return float(in_double(law.log_prob, per * np.exp(log_value))) + log_value
 
 
-def _within(name: str, law: dist.Distribution, value: float) -> float:
-    """Return the value, or one inside the law's support if it is not."""
-    if law.shape() or law.support(np.float64(-1e-300)) or law.support is constraints.real:
+def _bounds(name: str, law: dist.Distribution) -> Floats:
+    """Return the ends of the law's support, drawn in a little."""
+    low, high = (
+        getattr(law.support, "lower_bound", -1.0),
+        getattr(law.support, "upper_bound", np.inf),
+    )
+    if law.shape() or low < 0:
         raise ValueError(f"The distribution given for {name!r} must be of one positive number.")
-    return value if law.support(value) else float(law.support.feasible_like(np.float64(value)))
+    return np.array([low * (1 + 1e-9), high * (1 - 1e-9)])

@@ -1,5 +1,6 @@
 """Run a fixed-point iteration whose objective is too rough to check every step by."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from mtl_ppl.kernels.anderson import Anderson
 State = dict[str, Any]
 
 _PLAIN_STEPS = 4
+_WINDOW = 10
 _LONGEST_MOVE = 0.5
 _SETBACK = 1.5
 _LEAST_MIXING = 0.2
@@ -35,11 +37,12 @@ def settle(
     units: dict[str, float],
     max_steps: int,
     tolerance: float,
+    least_gain: float = -np.inf,
 ) -> Settled:
-    """Iterate until the change is within the tolerance. `units` has the size of some entries.
+    """Iterate until the change is within the tolerance, or steps gain under `least_gain` each.
 
-    Each entry of the state counts alike, by its root mean square. An extrapolation that lands
-    further from a fixed point, and gains no merit, is dropped for a plain step.
+    Each entry of the state counts alike, by its root mean square in its `units`. An extrapolation
+    that lands further from a fixed point, and gains no merit, is dropped for a plain step.
     """
     sizes = {name: units.get(name, 1.0) * max(np.size(x), 1) ** 0.5 for name, x in start.items()}
     ends = np.cumsum([np.size(x) for x in start.values()])
@@ -53,9 +56,12 @@ def settle(
 
     point, step, mixing = flatten(start), step_from(start), 1.0
     residual, anderson, plain = flatten(step.proposal) - point, Anderson(len(point)), _PLAIN_STEPS
+    best, records = (point, step), deque([step.merit], _WINDOW + 1)
     for _ in range(max_steps):
         if step.change <= tolerance:
             break
+        if len(records) > _WINDOW and records[-1] - records[0] < _WINDOW * least_gain:
+            return Settled(unflatten(best[0]), best[1], True)
         move = mixing * residual if plain else anderson.direction(residual, mixing)
         if not plain and move @ residual <= 0:
             # Extrapolation seeks any fixed point, and plain steps only the stable ones.
@@ -71,6 +77,8 @@ def settle(
             mixing = max(0.7 * mixing, _LEAST_MIXING)
         anderson.record(move, new - residual)
         point, residual, step, plain = point + move, new, trial, max(plain - 1, 0)
+        best = (point, step) if step.merit > records[-1] else best
+        records.append(best[1].merit)
     return Settled(unflatten(point), step, step.change <= tolerance)
 
 

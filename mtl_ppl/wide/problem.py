@@ -18,9 +18,16 @@ class WideProblem:
     table: Table
     y: Floats  # as the likelihood codes it
     classes: Classes
-    natural: Units  # the standard units, whether or not the model uses them
     standardized: bool
     layers: Layers | None  # None unless the data is wide and the model has a wide form
+
+    @cached_property
+    def natural(self) -> Units:
+        """The standard units, whether or not the model uses them."""
+        if self.standardized:
+            return self.joint.units
+        measured = self.y if self.joint.likelihood.has_units else None
+        return Units.measure(self.table, self.joint.terms, measured)
 
     @property
     def spread(self) -> Floats:

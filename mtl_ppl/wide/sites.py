@@ -11,9 +11,11 @@ import numpy as np
 from mtl_ppl.data.cells import Cells
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.likelihoods.base import BaseLikelihood
+from mtl_ppl.sites import COEFFICIENT_SD
 
 KEYS = ("root_precision", "shift")
 
+_LEVEL_STEPS, _VAGUE = 5, 4.0
 _LEAST_PRECISION = 1e-7
 _LEAST_VARIANCE = 1e-10
 # The most by which leaving its own row out may widen a predictor's variance.
@@ -49,9 +51,17 @@ def of_noise(cells: Cells, sd: float) -> Sites:
 
 
 def first(likelihood: BaseLikelihood, cells: Cells) -> Sites:
-    """Return the sites under a vague belief about each predictor."""
-    nothing = np.zeros_like(cells.y)
-    return refit(likelihood, cells, Sites(nothing, nothing), nothing, nothing + 4.0)[0]
+    """Return the sites of tasks whose predictors are uncertain, around a level fitted to each."""
+    nothing, level = np.zeros_like(cells.y), np.zeros(cells.num_tasks)
+    for _ in range(_LEVEL_STEPS):
+        tilt = likelihood.tilt(
+            level[cells.task] + cells.offset, nothing + _VAGUE, cells.y, cells.trials
+        )
+        slope, curvature = (
+            np.bincount(cells.task, cells.weights * x, len(level)) for x in tilt[1:]
+        )
+        level += (slope - level / COEFFICIENT_SD**2) / (curvature + 1 / COEFFICIENT_SD**2)
+    return refit(likelihood, cells, Sites(nothing, nothing), level[cells.task], nothing + _VAGUE)[0]
 
 
 def refit(

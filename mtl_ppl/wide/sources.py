@@ -55,6 +55,11 @@ def _rate(exponent: float) -> float:
     return np.exp((special.gammaln(3 / exponent) - special.gammaln(1 / exponent)) * exponent / 2)
 
 
+def log_density(sources: Floats, exponent: float) -> float:
+    """Return that of the sources, less its value at zero."""
+    return float(-_rate(exponent) * (np.abs(sources) ** exponent).sum())
+
+
 def _stiffness(sources: Floats, curvature: Floats, exponent: float, at_mode: bool) -> Floats:
     """Return the precision of the normal prior that pulls as hard, at the root mean square."""
     variance = 0.0 if at_mode else 1 / (np.diagonal(curvature, axis1=1, axis2=2) + 1)

@@ -12,10 +12,10 @@ from mtl_ppl.wide.form import Form, Means, over
 from mtl_ppl.wide.iteration import State, Step
 from mtl_ppl.wide.relative import Tally
 from mtl_ppl.wide.sites import Sites
-from mtl_ppl.wide.variances import Variances
+from mtl_ppl.wide.variances import LOGISTIC_VARIANCE, Variances
 
 # Of the distance from the posterior means, the share that a step leaves.
-_ROUGH = 0.02
+_ROUGH = 0.1
 _SITE_STEP = 0.8
 
 
@@ -49,6 +49,7 @@ class Stepper:
 
     def __call__(self, state: State) -> Step:
         cells, variances, exact = self.layout.cells, self.variances, self.likelihood.exact
+        state = variances.feasible(state)
         now = (
             sites.of_noise(cells, np.exp(state["noise_sd"]))
             if exact
@@ -74,6 +75,9 @@ class Stepper:
             better = Sites(*(x + _SITE_STEP * (y - x) for x, y in zip(now, better, strict=True)))
         updated, of_laplace = variances.updated(state, form, means, seen, noise)
         log_evidence += of_laplace
+        steps = [abs(updated[name] - state[name]) for name in variances.hyperpriors.learned]
+        if not exact:
+            updated = variances.hastened(state, updated, 2 * np.mean(variance) / LOGISTIC_VARIANCE)
         proposal = updated | (sites.encode(better, variances.scale(state)) if noise is None else {})
         if not np.isfinite(log_evidence):
             raise FloatingPointError(
@@ -81,11 +85,11 @@ class Stepper:
                 "units, or use standardize=True."
             )
 
-        # The larger of the move of the predictors, in their own spread, and that of any scale.
-        moved = np.sqrt(np.mean((mean - self.predictor) ** 2) / (np.mean(variance) + 1e-300))
-        change = max(moved, *(abs(proposal[n] - state[n]) for n in variances.hyperpriors.starts))
-        self.predictor = mean
+        # Each predictor in the spread of its response, which stretching them all leaves alone.
+        standard = mean / np.sqrt(variance + (1 / now.precision if exact else LOGISTIC_VARIANCE))
+        change = max([np.sqrt(np.mean((standard - self.predictor) ** 2)), *steps])
+        self.predictor = standard
         self.history.append(log_evidence)
         self.bar.update()
-        merit = log_evidence + sum(f(state[n]) for n, f in variances.hyperpriors.learned.items())
+        merit = log_evidence + variances.log_prior(state)
         return Step(proposal, change, Found(means, now, log_evidence), merit)

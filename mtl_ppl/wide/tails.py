@@ -5,6 +5,7 @@ little, they fit noise. The evidence cannot tell, since the variances are point 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def choose(cells: Cells, fit: Callable[[Cells, float], WidePosterior]) -> float:
     return _HEAVY if lead > 0 else LIGHT
 
 
-def _score(posterior: WidePosterior, held: Cells) -> float:
+def _score(posterior: WidePosterior, held: Cells) -> Any:
     likelihood = posterior.joint.likelihood
     mean, variance = posterior.predictor(held.design, held.row, held.task)
     mean += held.offset

@@ -5,7 +5,6 @@ the squared posterior means over their variances, and the information is what th
 of that. Priors add to both. Plain EM would crawl, since each row says so little of each feature.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,12 +19,15 @@ from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.wide import sources
 from mtl_ppl.wide.blocks import widened
 from mtl_ppl.wide.form import Assessment, Detail, Form, Means, Normal, over
-from mtl_ppl.wide.hyperpriors import Hyperpriors
+from mtl_ppl.wide.hyperpriors import Hyperpriors, Scale
 from mtl_ppl.wide.iteration import State
 from mtl_ppl.wide.relative import Tally, laplace, varied
 
+LOGISTIC_VARIANCE = np.pi**2 / 3
+
 # Of the logarithm of a variance, in one step.
 _LONGEST_STEP = 3.0
+_STRETCH = 0.2
 _TINY = 1e-100
 _RELATIVE = (Law.LAPLACE, Law.VARIED)
 
@@ -111,6 +113,11 @@ class Variances:
             shared, own, np.hstack([np.ones((self.num_tasks, count)), self.sources(state)])
         )
 
+    def feasible(self, state: State) -> State:
+        """Return the state with each scale within its bounds, which an extrapolation may leave."""
+        learned = self.hyperpriors.learned.items()
+        return state | {name: np.clip(state[name], low, high) for name, (_, low, high) in learned}
+
     def without_laplace(self, state: State) -> State:
         """Return the state with ρ = 1 in every Laplace layer."""
         return {name: x for name, x in state.items() if self._laws.get(name) is not Law.LAPLACE}
@@ -119,8 +126,19 @@ class Variances:
         """Return about the prior standard deviation of a predictor, with a logistic's noise."""
         slopes = sum(self._square(state, name) for name in ("mean_scale", "slope_scale"))
         return np.sqrt(
-            np.pi**2 / 3 + self.hyperpriors.norm**2 * (slopes + _size(state["loadings"]))
+            LOGISTIC_VARIANCE + self.hyperpriors.norm**2 * (slopes + _size(state["loadings"]))
         )
+
+    def log_prior(self, state: State) -> float:
+        """Return the log density of the point estimates, but for a constant."""
+        total = sum(
+            prior.log_density(state[name]) for name, prior in self.hyperpriors.learned.items()
+        )
+        if self.layers.own is Law.VARIED:
+            total -= self.df / 2 * (state["own"] + np.expm1(-state["own"])).sum()
+        more, less = self.hyperpriors.of_loadings(size := _size(state["loadings"]))
+        total += (more * np.log(size + _TINY) - less) / 2
+        return total + sources.log_density(self.sources(state), self.layers.exponent)
 
     def updated(
         self, state: State, form: Form, means: Means, seen: Assessment, noise: Tally | None
@@ -154,11 +172,23 @@ class Variances:
             new["loadings"], bonus = self._loadings(state, form, means, seen, layers["basis"])
             signal, information = map(np.sum, layers["own"])
             scales["slope_scale"] = Tally(signal + bonus, information)
-        for name, log_density in self.hyperpriors.learned.items():
-            new[name] = _best_scale(state[name], scales[name], log_density)
+        for name, prior in self.hyperpriors.learned.items():
+            new[name] = _best_scale(state[name], scales[name], prior)
         if self.capped and new["loadings"].any():
             new = self._within_cap(new, layers)
         return new, log_evidence
+
+    def hastened(self, state: State, new: State, extra: float) -> State:
+        """Return `new`, with `extra` more of the step that all the scales take together.
+
+        Once the predictors' own uncertainty outweighs the likelihood's noise, stretching them all
+        hardly changes the evidence, and that step is far too short.
+        """
+        if not {"mean_scale", "slope_scale"} & self.hyperpriors.learned.keys():
+            return new
+        step = np.clip(extra * np.log(self.scale(new) / self.scale(state)), -_STRETCH, _STRETCH)
+        scales = {name: new[name] + step for name in self.hyperpriors.learned}
+        return new | scales | {"loadings": new["loadings"] * np.exp(step)}
 
     def _loadings(
         self, state: State, form: Form, means: Means, seen: Assessment, basis: Tally
@@ -206,11 +236,12 @@ def _size(loadings: Floats) -> float:
     return float((loadings**2).sum() / len(loadings))
 
 
-def _best_scale(log_scale: float, tally: Any, log_density: Callable[[float], float]) -> float:
-    def loss(step: float) -> float:
-        fit = max(tally.information, 0.0) * step + max(tally.signal, 0.0) * np.exp(-2 * step) / 2
-        return min(fit - log_density(log_scale + step), 1e300)
+def _best_scale(log_scale: float, tally: Any, prior: Scale) -> float:
+    signal, information = np.maximum(tally, 0.0)
 
-    reach = _LONGEST_STEP / 2
-    found = optimize.minimize_scalar(loss, bounds=(-reach, reach), options={"xatol": 1e-9})
-    return log_scale + found.x
+    def loss(new: float) -> float:
+        step = new - log_scale
+        return information * step + signal * np.exp(-2 * step) / 2 - prior.log_density(new)
+
+    bounds = np.clip(log_scale + np.array([-1, 1]) * _LONGEST_STEP / 2, prior.low, prior.high)
+    return optimize.minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-9}).x
