@@ -13,9 +13,10 @@ from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.export import Axes
 from mtl_ppl.generation import draw_from_prior
-from mtl_ppl.inference.engine import Engine, Outcome
+from mtl_ppl.inference.engine import Engine
 from mtl_ppl.limits import require_memory
 from mtl_ppl.messages import counted
+from mtl_ppl.outcome import Outcome
 from mtl_ppl.pointwise import Pointwise
 from mtl_ppl.posteriors.base import Findings, in_double, random_keys
 from mtl_ppl.prior import Values

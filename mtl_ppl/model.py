@@ -94,7 +94,7 @@ class Model:
         Outside every NumPyro handler nothing could be sampled, so the call returns the model
         bound to these tasks, and `NUTS(model(tasks))` works too.
         """
-        _require_tasks(tasks)
+        require_tasks(tasks)
         if not primitives._PYRO_STACK:
             return lambda: self(tasks)
         y, classes = (None, ()) if tasks._table.y is None else self._response(tasks)
@@ -113,7 +113,7 @@ class Model:
             seed: The same seed gives the same fit.
             progress: Whether to show a progress bar. None shows one if the run is long.
         """
-        _require_tasks(tasks)
+        require_tasks(tasks)
         _require_instance("engine", engine, Engine, "EM(), MAP(), SVI() or NUTS()")
         require_whole("seed", seed, 0)
         with jax.enable_x64(True):
@@ -149,7 +149,7 @@ class Model:
             seed: The same seed gives the same draws.
             values: Values at which to hold shared sites, or `coef`, in the data's units.
         """
-        _require_tasks(tasks)
+        require_tasks(tasks)
         require_whole("draws", draws, 1)
         require_whole("seed", seed, 0)
         table = tasks._table
@@ -267,7 +267,7 @@ def _require_instance(name: str, value: Any, kind: type, examples: str) -> None:
         raise TypeError(f"{name} must be {examples}, not {type(value).__name__}.")
 
 
-def _require_tasks(tasks: Any) -> None:
+def require_tasks(tasks: Any) -> None:
     _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(formula, frame)")
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from mtl_ppl.inference.diagnostics import judge_chains, mixing
-from mtl_ppl.inference.engine import StopReason
+from mtl_ppl.outcome import StopReason
 
 NONE = np.zeros((4, 500), bool)
 

@@ -17,7 +17,7 @@ import mtl_ppl as mtl
 from mtl_ppl.evaluation.marginals import Marginals, coverage
 from mtl_ppl.evaluation.shared import Side, compare_shared
 from mtl_ppl.evaluation.verdict import Finding
-from mtl_ppl.inference.engine import StopReason
+from mtl_ppl.outcome import StopReason
 
 FRAME = examples.simulate()
 

@@ -1,11 +1,16 @@
 """Each study runs on simulated files of its format, and finds the structure planted in them."""
 
+import labelling
 import numpy as np
 import pandas as pd
 import pytest
+import rcv1
+import reuters
+import spam
 from baselines import POOLED, SEPARATE
 from running import first_number, numbers, run
-from scipy import linalg, special
+from scipy import linalg, sparse, special
+from sklearn import metrics
 
 pytestmark = pytest.mark.slow
 
@@ -129,3 +134,62 @@ def test_a_student_t_prior_beats_noisy_when_a_few_tasks_are_outliers():
     output = run("models/simulated.py", "--only", "outliers", "--features=5", "--seeds=1")
     student, noisy, *_ = numbers(output, "outliers, F=5")
     assert student < noisy
+
+
+def documents(rng, rows, topics):
+    """Return word counts, and topics that each have a word of their own."""
+    labels = rng.random((rows, topics)) < 0.25
+    counts = rng.poisson(0.05, (rows, 400))
+    counts[:, :topics] = 2 * labels * (rng.random(labels.shape) < 0.95)
+    return counts, labels
+
+
+def test_reuters(rng, tmp_path):
+    counts, labels = documents(rng, 500, 9)
+    words = np.array([f"word{i}" for i in range(400)])
+    frame = pd.DataFrame({"split": np.where(np.arange(500) < 300, "train", "test"), "title": None})
+    frame["body"] = [" ".join(np.repeat(words, own)) for own in counts]
+    frame["topics"] = [list(np.array(reuters.TOPICS)[own]) for own in labels]
+    (tmp_path / "reuters21578").mkdir()
+    frame.to_json(tmp_path / reuters.FILE, orient="records", lines=True)
+    options = "--seeds", "1", "--sizes", "40", "--only", "SparseSources(9), MAP"
+    output = run("models/reuters.py", "--data", tmp_path, *options)
+    assert first_number(output, "SparseSources(9), MAP") > max(baseline_scores(output))
+    assert "Topics by their number of sources in use" in output
+
+
+def test_rcv1_and_its_benchmark(rng, tmp_path):
+    (tmp_path / "rcv1_subset1").mkdir()
+    for file, values in zip(rcv1.FILES, documents(rng, 400, 5), strict=True):
+        sparse.save_npz(tmp_path / file, sparse.csr_array(values.astype(float)))
+    options = "--seeds", "1", "--sizes", "30", "--only", "SparseSources(20), MAP"
+    output = run("models/rcv1.py", "--data", tmp_path, *options)
+    assert first_number(output, "SparseSources(20), MAP") > first_number(output, POOLED) + 0.2
+    options = "--documents", "40", "--ranks", "2", "--solvers", "liblinear"
+    output = run("inference/wide_speed.py", "--data", tmp_path, *options)
+    assert len(numbers(output, "SparseSources(2)")) == 3
+
+
+def test_spam(study, rng, tmp_path):
+    counts, labels = documents(rng, 600, 1)
+    (tmp_path / "spam_ecml2006").mkdir()
+    sparse.save_npz(tmp_path / spam.FILES[0], sparse.csr_array(counts))
+    mails = pd.DataFrame({"user": np.arange(600) % 6, "label": 1 * labels[:, 0]})
+    files = {spam.FILES[1]: mails.assign(dup_group=range(600))}
+    output = study("spam", files, "--sizes", "20", "--only", "SharedComponent('laplace'")
+    assert first_number(output, "SharedComponent('laplace', 'laplace')") > first_number(
+        output, SEPARATE
+    )
+
+
+def test_f1_and_thresholds_against_scikit_learn(rng):
+    topics = 1.0 * (rng.random((200, 4)) < 0.3)
+    scores = (topics + rng.normal(size=topics.shape)).round(1)
+    for average in ("macro", "micro"):
+        expected = metrics.f1_score(topics, scores > 0.5, average=average)
+        assert labelling.f1(topics, scores > 0.5, average == "micro") == pytest.approx(expected)
+    for y, own, cut in zip(
+        topics.T, scores.T, labelling.each_threshold(topics, scores), strict=True
+    ):
+        best = max(metrics.f1_score(y, own > other) for other in np.unique(own))
+        assert metrics.f1_score(y, own > cut) == pytest.approx(best)

@@ -13,7 +13,7 @@ _LONGEST_LABEL = 30
 _RASTER_FROM = 2000
 _GOLDEN = (np.sqrt(5) - 1) / 2
 # Users' labels are not TeX, whatever they hold.
-_AS_TEXT = {"parse_math": False, "usetex": False}
+AS_TEXT = {"parse_math": False, "usetex": False}
 
 
 def draw_comparison(table: pd.DataFrame, population: pd.DataFrame, axes: Any) -> Any:
@@ -52,7 +52,7 @@ def draw_comparison(table: pd.DataFrame, population: pd.DataFrame, axes: Any) ->
     right.set_xlabel("sd ratio: a's over b's")
 
     for ax in axes:
-        ax.set_yticks(range(len(terms)), [_short(term) for term in terms], **_AS_TEXT)
+        ax.set_yticks(range(len(terms)), [short(term) for term in terms], **AS_TEXT)
         ax.set_ylim(len(terms) - 0.5, -0.5)
     right.tick_params(labelleft=False)
     if len(terms) < len(population):
@@ -95,6 +95,6 @@ def _whole_ticks(reach: float) -> Floats:
     return step * np.arange(-(reach // step), reach // step + 1)
 
 
-def _short(term: Any) -> str:
+def short(term: Any) -> str:
     text = str(term)
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"

@@ -9,13 +9,13 @@ import xarray as xr
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.tasks import Tasks
-from mtl_ppl.evaluation.chart import _AS_TEXT, _short
+from mtl_ppl.evaluation.chart import AS_TEXT, short
 from mtl_ppl.export import Axes
 from mtl_ppl.kernels.row_norms import row_norms
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.limits import require_memory
 from mtl_ppl.messages import counted, progress_bar, require_flag, require_whole, warn
-from mtl_ppl.model import Model, _require_tasks
+from mtl_ppl.model import Model, require_tasks
 from mtl_ppl.models.joint_sparse import JointSparse
 from mtl_ppl.selection.reading import Reading
 from mtl_ppl.selection.tuning import follow, top_strength
@@ -59,7 +59,7 @@ class SelectionPath:
         named, others = np.split(used[np.lexsort((-norms[entry, used], entry))], [_MOST_NAMED])
         marker = "o" if len(strengths) == 1 else None
         lines = ax.plot(strengths, norms[:, named], marker=marker, zorder=3)
-        labels = [_short(name) for name in self.norms.columns[named]]
+        labels = [short(name) for name in self.norms.columns[named]]
         if len(others):
             faint = {"color": "0.7", "linewidth": 0.6, "marker": marker}
             lines += ax.plot(strengths, norms[:, others], **faint)[:1]
@@ -72,7 +72,7 @@ class SelectionPath:
             place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "title": "In order of entry"}
             legend = ax.legend(lines, [""] * len(lines), frameon=False, fontsize="small", **place)
             for text, label in zip(legend.get_texts(), labels, strict=True):
-                text.set(text=label, **_AS_TEXT)
+                text.set(text=label, **AS_TEXT)
         return ax
 
     def __repr__(self) -> str:
@@ -109,7 +109,7 @@ def selection_path(
         standardize: As for `Model`: whether the penalty applies to centred and scaled data.
         progress: Whether to show a progress bar. None shows one if the run is long.
     """
-    _require_tasks(tasks)
+    require_tasks(tasks)
     require_whole("num_strengths", num_strengths, 1)
     require_whole("max_features", 1 if max_features is None else max_features, 1)
     require_flag("standardize", standardize)

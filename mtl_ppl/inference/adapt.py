@@ -12,9 +12,9 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.expectation import Absorption, Observed, State, expect, first_state, next_state
 from mtl_ppl.inference.ascent import ROUNDING, Step, ascend
-from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.joint import Joint
 from mtl_ppl.messages import warn
+from mtl_ppl.outcome import StopReason
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.point import PointPosterior
 from mtl_ppl.prior import Values

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.kernels.anderson import MEMORY, Anderson
+from mtl_ppl.outcome import StopReason
 
 # The error of a long float64 sum, relative to the size of its terms.
 ROUNDING = 2e-15

@@ -7,7 +7,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.inference.engine import StopReason
+from mtl_ppl.outcome import StopReason
 from mtl_ppl.prior import Values
 
 LARGEST_R_HAT = 1.05

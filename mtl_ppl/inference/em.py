@@ -7,10 +7,11 @@ import numpy as np
 
 from mtl_ppl.families.blend import component
 from mtl_ppl.inference.climb import Settings, unidentified
-from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
+from mtl_ppl.inference.engine import Engine, Problem
 from mtl_ppl.inference.restarts import find_mode
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.messages import counted, listing, require_flag, require_whole
+from mtl_ppl.outcome import Outcome, Run, StopReason
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.refusals import Refusal
 from mtl_ppl.wide import empirical

@@ -1,4 +1,4 @@
-"""What every engine takes and returns."""
+"""What every engine takes, and the interface of an engine."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
@@ -14,12 +14,10 @@ from mtl_ppl.expectation import Observed
 from mtl_ppl.joint import Joint
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.limits import require_room_to_fit
-from mtl_ppl.outcome import Outcome, Run, StopReason
+from mtl_ppl.outcome import Run
 from mtl_ppl.outline import outline_of
 from mtl_ppl.prior import Values
 from mtl_ppl.wide.problem import WideProblem
-
-__all__ = ["Engine", "Outcome", "Problem", "Run", "StopReason"]
 
 
 class Problem(NamedTuple):

@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.expectation import Absorption, State
-from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.inference.proximal import Limits, Spot, ascend_to_kinks
 from mtl_ppl.kernels.lasso import positive_definite
 from mtl_ppl.linear import Linearised
+from mtl_ppl.outcome import StopReason
 from mtl_ppl.outline import FreeSite, flatten, outline_of
 from mtl_ppl.posteriors.peaks import BLURS, NEGLIGIBLE, ROUNDING, Peak, Peaks
 from mtl_ppl.posteriors.placement import SharedPoint, coordinates_of, with_known_atoms

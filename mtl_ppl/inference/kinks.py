@@ -16,9 +16,9 @@ from mtl_ppl.expectation import Absorption, Observed, State, expect
 from mtl_ppl.inference import flat
 from mtl_ppl.inference.ascent import Ascent
 from mtl_ppl.inference.climb import Climber, Point, Settings, Summit
-from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.inference.proximal import Limits, Spot, ascend_to_kinks
 from mtl_ppl.joint import Joint
+from mtl_ppl.outcome import StopReason
 from mtl_ppl.outline import FreeSite, flatten
 from mtl_ppl.posteriors.placement import SharedPoint, coordinates_of
 from mtl_ppl.prior import Values

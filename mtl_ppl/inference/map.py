@@ -5,11 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from mtl_ppl.inference.climb import Settings, unidentified
-from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run, StopReason
+from mtl_ppl.inference.engine import Engine, Problem
 from mtl_ppl.inference.joint_mode import find_joint_mode
 from mtl_ppl.inference.restarts import find_mode
 from mtl_ppl.kernels.lasso import Quadratic
 from mtl_ppl.messages import progress_bar, require_whole
+from mtl_ppl.outcome import Outcome, Run, StopReason
 from mtl_ppl.outline import Outline, outline_of
 from mtl_ppl.posteriors.placement import Choice
 from mtl_ppl.posteriors.point import BOUND, PointPosterior, likeliest
@@ -37,8 +38,10 @@ class MAP(Engine):
     joint mode. A fit has no uncertainty, so for intervals prefer `EM`.
 
     Args:
-        max_steps: The most iterations of each stage, after which the fit warns.
+        max_steps: The most iterations of each stage, after which the fit warns. `JointSparse`
+            gets ten times as many of its cheaper steps.
         tolerance: The change in the log density, in nats per row, that counts as none.
+            `JointSparse` stops by its duality gap instead.
     """
 
     _: KW_ONLY
@@ -52,7 +55,7 @@ class MAP(Engine):
 
     def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
         if problem.joint.prior._penalty is not None:
-            return fit_penalised(problem, seed, progress)
+            return fit_penalised(problem, seed, progress, 10 * self.max_steps)
         if not problem.layers:
             return None
         return fit_mode(problem, self.max_steps, self.tolerance, progress)

@@ -16,11 +16,12 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.util import ParamInfo
 
 from mtl_ppl.inference.diagnostics import judge_chains
-from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run
+from mtl_ppl.inference.engine import Engine, Problem
 from mtl_ppl.inference.restarts import has_local_optima
 from mtl_ppl.inference.target import CHUNK, Target, draws_at
 from mtl_ppl.inference.whitening import targets_of
 from mtl_ppl.messages import progress_bar, require_whole
+from mtl_ppl.outcome import Outcome, Run
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled import SampledPosterior
 from mtl_ppl.prior import Values

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.kernels.lasso import Quadratic, propose
+from mtl_ppl.outcome import StopReason
 
 _MOST_TRIALS = 25
 _SUFFICIENT = 1e-4

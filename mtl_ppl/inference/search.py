@@ -11,8 +11,8 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.inference.ascent import Ascent
-from mtl_ppl.inference.engine import StopReason
 from mtl_ppl.inference.flat import curvature_root
+from mtl_ppl.outcome import StopReason
 
 _MAX_TRIALS = 30
 _FAIR_SHARE, _NEARLY_ALL = 0.3, 0.9

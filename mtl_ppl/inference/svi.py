@@ -15,12 +15,13 @@ from jax.tree_util import Partial
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.inference.batches import Batches
 from mtl_ppl.inference.diagnostics import judge_guide
-from mtl_ppl.inference.engine import Engine, Outcome, Problem, Run
+from mtl_ppl.inference.engine import Engine, Problem
 from mtl_ppl.inference.guides import Guide, Parameters, Structured
 from mtl_ppl.inference.numpyro_guides import adopt
 from mtl_ppl.inference.target import draw_all
 from mtl_ppl.inference.whitening import targets_of
 from mtl_ppl.messages import progress_bar, require_whole
+from mtl_ppl.outcome import Outcome, Run
 from mtl_ppl.outline import outline_of
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled import SampledPosterior

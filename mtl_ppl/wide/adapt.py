@@ -86,7 +86,7 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
         if "own" in state:
             own = variances.normal(frozen.state | {"own": state["own"]}).own
         if likelihood.exact:
-            now = sites.of_noise(cells, np.exp(frozen.state["noise_sd"]))
+            now = sites.of_noise(cells, frozen.state["noise_sd"])
         else:
             now = sites.decode(state)
             for values, old in zip(now, frozen.sites, strict=True):

@@ -1,6 +1,5 @@
 """Run a fixed-point iteration whose objective is too rough to check every step by."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from mtl_ppl.kernels.anderson import Anderson
 State = dict[str, Any]
 
 _PLAIN_STEPS = 4
-_WINDOW = 10
+_WINDOW = 6
 _LONGEST_MOVE = 0.5
 _SETBACK = 1.5
 _LEAST_MIXING = 0.2
@@ -37,7 +36,7 @@ def settle(
     units: dict[str, float],
     max_steps: int,
     tolerance: float,
-    least_gain: float = -np.inf,
+    least_gain: float = 0.0,
 ) -> Settled:
     """Iterate until the change is within the tolerance, or steps gain under `least_gain` each.
 
@@ -56,12 +55,17 @@ def settle(
 
     point, step, mixing = flatten(start), step_from(start), 1.0
     residual, anderson, plain = flatten(step.proposal) - point, Anderson(len(point)), _PLAIN_STEPS
-    best, records = (point, step), deque([step.merit], _WINDOW + 1)
+    merits = [step.merit]
+
+    def has_settled() -> bool:
+        if step.change <= tolerance or len(merits) < 2 * _WINDOW:
+            return step.change <= tolerance
+        earlier, lately = np.reshape(merits[-2 * _WINDOW :], (2, -1)).mean(axis=1)
+        return max(abs(lately - earlier), lately - step.merit) < _WINDOW * least_gain
+
     for _ in range(max_steps):
-        if step.change <= tolerance:
+        if has_settled():
             break
-        if len(records) > _WINDOW and records[-1] - records[0] < _WINDOW * least_gain:
-            return Settled(unflatten(best[0]), best[1], True)
         move = mixing * residual if plain else anderson.direction(residual, mixing)
         if not plain and move @ residual <= 0:
             # Extrapolation seeks any fixed point, and plain steps only the stable ones.
@@ -77,9 +81,8 @@ def settle(
             mixing = max(0.7 * mixing, _LEAST_MIXING)
         anderson.record(move, new - residual)
         point, residual, step, plain = point + move, new, trial, max(plain - 1, 0)
-        best = (point, step) if step.merit > records[-1] else best
-        records.append(best[1].merit)
-    return Settled(unflatten(point), step, step.change <= tolerance)
+        merits.append(step.merit)
+    return Settled(unflatten(point), step, bool(has_settled()))
 
 
 def _length(vector: Floats) -> float:

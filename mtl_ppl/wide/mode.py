@@ -102,7 +102,7 @@ def _mode(
     kinked = np.outer(
         [law is Law.LAPLACE for law in laws + [layers.own] * len(weights)], layout.slopes
     )
-    first = sites.of_noise(cells, np.exp(frozen.state["noise_sd"])) if likelihood.exact else None
+    first = sites.of_noise(cells, frozen.state["noise_sd"]) if likelihood.exact else None
 
     def smooth(point: Floats) -> tuple[float, Floats]:
         white = point.reshape(scale.shape)

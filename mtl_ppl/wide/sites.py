@@ -45,8 +45,8 @@ def decode(state: dict[str, Floats], scale: float = 1.0) -> Sites:
     return Sites(root**2 + _LEAST_PRECISION / 1000, shift)
 
 
-def of_noise(cells: Cells, sd: float) -> Sites:
-    precision = cells.weights / sd**2
+def of_noise(cells: Cells, log_sd: float) -> Sites:
+    precision = cells.weights * np.exp(-2 * log_sd)
     return Sites(precision, precision * (cells.y - cells.offset))
 
 

@@ -178,14 +178,15 @@ class Variances:
             new = self._within_cap(new, layers)
         return new, log_evidence
 
-    def hastened(self, state: State, new: State, extra: float) -> State:
-        """Return `new`, with `extra` more of the step that all the scales take together.
+    def hastened(self, state: State, new: State, variance: Floats) -> State:
+        """Return `new`, with a longer step in all the scales together.
 
-        Once the predictors' own uncertainty outweighs the likelihood's noise, stretching them all
+        Once the predictors' `variance` outweighs the likelihood's noise, stretching them all
         hardly changes the evidence, and that step is far too short.
         """
         if not {"mean_scale", "slope_scale"} & self.hyperpriors.learned.keys():
             return new
+        extra = 2 * variance.mean() / LOGISTIC_VARIANCE
         step = np.clip(extra * np.log(self.scale(new) / self.scale(state)), -_STRETCH, _STRETCH)
         scales = {name: new[name] + step for name in self.hyperpriors.learned}
         return new | scales | {"loadings": new["loadings"] * np.exp(step)}
