@@ -94,11 +94,9 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
         prior = Normal(np.zeros((0, own.shape[1])), own, np.zeros((len(tasks), 0)))
         form = kind(layout, prior, now.precision, last[0])
         centre = layout.products.forward(weights @ frozen.shared)
-        means = form.solve(now.shift - now.precision * centre, None, _TOLERANCE**2)
-        mean, seen = (
-            centre + layout.products.forward(means.own),
-            form.assess(Detail(False, "own" in state)),
-        )
+        means = form.solve(now.shift - now.precision * centre, None, _TOLERANCE / 1000)
+        mean = centre + layout.products.forward(means.own)
+        seen = form.assess(Detail(False, "own" in state))
         if not likelihood.exact:
             blur = Products(unknown, cells.row, cells.task, len(tasks)).forward(weights**2)
             better = sites.refit(likelihood, cells, now, mean, seen.cell_variance, blur)[0]
@@ -116,7 +114,7 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
         return Step(proposal, change, (form, means.own, weights))
 
     settled = settle(step_from, state, {}, _MAX_STEPS, _TOLERANCE)
-    if not settled.converged:
+    if not (settled.converged and last[0].solved):
         warn("Inferring the tasks from their new rows did not converge (step limit reached).")
     return settled.step.found
 

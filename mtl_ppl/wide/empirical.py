@@ -96,12 +96,13 @@ def _estimate(
     state, (means, now, log_evidence) = variances.feasible(state), step.found
     form = kind(layout, variances.normal(state), now.precision, stepper.form)
     means = Means(*(widened(x, used) for x in form.solve(now.shift, means, tolerance**3)))
+    converged &= form.solved
     state = variances.widened(state, used, whole.slopes)
     form = kind(Layout(cells, whole.slopes), whole.normal(state), now.precision, form)
     jacobian = cells.weights.sum() * np.log(joint.units.response)
     reason, warnings = StopReason.CONVERGED if converged else StopReason.STEP_LIMIT, []
     if not converged:
-        warnings.append(f"EM did not converge ({reason}). Raise max_steps, or keep the hyperprior.")
+        warnings.append(f"EM did not converge ({reason}). Raise max_steps, or fix some scales.")
     if (noise := whole.hyperpriors.learned.get("noise_sd")) and state[
         "noise_sd"
     ] < noise.low + 0.01:

@@ -87,6 +87,7 @@ class Columns(ABC):
 
 class Form(ABC):
     columns: Columns
+    solved: bool = True  # whether the last `solve` reached its tolerance
 
     def __init__(
         self, layout: Layout, prior: Normal, precision: Floats, last: "Form | None" = None
@@ -162,6 +163,7 @@ class Form(ABC):
             size = product(residual, means(fresh))
             direction *= size / previous
             direction += fresh
+        self.solved = size <= enough
         return means(point)
 
 

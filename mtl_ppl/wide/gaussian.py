@@ -77,12 +77,8 @@ class WideGaussian(WidePosterior):
     @cached_property
     def coef(self) -> Estimate:
         """A coefficient in the data's units is the predictor of a row of the units' Jacobian."""
-        rows, frozen, count = (
-            self._jacobian[: len(self.joint.terms.varying)],
-            self.frozen,
-            len(self.own),
-        )
-        squares = self.weights**2 @ frozen.form.prior.shared
+        rows, count = self._jacobian[: len(self.joint.terms.varying)], len(self.own)
+        squares = self.weights**2 @ self.frozen.form.prior.shared
         for index, form in enumerate(self.homes.forms):
             mine = self.homes.form == index
             squares[mine] += form.prior.own_of(self.homes.place[mine])
@@ -178,11 +174,8 @@ class WideGaussian(WidePosterior):
 
 def locate(joint: Joint, frozen: Frozen, shared: Floats) -> Values:
     """Return the mean, basis and common coefficients in the data's units, given the columns."""
-    layers, units, size = (
-        frozen.variances.layers,
-        joint.units.coefficients,
-        len(joint.terms.varying),
-    )
+    layers, units = frozen.variances.layers, joint.units.coefficients
+    size = len(joint.terms.varying)
     found: dict[str, Any] = {}
     if layers.mean:
         found["mean"] = units.to_data(shared[..., 0, :])[..., :size]

@@ -28,9 +28,8 @@ def layers_for(joint: Joint, num_rows: int) -> Layers | None:
     if not (is_wide and layers and joint.likelihood.suits_wide_data):
         return None
     has_intercept = joint.terms.varying_intercept is not None
-    sites = scale_names(layers, has_intercept, joint.likelihood.exact) + [DF] * (
-        layers.own is Law.VARIED
-    )
+    sites = scale_names(layers, has_intercept, joint.likelihood.exact)
+    sites += [DF] * (layers.own is Law.VARIED)
     return layers if joint.overrides.keys() <= set(sites) else None
 
 
