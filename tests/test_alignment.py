@@ -86,7 +86,8 @@ def around(point, rng):
         (own_factors(dist.Laplace()), None, {ORDER, SIGNS}),
         (own_factors(dist.Exponential()), None, {ORDER}),
     ],
-    ids=lambda value: getattr(value, "__name__", None) or str(value)[:30],
+    # A set prints in an order that differs between processes, and so between pytest's workers.
+    ids=lambda x: "kinds" if isinstance(x, set) else getattr(x, "__name__", None) or str(x)[:30],
 )
 def test_each_prior_has_the_symmetries_that_theory_gives_it(prior, priors, kinds):
     assert {symmetry.kind for symmetry in symmetries_at(*a_draw(prior, priors))} == kinds
