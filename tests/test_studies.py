@@ -170,8 +170,9 @@ def test_rcv1_and_its_benchmark(rng, tmp_path):
     assert len(numbers(output, "SparseSources(2)")) == 3
 
 
-def test_spam(study, rng, tmp_path):
-    counts, labels = documents(rng, 600, 1)
+def test_spam(study, tmp_path):
+    # The study splits with seed 0, which would put exactly these labels' spam in the test half.
+    counts, labels = documents(np.random.default_rng(1), 600, 1)
     (tmp_path / "spam_ecml2006").mkdir()
     sparse.save_npz(tmp_path / spam.FILES[0], sparse.csr_array(counts))
     mails = pd.DataFrame({"user": np.arange(600) % 6, "label": 1 * labels[:, 0]})

@@ -58,6 +58,7 @@ def test_a_whole_fit(prior, likelihood, engine):
 
 
 @each("prior", twins.PRIORS)
+@pytest.mark.slow
 def test_order_labels_and_units_do_not_matter(prior):
     model = mtl.Model(prior, mtl.Gaussian())
     expected = predictions(model.fit(ROWS.tasks()))
@@ -200,6 +201,7 @@ def huge(rng, rows=300, features=50_000):
 
 
 @each("engine", [mtl.EM(), mtl.MAP()])
+@pytest.mark.slow
 def test_fifty_thousand_features_are_never_dense(engine):
     X, y, task = huge(np.random.default_rng(0))
     tracemalloc.start()
