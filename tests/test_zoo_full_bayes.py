@@ -17,8 +17,8 @@ pytestmark = pytest.mark.slow
 FORMULA = "y ~ x + z + (x | g)"
 NUTS, SVI = mtl.NUTS(2, 250, 600), mtl.SVI()
 GAUSSIAN, BERNOULLI = mtl.Gaussian(), mtl.Bernoulli()
-ONE_RUN = mtl.NUTS(2, 250, 600, target_accept=0.8)
-# Two short chains settle the coefficients but often not the spare atoms, and NUTS says so.
+ONE_RUN = mtl.NUTS(2, 250, 2500, target_accept=0.8)
+# Two chains settle the coefficients but often not the spare atoms, and NUTS says so.
 SLOW_ATOMS = [pytest.mark.filterwarnings("ignore:NUTS did not converge"), pytest.mark.heavy]
 
 
