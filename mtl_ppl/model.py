@@ -116,6 +116,7 @@ class Model:
         require_tasks(tasks)
         _require_instance("engine", engine, Engine, "EM(), MAP(), SVI() or NUTS()")
         require_whole("seed", seed, 0)
+        tasks = self._prepared(tasks)
         with jax.enable_x64(True):
             wide = self._wide_problem(tasks)
             run = engine._run_wide(wide, seed, progress)
@@ -177,8 +178,16 @@ class Model:
         sites = in_double(simulate, joint, Observations.of(table, joint.units), coef, keys)
         return axes.simulation(sites | {"y": joint.likelihood.decode(sites["y"])}, table)
 
+    def _prepared(self, tasks: Tasks) -> Tasks:
+        """Return the tasks in the features that the prior works on. Doing so twice is harmless."""
+        return tasks
+
     def _response(self, tasks: Tasks) -> tuple[Floats, Classes]:
         table, column = tasks._table, tasks._table.y
+        if column is not None and table.whole is not None:
+            # A fold may lack a class, or be constant, where the whole is not.
+            classes = self.likelihood.classes(table.whole.y)
+            return self.likelihood.encode(column, classes, table.trials), classes
         if column is None:
             raise ValueError(
                 "These tasks have no response, so they can be simulated but not fitted."
@@ -239,7 +248,8 @@ class Model:
         self._examine(joint)
         joint = with_ties(joint)
         self._warn_of_units(wide, engine)
-        rows = lay_out(tasks._table, y, joint.units, compiled=not exact)
+        room = len((tasks._table.whole or tasks._table).task)  # so that folds compile once
+        rows = lay_out(tasks._table, y, joint.units, compiled=not exact, room=room)
         gram = joint.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
         checks.warn_of_collinearity(gram, terms)
         start = joint.likelihood.initial_values(rows, wide.natural.response)

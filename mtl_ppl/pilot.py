@@ -62,9 +62,15 @@ class Pilot:
         return Rough(means - mean, pooled[:size] + mean, covariance, left, at_mean)
 
     @cached_property
+    def has_rows(self) -> Any:
+        """Mark the tasks whose rows say anything of their coefficients, or all if none does."""
+        marked = self.gram.tasks.square.any(axis=(1, 2))
+        return marked | ~marked.any()
+
+    @cached_property
     def points(self) -> Float[np.ndarray, "tasks features"]:
         """The deviations in an order that does not depend on the tasks' labels."""
-        deviations = self.rough.deviations
+        deviations = self.rough.deviations[self.has_rows]
         return deviations[np.argsort((deviations**2).sum(axis=1), kind="stable")]
 
     def clusters(self, number: int, rng: np.random.Generator) -> Float[np.ndarray, "number tasks"]:
@@ -72,13 +78,13 @@ class Pilot:
         runs = [_k_means(self.points, number, rng) for _ in range(_SEEDINGS)]
         centres = min(runs, key=lambda run: _distances(run, self.points).min(axis=0).sum())
         members = _distances(centres, self.rough.deviations).argmin(axis=0)
-        order = np.argsort(-np.bincount(members, minlength=number), kind="stable")
+        order = np.argsort(-np.bincount(members[self.has_rows], minlength=number), kind="stable")
         return _nearly_hard(members, number)[order]
 
     def rings(self, number: int) -> Float[np.ndarray, "number tasks"]:
         """Return nearly hard shares by distance from the mean, the nearest tasks first."""
         distances = (self.rough.deviations**2).sum(axis=1)
-        edges = np.quantile(distances, np.sqrt(np.arange(1, number) / number))
+        edges = np.quantile(distances[self.has_rows], np.sqrt(np.arange(1, number) / number))
         return _nearly_hard(np.searchsorted(edges, distances), number)
 
 

@@ -31,15 +31,19 @@ def round_up(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def lay_out(table: Table, y: Floats, units: Units, compiled: bool, rounded: bool = False) -> Rows:
+def lay_out(
+    table: Table, y: Floats, units: Units, compiled: bool, rounded: bool = False, room: int = 0
+) -> Rows:
     """Return the table's rows as blocks.
 
     If they are for `compiled` code, the shapes depend only on the numbers of rows, tasks and
     terms, not on how the rows are shared out, so new data of the same size never recompiles.
-    With `rounded`, those numbers are first rounded up.
+    With `rounded`, those numbers are first rounded up. `room` is a number of rows to allow for.
     """
     design = units.standard_design(as_dense(table.design))
     num_rows, num_tasks = len(design), len(table.labels)
+    if compiled and table.row is None:
+        num_rows = max(num_rows, room)
     if rounded:
         num_rows, num_tasks = round_up(num_rows), round_up(num_tasks)
 
@@ -48,7 +52,7 @@ def lay_out(table: Table, y: Floats, units: Units, compiled: bool, rounded: bool
         slot, owner = table.task * num_rows + table.row, np.arange(num_tasks)
         design = np.pad(design, ((0, num_rows - len(design)), (0, 0)))
     else:
-        size = -(-num_rows // num_tasks)
+        size = max(1, -(-num_rows // num_tasks))
         if compiled:
             # Room for the worst case costs a block per task, and each block a Gram matrix.
             size = min(size, max(math.isqrt(size), design.shape[1]))

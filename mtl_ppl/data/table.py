@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -82,6 +82,24 @@ class Table:
     row: Indices | None = None
     trials: Floats | None = None  # may hold NaN in rows that are only predicted
     levels: pd.Index | None = None  # all the categories, if the labels were ordered ones
+    whole: "Table | None" = None  # that `only` cut this one from
+
+    def only(self, chosen: Mask) -> "Table":
+        """Return these observations. Every task keeps its place, even if it has none of them."""
+        kept = np.zeros_like(self.kept)
+        kept[self.kept] = chosen
+        return replace(
+            self,
+            design=self.design[chosen] if self.row is None else self.design,
+            task=self.task[chosen],
+            y=None if self.y is None else self.y[chosen],
+            weights=self.weights[chosen],
+            offset=self.offset[chosen],
+            kept=kept,
+            row=None if self.row is None else self.row[chosen],
+            trials=None if self.trials is None else self.trials[chosen],
+            whole=self.whole or self,
+        )
 
     def design_of(self, observations: slice = slice(None)) -> Floats:
         """Return a dense row of the design for each of these observations."""
@@ -103,6 +121,10 @@ class Reader(ABC):
     @abstractmethod
     def read(self, given: Given, purpose: Purpose) -> Table:
         """Return the usable rows."""
+
+    def mapped(self, table: Table) -> Table:
+        """Return rows that were read for `Tasks`, in the features that this reader gives."""
+        return table
 
     def with_tasks(self, labels: pd.Index) -> "Reader":
         """Return the reader for a fit that now has these tasks."""

@@ -1,5 +1,6 @@
 """The public container for the data of many related tasks."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.labels import warn_of_lookalikes
-from mtl_ppl.data.table import Given, Purpose, Reader, Table
+from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table
 from mtl_ppl.messages import counted, listing, warn
 
 
@@ -104,6 +105,12 @@ class Tasks:
             )
         self._reader, self._table = reader, table
         self._context = Context.learn(table, covariates)
+
+    def _only(self, chosen: Mask) -> "Tasks":
+        """Return the same tasks with only these observations."""
+        tasks = copy.copy(self)
+        tasks._table = self._table.only(chosen)
+        return tasks
 
     @property
     def labels(self) -> pd.Index:
