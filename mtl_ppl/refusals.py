@@ -13,6 +13,11 @@ class Refusal(Enum):
         "It has no law for a new task. Include the task in the fit, or use a prior that has one, "
         "such as RelevantDimensions() or a MatrixNormal built from space.covariates.",
     )
+    TASK_SCORES = (
+        "JointSparse, a custom prior that has no law for a new task, and any prior on wide data",
+        "scoring whole held-out tasks",
+        "A task's evidence is not available there. Use cross_validate with over='rows'.",
+    )
     EVIDENCE = (
         "JointSparse",
         "fitting by EM()",
