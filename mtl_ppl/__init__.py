@@ -29,6 +29,7 @@ from mtl_ppl.models.latent import Latent
 from mtl_ppl.models.mixture import Mixture
 from mtl_ppl.models.noisy import Noisy
 from mtl_ppl.models.pooled import Pooled
+from mtl_ppl.models.process_clusters import ProcessClusters
 from mtl_ppl.models.relevant_dimensions import RelevantDimensions
 from mtl_ppl.models.shared_component import SharedComponent
 from mtl_ppl.models.sparse_basis import SparseBasis
@@ -60,6 +61,7 @@ __all__ = [
     "Ordinal",
     "Poisson",
     "Pooled",
+    "ProcessClusters",
     "RelevantDimensions",
     "SharedComponent",
     "SparseBasis",

@@ -50,7 +50,11 @@ def refuse_covariates(joint: Joint) -> None:
 
 def warn_of_collinearity(gram: Gram, terms: Terms) -> None:
     """Name the terms in any exact linear relation that involves a common term."""
-    _warn_of_relations(gram.total[:-1, :-1], terms.names, len(terms.common))
+    # A prior's features nearly span every smooth function, and mean nothing to the user.
+    left_out = terms.inputs if terms.mapped else []
+    places = np.delete(np.arange(len(terms.names)), left_out)
+    names = [terms.names[place] for place in places]
+    _warn_of_relations(gram.total[np.ix_(places, places)], names, len(terms.common))
 
 
 def warn_of_collinear_columns(cells: Cells, terms: Terms) -> None:

@@ -33,11 +33,16 @@ class Axes:
         return "task", *(f"{name}_dim_{axis}" for axis in range(count - 1))
 
     def dataset(self, values: Values, leading: Dims = ()) -> xr.Dataset:
-        """Label a copy of each value, whose first axes are `leading`."""
+        """Label a copy of each value, whose first axes are `leading`.
+
+        Weights on a prior's own features are left out.
+        """
+        dims = {name: self._dims(name, np.ndim(x) - len(leading)) for name, x in values.items()}
         result = xr.Dataset(
             {
-                name: (leading + self._dims(name, np.ndim(x) - len(leading)), np.array(x))
+                name: (leading + dims[name], np.array(x))
                 for name, x in values.items()
+                if not (self.terms.mapped and "feature" in dims[name])
             }
         )
         coords = {

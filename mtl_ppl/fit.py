@@ -9,8 +9,10 @@ import xarray as xr
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.features import MappedReader
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
 from mtl_ppl.export import Axes, to_arviz
+from mtl_ppl.functions import describe_functions
 from mtl_ppl.groups import Exporter, Wanted
 from mtl_ppl.inference.engine import Engine
 from mtl_ppl.kernels.mixtures import NormalMixture
@@ -22,6 +24,7 @@ from mtl_ppl.posteriors.beliefs import Estimate
 from mtl_ppl.prediction import NewTasks, per_row
 from mtl_ppl.ranking import Part, top_features
 from mtl_ppl.record import Record
+from mtl_ppl.refusals import Refusal
 from mtl_ppl.rosters.base import Roster
 from mtl_ppl.summary import diagnostics_line, summarise
 
@@ -52,11 +55,13 @@ class Fit:
     @property
     def coef(self) -> pd.DataFrame:
         """The posterior mean of each task's varying coefficients: lme4's `coef`, not `ranef`."""
+        self._require_coefficients("coef")
         return self._by_task(self._posterior.coef_mean)
 
     @property
     def coef_sd(self) -> pd.DataFrame:
         """The posterior standard deviations of `coef`, the population's uncertainty included."""
+        self._require_coefficients("coef_sd")
         return self._by_task(self._coef.sd)
 
     @property
@@ -64,7 +69,8 @@ class Fit:
         """The `mean` and `sd` of the common and the average varying coefficients.
 
         These are lme4's fixed effects and standard errors. Under a prior that learns no mean,
-        such as `Independent`, the average is over the fitted tasks.
+        such as `Independent`, the average is over the fitted tasks. Under `ProcessClusters`
+        there are only the common terms.
         """
         terms = self._reader.terms
         table = pd.DataFrame(
@@ -75,7 +81,11 @@ class Fit:
     @property
     def shared(self) -> xr.Dataset:
         """What was learned from all tasks: EM's estimate, or the posterior mean."""
-        return self._axes.dataset(self._posterior.reported)
+        reported = self._posterior.reported
+        shared = self._axes.dataset(reported)
+        if isinstance(self._reader, MappedReader):
+            return shared.merge(describe_functions(self._reader.features, reported))
+        return shared
 
     @property
     def local(self) -> xr.Dataset:
@@ -115,6 +125,7 @@ class Fit:
             of: Whether to rank a task's "own" departure from the mean, or its whole "coef".
         """
         require_whole("n", n, 1)
+        self._require_coefficients("top_features")
         return top_features(self._posterior, self._roster.labels, n, of)
 
     def draws(self, n: int = 1000, seed: int = 0) -> xr.Dataset:
@@ -325,6 +336,10 @@ class Fit:
     @property
     def _coef(self) -> Estimate:
         return self._posterior.coef
+
+    def _require_coefficients(self, asked: str) -> None:
+        if self._reader.terms.mapped:
+            raise Refusal.COEFFICIENTS.error(f"This fit has no {asked}.")
 
     def _by_task(self, values: Floats) -> pd.DataFrame:
         columns = pd.Index(self._reader.terms.varying, name="term")

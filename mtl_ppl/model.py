@@ -14,7 +14,7 @@ from numpyro import primitives
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
-from mtl_ppl.data.layout import lay_out
+from mtl_ppl.data.layout import Rows, lay_out
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units, is_constant
 from mtl_ppl.export import Axes
@@ -28,8 +28,9 @@ from mtl_ppl.limits import require_memory, require_room_to_fit
 from mtl_ppl.messages import listing, require_whole, warn
 from mtl_ppl.outline import Outline, check_overrides, outline_of
 from mtl_ppl.posteriors.base import in_double, random_keys
-from mtl_ppl.prior import Prior, as_prior
+from mtl_ppl.prior import Prior, Working, as_prior
 from mtl_ppl.record import Record
+from mtl_ppl.refusals import Refusal
 from mtl_ppl.rosters.base import Roster
 from mtl_ppl.rosters.narrow import NarrowRoster
 from mtl_ppl.rosters.wide import WideRoster
@@ -95,6 +96,7 @@ class Model:
         bound to these tasks, and `NUTS(model(tasks))` works too.
         """
         require_tasks(tasks)
+        tasks = self._prepared(tasks)
         if not primitives._PYRO_STACK:
             return lambda: self(tasks)
         y, classes = (None, ()) if tasks._table.y is None else self._response(tasks)
@@ -153,6 +155,7 @@ class Model:
         require_tasks(tasks)
         require_whole("draws", draws, 1)
         require_whole("seed", seed, 0)
+        tasks = self._prepared(tasks, learn=False)
         table = tasks._table
         checks.require_room_to_run(tasks.num_features, tasks.num_rows)
         checks.require_room_for_draws(draws, tasks.num_tasks, tasks.num_features)
@@ -167,6 +170,8 @@ class Model:
         joint = self._bind(tasks, y, classes)
         held = _read_overrides(values, "values")
         coef = held.pop("coef", None)
+        if coef is not None and joint.terms.mapped:
+            raise Refusal.COEFFICIENTS.error("A value was given for coef.")
         if coef is not None and np.shape(coef) != (tasks.num_tasks, tasks.num_features):
             raise ValueError(
                 f"coef must have shape {(tasks.num_tasks, tasks.num_features)}, tasks by "
@@ -178,9 +183,29 @@ class Model:
         sites = in_double(simulate, joint, Observations.of(table, joint.units), coef, keys)
         return axes.simulation(sites | {"y": joint.likelihood.decode(sites["y"])}, table)
 
-    def _prepared(self, tasks: Tasks) -> Tasks:
+    def _prepared(self, tasks: Tasks, learn: bool = True) -> Tasks:
         """Return the tasks in the features that the prior works on. Doing so twice is harmless."""
-        return tasks
+        table, terms = tasks._table, tasks._reader.terms
+        if terms.mapped:
+            return tasks
+        learn = learn and table.y is not None
+        features = self.prior._feature_map(
+            table, terms, lambda: self._working(tasks) if learn else None
+        )
+        return tasks if features is None else tasks._mapped(features)
+
+    def _working(self, tasks: Tasks) -> Working:
+        table, terms = tasks._table, tasks._reader.terms
+        y, classes = self._response(tasks)
+        likelihood = self.likelihood.bound_to(classes, terms)
+        units = Units.measure(table, terms, y if likelihood.has_units else None)
+        y, offset = (y - units.coefficients.level) / units.response, table.offset / units.response
+        trials = None if table.trials is None else table.trials[None]
+        rows = Rows(None, y[None], table.weights[None], offset[None], np.zeros(1, int), trials)
+        # NumPyro may be tracing the caller.
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            precision, target = np.broadcast_arrays(*likelihood.start(rows))
+        return Working(target[0] - offset, precision[0])
 
     def _response(self, tasks: Tasks) -> tuple[Floats, Classes]:
         table, column = tasks._table, tasks._table.y

@@ -2,15 +2,17 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.features import FeatureMap
+from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.families.blend import Path, component
 from mtl_ppl.families.expansion import Part
 from mtl_ppl.fingerprint import Watched
@@ -29,6 +31,13 @@ Values = dict[str, Any]
 Parts = dict[Path, Part]
 # The first start gets none, and is the same for any seed.
 Rng = np.random.Generator | None
+
+
+class Working(NamedTuple):
+    """Each row as a rough normal measurement of its predictor less offset, in standard units."""
+
+    target: Floats
+    precision: Floats
 
 
 class Prior(ABC):
@@ -69,6 +78,15 @@ class Prior(ABC):
     @property
     def _penalty(self) -> Any:
         """The convex penalty that the prior amounts to, if it is one and has no evidence."""
+        return None
+
+    def _feature_map(
+        self, table: Table, terms: Terms, working: Callable[[], Working | None]
+    ) -> FeatureMap | None:
+        """Return the features that the prior describes, if they are not the columns themselves.
+
+        `working` gives the response, or None if nothing is to be learned from one.
+        """
         return None
 
     def _as_of_now(self) -> "Prior":

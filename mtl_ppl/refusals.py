@@ -34,6 +34,18 @@ class Refusal(Enum):
         "being part of a mixture",
         "A mixture draws each task on its own. Use the prior alone.",
     )
+    NESTING = (
+        "ProcessClusters",
+        "being part of a Mixture or a custom prior",
+        "It replaces the columns by features of its own. Use it alone, with a kernel per cluster.",
+    )
+    COEFFICIENTS = (
+        "ProcessClusters",
+        "anything that reads or sets coefficients (coef, coef_sd, top_features, "
+        "compare_posteriors, and priors for mean or covariance)",
+        "Its tasks are functions, and have none. Use predict, predict_interval and "
+        "local['membership'], or Clusters(n) for linear tasks.",
+    )
     RANK = (
         "a prior with Gaussian sources and a normal basis, such as Subspace",
         "a rank above the number of varying terms",
@@ -42,7 +54,12 @@ class Refusal(Enum):
 
     def error(self, detail: str) -> ValueError:
         priors, call, reason = self.value
-        return ValueError(f"{detail} For {priors}, {call} is refused. {reason}")
+        kind = NoCoefficientsError if self is Refusal.COEFFICIENTS else ValueError
+        return kind(f"{detail} For {priors}, {call} is refused. {reason}")
+
+
+class NoCoefficientsError(ValueError, AttributeError):
+    """Being an `AttributeError` too makes `hasattr(fit, "coef")` false."""
 
 
 def table() -> str:

@@ -30,11 +30,17 @@ def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) 
                 if below:
                     table[f"corr. with {features[j]}"] = pd.Series(below)
     lines = table.head(_MOST_TERMS).fillna("").rename_axis(None).to_string().splitlines()
+    if table.empty:
+        lines = []
     if len(table) > _MOST_TERMS:
         lines.append(f"... and {len(table) - _MOST_TERMS:,} more terms in .population")
     scalars = [f"{name}: {_number(float(x))}" for name, x in shared.items() if x.ndim == 0]
     if "weights" in shared and shared["weights"].ndim == 1:
         scalars.insert(0, f"weights: {_weights(shared['weights'].values)}")
+    if "lengthscale" in shared and shared["lengthscale"].dims == ("input",):
+        lengths = shared["lengthscale"].to_series()
+        shown = [f"{name} {_number(x)}" for name, x in lengths.head(_MOST_WEIGHTS).items()]
+        scalars.append(f"lengthscale: {', '.join(shown + ['...'] * (len(lengths) > len(shown)))}")
     if "cutpoints" in shared and shared["cutpoints"].ndim == 1:
         scalars.append(f"cutpoints: {_weights(shared['cutpoints'].values)}")
     return "\n\n".join(

@@ -53,6 +53,7 @@ class Terms:
     common: tuple[Hashable, ...]
     intercept: int | None
     display_order: tuple[int, ...]
+    mapped: bool = False  # whether the varying ones are a prior's features of the user's columns
 
     @property
     def names(self) -> tuple[Hashable, ...]:
@@ -62,6 +63,15 @@ class Terms:
     def varying_intercept(self) -> int | None:
         """The intercept's position, or None if it is common or absent."""
         return self.intercept if self.intercept in range(len(self.varying)) else None
+
+    @property
+    def inputs(self) -> list[int]:
+        """The positions of the varying terms but for the intercept."""
+        return [place for place in range(len(self.varying)) if place != self.intercept]
+
+    @property
+    def common_places(self) -> list[int]:
+        return list(range(len(self.varying), len(self.names)))
 
 
 @dataclass(frozen=True, eq=False)

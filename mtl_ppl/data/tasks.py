@@ -8,6 +8,7 @@ import pandas as pd
 
 from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
 from mtl_ppl.data.context import Context
+from mtl_ppl.data.features import FeatureMap, MappedReader
 from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.labels import warn_of_lookalikes
 from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table
@@ -110,6 +111,12 @@ class Tasks:
         """Return the same tasks with only these observations."""
         tasks = copy.copy(self)
         tasks._table = self._table.only(chosen)
+        return tasks
+
+    def _mapped(self, features: FeatureMap) -> "Tasks":
+        """Return the same tasks, with these features as their varying terms."""
+        tasks = copy.copy(self)
+        tasks._reader, tasks._table = MappedReader(self._reader, features), features(self._table)
         return tasks
 
     @property

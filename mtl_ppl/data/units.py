@@ -69,7 +69,7 @@ class Units(NamedTuple):
 
     @classmethod
     def measure(cls, table: Table, terms: Terms, y: Floats | None) -> "Units":
-        """Centre and scale the columns, except sparse varying ones, and `y` if it is given.
+        """Centre and scale the columns, except sparse or mapped varying ones, and any `y`.
 
         A column is centred only if an intercept can absorb the shift: a varying one for a
         varying column, and any for a common column or the response.
@@ -86,18 +86,18 @@ class Units(NamedTuple):
         centre, scale = np.zeros(num_terms), np.ones(num_terms)
         centred = np.where(np.arange(num_terms) < num_varying, intercept_varies, has_intercept)
         step = max(1, _CELLS_AT_ONCE // len(weights))
-        for start in range(num_varying * sparse.issparse(table.design), num_terms, step):
+        first = num_varying if terms.mapped or sparse.issparse(table.design) else 0
+        for start in range(first, num_terms, step):
             own = slice(start, start + step)
             columns = np.asfortranarray(as_dense(table.design[:, own])[used])
-            centre[own], spread = _centre_and_scale(columns, weights, centred[own])
-            scale[own] = _two_valued_range(columns, centred[own], spread)
+            centre[own], scale[own] = centre_and_scale(columns, weights, centred[own])
         pivot = (np.arange(num_terms) == terms.intercept).astype(float)
         centre[pivot > 0], scale[pivot > 0] = 0.0, 1.0
         level, unit = 0.0, 1.0
         if y is not None:
             shares = table.weights / table.weights.sum()
             response = (y - table.offset)[:, None]
-            (level,), (unit,) = _centre_and_scale(response, shares, has_intercept)
+            (level,), (unit,) = _centre_and_spread(response, shares, has_intercept)
         return cls(CoefficientMap(unit / scale, centre, pivot, np.float64(level)), np.float64(unit))
 
     def common(self, num_varying: int) -> CoefficientMap:
@@ -131,7 +131,13 @@ def is_constant(columns: Floats) -> Any:
     return high - low <= 4 * np.spacing(np.maximum(np.abs(low), np.abs(high)))
 
 
-def _centre_and_scale(columns: Floats, shares: Floats, centred: Any) -> tuple[Floats, Floats]:
+def centre_and_scale(columns: Floats, shares: Floats, centred: Any) -> tuple[Floats, Floats]:
+    """Return what takes each column to standard units, given its rows' shares of the data."""
+    centre, spread = _centre_and_spread(columns, shares, centred)
+    return centre, _two_valued_range(columns, centred, spread)
+
+
+def _centre_and_spread(columns: Floats, shares: Floats, centred: Any) -> tuple[Floats, Floats]:
     constant, first = is_constant(columns), columns[0]
     centre = np.where(constant, first, (shares[:, None] * columns).sum(axis=0)) * centred
     deviation = columns - centre

@@ -62,6 +62,7 @@ def compare_posteriors(a: Fit, b: Fit) -> Comparison:
             raise TypeError(
                 f"{name} must be a Fit, as model.fit(tasks) returns, not {type(fit).__name__}."
             )
+        fit._require_coefficients("coefficients to compare")
     varying = [pd.Index(fit._reader.terms.varying, tupleize_cols=False) for fit in (a, b)]
     names = [pd.Index(fit._reader.terms.names, tupleize_cols=False) for fit in (a, b)]
     tasks, task_note = _in_both("task", a._roster.labels, b._roster.labels)

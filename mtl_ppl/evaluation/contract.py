@@ -66,6 +66,7 @@ def check_prior(prior: Any, tasks: Tasks | None = None) -> pd.Series:
     tasks = _few_rows(_example(model) if tasks is None else tasks)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
+        tasks = model._prepared(tasks)
         fit = model.fit(tasks, progress=False)
     outline = fit._roster.posterior.anchor.outline
     found = {
@@ -73,7 +74,9 @@ def check_prior(prior: Any, tasks: Tasks | None = None) -> pd.Series:
         "path": "generic variational step" if outline.generic else "fast kernels",
         "new tasks": "predicted" if outline.extends else "refused",
     }
-    _require(np.isfinite(fit.coef.values).all(), "its fit has coefficients that are not finite")
+    _require(
+        np.isfinite(fit._posterior.coef_mean).all(), "its fit has coefficients that are not finite"
+    )
     found["EM"] = f"{fit.stop_reason} after {len(fit.history)} steps"
     return pd.Series(found | _compare_evidence(model, tasks, fit), name=repr(model.prior))
 
@@ -90,7 +93,7 @@ def _example(model: Model) -> Tasks:
     y = rng.normal(coef[:, 0] + (coef[:, 1:] * x).sum(axis=1))
     tasks = Tasks(x, y, task, covariates=pd.DataFrame(rng.normal(size=(_NUM_TASKS, 2))))
     with jax.enable_x64(True):
-        reads = outline_of(model._bind(tasks, y)).reads
+        reads = outline_of(model._bind(model._prepared(tasks, learn=False), y)).reads
     return tasks if "covariates" in reads else Tasks(x, y, task)
 
 
@@ -119,7 +122,7 @@ def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
     with jax.enable_x64(True):
         observed = model._problem(tasks, fit._engine).observed
     state = State(None, None, posterior.memory.families)
-    draws = min(_DRAWS, _MOST_CELLS // fit.coef.size)
+    draws = min(_DRAWS, _MOST_CELLS // posterior.coef_mean.size)
     keys = random_keys(rng, draws)
 
     def plain(values: Values) -> _Estimate:

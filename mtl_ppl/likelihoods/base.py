@@ -107,6 +107,10 @@ class BaseLikelihood(ABC):
     def distribution(self, predictor: Array, params: Any, trials: Any) -> dist.Distribution:
         """Return the distribution of the response."""
 
+    def start(self, rows: Rows) -> tuple[Any, Floats]:
+        """Return a rough precision and value of each row's predictor, from its response."""
+        return 1.0, rows.y
+
     @abstractmethod
     def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
         """Return the rows' Gram form: final if the likelihood is exact, else a safe start."""

@@ -53,9 +53,12 @@ class Bernoulli(BaseLikelihood):
     def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:
         return dist.Bernoulli(logits=predictor)
 
-    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+    def start(self, rows: Rows) -> tuple[float, Floats]:
         # The Jaakkola-Jordan bound at ξ = 0 is least squares on 4y - 2, with weight 1/4.
-        return starting_gram(rows, 1 / 4, 4 * rows.y - 2, num_tasks, num_features)
+        return 1 / 4, 4 * rows.y - 2
+
+    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+        return starting_gram(rows, *self.start(rows), num_tasks, num_features)
 
     def expect(
         self, rows: Rows, params: None, moments: Moments, bound: str, earlier: Array

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.transforms import ReshapeTransform
 
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.blend import over
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.messages import counted, require_flag, require_whole
@@ -19,7 +20,7 @@ from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.space import Space
 
 # Of a cluster's intercept around the clusters' centre, in standard units.
-_INTERCEPT_SD = 2.5
+INTERCEPT_SD = 2.5
 
 
 @dataclass(frozen=True)
@@ -59,22 +60,15 @@ class Clusters(Prior):
         explain the whole response, and the clusters' may differ from the centre's by twice that.
         """
         size = space.num_features
-        own = np.where(np.arange(size) == space.intercept, _INTERCEPT_SD, 2 / np.sqrt(size))
-        centre = np.tile(np.diag(np.sqrt(COEFFICIENT_SD**2 - own**2)), (self.n, 1))
-        variances = np.tile(own**2, self.n)
-        flat = dist.LowRankMultivariateNormal(np.zeros_like(variances), centre, variances)
-        return dist.TransformedDistribution(flat, ReshapeTransform((self.n, size), flat.shape()))
+        own = np.where(np.arange(size) == space.intercept, INTERCEPT_SD, 2 / np.sqrt(size))
+        return scattered_means(self.n, own, COEFFICIENT_SD)
 
     @property
     def _batch(self) -> tuple[int, ...]:
         return () if self.tied else (self.n,)
 
     def _check(self, space: Space) -> None:
-        if self.n > space.num_tasks:
-            raise ValueError(
-                f"{self.n} clusters are more than the {counted(space.num_tasks, 'task')}. Ask for "
-                "fewer, or let Duplicated() find their number."
-            )
+        require_tasks_for(self.n, space.num_tasks)
 
     def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
         one = Covariance(space, self.covariance).initial_values(pilot.spread)
@@ -93,3 +87,19 @@ class Clusters(Prior):
             own = {name: values[name] for name in SITES if name in values}
             update = over(partial(covariance.m_step, hyperprior=hyperprior), own, loadings)
         return update | best_weights(values, loadings.count, hyperprior)
+
+
+def scattered_means(number: int, own: Floats, total: Floats | float) -> dist.Distribution:
+    """Return the law of means with standard deviations `total`, and `own` around their centre."""
+    centre = np.tile(np.diag(np.sqrt(total**2 - own**2)), (number, 1))
+    variances = np.tile(own**2, number)
+    flat = dist.LowRankMultivariateNormal(np.zeros_like(variances), centre, variances)
+    return dist.TransformedDistribution(flat, ReshapeTransform((number, len(own)), flat.shape()))
+
+
+def require_tasks_for(number: int, num_tasks: int) -> None:
+    if number > num_tasks:
+        raise ValueError(
+            f"{number} clusters are more than the {counted(num_tasks, 'task')}. Ask for "
+            "fewer, or let Duplicated() find their number."
+        )
