@@ -7,6 +7,7 @@ from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.evaluation.comparison import compare_posteriors
 from mtl_ppl.evaluation.contract import check_prior
 from mtl_ppl.evaluation.path import selection_path
+from mtl_ppl.evaluation.validation import compare_models, cross_validate
 from mtl_ppl.fit import Fit
 from mtl_ppl.inference.em import EM
 from mtl_ppl.inference.map import MAP
@@ -69,6 +70,8 @@ __all__ = [
     "Subspace",
     "Tasks",
     "check_prior",
+    "compare_models",
     "compare_posteriors",
+    "cross_validate",
     "selection_path",
 ]

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from mtl_ppl.data.layout import Rows
 from mtl_ppl.families.base import Draw, Situation
-from mtl_ppl.families.blend import Blend, choose, component
+from mtl_ppl.families.blend import Blend, choose, component, over
 from mtl_ppl.families.sources import standard_log_density
-from mtl_ppl.joint import Evaluation, Joint
+from mtl_ppl.joint import Evaluation, Joint, Shared
 from mtl_ppl.prior import Values
 
 
@@ -50,6 +51,28 @@ def log_normalisers(blend: Blend, situations: list[Situation], white: Array) -> 
         return family.log_normaliser(at, own) + standard_log_density(idle)
 
     return blend.join(blend.map(log_normaliser, situations))
+
+
+def densities(
+    joint: Joint, shared: Shared, situations: list[Situation], rows: Rows | None, white: Array
+) -> tuple[Array, Array, list[Draw] | None]:
+    """Return each task's exact log density under each component, its tally, and any draws made.
+
+    With no rows the potential is exact, and whatever is Gaussian is integrated out.
+    """
+    blend, common, params = shared
+    if rows is None:
+        log_odds = blend.log_weights + log_normalisers(blend, situations, white)
+        return log_odds, jnp.zeros((*log_odds.shape, 0)), None
+    drawn = draw_each(blend, situations, [white] * len(blend.families))
+    coef, log_density = blend.join([own[:2] for own in drawn])
+    fits = over(lambda coef: joint.likelihood.log_likelihood(rows, params, coef, common), coef)
+    return blend.log_weights + log_density + fits.values, fits.tally, drawn
+
+
+def density_width(blend: Blend, situations: list[Situation], rows: Rows | None) -> int:
+    """Return how many values per task `densities` reads."""
+    return max(some if rows is None else every for every, some in widths(blend, situations))
 
 
 def pick(chosen: Float[Array, "components tasks"], values: Array) -> Array:

@@ -2,17 +2,34 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
 from tqdm.auto import tqdm
 
 _PATIENCE_SECONDS = 2.0
+_GATHERED: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
+
+
+@contextmanager
+def gathering() -> Iterator[list[str]]:
+    """Collect the library's warnings in a list, for a caller that runs many fits to sum up."""
+    messages: list[str] = []
+    token = _GATHERED.set(messages)
+    try:
+        yield messages
+    finally:
+        _GATHERED.reset(token)
 
 
 def warn(message: str) -> None:
     """Issue a `UserWarning` that points at the user's own line."""
+    if (gathered := _GATHERED.get()) is not None:
+        gathered.append(message)
+        return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "mtl_ppl":
         frame, level = frame.f_back, level + 1
@@ -31,14 +48,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm:
+def progress_bar(name: str, total: int | None, progress: bool | None, unit: str = "step") -> tqdm:
     """Return a bar that shows at once (True), never (False) or when the run is long (None)."""
     return tqdm(
         desc=name,
         total=total,
         disable=progress is False,
         delay=0 if progress else _PATIENCE_SECONDS,
-        unit="step",
+        unit=unit,
     )
 
 

@@ -18,6 +18,7 @@ from mtl_ppl.families.sources import (
     Inverse,
     Setting,
     Sources,
+    cavity,
     standard_divergence,
     standard_log_density,
     unwhiten_gaussian,
@@ -95,6 +96,10 @@ class _Integrated(Atom):
         divergence = standard_divergence(mean[:1], *factors)[0]
         strain = cov + outer(mean[:1], mean[:1])
         return Belief(mean, cov, jnp.zeros(len(h)), strain, shared_divergence=divergence)
+
+    def alone(self, A: Array, h: Array, since: Any) -> tuple[Array, Array]:
+        belief = self.belief(self.factorise(A, None), h)
+        return cavity(belief, scaled(self.shares, A), scaled(self.shares, h))
 
     def settle(self, A: Array, H: Array) -> Any:
         precision, pooled = jnp.eye(A.shape[-1]) + self._pool(A), self._pool(H)

@@ -107,6 +107,14 @@ class Family(ABC):
         """Return how each posterior mean falls with [mean, common] through `Setting.kept`."""
         return None
 
+    def alone(self, at: Situation, since: Potential | None) -> "Family":
+        """Return the family of independent tasks, each with its law given the others' rows.
+
+        `since` holds the rows of later tasks. A chain then gives each task its law given the
+        tasks before it, of both kinds.
+        """
+        return self
+
     @abstractmethod
     def widths(self, setting: Setting) -> tuple[int, int]:
         """Return how many standard normal values per task make a draw, and how many matter.

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from mtl_ppl.families.sources import Belief, Sources, standard_log_density
+from mtl_ppl.families.sources import Belief, Sources, absorbed, standard_log_density
 from mtl_ppl.kernels.linalg import (
     diagonal,
     inverse_root,
@@ -123,6 +123,19 @@ class Chain(Sources):
         divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det) / 2
         mean, cov, divergence = map(self._as_given, (mean, cov, divergence))
         return Belief(mean, cov, divergence, strain)
+
+    def alone(self, A: Array, h: Array, since: tuple[Array, Array] | None) -> Any:
+        if since is None:
+            return super().alone(A, h, None)
+
+        def forward(earlier: tuple[Array, Array], task: tuple[Array, ...]) -> Any:
+            (mean, cov), (a, q, *potential) = earlier, task
+            forecast = a * mean, a**2 * cov + q * jnp.eye(len(cov))
+            return absorbed(*forecast, *potential), forecast
+
+        tasks = self.decay, self.step**2, (A + since[0])[self.order], (h + since[1])[self.order]
+        forecasts = lax.scan(forward, (jnp.zeros_like(h[0]), jnp.zeros_like(A[0])), tasks)[1]
+        return tuple(map(self._as_given, forecasts))
 
     def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
         factors = self.factorise(A, None)

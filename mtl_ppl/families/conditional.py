@@ -45,14 +45,14 @@ class _Guess(NamedTuple):
 
 
 @cache
-def _points(size: int) -> Floats:
+def even_points(size: int, fewest: int = _FEWEST_POINTS) -> Floats:
     """Return evenly spread points in opposite pairs, with exactly a unit covariance."""
     from scipy.stats import qmc  # noqa: PLC0415 (it slows the library's import)
 
     if size == 1:
-        half = 0.5 + (np.arange(_FEWEST_POINTS // 2)[:, None] + 0.5) / _FEWEST_POINTS
+        half = 0.5 + (np.arange(fewest // 2)[:, None] + 0.5) / fewest
     else:
-        power = int(np.ceil(np.log2(max(_FEWEST_POINTS, 2 * size))))
+        power = int(np.ceil(np.log2(max(fewest, 2 * size))))
         half = qmc.Sobol(size, rng=0).random_base2(power)
     points = special.ndtri(np.vstack([half, 1 - half]))
     variances, axes = np.linalg.eigh(points.T @ points / len(points))
@@ -70,14 +70,16 @@ class Conditional(Family):
 
     @property
     def traits(self) -> Traits:
-        return Traits(False, self.coupled, False, not self.coupled, True, len(_points(self.size)))
+        return Traits(
+            False, self.coupled, False, not self.coupled, True, len(even_points(self.size))
+        )
 
     def start(self, num_tasks: int) -> _Guess:
         root = jnp.broadcast_to(0.3 * jnp.eye(self.size), (num_tasks, self.size, self.size))
         return _Guess(jnp.zeros((num_tasks, self.size)), root)
 
     def _white(self, num_tasks: int) -> Any:
-        points = _points(self.size)
+        points = even_points(self.size)
         if not self.coupled:
             return points[:, None]
         # With the same points, tasks that enter one another's density would move in lockstep.

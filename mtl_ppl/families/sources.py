@@ -113,6 +113,12 @@ class Sources(ABC):
         """
         return None, None
 
+    def alone(self, A: Array, h: Array, since: tuple[Array, Array] | None) -> Any:
+        """Return each task's mean and covariance given the others, or None if they say nothing."""
+        if not self.coupled:
+            return None
+        return cavity(self.belief(self.factorise(A, None), h), A, h)
+
     def width(self, rank: int, setting: Setting) -> int:
         """Return how many standard normal values per task `unwhiten` reads."""
         return rank
@@ -153,6 +159,18 @@ def standard_log_density(values: Array) -> Array:
 def gain(A: Array, h: Array, sources: Array) -> Array:
     """Return each task's log potential."""
     return ((h - transform(A, sources) / 2) * sources).sum(axis=-1)
+
+
+def absorbed(mean: Array, cov: Array, A: Array, h: Array) -> tuple[Array, Array]:
+    """Return a Gaussian times a potential. Its covariance may be singular."""
+    columns = jnp.concatenate([(mean + transform(cov, h))[..., None], cov], axis=-1)
+    solved = jnp.linalg.solve(jnp.eye(A.shape[-1]) + multiply(cov, A), columns)
+    return solved[..., 0], (solved[..., 1:] + solved[..., 1:].mT) / 2
+
+
+def cavity(belief: Belief, A: Array, h: Array) -> tuple[Array, Array]:
+    """Return the belief with each task's own potential taken back out."""
+    return absorbed(belief.mean, jnp.broadcast_to(belief.cov, A.shape), -A, -h)
 
 
 def standard_divergence(mean: Array, cov: Array, log_det: Array) -> Array:

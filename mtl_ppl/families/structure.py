@@ -215,6 +215,19 @@ class Structure(Family):
         absorbed = self._on_sources(at.potential)
         return absorbed.curvature, self._source_slope(absorbed, at)
 
+    def alone(self, at: Situation, since: Potential | None) -> "Structure":
+        if self.sources is None:
+            return self
+        later = since and self.source_potential(at._replace(potential=since))
+        if (found := self._law(at).alone(*self.source_potential(at), later)) is None:
+            return self
+        mean, cov = found
+        # At a chain's start the covariance is zero.
+        jitter = 1e-14 + 1e-10 * jnp.trace(cov, axis1=1, axis2=2)[:, None, None]
+        spread = multiply(self.basis, jnp.linalg.cholesky(cov + jitter * jnp.eye(cov.shape[1])))
+        noise = jnp.broadcast_to(self.factor, (*spread.shape[:2], self.factor.shape[-1]))
+        return Structure(self.given(mean).mean, jnp.concatenate([spread, noise], axis=2))
+
     def _draw_sources(self, at: Situation, white: Array) -> tuple[Array, Array]:
         return self._law(at).unwhiten(*self.source_potential(at), at.setting.state, white)
 

@@ -12,7 +12,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.expectation import Absorption, Observed, State, expect, first_state, next_state
 from mtl_ppl.inference.ascent import ROUNDING, Step, ascend
-from mtl_ppl.joint import Joint
+from mtl_ppl.joint import Joint, Shared
 from mtl_ppl.messages import warn
 from mtl_ppl.outcome import StopReason
 from mtl_ppl.posteriors.base import Posterior
@@ -63,7 +63,11 @@ def revisit(
 
 @partial(jax.jit, static_argnames="bound")
 def _refit(bound: str, joint: Joint, values: Values, observed: Observed, state: Any) -> Step:
-    shared = joint.evaluate(values).shared
+    return step_at(bound, joint, joint.evaluate(values).shared, observed, state)
+
+
+def step_at(bound: str, joint: Joint, shared: Shared, observed: Observed, state: State) -> Step:
+    """Return one iteration of the variational state alone."""
     absorption = Absorption.of(joint, shared, observed, state)
     expected = expect(joint, shared, observed, absorption, bound)
     rounding = 10 * ROUNDING * (jnp.abs(expected.fits) + 1).sum()

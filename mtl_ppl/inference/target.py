@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.drawing import Sample, assemble, draw_each, log_normalisers, widths
+from mtl_ppl.drawing import Sample, assemble, densities, density_width, draw_each, widths
 from mtl_ppl.expectation import Absorption, Observed, State, potential_of
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Draw, Situation
@@ -162,24 +162,15 @@ class Target(NamedTuple):
         return atoms, log_jacobian
 
     def _log_odds(self, place: _Place, white: Array) -> tuple[Array, Array, list[Draw] | None]:
-        """Return each task's density under each component, its tally, and any draws made."""
-        (blend, common, params), rows = place.evaluation.shared, self.observed.rows
-        if rows is None:
-            log_odds = blend.log_weights + log_normalisers(blend, place.situations, white)
-            return log_odds, jnp.zeros((*log_odds.shape, 0)), None
-        drawn = draw_each(blend, place.situations, [white] * len(blend.families))
-        coef, log_density = blend.join([own[:2] for own in drawn])
-        fits = over(
-            lambda coef: self.joint.likelihood.log_likelihood(rows, params, coef, common), coef
-        )
-        return blend.log_weights + log_density + fits.values, fits.tally, drawn
+        shared, rows = place.evaluation.shared, self.observed.rows
+        return densities(self.joint, shared, place.situations, rows, white)
 
 
 @jax.jit
 def _width(target: Target) -> Array:
     place = target._replace(typical=None)._place(jnp.zeros(target.num_shared))
-    needed = widths(place.evaluation.shared.blend, place.situations)
-    return jnp.zeros(max(some if target.observed.rows is None else every for every, some in needed))
+    blend = place.evaluation.shared.blend
+    return jnp.zeros(density_width(blend, place.situations, target.observed.rows))
 
 
 @jax.jit
