@@ -4,8 +4,10 @@ The names exported here are the public interface. Every submodule is private.
 """
 
 from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.evaluation.choice import select
 from mtl_ppl.evaluation.comparison import compare_posteriors
 from mtl_ppl.evaluation.contract import check_prior
+from mtl_ppl.evaluation.leave_out import leave_one_task_out
 from mtl_ppl.evaluation.path import selection_path
 from mtl_ppl.evaluation.validation import compare_models, cross_validate
 from mtl_ppl.fit import Fit
@@ -73,5 +75,7 @@ __all__ = [
     "compare_models",
     "compare_posteriors",
     "cross_validate",
+    "leave_one_task_out",
+    "select",
     "selection_path",
 ]

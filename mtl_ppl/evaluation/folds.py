@@ -1,6 +1,5 @@
 """Fit one fold, and score the observations that it left out."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -31,8 +30,7 @@ By = Literal["evidence", "likelihood", "error"]
 _ROWS_AT_ONCE = 4096
 
 
-@dataclass(frozen=True, eq=False)
-class Trial:
+class Trial(NamedTuple):
     """One way to score any model on some tasks. Its methods run in float64."""
 
     tasks: Tasks

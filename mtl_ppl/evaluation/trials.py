@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -90,7 +89,7 @@ def trial_for(
     if by != "likelihood":
         return trial
     alone = Model(Independent(), models[0].likelihood).fit(tasks, progress=False)
-    return replace(trial, points=Points(alone.coef.to_numpy()))
+    return trial._replace(points=Points(alone.coef.to_numpy()))
 
 
 class Marks(NamedTuple):
