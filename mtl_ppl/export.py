@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from mtl_ppl.data.features import FeatureMap
 from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.functions import mean_functions
 from mtl_ppl.prior import Values
 from mtl_ppl.sites import Dims
 
@@ -23,6 +25,7 @@ class Axes:
     labels: pd.Index
     terms: Terms
     shared: Mapping[str, Dims]
+    features: FeatureMap | None = None  # if the varying terms are a prior's own
 
     def _dims(self, name: str, count: int) -> Dims:
         if name in self.shared or count == 0:
@@ -35,15 +38,16 @@ class Axes:
     def dataset(self, values: Values, leading: Dims = ()) -> xr.Dataset:
         """Label a copy of each value, whose first axes are `leading`.
 
-        Weights on a prior's own features are left out.
+        Weights on a prior's own features are left out, but the mean's are shown as functions.
         """
         dims = {name: self._dims(name, np.ndim(x) - len(leading)) for name, x in values.items()}
+        if self.features is not None:
+            if "mean" in values:
+                values = values | {"mean": mean_functions(self.features, values["mean"])}
+                dims["mean"] = "cluster", "point"
+            values = {name: x for name, x in values.items() if "feature" not in dims[name]}
         result = xr.Dataset(
-            {
-                name: (leading + dims[name], np.array(x))
-                for name, x in values.items()
-                if not (self.terms.mapped and "feature" in dims[name])
-            }
+            {name: (leading + dims[name], np.array(x)) for name, x in values.items()}
         )
         coords = {
             "task": self.labels.to_numpy(copy=True),
@@ -51,7 +55,7 @@ class Axes:
             "feature_2": pd.Index(self.terms.varying).to_numpy(),
             "common_term": pd.Index(self.terms.common).to_numpy(),
         }
-        numbered = (*leading, "cluster", "source")
+        numbered = (*leading, "cluster", "source", "point")
         coords |= {dim: np.arange(result.sizes.get(dim, 0)) for dim in numbered}
         return result.assign_coords({dim: coords[dim] for dim in result.dims if dim in coords})
 

@@ -9,10 +9,10 @@ import xarray as xr
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.features import MappedReader
+from mtl_ppl.data.features import features_of
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
 from mtl_ppl.export import Axes, to_arviz
-from mtl_ppl.functions import describe_functions
+from mtl_ppl.functions import describe_kernels
 from mtl_ppl.groups import Exporter, Wanted
 from mtl_ppl.inference.engine import Engine
 from mtl_ppl.kernels.mixtures import NormalMixture
@@ -83,8 +83,8 @@ class Fit:
         """What was learned from all tasks: EM's estimate, or the posterior mean."""
         reported = self._posterior.reported
         shared = self._axes.dataset(reported)
-        if isinstance(self._reader, MappedReader):
-            return shared.merge(describe_functions(self._reader.features, reported))
+        if features := features_of(self._reader):
+            return shared.merge(describe_kernels(features, reported["covariance"]))
         return shared
 
     @property
@@ -331,7 +331,8 @@ class Fit:
 
     @property
     def _axes(self) -> Axes:
-        return Axes(self._roster.labels, self._reader.terms, self._posterior.dims)
+        reader = self._reader
+        return Axes(self._roster.labels, reader.terms, self._posterior.dims, features_of(reader))
 
     @property
     def _coef(self) -> Estimate:

@@ -1,19 +1,25 @@
 """What a fit of functions reports in place of its weights, which mean nothing to a user."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import Feature, FeatureMap, Nystrom
-from mtl_ppl.prior import Values
 
 
-def describe_functions(features: FeatureMap, reported: Values) -> xr.Dataset:
-    """Return each cluster's mean and covariance functions at some inputs, and the kernels."""
+def mean_functions(features: FeatureMap, weights: Floats) -> Floats:
+    """Return each cluster's function at the points, given weights that end clusters by features."""
+    return (weights * features.used) @ features.of_inputs(features.points).T
+
+
+def describe_kernels(features: FeatureMap, covariance: Floats) -> xr.Dataset:
+    """Return the points, each cluster's covariance function at them, and what its kernel reads."""
     basis = features.of_inputs(features.points) * features.used[:, None]
-    variables = {
-        "mean": (("cluster", "point"), np.einsum("cpf,cf->cp", basis, reported["mean"])),
-        "covariance": (("cluster", "point", "point_2"), basis @ reported["covariance"] @ basis.mT),
+    variables: dict[str, Any] = {
+        "covariance": (("cluster", "point", "point_2"), basis @ covariance @ basis.mT),
         "points": (("point", "input"), features.points.copy()),
     }
     uses = np.zeros((len(features.used), len(features.inputs)), dtype=bool)

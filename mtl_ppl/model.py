@@ -14,6 +14,7 @@ from numpyro import primitives
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
+from mtl_ppl.data.features import features_of
 from mtl_ppl.data.layout import Rows, lay_out
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units, is_constant
@@ -179,7 +180,8 @@ class Model:
             )
         joint = replace(joint, overrides=joint.overrides | held)
         keys = random_keys(np.random.default_rng(seed), draws)
-        axes = Axes(tasks.labels, joint.terms, dict(self._examine(joint).dims))
+        dims = dict(self._examine(joint).dims)
+        axes = Axes(tasks.labels, joint.terms, dims, features_of(tasks._reader))
         sites = in_double(simulate, joint, Observations.of(table, joint.units), coef, keys)
         return axes.simulation(sites | {"y": joint.likelihood.decode(sites["y"])}, table)
 

@@ -130,6 +130,10 @@ def feature_names(source: Terms, kernels: tuple[Linear | Nystrom, ...]) -> tuple
     return (*intercept, *(name for kernel in kernels for name in kernel.names))
 
 
+def features_of(reader: Reader) -> FeatureMap | None:
+    return reader.features if isinstance(reader, MappedReader) else None
+
+
 class MappedReader(Reader):
     """Reads as another reader does, and returns features."""
 

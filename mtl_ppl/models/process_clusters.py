@@ -55,7 +55,9 @@ class ProcessClusters(Prior):
             inner product. "random_subsets" is linear, and each cluster but the first keeps each
             input with probability ½ (7.25). A list gives a kernel per cluster.
         covariance: How K_c may depart from the kernel: by its amplitude alone ("isotropic"), by
-            that of each eigenfunction ("diagonal"), or freely ("full").
+            that of each eigenfunction ("diagonal"), or freely ("full"). The default is
+            "diagonal" if any kernel is "rbf", whose many features make "full" slow to sample,
+            and otherwise "full".
         rank: The number of eigenfunctions of "rbf". The default is 20 for one input and 40 for
             more. A fit warns if the functions are too wiggly for it.
         seed: The same seed gives the same random subsets.
@@ -69,13 +71,12 @@ class ProcessClusters(Prior):
     n: int
     kernel: Kernel | Sequence[Kernel] = "rbf"
     _: KW_ONLY
-    covariance: Form = "full"
+    covariance: Form | None = None
     rank: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         require_whole("n", self.n, 1)
-        require_form(self.covariance)
         require_whole("seed", self.seed, 0)
         if isinstance(self.kernel, list | tuple):
             object.__setattr__(self, "kernel", tuple(self.kernel))
@@ -90,6 +91,7 @@ class ProcessClusters(Prior):
                 f"kernel lists {counted(len(self._kernels), 'kernel')}, but n is {self.n}. Give "
                 "one for each cluster."
             )
+        require_form(self._form)
         if self.rank is not None:
             require_whole("rank", self.rank, 1)
             if "rbf" not in self._kernels or self.rank > LANDMARKS:
@@ -108,7 +110,7 @@ class ProcessClusters(Prior):
         is_intercept = np.arange(space.num_features) == space.intercept
         own = np.where(is_intercept, INTERCEPT_SD, np.sqrt(0.5))
         means = space._mean(scattered_means(self.n, own, np.where(is_intercept, COEFFICIENT_SD, 1)))
-        factors = Covariance(space, self.covariance).sample(batch=(self.n,))
+        factors = Covariance(space, self._form).sample(batch=(self.n,))
         clusters = dist.MultivariateNormal(gain * means, scale_tril=gain[..., None] * factors)
         return space.from_standard(dist.MixtureSameFamily(dist.Categorical(weights), clusters))
 
@@ -118,6 +120,12 @@ class ProcessClusters(Prior):
             return tuple(self.kernel)
         first = "linear" if self.kernel == "random_subsets" else self.kernel
         return (first, *[self.kernel] * (self.n - 1))
+
+    @property
+    def _form(self) -> Form:
+        if self.covariance is None:
+            return "diagonal" if "rbf" in self._kernels else "full"
+        return self.covariance
 
     def _used(self, features: Sequence[Hashable]) -> Mask:
         """Mark the features that each cluster's kernel has. All have the intercept."""
@@ -185,15 +193,15 @@ class ProcessClusters(Prior):
         )
 
     def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        values = Clusters(self.n, self.covariance)._initial_values(space, pilot, rng)
+        values = Clusters(self.n, self._form)._initial_values(space, pilot, rng)
         # The kernel's scale is shared out among its features already.
         return values | {"slope_scale": np.ones(self.n)}
 
     def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
-        return Clusters(self.n, self.covariance)._closed_forms(names)
+        return Clusters(self.n, self._form)._closed_forms(names)
 
     def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
-        (part,), covariance = parts.values(), Covariance(space, self.covariance)
+        (part,), covariance = parts.values(), Covariance(space, self._form)
         loadings = over(_loadings_before, self._gain(space), part)
         own = {name: values[name] for name in SITES if name in values}
         update = over(partial(covariance.m_step, hyperprior=hyperprior), own, loadings)
