@@ -18,7 +18,7 @@ from mtl_ppl.pilot import Pilot
 def set_up(prior, likelihood, seed=0):
     frame = examples.simulate(likelihood, seed)
     model, tasks = mtl.Model(prior, likelihood), mtl.Tasks.from_formula(examples.FORMULA, frame)
-    return frame, model, tasks, model._problem(tasks, mtl.EM())
+    return frame, model, tasks, model._problem(model._prepared(tasks), mtl.EM())
 
 
 def climber(problem, hyperprior, bound="quadrature"):

@@ -16,6 +16,7 @@ from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table, Terms
 
 # Added to the kernel's eigenvalues, so that those lost in rounding give features near zero.
 _NUGGET = 1e-6
+_FARTHEST = 1e100  # whose square does not overflow
 _ROWS_AT_ONCE = 4096
 
 
@@ -79,8 +80,8 @@ class Nystrom(NamedTuple):
         return tuple(Feature("rbf", index) for index in range(self.projection.shape[1] + 1))
 
     def __call__(self, x: Floats) -> Floats:
-        near = squared_exponential((x - self.centre) / self.lengthscale, self.landmarks)
-        leading = near @ self.projection
+        scaled = np.clip((x - self.centre) / self.lengthscale, -_FARTHEST, _FARTHEST)
+        leading = squared_exponential(scaled, self.landmarks) @ self.projection
         missed = np.maximum(1 - (leading**2).sum(axis=1), 0.0)
         return self.amplitude * np.column_stack([leading, np.sqrt(missed)])
 
