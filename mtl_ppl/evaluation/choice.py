@@ -1,29 +1,30 @@
 """Let the data choose among the zoo's priors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
 from mtl_ppl.data.labels import kind_of
 from mtl_ppl.data.tasks import Tasks
-from mtl_ppl.evaluation.candidates import Scope, name_of, search
-from mtl_ppl.evaluation.folds import By, Trial
+from mtl_ppl.evaluation.candidates import Scope, search
+from mtl_ppl.evaluation.entries import Entries
+from mtl_ppl.evaluation.folds import By
 from mtl_ppl.evaluation.leaderboard import draw_choice
 from mtl_ppl.evaluation.normality import least_gaussian
 from mtl_ppl.evaluation.splits import Over
-from mtl_ppl.evaluation.trials import FEW_TASKS, Marks, check_settings, run, standings, trial_for
+from mtl_ppl.evaluation.trials import FEW_TASKS, check_settings, trial_for
 from mtl_ppl.fit import Fit
 from mtl_ppl.inference.em import EM
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.messages import counted, gathering, listing, progress_bar, warn
 from mtl_ppl.model import Model, require_tasks
+from mtl_ppl.models.evolving import Evolving
 from mtl_ppl.models.noisy import Noisy
 from mtl_ppl.pilot import Pilot
-from mtl_ppl.prior import Prior
+from mtl_ppl.wide.problem import WideProblem
 
 # EM's tolerance in the folds, in nats per row. It is far below any score's standard error.
 _TOLERANCE = 1e-7
@@ -42,8 +43,9 @@ class Choice:
         leaderboard: A row per candidate, named as it would be typed, highest `score` first.
             `difference` and `se` are as in `compare_models`. `parameters` counts what the prior
             learns, and `chosen` marks the candidate with the fewest among those within one
-            standard error of the top. `note` has any warning, or for a candidate that failed and
-            has no score, the error.
+            standard error of the top. A baseline within two is chosen instead if it predicts the
+            held-out rows with less error. `note` says so, and has any warning, or the error of a
+            candidate that failed and has no score.
     """
 
     best: Fit
@@ -84,91 +86,63 @@ def select(
 ) -> Choice:
     """Cross-validate the zoo's scenarios and their sizes, and fit the simplest of the best.
 
-    `Independent` and `Pooled` are among the candidates. A size grows for as long as the score
-    does. If the labels are times, `Evolving` is a candidate too, and tasks are held out forward
-    in time; plain numbers count as times only if neighbouring tasks are alike. A candidate that
-    fails is recorded, and the search goes on. The arguments are those of `cross_validate`.
+    `Independent` and `Pooled` are among the candidates. A size grows for as long as it gains a
+    standard error. If the labels are times, `Evolving` is a candidate too, and tasks are held out
+    forward in time. Plain numbers count as times only if neighbouring tasks are alike and
+    `Evolving` then wins. A candidate that fails is recorded, and the search goes on. The arguments
+    are those of `cross_validate`.
 
     Returns:
         A result with the fit `best`, the frame `leaderboard`, and `plot()`.
     """
     require_tasks(tasks)
     check_settings(folds, by, over, seed)
+    if tasks.num_tasks < 2:
+        raise ValueError("There is one task, so there is no way of relating tasks to choose.")
     plain = Model(Noisy("diagonal"), likelihood)
-    scope = _scope(plain, tasks, over)
+    with jax.enable_x64(True), gathering():
+        wide = plain._wide_problem(tasks)
+        timings = _timings(plain, tasks, wide, over)
     many = tasks.num_tasks >= FEW_TASKS and tasks._table.row is None
-    if scope.timed and (over == "tasks" or (over is None and many)):
-        over = "time"
-    trial = trial_for([plain], tasks, folds, by, over, seed)._replace(tolerance=_TOLERANCE)
+    # With two classes the mean is the whole distribution, so evidence cannot favour a worse one.
+    checks_errors = by != "error" and len(wide.classes) != 2
 
     with progress_bar("Select", None, progress, "fold") as bar:
-        entries = _Entries(trial, likelihood, bar)
-        search(entries.attempt, scope)
-        board = entries.leaderboard()
-        name = board["chosen"].idxmax()
+        for timed in timings:
+            forward = timed and (over == "tasks" or (over is None and many))
+            trial = trial_for([plain], tasks, folds, by, "time" if forward else over, seed)
+            entries = Entries(trial._replace(tolerance=_TOLERANCE), likelihood, bar, checks_errors)
+            search(entries, Scope(tasks.num_tasks, tasks.num_features, bool(wide.layers), timed))
+            board = entries.leaderboard()
+            name = board["chosen"].idxmax()
+            if not forward or isinstance(entries.candidates[name].prior, Evolving):
+                break
         bar.set_postfix_str(f"chose {name}")
-    best = entries.models[name].fit(tasks, seed=seed, progress=False)
+    best = Model(entries.candidates[name].prior, likelihood).fit(tasks, seed=seed, progress=False)
     for note in entries.marks[name].notes:
         warn(f"{name}: {note}")
     if len(failed := board.index[board["score"].isna()]):
         warn(f"These candidates failed; the leaderboard's note says why: {listing(failed)}.")
     measure = f"{_MEASURES[by]} of {_HELD_OUT[trial.splits.over]}"
-    return Choice(best, board, measure, plain if scope.wide else Model(Noisy(), likelihood), tasks)
+    return Choice(best, board, measure, plain if wide.layers else Model(Noisy(), likelihood), tasks)
 
 
-def _scope(plain: Model, tasks: Tasks, over: Over | None) -> Scope:
-    if tasks.num_tasks < 2:
-        raise ValueError("There is one task, so there is no way of relating tasks to choose.")
-    with jax.enable_x64(True), gathering():
-        wide, labels = plain._wide_problem(tasks), tasks._table.labels
-        clock = tasks._context.facts(labels, ["time"]).clock
-        timed = clock is not None and not wide.layers
-        numbered = tasks._context.levels is None and kind_of(labels) == "numbers"
-        if clock is not None and timed and numbered and over != "time":
-            problem = plain._problem(tasks, EM(), wide)
-            pilot = Pilot(problem.gram, problem.spread, problem.joint.likelihood.exact)
-            timed = _likeness(pilot.rough.deviations[np.argsort(clock.time)]) > _ALIKE
-    return Scope(tasks.num_tasks, tasks.num_features, bool(wide.layers), timed)
+def _timings(plain: Model, tasks: Tasks, wide: WideProblem, over: Over | None) -> list[bool]:
+    """Return whether the labels are times: both answers, in the order to try, if in doubt."""
+    labels = tasks._table.labels
+    clock = tasks._context.facts(labels, ["time"]).clock
+    if clock is None or wide.layers:
+        return [False]
+    if over == "time" or tasks._context.levels is not None or kind_of(labels) != "numbers":
+        return [True]
+    problem = plain._problem(tasks, EM(), wide)
+    pilot = Pilot(problem.gram, problem.spread, problem.joint.likelihood.exact)
+    alike = _likeness(pilot.rough.deviations[np.argsort(clock.time)]) > _ALIKE
+    return [True, False] if alike else [False]
 
 
 def _likeness(deviations: Any) -> float:
-    """Return how alike consecutive rows are, as a standard normal value if their order is random."""
+    """Return how alike consecutive rows are, as a standard normal value in a random order."""
     products = deviations[1:].T @ deviations[:-1]
     spread = deviations.T @ deviations
     return float(np.trace(products) * np.sqrt(len(deviations) / ((spread**2).sum() + 1e-300)))
-
-
-@dataclass
-class _Entries:
-    """The candidates so far, by name."""
-
-    trial: Trial
-    likelihood: BaseLikelihood
-    bar: tqdm
-    models: dict[Any, Model] = field(default_factory=dict)
-    parameters: dict[Any, int] = field(default_factory=dict)
-    marks: dict[Any, Marks] = field(default_factory=dict)
-    errors: dict[Any, Exception] = field(default_factory=dict)
-
-    def attempt(self, prior: Prior, parameters: int) -> float:
-        name = name_of(prior)
-        self.models[name], self.parameters[name] = Model(prior, self.likelihood), parameters
-        self.bar.set_postfix_str(name, refresh=False)
-        try:
-            self.marks[name] = run(self.trial, self.models[name], self.bar)
-        except Exception as error:  # whatever stops one candidate is recorded
-            self.errors[name] = error
-            return -np.inf
-        return float(self.marks[name].parts.sum())
-
-    def leaderboard(self) -> pd.DataFrame:
-        if not self.marks:
-            raise next(iter(self.errors.values()))
-        board = standings(self.trial, self.marks)
-        board = board.reindex([*board.index, *self.errors])
-        board["parameters"] = pd.Series(self.parameters)
-        close = board[-board["difference"] <= board["se"]]
-        board["chosen"] = board.index == close["parameters"].idxmin()
-        notes = {name: " ".join(marks.notes) for name, marks in self.marks.items()}
-        failures = {name: f"Failed. {type(e).__name__}: {e}" for name, e in self.errors.items()}
-        return board.assign(note=pd.Series(notes | failures))

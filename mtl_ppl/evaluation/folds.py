@@ -89,7 +89,7 @@ class Trial(NamedTuple):
 
     def _errors(self, fold: "_Fold", scored: Mask) -> Floats:
         """Predict each held-out task's rows from its other rows (thesis 8.7)."""
-        errors, count = np.zeros(len(scored)), self.splits.count
+        errors, count = np.zeros(len(scored)), self.splits.folds
         for index in range(count):
             if (own := scored & (self.splits.turn % count == index)).any():
                 errors[own] = fold.losses(scored & ~own, own)

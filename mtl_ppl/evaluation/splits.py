@@ -19,10 +19,10 @@ class Split(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """Each observation's fold. In time, a fold fits only the earlier ones, and -1 is never scored."""
+    """Each observation's fold. In time, a fold fits only earlier ones, and -1 is never scored."""
 
     over: Over
-    count: int
+    folds: int
     fold: Indices
     turn: Indices  # each observation's place in a shuffled order, which keeps a task's together
 
@@ -52,7 +52,7 @@ class Splits(NamedTuple):
         fold = self.fold
         return [
             Split(fold < index if self.over == "time" else fold != index, fold == index)
-            for index in range(self.count)
+            for index in range(self.folds)
         ]
 
 

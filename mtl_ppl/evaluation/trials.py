@@ -113,7 +113,7 @@ def run(trial: Trial, model: Model, bar: tqdm) -> Marks:
             "likelihood have a density for all of the data."
         )
     return Marks(
-        parts, [f"In {n} of {trial.splits.count} folds: {text}" for text, n in heard.items()]
+        parts, [f"In {n} of {trial.splits.folds} folds: {text}" for text, n in heard.items()]
     )
 
 

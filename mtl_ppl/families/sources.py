@@ -151,7 +151,7 @@ class Inverse(NamedTuple):
     log_det: Float[Array, " tasks"]  # of the precision
 
 
-def standard_log_density(values: Array) -> Array:
+def standard_log_density(values: Float[Any, "*batch size"]) -> Float[Any, "*batch"]:
     """Return the standard normal log density, summed over the last axis."""
     return -((values**2).sum(axis=-1) + values.shape[-1] * np.log(2 * np.pi)) / 2
 

@@ -141,7 +141,7 @@ def _weighted_points(width: int, count: int) -> tuple[Floats, Floats]:
     """Return points, and log weights under which the standard normal integrates to exactly 1."""
     near, far = even_points(width, count), _WIDER * even_points(width, count // 4)
     white = np.vstack([near, far])
-    narrow = np.asarray(standard_log_density(white))
+    narrow = standard_log_density(white)
     wide = standard_log_density(white / _WIDER) - width * np.log(_WIDER)
     proposal = np.logaddexp(narrow + np.log(len(near)), wide + np.log(len(far)))
     return white, -proposal - np.logaddexp.reduce(narrow - proposal)

@@ -54,7 +54,7 @@ class Responses(NamedTuple):
             gram = Gram(self.gram.tasks, squares[None, None], count)
             return joint.likelihood.potential(gram, shared.params).log_at_zero(jnp.zeros(0))
 
-        sums = (sum_by_task(rows, values, num_tasks) for values in (residual**2, 1.0))
+        sums = (sum_by_task(rows, values, num_tasks) for values in (residual**2, jnp.ones(())))
         return jax.vmap(at_zero)(*sums)
 
 
