@@ -43,6 +43,18 @@ PICTURES = {
 }
 
 
+def draw_curves(path: Path, count: int = 30) -> None:
+    x = np.linspace(-4, 4, 60)
+    tasks = mtl.Tasks(np.tile(x, count)[:, None], task=np.repeat(np.arange(count), len(x)))
+    values = {"weights": [0.5, 0.5], "slope_scale": 0.15, "intercept_scale": 0.1, "noise_sd": 1e-3}
+    y = mtl.Model(mtl.ProcessClusters(2), mtl.Gaussian()).simulate(tasks, values=values)["y"]
+    figure, axes = plt.subplots(figsize=(2.4, 2.4), layout="constrained")
+    axes.plot(x, y.values.reshape(count, -1).T, "C0", linewidth=0.6, alpha=0.6)
+    axes.set(xlabel="x", ylabel="f(x)", xticks=[0], yticks=[])
+    figure.savefig(path, dpi=80)
+    plt.close(figure)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--to", type=Path, default=Path(__file__).parent)
@@ -59,6 +71,7 @@ def main() -> None:
         axes.set(xlim=(-4, 4), ylim=(-4, 4), xlabel="θ₁", ylabel="θ₂", xticks=[0], yticks=[0])
         figure.savefig(folder / f"{name}.png", dpi=80)
         plt.close(figure)
+    draw_curves(folder / "process_clusters.png")
 
 
 if __name__ == "__main__":
