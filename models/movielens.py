@@ -2,7 +2,11 @@
 
 Each run samples 100 users, trains on 5, 10 or 20 ratings of each, and tests on all their other
 ratings. The features are an intercept and 19 genre flags. The fits by number of clusters are
-those of the thesis's Table 7.3, where one cluster is Noisy().
+those of the thesis's Table 7.3, where one cluster is Noisy(). "Random subsets" is the mixture of
+its Table 7.4, with the number of clusters chosen by cross-validation on the training ratings.
+
+Absolute error is least at a median, and ratings are whole. So each ordinal model is scored by its
+predictive median as well as its mean, and the baselines also after rounding.
 
 The data is MovieLens 100k (GroupLens, University of Minnesota; Harper and Konstan, 2015), from
 https://grouplens.org/datasets/movielens/100k/. It may not be redistributed. Save it as CSV
@@ -12,7 +16,9 @@ files with a header, in DIR/movielens100k/:
     movies.csv.gz    from u.item, with the column movie, and the 19 genre flags last
 """
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -30,8 +36,15 @@ PRIORS = {
     "Noisy(), maximum likelihood": mtl.Noisy(),
     "Noisy()": mtl.Noisy(),
 }
+SUBSETS = "Random subsets"
+PROCESSES = {
+    'ProcessClusters(1, "linear")': mtl.ProcessClusters(1, "linear"),
+    "ProcessClusters(1)": mtl.ProcessClusters(1),
+}
+ORDINAL = {"Ordinal Noisy()": mtl.Noisy(), "Ordinal ProcessClusters(1)": mtl.ProcessClusters(1)}
 ENGINES = {"Noisy(), maximum likelihood": mtl.EM(hyperprior=False)}
 ERROR = "Mean absolute error with {} ratings per user"
+CHOICE = "Clusters chosen with {} ratings per user"
 
 
 def load(data: Path) -> pd.DataFrame:
@@ -39,6 +52,18 @@ def load(data: Path) -> pd.DataFrame:
     ratings = pd.read_csv(data / RATINGS, usecols=["user", "movie", "rating"])
     genres = pd.read_csv(data / MOVIES, index_col="movie").iloc[:, -19:]
     return ratings.join(genres, on="movie").drop(columns="movie")
+
+
+def best_validated(results: Results, priors: list, tasks: mtl.Tasks, seed: int) -> Any:
+    """Return the prior under which held-out users have the highest evidence."""
+
+    def score(prior: Any) -> float:
+        model = mtl.Model(prior, mtl.Gaussian())
+        scores = mtl.cross_validate(model, tasks, by="evidence", seed=seed, progress=False)
+        return scores["score"].mean()
+
+    with results.watching(SUBSETS):
+        return max(priors, key=score)
 
 
 def run(results: Results, ratings: pd.DataFrame, priors: dict, size: int, seed: int) -> None:
@@ -49,10 +74,18 @@ def run(results: Results, ratings: pd.DataFrame, priors: dict, size: int, seed: 
     predictions = {
         name: ridge(train, test, genres, "rating", by, np.abs) for name, by in BASELINES.items()
     }
+    predictions |= {f"{name}, rounded": predictions[name].round() for name in BASELINES}
     tasks = mtl.Tasks(train[genres], train["rating"], task=train["user"])
     for name, prior in priors.items():
-        fit = results.fit(name, mtl.Model(prior, mtl.Gaussian()), tasks, seed, ENGINES.get(name))
+        if name == SUBSETS:
+            prior = best_validated(results, [replace(own, seed=seed) for own in prior], tasks, seed)
+            results.add(CHOICE.format(size), name, prior.n)
+        likelihood = mtl.Ordinal() if name in ORDINAL else mtl.Gaussian()
+        fit = results.fit(name, mtl.Model(prior, likelihood), tasks, seed, ENGINES.get(name))
         predictions[name] = fit.predict(test[genres], task=test["user"])
+        if name in ORDINAL:
+            interval = fit.predict_interval(test[genres], task=test["user"])
+            predictions[f"{name}, median"] = interval["median"].to_numpy()
     for name, p in predictions.items():
         results.add(ERROR.format(size), name, np.abs(p - test["rating"].to_numpy()).mean())
 
@@ -61,14 +94,25 @@ def main() -> None:
     parser = command_line(__doc__, 5, RATINGS, MOVIES)
     parser.add_argument("--ratings", nargs="+", type=int, default=[5, 10, 20], metavar="N")
     parser.add_argument("--clusters", nargs="*", type=int, default=[2, 3, 4], metavar="N")
+    parser.add_argument(
+        "--subsets",
+        nargs="+",
+        type=int,
+        default=[1, 2, 3, 4, 6],
+        metavar="N",
+        help="the numbers of clusters that the random subsets choose from",
+    )
     arguments = parser.parse_args()
     clusters = {f"Clusters({number})": mtl.Clusters(number) for number in arguments.clusters}
-    results, priors = Results(), chosen(PRIORS | clusters, arguments.only)
+    subsets = {SUBSETS: [mtl.ProcessClusters(n, "random_subsets") for n in arguments.subsets]}
+    priors = chosen(PRIORS | clusters | subsets | PROCESSES | ORDINAL, arguments.only)
+    results = Results()
     ratings = load(arguments.data)
     for size in arguments.ratings:
         for seed in range(arguments.seeds):
             run(results, ratings, priors, size, seed)
         results.show(ERROR.format(size), BASELINES)
+        results.show(CHOICE.format(size))
     results.show_warnings()
 
 

@@ -92,6 +92,32 @@ def test_movielens(study, rng):
     assert clusters < noisy < min(baseline_scores(output))
 
 
+def test_movielens_with_whole_ratings(study, rng):
+    genres = pd.DataFrame(rng.binomial(1, 0.2, (200, 19))).add_prefix("genre")
+    user, movie = np.repeat(range(100), 30), rng.integers(200, size=3000)
+    liking = rng.normal(3, 0.6, 100)[user] + genres.to_numpy()[movie] @ rng.normal(0, 0.4, 19)
+    rating = rng.normal(liking, 0.5).round().clip(1, 5)
+    ratings = pd.DataFrame({"user": user, "movie": movie, "rating": rating})
+    files = {
+        "movielens100k/movies.csv.gz": genres.reset_index(names="movie"),
+        "movielens100k/ratings.csv.gz": ratings,
+    }
+    options = "--ratings=10", "--subsets=1", "--only", "Random subsets", "Ordinal Noisy()"
+    output = study("movielens", files, *options)
+    names = "Random subsets", "Ordinal Noisy()  ", "Ordinal Noisy(), median"
+    subsets, mean, median = (first_number(output, name) for name in names)
+    assert median < mean
+    assert max(subsets, mean) < min(baseline_scores(output))
+
+
+def test_curves(tmp_path):
+    options = "--tasks=30", "--points=10", "--seeds=1", "--plot", tmp_path / "plot.png"
+    output = run("models/curves.py", *options)
+    baselines = (first_number(output, name) for name in ("A process per task", "Clusters(2)"))
+    assert first_number(output, "ProcessClusters(2)") < 0.8 * min(baselines)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_drift(study, rng):
     day = np.arange(30 * 105)
     x, angle = normal_columns(rng, len(day), 2), day // 30 / 15
