@@ -25,7 +25,7 @@ THESIS = {
 MODELS = {n: mtl.Model(mtl.Clusters(n) if n > 1 else mtl.Noisy(), mtl.Gaussian()) for n in NUMBERS}
 
 
-def run(results: Results, number: int, criteria: list[str], seed: int) -> None:
+def run(results: Results, number: int, models: dict, criteria: list[str], seed: int) -> None:
     rng = np.random.default_rng([seed, number])
     weights, means = 0.3 + rng.random(number), rng.uniform(-6, 6, (number, 2))
     covariances = np.array([stats.wishart.rvs(20, np.eye(2), random_state=rng) / 19 for _ in means])
@@ -44,8 +44,8 @@ def run(results: Results, number: int, criteria: list[str], seed: int) -> None:
     results.add("separate", str(number), error(separate) / least)
     for by in criteria:
         with results.watching(by):
-            picked = mtl.compare_models(MODELS, tasks, by=by, seed=seed, progress=False).index[0]
-        fit = results.fit(f"Clusters({picked})", MODELS[picked], tasks, seed)
+            picked = mtl.compare_models(models, tasks, by=by, seed=seed, progress=False).index[0]
+        fit = results.fit(f"Clusters({picked})", models[picked], tasks, seed)
         results.add(by, str(number), error(fit.coef.to_numpy()) / least)
         results.add(f"number by {by}", str(number), picked)
 
@@ -68,10 +68,12 @@ def main() -> None:
     parser, criteria = command_line(__doc__, 20), [*THESIS, "evidence"]
     parser.add_argument("--clusters", nargs="+", type=int, default=NUMBERS, choices=NUMBERS)
     parser.add_argument("--by", nargs="+", default=list(THESIS), choices=criteria)
+    parser.add_argument("--most", type=int, default=NUMBERS[-1], help="the most clusters to try")
     arguments, results = parser.parse_args(), Results()
+    models = {number: model for number, model in MODELS.items() if number <= arguments.most}
     for number in arguments.clusters:
         for seed in range(arguments.seeds):
-            run(results, number, arguments.by, seed)
+            run(results, number, models, arguments.by, seed)
     for by in arguments.by:
         show(results, by)
     results.show_warnings()

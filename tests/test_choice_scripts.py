@@ -1,0 +1,36 @@
+"""The studies of model choice and their benchmark, each cut down to a run or two."""
+
+import pytest
+import real_choice
+from running import first_number, numbers, run
+
+pytestmark = [pytest.mark.slow, pytest.mark.heavy]
+
+
+def test_cross_validation_finds_two_clusters():
+    options = "--seeds=1", "--clusters=2", "--most=2", "--by=likelihood"
+    ratio, *_, number, separate, _ = numbers(run("models/cluster_counts.py", *options), "2")
+    assert number == 2
+    assert ratio < min(1.03, separate)
+
+
+def test_select_finds_a_scenario():
+    output = run("models/scenario_choice.py", "--only=duplicated", "--seeds=1", "--features=3")
+    assert "Duplicated()" in output
+    assert first_number(output, "duplicated") == pytest.approx(1)
+
+
+def test_select_beats_the_baselines_on_exam(tmp_path):
+    for file in real_choice.FILES:  # Exam reads none of them
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).touch()
+    output = run("models/real_choice.py", "--data", tmp_path, "--only=Exam", "--seeds=1")
+    separate, pooled, _, mixed, chosen, _ = numbers(output, "Exam")
+    assert chosen < min(separate, pooled)
+    assert chosen < 1.01 * mixed
+
+
+def test_benchmark():
+    output = run("inference/validation_speed.py", "--only=Noisy()", "--tasks=40", "--repeats=1")
+    assert first_number(output, "mean error, nats") < 0.05
+    assert first_number(output, "with no step at all") > 0.2
