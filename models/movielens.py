@@ -28,6 +28,7 @@ from study import Results, chosen, command_line, split
 import mtl_ppl as mtl
 
 RATINGS, MOVIES = "movielens100k/ratings.csv.gz", "movielens100k/movies.csv.gz"
+FILES = RATINGS, MOVIES
 USERS = 100
 BASELINES = {SEPARATE: "user", POOLED: None}
 PRIORS = {
@@ -54,22 +55,23 @@ def load(data: Path) -> pd.DataFrame:
     return ratings.join(genres, on="movie").drop(columns="movie")
 
 
+def sample(
+    ratings: pd.DataFrame, size: int, rng: np.random.Generator
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return `size` ratings of each of some users, and their other ratings."""
+    users = rng.choice(np.unique(ratings["user"]), USERS, replace=False)
+    return split(ratings[ratings["user"].isin(users)], "user", size, rng)
+
+
 def best_validated(results: Results, priors: list, tasks: mtl.Tasks, seed: int) -> Any:
     """Return the prior under which held-out users have the highest evidence."""
-
-    def score(prior: Any) -> float:
-        model = mtl.Model(prior, mtl.Gaussian())
-        scores = mtl.cross_validate(model, tasks, by="evidence", seed=seed, progress=False)
-        return scores["score"].mean()
-
+    models = {place: mtl.Model(prior, mtl.Gaussian()) for place, prior in enumerate(priors)}
     with results.watching(SUBSETS):
-        return max(priors, key=score)
+        return priors[mtl.compare_models(models, tasks, seed=seed, progress=False).index[0]]
 
 
 def run(results: Results, ratings: pd.DataFrame, priors: dict, size: int, seed: int) -> None:
-    rng = np.random.default_rng(seed)
-    users = rng.choice(np.unique(ratings["user"]), USERS, replace=False)
-    train, test = split(ratings[ratings["user"].isin(users)], "user", size, rng)
+    train, test = sample(ratings, size, np.random.default_rng(seed))
     genres = list(ratings.columns.drop(["user", "rating"]))
     predictions = {
         name: ridge(train, test, genres, "rating", by, np.abs) for name, by in BASELINES.items()
@@ -91,7 +93,7 @@ def run(results: Results, ratings: pd.DataFrame, priors: dict, size: int, seed: 
 
 
 def main() -> None:
-    parser = command_line(__doc__, 5, RATINGS, MOVIES)
+    parser = command_line(__doc__, 5, *FILES)
     parser.add_argument("--ratings", nargs="+", type=int, default=[5, 10, 20], metavar="N")
     parser.add_argument("--clusters", nargs="*", type=int, default=[2, 3, 4], metavar="N")
     parser.add_argument(

@@ -41,7 +41,7 @@ from study import Results, chosen, command_line, mean_and_error, split
 import mtl_ppl as mtl
 
 PARKINSONS, RADON = "parkinsons/telemonitoring.csv.gz", "radon/radon.csv.gz"
-FILES = school.FILE, landmine.FILE, computer_survey.FILE, PARKINSONS, RADON, movielens.RATINGS
+FILES = school.FILE, landmine.FILE, computer_survey.FILE, PARKINSONS, RADON, *movielens.FILES
 SELECT, BOOSTING, MIXED = "select", "Boosting", "Mixed model"
 DEPTHS, TREES = (2, 4, 8), 300
 
@@ -109,8 +109,7 @@ def counties(data: Path, rng: Generator) -> Problem:
 
 def users(data: Path, rng: Generator) -> Problem:
     ratings = movielens.load(data)
-    some = rng.choice(np.unique(ratings["user"]), movielens.USERS, replace=False)
-    parts = split(ratings[ratings["user"].isin(some)], "user", 10, rng)
+    parts = movielens.sample(ratings, 10, rng)
     return Problem(*parts, "user", "rating", list(ratings.columns.drop(["user", "rating"])), [])
 
 

@@ -22,7 +22,7 @@ def test_select_finds_a_scenario():
 
 def test_select_beats_the_baselines_on_exam(tmp_path):
     for file in real_choice.FILES:  # Exam reads none of them
-        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).parent.mkdir(exist_ok=True)
         (tmp_path / file).touch()
     output = run("models/real_choice.py", "--data", tmp_path, "--only=Exam", "--seeds=1")
     separate, pooled, _, mixed, chosen, _ = numbers(output, "Exam")

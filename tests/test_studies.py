@@ -77,16 +77,19 @@ def test_computer_survey(study, rng):
     assert first_number(output, "Subspace(2)") < 0.8 * min(baseline_scores(output))
 
 
+def movielens_files(genres, **ratings):
+    return {
+        "movielens100k/movies.csv.gz": genres.reset_index(names="movie"),
+        "movielens100k/ratings.csv.gz": pd.DataFrame(ratings),
+    }
+
+
 def test_movielens(study, rng):
     genres = pd.DataFrame(rng.binomial(1, 0.2, (200, 19))).add_prefix("genre")
     user, movie = np.repeat(range(120), 30), rng.integers(200, size=3600)
     tastes = rng.normal(0, 0.5, (2, 19))[user % 2]
     rating = rng.normal(3 + (tastes * genres.to_numpy()[movie]).sum(axis=1), 0.5)
-    ratings = pd.DataFrame({"user": user, "movie": movie, "rating": rating})
-    files = {
-        "movielens100k/movies.csv.gz": genres.reset_index(names="movie"),
-        "movielens100k/ratings.csv.gz": ratings,
-    }
+    files = movielens_files(genres, user=user, movie=movie, rating=rating)
     output = study("movielens", files, "--ratings", "10", "--only", "Noisy()", "Clusters(2)")
     clusters, noisy = (first_number(output, name) for name in ("Clusters(2)", "Noisy()  "))
     assert clusters < noisy < min(baseline_scores(output))
@@ -97,11 +100,7 @@ def test_movielens_with_whole_ratings(study, rng):
     user, movie = np.repeat(range(100), 30), rng.integers(200, size=3000)
     liking = rng.normal(3, 0.6, 100)[user] + genres.to_numpy()[movie] @ rng.normal(0, 0.4, 19)
     rating = rng.normal(liking, 0.5).round().clip(1, 5)
-    ratings = pd.DataFrame({"user": user, "movie": movie, "rating": rating})
-    files = {
-        "movielens100k/movies.csv.gz": genres.reset_index(names="movie"),
-        "movielens100k/ratings.csv.gz": ratings,
-    }
+    files = movielens_files(genres, user=user, movie=movie, rating=rating)
     options = "--ratings=10", "--subsets=1", "--only", "Random subsets", "Ordinal Noisy()"
     output = study("movielens", files, *options)
     names = "Random subsets", "Ordinal Noisy()  ", "Ordinal Noisy(), median"
