@@ -22,6 +22,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.base import Draw, Family, Situation, TaskPosterior, Traits
 from mtl_ppl.families.sources import Setting
 from mtl_ppl.families.structure import Structure
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import invert, multiply, outer, transform
 from mtl_ppl.kernels.potential import Moments, Potential
 
@@ -97,7 +98,7 @@ class Conditional(Family):
         return guess.mean + transform(guess.root, self._white(len(guess.mean)))
 
     def _entropy(self, guess: _Guess) -> Array:
-        return jnp.linalg.slogdet(guess.root)[1] + self.size * np.log(2 * np.pi * np.e) / 2
+        return lapack.log_determinant(guess.root) + self.size * np.log(2 * np.pi * np.e) / 2
 
     def absorb(self, at: Situation) -> None:
         return None
@@ -126,7 +127,7 @@ class Conditional(Family):
         gradients = jax.vmap(jax.grad(lambda z: worth_at(z).sum()))(self._values(guess))
         gradients = transform(guess.root.mT, gradients)
         curvature = -outer(gradients, white).mean(axis=0)
-        curvatures, axes = jnp.linalg.eigh((curvature + curvature.mT) / 2)
+        curvatures, axes = lapack.eigh((curvature + curvature.mT) / 2)
         curvatures = jnp.maximum(curvatures, _LEAST_CURVATURE)
         move = transform(axes, transform(axes.mT, gradients.mean(axis=0)) / curvatures)
 

@@ -19,6 +19,7 @@ from jaxtyping import Float
 
 from mtl_ppl.families.base import Situation, TaskPosterior
 from mtl_ppl.families.structure import Structure
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import (
     congruence,
     covariance_root,
@@ -185,4 +186,4 @@ def refit_factor(
         gain += jax.vmap(penalty.log_density)(L + t[:, None, None] * change)
         change *= t[jnp.nanargmax(gain)]
     scatter = (loadings.scatter + _FEW * identity) / (loadings.count + _FEW)
-    return triangulate((L + change) @ jnp.linalg.cholesky(scatter))
+    return triangulate((L + change) @ lapack.cholesky(scatter))

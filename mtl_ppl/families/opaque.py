@@ -14,6 +14,7 @@ from numpyro.distributions.transforms import biject_to
 from mtl_ppl.families.conditional import Conditioned
 from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.structure import Structure
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import transform
 
 
@@ -69,8 +70,8 @@ def explicit(family: Structure | Opaque) -> Explicit:
         log_jacobian: Any
         if isinstance(family, Opaque) and is_real(law.support):
             # Standard units suit a first guess, whatever units the law is written in.
-            value = transform(jnp.linalg.inv(family.matrix), z - family.mean)
-            log_jacobian = -jnp.linalg.slogdet(family.matrix)[1]
+            value = transform(lapack.inverse(family.matrix), z - family.mean)
+            log_jacobian = -lapack.log_determinant(family.matrix)
         else:
             value = bijection(z)
             log_jacobian = _per_task(bijection.log_abs_det_jacobian(z, value), len(z))

@@ -15,6 +15,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import (
     diagonal,
     invert,
@@ -164,7 +165,7 @@ def gain(A: Array, h: Array, sources: Array) -> Array:
 def absorbed(mean: Array, cov: Array, A: Array, h: Array) -> tuple[Array, Array]:
     """Return a Gaussian times a potential. Its covariance may be singular."""
     columns = jnp.concatenate([(mean + transform(cov, h))[..., None], cov], axis=-1)
-    solved = jnp.linalg.solve(jnp.eye(A.shape[-1]) + multiply(cov, A), columns)
+    solved = lapack.solve(jnp.eye(A.shape[-1]) + multiply(cov, A), columns)
     return solved[..., 0], (solved[..., 1:] + solved[..., 1:].mT) / 2
 
 

@@ -24,6 +24,7 @@ from mtl_ppl.families.sources import (
     Standard,
     standard_divergence,
 )
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import congruence, log_integral, multiply, transform
 from mtl_ppl.kernels.potential import Moments, Potential
 
@@ -224,7 +225,7 @@ class Structure(Family):
         mean, cov = found
         # At a chain's start the covariance is zero.
         jitter = 1e-14 + 1e-10 * jnp.trace(cov, axis1=1, axis2=2)[:, None, None]
-        spread = multiply(self.basis, jnp.linalg.cholesky(cov + jitter * jnp.eye(cov.shape[1])))
+        spread = multiply(self.basis, lapack.cholesky(cov + jitter * jnp.eye(cov.shape[1])))
         noise = jnp.broadcast_to(self.factor, (*spread.shape[:2], self.factor.shape[-1]))
         return Structure(self.given(mean).mean, jnp.concatenate([spread, noise], axis=2))
 

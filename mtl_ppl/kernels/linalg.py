@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
+
+from mtl_ppl.kernels import lapack
 
 # Up to this size, a library call per task costs more than its arithmetic.
 _LARGEST_UNROLLED = 8
@@ -135,9 +136,7 @@ def inverse_root(matrices: Float[Array, "tasks n n"]) -> Float[Array, "tasks n n
     """Return upper triangular R with R Rᵀ the inverse of each positive definite matrix."""
     if matrices.shape[-1] <= _LARGEST_UNROLLED:
         return _invert_by_bordering(matrices)[2]
-    lower = lax.linalg.cholesky(matrices, symmetrize_input=False)
-    identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1]), matrices.shape)
-    return solve_triangular(lower, identity, lower=True).mT
+    return lapack.inverse_cholesky(matrices).mT
 
 
 @inverse_root.defjvp
@@ -216,17 +215,17 @@ def covariance_root(precision: Float[Array, "n n"]) -> Float[Array, "n n"]:
     if precision.size == 0:
         return precision
     scale = lax.rsqrt(jnp.where(diagonal(precision) > 0, diagonal(precision), 1.0))
-    curvatures, directions = jnp.linalg.eigh(precision * scale * scale[:, None])
+    curvatures, directions = lapack.eigh(precision * scale * scale[:, None])
     return scale[:, None] * directions * lax.rsqrt(jnp.maximum(curvatures, _FLAT))
 
 
 def semidefinite_cholesky(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Return the Cholesky factor of a covariance that may be singular."""
     jitter = _FLAT * diagonal(covariance) + jnp.finfo(covariance.dtype).tiny ** 0.5
-    return jnp.linalg.cholesky(covariance + from_diagonal(jitter))
+    return lapack.cholesky(covariance + from_diagonal(jitter))
 
 
 def triangulate(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Return the Cholesky factor of F Fᵀ without forming it, so small variances survive."""
-    lower = jnp.linalg.qr(factor.T, mode="r").T
+    lower = lapack.upper_triangle(factor.T).T
     return lower * jnp.where(jnp.diagonal(lower) < 0, -1.0, 1.0)

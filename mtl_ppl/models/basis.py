@@ -15,6 +15,7 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.families.expansion import Part
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import multiply, outer, transform
 
 _RIDGE = 1e-9
@@ -50,7 +51,7 @@ class Regression(NamedTuple):
         if isinstance(law, dist.Laplace):
             return _soft_threshold(H, target, current, 1 / law.scale).reshape(basis.shape)
         H += 0 if law is None else jnp.eye(len(H)) / law.scale**2
-        return jax.scipy.linalg.solve(H, target, assume_a="pos").reshape(basis.shape)
+        return lapack.solve_definite(H, target[:, None]).reshape(basis.shape)
 
     def rescale(self, basis: Array, law: dist.Distribution | None, stiffness: Array) -> Array:
         """Take a bounded natural-gradient step in a linear change of the sources."""

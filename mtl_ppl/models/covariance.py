@@ -17,6 +17,7 @@ from numpyro.distributions.transforms import PowerTransform
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.expansion import Loadings, Penalty, refit_factor
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import from_diagonal
 from mtl_ppl.messages import listing
 from mtl_ppl.models.scales import Scales
@@ -112,8 +113,8 @@ class Covariance:
         else:
             scatter = jnp.diag(stretch.scatter * a**2)
         cov = (nu * jnp.diag(D**2) + scatter) / (nu + count)
-        values = scales.fit_to_precision(jnp.diagonal(jnp.linalg.inv(cov)), nu)
-        shape = jnp.linalg.cholesky(cov) / scales.per_feature(values)[:, None]
+        values = scales.fit_to_precision(jnp.diagonal(lapack.inverse(cov)), nu)
+        shape = lapack.cholesky(cov) / scales.per_feature(values)[:, None]
         return values | {"covariance_shape": shape if form == "full" else jnp.diagonal(shape)}
 
 
@@ -122,7 +123,7 @@ def _shape_penalty(nu: float, D: Array, L: Array) -> Penalty:
 
     def log_density(factor: Array) -> Array:
         shape = factor / D[:, None]
-        return -nu * (jnp.linalg.slogdet(shape)[1] + (jnp.linalg.inv(shape) ** 2).sum() / 2)
+        return -nu * (lapack.log_determinant(shape) + (lapack.inverse(shape) ** 2).sum() / 2)
 
-    inverse = jnp.linalg.inv(L)
+    inverse = lapack.inverse(L)
     return Penalty(log_density, 2 * nu * inverse.T @ inverse)

@@ -1,0 +1,71 @@
+"""Matrix factorisations that cannot deadlock on a CPU.
+
+jaxlib splits a large batch of LAPACK calls over XLA's thread pool, and waits for the parts on a
+thread of that pool. With as many such batches at once as there are cores, no thread is left to do
+the work, and the program hangs. These functions go through a batch in pieces too small to split.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import linalg
+
+# jaxlib keeps a batch whole below 200,000 operations, and counts up to 5 n³ for a matrix.
+_LARGEST_PIECE = 200_000 // 5
+
+
+def _in_pieces(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Map a function of matrices over their leading axes, which must agree, and over `vmap`'s."""
+
+    def each(matrices: list[Array]) -> Any:
+        return function(*matrices)
+
+    def looped(*arrays: Array) -> Any:
+        *batch, size, _ = arrays[0].shape
+        if not batch:
+            return function(*arrays)
+        count, work = math.prod(batch), size**2 * max(array.shape[-1] for array in arrays)
+        piece = max(1, _LARGEST_PIECE // max(1, work))
+        flat = [array.reshape(count, *array.shape[-2:]) for array in arrays]
+        if count <= piece:
+            results = jax.vmap(each)(flat)
+        else:
+            in_turn = partial(lax.map, each, batch_size=piece)
+            results = lax.platform_dependent(flat, cpu=in_turn, default=jax.vmap(each))
+        return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
+
+    mapped = jax.custom_batching.custom_vmap(looped)
+
+    @mapped.def_vmap
+    def join_batches(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        full = (
+            array if own else lax.broadcast(array, (size,))
+            for array, own in zip(arrays, batched, strict=True)
+        )
+        results = mapped(*full)
+        return results, jax.tree.map(lambda _: True, results)
+
+    # `custom_vmap` has no reverse mode, so derivatives go round it.
+    differentiable = jax.custom_jvp(lambda *arrays: mapped(*arrays))
+    differentiable.defjvp(partial(jax.jvp, looped))
+    return differentiable
+
+
+@_in_pieces
+def inverse_cholesky(matrix: Array) -> Array:
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return linalg.solve_triangular(lower, jnp.eye(len(matrix)), lower=True)
+
+
+cholesky = _in_pieces(jnp.linalg.cholesky)
+eigh = _in_pieces(jnp.linalg.eigh)
+inverse = _in_pieces(jnp.linalg.inv)
+solve = _in_pieces(jnp.linalg.solve)
+solve_definite = _in_pieces(partial(linalg.solve, assume_a="pos"))
+log_determinant = _in_pieces(lambda matrix: jnp.linalg.slogdet(matrix).logabsdet)
+upper_triangle = _in_pieces(partial(jnp.linalg.qr, mode="r"))
