@@ -278,15 +278,17 @@ def test_each_cluster_has_its_own_kernel():
 @guide_may_be_rough
 @pytest.mark.parametrize(
     "engine",
-    [mtl.MAP(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=250)],
+    [mtl.MAP(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)],
     ids=lambda e: e._name,
 )
 def test_every_engine_agrees_with_em(engine):
-    fit = MODEL.fit(TASKS, engine, progress=False)
+    # With ten rows a curve there is a second mode, in which some bumps join the waves.
+    train = curves.draw_rows(TRUTH, 30, np.random.default_rng(1))
+    fit = MODEL.fit(mtl.Tasks.from_formula(curves.FORMULA, train), engine, progress=False)
     assert recovery(fit) > 0.8
-    assert np.sqrt(np.mean((fit.predict(TEST) - fitted().predict(TEST)) ** 2)) < 0.05
-    rows = TRAIN[:10].assign(task=99)
-    assert_allclose(fit.adapt(rows).predict(rows), fit.predict(TRAIN[:10]), atol=0.1)
+    assert np.sqrt(np.mean((fit.predict(TEST) - refit(train).predict(TEST)) ** 2)) < 0.05
+    rows = train[:30].assign(task=99)
+    assert_allclose(fit.adapt(rows).predict(rows), fit.predict(train[:30]), atol=0.1)
     draws = fit.draws(500)
     assert set(draws) == {"mean", "weights", "noise_sd"}
     assert_allclose(draws["mean"].mean("draw"), fit.shared["mean"], atol=0.05)
