@@ -52,15 +52,25 @@ def test_one_matrix_is_shared_by_mapped_columns(batch):
     assert_allclose(matrices @ solved, columns, atol=1e-9)
 
 
-def test_derivatives_match_finite_differences():
-    check_grads(jax.jit(lapack.log_determinant), (definite(30),), order=2)
+@pytest.mark.parametrize("name", ["cholesky", "inverse", "log_determinant"])
+def test_derivatives_match_finite_differences(name):
+    lopsided = definite(30) + np.triu(np.ones((12, 12)))
+    check_grads(jax.jit(TWINS[name][0]), (lopsided,), order=2)
 
 
 def test_no_batch_is_large_enough_for_jaxlib_to_split():
     def slope(matrices):
         return jax.grad(lambda own: linalg.invert(own)[1].sum())(matrices)
 
+    def penalty(own):
+        return lapack.log_determinant(own).sum() + (lapack.inverse(own) ** 2).sum()
+
     matrices = definite(20, 20)
     assert most_work(jax.vmap(jnp.linalg.cholesky), matrices) > 200_000
-    for function in (slope, linalg.inverse_root, jax.vmap(linalg.covariance_root)):
+    for function in (
+        slope,
+        jax.grad(penalty),
+        linalg.inverse_root,
+        jax.vmap(linalg.covariance_root),
+    ):
         assert most_work(jax.vmap(function), matrices) <= 200_000

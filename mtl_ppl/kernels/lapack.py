@@ -1,4 +1,4 @@
-"""Matrix factorisations that cannot deadlock on a CPU.
+"""Matrix factorisations that keep clear of a deadlock in jaxlib on a CPU.
 
 jaxlib splits a large batch of LAPACK calls over XLA's thread pool, and waits for the parts on a
 thread of that pool. With as many such batches at once as there are cores, no thread is left to do
@@ -19,7 +19,7 @@ from jax.scipy import linalg
 _LARGEST_PIECE = 200_000 // 5
 
 
-def _in_pieces(function: Callable[..., Any]) -> Callable[..., Any]:
+def _in_pieces(function: Callable[..., Any]) -> jax.custom_jvp[Any]:
     """Map a function of matrices over their leading axes, which must agree, and over `vmap`'s."""
 
     def each(matrices: list[Array]) -> Any:
@@ -50,7 +50,8 @@ def _in_pieces(function: Callable[..., Any]) -> Callable[..., Any]:
         results = mapped(*full)
         return results, jax.tree.map(lambda _: True, results)
 
-    # `custom_vmap` has no reverse mode, so derivatives go round it.
+    # `custom_vmap` has no reverse mode, so derivatives go round it. A `vmap` over them is then one
+    # batch again, unless the function has a rule of its own, as two do below.
     differentiable = jax.custom_jvp(lambda *arrays: mapped(*arrays))
     differentiable.defjvp(partial(jax.jvp, looped))
     return differentiable
@@ -69,3 +70,14 @@ solve = _in_pieces(jnp.linalg.solve)
 solve_definite = _in_pieces(partial(linalg.solve, assume_a="pos"))
 log_determinant = _in_pieces(lambda matrix: jnp.linalg.slogdet(matrix).logabsdet)
 upper_triangle = _in_pieces(partial(jnp.linalg.qr, mode="r"))
+
+
+@inverse.defjvp
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    result = inverse(*primals)
+    return result, -result @ tangents[0] @ result
+
+
+@log_determinant.defjvp
+def _log_determinant_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return log_determinant(*primals), (inverse(*primals).mT * tangents[0]).sum(axis=(-2, -1))
