@@ -30,6 +30,10 @@ class Opaque:
     def mapped(self, matrix: Array, mean: Array) -> "Opaque":
         return Opaque(self.law, matrix @ self.matrix, mean)
 
+    def value_at(self, coef: Array) -> Array:
+        """Return the x that gives these coefficients."""
+        return transform(lapack.inverse(self.matrix), coef - self.mean)
+
     def given(self, value: Array) -> Structure:
         coef = self.mean + transform(self.matrix, value)
         return Structure(coef, jnp.zeros((coef.shape[-1], 0)))
@@ -70,7 +74,7 @@ def explicit(family: Structure | Opaque) -> Explicit:
         log_jacobian: Any
         if isinstance(family, Opaque) and is_real(law.support):
             # Standard units suit a first guess, whatever units the law is written in.
-            value = transform(lapack.inverse(family.matrix), z - family.mean)
+            value = family.value_at(z)
             log_jacobian = -lapack.log_determinant(family.matrix)
         else:
             value = bijection(z)

@@ -22,7 +22,6 @@ from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.sources import Standard, standard_log_density
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.joint import Evaluation, Joint, Traced, unconstrained_shape
-from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import transform
 from mtl_ppl.outline import FreeSite, flatten, unflatten
 from mtl_ppl.prior import Values
@@ -166,7 +165,7 @@ def _place_family(family: Structure | Opaque, x: Array, vacant: Array) -> TaskPo
     z, rest = jnp.split(x, [size], axis=1)
     if isinstance(family, Opaque) and not is_standardised(family.law, z.shape):
         # Standard units suit a first guess, whatever units the law is written in.
-        z = transform(lapack.inverse(family.matrix), z - family.mean)
+        z = family.value_at(z)
     value, terms, rates = place(law or dist.Normal(), z)
     # A density of all the tasks at once is shared out evenly.
     smooth = terms.reshape(len(x), -1).sum(axis=1) if terms.ndim else terms / len(x)
