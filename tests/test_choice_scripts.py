@@ -14,11 +14,10 @@ def test_cross_validation_finds_two_clusters():
     assert ratio < min(1.03, separate)
 
 
-def test_select_predicts_as_well_as_the_true_scenario():
-    output = run("models/scenario_choice.py", "--only=duplicated", "--seeds=1", "--features=3")
-    # With three features, a mixture of eight clusters is simpler and within a standard error.
-    assert "Duplicated()" in output or "Clusters(" in output
-    assert first_number(output, "duplicated") == pytest.approx(1, abs=0.02)
+def test_select_finds_a_scenario():
+    output = run("models/scenario_choice.py", "--only=duplicated", "--seeds=1")
+    assert "Duplicated()" in output
+    assert first_number(output, "duplicated") == pytest.approx(1)
 
 
 def test_select_beats_the_baselines_on_exam(tmp_path):
