@@ -17,6 +17,8 @@ pytestmark = pytest.mark.slow
 FORMULA = "y ~ x + z + (x | g)"
 NUTS, SVI = mtl.NUTS(2, 250, 600), mtl.SVI()
 GAUSSIAN, BERNOULLI = mtl.Gaussian(), mtl.Bernoulli()
+# Chains need this long to agree on how often one cluster takes nearly all the tasks.
+LONG_NUTS = mtl.NUTS(2, 250, 3000)
 ONE_RUN = mtl.NUTS(2, 250, 2500, target_accept=0.8)
 # Two chains settle the coefficients but often not the spare atoms, and NUTS says so.
 SLOW_ATOMS = [pytest.mark.filterwarnings("ignore:NUTS did not converge"), pytest.mark.heavy]
@@ -41,7 +43,7 @@ def tasks_of(prior, frame):
 @pytest.mark.parametrize(
     ("prior", "likelihood", "engine"),
     [
-        (mtl.Clusters(2), BERNOULLI, NUTS),
+        (mtl.Clusters(2), BERNOULLI, LONG_NUTS),
         (mtl.Subspace(1), GAUSSIAN, NUTS),
         (mtl.SparseSources(1), BERNOULLI, SVI),
         (mtl.RelevantDimensions(), BERNOULLI, NUTS),
