@@ -18,7 +18,7 @@ from mtl_ppl.inference.engine import Engine
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
 from mtl_ppl.messages import counted, listing, require_whole
-from mtl_ppl.outcome import Outcome, StopReason
+from mtl_ppl.outcome import Outcome
 from mtl_ppl.posteriors.base import Findings
 from mtl_ppl.posteriors.beliefs import Estimate
 from mtl_ppl.prediction import NewTasks, per_row
@@ -26,11 +26,11 @@ from mtl_ppl.ranking import Part, top_features
 from mtl_ppl.record import Record
 from mtl_ppl.refusals import Refusal
 from mtl_ppl.rosters.base import Roster
-from mtl_ppl.summary import diagnostics_line, summarise
+from mtl_ppl.summary import Reported, summarise
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Reported):
     """A fitted model. It is immutable, and everything that it returns is in the data's units.
 
     The methods take new data in the form that built the tasks: a data frame for a formula;
@@ -92,26 +92,6 @@ class Fit:
         """The posterior mean of what else belongs to a task, such as `membership` or `sources`."""
         means = self._axes.dataset(self._posterior.local)
         return means.assign_coords(task=self._roster.labels.to_numpy(copy=True))
-
-    @property
-    def log_evidence(self) -> float | None:
-        """Under EM, log p(y) of the fitted rows at the shared estimate, or its lower bound."""
-        return self._outcome.log_evidence
-
-    @property
-    def converged(self) -> bool:
-        """Whether the engine met its criterion. If not, the fit has also warned."""
-        return self._outcome.stop_reason == StopReason.CONVERGED
-
-    @property
-    def stop_reason(self) -> str:
-        """Why the engine stopped."""
-        return self._outcome.stop_reason.value
-
-    @property
-    def history(self) -> Floats:
-        """Per step: EM's objective, SVI's ELBO estimate, or NUTS's mean log density."""
-        return self._outcome.history.copy()
 
     def top_features(self, n: int = 10, of: Part = "own") -> pd.DataFrame:
         """Return the names of the `n` weightiest features: those `shared`, then each task's.
@@ -304,17 +284,11 @@ class Fit:
         sizes = f"{counted(len(self._roster.labels), 'task')}, {counted(len(self._record), 'row')}"
         if added := self._record.num_added:
             sizes += f", {added:,} of them added by adapt"
-        outcome = self.stop_reason if self.converged else f"NOT CONVERGED, {self.stop_reason}"
-        if self.log_evidence is not None:
-            relation = self._posterior.evidence_relation
-            outcome += f"; log evidence {relation} {self.log_evidence:.2f}"
         heading = [
             self._title,
             f"Data: {self._reader.description}; {sizes}",
-            f"Engine: {self._engine._name}; {outcome}",
+            *self._run_lines(self._engine._name, self._posterior.evidence_relation),
         ]
-        if self._outcome.diagnostics:
-            heading.append(diagnostics_line(self._outcome.diagnostics))
         if len(self._classes) == 2:
             heading.insert(2, f"Positive class: {listing(self._classes[-1:])}")
         elif self._classes:

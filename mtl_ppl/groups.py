@@ -97,16 +97,7 @@ class Exporter:
     def _basics(self) -> Groups:
         record, decode = self.record, self.posterior.joint.likelihood.decode
         posterior = self.axes.dataset(self._chains, _SAMPLE_DIMS)
-        diagnostics = {_netcdf_name(name): x for name, x in self.outcome.diagnostics.items()}
-        posterior.attrs = {
-            "inference_library": "mtl_ppl",
-            "engine": self.engine._name,
-            "stop_reason": self.outcome.stop_reason.value,
-            **diagnostics,
-        }
-        groups = {"posterior": posterior}
-        if self.outcome.sample_stats:
-            groups["sample_stats"] = self.axes.dataset(self.outcome.sample_stats, _SAMPLE_DIMS)
+        groups = groups_of_run(posterior, self.engine, self.outcome)
         groups["observed_data"] = self._by_row(self._typed(decode(record.y)))
         return groups
 
@@ -164,6 +155,21 @@ class Exporter:
         coords["row_task"] = "row", self.axes.labels.to_numpy()[self.record.task(self.axes.labels)]
         coords["row_position"] = "row", self.record.position
         return xr.Dataset({"y": (dims, y)}, coords)
+
+
+def groups_of_run(posterior: xr.Dataset, engine: Engine, outcome: Outcome) -> Groups:
+    """Return the posterior, marked with how the run went, and the sampler's statistics."""
+    described = posterior.assign_attrs(
+        inference_library="mtl_ppl",
+        engine=engine._name,
+        stop_reason=outcome.stop_reason.value,
+        **{_netcdf_name(name): x for name, x in outcome.diagnostics.items()},
+    )
+    groups = {"posterior": described}
+    if outcome.sample_stats:
+        stats = {name: (_SAMPLE_DIMS, np.array(x)) for name, x in outcome.sample_stats.items()}
+        groups["sample_stats"] = xr.Dataset(stats, {dim: posterior[dim] for dim in _SAMPLE_DIMS})
+    return groups
 
 
 def _netcdf_name(name: str) -> str:

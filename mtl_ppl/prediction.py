@@ -11,7 +11,7 @@ from mtl_ppl.data.labels import locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import Circumstances
-from mtl_ppl.messages import counted, listing, warn
+from mtl_ppl.messages import counted, listing, require_choice, warn
 from mtl_ppl.rosters.base import Roster
 
 NewTasks = Literal["warn", "prior", "error"]
@@ -26,9 +26,7 @@ def per_row(
     statistic: Callable[[NormalMixture, Circumstances, slice], Floats],
 ) -> Floats:
     """Apply a statistic to the predictor, a bounded number of rows at a time."""
-    if new_tasks not in get_args(NewTasks):
-        choices = listing(get_args(NewTasks))
-        raise ValueError(f"new_tasks must be one of {choices}, not {new_tasks!r}.")
+    require_choice("new_tasks", new_tasks, get_args(NewTasks))
     posterior, position = roster.posterior, locate(table.labels, roster.labels)
     units, unseen = posterior.joint.units, table.labels[position < 0]
     if len(unseen) and new_tasks == "error":

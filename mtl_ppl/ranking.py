@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.messages import listing
+from mtl_ppl.messages import require_choice
 from mtl_ppl.posteriors.base import Findings
 
 Part = Literal["own", "coef"]
@@ -16,8 +16,7 @@ _ROUNDING = 1e-12
 
 def top_features(posterior: Findings, labels: pd.Index, n: int, of: Part) -> pd.DataFrame:
     """Return names, ranks by the shared part and the tasks. The intercept is not a feature."""
-    if of not in get_args(Part):
-        raise ValueError(f"of must be one of {listing(get_args(Part))}, not {of!r}.")
+    require_choice("of", of, get_args(Part))
     terms = posterior.joint.terms
     slopes = np.flatnonzero(np.arange(len(terms.varying)) != terms.varying_intercept)
     gain = posterior.joint.units.coefficients.gain[slopes]

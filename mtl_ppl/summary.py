@@ -1,4 +1,4 @@
-"""A fit as a few lines of text."""
+"""How a run ended, and a fit as a few lines of text."""
 
 from collections.abc import Mapping
 
@@ -6,9 +6,45 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.outcome import Outcome, StopReason
+
 _MOST_TERMS = 20
 _MOST_CORRELATED = 6
 _MOST_WEIGHTS = 12
+
+
+class Reported:
+    """What every kind of fit says about the run that made it."""
+
+    _outcome: Outcome
+
+    @property
+    def log_evidence(self) -> float | None:
+        """Under EM, log p(y) of the fitted data at the shared estimate, or its lower bound."""
+        return self._outcome.log_evidence
+
+    @property
+    def converged(self) -> bool:
+        """Whether the engine met its criterion. If not, the fit has also warned."""
+        return self._outcome.stop_reason == StopReason.CONVERGED
+
+    @property
+    def stop_reason(self) -> str:
+        """Why the engine stopped."""
+        return self._outcome.stop_reason.value
+
+    @property
+    def history(self) -> Floats:
+        """Per step: EM's objective, SVI's ELBO estimate, or NUTS's mean log density."""
+        return self._outcome.history.copy()
+
+    def _run_lines(self, engine: str, evidence_relation: str) -> list[str]:
+        outcome = self.stop_reason if self.converged else f"NOT CONVERGED, {self.stop_reason}"
+        if self.log_evidence is not None:
+            outcome += f"; log evidence {evidence_relation} {self.log_evidence:.2f}"
+        lines, diagnostics = [f"Engine: {engine}; {outcome}"], self._outcome.diagnostics
+        return [*lines, _diagnostics_line(diagnostics)] if diagnostics else lines
 
 
 def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> str:
@@ -48,7 +84,7 @@ def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) 
     )
 
 
-def diagnostics_line(diagnostics: Mapping[str, float]) -> str:
+def _diagnostics_line(diagnostics: Mapping[str, float]) -> str:
     """Return an engine's diagnostics, with counts and large values as whole numbers."""
     shown = (
         f"{name} {value:,.0f}" if abs(value) >= 100 else f"{name} {round(value, 3):g}"

@@ -29,10 +29,16 @@ class Matrix:
     names: tuple[Hashable, ...]
     source: tuple[Hashable, ...] | None
     is_sparse: bool
+    advice: str = _ADVICE  # for a column that is not numbers
 
     @classmethod
     def learn(
-        cls, values: Any, argument: str, prefix: str, names: Sequence[Hashable] | None = None
+        cls,
+        values: Any,
+        argument: str,
+        prefix: str,
+        names: Sequence[Hashable] | None = None,
+        advice: str = _ADVICE,
     ) -> "Matrix":
         is_sparse = sparse.issparse(values)
         columns = (
@@ -45,7 +51,7 @@ class Matrix:
             names = columns if is_named(values) else [f"{prefix}{i}" for i in range(len(columns))]
         if isinstance(names, str) or len(names) != len(columns):
             raise ValueError(f"features must list a name for each of the {len(columns)} columns.")
-        return cls(argument, tuple(names), source, is_sparse)
+        return cls(argument, tuple(names), source, is_sparse, advice)
 
     def read(self, values: Any) -> tuple[Design, dict[Hashable, Mask]]:
         """Return the values, sparse if they were in training, and each column's missing rows."""
@@ -70,7 +76,9 @@ class Matrix:
         if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in set(frame.dtypes)):
             return frame.to_numpy(dtype=np.float64)
         columns = zip(self.names, frame.items(), strict=True)
-        return np.column_stack([as_floats(column, name, _ADVICE) for name, (_, column) in columns])
+        return np.column_stack(
+            [as_floats(column, name, self.advice) for name, (_, column) in columns]
+        )
 
     def _require_width(self, width: int, values: Any) -> None:
         if width != len(self.names):

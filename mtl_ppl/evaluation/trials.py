@@ -15,7 +15,7 @@ from mtl_ppl.evaluation.folds import By, Trial
 from mtl_ppl.evaluation.splits import Over, Splits
 from mtl_ppl.inference.em import EM
 from mtl_ppl.inference.testimony import Points
-from mtl_ppl.messages import gathering, listing, require_whole
+from mtl_ppl.messages import gathering, require_choice, require_whole
 from mtl_ppl.model import Model
 from mtl_ppl.models.independent import Independent
 from mtl_ppl.outline import outline_of
@@ -58,9 +58,8 @@ def usual_split(tasks: Tasks, natures: Iterable[Nature]) -> Over:
 def check_settings(folds: int, by: By, over: Over | None, seed: int) -> None:
     require_whole("folds", folds, 2)
     require_whole("seed", seed, 0)
-    for name, value, choices in [("by", by, get_args(By)), ("over", over, (None, *get_args(Over)))]:
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {listing(choices)}, not {value!r}.")
+    require_choice("by", by, get_args(By))
+    require_choice("over", over, (None, *get_args(Over)))
     if by == "likelihood" and over == "rows":
         raise ValueError(
             "by='likelihood' scores a whole task's coefficients, so it cannot go over rows. For "

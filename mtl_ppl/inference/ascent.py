@@ -12,6 +12,7 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.kernels.anderson import MEMORY, Anderson
+from mtl_ppl.kernels.momentum import Momentum
 from mtl_ppl.outcome import StopReason
 
 # The error of a long float64 sum, relative to the size of its terms.
@@ -41,6 +42,7 @@ def ascend(
     start: tuple[Any, Any],
     max_steps: int,
     tolerance: float,
+    acceleration: type[Anderson | Momentum] = Anderson,
 ) -> Ascent:
     """Iterate until a step changes the objective by under `tolerance`, and the last one nearly.
 
@@ -72,24 +74,24 @@ def ascend(
             "The objective is not finite at the start of the fit. Check that the values and "
             "distributions in priors= suit the data's units, or use standardize=True."
         )
-    anderson, damping, last_change = Anderson(len(point)), 1.0, np.inf
+    accelerator, damping, last_change = acceleration(len(point)), 1.0, np.inf
     stop_reason = StopReason.STEP_LIMIT
 
     for _ in range(max_steps):
-        extrapolating = anderson.count > 0
-        move = anderson.direction(residual, np.where(is_shared, damping**2, damping))
+        extrapolating = accelerator.count > 0
+        move = accelerator.direction(residual, np.where(is_shared, damping**2, damping))
         trial = step_from(unflatten(point + move))
         gain = float(trial.objective) - history[-1]
 
         negligible = max(tolerance * damping, float(step.rounding))
         if gain >= 0 and np.isfinite(new := flatten(trial.proposal) - point - move).all():
-            anderson.record(move, new - residual)
+            accelerator.record(move, new - residual)
             point, residual, step = point + move, new, trial
             history.append(float(trial.objective))
             if len(history) % MEMORY == 0:
                 damping = min(1.0, 2 * damping)
         elif extrapolating:
-            anderson.count = 0
+            accelerator.count = 0
         elif not abs(gain) <= negligible:
             damping /= 2
 

@@ -10,7 +10,7 @@ from mtl_ppl.inference.climb import Settings, unidentified
 from mtl_ppl.inference.engine import Engine, Problem
 from mtl_ppl.inference.restarts import find_mode
 from mtl_ppl.kernels.logistic import BOUNDS
-from mtl_ppl.messages import counted, listing, require_flag, require_whole
+from mtl_ppl.messages import counted, require_choice, require_flag, require_whole
 from mtl_ppl.outcome import Outcome, Run, StopReason
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.refusals import Refusal
@@ -50,8 +50,7 @@ class EM(Engine):
 
     def __post_init__(self) -> None:
         require_flag("hyperprior", self.hyperprior)
-        if self.bound not in BOUNDS:
-            raise ValueError(f"bound must be one of {listing(BOUNDS)}, not {self.bound!r}.")
+        require_choice("bound", self.bound, tuple(BOUNDS))
         require_whole("max_steps", self.max_steps, 1)
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance must not be negative, but is {self.tolerance!r}.")

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.inference.batches import Batches
-from mtl_ppl.inference.target import Target
+from mtl_ppl.inference.target import Density
 
 # Beyond so many shared values, their correlations are left as EM's curvature has them.
 _MOST_CORRELATED = 200
@@ -32,7 +32,7 @@ class Guide(ABC):
     loss: Partial
     """Takes the shared parameters, one batch's own, its index and a key; estimates -ELBO."""
     num_batches: int = 1
-    target: Target
+    target: Density
     """Whose positions the guide draws."""
 
     @abstractmethod
@@ -74,8 +74,8 @@ class Structured(Guide):
     follows the shared sites with the correlations that its rows give it.
     """
 
-    def __init__(self, target: Target, batches: Batches | None) -> None:
-        size, num_tasks = target.num_shared, target.joint.num_tasks
+    def __init__(self, target: Density, batches: Batches | None) -> None:
+        size, num_tasks = target.num_shared, target.num_tasks
         self.target, self._tasks = target, np.arange(num_tasks)[None]
         if batches is not None:
             self._tasks, self.num_batches = np.asarray(batches.tasks), len(batches.tasks)
@@ -85,7 +85,7 @@ class Structured(Guide):
         self.loss = Partial(_loss, target, batches)
 
     def _by_task(self, local: _Normal) -> _Normal:
-        num_tasks = self.target.joint.num_tasks
+        num_tasks = self.target.num_tasks
         place = np.argsort(self._tasks.ravel()[:num_tasks])
         return jax.tree.map(lambda x: np.concatenate(x)[place], local)
 
@@ -116,7 +116,7 @@ class Structured(Guide):
 
 
 def _loss(
-    target: Target,
+    target: Any,  # a `Target`, if there are batches
     batches: Batches | None,
     shared: _Normal,
     local: _Normal,
@@ -140,5 +140,5 @@ def _loss(
 
 
 @jax.jit
-def _log_densities(target: Target, shared: Array, white: Array) -> Array:
+def _log_densities(target: Density, shared: Array, white: Array) -> Array:
     return jax.lax.map(lambda own: sum(map(jnp.sum, target.terms(own, white))), shared)

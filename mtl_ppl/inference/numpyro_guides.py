@@ -52,6 +52,8 @@ _log_density = jax.jit(Target.log_density)
 
 
 class _Adopted(Guide):
+    target: Target
+
     def __init__(
         self,
         model: Callable,

@@ -1,7 +1,7 @@
 """Full Bayes by NumPyro's No-U-Turn sampler."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from numpyro.infer.util import ParamInfo
 from mtl_ppl.inference.diagnostics import judge_chains
 from mtl_ppl.inference.engine import Engine, Problem
 from mtl_ppl.inference.restarts import has_local_optima
-from mtl_ppl.inference.target import CHUNK, Target, draws_at
+from mtl_ppl.inference.target import CHUNK, Density, draws_at
 from mtl_ppl.inference.whitening import targets_of
 from mtl_ppl.messages import progress_bar, require_whole
 from mtl_ppl.outcome import Outcome, Run
@@ -74,23 +74,24 @@ class NUTS(Engine):
     def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
         targets, mode = targets_of(problem, seed, progress, self.chains)
         targets = [target._replace(unordered=True) for target in targets]
-        rng = np.random.default_rng(seed)
-        for accept, tolerated in [(self.target_accept, 1.0)] if self.target_accept else _LADDER:
-            if run := self._sample(targets, float(accept), tolerated, rng, progress):
-                break
-        stats, (sample, shared) = run
+        stats, (sample, shared) = self._explore(targets, np.random.default_rng(seed), progress)
         posterior = SampledPosterior.of(mode, sample, shared, self.chains, seed)
         chains = posterior.chains()
         judged = {name: chains[name] for name in ("coef", *posterior.quantities)}
-        stop_reason, warnings, figures = judge_chains(
-            judged, stats["diverging"], has_local_optima(mode.joint)
-        )
-        history = stats["lp"].mean(axis=0)
-        return Run(posterior, Outcome(stop_reason, history, None, stats, warnings, figures))
+        return Run(posterior, outcome_of_chains(judged, stats, has_local_optima(mode.joint)))
+
+    def _explore(
+        self, targets: Sequence[Density], rng: np.random.Generator, progress: bool | None
+    ) -> tuple[Values, Any]:
+        """Return `_sample` at the first acceptance rate that gives few enough divergences."""
+        for accept, tolerated in [(self.target_accept, 1.0)] if self.target_accept else _LADDER:
+            if run := self._sample(targets, float(accept), tolerated, rng, progress):
+                break
+        return run
 
     def _sample(
         self,
-        targets: list[Target],
+        targets: Sequence[Density],
         accept: float,
         tolerated: float,
         rng: np.random.Generator,
@@ -146,6 +147,11 @@ class NUTS(Engine):
         return {name: x.reshape(self.chains, -1) for name, x in stats.items()}, drawn
 
 
+def outcome_of_chains(chains: Values, stats: Values, multimodal: bool) -> Outcome:
+    stop_reason, warnings, figures = judge_chains(chains, stats["diverging"], multimodal)
+    return Outcome(stop_reason, stats["lp"].mean(axis=0), None, stats, warnings, figures)
+
+
 def _kernel(
     warmup: int, accept: float, potential: Callable[[Array], Array], position: Array, key: Array
 ) -> tuple[Any, Any]:
@@ -173,7 +179,7 @@ def _start(warmup: int, position: Array, key: Array) -> Any:
 
 
 @partial(jax.jit, static_argnames="warmup")
-def _advance(warmup: int, accept: float, target: Target, state: Any, count: int) -> Any:
+def _advance(warmup: int, accept: float, target: Density, state: Any, count: int) -> Any:
     """Take `count` steps. With the data as arguments, one compilation serves every fit."""
     transition, _ = _kernel(
         warmup, accept, lambda at: -target.log_density(at), state.z, state.rng_key

@@ -97,11 +97,17 @@ class SVI(Engine):
             guide = Structured(target, Batches.of(target, int(size), rng) if is_batched else None)
         else:
             guide = adopt(self.guide, problem, target, rng)
-        fitted, history, settled = self._optimise(guide, rng, progress)
-        sample, shared = draw_all(guide.target, guide.positions(fitted, _NUM_DRAWS, rng), rng)
-        stop_reason, warnings, figures = judge_guide(settled, guide.log_weights(fitted, rng))
-        outcome = Outcome(stop_reason, history, warnings=warnings, diagnostics=figures)
+        (sample, shared), outcome = self._approximate(guide, rng, progress)
         return Run(SampledPosterior.of(mode, sample, shared, 1, seed), outcome)
+
+    def _approximate(
+        self, guide: Guide, rng: np.random.Generator, progress: bool | None
+    ) -> tuple[Any, Outcome]:
+        """Fit the guide, and return draws of its target."""
+        fitted, history, settled = self._optimise(guide, rng, progress)
+        drawn = draw_all(guide.target, guide.positions(fitted, _NUM_DRAWS, rng), rng)
+        stop_reason, warnings, figures = judge_guide(settled, guide.log_weights(fitted, rng))
+        return drawn, Outcome(stop_reason, history, warnings=warnings, diagnostics=figures)
 
     def _optimise(
         self, guide: Guide, rng: np.random.Generator, progress: bool | None

@@ -6,7 +6,7 @@ back afterwards. The rest is whitened by absorbing EM's sites into the current p
 only choose the coordinates: the density is the model's own, never a bound.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,31 @@ from mtl_ppl.prior import Values
 
 # Positions are turned into draws so many at a time, so that one compilation serves any number.
 CHUNK = 25
+
+
+class Density(Protocol):
+    """What NUTS and SVI's default guide need: a pytree whose positions are nearly N(0, I).
+
+    A position is `num_shared` values, and then `width` for each task.
+    """
+
+    @property
+    def num_shared(self) -> int: ...
+
+    @property
+    def num_tasks(self) -> int: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def log_density(self, position: Array) -> Array: ...
+
+    def terms(self, shared: Array, white: Array) -> tuple[Array, Array]: ...
+
+    def draw(self, position: Array, key: Array) -> Any: ...
 
 
 class Typical(NamedTuple):
@@ -68,6 +93,10 @@ class Target(NamedTuple):
     @property
     def num_shared(self) -> int:
         return self.root.shape[1]
+
+    @property
+    def num_tasks(self) -> int:
+        return self.joint.num_tasks
 
     @property
     def width(self) -> int:
@@ -174,11 +203,11 @@ def _width(target: Target) -> Array:
 
 
 @jax.jit
-def draws_at(target: Target, positions: Array, keys: Array) -> tuple[Sample, SharedDraw]:
+def draws_at(target: Density, positions: Array, keys: Array) -> Any:
     return jax.lax.map(lambda given: target.draw(*given), (positions, keys))
 
 
-def draw_all(target: Target, positions: Floats, rng: np.random.Generator) -> Any:
+def draw_all(target: Density, positions: Floats, rng: np.random.Generator) -> Any:
     """Return `draws_at` for a whole number of chunks, as NumPy arrays."""
     chunks = positions.reshape(-1, CHUNK, target.size)
     pieces = [in_double(draws_at, target, own, random_keys(rng, CHUNK)) for own in chunks]

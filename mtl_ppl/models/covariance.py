@@ -19,7 +19,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.expansion import Loadings, Penalty, refit_factor
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import from_diagonal
-from mtl_ppl.messages import listing
+from mtl_ppl.messages import require_choice
 from mtl_ppl.models.scales import Scales
 from mtl_ppl.models.shape import ShapeCholesky
 from mtl_ppl.prior import Values
@@ -31,8 +31,7 @@ SITES = ("intercept_scale", "slope_scale", "covariance_shape")
 
 
 def require_form(form: Form) -> None:
-    if form not in get_args(Form):
-        raise ValueError(f"covariance must be one of {listing(get_args(Form))}, not {form!r}.")
+    require_choice("covariance", form, get_args(Form))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.families.laws import LatentStructure
 from mtl_ppl.layers import Law, Layers
-from mtl_ppl.messages import listing
+from mtl_ppl.messages import require_choice
 from mtl_ppl.models.covariance import Covariance
 from mtl_ppl.pilot import Pilot
 from mtl_ppl.prior import Parts, Prior, Rng, Values, only
@@ -43,9 +43,8 @@ class SharedComponent(Prior):
     own: LawName = "normal"
 
     def __post_init__(self) -> None:
-        for name, law in [("base", self.base), ("own", self.own)]:
-            if law not in tuple(_LAWS):
-                raise ValueError(f"{name} must be one of {listing(_LAWS)}, not {law!r}.")
+        require_choice("base", self.base, tuple(_LAWS))
+        require_choice("own", self.own, tuple(_LAWS))
 
     def __call__(self, space: Space) -> dist.Distribution:
         is_intercept = np.arange(space.num_features) == space.intercept
