@@ -65,9 +65,12 @@ def measure(library: Callable[[Workload], Fitter], workload: Workload, repeats: 
         read = fit(frame)
         seconds.append(time.perf_counter() - start)
         estimates.append(read())
+    return Timing(seconds[0], float(np.median(seconds[1:])), peak_gigabytes(), estimates)
+
+
+def peak_gigabytes() -> float:
     unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return Timing(seconds[0], float(np.median(seconds[1:])), peak / 1e9, estimates)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def measure_adapt(workload: Workload) -> float:

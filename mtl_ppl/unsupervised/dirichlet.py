@@ -95,7 +95,7 @@ class DirichletProportions(Proportions):
         scale = (1 + len(white) / 4) ** -0.5
         prior = jnp.exp(origin + scale * shared)
         log_prior = self._hyperprior().log_prob(prior) + jnp.log(scale * prior).sum()
-        log_proportions, log_volume = unwhiten_simplex(white, prior + assigned)
+        log_proportions, log_volume = unwhiten_simplex(white, prior, assigned)
         log_densities = dirichlet_log_density(log_proportions, prior) + log_volume
         return Unwhitened({"concentration": prior}, log_proportions, log_prior, log_densities)
 

@@ -62,7 +62,7 @@ class TopicTarget:
     def _unwhiten(self, shared: Array, white: Array) -> tuple[Array, Array, Unwhitened]:
         of_topics, own = jnp.split(shared, [self.shapes.size])
         log_topics, log_volumes = unwhiten_simplex(
-            of_topics.reshape(self.shapes.shape), self.shapes
+            of_topics.reshape(self.shapes.shape), self.smoothing, self.shapes - self.smoothing
         )
         return log_topics, log_volumes, self.law.unwhiten(self.coordinates, own, white)
 

@@ -1,4 +1,4 @@
-"""Coordinates in which a Dirichlet distribution is nearly standard normal."""
+"""Coordinates in which a posterior on the simplex is nearly standard normal."""
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,24 @@ from jaxtyping import Float
 _SLOPE = 1.7
 
 
-def unwhiten_simplex(white: Float[Array, "... size"], shape: Array) -> tuple[Array, Array]:
+def unwhiten_simplex(
+    white: Float[Array, "... size"], prior: Array, assigned: Array
+) -> tuple[Array, Array]:
     """Return the log of a point on the simplex, and the log volume that goes with it.
 
-    A Dirichlet point is g / Σg for independent g ~ Gamma(shape). For the small shapes of topic
-    models, log g has a left tail of scale 1 / shape and a wall on the right, and no step size suits
-    both. But g is Gamma(shape + 1) times U^(1 / shape), and one value can drive a smooth likeness
-    of each factor. Σg is an extra unknown, given its law under this Dirichlet; the volume includes
-    that and the Jacobian, so the shape changes the coordinates and never the distribution.
+    The posterior is near Dirichlet(prior + assigned), which is g / Σg for independent gamma
+    variables g. Each is about (√shape + white / 2)². But other topics can take over the assigned
+    words, so below one count log g has a plateau as long as 1 / prior, which no step size that
+    suits the rest could cross. The map steepens there.
+
+    Σg is an extra unknown, with a gamma law. The volume includes that and the Jacobian, so the
+    arguments change the coordinates and never the distribution.
     """
+    shape = prior + assigned
     spread = 2 * jnp.sqrt(shape + 1)
-    log_uniform = jax.nn.log_sigmoid(_SLOPE * white)
-    log_gamma = jnp.log(shape + 0.5) + 2 * jnp.arcsinh(white / spread) + log_uniform / shape
-    slope = 2 / jnp.hypot(white, spread) - _SLOPE * jnp.expm1(log_uniform) / shape
+    plateau = jax.nn.log_sigmoid(_SLOPE * (white + 2 * jnp.sqrt(assigned)))
+    log_gamma = jnp.log(shape + 0.5) + 2 * jnp.arcsinh(white / spread) + plateau / prior
+    slope = 2 / jnp.hypot(white, spread) - _SLOPE * jnp.expm1(plateau) / prior
     log_total, total_shape = jax.nn.logsumexp(log_gamma, axis=-1), shape.sum(axis=-1)
     log_point = log_gamma - log_total[..., None]
     of_total = total_shape * log_total - jnp.exp(log_total) - gammaln(total_shape)
