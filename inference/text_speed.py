@@ -32,11 +32,15 @@ def reuters(folder: Path) -> tuple[sparse.csr_array, sparse.csr_array]:
 
 def topic_model(name: str, settings: dict, train, test, size: int, seed: int) -> dict[str, float]:
     if name.startswith(PEER):
+        from joblib import parallel_config
         from sklearn.decomposition import LatentDirichletAllocation
 
         model = LatentDirichletAllocation(size, learning_method="batch", random_state=seed)
         start = time.perf_counter()
-        fit = model.set_params(**settings).fit(train)
+        # The default backend's idle workers would keep this process alive for five minutes.
+        with parallel_config("multiprocessing"):
+            fit = model.set_params(**settings).fit(train)
+        fit.set_params(n_jobs=None)
         topics = fit.components_ / fit.components_.sum(axis=1, keepdims=True)
     else:
         from mtl_ppl import unsupervised

@@ -111,6 +111,7 @@ def baselines(history: Stories, stream: Stories, rng: np.random.Generator) -> di
 def main() -> None:
     parser = command_line(__doc__, 20, *FILES)
     parser.add_argument("--topics", type=int, nargs="+", help="use only these topics")
+    parser.add_argument("--stories", type=int, default=STORIES, help="streamed of each topic")
     parser.add_argument("--plot", type=Path, help="save the first run's DET plot here")
     arguments = parser.parse_args()
     stories, results, ax = load(arguments.data), Results(), None
@@ -118,7 +119,7 @@ def main() -> None:
         rng = np.random.default_rng(seed)
         topics = rng.permutation(arguments.topics or np.unique(stories.rows["topic"]))
         known, unknown = np.split(topics, [len(topics) // 3])
-        history, stream = stories.of(known), stories.of(unknown, STORIES)
+        history, stream = stories.of(known), stories.of(unknown, arguments.stories)
         scores = baselines(history, stream, rng)
         for name, detector in chosen(DETECTORS, arguments.only).items():
             fitted = detector.fit(history.counts, history.rows["topic"], seed, progress=False)

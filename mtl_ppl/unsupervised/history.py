@@ -126,12 +126,13 @@ def validate(
 def best_smoothing(costs: pd.DataFrame) -> float:
     """Return the γ whose neighbourhood has the least minimum cost.
 
-    Well separated clusters cost nothing over a wide range. The decisions then settle it, and after
-    them the nearness to the evidence's γ.
+    Well separated clusters cost nothing over a wide range. The decisions narrow that, and the middle
+    of what is left is safest.
     """
     merit = np.pad(costs["minimum"] + 0.05 * costs["decisions"], 1, mode="edge")
     smoothed = np.convolve(merit, [0.25, 0.5, 0.25], "valid")
-    return float(costs.index[np.argmin(smoothed + 1e-9 * np.abs(np.log(_MULTIPLES)))])
+    best = costs.index[smoothed <= smoothed.min() + 1e-12]
+    return float(best[len(best) // 2])
 
 
 def _hold_out(history: History, rng: np.random.Generator) -> tuple[History, History]:

@@ -23,7 +23,7 @@ from mtl_ppl.unsupervised.observation import log_orderings, mixed, with_values
 from mtl_ppl.unsupervised.proportions import Proportions, Update
 
 _ROUGH = 15, 1e-3  # steps, and tolerance
-_SETTLED, _MOST_SETTLING = 1e-6, 2000
+_SETTLED, _PLAIN_SETTLING, _MOST_SETTLING, _MOMENTUM = 1e-6, 50, 2000, 0.99
 
 
 class Estimate(NamedTuple):
@@ -114,15 +114,23 @@ def find_mode(
 
 
 def infer(law: Proportions, shared: Values, counts: Counts, topics: Floats) -> Floats:
-    """Return each document's state under fixed topics. Each stops when it has settled itself."""
+    """Return each document's state under fixed topics. Each stops when it has settled itself.
+
+    A long document moves between similar topics very slowly, so those that last gain momentum.
+    """
     topics, active = np.ascontiguousarray(topics.T), np.arange(counts.shape[0])
     local = law.initial_local(shared, counts.sum(axis=1)[:, None] / law.size + np.zeros(law.size))
-    means = law.mean(shared, local)
-    for _ in range(_MOST_SETTLING):
-        local[active] = expect(law, shared, local[active], counts, topics).update.local
-        latest = law.mean(shared, local[active])
+    means, move = law.mean(shared, local), np.zeros_like(local)
+    own_axes = tuple(range(1, local.ndim))
+    for step in range(_MOST_SETTLING):
+        ahead = local[active] + move
+        landed = expect(law, shared, ahead, counts, topics).update.local
+        if step >= _PLAIN_SETTLING:
+            move = landed - local[active]
+            move *= _MOMENTUM * ((move * (landed - ahead)).sum(own_axes, keepdims=True) > 0)
+        local[active], latest = landed, law.mean(shared, landed)
         moving = np.abs(latest - means).max(axis=1) > _SETTLED
-        active, counts, means = active[moving], counts[moving], latest[moving]
+        active, counts, means, move = (x[moving] for x in (active, counts, latest, move))
         if not len(active):
             return local
     warn(
