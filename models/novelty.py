@@ -27,12 +27,11 @@ from mtl_ppl.unsupervised import NoveltyDetector, detection_cost
 FILES = "tdt2_top30/counts.npz", "tdt2_top30/rows.csv.gz"
 STORIES = 40
 DETECTORS = {
-    "hard, fixed": NoveltyDetector(),
-    "hard, variable": NoveltyDetector(rate="variable"),
-    "soft, fixed": NoveltyDetector("soft"),
-    "soft, variable": NoveltyDetector("soft", "variable"),
-    "hard, fixed, by evidence": NoveltyDetector(smoothing="evidence"),
-}
+    f"{source}{update}, {rate}": NoveltyDetector(update, rate, **settings)
+    for source, settings in (("", {}), ("thesis: ", {"memory": None}))
+    for update in ("hard", "soft")
+    for rate in ("fixed", "variable")
+} | {"by evidence": NoveltyDetector(smoothing="evidence")}
 BASELINES = "TF-IDF clustering", "logistic regression", "nearest story"
 # At 2 no story joins a cluster, which leaves the nearest earlier story.
 THRESHOLDS = 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 2.0
@@ -131,8 +130,8 @@ def main() -> None:
                 results.add(f"minimum {weighting}-weighted cost", name, cost.minimum)
             if arguments.plot and seed == 0 and name in (*BASELINES[:2], "hard, fixed"):
                 ax = cost.plot(ax, name)
-    results.show("minimum topic-weighted cost", BASELINES)
-    results.show("minimum story-weighted cost", BASELINES)
+    results.show("minimum topic-weighted cost", BASELINES[:1])
+    results.show("minimum story-weighted cost", BASELINES[:1])
     results.show("smoothing")
     if ax is not None:
         ax.figure.savefig(arguments.plot, dpi=100)

@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -21,6 +22,24 @@ def pytest_configure(config):
     # Workers inherit this. Each has one core, and tracing makes many objects that live long.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.set_threshold(50_000, 20, 50)
+    if not hasattr(config, "workerinput"):
+        _share_work(config)
+
+
+def _share_work(config):
+    """Let the workers and the scripts of one run reuse each other's compilations."""
+    folder = tempfile.TemporaryDirectory(prefix="compiled-")
+    config.add_cleanup(folder.cleanup)
+    os.environ.update(
+        JAX_COMPILATION_CACHE_DIR=folder.name,
+        # JAX locks the cache only if it has a size limit.
+        JAX_COMPILATION_CACHE_MAX_SIZE=str(2**32),
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.15",
+        # Or glibc returns the compiler's memory to the system, and faults it in again each time.
+        MALLOC_TOP_PAD_=str(2**26),
+        MALLOC_TRIM_THRESHOLD_=str(2**30),
+        MALLOC_MMAP_THRESHOLD_=str(2**25),
+    )
 
 
 _compilations = []

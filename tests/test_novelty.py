@@ -21,7 +21,7 @@ each_rate = pytest.mark.parametrize("rate", ["fixed", "variable"])
 streams = st.lists(st.lists(st.sampled_from([0, 0, 1, 2, 7]), min_size=5, max_size=5), max_size=12)
 
 
-def direct(detector, stream, soft):
+def direct(detector, stream, soft, memory):
     """Yield each document's cluster probabilities, from dense counts and SciPy's distribution."""
     base, totals, sizes = detector.smoothing * detector.frequencies.to_numpy(), [], []
     (a, b, c), position = detector.rate, 1
@@ -33,23 +33,52 @@ def direct(detector, stream, soft):
             if shares.argmax() == len(sizes):
                 totals, sizes = [*totals, 0], [*sizes, 0]
             shares = shares if soft else np.eye(len(shares))[shares.argmax()]
-            totals = [own + share * counts for own, share in zip(totals, shares, strict=False)]
+            kept = 1 - 1 / memory if memory else 1
+            added = counts / counts.sum() * HISTORY.sum(axis=1).mean() if memory else counts
+            totals = [kept**x * own + x * added for own, x in zip(totals, shares, strict=False)]
             sizes, position = list(np.add(sizes, shares[: len(sizes)])), position + 1
 
 
 @each_update
 @each_rate
+@pytest.mark.parametrize("memory", [None, 1, 12])
 @given(stream=streams)
-def test_cluster_probabilities_match_direct_computation(update, rate, stream):
-    detector = NoveltyDetector(update, rate, smoothing=3.0).fit(HISTORY, LABELS)
+def test_cluster_probabilities_match_direct_computation(update, rate, memory, stream):
+    detector = NoveltyDetector(update, rate, smoothing=3.0, memory=memory).fit(HISTORY, LABELS)
     stream = np.reshape(stream, (-1, 5)).astype(int)
-    for counts, expected in zip(stream, direct(detector, stream, update == "soft"), strict=True):
+    for counts, expected in zip(
+        stream, direct(detector, stream, update == "soft", memory), strict=True
+    ):
         np.testing.assert_allclose(detector.probabilities([counts]).iloc[0], expected, atol=1e-9)
         cluster, novelty = detector.stream([counts]).iloc[0]
         assert cluster == (expected.argmax() if counts.any() else -1)
         assert novelty == pytest.approx(np.log(expected[-1]), abs=1e-8)
 
 
+def test_a_cluster_may_fade_for_longer_than_a_float_can_shrink():
+    detector = NoveltyDetector(smoothing=3.0, memory=2).fit(HISTORY, LABELS)
+    stream = np.random.default_rng(0).poisson([3, 3, 0, 0, 0], (1200, 5))
+    stream[1] = 0, 0, 0, 9, 0
+    expected = [np.log(shares[-1]) for shares in direct(detector, stream, False, 2)]
+    np.testing.assert_allclose(detector.stream(stream)["novelty"], expected, atol=1e-8)
+    assert 0.5 ** detector.sizes.max() == 0
+
+
+@pytest.mark.parametrize("memory", [None, 3])
+def test_the_numpyro_models_density_gives_the_same_probabilities(memory, x64):
+    detector = NoveltyDetector(rate="variable", smoothing=4.0, memory=memory).fit(HISTORY, LABELS)
+    earlier = detector.stream(HISTORY[:-1])["cluster"].to_numpy()
+    expected = detector.probabilities(HISTORY[-1:]).iloc[0]
+
+    def density(last):
+        clusters = jax.numpy.append(earlier, last)
+        return infer.util.log_density(detector, (HISTORY,), {}, {"cluster": clusters})[0]
+
+    joint = jax.jit(jax.vmap(density))(np.arange(len(expected)))
+    np.testing.assert_allclose(special.softmax(joint), expected, rtol=1e-8)
+
+
+@pytest.mark.slow
 def test_the_numpyro_model_simulates_what_the_detector_infers():
     detector = NoveltyDetector(rate="variable", smoothing=2.0).fit(HISTORY[:, :2] + 1, LABELS)
     stream = np.array([[3, 0], [0, 0], [1, 2], [2, 1]])
@@ -162,6 +191,7 @@ def test_a_refused_piece_leaves_the_stream_as_it_was():
         (lambda: NoveltyDetector("firm"), "update must be one of"),
         (lambda: NoveltyDetector(rate=2.0), "rate must be one of"),
         (lambda: NoveltyDetector(smoothing="best"), "smoothing must be one of"),
+        (lambda: NoveltyDetector(memory=0), "at least 1"),
         (lambda: NoveltyDetector(smoothing=-1), "positive"),
         (lambda: NoveltyDetector().fit(HISTORY, LABELS[1:]), "7 values"),
         (lambda: NoveltyDetector().fit(HISTORY, ["a"] * 8), "two topics or more"),

@@ -87,12 +87,11 @@ def test_em_stops_where_its_objective_is_flat(kind):
     counts = plant(0, documents=40, words=20, length=40, concentration=[0.5] * 3).counts
     corpus, _, ascent = corpus_and_mode(model, counts)
     (usage, shared), local = ascent.state
-    rng = np.random.default_rng(0)
     for name in ["usage", "local", *shared]:
 
-        def objective(scale, name=name, noise=rng.integers(2**31)):
+        def objective(scale, name=name):
             parts = {"usage": usage, "local": local, **shared}
-            change = np.random.default_rng(noise).normal(size=parts[name].shape)
+            change = np.random.default_rng(0).normal(size=parts[name].shape)
             parts[name] = parts[name] * (1 + scale * change)
             state = (parts.pop("usage"), parts), parts.pop("local")
             return corpus.step(model._law, state).objective

@@ -87,6 +87,19 @@ def test_the_bound_and_the_proportions_against_quadrature(kind):
     np.testing.assert_allclose(fit.transform(counts), fit.proportions, atol=1e-4)
 
 
+def test_a_long_document_settles_between_similar_topics():
+    planted = plant(3, documents=60, words=40, length=5000, concentration=[0.3] * 2)
+    fit = LDA(5).fit(planted.counts, progress=False)
+    words = fit.transform(planted.counts).to_numpy() @ fit.topics.to_numpy()
+    np.testing.assert_allclose(words, planted.proportions @ planted.topics, atol=0.03)
+
+
+def test_a_transform_cut_short_warns(monkeypatch):
+    monkeypatch.setattr("mtl_ppl.unsupervised.variational._MOST_SETTLING", 2)
+    with pytest.warns(UserWarning, match="still moving"):
+        LDA(3).fit(SMALL.counts).transform(SMALL.counts)
+
+
 def test_transform_is_scikit_learns_under_the_same_topics():
     fit = LDA(3).fit(SMALL.counts)
     counts = SMALL.counts * (SMALL.counts.sum(axis=0) > 0)

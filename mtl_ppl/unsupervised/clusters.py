@@ -1,7 +1,7 @@
 """Dirichlet-multinomial clusters that grow one document at a time (Zhang 2006, 9.3.1)."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln
@@ -22,8 +22,27 @@ class Rate(NamedTuple):
     b: float
     c: float
 
-    def at(self, position: Floats | float) -> Floats | float:
+    def at(self, position: Any) -> Any:
         return self.a / position + self.b + self.c * position
+
+
+class Rules(NamedTuple):
+    """Everything that governs a stream, but for π."""
+
+    smoothing: float  # γ
+    rate: Rate
+    soft: bool  # whether a document is shared among the clusters by their probabilities
+    memory: int | None
+    typical_length: float
+
+    @property
+    def retention(self) -> float:
+        """The share of its counts that a cluster keeps when it takes a whole document."""
+        return 1.0 if self.memory is None else 1 - 1 / self.memory
+
+    def weight(self, length: Any) -> Any:
+        """Return what each word of a document this long adds to a cluster's counts."""
+        return 1.0 if self.memory is None else self.typical_length / length
 
 
 class Document(NamedTuple):
@@ -40,18 +59,11 @@ def documents(counts: Counts) -> Iterator[Document]:
 
 
 class Clusters:
-    """The state of one stream.
+    """The state of one stream. The frequencies π may leave out words that it will not meet."""
 
-    Args:
-        base: The parameters γπ of the Dirichlet law of a cluster's word probabilities.
-        smoothing: γ, which is more than the sum of `base` if that leaves words out.
-        rate: The weight of a new cluster.
-        soft: Whether a document is shared among the clusters by their probabilities.
-    """
-
-    def __init__(self, base: Floats, smoothing: float, rate: Rate, soft: bool) -> None:
-        self._base, self._smoothing, self._rate, self._soft = base, smoothing, rate, soft
-        self._postings = Postings(len(base))
+    def __init__(self, frequencies: Floats, rules: Rules) -> None:
+        self._base, self._rules = rules.smoothing * frequencies, rules
+        self._postings = Postings(len(frequencies))
         self.sizes = np.zeros(0)  # in documents
         self._lengths = np.zeros(0)  # in words
         self._num_added = 0
@@ -69,22 +81,25 @@ class Clusters:
         best = int(log_probabilities.argmax())
         if best == len(self.sizes):
             self.sizes, self._lengths = np.append(self.sizes, 0), np.append(self._lengths, 0)
-        if self._soft:
+        if self._rules.soft:
             shares = np.exp(log_probabilities[: len(self.sizes)])
             shares[shares < _LEAST_SHARE] = 0
         else:
             shares = np.zeros(len(self.sizes))
             shares[best] = 1
-        self._postings.add(document.words, document.counts, shares, found)
+        kept = self._rules.retention**shares
+        counts = document.counts * self._rules.weight(document.counts.sum())
+        self._postings.fade(kept)
+        self._postings.add(document.words, counts, shares, found)
         self.sizes += shares
-        self._lengths += shares * document.counts.sum()
+        self._lengths = kept * self._lengths + shares * counts.sum()
         self._num_added += 1
         return best, log_probabilities[-1]
 
     def _log_probabilities(self, document: Document, found: Found) -> Floats:
         """Compare each cluster with a new one, from which it differs only in the words it has."""
         words, counts, num_once = document
-        base, length, smoothing = self._base[words], counts.sum(), self._smoothing
+        base, length, smoothing = self._base[words], counts.sum(), self._rules.smoothing
         gains = base[found.owner] + found.counts
         # Γ(x + 1) / Γ(x) is x, and most words occur once.
         cut = np.searchsorted(found.owner, num_once)
@@ -97,7 +112,7 @@ class Clusters:
             np.bincount(found.clusters, gains, len(self.sizes))
             + _log_rising(smoothing, length)
             - _log_rising(smoothing + self._lengths, length)
-            + np.log(self.sizes / self._rate.at(self._num_added + 1))
+            + np.log(self.sizes / self._rules.rate.at(self._num_added + 1))
         )
         odds -= odds[best := odds.argmax()]
         others = np.exp(odds)

@@ -10,7 +10,7 @@ from scipy.special import digamma, gammaln
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.messages import progress_bar
-from mtl_ppl.unsupervised.clusters import Clusters, Rate, documents
+from mtl_ppl.unsupervised.clusters import Clusters, Rate, Rules, documents
 from mtl_ppl.unsupervised.counts import Counts, without_unused_words
 from mtl_ppl.unsupervised.detection import detection_cost, first_stories
 
@@ -99,15 +99,13 @@ def learn_rate(labels: Indices, variable: bool) -> Rate:
     return Rate(*(best.x * units).tolist())
 
 
-def validate(
-    history: History, around: float, rate: Rate, soft: bool, seed: int, progress: bool | None
-) -> pd.DataFrame:
+def validate(history: History, rules: Rules, seed: int, progress: bool | None) -> pd.DataFrame:
     """Rehearse on held-out clusters, and return the mean detection costs for each γ.
 
     `minimum` is the cost at the best threshold, and `decisions` that of calling a document new when
     it opens a cluster.
     """
-    rng, grid = np.random.default_rng(seed), around * _MULTIPLES
+    rng, grid = np.random.default_rng(seed), rules.smoothing * _MULTIPLES
     costs = np.zeros((len(grid), 2))
     with progress_bar("Validation", _REHEARSALS, progress, "stream") as bar:
         for _ in range(_REHEARSALS):
@@ -115,7 +113,7 @@ def validate(
             counts, used = without_unused_words(stream.counts)
             stories, frequencies = list(documents(counts)), learn_base(rest)[0][used]
             for index, smoothing in enumerate(grid):
-                clusters = Clusters(smoothing * frequencies, smoothing, rate, soft)
+                clusters = Clusters(frequencies, rules._replace(smoothing=smoothing))
                 cost = detection_cost([clusters.add(story)[1] for story in stories], stream.labels)
                 costs[index] += cost.minimum, cost.at(np.log(0.5))
             bar.update()

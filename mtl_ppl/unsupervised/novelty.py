@@ -4,13 +4,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import pandas as pd
-from jax import Array
-from numpyro.contrib.control_flow import scan
 
 from mtl_ppl.data.columns import Floats, as_column, require_same_order
 from mtl_ppl.limits import require_memory
@@ -22,9 +17,10 @@ from mtl_ppl.messages import (
     require_whole,
 )
 from mtl_ppl.unsupervised import history
-from mtl_ppl.unsupervised.clusters import Clusters, Rate, documents
+from mtl_ppl.unsupervised.arrivals import generate
+from mtl_ppl.unsupervised.clusters import Clusters, Rate, Rules, documents
 from mtl_ppl.unsupervised.counts import Vocabulary, document_labels, read_labels
-from mtl_ppl.unsupervised.observation import require_room_for_model, sample_counts
+from mtl_ppl.unsupervised.observation import require_room_for_model
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,9 @@ class NoveltyDetector:
             clusters. It is a number, or is learned by "evidence" or by "validation", which
             rehearses on held-out topics. With fewer than four topics of two documents or more,
             nothing can be held out, and the evidence decides.
+        memory: About how many of its latest documents a cluster remembers, each as if it had the
+            history's mean length. That follows a story's drift, and keeps large clusters and long
+            documents from claiming unrelated ones. None keeps every word, as the thesis does.
 
     Example:
         >>> history = [[5, 4, 0, 0, 0], [4, 6, 0, 0, 0], [0, 0, 7, 0, 0]]
@@ -54,6 +53,7 @@ class NoveltyDetector:
     rate: Literal["fixed", "variable"] = "fixed"
     _: KW_ONLY
     smoothing: Literal["validation", "evidence"] | float = "validation"
+    memory: int | None = 12
 
     def __post_init__(self) -> None:
         require_choice("update", self.update, ("hard", "soft"))
@@ -62,6 +62,8 @@ class NoveltyDetector:
             require_choice("smoothing", self.smoothing, ("validation", "evidence"))
         else:
             require_positive("smoothing", self.smoothing)
+        if self.memory is not None:
+            require_whole("memory", self.memory, 1)
 
     def fit(
         self,
@@ -98,12 +100,15 @@ class NoveltyDetector:
             )
         frequencies, smoothing = history.learn_base(past)
         rate, costs = history.learn_rate(topics, self.rate == "variable"), None
+        length = float(past.counts.sum() / len(rows))
+        rules = Rules(smoothing, rate, self.update == "soft", self.memory, length)
         if not isinstance(self.smoothing, str):
             smoothing = float(self.smoothing)
         elif self.smoothing == "validation" and len(past.repeated) >= history.FEWEST_TO_VALIDATE:
-            costs = history.validate(past, smoothing, rate, self.update == "soft", seed, progress)
+            costs = history.validate(past, rules, seed, progress)
             smoothing = history.best_smoothing(costs)
-        return Detector(_Learned(self, vocabulary, frequencies, smoothing, rate, costs))
+        rules = rules._replace(smoothing=smoothing)
+        return Detector(_Learned(self, vocabulary, frequencies, rules, costs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,8 +116,7 @@ class _Learned:
     settings: NoveltyDetector
     vocabulary: Vocabulary
     frequencies: Floats
-    smoothing: float
-    rate: Rate
+    rules: Rules
     validation: pd.DataFrame | None
 
 
@@ -124,8 +128,7 @@ class Detector:
 
     def __init__(self, learned: _Learned) -> None:
         self._learned, self._num_seen = learned, 0
-        base, soft = learned.smoothing * learned.frequencies, learned.settings.update == "soft"
-        self._clusters = Clusters(base, learned.smoothing, learned.rate, soft)
+        self._clusters = Clusters(learned.frequencies, learned.rules)
 
     @property
     def frequencies(self) -> pd.Series:
@@ -136,12 +139,12 @@ class Detector:
     @property
     def smoothing(self) -> float:
         """γ, the number of words' worth of π that a cluster starts with."""
-        return self._learned.smoothing
+        return self._learned.rules.smoothing
 
     @property
     def rate(self) -> Rate:
         """The `a`, `b` and `c` of λ = a / i + b + c i. A fixed rate is `b`."""
-        return self._learned.rate
+        return self._learned.rules.rate
 
     @property
     def validation(self) -> pd.DataFrame | None:
@@ -190,29 +193,14 @@ class Detector:
         return Detector(self._learned)
 
     def __call__(self, counts: Any, observed: bool = True) -> None:
-        """Run the NumPyro model of a whole stream: its sites are `cluster`, `topics`, `counts`.
+        """Run the NumPyro model of a whole stream, with the sites `cluster` and `counts`.
 
-        `topics` has the word probabilities of as many clusters as could open. With
-        `observed=False` the documents only lend their lengths, so `Predictive` simulates a stream.
-        The model is dense, and meant for hundreds of documents.
+        With `observed=False` the documents only lend their lengths, so `Predictive` simulates a
+        stream. The model is dense, and meant for hundreds of documents.
         """
-        learned = self._learned
-        matrix = learned.vocabulary.read(counts)
+        matrix = self._learned.vocabulary.read(counts)
         require_room_for_model(*matrix.shape)
-        size, has_words = matrix.shape[0], np.diff(matrix.indptr) > 0
-        rates = learned.rate.at(1.0 + has_words.cumsum() - has_words)
-
-        def arrive(sizes: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-            rate, weight = given
-            odds = sizes.at[jnp.count_nonzero(sizes)].set(rate)
-            cluster = numpyro.sample("cluster", dist.Categorical(odds / odds.sum()))
-            return sizes.at[cluster].add(weight), cluster
-
-        _, clusters = scan(arrive, jnp.zeros(size), (jnp.asarray(rates), jnp.asarray(has_words)))
-        base = dist.Dirichlet(jnp.asarray(learned.smoothing * learned.frequencies))
-        topics = numpyro.sample("topics", base.expand([size]).to_event(1))
-        with numpyro.plate("document", size):
-            sample_counts(matrix, topics[clusters], observed)
+        generate(self._learned.frequencies, self._learned.rules, matrix, observed)
 
     def __repr__(self) -> str:
         learned, (a, b, c) = self._learned, self.rate
@@ -222,7 +210,7 @@ class Detector:
             source = "by validation"
         rate = f"{b:.4g}" if settings.rate == "fixed" else f"{a:.4g} / i + {b:.4g} + {c:.4g} i"
         return (
-            f"NoveltyDetector(update={settings.update!r}, rate={settings.rate!r})\n"
+            f"{settings}\n"
             f"Learned: {counted(len(learned.frequencies), 'word')}; smoothing "
             f"{self.smoothing:.4g} {source}; rate {rate}\n"
             f"Stream: {counted(self._num_seen, 'document')} in "

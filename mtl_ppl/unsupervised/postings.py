@@ -7,6 +7,8 @@ import numpy as np
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 
+_LEAST_SCALE = 1e-100
+
 
 class Found(NamedTuple):
     """The entries of some words, word after word."""
@@ -21,20 +23,30 @@ class Postings:
     """Each word owns a stretch of two long arrays, and moves to one twice as long when it is full.
 
     So a document's entries are read with a few array operations, and memory is proportional to the
-    pairs of a word and a cluster that have met, not to words times clusters.
+    pairs of a word and a cluster that have met, not to words times clusters. Counts are stored in
+    units of a scale per cluster, so that fading a cluster touches none of them.
     """
 
     def __init__(self, num_words: int) -> None:
         self._starts, self._sizes, self._room = np.zeros((3, num_words), np.intp)
         self._clusters, self._counts, self._end = np.zeros(0, np.intp), np.zeros(0), 0
+        self._scales = np.ones(0)
 
     def find(self, words: Indices) -> Found:
         owner, places = _stretches(self._starts[words], self._sizes[words])
-        return Found(owner, places, self._clusters[places], self._counts[places])
+        clusters = self._clusters[places]
+        return Found(owner, places, clusters, self._counts[places] * self._scales[clusters])
+
+    def fade(self, factors: Floats) -> None:
+        """Multiply each cluster's counts by its factor. One more factor opens a cluster."""
+        self._scales = factors * np.append(self._scales, 1)[: len(factors)]
+        if self._scales.min() < _LEAST_SCALE:
+            self._counts *= self._scales[self._clusters]
+            self._scales[:] = 1
 
     def add(self, words: Indices, counts: Floats, shares: Floats, found: Found) -> None:
         """Give each cluster its share of the counts of these words, which were just `found`."""
-        takes = shares > 0
+        takes, shares = shares > 0, shares / self._scales
         (takers,), (hit,) = np.nonzero(takes), np.nonzero(takes[found.clusters])
         owner, clusters = found.owner[hit], found.clusters[hit]
         self._counts[found.places[hit]] += shares[clusters] * counts[owner]
@@ -60,9 +72,10 @@ class Postings:
                 np.pad(self._clusters, spare),
                 np.pad(self._counts, spare),
             )
-        old = self.find(words)
-        _, places = _stretches(ends - room, self._sizes[words])
-        self._clusters[places], self._counts[places] = old.clusters, old.counts
+        old, new = (
+            _stretches(x, self._sizes[words])[1] for x in (self._starts[words], ends - room)
+        )
+        self._clusters[new], self._counts[new] = self._clusters[old], self._counts[old]
         self._starts[words], self._room[words], self._end = ends - room, room, ends[-1]
 
 
