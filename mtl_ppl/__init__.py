@@ -1,7 +1,10 @@
 """Bayesian multi-task learning on NumPyro and JAX.
 
-The names exported here are the public interface. Every submodule is private.
+The names exported here are the public interface. Every submodule is private but `unsupervised`,
+which is imported on first use.
 """
+
+from importlib import import_module as _import_module
 
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.evaluation.choice import select
@@ -79,3 +82,9 @@ __all__ = [
     "select",
     "selection_path",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "unsupervised":
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -212,6 +212,8 @@ import mtl_ppl as mtl
 tasks = mtl.Tasks(np.arange(30.0), np.arange(30.0) % 7, np.arange(30) % 5)
 fit = mtl.Model(mtl.Pooled(), mtl.Gaussian()).fit(tasks)
 assert fit.coef.values.dtype == np.float64
+assert "mtl_ppl.unsupervised" not in sys.modules and not hasattr(mtl, "supervised")
+assert mtl.unsupervised.LDA(2).fit([[3, 0], [0, 2]]).converged
 assert state() == before and jax.numpy.ones(1).dtype == np.float32
 assert not {"arviz", "matplotlib"} & set(sys.modules)
 """

@@ -41,7 +41,7 @@ def direct(detector, stream, soft, memory):
 
 @each_update
 @each_rate
-@pytest.mark.parametrize("memory", [None, 1, 12])
+@pytest.mark.parametrize("memory", [None, 2, 12])
 @given(stream=streams)
 def test_cluster_probabilities_match_direct_computation(update, rate, memory, stream):
     detector = NoveltyDetector(update, rate, smoothing=3.0, memory=memory).fit(HISTORY, LABELS)
@@ -191,7 +191,7 @@ def test_a_refused_piece_leaves_the_stream_as_it_was():
         (lambda: NoveltyDetector("firm"), "update must be one of"),
         (lambda: NoveltyDetector(rate=2.0), "rate must be one of"),
         (lambda: NoveltyDetector(smoothing="best"), "smoothing must be one of"),
-        (lambda: NoveltyDetector(memory=0), "at least 1"),
+        (lambda: NoveltyDetector(memory=1), "at least 2"),
         (lambda: NoveltyDetector(smoothing=-1), "positive"),
         (lambda: NoveltyDetector().fit(HISTORY, LABELS[1:]), "7 values"),
         (lambda: NoveltyDetector().fit(HISTORY, ["a"] * 8), "two topics or more"),

@@ -124,8 +124,8 @@ def validate(history: History, rules: Rules, seed: int, progress: bool | None) -
 def best_smoothing(costs: pd.DataFrame) -> float:
     """Return the γ whose neighbourhood has the least minimum cost.
 
-    Well separated clusters cost nothing over a wide range. The decisions narrow that, and the middle
-    of what is left is safest.
+    Well separated clusters cost nothing over a wide range. The decisions narrow that, and the
+    middle of what is left is safest.
     """
     merit = np.pad(costs["minimum"] + 0.05 * costs["decisions"], 1, mode="edge")
     smoothed = np.convolve(merit, [0.25, 0.5, 0.25], "valid")

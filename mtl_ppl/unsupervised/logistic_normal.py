@@ -24,6 +24,7 @@ from scipy.linalg import helmert
 from scipy.special import logsumexp, softmax
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.limits import require_memory
 from mtl_ppl.models.shape import ShapeCholesky
 from mtl_ppl.prior import Values
 from mtl_ppl.sites import Dims
@@ -120,6 +121,9 @@ class LogisticNormalProportions(Proportions):
 
     def _roots(self, shared: Values, local: Floats, lengths: Floats) -> Floats:
         """Return the Cholesky factor of each document's posterior covariance of the contrasts."""
+        require_memory(
+            2 * len(local) * self.size**2, "Drawing these proportions", "Fit fewer documents."
+        )
         precision, shares, basis = self._precision(shared), self.mean(shared, local), self._basis
         blocks = (_curvature(precision, shares[p], lengths[p]) for p in self._blocks(len(local)))
         return np.vstack([np.linalg.cholesky(basis.T @ np.linalg.inv(x) @ basis) for x in blocks])

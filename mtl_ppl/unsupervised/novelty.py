@@ -63,7 +63,7 @@ class NoveltyDetector:
         else:
             require_positive("smoothing", self.smoothing)
         if self.memory is not None:
-            require_whole("memory", self.memory, 1)
+            require_whole("memory", self.memory, 2)
 
     def fit(
         self,
