@@ -1,7 +1,7 @@
 """Bayesian multi-task learning on NumPyro and JAX.
 
-The names exported here are the public interface. Every submodule is private but `unsupervised`,
-which is imported on first use.
+The names exported here are the public interface. Every submodule is private but `plots`, `sklearn`
+and `unsupervised`, which are imported on first use.
 """
 
 from importlib import import_module as _import_module
@@ -85,6 +85,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "unsupervised":
+    if name in ("plots", "sklearn", "unsupervised"):
         return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
