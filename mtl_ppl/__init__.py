@@ -41,6 +41,7 @@ from mtl_ppl.models.shared_component import SharedComponent
 from mtl_ppl.models.sparse_basis import SparseBasis
 from mtl_ppl.models.sparse_sources import SparseSources
 from mtl_ppl.models.subspace import Subspace
+from mtl_ppl.saving import load
 
 __version__ = "0.1.0"
 
@@ -79,6 +80,7 @@ __all__ = [
     "compare_posteriors",
     "cross_validate",
     "leave_one_task_out",
+    "load",
     "select",
     "selection_path",
 ]

@@ -17,6 +17,7 @@ from mtl_ppl.groups import Exporter, Wanted
 from mtl_ppl.inference.engine import Engine
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
+from mtl_ppl.markup import Shown, Summary
 from mtl_ppl.messages import counted, listing, require_whole
 from mtl_ppl.outcome import Outcome
 from mtl_ppl.posteriors.base import Findings
@@ -26,11 +27,12 @@ from mtl_ppl.ranking import Part, top_features
 from mtl_ppl.record import Record
 from mtl_ppl.refusals import Refusal
 from mtl_ppl.rosters.base import Roster
+from mtl_ppl.saving import Savable
 from mtl_ppl.summary import Reported, summarise
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Reported):
+class Fit(Reported, Savable, Shown):
     """A fitted model. It is immutable, and everything that it returns is in the data's units.
 
     The methods take new data in the form that built the tasks: a data frame for a formula;
@@ -127,11 +129,11 @@ class Fit(Reported):
         task: Any = None,
         common: Any = None,
         offset: Any = None,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return each row's predictive mean: for `Bernoulli`, the positive class's probability."""
-        table = self._reader.read(Given(data, None, task, common, offset), Purpose.PREDICT)
+        table = self._reader.read(Given.of(data, None, task, common, offset), Purpose.PREDICT)
         mean = self._likelihood.predictive_mean
         return per_row(
             self._roster.with_covariates(covariates),
@@ -147,13 +149,13 @@ class Fit(Reported):
         task: Any = None,
         common: Any = None,
         offset: Any = None,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the probability of each class, on the last axis, the positive class last."""
         if not self._classes:
             raise ValueError(f"{self._likelihood} has no classes; use predict.")
-        table = self._reader.read(Given(data, None, task, common, offset), Purpose.PREDICT)
+        table = self._reader.read(Given.of(data, None, task, common, offset), Purpose.PREDICT)
 
         def probabilities(eta: NormalMixture, given: Circumstances, _: slice) -> Floats:
             return self._likelihood.class_probabilities(eta, given, len(self._classes))
@@ -174,7 +176,7 @@ class Fit(Reported):
         common: Any = None,
         offset: Any = None,
         trials: Any = None,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
         new_tasks: NewTasks = "warn",
     ) -> pd.DataFrame:
         """Return the `lower`, `median` and `upper` of a central interval for each row.
@@ -187,7 +189,7 @@ class Fit(Reported):
         if of not in ("observation", "mean"):
             raise ValueError(f"of must be 'observation' or 'mean', not {of!r}.")
         table = self._reader.read(
-            Given(data, None, task, common, offset, None, trials), Purpose.PREDICT
+            Given.of(data, None, task, common, offset, None, trials), Purpose.PREDICT
         )
         cuts = {"lower": (1 - level) / 2, "median": 0.5, "upper": (1 + level) / 2}
 
@@ -213,11 +215,13 @@ class Fit(Reported):
         common: Any = None,
         offset: Any = None,
         trials: Any = None,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the log predictive density of each row's response, as one unweighted row."""
-        table = self._reader.read(Given(data, y, task, common, offset, None, trials), Purpose.SCORE)
+        table = self._reader.read(
+            Given.of(data, y, task, common, offset, None, trials), Purpose.SCORE
+        )
         response, density = self._response(table), self._likelihood.log_predictive
         roster = self._roster.with_covariates(covariates)
         return per_row(
@@ -234,7 +238,7 @@ class Fit(Reported):
         offset: Any = None,
         weights: Any = None,
         trials: Any = None,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
     ) -> "Fit":
         """Return a fit that has also seen these rows, of new or known tasks, with no refit.
 
@@ -244,7 +248,7 @@ class Fit(Reported):
         `Evolving` does, all are updated.
         """
         table = self._reader.read(
-            Given(data, y, task, common, offset, weights, trials), Purpose.FIT
+            Given.of(data, y, task, common, offset, weights, trials), Purpose.FIT
         )
         response = self._response(table)
         roster, touched = self._roster.with_covariates(covariates).adapted(table, response)
@@ -267,7 +271,8 @@ class Fit(Reported):
 
         It always has `posterior`, `observed_data` and any `sample_stats`. The other groups hold
         a value per draw and row. Each is built if its argument is True, left out if it is
-        False, and by default built if it has at most 10 million values and can be drawn.
+        False, and by default built if it has at most 10 million values and can be drawn. A fit
+        that was saved without its rows has no group with a value per row.
 
         Args:
             log_likelihood: Each row's log density under each posterior draw, times its weight.
@@ -280,7 +285,15 @@ class Fit(Reported):
         exporter = Exporter(self._posterior, self._engine, self._outcome, self._record, self._axes)
         return to_arviz(exporter.groups(Wanted(log_likelihood, posterior_predictive, prior), seed))
 
-    def __repr__(self) -> str:
+    def _to_save(self, rows: bool) -> "Fit":
+        if rows:
+            self._record.require_rows("rows=True")
+            return self
+        return replace(
+            self, _roster=self._roster.without_rows(), _record=self._record.without_rows()
+        )
+
+    def _summary(self) -> Summary:
         sizes = f"{counted(len(self._roster.labels), 'task')}, {counted(len(self._record), 'row')}"
         if added := self._record.num_added:
             sizes += f", {added:,} of them added by adapt"

@@ -82,8 +82,10 @@ class Exporter:
         for name, choice in wanted._asdict().items():
             if not isinstance(choice, bool | np.bool_ | None):
                 raise ValueError(f"{name} must be True, False or None, not {choice!r}.")
+            if choice and name != "prior":
+                self.record.require_rows(f"{name}=True")
             size = num_draws * (max(num_rows, of_sites) if name == "prior" else num_rows)
-            if choice or (choice is None and size <= SMALL):
+            if choice or (choice is None and size <= SMALL and not self.record.forgotten):
                 cells[name] = size
         # One group at a time is copied, if it turns out to hold integers.
         require_memory(
@@ -98,7 +100,8 @@ class Exporter:
         record, decode = self.record, self.posterior.joint.likelihood.decode
         posterior = self.axes.dataset(self._chains, _SAMPLE_DIMS)
         groups = groups_of_run(posterior, self.engine, self.outcome)
-        groups["observed_data"] = self._by_row(self._typed(decode(record.y)))
+        if not record.forgotten:
+            groups["observed_data"] = self._by_row(self._typed(decode(record.y)))
         return groups
 
     def _log_likelihood(self) -> Groups:
@@ -118,11 +121,11 @@ class Exporter:
         keys = random_keys(rng, len(self._draws["coef"]))
         sites = in_double(draw_from_prior, joint, keys)
         shown = {name: sites[name] for name in self._draws if name in sites}
-        y = self._typed(Pointwise(joint, self.record, self.axes.labels, shown).responses(rng))
-        return {
-            "prior": self.axes.dataset({n: x[None] for n, x in shown.items()}, _SAMPLE_DIMS),
-            "prior_predictive": self._by_row(y[None]),
-        }
+        groups = {"prior": self.axes.dataset({n: x[None] for n, x in shown.items()}, _SAMPLE_DIMS)}
+        if not self.record.forgotten:
+            y = self._typed(Pointwise(joint, self.record, self.axes.labels, shown).responses(rng))
+            groups["prior_predictive"] = self._by_row(y[None])
+        return groups
 
     @cached_property
     def _chains(self) -> Values:

@@ -77,7 +77,7 @@ class Model:
             "likelihood", likelihood, BaseLikelihood, "one such as Gaussian(), or Likelihood(f)"
         )
         self.likelihood, self.standardize = likelihood, standardize
-        self._overrides = _read_overrides(priors, "priors")
+        self._overrides = read_overrides(priors, "priors")
 
     @property
     def priors(self) -> Mapping[str, Any]:
@@ -169,7 +169,7 @@ class Model:
         if table.y is not None and self.likelihood.has_units:
             y = self.likelihood.encode(table.y, classes, table.trials)
         joint = self._bind(tasks, y, classes)
-        held = _read_overrides(values, "values")
+        held = read_overrides(values, "values")
         coef = held.pop("coef", None)
         if coef is not None and joint.terms.mapped:
             raise Refusal.COEFFICIENTS.error("A value was given for coef.")
@@ -308,7 +308,7 @@ def require_tasks(tasks: Any) -> None:
     _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(formula, frame)")
 
 
-def _read_overrides(given: Mapping[str, Any] | None, argument: str) -> dict[str, Any]:
+def read_overrides(given: Mapping[str, Any] | None, argument: str) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
         raise TypeError(
             f"{argument} must map site names to values, not be a {type(given).__name__}."

@@ -43,7 +43,6 @@ class Pointwise:
     """The likelihood of a record's rows under `draws`, whose first axis runs over the draws.
 
     Attributes:
-        sites: The names of the likelihood's own sites.
         discrete: Whether the likelihood's responses are whole numbers.
     """
 
@@ -53,9 +52,9 @@ class Pointwise:
         self._shape = len(draws["coef"]), len(record)
         widest = max(len(draws["coef"]), len(joint.terms.names))
         self._step = min(round_up(len(record)), max(1, _CELLS_AT_ONCE // widest))
-        self.sites, self.discrete = self._examine({name: x[0] for name, x in draws.items()})
+        sites, self.discrete = examine_likelihood(joint, {n: x[0] for n, x in draws.items()})
         # Without the prior's sites, fits under different priors share their compilations.
-        self._draws = {n: x for n, x in draws.items() if n in ("coef", "common", *self.sites)}
+        self._draws = {n: x for n, x in draws.items() if n in ("coef", "common", *sites)}
 
     def log_likelihood(self) -> Floats:
         """Return draws by rows. A row of weight w counts w times, as it did in the fit."""
@@ -90,18 +89,20 @@ class Pointwise:
             others = (None if column is None else column[start + rows] for column in columns)
             yield start, _Block(design[rows], *others)
 
-    def _examine(self, draw: Values) -> tuple[list[str], bool]:
-        """Return the likelihood's sites, and whether it is discrete. This compiles nothing."""
-        found = []
 
-        def run(draw: Values, block: _Block) -> None:
-            with handlers.block(), handlers.trace() as trace:
-                law = _law(*self._model, draw, block)
-            found.append((list(trace), bool(law.is_discrete)))
+def examine_likelihood(joint: Joint, draw: Values) -> tuple[list[str], bool]:
+    """Return the likelihood's sites, and whether it is discrete. This compiles nothing."""
+    found, one = [], np.ones(1)
 
-        with jax.enable_x64(True):
-            jax.eval_shape(run, draw, next(self._blocks())[1])
-        return found[0]
+    def run(draw: Values, block: _Block) -> None:
+        with handlers.block(), handlers.trace() as trace:
+            law = _law(joint.likelihood, joint.units.response, draw, block)
+        found.append((list(trace), bool(law.is_discrete)))
+
+    row = _Block(np.ones((1, len(joint.terms.names))), np.zeros(1, int), one, one, one)
+    with jax.enable_x64(True):
+        jax.eval_shape(run, draw, row)
+    return found[0]
 
 
 def _law(likelihood: BaseLikelihood, unit: Array, draw: Values, rows: _Block) -> dist.Distribution:

@@ -12,7 +12,7 @@ from mtl_ppl.data.labels import Indices, locate
 from mtl_ppl.data.table import Table
 
 
-class _Batch(NamedTuple):
+class Batch(NamedTuple):
     table: Table
     y: Floats  # as the likelihood codes it
 
@@ -21,19 +21,35 @@ class _Batch(NamedTuple):
 class Record:
     """Batches of rows, read as one list. The tables are shared with their `Tasks`, not copied."""
 
-    batches: tuple[_Batch, ...] = ()
+    batches: tuple[Batch, ...] = ()
+    forgotten: tuple[int, ...] = ()  # the sizes of earlier batches, which a file left out
 
     def extended(self, table: Table, y: Floats) -> "Record":
         """Return the record that ends with these rows."""
-        return Record((*self.batches, _Batch(replace(table, y=None), np.array(y))))
+        batch = Batch(replace(table, y=None), np.array(y))
+        return replace(self, batches=(*self.batches, batch))
+
+    def without_rows(self) -> "Record":
+        return Record((), self._sizes)
+
+    def require_rows(self, asked: str) -> None:
+        if self.forgotten:
+            raise ValueError(
+                f"{asked} needs the training rows, and this fit was saved without them. Save the "
+                "original fit with rows=True."
+            )
+
+    @property
+    def _sizes(self) -> tuple[int, ...]:
+        return (*self.forgotten, *(len(batch.y) for batch in self.batches))
 
     def __len__(self) -> int:
-        return sum(len(batch.y) for batch in self.batches)
+        return sum(self._sizes)
 
     @property
     def num_added(self) -> int:
         """The number of rows after the first batch."""
-        return len(self) - len(self.batches[0].y)
+        return sum(self._sizes[1:])
 
     @property
     def y(self) -> Floats:
@@ -57,6 +73,12 @@ class Record:
     def position(self) -> Indices:
         """Each row's position in the data that brought it, dropped rows counted."""
         return _joined(np.nonzero(table.kept)[0] for table, _ in self.batches)
+
+    def differs_from(self, other: "Record") -> bool:
+        """Whether the responses are surely not the same, in any order."""
+        if self.forgotten or other.forgotten:
+            return len(self) != len(other)
+        return not np.array_equal(np.sort(self.y), np.sort(other.y))
 
     def task(self, labels: pd.Index) -> Indices:
         """Return the position of each row's task among these labels."""

@@ -46,6 +46,11 @@ class Refusal(Enum):
         "Its tasks are functions, and have none. Use predict, predict_interval and "
         "local['membership'], or Clusters(n) for linear tasks.",
     )
+    ROWS = (
+        "any prior on wide data, in a fit that was saved without its rows",
+        "adapting a task that the fit had when it was saved",
+        "Its new rows would have to be weighed with the old ones. Save with rows=True.",
+    )
     RANK = (
         "a prior with Gaussian sources and a normal basis, such as Subspace",
         "a rank above the number of varying terms",

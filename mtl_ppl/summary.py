@@ -1,4 +1,4 @@
-"""How a run ended, and a fit as a few lines of text."""
+"""How a run ended, and the few lines that sum a fit up."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.markup import Summary
 from mtl_ppl.outcome import Outcome, StopReason
 
 _MOST_TERMS = 20
@@ -47,7 +48,7 @@ class Reported:
         return [*lines, _diagnostics_line(diagnostics)] if diagnostics else lines
 
 
-def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> str:
+def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> Summary:
     """Return the heading, a table of the terms, and the scalar shared quantities."""
     table = population.map(_number)
     if "covariance" in shared and shared["covariance"].dims == ("feature", "feature_2"):
@@ -65,11 +66,8 @@ def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) 
                 }
                 if below:
                     table[f"corr. with {features[j]}"] = pd.Series(below)
-    lines = table.head(_MOST_TERMS).fillna("").rename_axis(None).to_string().splitlines()
-    if table.empty:
-        lines = []
-    if len(table) > _MOST_TERMS:
-        lines.append(f"... and {len(table) - _MOST_TERMS:,} more terms in .population")
+    more, table = len(table) - _MOST_TERMS, table.head(_MOST_TERMS).fillna("").rename_axis(None)
+    rest = f"... and {more:,} more terms in .population" if more > 0 else ""
     scalars = [f"{name}: {_number(float(x))}" for name, x in shared.items() if x.ndim == 0]
     if "weights" in shared and shared["weights"].ndim == 1:
         scalars.insert(0, f"weights: {_weights(shared['weights'].values)}")
@@ -79,9 +77,7 @@ def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) 
         scalars.append(f"lengthscale: {', '.join(shown + ['...'] * (len(lengths) > len(shown)))}")
     if "cutpoints" in shared and shared["cutpoints"].ndim == 1:
         scalars.append(f"cutpoints: {_weights(shared['cutpoints'].values)}")
-    return "\n\n".join(
-        "\n".join(map(str.rstrip, part)) for part in (heading, lines, scalars) if part
-    )
+    return Summary(heading, None if table.empty else table, rest, scalars)
 
 
 def _diagnostics_line(diagnostics: Mapping[str, float]) -> str:

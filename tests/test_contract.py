@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import saved
 from examples import FORMULA, ZOO, each
 from numpy.testing import assert_allclose
 from numpyro import handlers
@@ -134,6 +135,7 @@ def test_adapting_and_new_tasks(prior):
     )
     assert once.shared.identical(fit.shared)
     assert set(once.local) == set(fit.local)
+    saved.assert_survives(fit, rows)
 
     # Rows of no weight leave a known task as it was, and a new one at its prior.
     faint = fit.adapt(rows, weights=1e-12)

@@ -11,6 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import saved
 from numpy.testing import assert_allclose
 from numpyro.infer.util import log_density
 from scipy import special, stats
@@ -121,6 +122,7 @@ def test_adapting_to_a_tasks_rows_gives_its_fitted_posterior(name):
     assert_allclose(adapted.log_predictive(twin), fit.log_predictive(twin.assign(g=0)), atol=0.02)
     before = fit.log_predictive(twin, new_tasks="prior")
     assert adapted.log_predictive(twin).sum() > before.sum()
+    saved.assert_survives(fit, twin, passed={"likelihood": CASES[name].likelihood})
 
 
 @pytest.mark.slow

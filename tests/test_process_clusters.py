@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import saved
 from examples import guide_may_be_rough
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers
@@ -289,6 +290,7 @@ def test_every_engine_agrees_with_em(engine):
     assert np.sqrt(np.mean((fit.predict(TEST) - refit(train).predict(TEST)) ** 2)) < 0.05
     rows = train[:30].assign(task=99)
     assert_allclose(fit.adapt(rows).predict(rows), fit.predict(train[:30]), atol=0.1)
+    saved.assert_survives(fit, rows)
     draws = fit.draws(500)
     assert set(draws) == {"mean", "weights", "noise_sd"}
     assert_allclose(draws["mean"].mean("draw"), fit.shared["mean"], atol=0.05)

@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+import saved
 import wide_twins as twins
 from examples import LIKELIHOODS, each
 from hypothesis import given
@@ -55,6 +56,7 @@ def test_a_whole_fit(prior, likelihood, engine):
     if not isinstance(prior, mtl.Pooled):
         assert once.log_predictive(new.X, new.y, task=task).sum() > before.sum()
     assert once.draws(2)["coef"].shape == (2, 6, 121)
+    saved.assert_survives(fit, new.X, new.y, task=new.task + 4, tolerance=1e-7)
 
 
 @each("prior", twins.PRIORS)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import saved
 from examples import each
 from numpyro import infer
 from scipy import special
@@ -69,6 +70,7 @@ def test_full_bayes_is_near_em_and_adapts(prior, likelihood, engine):
     adapted = full.adapt(new)
     assert adapted.predict_interval(new, of="mean").eval("upper - lower").mean() < before.mean()
     assert (np.abs(adapted.coef.loc[29] - full.coef.loc[28]) < 2 * adapted.coef_sd.loc[29]).all()
+    saved.assert_survives(full, new, passed=saved.functions_of(prior))
 
 
 @pytest.mark.heavy

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.messages import listing
 
 Floats = NDArray[np.float64]
@@ -54,6 +55,7 @@ def _least_numeric(column: pd.Series) -> pd.Series:
 
 def as_column(values: Any, name: str, num_rows: int) -> pd.Series:
     """Return one value per row, matched by position."""
+    values = in_pandas(values)
     if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
         values = values.iloc[:, 0]
     elif isinstance(values, np.ndarray) and values.shape[1:] == (1,):
@@ -96,7 +98,7 @@ def as_frame(values: Any, name: str) -> pd.DataFrame:
         if hasattr(values, "num_tasks"):
             raise TypeError(f"{name} must be rows in the form that built the tasks, not a Tasks.")
         if hasattr(values, "columns"):
-            raise TypeError(f"{name} is a {type(values)}; convert it to a pandas DataFrame.")
+            raise TypeError(f"{name} is a {type(values)}; convert it to a pandas or Polars frame.")
         values = values if isinstance(values, list | np.ndarray) else np.asarray(values)
         if np.ndim(values) not in (1, 2):
             raise ValueError(f"{name} must be rows by columns, but has shape {np.shape(values)}.")

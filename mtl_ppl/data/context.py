@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats, as_floats, require_columns, require_distinct
+from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import kind_of, locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import is_constant
@@ -104,6 +105,9 @@ class Context:
 
 
 def _read(covariates: Any, labels: pd.Index) -> pd.DataFrame:
+    if (converted := in_pandas(covariates)) is not covariates:
+        require_columns(converted := pd.DataFrame(converted), [labels.name])
+        covariates = converted.set_index(labels.name)
     if not isinstance(covariates, pd.DataFrame | pd.Series) or covariates.empty:
         raise TypeError("covariates must be a data frame with a row per task, indexed by task.")
     frame = pd.DataFrame(covariates)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from formulaic import Formula, ModelSpec
 from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.parser.types import Factor
 from formulaic.transforms import C
 
 from mtl_ppl.data.columns import MAX_DENSE_CELLS, Floats, as_floats, holds_numbers, require_columns
@@ -29,10 +30,10 @@ _WAS_NUMERIC = "It held numbers in the training data."
 class Encoding:
     """The transforms and category levels that one formula learned from the training rows."""
 
-    formula: Formula
+    text: str
     numeric: dict[str, bool]  # for each column in use, whether it held numbers
     names: tuple[str, ...]
-    term_columns: dict[Any, list[int]]
+    term_columns: dict[Any, list[int]]  # for the reader that is being learned
     spec: ModelSpec | None  # None if every term is a numeric column as it stands
 
     @classmethod
@@ -43,21 +44,39 @@ class Encoding:
         # Formulaic takes milliseconds even to copy columns, which is much of a small fit.
         if all(_is_plain(term, numeric) for term in formula):
             names = tuple(INTERCEPT if term == "1" else term.factors[0].expr for term in formula)
-            encoding = cls(formula, numeric, names, {t: [i] for i, t in enumerate(formula)}, None)
+            encoding = cls(text, numeric, names, {t: [i] for i, t in enumerate(formula)}, None)
             return encoding, encoding.matrix(frame)
 
-        spec = ModelSpec(formula=formula, output="numpy", na_action="ignore")
         inputs = _inputs(formula, frame, numeric)
         for name in inputs.columns.difference(_declared_categories(formula)):
             _refuse_disguised_numbers(inputs[name], name)
         _refuse_too_many_dummies(formula, inputs)
         with _explaining(text):
-            matrix = spec.get_model_matrix(inputs, context=_FUNCTIONS)
+            matrix = _spec(formula).get_model_matrix(inputs, context=_FUNCTIONS)
         spec = matrix.model_spec
-        encoding = cls(formula, numeric, tuple(spec.column_names), dict(spec.term_indices), spec)
+        encoding = cls(text, numeric, tuple(spec.column_names), dict(spec.term_indices), spec)
         values = encoding._finite(matrix)
         encoding._require_row_wise(frame, values)
         return encoding, values
+
+    @classmethod
+    def restore(cls, text: str, numeric: dict[str, bool], names: Any, learned: Any) -> "Encoding":
+        """Return an encoding from what it `learned`, without evaluating anything."""
+        if learned is None:
+            return cls(text, numeric, names, {}, None)
+        transforms, levels = learned
+        encoders = {n: (Factor.Kind.CATEGORICAL, {"categories": x}) for n, x in levels.items()}
+        spec = _spec(_parse(text)).update(transform_state=transforms, encoder_state=encoders)
+        return cls(text, numeric, names, {}, spec)
+
+    @property
+    def learned(self) -> Any:
+        """The transforms' state and the levels, as plain data."""
+        return self.spec and (self.spec.transform_state, self.levels)
+
+    @property
+    def formula(self) -> Formula:
+        return _parse(self.text)
 
     @property
     def levels(self) -> dict[str, list[Any]]:
@@ -107,7 +126,7 @@ class Encoding:
 
     def _require_row_wise(self, frame: pd.DataFrame, values: Floats) -> None:
         """Refuse a transform such as I(x - x.mean()), which new data would recompute."""
-        if all(factor.eval_method.value != "python" for factor in _factors(self.formula)):
+        if not code_in(self.text):
             return
         for row in (0, len(frame) - 1):
             alone = self.matrix(frame.iloc[[row]])[0]
@@ -143,6 +162,15 @@ def _parse(text: str) -> Formula:
     if not hasattr(formula, "ordering"):
         raise ValueError(f"Cannot read {text!r}: a bar term must be added on its own, with '+'.")
     return formula
+
+
+def code_in(text: str) -> list[str]:
+    """Return the Python expressions that a bar-free formula would evaluate."""
+    return [f.expr for f in _factors(_parse(text)) if f.eval_method.value == "python"]
+
+
+def _spec(formula: Formula) -> ModelSpec:
+    return ModelSpec(formula=formula, output="numpy", na_action="ignore")
 
 
 def _factors(formula: Formula) -> list[Any]:

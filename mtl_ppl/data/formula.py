@@ -38,7 +38,7 @@ from mtl_ppl.data.table import (
 class FormulaReader(Reader):
     """Reads frames with the transforms and category levels of the training frame."""
 
-    description: str
+    formula: str
     terms: Terms
     groups: tuple[str, ...]
     features: Encoding
@@ -56,10 +56,8 @@ class FormulaReader(Reader):
         """Return the reader, and the training rows."""
         parsed = parse(formula)
         frame = _require_frame(given.data)
-        offsets = [_expression(text) for text in parsed.offsets]
         response = parsed.response and column_name(parsed.response)
-        computed = [_expression(parsed.response)] if parsed.response and not response else []
-        failures = [_expression(parsed.failures)] if parsed.failures else []
+        computed, failures, offsets = _expressions(parsed)
         if failures:
             given.refuse("trials", because="cbind() already gives them")
         columns = [response] if response else []
@@ -69,7 +67,7 @@ class FormulaReader(Reader):
 
         features, matrix = Encoding.learn(parsed.outer, rows.frame)
         reader = cls(
-            description=" ".join(formula.split()),
+            formula=formula,
             terms=_split_terms(parsed, features, rows.frame),
             groups=parsed.groups,
             features=features,
@@ -83,6 +81,10 @@ class FormulaReader(Reader):
             needs_trials_array=given.trials is not None and not isinstance(given.trials, str),
         )
         return reader, reader._table(rows, matrix, Purpose.FIT)
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return " ".join(self.formula.split())
 
     def read(self, given: Given, purpose: Purpose) -> Table:
         frame = _require_frame(given.data)
@@ -214,9 +216,22 @@ class _Rows:
 def _require_frame(data: Any) -> pd.DataFrame:
     if not isinstance(data, pd.DataFrame):
         raise TypeError(
-            f"With a formula, the data must be a pandas DataFrame, not {type(data).__name__}."
+            f"With a formula, the data must be a pandas or Polars frame, not {type(data).__name__}."
         )
     return data
+
+
+def texts_of(formula: str) -> list[str]:
+    """Return the bar-free formulas that a reader of this one evaluates."""
+    parsed = parse(formula)
+    return [parsed.outer, *(text for texts in _expressions(parsed) for text in texts)]
+
+
+def _expressions(parsed: ParsedFormula) -> list[list[str]]:
+    """Return the formulas of any computed response, any failures, and the offsets."""
+    computed = None if column_name(parsed.response or "") else parsed.response
+    parts = [computed], [parsed.failures], parsed.offsets
+    return [[_expression(text) for text in texts if text] for texts in parts]
 
 
 def _expression(text: str) -> str:

@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from mtl_ppl.data.columns import Design, Floats, as_column, as_dense, as_floats, holds_numbers
+from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.messages import counted, listing, warn
 
@@ -37,6 +38,11 @@ class Given(NamedTuple):
     offset: Any = None
     weights: Any = None
     trials: Any = None
+
+    @classmethod
+    def of(cls, *arguments: Any) -> "Given":
+        """Take them with any frames and series in pandas."""
+        return cls(*map(in_pandas, arguments))
 
     def refuse(self, *names: str, because: str) -> None:
         """Raise if one of these arguments was passed, since it would be ignored."""

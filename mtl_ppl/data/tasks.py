@@ -23,7 +23,7 @@ class Tasks:
     and `from_multioutput` when all tasks share the same rows.
 
     Args:
-        X: An array, data frame or SciPy sparse matrix. Every column varies by task.
+        X: An array, a pandas or Polars frame, or a SciPy sparse matrix. Every column varies by task.
         y: The response, or None for tasks that are only simulated.
         task: The task label of each row.
         intercept: Whether to put a varying `Intercept` before the columns of `X`.
@@ -32,7 +32,8 @@ class Tasks:
         weights: Frequency weights: 2 counts a row twice, and 0 leaves it out.
         offset: A known part of each row's linear predictor.
         trials: For `Binomial`, the number of trials that each response is out of.
-        covariates: A numeric data frame indexed by task, for a custom prior to read.
+        covariates: A numeric data frame indexed by task, for a custom prior to read. A
+            Polars frame has the task's column instead.
     """
 
     def __init__(
@@ -47,9 +48,9 @@ class Tasks:
         weights: Any = None,
         offset: Any = None,
         trials: Any = None,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
     ) -> None:
-        given = Given(X, y, task, common, offset, weights, trials)
+        given = Given.of(X, y, task, common, offset, weights, trials)
         reader = ArrayReader.learn(given, intercept, features)
         self._hold(reader, reader.read(given, Purpose.FIT), covariates)
 
@@ -57,12 +58,12 @@ class Tasks:
     def from_formula(
         cls,
         formula: str,
-        frame: pd.DataFrame,
+        frame: Any,
         *,
         weights: Any = None,
         offset: Any = None,
         trials: Any = None,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
     ) -> "Tasks":
         """Build tasks from an lme4-style formula with one bar, such as `y ~ x + z + (x | task)`.
 
@@ -72,7 +73,7 @@ class Tasks:
 
         A formula is Python code: use only formulas that you trust.
         """
-        given = Given(frame, offset=offset, weights=weights, trials=trials)
+        given = Given.of(frame, None, None, None, offset, weights, trials)
         reader, table = FormulaReader.learn(formula, given)
         tasks = cls.__new__(cls)
         tasks._hold(reader, table, covariates)
@@ -86,15 +87,16 @@ class Tasks:
         intercept: bool = True,
         *,
         features: Sequence[Hashable] | None = None,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
     ) -> "Tasks":
         """Build one task per column of `Y`, in that order, all on the rows of `X`.
 
         NaN in `Y` is unobserved; in a sparse `Y`, an absent entry is 0. `X` is stored once.
         """
-        reader = MultiOutputReader.learn(Given(X, Y), intercept, features)
+        given = Given.of(X, Y)
+        reader = MultiOutputReader.learn(given, intercept, features)
         tasks = cls.__new__(cls)
-        tasks._hold(reader, reader.read(Given(X, Y), Purpose.FIT), covariates)
+        tasks._hold(reader, reader.read(given, Purpose.FIT), covariates)
         return tasks
 
     def _hold(self, reader: Reader, table: Table, covariates: Any) -> None:

@@ -19,6 +19,7 @@ from mtl_ppl.evaluation.trials import FEW_TASKS, check_settings, trial_for
 from mtl_ppl.fit import Fit
 from mtl_ppl.inference.em import EM
 from mtl_ppl.likelihoods.base import BaseLikelihood
+from mtl_ppl.markup import Shown, Summary
 from mtl_ppl.messages import counted, gathering, listing, progress_bar, warn
 from mtl_ppl.model import Model, require_tasks
 from mtl_ppl.models.evolving import Evolving
@@ -35,7 +36,7 @@ _HELD_OUT = {"tasks": "held-out tasks", "rows": "held-out rows", "time": "later 
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Choice:
+class Choice(Shown):
     """What `select` found.
 
     Attributes:
@@ -65,13 +66,12 @@ class Choice:
             quantiles = least_gaussian(self._plain.fit(self._tasks, progress=False))
         return draw_choice(self.leaderboard, self._measure, quantiles, axes)
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         board = self.leaderboard
         table = board[["score", "difference", "se", "parameters"]].rename_axis(None)
-        lines = [f"Chose {board['chosen'].idxmax()}, by {self._measure}", table.to_string()]
-        if noted := int((board["note"] != "").sum()):
-            lines.append(f"See leaderboard['note'] for {counted(noted, 'candidate')}.")
-        return "\n".join(lines)
+        noted = int((board["note"] != "").sum())
+        rest = f"See leaderboard['note'] for {counted(noted, 'candidate')}." if noted else ""
+        return Summary([f"Chose {board['chosen'].idxmax()}, by {self._measure}"], table, rest)
 
 
 def select(

@@ -12,11 +12,12 @@ from mtl_ppl.evaluation.marginals import Marginals, contrast, draws_of, populati
 from mtl_ppl.evaluation.shared import Side, compare_shared, tabulate
 from mtl_ppl.evaluation.verdict import Finding, pronounce
 from mtl_ppl.fit import Fit
+from mtl_ppl.markup import Shown, Summary
 from mtl_ppl.messages import counted, listing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Shown):
     """How fit a differs from fit b. It prints as its verdict.
 
     Attributes:
@@ -38,8 +39,8 @@ class Comparison:
     verdict: str
     _population: pd.DataFrame  # by term
 
-    def __repr__(self) -> str:
-        return self.verdict
+    def _summary(self) -> Summary:
+        return Summary(self.verdict.split("\n"))
 
     def plot(self, axes: Any = None) -> Any:
         """Draw each term's shifts and sd ratios, with a dot per task, and return the two axes.

@@ -65,6 +65,7 @@ def _require_posterior(fit: Any) -> Posterior:
             f"{fit._engine._name} does not integrate the tasks' coefficients out, so its fit has "
             "no evidence to leave a task out of. Fit by EM() or NUTS()."
         )
+    fit._record.require_rows("leave_one_task_out")
     if fit._record.num_added:
         raise ValueError(
             "This fit has rows from adapt, which the shared quantities have not seen. Pass the "

@@ -15,7 +15,7 @@ import xarray as xr
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.evaluation.marginals import contrast, visible
 from mtl_ppl.fit import Fit
-from mtl_ppl.pointwise import Pointwise
+from mtl_ppl.pointwise import examine_likelihood
 
 _HELD = np.array(["", "a point in a", "a point in b", "a point in both"])
 _SAME_POINT = 1e-3
@@ -157,8 +157,8 @@ def _is_identified(
         return True
     if kinds and set(kinds) <= {*_TERM_DIMS, "cluster"}:
         return True
-    draws = {str(key): values.values for key, values in a.draws.items()}
-    if name in Pointwise(posterior.joint, a.fit._record, a.fit._roster.labels, draws).sites:
+    draw = {str(key): values.values[0] for key, values in a.draws.items()}
+    if name in examine_likelihood(posterior.joint, draw)[0]:
         return True
     terms = [side.fit._reader.terms.varying for side in (a, b)]
     by_term = pair[0].shape[1:] == (len(terms[0]),) and terms[0] == terms[1]

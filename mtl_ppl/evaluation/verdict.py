@@ -129,7 +129,7 @@ def _advice(fits: dict[str, Fit], agrees: bool) -> str:
             "a is a point estimate, so it has no intervals, and only the shifts say how good it "
             "is. Use b wherever uncertainty matters."
         )
-    if not np.array_equal(np.sort(a._record.y), np.sort(b._record.y)):
+    if a._record.differs_from(b._record):
         return "The fits saw different rows. To compare engines or priors, fit the same tasks."
     if not _same_model(a, b):
         return (

@@ -40,7 +40,7 @@ class Conditioned(NamedTuple):
     local: dict[str, Array]
 
 
-class _Guess(NamedTuple):
+class Guess(NamedTuple):
     mean: Float[Any, "tasks size"]
     root: Float[Any, "tasks size size"]
 
@@ -75,9 +75,9 @@ class Conditional(Family):
             False, self.coupled, False, not self.coupled, True, len(even_points(self.size))
         )
 
-    def start(self, num_tasks: int) -> _Guess:
+    def start(self, num_tasks: int) -> Guess:
         root = jnp.broadcast_to(0.3 * jnp.eye(self.size), (num_tasks, self.size, self.size))
-        return _Guess(jnp.zeros((num_tasks, self.size)), root)
+        return Guess(jnp.zeros((num_tasks, self.size)), root)
 
     def _white(self, num_tasks: int) -> Any:
         points = even_points(self.size)
@@ -94,10 +94,10 @@ class Conditional(Family):
         divergence = posterior.divergence - log_density
         return TaskPosterior(posterior.moments, divergence, local | posterior.local)
 
-    def _values(self, guess: _Guess) -> Array:
+    def _values(self, guess: Guess) -> Array:
         return guess.mean + transform(guess.root, self._white(len(guess.mean)))
 
-    def _entropy(self, guess: _Guess) -> Array:
+    def _entropy(self, guess: Guess) -> Array:
         return lapack.log_determinant(guess.root) + self.size * np.log(2 * np.pi * np.e) / 2
 
     def absorb(self, at: Situation) -> None:
@@ -113,7 +113,7 @@ class Conditional(Family):
 
     def improve(
         self, absorbed: None, at: Situation, posterior: TaskPosterior, tangent: Potential
-    ) -> _Guess:
+    ) -> Guess:
         """Take the longest natural-gradient step that does not lower a task's bound."""
 
         def worth(own: TaskPosterior) -> Array:
@@ -131,10 +131,10 @@ class Conditional(Family):
         curvatures = jnp.maximum(curvatures, _LEAST_CURVATURE)
         move = transform(axes, transform(axes.mT, gradients.mean(axis=0)) / curvatures)
 
-        def moved(step: Array) -> _Guess:
+        def moved(step: Array) -> Guess:
             stretch = multiply(axes * curvatures[:, None] ** (-step[..., None] / 2), axes.mT)
             mean = guess.mean + step * transform(guess.root, move)
-            return _Guess(mean, multiply(guess.root, stretch))
+            return Guess(mean, multiply(guess.root, stretch))
 
         def bound_at(step: Array) -> Array:
             trial = moved(step[None, None])
@@ -148,7 +148,7 @@ class Conditional(Family):
     def widths(self, setting: Setting) -> tuple[int, int]:
         return self.size + self.inner_width, self.size
 
-    def _at_white(self, guess: _Guess, white: Array) -> Conditioned:
+    def _at_white(self, guess: Guess, white: Array) -> Conditioned:
         structure, log_density, local = self.at_value(guess.mean + transform(guess.root, white))
         # A sampler repeats this at every step, where `slogdet` would take most of the time.
         log_jacobian = invert(multiply(guess.root, guess.root.mT))[1] / 2

@@ -25,7 +25,7 @@ _STEPS = (1.0, 0.3)
 _LAST_STEP = 0.05
 
 
-class _Sites(NamedTuple):
+class SourceSites(NamedTuple):
     precision: Float[Any, "tasks sources"]
     shift: Float[Any, "tasks sources"]
 
@@ -36,11 +36,13 @@ class _Factors(NamedTuple):
     shift: Float[Array, "tasks sources"]
 
 
-def _proper(A: Array, sites: _Sites) -> _Sites:
+def _proper(A: Array, sites: SourceSites) -> SourceSites:
     """Raise the negative precisions of a heavy tail, for each task whose rows are outweighed."""
     _, log_det = invert(jax.lax.stop_gradient(A + from_diagonal(sites.precision)))
     safe = jnp.maximum(sites.precision, _LEAST_PRECISION)
-    return _Sites(jnp.where(jnp.isfinite(log_det)[:, None], sites.precision, safe), sites.shift)
+    return SourceSites(
+        jnp.where(jnp.isfinite(log_det)[:, None], sites.precision, safe), sites.shift
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -55,8 +57,8 @@ class Elementwise(Sources):
     def centred(self) -> bool:
         return self.symmetric
 
-    def start(self, num_tasks: int, rank: int) -> _Sites:
-        return _Sites(jnp.ones((num_tasks, rank)), jnp.zeros((num_tasks, rank)))
+    def start(self, num_tasks: int, rank: int) -> SourceSites:
+        return SourceSites(jnp.ones((num_tasks, rank)), jnp.zeros((num_tasks, rank)))
 
     def _expected(self, mean: Array, variance: Array) -> Array:
         """Return E[log p(s)] by Gauss-Legendre on each side of the peak, where a kink may be."""
@@ -79,7 +81,7 @@ class Elementwise(Sources):
         )
         return -by_mean, -2 * by_variance
 
-    def factorise(self, A: Array, state: _Sites) -> _Factors:
+    def factorise(self, A: Array, state: SourceSites) -> _Factors:
         return _Factors(*invert(A + from_diagonal(_proper(A, state).precision)), state.shift)
 
     def mean(self, factors: _Factors, h: Array) -> Array:
@@ -92,12 +94,14 @@ class Elementwise(Sources):
         stiffness = jnp.abs(curvature).mean(axis=0).max()
         return Belief(mean, cov, self._divergence(mean, factors), strain, stiffness)
 
-    def improve(self, A: Array, h: Array, state: _Sites, belief: Belief) -> _Sites:
+    def improve(self, A: Array, h: Array, state: SourceSites, belief: Belief) -> SourceSites:
         """Move each task's sites by the longest natural-gradient step that does not lose."""
         (slope, curvature), state = self._slopes(belief.mean, belief.cov), _proper(A, state)
-        change = _Sites(curvature - state.precision, curvature * belief.mean - slope - state.shift)
+        change = SourceSites(
+            curvature - state.precision, curvature * belief.mean - slope - state.shift
+        )
 
-        def moved(step: Any) -> _Sites:
+        def moved(step: Any) -> SourceSites:
             return jax.tree.map(lambda old, by: old + step * by, state, change)
 
         def worth(mean: Array, cov: Array) -> Array:
@@ -114,7 +118,7 @@ class Elementwise(Sources):
         holds = jax.lax.map(bound_at, steps) >= now - 1e-10 * (1 + jnp.abs(now))
         return moved(jnp.where(holds, steps[:, None], _LAST_STEP).max(axis=0)[:, None])
 
-    def unwhiten(self, A: Array, h: Array, state: _Sites, white: Array) -> tuple[Array, Array]:
+    def unwhiten(self, A: Array, h: Array, state: SourceSites, white: Array) -> tuple[Array, Array]:
         # Raising a site's precision about the posterior mean leaves that mean where it was.
         extra = jnp.maximum(_LEAST_PRECISION - state.precision, 0.0)
         own = A + from_diagonal(_proper(A, state).precision)

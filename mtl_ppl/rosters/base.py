@@ -37,6 +37,10 @@ class Roster(ABC):
             return self
         return replace(self, context=self.context.extended(covariates, self.labels))
 
+    def without_rows(self) -> "Roster":
+        """Return a roster that predicts alike, and holds only summaries of the rows."""
+        return self
+
     @abstractmethod
     def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
         """Return the table's predictor, and about how many values it holds per observation.

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from mtl_ppl.data.cells import Cells
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices, extend, locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.messages import listing
+from mtl_ppl.refusals import Refusal
 from mtl_ppl.rosters.base import QUADRATURE_CELLS, Predictor, Roster
 from mtl_ppl.wide.posterior import WidePosterior
 
@@ -16,6 +19,12 @@ from mtl_ppl.wide.posterior import WidePosterior
 @dataclass(frozen=True, eq=False)
 class WideRoster(Roster):
     posterior: WidePosterior
+    forgotten: pd.Index | None = None  # the tasks whose rows are gone
+
+    def without_rows(self) -> Roster:
+        posterior = self.posterior.without_rows()
+        forgotten = None if len(posterior.cells.y) else self.labels
+        return replace(self, posterior=posterior, forgotten=forgotten)
 
     def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
         self._require_law_for(table, position)
@@ -33,6 +42,10 @@ class WideRoster(Roster):
     def adapted(self, table: Table, y: Floats) -> tuple[Roster, Indices]:
         posterior, known = self.posterior, locate(table.labels, self.labels)
         self._require_law_for(table, known)
+        if self.forgotten is not None:
+            gone = table.labels[locate(table.labels, self.forgotten) >= 0]
+            if len(gone):
+                raise Refusal.ROWS.error(f"The fit was saved without the rows of {listing(gone)}.")
         labels, source, given = extend(
             self.labels, self.num_fitted, table.labels, known, table.row is not None
         )

@@ -16,9 +16,11 @@ from mtl_ppl.refusals import Refusal
 from mtl_ppl.selection.noise import prediction_sd
 from mtl_ppl.selection.reading import Reading
 from mtl_ppl.selection.solver import MOST_STEPS, Solution, solve
+from mtl_ppl.selection.stand_ins import stand_ins
 from mtl_ppl.selection.tuning import cross_validated
 from mtl_ppl.wide.posterior import Point
 from mtl_ppl.wide.problem import WideProblem
+from mtl_ppl.wide.route import is_wide
 
 
 class Penalty(NamedTuple):
@@ -41,6 +43,12 @@ class Selection(Point):
         for message in _caveats(solution):
             warn(message)
         return replace(self, cells=cells, mean=reading.coefficients(solution))
+
+    def without_rows(self) -> "Selection":
+        if is_wide(self.joint, len(self.cells.y)):
+            return replace(self, cells=self.cells.select(slice(0)))
+        logistic = not self.joint.likelihood.exact
+        return replace(self, cells=stand_ins(self.cells, self.mean, logistic))
 
 
 def fit_penalised(

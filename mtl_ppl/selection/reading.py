@@ -25,6 +25,8 @@ from mtl_ppl.selection.solver import Solution
 _LOSSES = {Gaussian(): Squared(), Bernoulli(): Logistic(), Binomial(): Logistic()}
 # About how many arrays of tasks by terms are alive at once.
 _COPIES = 8
+# A table of rows by tasks that is emptier than this is not laid out whole.
+_LEAST_FILL = 0.01
 
 
 def loss_of(likelihood: BaseLikelihood) -> Loss:
@@ -60,8 +62,8 @@ class Reading:
             level = np.mean(y - offset) * has_intercepts
             y, offset = y - offset - level, np.zeros(len(y))
 
-        shared = cells.shared and not terms.common
         rows, row = np.unique(cells.row, return_inverse=True)
+        shared = cells.shared and not terms.common and len(y) >= _LEAST_FILL * len(rows) * count
         matrix = _rows(cells.design, rows if shared else cells.row)
         common, centre = as_dense(matrix[:, size:]), np.zeros(len(slopes))
         matrix = matrix[:, slopes] if sparse.issparse(matrix) else matrix.take(slopes, axis=1)

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from mtl_ppl.data.columns import as_column, require_distinct
+from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import Indices, code_labels
 from mtl_ppl.data.matrices import Matrix
 from mtl_ppl.messages import counted, listing
@@ -30,6 +31,7 @@ class Vocabulary:
 
     @classmethod
     def learn(cls, counts: Any, words: Iterable[Hashable] | None = None) -> "Vocabulary":
+        counts = in_pandas(counts)
         size = _width(counts)
         if size < 2:
             raise ValueError(f"counts must have a column for each of 2 words or more, not {size}.")
@@ -48,6 +50,7 @@ class Vocabulary:
 
     def read(self, counts: Any) -> Counts:
         """Return the counts, with a frame's columns found by name."""
+        counts = in_pandas(counts)
         if (size := _width(counts)) != len(self.words):
             raise ValueError(
                 f"counts has {counted(size, 'column')}, but the vocabulary has "

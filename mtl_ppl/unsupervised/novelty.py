@@ -9,6 +9,7 @@ import pandas as pd
 
 from mtl_ppl.data.columns import Floats, as_column, require_same_order
 from mtl_ppl.limits import require_memory
+from mtl_ppl.markup import Shown, Summary
 from mtl_ppl.messages import (
     counted,
     progress_bar,
@@ -16,6 +17,7 @@ from mtl_ppl.messages import (
     require_positive,
     require_whole,
 )
+from mtl_ppl.saving import Savable
 from mtl_ppl.unsupervised import history
 from mtl_ppl.unsupervised.arrivals import generate
 from mtl_ppl.unsupervised.clusters import Clusters, Rate, Rules, documents
@@ -108,11 +110,11 @@ class NoveltyDetector:
             costs = history.validate(past, rules, seed, progress)
             smoothing = history.best_smoothing(costs)
         rules = rules._replace(smoothing=smoothing)
-        return Detector(_Learned(self, vocabulary, frequencies, rules, costs))
+        return Detector(Learned(self, vocabulary, frequencies, rules, costs))
 
 
 @dataclass(frozen=True, eq=False)
-class _Learned:
+class Learned:
     settings: NoveltyDetector
     vocabulary: Vocabulary
     frequencies: Floats
@@ -120,13 +122,13 @@ class _Learned:
     validation: pd.DataFrame | None
 
 
-class Detector:
+class Detector(Savable, Shown):
     """A fitted `NoveltyDetector`, and the stream that it has seen so far.
 
     Unlike a fit, it changes: each call of `stream` goes on from the last.
     """
 
-    def __init__(self, learned: _Learned) -> None:
+    def __init__(self, learned: Learned) -> None:
         self._learned, self._num_seen = learned, 0
         self._clusters = Clusters(learned.frequencies, learned.rules)
 
@@ -202,17 +204,22 @@ class Detector:
         require_room_for_model(*matrix.shape)
         generate(self._learned.frequencies, self._learned.rules, matrix, observed)
 
-    def __repr__(self) -> str:
+    def _to_save(self, rows: bool) -> "Detector":
+        return self  # it never keeps a document
+
+    def _summary(self) -> Summary:
         learned, (a, b, c) = self._learned, self.rate
         settings = learned.settings
         source = "by evidence" if isinstance(settings.smoothing, str) else "as given"
         if learned.validation is not None:
             source = "by validation"
         rate = f"{b:.4g}" if settings.rate == "fixed" else f"{a:.4g} / i + {b:.4g} + {c:.4g} i"
-        return (
-            f"{settings}\n"
-            f"Learned: {counted(len(learned.frequencies), 'word')}; smoothing "
-            f"{self.smoothing:.4g} {source}; rate {rate}\n"
-            f"Stream: {counted(self._num_seen, 'document')} in "
-            f"{counted(len(self._clusters.sizes), 'cluster')}"
+        words, smoothing = counted(len(learned.frequencies), "word"), self.smoothing
+        seen, count = counted(self._num_seen, "document"), len(self._clusters.sizes)
+        return Summary(
+            [
+                repr(settings),
+                f"Learned: {words}; smoothing {smoothing:.4g} {source}; rate {rate}",
+                f"Stream: {seen} in {counted(count, 'cluster')}",
+            ]
         )

@@ -1,12 +1,12 @@
 """The result of fitting a topic model, whichever engine ran."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import sparse
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
@@ -15,9 +15,11 @@ from mtl_ppl.export import to_arviz
 from mtl_ppl.groups import SMALL, groups_of_run
 from mtl_ppl.inference.engine import Engine
 from mtl_ppl.limits import require_memory
+from mtl_ppl.markup import Shown, Summary
 from mtl_ppl.messages import counted, require_whole
 from mtl_ppl.outcome import Outcome
 from mtl_ppl.prior import Values
+from mtl_ppl.saving import Savable
 from mtl_ppl.sites import Dims
 from mtl_ppl.summary import Reported
 from mtl_ppl.unsupervised.counts import Counts, Vocabulary, document_labels
@@ -29,7 +31,7 @@ _MOST_SHOWN, _WORDS_SHOWN = 20, 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TopicFit(Reported):
+class TopicFit(Reported, Savable, Shown):
     """A fitted topic model. It is immutable, and its topics are numbered from the most used.
 
     Estimates are EM's, or posterior means under SVI and NUTS. New counts need the same columns as
@@ -41,9 +43,11 @@ class TopicFit(Reported):
     _vocabulary: Vocabulary
     _posterior: TopicPosterior
     _outcome: Outcome
-    _counts: Counts
     _labels: pd.Index
     _rows: Indices  # where the posterior's documents are among those given
+    _lengths: Floats
+    _seen: Mask  # the words that some document had
+    _counts: Counts | None  # None if a file left them out
 
     @property
     def topics(self) -> pd.DataFrame:
@@ -54,7 +58,9 @@ class TopicFit(Reported):
     @property
     def proportions(self) -> pd.DataFrame:
         """The fitted documents' topic proportions. An empty one has the prior's."""
-        table = self._infer(0 * self._counts[:1]).repeat(len(self._labels), axis=0)
+        table = self._infer(sparse.csr_array((1, len(self._seen)))).repeat(
+            len(self._labels), axis=0
+        )
         table[self._rows] = self._posterior.means["proportions"]
         return pd.DataFrame(table, self._labels.copy(), self._numbers)
 
@@ -120,30 +126,34 @@ class TopicFit(Reported):
         chains = chains | {"proportions": chains["proportions"][:, :, as_given]}
         posterior = self._dataset(chains, ("chain", "draw"))
         groups = groups_of_run(posterior, self._engine, self._outcome)
-        if len(self._rows) * len(self._vocabulary.words) <= SMALL:
+        if self._counts is not None and len(self._rows) * len(self._seen) <= SMALL:
             counts = self._counts[np.sort(self._rows)].toarray().astype(np.int64)
             groups["observed_data"] = self._dataset({"counts": counts})
         return to_arviz(groups)
 
-    def __repr__(self) -> str:
-        sizes = f"{counted(len(self._labels), 'document')}, {self._counts.shape[1]:,} words"
+    def _summary(self) -> Summary:
+        sizes = f"{counted(len(self._labels), 'document')}, {len(self._seen):,} words"
         if empty := len(self._labels) - len(self._rows):
             sizes += f"; {counted(empty, 'empty document')} left out"
-        lines = [self._title, f"Data: {sizes}", *self._run_lines(self._engine._name, ">="), ""]
-        shares = np.average(self.proportions, axis=0, weights=self._counts.sum(axis=1))
-        for topic, words in self.top_words(_WORDS_SHOWN).iloc[:, :_MOST_SHOWN].items():
-            lines.append(f"{topic:3} {shares[topic]:6.1%}  {' '.join(map(str, words))}")
-        if len(shares) > _MOST_SHOWN:
-            lines.append(f"... and {len(shares) - _MOST_SHOWN:,} more topics in .top_words()")
-        return "\n".join(lines)
+        heading = [self._title, f"Data: {sizes}", *self._run_lines(self._engine._name, ">=")]
+        shares = np.average(self.proportions, axis=0, weights=self._lengths)
+        top = self.top_words(_WORDS_SHOWN).iloc[:, :_MOST_SHOWN]
+        table = pd.DataFrame(
+            [(f"{shares[topic]:.1%}", " ".join(map(str, words))) for topic, words in top.items()],
+            columns=["share", "words"],
+        )
+        more = len(shares) - len(table)
+        rest = f"... and {more:,} more topics in .top_words()" if more else ""
+        return Summary(heading, table, rest, prose="words")
 
     @property
     def _numbers(self) -> pd.Index:
         return pd.RangeIndex(self._posterior.law.size, name="topic")
 
-    @cached_property
-    def _seen(self) -> Mask:
-        return self._counts.sum(axis=0) > 0
+    def _to_save(self, rows: bool) -> "TopicFit":
+        if rows and self._counts is None:
+            raise ValueError("rows=True needs the counts, and this fit was saved without them.")
+        return self if rows else replace(self, _counts=None)
 
     def _infer(self, counts: Counts) -> Floats:
         law, means = self._posterior.law, self._posterior.means

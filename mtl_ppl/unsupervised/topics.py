@@ -102,8 +102,8 @@ class TopicModel(ABC):
         posterior, outcome = self._run(matrix[rows], engine, np.random.default_rng(seed), progress)
         for message in outcome.warnings:
             warn(message)
-        labels = document_labels(counts)
-        return TopicFit(repr(self), engine, vocabulary, posterior, outcome, matrix, labels, rows)
+        corpus = document_labels(counts), rows, matrix.sum(axis=1), matrix.sum(axis=0) > 0, matrix
+        return TopicFit(repr(self), engine, vocabulary, posterior, outcome, *corpus)
 
     def _run(
         self, counts: Counts, engine: Engine, rng: np.random.Generator, progress: bool | None

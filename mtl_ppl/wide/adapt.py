@@ -1,6 +1,6 @@
 """Take some wide tasks up again, with more rows or none, while the shared columns stay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.messages import warn
 from mtl_ppl.wide import route, sites, sources
 from mtl_ppl.wide.blocks import Layout
-from mtl_ppl.wide.form import Detail, Form, Means, Normal, over
+from mtl_ppl.wide.form import Detail, Form, Means, Normal, Spread, over
 from mtl_ppl.wide.iteration import State, Step, settle
 from mtl_ppl.wide.relative import Tally, laplace
 from mtl_ppl.wide.sites import Sites
@@ -32,10 +32,15 @@ class Frozen:
     likelihood: BaseLikelihood
     variances: Variances
     state: State
-    form: Form
+    spread: Spread
     sites: Sites
+    typical_precision: float  # of those sites
     shared: Floats  # the columns' means
-    first: Any = None  # the posterior before any rows were added
+    own: Floats  # the fitted tasks' means
+
+    def without_rows(self) -> "Frozen":
+        nothing = Sites(np.zeros(0), np.zeros(0))
+        return replace(self, spread=self.spread.without_rows(), sites=nothing)
 
     @cached_property
     def typical(self) -> Normal:
@@ -46,8 +51,8 @@ class Frozen:
 
     def foresee(self, design: Design) -> tuple[Floats, Floats]:
         """Return the mean and variance of a new task's predictor. Its sources vary as others do."""
-        (_, own, (centre,)), squares = self.typical, (self.form.prior.weights**2).mean(axis=0)
-        on_rows, unknown = design @ self.shared.T, self.form.columns.variance(design)
+        (_, own, (centre,)), squares = self.typical, (self.spread.prior.weights**2).mean(axis=0)
+        on_rows, unknown = design @ self.shared.T, self.spread.columns.variance(design)
         variance = design**2 @ own[0] + squares @ unknown + on_rows**2 @ (squares - centre)
         return on_rows @ centre, variance
 
@@ -65,7 +70,7 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
 
     The fitted cells keep their sites, and the fitted tasks their sources.
     """
-    likelihood, variances, fitted = frozen.likelihood, frozen.variances, frozen.form.prior
+    likelihood, variances, fitted = frozen.likelihood, frozen.variances, frozen.spread.prior
     layers, (cells, position) = variances.layers, subset(cells, tasks)
     route.require_room(len(tasks), cells.design.shape[1], layers.rank)
     is_old, is_new = position < len(frozen.sites.shift), tasks >= len(fitted.weights)
@@ -77,7 +82,7 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
         state["own"] = np.where(is_new[:, None], 0.0, frozen.state["own"][known])
     if not likelihood.exact:
         state |= sites.encode(sites.first(likelihood, cells))
-    unknown = frozen.form.columns.variance(cells.design).T
+    unknown = frozen.spread.columns.variance(cells.design).T
     last: list[Any] = [None, None, np.inf]
 
     def step_from(state: State) -> Step:

@@ -46,7 +46,7 @@ class Block:
     """Some rows X, between matrices of rows by rows and vectors over the terms."""
 
     def __init__(self, design: Design, slopes: Mask) -> None:
-        self.design, used = design, in_use(design)
+        self.design, self.slopes, used = design, slopes, in_use(design)
         self._slopes, self._others = np.flatnonzero(used & slopes), np.flatnonzero(used & ~slopes)
         self._fixed = as_dense(design[:, self._others])
 
@@ -58,6 +58,12 @@ class Block:
     @cached_property
     def _gram(self) -> Floats:
         return as_dense(self._by_slope.T @ self._by_slope)
+
+    def parts(self, every: list[Indices]) -> list["Block"]:
+        """Return a block for each set of rows. Equal sets get the same block."""
+        distinct = {rows.tobytes(): rows for rows in every}
+        blocks = {key: Block(self.design[rows], self.slopes) for key, rows in distinct.items()}
+        return [blocks[rows.tobytes()] for rows in every]
 
     def kernel(self, variances: Floats) -> Floats:
         """Return X diag(variances) Xᵀ."""
@@ -116,11 +122,8 @@ class Layout:
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """The rows of each of `tasks`. Tasks with the same rows have the same block."""
-        design, every = self.cells.design, [self.cells.row[own] for _, own in self.tasks]
-        distinct = {rows.tobytes(): rows for rows in every}
-        blocks = {key: Block(design[rows], self.slopes) for key, rows in distinct.items()}
-        return [blocks[rows.tobytes()] for rows in every]
+        """The rows of each of `tasks`."""
+        return self.whole.parts([self.cells.row[own] for _, own in self.tasks])
 
     def by_row(self, values: Floats) -> sparse.csr_array:
         """Lay values per cell out as rows by tasks."""

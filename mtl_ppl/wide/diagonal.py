@@ -6,6 +6,8 @@ precision is first discounted by what the features together leave unknown, W / (
 as in approximate message passing. That is exact in the limit of many uncorrelated features.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,20 +16,24 @@ from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.wide.blocks import Layout, Powers, covariance
-from mtl_ppl.wide.form import Assessment, Columns, Detail, Form, Normal, over
+from mtl_ppl.wide.form import Assessment, Columns, Detail, Form, Normal, Spread, over
 
 _MOST_SWEEPS = 50
 _TOLERANCE = 1e-4
 
 
-class _Columns(Columns):
-    def __init__(self, prior: Floats, precision: Floats) -> None:
-        self.curvature = precision / (1 + prior * precision)
-        self._marginal = prior / (1 + prior * precision)
+@dataclass(frozen=True, eq=False)
+class DiagonalColumns(Columns):
+    prior: Floats
+    precision: Floats
 
-    @property
+    @cached_property
+    def curvature(self) -> Floats:
+        return self.precision / (1 + self.prior * self.precision)
+
+    @cached_property
     def marginal(self) -> Floats:
-        return self._marginal
+        return self.prior / (1 + self.prior * self.precision)
 
     def curve(self, vectors: Floats) -> Floats:
         return self.curvature * vectors
@@ -43,6 +49,23 @@ class _Columns(Columns):
         return np.sqrt(self.marginal) * rng.standard_normal((number, *self.marginal.shape))
 
 
+@dataclass(frozen=True, eq=False)
+class DiagonalSpread(Spread):
+    kept: Floats  # by each task's own layer, of a change in its prior mean
+
+    def variance(
+        self, design: Design, row: Indices, task: Indices, columns: Columns, weights: Floats
+    ) -> Floats:
+        present, place = np.unique(task, return_inverse=True)
+        kept, shared = self.kept[present], weights[present] ** 2 @ columns.marginal
+        each = kept * (self.prior.own_of(present) + kept * shared)
+        return Products(design**2, row, place, len(present)).forward(each)
+
+    def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
+        noise = np.sqrt(self.prior.own * self.kept) * rng.standard_normal(centres.shape)
+        return self.kept * centres + noise
+
+
 class _Messages(NamedTuple):
     """What rows and features tell one another."""
 
@@ -53,7 +76,7 @@ class _Messages(NamedTuple):
 
 
 class DiagonalForm(Form):
-    columns: _Columns
+    columns: DiagonalColumns
 
     def __init__(
         self, layout: Layout, prior: Normal, precision: Floats, last: Form | None = None
@@ -72,7 +95,7 @@ class DiagonalForm(Form):
         seen = (layout.by_row(self._of_cells) @ weights**2).T
         powers = layout.powers_by_column(count)
         ours = _exchange(shared * passed, seen.ravel(), powers, before[1])
-        self.columns = _Columns(shared, passed * ours.gathered)
+        self.columns = DiagonalColumns(shared, passed * ours.gathered)
         self._reached = over(passed * ours.gathered, offered)
         # Of a column's variance on a row, the own layers take up as much as they pass on.
         left = 1 / (1 + seen.ravel() * ours.unknown)
@@ -109,17 +132,8 @@ class DiagonalForm(Form):
             information = information.sum(axis=0, keepdims=True)
         return Assessment(variance, self.columns.curvature, information, leverage, self._log_det)
 
-    def variance(
-        self, design: Design, row: Indices, task: Indices, columns: Columns, weights: Floats
-    ) -> Floats:
-        present, place = np.unique(task, return_inverse=True)
-        kept, shared = self._kept[present], weights[present] ** 2 @ columns.marginal
-        each = kept * (self.prior.own_of(present) + kept * shared)
-        return Products(design**2, row, place, len(present)).forward(each)
-
-    def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
-        noise = np.sqrt(self.prior.own * self._kept) * rng.standard_normal(centres.shape)
-        return self._kept * centres + noise
+    def spread(self) -> Spread:
+        return DiagonalSpread(self.prior, self.columns, self._kept)
 
 
 def _exchange(prior: Floats, precision: Floats, powers: Powers, unknown: Any) -> _Messages:

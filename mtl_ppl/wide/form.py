@@ -10,6 +10,7 @@ the layer itself absorbs.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,28 @@ class Columns(ABC):
         """Return departures from the mean: draws by columns by terms."""
 
 
+@dataclass(frozen=True, eq=False)
+class Spread(ABC):
+    """The posterior covariance that a form found, which is all that a fit keeps of the form."""
+
+    prior: Normal
+    columns: Columns
+
+    @abstractmethod
+    def variance(
+        self, design: Design, row: Indices, task: Indices, columns: Columns, weights: Floats
+    ) -> Floats:
+        """Return the variance of new cells' predictors, with these columns and weights."""
+
+    @abstractmethod
+    def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
+        """Return departures of θ from its mean, given those of its prior mean, draws first."""
+
+    def without_rows(self) -> "Spread":
+        """Return the same covariance, in terms that are not the rows themselves."""
+        return self
+
+
 class Form(ABC):
     columns: Columns
     solved: bool = True  # whether the last `solve` reached its tolerance
@@ -107,14 +130,7 @@ class Form(ABC):
     def assess(self, detail: Detail) -> Assessment: ...
 
     @abstractmethod
-    def variance(
-        self, design: Design, row: Indices, task: Indices, columns: Columns, weights: Floats
-    ) -> Floats:
-        """Return the variance of new cells' predictors, with these columns and weights."""
-
-    @abstractmethod
-    def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
-        """Return departures of θ from its mean, given those of its prior mean, draws first."""
+    def spread(self) -> Spread: ...
 
     def solve(self, shift: Floats, start: Means | None, tolerance: float) -> Means:
         """Return the posterior means, with the start's distance from them cut by `tolerance`.

@@ -64,6 +64,11 @@ class WideMode(Point):
         mean[touched] = centre + means.own
         return replace(self, cells=cells, mean=mean, empirical=empirical)
 
+    def without_rows(self) -> "WideMode":
+        empirical = self.empirical.without_rows()
+        frozen = replace(empirical.frozen, shared=self.frozen.shared)
+        return replace(self, cells=empirical.cells, empirical=empirical, frozen=frozen)
+
 
 def fit_mode(problem: WideProblem, max_steps: int, tolerance: float, progress: bool | None) -> Run:
     """Return the mode of the mean, the basis and the tasks' own parts."""
@@ -118,7 +123,7 @@ def _mode(
         gradient = scale * np.vstack([weights.T @ by_task, by_task]) + normal
         return float(loss) + np.vdot(normal, normal) / 2, gradient.ravel()
 
-    typical = np.full(len(cells.y), np.mean(frozen.sites.precision))
+    typical = np.full(len(cells.y), frozen.typical_precision)
     by_task = layout.powers_by_task.squares.backward(typical)
     curvature = 1 + scale**2 * np.vstack([weights.T**2 @ by_task, by_task])
     tolerance = settings.tolerance * cells.weights.sum()

@@ -59,6 +59,10 @@ class WidePosterior(Findings):
         `source` has each of their tasks' position here, or -1. The touched tasks have new rows.
         """
 
+    @abstractmethod
+    def without_rows(self) -> "WidePosterior":
+        """Return one that predicts alike, and whose cells are none or stand in for the rows."""
+
 
 @dataclass(frozen=True, eq=False)
 class Point(WidePosterior):

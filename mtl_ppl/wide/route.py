@@ -21,11 +21,15 @@ _SPARSE_SLOWDOWN = 8
 _COPIES = 24
 
 
+def is_wide(joint: Joint, num_rows: int) -> bool:
+    most = np.clip(num_rows / joint.num_tasks, _ALWAYS_NARROW, _ALWAYS_WIDE)
+    return len(joint.terms.varying) > most
+
+
 def layers_for(joint: Joint, num_rows: int) -> Layers | None:
     """Return the prior's wide form, if the data calls for it and the whole model has one."""
-    layers, size = joint.prior._layers, len(joint.terms.varying)
-    is_wide = size > np.clip(num_rows / joint.num_tasks, _ALWAYS_NARROW, _ALWAYS_WIDE)
-    if not (is_wide and layers and joint.likelihood.suits_wide_data):
+    layers = joint.prior._layers
+    if not (is_wide(joint, num_rows) and layers and joint.likelihood.suits_wide_data):
         return None
     has_intercept = joint.terms.varying_intercept is not None
     sites = scale_names(layers, has_intercept, joint.likelihood.exact)

@@ -1,0 +1,59 @@
+"""NumPyro's own distributions, stored as the call that makes them."""
+
+import inspect
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions.transforms import Transform
+
+from mtl_ppl.storage.tree import Kind, UnsavableError
+
+_CLASSES = {
+    name: cls
+    for module in (dist, dist.transforms)
+    for name, cls in vars(module).items()
+    if isinstance(cls, type) and issubclass(cls, dist.Distribution | Transform)
+}
+_ATTRIBUTES = {"base_distribution": "base_dist"}
+# A class that takes a Cholesky factor takes these instead of it, never as well.
+_ALTERNATIVES = {"covariance_matrix", "precision_matrix", "scale_matrix", "rate_matrix"}
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two distributions or arrays are the same, but for single-precision rounding."""
+    ours, theirs = jax.tree.leaves(a), jax.tree.leaves(b)
+    return (type(a), len(ours)) == (type(b), len(theirs)) and all(
+        np.shape(x) == np.shape(y) and np.allclose(x, y, rtol=1e-5, atol=0)
+        for x, y in zip(ours, theirs, strict=True)
+    )
+
+
+def _split(law: Any) -> dict[str, Any]:
+    name = type(law).__name__
+    parameters = inspect.signature(type(law).__init__).parameters
+    skipped = {"self", "validate_args"} | (_ALTERNATIVES if "scale_tril" in parameters else set())
+    try:
+        given = {
+            key: value
+            for key, parameter in parameters.items()
+            if key not in skipped
+            and (value := getattr(law, _ATTRIBUTES.get(key, key))) is not parameter.default
+        }
+        if _CLASSES.get(name) is type(law) and alike(_build(name, given), law):
+            return {"name": name, "arguments": given}
+    except (AssertionError, AttributeError, TypeError, ValueError):
+        pass
+    raise UnsavableError(f"This {name} cannot be made again from its attributes.")
+
+
+def _build(name: str, arguments: dict[str, Any]) -> Any:
+    with jax.enable_x64(True):
+        return jax.tree.map(lambda leaf: np.asarray(leaf, float), _CLASSES[name](**arguments))
+
+
+KINDS = [
+    Kind("distribution", dist.Distribution, _split, _build, inherited=True),
+    Kind("transform", Transform, _split, _build, inherited=True),
+]

@@ -1,0 +1,156 @@
+"""The library's classes, under the tags that files know them by.
+
+A tag and its fields are part of the format. Renaming a class is free; renaming or removing a
+field, or changing what it means, needs a migration, and the files in tests/files show it.
+"""
+
+from typing import Any
+
+import optax
+
+import mtl_ppl as mtl
+from mtl_ppl import expectation, joint, layers, outcome, outline
+from mtl_ppl.data import arrays, cells, context, features, formula, matrices, table, units
+from mtl_ppl.families import conditional, elementwise
+from mtl_ppl.kernels.potential import TaskGram
+from mtl_ppl.likelihoods import custom, gaussian, task_noise
+from mtl_ppl.posteriors import beliefs
+from mtl_ppl.posteriors.base import Anchor
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.posteriors.point import PointPosterior
+from mtl_ppl.posteriors.sampled import SampledPosterior
+from mtl_ppl.record import Batch, Record
+from mtl_ppl.rosters.narrow import NarrowRoster
+from mtl_ppl.rosters.wide import WideRoster
+from mtl_ppl.selection.fitting import Selection
+from mtl_ppl.storage.tree import Kind, arguments, attributes, record
+from mtl_ppl.unsupervised import clusters, counts, novelty, posterior, postings, variational
+from mtl_ppl.unsupervised.dirichlet import DirichletProportions
+from mtl_ppl.unsupervised.logistic_normal import LogisticNormalProportions
+from mtl_ppl.unsupervised.topic_fit import TopicFit
+from mtl_ppl.wide import adapt, blocks, diagonal, empirical, form, hyperpriors, row_spread, sites
+from mtl_ppl.wide.gaussian import Homes, WideGaussian
+from mtl_ppl.wide.mode import WideMode
+from mtl_ppl.wide.variances import Variances
+
+# Their names and arguments are public, and so never change.
+_PUBLIC = (
+    *(mtl.Clusters, mtl.Duplicated, mtl.Evolving, mtl.Independent, mtl.JointSparse, mtl.Latent),
+    *(mtl.Mixture, mtl.Noisy, mtl.Pooled, mtl.ProcessClusters, mtl.RelevantDimensions),
+    *(mtl.SharedComponent, mtl.SparseBasis, mtl.SparseSources, mtl.Subspace),
+    *(mtl.Bernoulli, mtl.Binomial, mtl.Gaussian, mtl.NegativeBinomial, mtl.Ordinal, mtl.Poisson),
+    *(mtl.EM, mtl.MAP, mtl.NUTS, mtl.Fit, TopicFit, novelty.NoveltyDetector),
+)
+_DATA = {
+    "array_reader": arrays.ArrayReader,
+    "batch": Batch,
+    "cells": cells.Cells,
+    "clock": context.Clock,
+    "coefficient_map": units.CoefficientMap,
+    "context": context.Context,
+    "facts": context.Facts,
+    "feature": features.Feature,
+    "feature_map": features.FeatureMap,
+    "formula_reader": formula.FormulaReader,
+    "linear_kernel": features.Linear,
+    "matrix": matrices.Matrix,
+    "multi_output_reader": arrays.MultiOutputReader,
+    "record": Record,
+    "smooth_kernel": features.Nystrom,
+    "table": table.Table,
+    "terms": table.Terms,
+    "units": units.Units,
+}
+_NARROW = {
+    "anchor": Anchor,
+    "beliefs": beliefs.Beliefs,
+    "common": beliefs.Common,
+    "estimate": beliefs.Estimate,
+    "free_site": outline.FreeSite,
+    "gaussian_posterior": GaussianPosterior,
+    "guess": conditional.Guess,
+    "likelihood_sites": custom.Settings,
+    "memory": expectation.Memory,
+    "narrow_roster": NarrowRoster,
+    "noise": gaussian.Noise,
+    "noise_pool": task_noise.Pool,
+    "outcome": outcome.Outcome,
+    "outline": outline.Outline,
+    "point_posterior": PointPosterior,
+    "sampled_posterior": SampledPosterior,
+    "source_sites": elementwise.SourceSites,
+    "task_gram": TaskGram,
+    "task_noise": task_noise.TaskNoise,
+}
+_WIDE = {
+    "cell_sites": sites.Sites,
+    "diagonal_columns": diagonal.DiagonalColumns,
+    "diagonal_spread": diagonal.DiagonalSpread,
+    "frozen": adapt.Frozen,
+    "homes": Homes,
+    "hyperpriors": hyperpriors.Hyperpriors,
+    "layer_variances": form.Normal,
+    "layers": layers.Layers,
+    "row_columns": row_spread.RowColumns,
+    "row_spread": row_spread.RowSpread,
+    "selection": Selection,
+    "variances": Variances,
+    "view": row_spread.View,
+    "wide_gaussian": WideGaussian,
+    "wide_mode": WideMode,
+    "wide_roster": WideRoster,
+    "wide_settings": empirical.Settings,
+}
+_UNSUPERVISED = {
+    "detector_basis": novelty.Learned,
+    "dirichlet_proportions": DirichletProportions,
+    "logistic_normal_proportions": LogisticNormalProportions,
+    "rate": clusters.Rate,
+    "rules": clusters.Rules,
+    "sampled_topics": posterior.Sampled,
+    "topic_estimate": variational.Estimate,
+    "variational_topics": posterior.Variational,
+    "vocabulary": counts.Vocabulary,
+}
+
+
+def _choice(tag: str, cls: Any) -> Kind:
+    return Kind(tag, cls, lambda member: {"name": member.name}, lambda name: cls[name])
+
+
+def _split_svi(engine: mtl.SVI) -> dict[str, Any]:
+    """An optimiser and a guide are code, and a fit only ever mentions them."""
+    guide = None if engine.guide is None else getattr(engine.guide, "__name__", "...")
+    settings = {"steps": engine.steps, "batch_size": engine.batch_size}
+    return settings | {"optimizer": engine.optimizer is not None, "guide": guide}
+
+
+def _svi(steps: int | None, batch_size: int | None, optimizer: bool, guide: str | None) -> mtl.SVI:
+    def absent() -> None:
+        raise ValueError("A saved fit holds only the name of its guide.")
+
+    absent.__name__ = str(guide)
+    return mtl.SVI(steps, batch_size, optax.identity() if optimizer else None, guide and absent)  # type: ignore[arg-type]
+
+
+KINDS = [
+    *(record(cls.__name__, cls) for cls in _PUBLIC),
+    *(record(*each) for each in (_DATA | _NARROW | _WIDE | _UNSUPERVISED).items()),
+    _choice("layer_law", layers.Law),
+    _choice("stop_reason", outcome.StopReason),
+    _choice("ties", joint.Ties),
+    Kind("SVI", mtl.SVI, _split_svi, _svi),
+    arguments("block", blocks.Block, "design", "slopes"),
+    arguments("mapped_reader", features.MappedReader, "source", "features"),
+    attributes("Detector", novelty.Detector, "_learned", "_num_seen", "_clusters"),
+    attributes(
+        "stream",
+        clusters.Clusters,
+        *("_base", "_rules", "_postings", "sizes", "_lengths", "_num_added"),
+    ),
+    attributes(
+        "postings",
+        postings.Postings,
+        *("_starts", "_sizes", "_room", "_clusters", "_counts", "_end", "_scales"),
+    ),
+]

@@ -1,0 +1,128 @@
+"""The kinds of Python's, NumPy's and pandas's values, which include users' labels and names."""
+
+import datetime as dt
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from mtl_ppl.storage.tree import Kind, arguments
+
+
+def _as_text(cls: Any, show: Any = str, parse: Any = None) -> Kind:
+    tag = cls.__name__.lower()
+    return Kind(tag, cls, lambda x: {"text": show(x)}, lambda text: (parse or cls)(text))
+
+
+def _collection(cls: Any, order: Any = list) -> Kind:
+    return Kind(cls.__name__, cls, lambda x: {"items": order(x)}, lambda items: cls(items))
+
+
+def _zone(zone: dt.tzinfo | None) -> str | None:
+    """Return a time zone's name. One that has none becomes UTC, which keeps the instants."""
+    if zone is None or isinstance(zone, dt.timezone):
+        return zone and str(dt.timezone(zone.utcoffset(None)))
+    return getattr(zone, "key", None) or getattr(zone, "zone", "UTC")
+
+
+def _split_time(time: pd.Timestamp) -> dict[str, Any]:
+    return {"ticks": int(time.asm8.view(np.int64)), "unit": time.unit, "zone": _zone(time.tz)}
+
+
+def _time(ticks: int, unit: str, zone: str | None) -> pd.Timestamp:
+    time = pd.Timestamp(np.int64(ticks).astype(f"M8[{unit}]"))
+    return time if zone is None else time.tz_localize("UTC").tz_convert(zone)
+
+
+def _split_scalar(scalar: np.generic) -> dict[str, Any]:
+    value = scalar.view(np.int64) if scalar.dtype.kind in "mM" else scalar
+    return {"value": value.item(), "dtype": scalar.dtype.str}
+
+
+def _split_index(index: pd.Index) -> dict[str, Any]:
+    dtype, values = index.dtype, index.tolist()
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+        values = index.to_numpy()
+    if isinstance(dtype, pd.ArrowDtype | pd.DatetimeTZDtype | pd.IntervalDtype):
+        dtype = None  # the values say it all, and its name may not parse
+    elif not isinstance(dtype, pd.CategoricalDtype):
+        dtype = str(dtype)
+    return {"values": values, "dtype": dtype, "name": index.name}
+
+
+def _frame(values: list[Any], index: pd.Index, columns: pd.Index) -> pd.DataFrame:
+    return pd.DataFrame(dict(enumerate(values)), index).set_axis(columns, axis=1)
+
+
+KINDS = [
+    _as_text(float),
+    _as_text(Decimal),
+    _as_text(UUID),
+    _as_text(bytes, bytes.hex, bytes.fromhex),
+    *(_as_text(cls, cls.isoformat, cls.fromisoformat) for cls in (dt.date, dt.datetime, dt.time)),
+    arguments("timedelta", dt.timedelta, "days", "seconds", "microseconds"),
+    _collection(tuple),
+    _collection(frozenset, sorted),
+    Kind(
+        "dict",
+        dict,
+        lambda x: {"keys": list(x), "values": list(x.values())},
+        lambda keys, values: dict(zip(keys, values, strict=True)),
+        inherited=True,
+    ),
+    Kind(
+        "scalar",
+        np.generic,
+        _split_scalar,
+        lambda value, dtype: np.array(value, dtype)[()],
+        inherited=True,
+    ),
+    Kind(
+        "sparse",
+        sparse.csr_array,
+        lambda x: {"data": x.data, "indices": x.indices, "indptr": x.indptr, "shape": x.shape},
+        lambda data, indices, indptr, shape: _checked(
+            sparse.csr_array((data, indices, indptr), shape)
+        ),
+    ),
+    Kind("missing", type(pd.NA), lambda _: {}, lambda: pd.NA),
+    Kind("no_time", type(pd.NaT), lambda _: {}, lambda: pd.NaT),
+    Kind("timestamp", pd.Timestamp, _split_time, _time),
+    Kind("duration", pd.Timedelta, lambda x: {"value": x.asm8}, pd.Timedelta),
+    Kind("period", pd.Period, lambda x: {"ordinal": x.ordinal, "freq": x.freqstr}, pd.Period),
+    arguments("interval", pd.Interval, "left", "right", "closed"),
+    arguments("categories", pd.CategoricalDtype, "categories", "ordered"),
+    arguments("range_index", pd.RangeIndex, "start", "stop", "step", "name"),
+    Kind(
+        "multi_index",
+        pd.MultiIndex,
+        lambda x: {"levels": list(x.levels), "codes": list(x.codes), "names": list(x.names)},
+        pd.MultiIndex,
+    ),
+    Kind(
+        "index",
+        pd.Index,
+        _split_index,
+        lambda values, dtype, name: pd.Index(values, dtype, name=name, tupleize_cols=False),
+        inherited=True,
+    ),
+    Kind(
+        "frame",
+        pd.DataFrame,
+        lambda x: {
+            "values": [column.to_numpy() for _, column in x.items()],
+            "index": x.index,
+            "columns": x.columns,
+        },
+        _frame,
+    ),
+]
+
+
+def _checked(matrix: sparse.csr_array) -> sparse.csr_array:
+    """SciPy's compiled code trusts the indices, and would read or write wherever they point."""
+    matrix.check_format(full_check=True)
+    return matrix
