@@ -1,0 +1,59 @@
+"""Which features matter to the tasks."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from mtl_ppl.fit import Fit
+from mtl_ppl.messages import require_whole
+from mtl_ppl.plots._canvas import axes_for, height_for
+from mtl_ppl.plots._estimates import require_coefficients
+from mtl_ppl.plots._text import brief, caption, label_axes, name_rows, space_numbers
+
+
+def relevance(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
+    """Draw a bar for the typical size of each feature's coefficient, from the largest down.
+
+    Under `RelevantDimensions` that is the square root of the learned `relevance`. Under any other
+    prior it is the root mean square of `coef` over the tasks. Sizes are in standard units, so
+    that features can be compared. The intercept is not a feature.
+
+    Args:
+        fit: A fit that has varying slopes.
+        n: The most features to draw.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If only the intercept varies.
+    """
+    require_coefficients(fit, "relevance")
+    require_whole("n", n, 1)
+    posterior, terms = fit._posterior, fit._reader.terms
+    if not (slopes := terms.inputs):
+        raise ValueError(
+            "relevance compares varying slopes, but only the intercept varies. Use coefficients, "
+            "or fit.population for the common terms."
+        )
+    if posterior.dims.get("relevance") == ("feature",):
+        squares, measure = posterior.reported["relevance"], "√relevance"
+    else:
+        squares, measure = (posterior.coef_mean**2).mean(axis=0), "root mean square"
+    sizes = np.sqrt(squares[slopes]) / posterior.joint.units.coefficients.gain[slopes]
+    shown, used = np.argsort(-sizes, kind="stable")[:n], np.count_nonzero(sizes)
+    if used and len(sizes) > n:
+        shown = shown[:used]  # no few of the unused features could stand for the rest
+
+    ax = axes_for(ax, height_for(len(shown)))
+    ax.barh(np.arange(len(shown)), sizes[shown], 0.7, color="C0")
+    ax.set_xlim(0, 1.05 * sizes.max() or 1.0)
+    space_numbers(ax.xaxis)
+    label_axes(ax, f"{measure}, in standard units", "")
+    name_rows(ax, [brief(terms.varying[slopes[row]]) for row in shown], "feature")
+    caption(
+        ax,
+        f"The {len(shown):,} largest of {len(sizes):,} features" if len(shown) < len(sizes) else "",
+        f"{used:,} in use" if used < len(sizes) else "",
+    )
+    return ax

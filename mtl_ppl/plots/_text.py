@@ -1,0 +1,109 @@
+"""Titles, legends and ticks. They hold users' names, which are plain text of any length."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.collections import PathCollection
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.evaluation.chart import AS_TEXT
+from mtl_ppl.plots._canvas import Style, size_in_points
+
+PLAIN: Style = AS_TEXT
+# A typical character's width, and a row's height, in font sizes.
+CHARACTER, LINE = 0.58, 1.15
+
+_SMALLEST_FONT = 6.0
+
+
+def points_of(size: str) -> float:
+    """Return a relative font size, such as "small", in points."""
+    return FontProperties(size=size).get_size_in_points()
+
+
+def brief(name: Any, most: int = 30) -> str:
+    """Return a name on one line. A long one keeps both ends, since either may tell it apart."""
+    text = " ".join(str(name).splitlines())
+    tail = most // 3
+    return text if len(text) <= most else f"{text[: most - tail - 1]}…{text[-tail:]}"
+
+
+def names_of(labels: pd.Index) -> list[str]:
+    # An index writes dates with no more detail than they need.
+    return [brief(name) for name in labels.to_flat_index().astype(str)]
+
+
+def label_axes(ax: Axes, x: Any, y: Any) -> None:
+    fitting = size_in_points(ax) / (CHARACTER * points_of("medium"))
+    for axis, name, most in zip((ax.xaxis, ax.yaxis), (x, y), fitting, strict=True):
+        axis.set_label_text(brief(name, max(45, int(most))), **PLAIN)
+
+
+def space_numbers(axis: Axis, whole: bool = False) -> None:
+    """Tick at 1, 2 or 5 times a power of ten. Quarters have too many digits for narrow axes."""
+    axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
+
+
+def caption(ax: Axes, *notes: str) -> None:
+    """Put any notes in the title, as many to a line as fit."""
+    width = max(30, int(size_in_points(ax)[0] / (0.9 * CHARACTER * points_of("small"))))
+    lines: list[str] = []
+    for note in filter(None, notes):
+        if lines and len(joined := f"{lines[-1]}; {note}") <= width:
+            lines[-1] = joined
+        else:
+            lines += textwrap.wrap(note, width)
+    if lines:
+        ax.set_title("\n".join(lines), fontsize="small", **PLAIN)
+
+
+def legend(ax: Axes, entries: Iterable[tuple[Artist, str]], **options: Any) -> None:
+    handles, labels = zip(*entries, strict=True)
+    options = {"loc": "best", "fontsize": "small", "edgecolor": "0.9"} | options
+    # Before 3.10, matplotlib drops an entry whose label starts with an underscore.
+    box = ax.legend(handles, [" "] * len(labels), **options)
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set(text=label, **PLAIN)
+    for key in box.legend_handles:
+        if isinstance(key, PathCollection):
+            key.set(alpha=1.0, sizes=np.maximum(key.get_sizes(), 25))
+        elif isinstance(key, Line2D):
+            key.set(alpha=1.0, linewidth=max(key.get_linewidth(), 1.2))
+
+
+def name_rows(ax: Axes, names: Sequence[str], noun: str) -> None:
+    """Name the rows 0, 1, … from the top down: all if they can be read, or else evenly spaced."""
+    height, size = size_in_points(ax)[1], points_of("small")
+    shown, room = np.arange(len(names)), height / (LINE * len(names))
+    if room >= min(size, _SMALLEST_FONT):
+        size = min(size, room)
+    else:
+        shown = np.linspace(0, len(names) - 1, max(2, int(height / (2.5 * size))), dtype=int)
+        noun = f"{noun} ({len(shown)} of {len(names):,} named)"
+    ax.set_yticks(shown, [names[int(row)] for row in shown], fontsize=size, **PLAIN)
+    margin = max(0.5, 0.015 * len(names))
+    ax.set_ylim(len(names) - 1 + margin, -margin)
+    ax.set_ylabel(noun, **PLAIN)
+
+
+def name_columns(ax: Axes, places: Floats, names: Sequence[str]) -> None:
+    """Name as many of these ascending places as there is room for, slanting long names."""
+    width, size = size_in_points(ax)[0], points_of("small")
+    room = size * (CHARACTER * max(map(len, names)) + 1)
+    slant: Style = {}
+    if room * len(names) > width and room > 4 * size:
+        room, slant = 2.5 * size, {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    gap, shown = room / width * (np.ptp(places) + 1), [0]
+    for column, place in enumerate(places):
+        if place - places[shown[-1]] >= gap:
+            shown.append(column)
+    ax.set_xticks(places[shown], [names[i] for i in shown], fontsize=size, **slant, **PLAIN)
