@@ -51,20 +51,14 @@ def estimates(fit: mtl.Fit) -> pd.Series:
     return pd.Series(rows)
 
 
-def shrinkage_plot(separate: mtl.Fit, shared: mtl.Fit) -> Figure:
+def shrinkage_plot(fit: mtl.Fit) -> Figure:
     """Draw how sharing moves each school's intercept and slope."""
     figure = Figure(figsize=(7, 5), layout="constrained")
-    axes = figure.subplots()
-    start, end = separate.coef.to_numpy().T, shared.coef.to_numpy().T
-    axes.plot(*np.stack([start, end], axis=1), color="0.8", linewidth=0.8, zorder=1)
-    axes.scatter(*start, s=24, facecolor="white", edgecolor="0.4", label="each school alone")
-    axes.scatter(*end, s=24, color="tab:blue", label="multi-task")
-    average = shared.shared["mean"].to_numpy()
-    axes.scatter(*average, s=180, marker="*", color="tab:orange", label="average school")
-    axes.set_xlabel("Intercept: exam score of a girl with an average reading score")
-    axes.set_ylabel("Slope on the reading score at intake")
-    axes.set_title(f"With {PUPILS} pupils each, schools borrow strength from one another")
-    axes.legend(frameon=False)
+    figure.suptitle(f"With {PUPILS} pupils each, schools borrow strength from one another")
+    mtl.plots.shrinkage(fit, ax=figure.subplots()).set(
+        xlabel="Intercept: exam score of a girl with an average reading score",
+        ylabel="Slope on the reading score at intake",
+    )
     return figure
 
 
@@ -91,9 +85,8 @@ def main() -> None:
     print("Empirical Bayes and full Bayes, on the first split")
     print(pd.DataFrame({name: estimates(fit) for name, fit in fits.items()}).to_string())
 
-    separate = mtl.Model(PRIORS["separate"], mtl.Gaussian()).fit(tasks)
     path.parent.mkdir(parents=True, exist_ok=True)
-    shrinkage_plot(separate, fits["EM"]).savefig(path, dpi=110)
+    shrinkage_plot(fits["EM"]).savefig(path, dpi=110)
     print(f"\nSaved the shrinkage plot to {path}")
 
 
