@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-zoo lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python demo.py
@@ -11,8 +11,11 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow and not heavy"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow and not heavy and not exhaustive"
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m heavy
+
+test-zoo: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --dist worksteal -m exhaustive
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

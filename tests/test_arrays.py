@@ -86,7 +86,7 @@ def test_sparse_columns_are_fitted_but_not_rescaled():
         ({"X": X.assign(x2=1j)}, "'x2' must hold numbers"),
         ({"X": X.assign(Intercept=1)}, "repeated: 'Intercept'"),
         ({"X": np.ones((140, 2, 2))}, "rows by columns"),
-        ({"X": X[:0], "y": [], "task": []}, "no complete rows"),
+        ({"X": X[:0], "y": [], "task": []}, "has no rows"),
         ({"X": sparse.csr_array(X) * 1j}, "real numbers"),
         ({"X": sparse.csr_array(X.assign(x2=np.inf))}, "'x1' is infinite at row position 0"),
         ({"features": ["a"]}, "each of the 2 columns"),

@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import saved
+import tables
 from examples import FORMULA, ZOO, each
+from hypothesis import given, settings
 from numpy.testing import assert_allclose
 from numpyro import handlers
 
@@ -116,6 +118,12 @@ def test_units_and_the_order_of_rows_do_not_matter(prior):
     )
     fit = examples.fit(messy.sample(frac=1, random_state=0), prior)
     assert_allclose((fit.predict(messy) - 1e9) / 1e6, fitted(prior).predict(FRAME), atol=5e-3)
+
+
+@settings(max_examples=4)
+@given(tables.tables(), tables.spellings(tables.TIMES))
+def test_any_ragged_table_written_any_way(prior, table, spelling):
+    tables.assert_spelling_does_not_matter(table, spelling, prior)
 
 
 def test_draws_have_the_moments_reported(prior):

@@ -1,12 +1,16 @@
 """Data as people have it gives the fit of clean data, under every prior and engine."""
 
 import datetime
+import uuid
 
 import examples
 import numpy as np
 import pandas as pd
 import pytest
+import saved
+import tables
 from examples import ENGINES, LIKELIHOODS, MAIN_PRIORS, assert_same_fit, each
+from hypothesis import given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mtl_ppl as mtl
@@ -18,6 +22,11 @@ LABELS = {
     "unused levels": lambda g: pd.Categorical(g, range(-3, 20)),
     "timestamps": lambda g: pd.Timestamp("2024-01-01") + pd.to_timedelta(g, unit="D"),
     "dates": lambda g: g.map(lambda day: datetime.date(2024, 1, 1 + day)),
+    "identifiers": lambda g: g.map(lambda number: uuid.UUID(int=number)),
+    "intervals": lambda g: pd.cut(g, 12),
+    "zoned in Arrow": lambda g: pd.to_datetime(g, utc=True).astype(
+        "timestamp[ns, tz=UTC][pyarrow]"
+    ),
 }
 
 
@@ -57,6 +66,12 @@ def test_clean_and_messy_data_agree(likelihood, prior, engine):
     seen = clean.predict_interval(frame[-3:], of="mean")
     ratio = (unseen["upper"] - unseen["lower"]) / (seen["upper"] - seen["lower"])
     assert np.allclose(ratio, 1) if prior == mtl.Pooled() else (ratio > 1).all()
+
+
+@settings(max_examples=60)
+@given(tables.tables(), tables.spellings())
+def test_any_ragged_table_written_any_way(table, spelling):
+    tables.assert_spelling_does_not_matter(table, spelling)
 
 
 @each("prior", MAIN_PRIORS)
@@ -117,8 +132,8 @@ def test_labels_are_kept(relabel):
     assert list(fit.coef.index) == list(frame["g"].unique())
     assert_allclose(fit.predict(frame[::-1]), clean.predict(examples.simulate())[::-1], atol=1e-6)
     assert fit.draws(2)["coef"].sel(task=fit.coef.index[3]).shape == (2, 3)
-    known = fit.adapt(frame[-1:])
-    assert known.coef.index.equals(fit.coef.index)
+    known = saved.reloaded(fit).adapt(frame[-1:])
+    pd.testing.assert_index_equal(known.coef.index, fit.coef.index)
 
 
 def test_labels_follow_category_order():
@@ -141,6 +156,8 @@ def test_labels_of_another_type_at_prediction():
 def test_lookalike_labels_are_kept_apart_with_a_warning():
     with pytest.warns(UserWarning, match="'Oak', 'oak '"):
         assert mtl.Tasks(np.arange(3.0), None, ["oak ", "Oak", "elm"]).num_tasks == 3
+    with pytest.warns(UserWarning, match="task labels is blank"):
+        assert mtl.Tasks(np.arange(3.0), None, [" ", "Oak", "elm"]).num_tasks == 3
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,11 @@ from formulaic.transforms import C
 from mtl_ppl.data.columns import MAX_DENSE_CELLS, Floats, as_floats, holds_numbers, require_columns
 from mtl_ppl.data.syntax import names_in
 from mtl_ppl.data.table import INTERCEPT
+from mtl_ppl.data.text import check_categories
 from mtl_ppl.messages import listing
 
 # R's names for what formulaic lacks. Nothing from the caller's scope is visible.
 _FUNCTIONS = {"factor": C, "sqrt": np.sqrt, "abs": np.abs, "log1p": np.log1p}
-_MANY_LEVELS = 10
 _WAS_NUMERIC = "It held numbers in the training data."
 
 
@@ -48,9 +48,10 @@ class Encoding:
             return encoding, encoding.matrix(frame)
 
         inputs = _inputs(formula, frame, numeric)
-        for name in inputs.columns.difference(_declared_categories(formula)):
-            _refuse_disguised_numbers(inputs[name], name)
         _refuse_too_many_dummies(formula, inputs)
+        for name in inputs.columns.difference(_declared_categories(formula)):
+            if inputs[name].dtype == object:
+                check_categories(inputs[name], name)
         with _explaining(text):
             matrix = _spec(formula).get_model_matrix(inputs, context=_FUNCTIONS)
         spec = matrix.model_spec
@@ -205,21 +206,6 @@ def _inputs(formula: Formula, frame: pd.DataFrame, numeric: dict[str, bool]) -> 
     return pd.DataFrame(columns, index=pd.RangeIndex(len(frame)), copy=False)
 
 
-def _refuse_disguised_numbers(column: pd.Series, name: str) -> None:
-    """Refuse a column that would turn into dummy columns although it looks like a quantity."""
-    if column.dtype != object:
-        return
-    distinct = pd.Series(column.unique(), dtype=object)
-    advice = f"Convert it to numbers, or write factor({name}) if its values are categories."
-    if pd.api.types.infer_dtype(distinct).startswith(("date", "time", "period", "complex")):
-        raise ValueError(f"{name!r} holds values such as {distinct[0]}. {advice}")
-    text = distinct.astype(str).str.replace(",", ".")
-    parses = pd.to_numeric(text, errors="coerce").notna()
-    if parses.all() or parses.sum() >= max(_MANY_LEVELS, len(distinct) / 2):
-        example = listing(distinct[~parses][:2].tolist() + distinct[parses][:2].tolist())
-        raise ValueError(f"{name!r} holds numbers as text, such as {example}. {advice}")
-
-
 def _refuse_too_many_dummies(formula: Formula, inputs: pd.DataFrame) -> None:
     """Refuse a term, such as a column of identifiers, whose dummies would exhaust memory."""
     declared = _declared_categories(formula)
@@ -230,7 +216,8 @@ def _refuse_too_many_dummies(formula: Formula, inputs: pd.DataFrame) -> None:
         if width * len(inputs) > MAX_DENSE_CELLS:
             raise ValueError(
                 f"'{term}' would become {width:,} dummy columns of {len(inputs):,} rows, and the "
-                f"limit is {MAX_DENSE_CELLS:,} cells. Merge its levels, or make it the task."
+                f"limit is {MAX_DENSE_CELLS:,} cells. Convert it to numbers, merge its levels, "
+                "or make it the task."
             )
 
 

@@ -32,6 +32,7 @@ from mtl_ppl.data.table import (
     require_counts,
     usable_rows,
 )
+from mtl_ppl.messages import gathering
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,7 +266,8 @@ def _split_terms(parsed: ParsedFormula, outer: Encoding, frame: pd.DataFrame) ->
                 f"too: write '... ~ {term} + ... + ({parsed.varying} | ...)'."
             )
     if any(factor.expr in outer.levels for term in bar for factor in term.factors):
-        alone = Encoding.learn(parsed.varying, frame)[0].term_columns
+        with gathering():  # the outer terms have warned already
+            alone = Encoding.learn(parsed.varying, frame)[0].term_columns
         if clash := [term for term in bar if len(alone[term]) != len(columns[term])]:
             raise ValueError(
                 f"'{clash[0]}' is coded with different columns inside and outside the bar. Give "

@@ -28,8 +28,10 @@ def _column(column: Any) -> pd.Series:
     if isinstance(kind, nw.Enum):
         ordered = pd.CategoricalDtype(kind.categories, ordered=True)
         return pd.Series(column.to_list(), dtype=ordered, name=name)
-    if kind.is_float() or (kind.is_integer() and not column.null_count()):
+    if isinstance(kind, nw.Datetime) and kind.time_zone:
+        instants = _column(column.dt.convert_time_zone("UTC").dt.replace_time_zone(None))
+        return instants.dt.tz_localize("UTC").dt.tz_convert(kind.time_zone)
+    is_whole = kind.is_integer() and not column.null_count() and kind not in (nw.Int128, nw.UInt128)
+    if is_whole or kind.is_float() or kind in (nw.Date, nw.Datetime, nw.Duration):
         return pd.Series(column.to_numpy(), name=name)
-    if kind.is_integer() or kind.is_temporal():
-        return pd.Series(pd.array(column.to_list()), name=name)
     return pd.Series(column.to_list(), dtype=object, name=name)

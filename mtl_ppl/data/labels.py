@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mtl_ppl.messages import listing, warn
+from mtl_ppl.messages import listing
 
 Indices = NDArray[np.intp]
 
@@ -41,9 +41,15 @@ def _code_column(column: pd.Series) -> tuple[Indices, pd.Index]:
     if column.dtype == object and pd.api.types.infer_dtype(column) in ("mixed", "mixed-integer"):
         examples = {type(label).__name__: label for label in column}
         found = ", ".join(f"{name} ({listing([label])})" for name, label in examples.items())
-        raise ValueError(
-            f"Task labels must be all numbers, all text or all dates, but they are {found}."
-        )
+        if list(examples) != ["UUID"]:
+            raise ValueError(
+                f"Task labels must be all numbers, all text or all dates, but they are {found}."
+            )
+    if isinstance(column.dtype, pd.ArrowDtype):
+        # pandas cannot tell what an index of Arrow's zoned times or dictionaries holds.
+        codes, found_labels = pd.factorize(column)
+        order, labels = _code_column(pd.Series(found_labels.tolist()))
+        return order[codes], labels
     codes, labels = pd.factorize(column, sort=True)
     if isinstance(labels, pd.CategoricalIndex):
         labels = labels.astype(labels.categories.dtype)
@@ -63,19 +69,6 @@ def label_text(label: Hashable) -> str:
     if isinstance(label, float | np.floating) and label.is_integer():
         return str(int(label))
     return str(label)
-
-
-def warn_of_lookalikes(labels: pd.Index) -> None:
-    """Warn if two labels differ only in case or surrounding spaces."""
-    if labels.inferred_type != "string":
-        return
-    folded = labels.str.strip().str.casefold()
-    if folded.has_duplicates:
-        pair = labels[folded == folded[folded.duplicated()][0]][:2]
-        warn(
-            f"The task labels {listing(pair)} differ only in case or spaces. "
-            "They are fitted as different tasks."
-        )
 
 
 def locate(labels: pd.Index, known: pd.Index) -> Indices:

@@ -193,6 +193,8 @@ def usable_rows(missing: Mapping[Hashable, Mask], weights: Floats, purpose: Purp
     usable = complete & (weights > 0)
     if purpose is Purpose.FIT:
         by_column = ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+        if not len(usable):
+            raise ValueError("The data has no rows.")
         if not usable.any():
             reason = f"missing values by column: {by_column}" if counts else "or every weight is 0"
             raise ValueError(f"There are no complete rows to fit ({reason}).")

@@ -10,8 +10,8 @@ from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.features import FeatureMap, MappedReader
 from mtl_ppl.data.formula import FormulaReader
-from mtl_ppl.data.labels import warn_of_lookalikes
 from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table
+from mtl_ppl.data.text import warn_of_lookalikes
 from mtl_ppl.messages import counted, listing, warn
 
 
@@ -23,7 +23,7 @@ class Tasks:
     and `from_multioutput` when all tasks share the same rows.
 
     Args:
-        X: An array, a pandas or Polars frame, or a SciPy sparse matrix. Every column varies by task.
+        X: An array, a pandas or Polars frame, or a SciPy sparse matrix. Every column varies.
         y: The response, or None for tasks that are only simulated.
         task: The task label of each row.
         intercept: Whether to put a varying `Intercept` before the columns of `X`.
@@ -32,8 +32,8 @@ class Tasks:
         weights: Frequency weights: 2 counts a row twice, and 0 leaves it out.
         offset: A known part of each row's linear predictor.
         trials: For `Binomial`, the number of trials that each response is out of.
-        covariates: A numeric data frame indexed by task, for a custom prior to read. A
-            Polars frame has the task's column instead.
+        covariates: A numeric data frame indexed by task, for a custom prior to read.
+            A Polars frame has the task's column instead.
     """
 
     def __init__(
