@@ -1,15 +1,17 @@
 """Results as labelled xarray objects. Users' names appear only as coordinate labels."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from mtl_ppl.data.features import FeatureMap
 from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.deferred import xr
 from mtl_ppl.functions import mean_functions
 from mtl_ppl.prior import Values
 from mtl_ppl.sites import Dims

@@ -1,16 +1,18 @@
 """The result of fitting a model, whichever engine ran."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import features_of
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
+from mtl_ppl.deferred import xr
 from mtl_ppl.export import Axes, to_arviz
 from mtl_ppl.functions import describe_kernels
 from mtl_ppl.groups import Exporter, Wanted
@@ -239,7 +241,7 @@ class Fit(Reported, Savable, Shown):
         weights: Any = None,
         trials: Any = None,
         covariates: Any = None,
-    ) -> "Fit":
+    ) -> Fit:
         """Return a fit that has also seen these rows, of new or known tasks, with no refit.
 
         The shared quantities, or their draws, are kept. The tasks' posteriors given them are
@@ -285,7 +287,7 @@ class Fit(Reported, Savable, Shown):
         exporter = Exporter(self._posterior, self._engine, self._outcome, self._record, self._axes)
         return to_arviz(exporter.groups(Wanted(log_likelihood, posterior_predictive, prior), seed))
 
-    def _to_save(self, rows: bool) -> "Fit":
+    def _to_save(self, rows: bool) -> Fit:
         if rows:
             self._record.require_rows("rows=True")
             return self

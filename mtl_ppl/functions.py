@@ -1,13 +1,15 @@
 """What a fit of functions reports in place of its weights, which mean nothing to a user."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import Feature, FeatureMap, Nystrom
+from mtl_ppl.deferred import xr
 
 
 def mean_functions(features: FeatureMap, weights: Floats) -> Floats:

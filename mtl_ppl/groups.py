@@ -1,5 +1,7 @@
 """A fit as the groups that ArviZ reads, with the large ones built only when they are wanted."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +9,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.deferred import xr
 from mtl_ppl.export import Axes
 from mtl_ppl.generation import draw_from_prior
 from mtl_ppl.inference.engine import Engine
@@ -29,7 +31,7 @@ _FRESH_DRAWS = 1000
 _LARGEST_COUNT = 2.0**62
 _SAMPLE_DIMS = ("chain", "draw")
 
-Groups = dict[str, xr.Dataset]
+Groups = dict[str, "xr.Dataset"]
 
 
 class Wanted(NamedTuple):

@@ -1,5 +1,7 @@
 """A prior over tasks and a likelihood, as one NumPyro model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -8,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro.distributions as dist
-import xarray as xr
 from numpyro import primitives
 
 from mtl_ppl import checks
@@ -18,6 +19,7 @@ from mtl_ppl.data.features import features_of
 from mtl_ppl.data.layout import Rows, lay_out
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units, is_constant
+from mtl_ppl.deferred import xr
 from mtl_ppl.export import Axes
 from mtl_ppl.fit import Fit
 from mtl_ppl.generation import Observations, generate, simulate

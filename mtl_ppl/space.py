@@ -21,6 +21,12 @@ class Space:
 
     Its arrays are traced by JAX, so compute on them with `jax.numpy`. Members that begin with
     an underscore serve the zoo.
+
+    Attributes:
+        num_tasks: The number of tasks, which is another when new ones are predicted.
+        features: The names of the varying terms.
+        intercept: The intercept's position among them, or None.
+        covariate_names: The names of the tasks' covariates, or None.
     """
 
     num_tasks: int
@@ -33,6 +39,7 @@ class Space:
 
     @property
     def num_features(self) -> int:
+        """The number of varying terms, the intercept included."""
         return len(self.features)
 
     @property

@@ -1,12 +1,14 @@
 """How a run ended, and the few lines that sum a fit up."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.deferred import xr
 from mtl_ppl.markup import Summary
 from mtl_ppl.outcome import Outcome, StopReason
 

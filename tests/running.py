@@ -8,10 +8,14 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def run(*arguments):
-    result = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+def run(*arguments, cwd=ROOT):
+    result = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
 def numbers(output, label, after=""):

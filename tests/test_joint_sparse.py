@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import examples
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -226,3 +227,11 @@ def test_refusals():
 def test_bad_settings_are_named(settings):
     with pytest.raises(ValueError, match=f"{next(iter(settings))} must be a"):
         mtl.JointSparse(**settings)
+
+
+def test_common_terms_reach_arviz():
+    frame = examples.simulate()
+    result = examples.fit(frame, mtl.JointSparse(2, 1.0), engine=mtl.MAP()).adapt(frame[:0:-9])
+    assert result.shared["common"].item() == pytest.approx(result.population.loc["z", "mean"])
+    densities = result.to_arviz().log_likelihood["y"][0, 0, : len(frame)]
+    np.testing.assert_allclose(densities, result.log_predictive(frame))

@@ -209,6 +209,9 @@ import jax, numpy as np, numpyro, sys
 state = lambda: (dict(jax.config.values), np.geterr(), np.random.get_state()[1].tolist())
 before = state()
 import mtl_ppl as mtl
+from mtl_ppl import *
+assert not jax._src.xla_bridge.backends_are_initialized()
+assert not {"h5py", "optax", "scipy.optimize", "sklearn", "xarray"} & set(sys.modules)
 tasks = mtl.Tasks(np.arange(30.0), np.arange(30.0) % 7, np.arange(30) % 5)
 fit = mtl.Model(mtl.Pooled(), mtl.Gaussian()).fit(tasks)
 assert fit.coef.values.dtype == np.float64

@@ -5,14 +5,11 @@ import re
 import nbclient
 import nbformat
 import pytest
-from running import ROOT, first_number, numbers, run
+from running import ROOT, code_in, first_number, numbers, run
 
 pytestmark = pytest.mark.slow
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text("utf-8")
-]
+# The README's code is run from a wheel, in test_docs.
+PAGES = sorted(filter(code_in, ROOT.glob("docs/*.md")))
 
 
 def test_demo(tmp_path):
@@ -54,9 +51,12 @@ def test_every_prior_has_its_picture(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_in_the_docs(page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    run("-c", "\n".join(blocks))
+def test_code_in_the_docs(page, tmp_path):
+    run("-c", code_in(page), cwd=tmp_path)
+
+
+def test_import_benchmark():
+    assert first_number(run("inference/import_speed.py", "--repeats", "1"), "with every name") > 0
 
 
 @pytest.mark.heavy

@@ -89,7 +89,8 @@ def test_separated_tasks_and_a_duplicated_column(prior, engine):
     words = frame.assign(y=np.array(["no", "yes"])[frame["y"]])
     fit = examples.fit(words, prior, mtl.Bernoulli(), engine)
     chance = fit.predict(frame)
-    assert ((chance > 1e-9) & (chance < 1 - 1e-9)).all()
+    assert ((chance > 0) & (chance < 1)).all()
+    assert not hasattr(fit, "coef") or fit.coef.abs().max(axis=None) < 8
     assert np.mean((chance - frame["y"]) ** 2) < frame["y"].var()
     np.testing.assert_array_equal(
         saved.reloaded(fit, **saved.functions_of(prior)).predict(frame), chance

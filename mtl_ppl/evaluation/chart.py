@@ -9,7 +9,6 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.evaluation.verdict import LARGE_SHIFT
 
 _MOST_TERMS = 20
-_LONGEST_LABEL = 30
 _RASTER_FROM = 2000
 _GOLDEN = (np.sqrt(5) - 1) / 2
 # Users' labels are not TeX, whatever they hold.
@@ -52,7 +51,7 @@ def draw_comparison(table: pd.DataFrame, population: pd.DataFrame, axes: Any) ->
     right.set_xlabel("sd ratio: a's over b's")
 
     for ax in axes:
-        ax.set_yticks(range(len(terms)), [short(term) for term in terms], **AS_TEXT)
+        ax.set_yticks(range(len(terms)), [brief(term) for term in terms], **AS_TEXT)
         ax.set_ylim(len(terms) - 0.5, -0.5)
     right.tick_params(labelleft=False)
     if len(terms) < len(population):
@@ -95,6 +94,8 @@ def _whole_ticks(reach: float) -> Floats:
     return step * np.arange(-(reach // step), reach // step + 1)
 
 
-def short(term: Any) -> str:
-    text = str(term)
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+def brief(name: Any, most: int = 30) -> str:
+    """Return a name on one line. A long one keeps both ends, since either may tell it apart."""
+    text = " ".join(str(name).splitlines())
+    tail = most // 3
+    return text if len(text) <= most else f"{text[: most - tail - 1]}…{text[-tail:]}"

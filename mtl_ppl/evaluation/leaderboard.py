@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.evaluation.chart import AS_TEXT, short
+from mtl_ppl.evaluation.chart import AS_TEXT, brief
 from mtl_ppl.evaluation.normality import Quantiles
 
 _MOST_NAMED = 3
@@ -58,7 +58,7 @@ def _draw_quantiles(ax: Any, quantiles: Quantiles) -> None:
     for index in np.argsort(-beyond)[: min(_MOST_NAMED, (beyond > 0.5).sum())]:
         side = -1 if values[index] > 0 else 1
         ax.annotate(
-            short(places.index[index]),
+            brief(places.index[index]),
             (normal[index], values[index]),
             (6 * side, 0),
             textcoords="offset points",

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-import xarray as xr
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import lay_out
+from mtl_ppl.deferred import xr
 from mtl_ppl.expectation import State
 from mtl_ppl.export import to_arviz
 from mtl_ppl.fit import Fit

@@ -1,14 +1,16 @@
 """One fit's marginal posteriors, and how far they are from another's, with Monte Carlo errors."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.deferred import xr
 from mtl_ppl.fit import Fit
 
 LEVEL = 0.9
@@ -36,7 +38,7 @@ class Marginals:
     sampled: bool  # whether the moments come from the draws, and so have Monte Carlo error
 
     @classmethod
-    def of(cls, fit: Fit, mean: Any, sd: Any, draws: Floats) -> "Marginals":
+    def of(cls, fit: Fit, mean: Any, sd: Any, draws: Floats) -> Marginals:
         """Move and stretch the draws to these moments, which EM knows without sampling error."""
         mean = np.ravel(mean)
         sd, draws = visible(np.ravel(sd), mean), draws.reshape(len(draws), -1)

@@ -1,15 +1,17 @@
 """Joint feature selection at many strengths, and its picture."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.tasks import Tasks
-from mtl_ppl.evaluation.chart import AS_TEXT, short
+from mtl_ppl.deferred import xr
+from mtl_ppl.evaluation.chart import AS_TEXT, brief
 from mtl_ppl.export import Axes
 from mtl_ppl.kernels.row_norms import row_norms
 from mtl_ppl.likelihoods.base import BaseLikelihood
@@ -59,7 +61,7 @@ class SelectionPath:
         named, others = np.split(used[np.lexsort((-norms[entry, used], entry))], [_MOST_NAMED])
         marker = "o" if len(strengths) == 1 else None
         lines = ax.plot(strengths, norms[:, named], marker=marker, zorder=3)
-        labels = [short(name) for name in self.norms.columns[named]]
+        labels = [brief(name) for name in self.norms.columns[named]]
         if len(others):
             faint = {"color": "0.7", "linewidth": 0.6, "marker": marker}
             lines += ax.plot(strengths, norms[:, others], **faint)[:1]

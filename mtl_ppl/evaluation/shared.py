@@ -4,15 +4,17 @@ Clusters are matched by the tasks that they hold. A basis Λ is compared as Λ �
 of its sources' signs, order or rotation alters.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from mtl_ppl.data.labels import Indices
+from mtl_ppl.deferred import optimize, xr
 from mtl_ppl.evaluation.marginals import contrast, visible
 from mtl_ppl.fit import Fit
 from mtl_ppl.pointwise import examine_likelihood
@@ -93,13 +95,11 @@ def _moments(side: Side) -> dict[str, xr.DataArray]:
 
 def _match_clusters(a: Side, b: Side, ours: str, theirs: str) -> Iterator[tuple[str, _Match]]:
     """Yield the match of the mixtures in these scopes, and of those among their members."""
-    from scipy.optimize import linear_sum_assignment  # noqa: PLC0415 (it is slow to import)
-
     shares = [side.fit.local.get(f"{scope}membership") for side, scope in [(a, ours), (b, theirs)]]
     if shares[0] is None or shares[1] is None:
         return
     left, right = shares[0].values[a.tasks], shares[1].values[b.tasks]
-    rows, columns = linear_sum_assignment(left.T @ right, maximize=True)
+    rows, columns = optimize.linear_sum_assignment(left.T @ right, maximize=True)
     # An empty cluster has nothing to be known by.
     used = np.minimum(left.sum(axis=0)[rows], right.sum(axis=0)[columns]) >= 0.5
     yield ours, _Match(theirs, rows[used], columns[used])

@@ -19,6 +19,7 @@ from jaxtyping import Float
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.deferred import stats
 from mtl_ppl.families.base import Draw, Family, Situation, TaskPosterior, Traits
 from mtl_ppl.families.sources import Setting
 from mtl_ppl.families.structure import Structure
@@ -48,13 +49,11 @@ class Guess(NamedTuple):
 @cache
 def even_points(size: int, fewest: int = _FEWEST_POINTS) -> Floats:
     """Return evenly spread points in opposite pairs, with exactly a unit covariance."""
-    from scipy.stats import qmc  # noqa: PLC0415 (it slows the library's import)
-
     if size == 1:
         half = 0.5 + (np.arange(fewest // 2)[:, None] + 0.5) / fewest
     else:
         power = int(np.ceil(np.log2(max(fewest, 2 * size))))
-        half = qmc.Sobol(size, rng=0).random_base2(power)
+        half = stats.qmc.Sobol(size, rng=0).random_base2(power)
     points = special.ndtri(np.vstack([half, 1 - half]))
     variances, axes = np.linalg.eigh(points.T @ points / len(points))
     return points @ (axes / np.sqrt(variances)) @ axes.T

@@ -7,6 +7,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.deferred import stats
 from mtl_ppl.outcome import StopReason
 from mtl_ppl.prior import Values
 
@@ -60,9 +61,7 @@ def mixing(draws: Floats) -> Mixing:
 
 
 def _normal_scores(draws: Floats) -> Floats:
-    from scipy.stats import rankdata  # noqa: PLC0415 (it slows the library's import)
-
-    ranks = rankdata(draws.reshape(-1, draws.shape[2]), axis=0)
+    ranks = stats.rankdata(draws.reshape(-1, draws.shape[2]), axis=0)
     return special.ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(draws.shape)
 
 
@@ -101,8 +100,6 @@ def judge_chains(chains: Values, diverging: Floats, multimodal: bool) -> Verdict
 
 def pareto_k(log_weights: Floats) -> float:
     """Return the shape of the importance weights' tail (Vehtari et al. 2024; Yao et al. 2018)."""
-    from scipy.stats import genpareto  # noqa: PLC0415 (it slows the library's import)
-
     largest = np.sort(log_weights)[-int(3 * np.sqrt(len(log_weights))) - 1 :]
     if not largest[-1] - largest[0] < 100:
         return np.inf
@@ -110,7 +107,7 @@ def pareto_k(log_weights: Floats) -> float:
         return 0.0
     excess = np.expm1(largest[1:] - largest[0])
     with np.errstate(all="ignore"):
-        return float(genpareto.fit(excess / np.median(excess), 0.5, floc=0, scale=1.0)[0])
+        return float(stats.genpareto.fit(excess / np.median(excess), 0.5, floc=0, scale=1.0)[0])
 
 
 def judge_guide(settled: bool, log_weights: Floats | None) -> Verdict:

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.tree_util import Partial
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.deferred import optax
 from mtl_ppl.inference.batches import Batches
 from mtl_ppl.inference.diagnostics import judge_guide
 from mtl_ppl.inference.engine import Engine, Problem
@@ -31,7 +31,6 @@ _ROUND = 500
 _MAX_STEPS = 20_000
 # How far, in its own standard deviations, a converged guide's average moves between windows.
 _SETTLED = 0.1
-_ADAM = optax.adam(0.01)
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ class SVI(Engine):
 
         A window is the last third of the rounds, so the noisier the steps, the more are averaged.
         """
-        optimizer, total = self.optimizer or _ADAM, self.steps or _MAX_STEPS
+        optimizer, total = self.optimizer or _adam(), self.steps or _MAX_STEPS
         state = guide.start, _initialise(optimizer, guide.start)
         passes = np.tile(np.arange(guide.num_batches), (-(-total // guide.num_batches), 1))
         visits = rng.permuted(passes, axis=1).ravel()[:total]
@@ -200,3 +199,9 @@ def _advance(
     state, total, elbo = jax.lax.fori_loop(0, count, step, start)
     shared = jax.tree.map(lambda x: x / count, total.shared)
     return state, Parameters(shared, jax.tree.map(average, total.local, state[0].local)), elbo
+
+
+@cache
+def _adam() -> Any:
+    """Return one object for all fits, because compiled code is cached under it."""
+    return optax.adam(0.01)

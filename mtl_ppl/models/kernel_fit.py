@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, optimize
+from scipy import linalg
 
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.features import Linear, Nystrom, squared_exponential
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.data.units import centre_and_scale
+from mtl_ppl.deferred import optimize
 from mtl_ppl.prior import Working
 
 LANDMARKS = 200

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import kind_of
+from mtl_ppl.evaluation.chart import brief
 from mtl_ppl.fit import Fit
 from mtl_ppl.messages import listing
 from mtl_ppl.plots._canvas import Style, axes_for, size_in_points
@@ -21,7 +22,6 @@ from mtl_ppl.plots._estimates import (
     require_level,
 )
 from mtl_ppl.plots._text import (
-    brief,
     caption,
     label_axes,
     legend,

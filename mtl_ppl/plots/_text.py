@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.evaluation.chart import AS_TEXT
+from mtl_ppl.evaluation.chart import AS_TEXT, brief
 from mtl_ppl.plots._canvas import Style, size_in_points
 
 PLAIN: Style = AS_TEXT
@@ -28,13 +28,6 @@ _SMALLEST_FONT = 6.0
 def points_of(size: str) -> float:
     """Return a relative font size, such as "small", in points."""
     return FontProperties(size=size).get_size_in_points()
-
-
-def brief(name: Any, most: int = 30) -> str:
-    """Return a name on one line. A long one keeps both ends, since either may tell it apart."""
-    text = " ".join(str(name).splitlines())
-    tail = most // 3
-    return text if len(text) <= most else f"{text[: most - tail - 1]}…{text[-tail:]}"
 
 
 def names_of(labels: pd.Index) -> list[str]:

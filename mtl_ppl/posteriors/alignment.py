@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.deferred import optimize
 from mtl_ppl.joint import Joint
 from mtl_ppl.outline import outline_of
 from mtl_ppl.posteriors.symmetries import (
@@ -75,8 +76,6 @@ def _overlap(draws: Values, reference: Values, strand: Strand) -> Floats:
 
 def _best(kind: Kind, overlap: Floats, signless: bool) -> Floats:
     """Return the matrix of this kind, for each draw, that gives the greatest overlap."""
-    from scipy.optimize import linear_sum_assignment  # noqa: PLC0415 (it slows the library's import)
-
     identity = np.eye(overlap.shape[-1])
     if kind is Kind.ROTATION:
         left, _, right = np.linalg.svd(overlap)
@@ -84,4 +83,4 @@ def _best(kind: Kind, overlap: Floats, signless: bool) -> Floats:
     if kind is Kind.SIGNS:
         return np.where(overlap < 0, -identity, identity)
     gains = np.abs(overlap) if signless else overlap
-    return identity[[linear_sum_assignment(own, maximize=True)[1] for own in gains]]
+    return identity[[optimize.linear_sum_assignment(own, maximize=True)[1] for own in gains]]

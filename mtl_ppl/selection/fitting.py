@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.cells import Cells
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.joint import Joint
 from mtl_ppl.likelihoods.gaussian import Noise
 from mtl_ppl.messages import listing, progress_bar, warn
 from mtl_ppl.outcome import Outcome, Run, StopReason
+from mtl_ppl.prior import Values
 from mtl_ppl.refusals import Refusal
 from mtl_ppl.selection.noise import prediction_sd
 from mtl_ppl.selection.reading import Reading
@@ -42,7 +44,9 @@ class Selection(Point):
         solution = solve(reading.objective, float(self.reported["strength"]))
         for message in _caveats(solution):
             warn(message)
-        return replace(self, cells=cells, mean=reading.coefficients(solution))
+        mean = reading.coefficients(solution)
+        reported = self.reported | _common(self.joint, mean)
+        return replace(self, cells=cells, mean=mean, reported=reported)
 
     def without_rows(self) -> "Selection":
         if is_wide(self.joint, len(self.cells.y)):
@@ -75,7 +79,14 @@ def fit_penalised(
         diagnostics={"features in use": len(solution.features)},
     )
     mean = reading.coefficients(solution)
-    return Run(Selection(joint, problem.cells, params, reported, mean), outcome)
+    return Run(
+        Selection(joint, problem.cells, params, reported | _common(joint, mean), mean), outcome
+    )
+
+
+def _common(joint: Joint, mean: Floats) -> Values:
+    common = joint.units.coefficients.to_data(mean[0])[len(joint.terms.varying) :]
+    return {"common": common} if len(common) else {}
 
 
 def _fixed_values(joint: Joint) -> dict[str, float]:

@@ -94,9 +94,10 @@ class Writer:
         if id(values) not in self._names:
             name = f"{field}_{len(self.arrays)}"
             self._names[id(values)] = name, values
-            self.arrays[name] = values.view(np.uint8) if values.dtype == bool else values
+            distinct = values[tuple(slice(None if step else 1) for step in values.strides)]
+            self.arrays[name] = distinct.view(np.uint8) if values.dtype == bool else distinct
         # Sums run in memory order, so the layout decides a prediction's last digit.
-        layout = np.argsort([-(abs(step) or math.inf) for step in values.strides], kind="stable")
+        layout = np.argsort(-np.abs(values.strides), kind="stable")
         return form | {"variable": self._names[id(values)][0], "layout": layout.tolist()}
 
 
@@ -123,6 +124,9 @@ class Reader:
         if values is not None:
             return np.array(values, dtype).reshape(shape)
         if variable not in self._made:
-            turned = self._stored[variable].reshape(shape).transpose(layout)
-            self._made[variable] = np.ascontiguousarray(turned, dtype).transpose(np.argsort(layout))
+            turned = np.ascontiguousarray(self._stored[variable].transpose(layout), dtype)
+            made = turned.transpose(np.argsort(layout))
+            self._made[variable] = (
+                made if list(made.shape) == shape else np.broadcast_to(made, shape)
+            )
         return self._made[variable]

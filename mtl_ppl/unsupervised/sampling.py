@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from mtl_ppl.checks import require_room_to_keep
+from mtl_ppl.deferred import optimize
 from mtl_ppl.inference.engine import Engine
 from mtl_ppl.inference.guides import Structured
 from mtl_ppl.inference.nuts import NUTS, outcome_of_chains
@@ -112,13 +113,11 @@ def sample(
 
 def _in_chains(draws: Values, target: TopicTarget, num_chains: int) -> Values:
     """Number each draw's topics as EM's, matching them by Hellinger distance."""
-    from scipy.optimize import linear_sum_assignment  # noqa: PLC0415 (it slows the library's import)
-
     shapes, dims = np.asarray(target.shapes), dims_of(target.law)
     reference = np.sqrt(shapes / shapes.sum(axis=1, keepdims=True))
     result = {name: np.array(draws[name]) for name in dims}
     for index, topics in enumerate(draws["topics"]):
-        _, order = linear_sum_assignment(reference @ np.sqrt(topics).T, maximize=True)
+        _, order = optimize.linear_sum_assignment(reference @ np.sqrt(topics).T, maximize=True)
         for name, values in result.items():
             for axis, dim in enumerate(dims[name]):
                 if dim.startswith("topic"):

@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import optimize
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Mask
+from mtl_ppl.deferred import optimize
 from mtl_ppl.layers import Law, Layers
 from mtl_ppl.sites import COEFFICIENT_SD
 from mtl_ppl.wide import sources
