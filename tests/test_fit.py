@@ -180,7 +180,7 @@ def test_intervals_keep_the_index_given():
         (lambda fit: fit.predict_interval(FRAME, of="median"), "'observation' or 'mean'"),
         (lambda fit: fit.predict(FRAME, new_tasks="skip"), "new_tasks must be one of"),
         (lambda fit: fit.predict(FRAME, task=FRAME["g"]), "task= has no meaning"),
-        (lambda fit: fit.predict(FRAME.values), "must be a pandas DataFrame"),
+        (lambda fit: fit.predict(FRAME.values), "must be a pandas or Polars frame"),
         (lambda fit: fit.predict_proba(FRAME), "no classes"),
         (lambda fit: fit.log_predictive(FRAME.drop(columns="y")), "no column 'y'"),
         (lambda fit: fit.draws(0), "n must be a whole number"),

@@ -123,7 +123,7 @@ class RowSpread(Spread):
         require_memory(4 * cells + shared * len(parts) * size**2, "Summarising these rows", advice)
 
         axes = [_principal_axes(whole.design[rows]) for rows in sets]
-        turn, order = sparse.csr_array(sparse.block_diag(axes)).T, np.concatenate(sets)
+        turn, order = sparse.block_diag([sparse.coo_array(U.T) for U in axes]), np.concatenate(sets)
         places = np.split(np.arange(len(order)), np.cumsum([len(rows) for rows in sets])[:-1])
         turned = {}
         for index, (task, (rows, A)) in enumerate(views.items()):
