@@ -8,7 +8,6 @@ from .evaluation.contract import check_prior as check_prior
 from .evaluation.leave_out import leave_one_task_out as leave_one_task_out
 from .evaluation.path import selection_path as selection_path
 from .evaluation.validation import compare_models as compare_models
-from .evaluation.validation import compare_models as compare_models
 from .evaluation.validation import cross_validate as cross_validate
 from .fit import Fit as Fit
 from .inference.em import EM as EM

@@ -1,19 +1,22 @@
 """The posterior covariance of the n × n form, in the symbols of `rows`."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from mtl_ppl.data.columns import Design, Floats, as_dense
+from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.limits import require_memory
-from mtl_ppl.wide.blocks import Block, covariance, groups, in_use
+from mtl_ppl.wide.blocks import Block, covariance, groups
 from mtl_ppl.wide.form import Columns, Spread
 
 _CELLS_AT_ONCE = 1 << 23
+_MIXED = 8  # rows at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,35 +112,30 @@ class RowSpread(Spread):
         return result
 
     def without_rows(self) -> "RowSpread":
-        """Turn the rows into their principal components, on which A and R can act as well.
+        """Mix the rows by a rotation that is then forgotten, and turn A and R to match.
 
-        Each task's rows are turned apart, unless tasks share rows.
+        Rows are mixed in small groups. One rotation of them all would make sparse data dense.
         """
         whole, views = self.columns.whole, self.views
-        parts = [view.rows for view in views.values()]
-        size = whole.design.shape[0]
-        shared = np.bincount(np.concatenate(parts)).max() > 1
-        sets = [np.arange(size)] if shared else parts
-        cells = sum(len(rows) * in_use(whole.design[rows]).sum() for rows in sets)
-        advice = "Pass rows=True, which keeps sparse rows sparse."
-        require_memory(4 * cells + shared * len(parts) * size**2, "Summarising these rows", advice)
+        order = pd.unique(np.concatenate([rows for rows, _ in views.values()]))
+        # Seeded by the rows, the rotation is repeatable, and cannot be made again without them.
+        digest = hashlib.sha256(np.asarray(whole.design.sum(axis=1)).tobytes()).digest()
+        rng = np.random.default_rng(list(digest))
+        parts = np.array_split(order, -(-len(order) // _MIXED))
+        blocks = [sparse.coo_array(np.linalg.qr(rng.normal(size=[len(x)] * 2)).Q) for x in parts]
+        chosen = sparse.eye_array(whole.design.shape[0], format="csr")[order]
+        turn = sparse.block_diag(blocks, format="csr") @ chosen
 
-        axes = [_principal_axes(whole.design[rows]) for rows in sets]
-        turn, order = sparse.block_diag([sparse.coo_array(U.T) for U in axes]), np.concatenate(sets)
-        places = np.split(np.arange(len(order)), np.cumsum([len(rows) for rows in sets])[:-1])
+        reached = {k: np.unique(turn[:, view.rows].tocoo().row) for k, view in views.items()}
+        cells = sum(len(rows) ** 2 for rows in reached.values())
+        require_memory(3 * cells, "Summarising these rows", "Pass rows=True.")
         turned = {}
-        for index, (task, (rows, A)) in enumerate(views.items()):
-            U = axes[0][rows] if shared else axes[index]
-            turned[task] = View(places[0 if shared else index], U.T @ A @ U)
-        middles = [
-            (Q := turn.toarray()) @ R[np.ix_(order, order)] @ Q.T for R in self.columns.middles
-        ]
-        block = Block(turn.tocsr() @ whole.design[order], whole.slopes)
-        return replace(self, columns=RowColumns(block, self.columns.prior, middles), views=turned)
-
-
-def _principal_axes(design: Design) -> Floats:
-    return np.linalg.eigh(as_dense(design @ design.T))[1]
+        for k, (rows, A) in views.items():
+            own = turn[reached[k]][:, rows]
+            turned[k] = View(reached[k], own @ A @ own.T)
+        middles = [turn @ R @ turn.T for R in self.columns.middles]
+        columns = RowColumns(Block(turn @ whole.design, whole.slopes), self.columns.prior, middles)
+        return replace(self, columns=columns, views=turned)
 
 
 def _conditioned(
