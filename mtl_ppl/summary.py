@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 
@@ -42,12 +40,24 @@ class Reported:
         """Per step: EM's objective, SVI's ELBO estimate, or NUTS's mean log density."""
         return self._outcome.history.copy()
 
+    @property
+    def _verdict(self) -> str:
+        return self.stop_reason if self.converged else f"NOT CONVERGED, {self.stop_reason}"
+
+    @property
+    def _diagnostics(self) -> str:
+        """The engine's diagnostics, with counts and large values as whole numbers."""
+        return "; ".join(
+            f"{name} {value:,.0f}" if abs(value) >= 100 else f"{name} {round(value, 3):g}"
+            for name, value in self._outcome.diagnostics.items()
+        )
+
     def _run_lines(self, engine: str, evidence_relation: str) -> list[str]:
-        outcome = self.stop_reason if self.converged else f"NOT CONVERGED, {self.stop_reason}"
+        outcome = self._verdict
         if self.log_evidence is not None:
             outcome += f"; log evidence {evidence_relation} {self.log_evidence:.2f}"
-        lines, diagnostics = [f"Engine: {engine}; {outcome}"], self._outcome.diagnostics
-        return [*lines, _diagnostics_line(diagnostics)] if diagnostics else lines
+        lines, diagnostics = [f"Engine: {engine}; {outcome}"], self._diagnostics
+        return [*lines, f"Diagnostics: {diagnostics}"] if diagnostics else lines
 
 
 def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> Summary:
@@ -80,15 +90,6 @@ def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) 
     if "cutpoints" in shared and shared["cutpoints"].ndim == 1:
         scalars.append(f"cutpoints: {_weights(shared['cutpoints'].values)}")
     return Summary(heading, None if table.empty else table, rest, scalars)
-
-
-def _diagnostics_line(diagnostics: Mapping[str, float]) -> str:
-    """Return an engine's diagnostics, with counts and large values as whole numbers."""
-    shown = (
-        f"{name} {value:,.0f}" if abs(value) >= 100 else f"{name} {round(value, 3):g}"
-        for name, value in diagnostics.items()
-    )
-    return f"Diagnostics: {'; '.join(shown)}"
 
 
 def _weights(values: np.ndarray) -> str:

@@ -40,9 +40,9 @@ class Given(NamedTuple):
     trials: Any = None
 
     @classmethod
-    def of(cls, *arguments: Any) -> "Given":
+    def of(cls, *arguments: Any, **named: Any) -> "Given":
         """Take them with any frames and series in pandas."""
-        return cls(*map(in_pandas, arguments))
+        return cls._make(map(in_pandas, cls(*arguments, **named)))
 
     def refuse(self, *names: str, because: str) -> None:
         """Raise if one of these arguments was passed, since it would be ignored."""

@@ -73,7 +73,7 @@ class Tasks:
 
         A formula is Python code: use only formulas that you trust.
         """
-        given = Given.of(frame, None, None, None, offset, weights, trials)
+        given = Given.of(frame, offset=offset, weights=weights, trials=trials)
         reader, table = FormulaReader.learn(formula, given)
         tasks = cls.__new__(cls)
         tasks._hold(reader, table, covariates)

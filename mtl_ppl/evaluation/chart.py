@@ -9,10 +9,10 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.evaluation.verdict import LARGE_SHIFT
 
 _MOST_TERMS = 20
-_RASTER_FROM = 2000
+RASTER_FROM = 2000
 _GOLDEN = (np.sqrt(5) - 1) / 2
 # Users' labels are not TeX, whatever they hold.
-AS_TEXT = {"parse_math": False, "usetex": False}
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def draw_comparison(table: pd.DataFrame, population: pd.DataFrame, axes: Any) -> Any:
@@ -36,7 +36,7 @@ def draw_comparison(table: pd.DataFrame, population: pd.DataFrame, axes: Any) ->
     dots = {
         "s": np.clip(150 / np.sqrt(crowd), 3, 25),
         "alpha": np.clip(8 / np.sqrt(crowd), 0.2, 0.8),
-        "rasterized": len(table) > _RASTER_FROM,
+        "rasterized": len(table) > RASTER_FROM,
     }
 
     shifts = table["shift"].to_numpy(), shown["shift"].to_numpy()

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.evaluation.chart import RASTER_FROM
 
 Style = dict[str, Any]
 
-_RASTER_FROM = 2000
 _WIDTH = 6.4
 _MOST_ROWS = 70
 _FEWEST_FOR_DECILES = 20
@@ -39,7 +39,7 @@ def dots(count: int) -> Style:
     return {
         "s": float(np.clip(200 / np.sqrt(count), 4, 36)),
         "alpha": float(np.clip(25 / np.sqrt(count), 0.3, 1)),
-        "rasterized": count > _RASTER_FROM,
+        "rasterized": count > RASTER_FROM,
     }
 
 

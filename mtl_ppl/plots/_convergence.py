@@ -43,9 +43,7 @@ def convergence(fit: Fit | TopicFit, *, ax: Axes | None = None) -> Axes:
         _ascent(ax, fit.history)
     space_numbers(ax.xaxis, whole=True)
     ax.yaxis.set_major_formatter(ticker.ScalarFormatter(useOffset=False))
-    verdict = fit.stop_reason if fit.converged else f"NOT CONVERGED, {fit.stop_reason}"
-    diagnostics = [line.partition(": ")[2] for line in fit._run_lines("", "")[1:]]
-    caption(ax, f"{type(fit._engine).__name__}: {verdict}", *diagnostics, note)
+    caption(ax, f"{type(fit._engine).__name__}: {fit._verdict}", fit._diagnostics, note)
     return ax
 
 

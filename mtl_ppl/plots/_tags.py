@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.evaluation.chart import AS_TEXT
 from mtl_ppl.plots._canvas import size_in_points
-from mtl_ppl.plots._text import CHARACTER, LINE, PLAIN, points_of
+from mtl_ppl.plots._text import CHARACTER, LINE, points_of
 
 MOST_TAGGED = 20
 
@@ -51,7 +52,7 @@ def tag(ax: Axes, points: Floats, names: Sequence[str], others: Floats | None = 
             va="center",
             fontsize=size,
             arrowprops=_LEADER | {"relpos": (side < 0, 0.5)} if rise else None,
-            **PLAIN,
+            **AS_TEXT,
         )
         # The layout would shrink the axes, for which these places were chosen.
         text.set_in_layout(False)

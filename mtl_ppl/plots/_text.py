@@ -18,7 +18,6 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.evaluation.chart import AS_TEXT, brief
 from mtl_ppl.plots._canvas import Style, size_in_points
 
-PLAIN: Style = AS_TEXT
 # A typical character's width, and a row's height, in font sizes.
 CHARACTER, LINE = 0.58, 1.15
 
@@ -38,7 +37,7 @@ def names_of(labels: pd.Index) -> list[str]:
 def label_axes(ax: Axes, x: Any, y: Any) -> None:
     fitting = size_in_points(ax) / (CHARACTER * points_of("medium"))
     for axis, name, most in zip((ax.xaxis, ax.yaxis), (x, y), fitting, strict=True):
-        axis.set_label_text(brief(name, max(45, int(most))), **PLAIN)
+        axis.set_label_text(brief(name, max(45, int(most))), **AS_TEXT)
 
 
 def space_numbers(axis: Axis, whole: bool = False) -> None:
@@ -56,7 +55,7 @@ def caption(ax: Axes, *notes: str) -> None:
         else:
             lines += textwrap.wrap(note, width)
     if lines:
-        ax.set_title("\n".join(lines), fontsize="small", **PLAIN)
+        ax.set_title("\n".join(lines), fontsize="small", **AS_TEXT)
 
 
 def legend(ax: Axes, entries: Iterable[tuple[Artist, str]], **options: Any) -> None:
@@ -65,7 +64,7 @@ def legend(ax: Axes, entries: Iterable[tuple[Artist, str]], **options: Any) -> N
     # Before 3.10, matplotlib drops an entry whose label starts with an underscore.
     box = ax.legend(handles, [" "] * len(labels), **options)
     for text, label in zip(box.get_texts(), labels, strict=True):
-        text.set(text=label, **PLAIN)
+        text.set(text=label, **AS_TEXT)
     for key in box.legend_handles:
         if isinstance(key, PathCollection):
             key.set(alpha=1.0, sizes=np.maximum(key.get_sizes(), 25))
@@ -82,10 +81,10 @@ def name_rows(ax: Axes, names: Sequence[str], noun: str) -> None:
     else:
         shown = np.linspace(0, len(names) - 1, max(2, int(height / (2.5 * size))), dtype=int)
         noun = f"{noun} ({len(shown)} of {len(names):,} named)"
-    ax.set_yticks(shown, [names[int(row)] for row in shown], fontsize=size, **PLAIN)
+    ax.set_yticks(shown, [names[int(row)] for row in shown], fontsize=size, **AS_TEXT)
     margin = max(0.5, 0.015 * len(names))
     ax.set_ylim(len(names) - 1 + margin, -margin)
-    ax.set_ylabel(noun, **PLAIN)
+    ax.set_ylabel(noun, **AS_TEXT)
 
 
 def name_columns(ax: Axes, places: Floats, names: Sequence[str]) -> None:
@@ -99,4 +98,4 @@ def name_columns(ax: Axes, places: Floats, names: Sequence[str]) -> None:
     for column, place in enumerate(places):
         if place - places[shown[-1]] >= gap:
             shown.append(column)
-    ax.set_xticks(places[shown], [names[i] for i in shown], fontsize=size, **slant, **PLAIN)
+    ax.set_xticks(places[shown], [names[i] for i in shown], fontsize=size, **slant, **AS_TEXT)

@@ -43,9 +43,9 @@ def _split_scalar(scalar: np.generic) -> dict[str, Any]:
 
 
 def _split_index(index: pd.Index) -> dict[str, Any]:
-    dtype, values = index.dtype, index.tolist()
-    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-        values = index.to_numpy()
+    dtype = index.dtype
+    is_numeric = isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+    values = index.to_numpy() if is_numeric else index.tolist()
     if isinstance(dtype, pd.ArrowDtype | pd.DatetimeTZDtype | pd.IntervalDtype):
         dtype = None  # the values say it all, and its name may not parse
     elif not isinstance(dtype, pd.CategoricalDtype):
