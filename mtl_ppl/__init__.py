@@ -1,10 +1,14 @@
 """Bayesian multi-task learning on NumPyro and JAX.
 
-The names in `__init__.pyi` are the public interface, and each is imported on first use. Every
+The names in `__init__.pyi` are the public interface, and most are imported on first use. Every
 submodule is private but `plots`, `sklearn` and `unsupervised`.
 """
 
+# Every use needs these, and they take most of the time, which would seem part of the first fit.
+import numpyro as _numpyro  # noqa: F401
 from lazy_loader import attach_stub as _attach_stub
+
+from mtl_ppl.data.tasks import Tasks  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -23,6 +23,7 @@ from mtl_ppl.kernels.potential import Gram, Moments, Potential, TaskGram
 from mtl_ppl.kernels.rows import gram_of_sites
 from mtl_ppl.outline import outline_of
 from mtl_ppl.prior import Parts
+from mtl_ppl.runtime.marks import PerTask, over_all
 
 
 class Observed(NamedTuple):
@@ -33,6 +34,11 @@ class Observed(NamedTuple):
     level: Any = None  # the log-likelihood of the rows in `gram`, less their potential's gain
     tally: Any = None  # of those rows
     kept: Any = None  # per block, what `settle` left
+    present: Any = None  # 0 for each task that only fills up those in hand
+
+    def total(self, values: Float[Array, "components tasks"]) -> Array:
+        """Add up over the components and all the tasks."""
+        return over_all((values if self.present is None else self.present * values).sum())
 
     def with_sites(self, sites: Gram | None) -> Gram:
         """Return the Gram form of all the rows, given that of the sites of `rows`."""
@@ -46,6 +52,12 @@ class State(NamedTuple):
     shares: Float[Any, "components tasks"] | None  # only while a mixture is being fitted
     gram: Gram | None  # of the rows' sites, per component
     families: Any  # per block, or None if none has any
+
+    @property
+    def marked(self) -> Any:
+        """The state with its arrays per task marked, for a `Sweep`."""
+        gram: Any = self.gram and (PerTask(self.gram.tasks), *self.gram[1:])
+        return State(PerTask(self.shares), gram and Gram(*gram), PerTask(self.families))
 
 
 class Memory(NamedTuple):
@@ -66,7 +78,7 @@ class Memory(NamedTuple):
 
 @jax.jit
 def _first_families(joint: Joint) -> list[Any]:
-    return joint.evaluate({}).shared.blend.map(lambda family: family.start(joint.num_tasks))
+    return joint.shared_at({}).blend.map(lambda family: family.start(joint.num_tasks))
 
 
 def first_state(joint: Joint, shares: Any, gram: Gram | None) -> State:
@@ -108,7 +120,7 @@ class Absorption(NamedTuple):
         gram = observed.with_sites(state.gram)
         nothing = [None] * len(blend.families)
         per_block = state.families or nothing, blend.split(shares), observed.kept or nothing
-        settings = list(map(Setting, *per_block))
+        settings = list(map(Setting, *per_block, repeat(observed.present)))
         return cls(potential_of(joint, gram, shared.params), settings, [], shares)
 
     def situations(self, shared: Shared) -> list[Situation]:
@@ -175,10 +187,10 @@ def expect(
     shares = jnp.exp(log_shares) if blend.size > 1 else 1.0
     # A component of no weight has log odds of minus infinity, and no share.
     gains = jnp.where(shares > 0, log_odds - log_shares, 0.0)
-    log_evidence = constant + (shares * gains).sum()
+    log_evidence = constant + observed.total(shares * gains)
     log_evidence -= blend.join([p.shared_divergence for p in posteriors]).sum()
     tally = jnp.broadcast_to(tally, (blend.size, *tally.shape[1:]))
-    totals = log_evidence, constant + (shares * fits).sum()
+    totals = log_evidence, constant + observed.total(shares * fits)
     return Expected(posteriors, moments, log_shares, *totals, fits, tally, sites)
 
 
@@ -199,10 +211,12 @@ def next_state(
     return State(shares, gram, families if jax.tree.leaves(families) else None)
 
 
-def parts_of(shared: Shared, expected: Expected, potential: Potential, state: State) -> Parts:
+def parts_of(
+    shared: Shared, observed: Observed, expected: Expected, potential: Potential, state: State
+) -> Parts:
     """Return what a prior's M-step needs, under the potential and shares that come next."""
     blend, common = shared.blend, shared.common[None]
-    settings = (Setting(shares=shares) for shares in blend.split(state.shares))
+    settings = (Setting(None, own, None, observed.present) for own in blend.split(state.shares))
     situations = map(Situation, blend.split(potential), repeat(common), settings)
     parts = map(Part, blend.families, expected.posteriors, situations)
     return {paths[0]: part for paths, part in zip(blend.paths, parts, strict=True)}

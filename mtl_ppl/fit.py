@@ -258,7 +258,7 @@ class Fit(Reported, Savable, Shown):
             self,
             _roster=roster,
             _reader=self._reader.with_tasks(roster.labels),
-            _record=self._record.extended(replace(table, labels=roster.labels[touched]), response),
+            _record=self._record.extended(replace(table, labels=touched), response),
         )
 
     def to_arviz(
@@ -288,12 +288,11 @@ class Fit(Reported, Savable, Shown):
         return to_arviz(exporter.groups(Wanted(log_likelihood, posterior_predictive, prior), seed))
 
     def _to_save(self, rows: bool) -> Fit:
+        roster = self._roster.settled
         if rows:
             self._record.require_rows("rows=True")
-            return self
-        return replace(
-            self, _roster=self._roster.without_rows(), _record=self._record.without_rows()
-        )
+            return replace(self, _roster=roster)
+        return replace(self, _roster=roster.without_rows(), _record=self._record.without_rows())
 
     def _summary(self) -> Summary:
         sizes = f"{counted(len(self._roster.labels), 'task')}, {counted(len(self._record), 'row')}"
@@ -312,11 +311,11 @@ class Fit(Reported, Savable, Shown):
 
     @property
     def _posterior(self) -> Findings:
-        return self._roster.posterior
+        return self._roster.settled.posterior
 
     @property
     def _likelihood(self) -> BaseLikelihood:
-        return self._posterior.joint.likelihood
+        return self._roster.posterior.joint.likelihood
 
     @property
     def _axes(self) -> Axes:

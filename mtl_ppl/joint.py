@@ -6,6 +6,7 @@ user's handlers and the engines run them under `evaluate`, so all fit the same m
 
 import math
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from numpyro import handlers
+from numpyro import handlers, validation_enabled
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.data.context import Facts
@@ -118,7 +119,9 @@ class Joint:
                 law = dist.Normal(0.0, COEFFICIENT_SD).expand([len(self.terms.common)])
                 common = sites.coefficients("common", ("common_term",), units, law)
             space, sites.reserved = self.space(common, sites), _RESERVED
-            law = self.prior(space)
+            # NumPyro checks arguments eagerly, which compiles a program for each step of a check.
+            with nullcontext() if self.prior._is_custom else validation_enabled(False):
+                law = self.prior(space)
             params = self.likelihood.sample_shared(self.units.response)
         if unknown := sorted(self.overrides.keys() - sites.replaceable):
             names = [name for name in sites.dims if name in sites.replaceable]
@@ -152,6 +155,10 @@ class Joint:
         ):
             return Traced(*self.sample_shared(), trace)
 
+    def shared_at(self, values: Values, unconstrained: Values | None = None) -> Shared:
+        """Return `evaluate(...).shared`, without the time that tracing the densities takes."""
+        return self._shared(self.trace(values, unconstrained))
+
     def evaluate(self, values: Values, unconstrained: Values | None = None) -> Evaluation:
         """Return the model at these shared sites, with a family for whatever is local."""
         unconstrained = unconstrained or {}
@@ -168,7 +175,7 @@ class Joint:
         }
         shown = [name for name in sites.dims if name not in sites.ingredients]
         return Evaluation(
-            traced.shared._replace(blend=self._absorbing(traced, free)),
+            self._shared(traced),
             log_priors,
             free,
             inverse,
@@ -177,9 +184,10 @@ class Joint:
             {name: site["fn"] for name, site in latent.items()},
         )
 
-    def _absorbing(self, traced: Traced, free: Values) -> Blend:
+    def _shared(self, traced: Traced) -> Shared:
         """Give each component that has no kernel of its own the generic one."""
         blend, has_local = traced.shared.blend, bool(traced.sampled(local=True))
+        free = {name: site["value"] for name, site in traced.latent(local=False).items()}
         families, paths = [], []
         for block, (family, own) in enumerate(zip(blend.families, blend.paths, strict=True)):
             if not has_local and has_kernel(component(family)):
@@ -191,7 +199,7 @@ class Joint:
                 paths.append((path,))
         # The weights may depend on the local sites, so each component's density has its own.
         log_weights = jnp.zeros((blend.size, 1)) if has_local else blend.log_weights
-        return Blend(log_weights, tuple(families), tuple(paths))
+        return traced.shared._replace(blend=Blend(log_weights, tuple(families), tuple(paths)))
 
     def _conditional(self, traced: Traced, free: Values, block: int, place: int) -> Conditional:
         axes, shapes = traced.sites.task_axes, {}

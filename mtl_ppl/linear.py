@@ -21,9 +21,10 @@ from mtl_ppl.families.base import Family, Situation
 from mtl_ppl.families.reading import core_of
 from mtl_ppl.families.sources import Setting
 from mtl_ppl.joint import Evaluation, Joint, Shared
-from mtl_ppl.kernels.linalg import covariance_root, multiply
+from mtl_ppl.kernels.linalg import covariance_root, multiply, transform
 from mtl_ppl.outline import FreeSite, outline_of, unflatten
 from mtl_ppl.prior import Values
+from mtl_ppl.runtime.marks import over_all
 
 _LEAST_WIDTH = 1e-9
 
@@ -53,7 +54,7 @@ class Directions(NamedTuple):
     def total(self, setting: Setting, per_task: Array) -> Array:
         """Carry derivatives in each task's mean (second axis) to the coordinates, and add up."""
         if self.mean is not None:
-            return jnp.tensordot(self.mean, setting.weigh(per_task), ((0, 1), (0, 1)))
+            return over_all(jnp.tensordot(self.mean, setting.weigh(per_task), ((0, 1), (0, 1))))
         padding = [(0, len(self.common))] + [(0, 0)] * (per_task.ndim - 2)
         return jnp.pad(setting.total(per_task), padding)
 
@@ -88,16 +89,18 @@ class Linearised(NamedTuple):
         """`widths` is None if the priors are dropped. See `_smooth`."""
 
         def log_prior(point: Array) -> tuple[Array, Any]:
-            evaluation = joint.evaluate(values, unflatten(point, sites))
-            blend, common, _ = evaluation.shared
-            total = jnp.zeros(()) if widths is None else _smooth(joint, evaluation, widths)
-            return total, ([family.mean for family in blend.families], common)
+            if widths is None:
+                total, (blend, common, _) = 0.0, joint.shared_at(values, unflatten(point, sites))
+            else:
+                evaluation = joint.evaluate(values, unflatten(point, sites))
+                total, (blend, common, _) = _smooth(joint, evaluation, widths), evaluation.shared
+            return jnp.asarray(total), ([family.mean for family in blend.families], common)
 
         first_order = jax.grad(log_prior, has_aux=True)
         (hessian, (of_means, of_common)), (slope, _) = jax.jacfwd(
             lambda point: (first_order(point),) * 2, has_aux=True
         )(point)
-        shared = joint.evaluate(values, unflatten(point, sites)).shared
+        shared = joint.shared_at(values, unflatten(point, sites))
         return cls(shared, of_means, of_common, slope, hessian)
 
     def map(self, absorption: Absorption, function: Any, *per_block: Any) -> list[Any]:
@@ -131,11 +134,11 @@ def _quadratic(
 ) -> tuple[Array, Array]:
     """Return a component's share of the gradient and the curvature in φ."""
     (gram, scale, _), (_, E, jacobian) = at.potential, directions
-    weigh, total = at.setting.weigh, partial(directions.total, at.setting)
+    total = partial(directions.total, at.setting)
     cross, columns = gram.tasks.cross[:, :, :-1], directions.columns(at)
     mean = family.posterior_mean(absorbed, at)
     gradient = total(at.potential.slope(mean, at.common))
-    gradient -= scale * jnp.einsum("kfc,kf->c", cross, weigh(mean)) @ E
+    gradient -= scale * at.setting.total(transform(cross.mT, mean)) @ E
     curvature = total(columns) + E.T @ total(cross).T
     explained = family.explained(absorbed, at, columns)
     return gradient @ jacobian, scale * jacobian.T @ (curvature - scale * explained) @ jacobian

@@ -20,23 +20,27 @@ from mtl_ppl.data.layout import Rows, lay_out
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units, is_constant
 from mtl_ppl.deferred import xr
+from mtl_ppl.distributed import require_one_problem
 from mtl_ppl.export import Axes
 from mtl_ppl.fit import Fit
 from mtl_ppl.generation import Observations, generate, simulate
 from mtl_ppl.inference.em import EM
 from mtl_ppl.inference.engine import Engine, Problem
+from mtl_ppl.inference.resume import matched
 from mtl_ppl.joint import Joint
+from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
 from mtl_ppl.limits import require_memory, require_room_to_fit
-from mtl_ppl.messages import listing, require_whole, warn
-from mtl_ppl.outline import Outline, check_overrides, outline_of
-from mtl_ppl.posteriors.base import in_double, random_keys
+from mtl_ppl.messages import listing, require_flag, require_whole, warn
+from mtl_ppl.outline import Outline, check_overrides, is_exchangeable, outline_of
+from mtl_ppl.posteriors.base import Posterior, in_double, random_keys
 from mtl_ppl.prior import Prior, Working, as_prior
 from mtl_ppl.record import Record
 from mtl_ppl.refusals import Refusal
 from mtl_ppl.rosters.base import Roster
 from mtl_ppl.rosters.narrow import NarrowRoster
 from mtl_ppl.rosters.wide import WideRoster
+from mtl_ppl.runtime.team import Team
 from mtl_ppl.space import Space
 from mtl_ppl.ties import with_ties
 from mtl_ppl.wide.problem import WideProblem
@@ -108,7 +112,14 @@ class Model:
         return generate(joint, Observations.of(tasks._table, joint.units), y)
 
     def fit(
-        self, tasks: Tasks, engine: Engine = EM(), seed: int = 0, progress: bool | None = None
+        self,
+        tasks: Tasks,
+        engine: Engine = EM(),
+        seed: int = 0,
+        progress: bool | None = None,
+        *,
+        init: Fit | None = None,
+        distributed: bool = False,
     ) -> Fit:
         """Fit the model to the tasks.
 
@@ -117,19 +128,32 @@ class Model:
             engine: `EM()` for empirical Bayes, `SVI()` or `NUTS()` for full Bayes, or `MAP()`.
             seed: The same seed gives the same fit.
             progress: Whether to show a progress bar. None shows one if the run is long.
+            init: A fit of this model, to these tasks or others, whose shared quantities EM starts
+                from in place of its own starts. The other engines begin with EM.
+            distributed: Whether EM uses every device, of every process that `jax.distributed` has
+                joined. Each process makes this call with tasks of its own, and gets a fit of
+                those, whose shared quantities and evidence come from all.
         """
-        require_tasks(tasks)
-        _require_instance("engine", engine, Engine, "EM(), MAP(), SVI() or NUTS()")
-        require_whole("seed", seed, 0)
-        tasks = self._prepared(tasks)
-        with jax.enable_x64(True):
-            wide = self._wide_problem(tasks)
+        require_flag("distributed", distributed)
+        team = Team.of_all() if distributed else Team()
+        with jax.enable_x64(True), team.together():
+            require_tasks(tasks)
+            _require_instance("engine", engine, Engine, "EM(), MAP(), SVI() or NUTS()")
+            require_whole("seed", seed, 0)
+            if distributed:
+                self._require_sharing(team, tasks, engine, (seed, init is None))
+            tasks = self._prepared(tasks)
+            wide = self._wide_problem(tasks, team)
+            if distributed and (wide.layers or not is_exchangeable(with_ties(wide.joint))):
+                raise Refusal.DISTRIBUTED.error(f"The prior is {self.prior}.")
+            earlier = None if init is None else _posterior_of(init, wide)
             run = engine._run_wide(wide, seed, progress)
             roster: type[Roster] = WideRoster if run else NarrowRoster
             if run and wide.layers:
                 self._warn_of_units(wide, engine)
                 checks.warn_of_collinear_columns(wide.cells, wide.joint.terms)
-            run = run or engine._run(self._problem(tasks, engine, wide), seed, progress)
+            shown = progress if team.rank == 0 else False
+            run = run or engine._run(self._problem(tasks, engine, wide, earlier), seed, shown)
         posterior, outcome = run
         for message in outcome.warnings:
             warn(message)
@@ -187,6 +211,17 @@ class Model:
         sites = in_double(simulate, joint, Observations.of(table, joint.units), coef, keys)
         return axes.simulation(sites | {"y": joint.likelihood.decode(sites["y"])}, table)
 
+    def _require_sharing(self, team: Team, tasks: Tasks, engine: Engine, settings: Any) -> None:
+        """Refuse what processes cannot fit together, as far as that shows without tracing."""
+        if not engine._distributes:
+            raise ValueError(f"distributed=True needs EM(), and the engine is {engine._name}.")
+        if type(self.prior)._feature_map is not Prior._feature_map or self.prior._penalty:
+            raise Refusal.DISTRIBUTED.error(f"The prior is {self.prior}.")
+        overrides = jax.tree.leaves(self._overrides)
+        require_one_problem(
+            team, (self, overrides, engine, settings), tasks, self._response(tasks)[1]
+        )
+
     def _prepared(self, tasks: Tasks, learn: bool = True) -> Tasks:
         """Return the tasks in the features that the prior works on. Doing so twice is harmless."""
         table, terms = tasks._table, tasks._reader.terms
@@ -235,14 +270,16 @@ class Model:
     def _context(self, tasks: Tasks) -> Context:
         return tasks._context if self.standardize else tasks._context.in_plain_time()
 
-    def _bind(self, tasks: Tasks, y: Floats | None, classes: Classes = ()) -> Joint:
+    def _bind(
+        self, tasks: Tasks, y: Floats | None, classes: Classes = (), team: Team = Team()
+    ) -> Joint:
         """Return the model for these tasks."""
         terms, context, prior = tasks._reader.terms, self._context(tasks), self.prior._as_of_now()
         self.likelihood.check_trials(tasks._table.trials)
         measured = y if self.likelihood.has_units else None
         units = Units.identity(len(terms.names))
         if self.standardize:
-            units = Units.measure(tasks._table, terms, measured)
+            units = Units.measure(tasks._table, terms, measured, team)
         facts = context.facts(tasks._table.labels, ["covariates"] + ["time"] * prior._reads_time)
         sizes = terms, tasks.num_tasks, context.covariate_names
         likelihood = self.likelihood.bound_to(classes, terms)
@@ -259,31 +296,39 @@ class Model:
             checks.refuse_covariates(joint)
         return outline
 
-    def _wide_problem(self, tasks: Tasks) -> WideProblem:
+    def _wide_problem(self, tasks: Tasks, team: Team = Team()) -> WideProblem:
         y, classes = self._response(tasks)
-        joint = self._bind(tasks, y, classes)
+        joint = self._bind(tasks, y, classes, team)
         if not self.prior._is_custom:
             checks.refuse_covariates(joint)
         layers = layers_for(joint, tasks.num_rows)
-        return WideProblem(joint, tasks._table, y, classes, self.standardize, layers)
+        return WideProblem(joint, tasks._table, y, classes, self.standardize, layers, team)
 
-    def _problem(self, tasks: Tasks, engine: Engine, wide: WideProblem | None = None) -> Problem:
+    def _problem(
+        self,
+        tasks: Tasks,
+        engine: Engine,
+        wide: WideProblem | None = None,
+        earlier: Posterior | None = None,
+    ) -> Problem:
         wide = wide or self._wide_problem(tasks)
-        joint, y = wide.joint, wide.y
+        joint, y, team = wide.joint, wide.y, wide.team
         exact, terms = self.likelihood.exact, tasks._reader.terms
         held = 0 if exact else tasks._table.kept.size
         require_room_to_fit(tasks.num_tasks, tasks.num_features, len(terms.names), held)
         checks.require_room_for_draws(engine._num_draws, tasks.num_tasks, tasks.num_features)
         self._examine(joint)
-        joint = with_ties(joint)
+        joint = with_ties(joint if earlier is None else matched(joint, earlier))
         self._warn_of_units(wide, engine)
         room = len((tasks._table.whole or tasks._table).task)  # so that folds compile once
         rows = lay_out(tasks._table, y, joint.units, compiled=not exact, room=room)
         gram = joint.likelihood.summarise(rows, tasks.num_tasks, tasks.num_features)
+        gram = Gram(gram.tasks, *team.sum(gram[1:]))
         checks.warn_of_collinearity(gram, terms)
         start = joint.likelihood.initial_values(rows, wide.natural.response)
+        start, init = team.agreed((start, earlier and earlier.anchor.values))
         data = gram, None if exact else rows, tasks.num_rows
-        problem = Problem(joint, *data, wide.spread, start, (self, tasks))
+        problem = Problem(joint, *data, wide.spread, start, (self, tasks), team, init)
         problem.require_room()
         return problem
 
@@ -304,6 +349,15 @@ def _require_instance(name: str, value: Any, kind: type, examples: str) -> None:
         raise TypeError(f"{name} must be an instance: write {value.__name__}(), with parentheses.")
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {examples}, not {type(value).__name__}.")
+
+
+def _posterior_of(init: Any, problem: WideProblem) -> Posterior:
+    _require_instance("init", init, Fit, "a Fit, such as mtl.load(path) gives")
+    if problem.layers or problem.joint.prior._penalty or not isinstance(init._posterior, Posterior):
+        raise Refusal.RESUMING.error(
+            f"The prior is {problem.joint.prior}, and init is {init._title}."
+        )
+    return init._posterior
 
 
 def require_tasks(tasks: Any) -> None:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
@@ -35,7 +37,6 @@ class FreeSite(NamedTuple):
     laplace: bool = False  # in any role, and under any transform
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Outline:
     free: tuple[FreeSite, ...]
@@ -79,13 +80,31 @@ def size_of(sites: tuple[FreeSite, ...]) -> int:
 
 def outline_of(joint: Joint) -> Outline:
     """Describe the model. This traces it once per shape."""
-    return _outline.eval_shape(joint)
+    return _examined(*_form_of(joint))[0]
 
 
-@jax.jit
-def _outline(joint: Joint) -> Outline:
+def is_exchangeable(joint: Joint) -> bool:
+    """Whether any of the tasks have the same model in any order, and without the others."""
+    return _examined(*_form_of(joint))[1]
+
+
+def _form_of(joint: Joint) -> tuple[Any, Any]:
+    leaves, structure = jax.tree.flatten(joint)
+    return structure, tuple(map(np.shape, leaves))
+
+
+@lru_cache(maxsize=1024)
+def _examined(structure: Any, shapes: Any) -> tuple[Outline, bool]:
+    found = []
+    joint = structure.unflatten([jax.ShapeDtypeStruct(shape, float) for shape in shapes])
+    with jax.enable_x64(True):
+        jax.eval_shape(lambda joint: found.append(_outline(joint)), joint)
+    return found[0]
+
+
+def _outline(joint: Joint) -> tuple[Outline, bool]:
     traced = joint.trace({})
-    blend = joint.evaluate({}).shared.blend
+    blend = joint.shared_at({}).blend
     families = [component(family) for family in blend.families]
     traits = [family.traits for family in families]
     generic = any(isinstance(family, Conditional) for family in families)
@@ -112,7 +131,8 @@ def _outline(joint: Joint) -> Outline:
     has_mean = any(name.rpartition(".")[2] == "mean" for name in traced.sites.dims)
     if joint.prior._is_custom:
         has_mean |= any(name not in ("common", "common_std") for name in linear)
-    return Outline(
+    paddable = separable and all(t.paddable for t in traits)
+    outline = Outline(
         free=tuple(free),
         dims=tuple(traced.sites.dims.items()),
         reads=frozenset(traced.sites.reads),
@@ -122,10 +142,11 @@ def _outline(joint: Joint) -> Outline:
         exact=all(t.exact for t in traits),
         by_task=generic or blend.log_weights.shape[1] > 1 or any(t.by_task for t in traits),
         coupled=coupled or not separable,
-        paddable=separable and all(t.paddable for t in traits),
+        paddable=paddable,
         extends=any_number and not (coupled and generic),
         learns_average=has_mean and all(t.centred for t in traits),
     )
+    return outline, paddable and not (coupled or traced.sites.reads or traced.sites.counts_tasks)
 
 
 def _kind_of(law: dist.Distribution) -> type:

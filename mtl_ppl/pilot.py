@@ -12,10 +12,13 @@ from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.runtime.team import Team
 
 _STEPS = 12
 _LLOYD_STEPS = 10
 _SEEDINGS = 3
+# Of each process's tasks, for the starts that need no more than a sample.
+MOST_POINTS = 20_000
 
 
 class Rough(NamedTuple):
@@ -33,11 +36,13 @@ class Pilot:
     gram: Gram
     spread: Floats  # a size of each coefficient that would explain the response
     noise_unknown: bool  # whether the Gram form is still to be divided by a noise variance
+    team: Team = Team()
 
     @cached_property
     def rough(self) -> Rough:
         (square, cross), total, count = self.gram
-        num_tasks, size = square.shape[:2]
+        add, size = self.team.sum, square.shape[1]
+        num_tasks = add(len(square))
         ridge = 1e-6 * np.diag(np.diagonal(total)[:-1] + 1e-12)
         pooled = np.linalg.solve(total[:-1, :-1] + ridge, total[:-1, -1])
         point = np.append(pooled, -1.0)
@@ -49,16 +54,16 @@ class Pilot:
         for _ in range(_STEPS):
             cov = np.linalg.inv(np.linalg.inv(covariance) + square / noise)
             means = mean + np.einsum("kfg,kg->kf", cov, slope - square @ mean) / noise
-            mean = means.mean(axis=0)
-            scatter = cov.sum(axis=0) + (means - mean).T @ (means - mean)
+            mean = add(means.sum(axis=0)) / num_tasks
+            scatter = add(cov.sum(axis=0) + (means - mean).T @ (means - mean))
             level = (np.diagonal(scatter) / self.spread**2).mean() / num_tasks
             covariance = (scatter + size * level * target) / (num_tasks + size)
             if self.noise_unknown:
                 second = cov + means[:, :, None] * means[:, None]
-                residual = left - 2 * (slope * means).sum() + (square * second).sum()
+                residual = left + add((square * second).sum() - 2 * (slope * means).sum())
                 noise = max(residual, 1e-9 * left) / count
         at_mean = slope - square @ mean
-        left -= (slope + at_mean).sum(axis=0) @ mean
+        left -= add((slope + at_mean).sum(axis=0)) @ mean
         return Rough(means - mean, pooled[:size] + mean, covariance, left, at_mean)
 
     @cached_property
@@ -69,23 +74,28 @@ class Pilot:
 
     @cached_property
     def points(self) -> Float[np.ndarray, "tasks features"]:
-        """The deviations in an order that does not depend on the tasks' labels."""
-        deviations = self.rough.deviations[self.has_rows]
-        return deviations[np.argsort((deviations**2).sum(axis=1), kind="stable")]
+        """An even sample of the deviations, in an order that does not depend on the tasks' labels."""
+        own = _by_length(self.rough.deviations[self.has_rows])
+        return _by_length(self.team.join(own[:: -(-len(own) // MOST_POINTS)]))
 
     def clusters(self, number: int, rng: np.random.Generator) -> Float[np.ndarray, "number tasks"]:
         """Return nearly hard shares from the best of a few k-means runs, the largest first."""
         runs = [_k_means(self.points, number, rng) for _ in range(_SEEDINGS)]
         centres = min(runs, key=lambda run: _distances(run, self.points).min(axis=0).sum())
         members = _distances(centres, self.rough.deviations).argmin(axis=0)
-        order = np.argsort(-np.bincount(members[self.has_rows], minlength=number), kind="stable")
+        sizes = self.team.sum(np.bincount(members[self.has_rows], minlength=number))
+        order = np.argsort(-sizes, kind="stable")
         return _nearly_hard(members, number)[order]
 
     def rings(self, number: int) -> Float[np.ndarray, "number tasks"]:
         """Return nearly hard shares by distance from the mean, the nearest tasks first."""
         distances = (self.rough.deviations**2).sum(axis=1)
-        edges = np.quantile(distances[self.has_rows], np.sqrt(np.arange(1, number) / number))
+        edges = np.quantile((self.points**2).sum(axis=1), np.sqrt(np.arange(1, number) / number))
         return _nearly_hard(np.searchsorted(edges, distances), number)
+
+
+def _by_length(points: Floats) -> Floats:
+    return points[np.argsort((points**2).sum(axis=1), kind="stable")]
 
 
 def _nearly_hard(members: Any, number: int) -> Floats:
@@ -105,7 +115,10 @@ def _k_means(points: Floats, number: int, rng: np.random.Generator) -> Floats:
         centres[index] = points[rng.choice(len(points), p=chances / chances.sum())]
         own = _distances(centres[index, None], points)[0]
         nearest = np.minimum(nearest, own) if index else own
+    earlier = None
     for _ in range(_LLOYD_STEPS):
-        members = np.eye(number)[:, _distances(centres, points).argmin(axis=0)] + 1e-12
+        if np.array_equal(closest := _distances(centres, points).argmin(axis=0), earlier):  # type: ignore[arg-type]
+            break
+        members, earlier = np.eye(number)[:, closest] + 1e-12, closest
         centres = members @ points / members.sum(axis=1, keepdims=True)
     return centres

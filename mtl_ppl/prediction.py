@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.labels import locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import Circumstances
@@ -27,7 +26,7 @@ def per_row(
 ) -> Floats:
     """Apply a statistic to the predictor, a bounded number of rows at a time."""
     require_choice("new_tasks", new_tasks, get_args(NewTasks))
-    posterior, position = roster.posterior, locate(table.labels, roster.labels)
+    posterior, position = roster.posterior, roster.position_of(table.labels)
     units, unseen = posterior.joint.units, table.labels[position < 0]
     if len(unseen) and new_tasks == "error":
         raise ValueError(f"{_unseen(unseen)} Add rows with adapt, or pass new_tasks='prior'.")

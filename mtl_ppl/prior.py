@@ -120,8 +120,8 @@ class Prior(ABC):
         """Return other shares, components by tasks, that may lead to a better optimum."""
         return []
 
-    def _enlarged(self, shares: Floats) -> "Prior | None":
-        """Return the prior with more components, if these shares show that it needs them."""
+    def _enlarged(self, counts: Floats) -> "Prior | None":
+        """Return the prior with more components, if their counts of tasks show that it needs them."""
         return None
 
 

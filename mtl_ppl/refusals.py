@@ -51,6 +51,18 @@ class Refusal(Enum):
         "adapting a task that the fit had when it was saved",
         "Its new rows would have to be weighed with the old ones. Save with rows=True.",
     )
+    DISTRIBUTED = (
+        "Evolving, ProcessClusters, JointSparse, any prior on wide data, and a custom prior that "
+        "ties tasks together or reads their number, times or covariates",
+        "fitting with distributed=True",
+        "Processes share only sums over exchangeable tasks with the same few features. Fit it in "
+        "one process.",
+    )
+    RESUMING = (
+        "JointSparse, and any prior on wide data",
+        "init=",
+        "Those fits always take their own start. Leave it out.",
+    )
     RANK = (
         "a prior with Gaussian sources and a normal basis, such as Subspace",
         "a rank above the number of varying terms",

@@ -68,6 +68,7 @@ class Sites(Messenger):
         self.supports: dict[str, constraints.Constraint] = {}  # what each override must respect
         self.task_axes: dict[str, int] = {}  # every site in the plate over tasks
         self.reads: set[str] = set()  # the facts of the tasks that the prior asked for
+        self.counts_tasks = False  # whether it asked for their number
         self.reserved: frozenset[str] = frozenset()
 
     def process_message(self, msg: dict[str, Any]) -> None:

@@ -23,19 +23,24 @@ class Space:
     an underscore serve the zoo.
 
     Attributes:
-        num_tasks: The number of tasks, which is another when new ones are predicted.
         features: The names of the varying terms.
         intercept: The intercept's position among them, or None.
         covariate_names: The names of the tasks' covariates, or None.
     """
 
-    num_tasks: int
+    _num_tasks: int
     features: tuple[Hashable, ...]
     intercept: int | None
     covariate_names: tuple[Hashable, ...] | None
     _facts: Facts = field(repr=False)
     _units: CoefficientMap = field(repr=False)
     _sites: Sites = field(repr=False)
+
+    @property
+    def num_tasks(self) -> int:
+        """The number of tasks, which is another when new ones are predicted."""
+        self._sites.counts_tasks = True
+        return self._num_tasks
 
     @property
     def num_features(self) -> int:
@@ -58,7 +63,7 @@ class Space:
     @property
     def plate(self) -> numpyro.plate:
         """The plate over tasks. Its sites are local."""
-        return numpyro.plate(TASK_PLATE, self.num_tasks)
+        return numpyro.plate(TASK_PLATE, self._num_tasks)
 
     @property
     def time(self) -> Array | None:
@@ -85,7 +90,7 @@ class Space:
                 f"{subject} {found}, but a prior must return a NumPyro distribution of a task's "
                 "coefficients, such as dist.Normal(mean, spread).to_event(1). Do not sample it."
             )
-        K, F = self.num_tasks, self.num_features
+        K, F = self._num_tasks, self.num_features
         batch, event = tuple(law.batch_shape), tuple(law.event_shape)
         if not event:
             sized = "" if batch[-1:] == (F,) else f"expand it to {F} values and "

@@ -38,7 +38,7 @@ def with_ties(joint: Joint) -> Joint:
 def _signature(joint: Joint, tasks: Array, moved: Array) -> Array:
     """Return numbers per task that depend on all that the prior says of it."""
     K, F, sites = joint.num_tasks, len(joint.terms.varying), outline_of(joint).free
-    shared = joint.evaluate({}, unflatten(np.sin(1 + np.arange(size_of(sites))) / 2, sites)).shared
+    shared = joint.shared_at({}, unflatten(np.sin(1 + np.arange(size_of(sites))) / 2, sites))
     width = len(joint.terms.names) + 1
     nothing = TaskGram(jnp.zeros((1, K, F, F)), jnp.zeros((1, K, F, width - F)))
     observed = Observed(Gram(nothing, jnp.zeros((1, width, width)), jnp.zeros(1)))

@@ -25,8 +25,9 @@ def climber(problem, hyperprior, bound="quadrature"):
     """Return EM's climber, and the prior's first values."""
     pilot = Pilot(problem.gram, problem.spread, problem.rows is None)
     starts = problem.joint.prior._initial_values(problem.joint.space(np.zeros(1)), pilot, None)
-    plan = make_plan(Settings(hyperprior, bound, 1, 0.0), problem, starts)
-    return Climber(plan, problem, tqdm(disable=True)), starts
+    settings = Settings(hyperprior, bound, 1, 0.0)
+    plan = make_plan(settings, problem, starts)
+    return Climber(plan, problem, tqdm(disable=True), settings), starts
 
 
 def histories(prior, likelihood, hyperprior, guarded=False):
@@ -56,7 +57,7 @@ def histories(prior, likelihood, hyperprior, guarded=False):
             yield ascent.history
             continue
         for _ in range(25):
-            step = iterate(own.plan, joint, problem.observed, held, False, iterated, state)
+            step = own.blocks.run(iterate, own.plan, held, False, iterated, state.marked)
             iterated, state = step.proposal
             history.append(float(step.objective))
         yield history
@@ -66,7 +67,7 @@ def gradient_at_mode(prior, likelihood, hyperprior, constrained=False):
     """Return each site's value where EM stops, and the objective's gradient there by autodiff."""
     problem = set_up(prior, likelihood)[3]
     settings = Settings(hyperprior, "quadrature", 2000, 1e-14)
-    joint, values, state, ascent = find_mode(settings, problem, 0, False)
+    joint, values, state, ascent, _ = find_mode(settings, problem, 0, False)
     assert ascent.stop_reason == "converged"
     outline = outline_of(joint)
     sites = tuple(site for site in outline.free if not site.integrated)

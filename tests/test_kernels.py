@@ -99,7 +99,7 @@ def test_scale_mode(squares, count):
 
 
 def test_shape_density_in_unconstrained_space(x64):
-    law = ShapeCholesky(9.0, scale_tril=3 * np.eye(3))
+    law = ShapeCholesky(9.0, 9.0, 3)
     transform, point = biject_to(law.support), np.random.default_rng(0).normal(size=6)
 
     def lower_half(point):

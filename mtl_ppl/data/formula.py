@@ -107,6 +107,11 @@ class FormulaReader(Reader):
         return self._table(rows, self.features.matrix(rows.frame), purpose)
 
     @property
+    def learned(self) -> Any:
+        parts = (self.features, *self.offsets, self.response, self.failures)
+        return [part.learned for part in parts if isinstance(part, Encoding)]
+
+    @property
     def _response_columns(self) -> list[str]:
         parts = filter(None, (self.response, self.failures))
         return [name for p in parts for name in ([p] if isinstance(p, str) else p.numeric)]
@@ -159,9 +164,9 @@ class FormulaReader(Reader):
             failures = _single_column(self.failures, rows.frame)
             trials = trials + require_counts(failures, "The failures", advice)
         groups = [rows.frame[name] for name in self.groups]
-        task, labels = code_labels(groups)
+        (task, labels), order = code_labels(groups), np.argsort(self.terms.display_order)
         return Table(
-            design=matrix.T[np.argsort(self.terms.display_order)].T,
+            design=matrix if (np.diff(order) > 0).all() else matrix.T[order].T,
             task=task,
             labels=labels.rename(":".join(self.groups)),
             y=y,

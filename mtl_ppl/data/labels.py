@@ -81,7 +81,9 @@ def locate(labels: pd.Index, known: pd.Index) -> Indices:
             "Convert them to the fitted type."
         )
     if kind_of(known) == "dates":
-        labels, known = pd.to_datetime(labels), pd.to_datetime(known)
+        # A converted index would have to build its hash table again.
+        labels = pd.to_datetime(labels)
+        known = known if isinstance(known, pd.DatetimeIndex) else pd.to_datetime(known)
     return known.get_indexer(labels)
 
 
@@ -109,16 +111,23 @@ def extend(
     (fresh,) = np.nonzero(known < 0)
     if len(fresh) == 0:
         return labels, np.arange(len(labels)), known
-    added = given[fresh]
+    joined, later = appended(labels, num_fixed, given[fresh], in_order)
+    order, position = np.concatenate([np.arange(num_fixed), later]), known.copy()
+    position[fresh] = len(labels) + np.arange(len(fresh))
+    return joined, np.where(order < len(labels), order, 0), np.argsort(order)[position]
+
+
+def appended(
+    labels: pd.Index, num_fixed: int, added: pd.Index, in_order: bool
+) -> tuple[pd.Index, Indices]:
+    """Return `extend`'s labels, and where each after the fixed ones was before any sorting."""
+    # Slicing an index of Arrow's text would turn all of it into Python strings.
+    fixed, later = labels.take(np.arange(num_fixed)), labels.take(np.arange(num_fixed, len(labels)))
     if kind_of(labels) == "dates":
         added = pd.to_datetime(added)
         added = pd.Index(added.date) if labels.inferred_type == "date" else added
     elif labels.dtype.kind in "iu" and (added % 1 == 0).all():
         added = added.astype(np.int64)
-    joined = labels.append(added).rename(labels.name)
-    order = np.arange(len(joined))
-    if not in_order:
-        order[num_fixed:] = num_fixed + joined[num_fixed:].argsort()
-    position = known.copy()
-    position[fresh] = len(labels) + np.arange(len(fresh))
-    return joined[order], np.where(order < len(labels), order, 0), np.argsort(order)[position]
+    later = later.append(added)
+    order = np.arange(len(later)) if in_order else later.argsort()
+    return fixed.append(later[order]).rename(labels.name), num_fixed + order

@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy import sparse
 
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
+
+_ROWS_AT_ONCE = 1 << 12
 
 
 class Rows(NamedTuple):
@@ -71,16 +74,32 @@ def lay_out(
 
 
 def _assign_slots(task: Any, size: int) -> tuple[Any, Any]:
-    """Return the flat slot of each row and the task of each block."""
+    """Return the flat slot of each row, or None if that is its position, and each chunk's task."""
     counts = np.bincount(task)
-    blocks = -(-counts // size)
-    gap = (np.cumsum(blocks) - blocks) * size - (np.cumsum(counts) - counts)
-    slot = np.empty_like(task)
-    slot[np.argsort(task, kind="stable")] = np.arange(len(task)) + np.repeat(gap, counts)
-    return slot, np.repeat(np.arange(len(counts)), blocks)
+    chunks = -(-counts // size)
+    owner, in_order = np.repeat(np.arange(len(counts)), chunks), (task[:-1] <= task[1:]).all()
+    gap = (np.cumsum(chunks) - chunks) * size - (np.cumsum(counts) - counts)
+    if in_order and not gap.any():
+        return None, owner
+    slot = np.arange(len(task)) + np.repeat(gap, counts)
+    if not in_order:
+        slot[_by_task(task)] = slot.copy()
+    return slot, owner
+
+
+def _by_task(task: Any) -> Any:
+    """Sort stably by counting, as SciPy does to compress a matrix. NumPy's is five times slower."""
+    cells = np.ones(len(task), bool), (task, np.arange(len(task)))
+    return sparse.coo_array(cells).tocsr().indices
 
 
 def _scatter(values: Floats, slot: Any, shape: tuple[int, int]) -> Floats:
-    result = np.zeros((shape[0] * shape[1], *values.shape[1:]))
-    result[slot] = values
-    return result.reshape(shape + values.shape[1:])
+    cells, own = shape[0] * shape[1], values.shape[1:]
+    if slot is None and len(values) == cells:
+        return values.reshape(shape + own)
+    result = np.zeros((cells, *own))
+    # Each row is written once, from columns that stay in the cache.
+    for start in range(0, len(values), _ROWS_AT_ONCE):
+        rows = slice(start, min(start + _ROWS_AT_ONCE, len(values)))
+        result[rows if slot is None else slot[rows]] = np.ascontiguousarray(values[rows])
+    return result.reshape(shape + own)

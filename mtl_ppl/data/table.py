@@ -138,6 +138,11 @@ class Reader(ABC):
     def read(self, given: Given, purpose: Purpose) -> Table:
         """Return the usable rows."""
 
+    @property
+    def learned(self) -> Any:
+        """Whatever besides the terms the training rows decided, as plain data."""
+        return None
+
     def mapped(self, table: Table) -> Table:
         """Return rows that were read for `Tasks`, in the features that this reader gives."""
         return table

@@ -12,8 +12,10 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.runtime.team import Team
+from mtl_ppl.runtime.threads import in_threads
 
-_CELLS_AT_ONCE = 1 << 16
+_CELLS_AT_ONCE = 1 << 17
 
 
 class CoefficientMap(NamedTuple):
@@ -68,7 +70,7 @@ class Units(NamedTuple):
         return cls(CoefficientMap(zeros + 1, zeros, zeros, np.float64(0)), np.float64(1))
 
     @classmethod
-    def measure(cls, table: Table, terms: Terms, y: Floats | None) -> "Units":
+    def measure(cls, table: Table, terms: Terms, y: Floats | None, team: Team = Team()) -> "Units":
         """Centre and scale the columns, except sparse or mapped varying ones, and any `y`.
 
         A column is centred only if an intercept can absorb the shift: a varying one for a
@@ -81,23 +83,20 @@ class Units(NamedTuple):
         if table.row is not None:
             weights = np.bincount(table.row, minlength=table.design.shape[0]).astype(float)
         used = slice(None) if weights.all() else weights > 0
-        weights = weights[used] / weights.sum()
+        weights = weights[used] / team.sum(weights.sum())
 
         centre, scale = np.zeros(num_terms), np.ones(num_terms)
         centred = np.where(np.arange(num_terms) < num_varying, intercept_varies, has_intercept)
-        step = max(1, _CELLS_AT_ONCE // len(weights))
-        first = num_varying if terms.mapped or sparse.issparse(table.design) else 0
-        for start in range(first, num_terms, step):
-            own = slice(start, start + step)
-            columns = np.asfortranarray(as_dense(table.design[:, own])[used])
-            centre[own], scale[own] = centre_and_scale(columns, weights, centred[own])
+        own = slice(num_varying if terms.mapped or sparse.issparse(table.design) else 0, None)
+        columns = as_dense(table.design[:, own])[used]
+        centre[own], scale[own] = centre_and_scale(columns, weights, centred[own], team)
         pivot = (np.arange(num_terms) == terms.intercept).astype(float)
         centre[pivot > 0], scale[pivot > 0] = 0.0, 1.0
         level, unit = 0.0, 1.0
         if y is not None:
-            shares = table.weights / table.weights.sum()
+            shares = table.weights / team.sum(table.weights.sum())
             response = (y - table.offset)[:, None]
-            (level,), (unit,) = _centre_and_spread(response, shares, has_intercept)
+            (level,), (unit,), _ = _measure(response, shares, has_intercept, team)
         return cls(CoefficientMap(unit / scale, centre, pivot, np.float64(level)), np.float64(unit))
 
     def common(self, num_varying: int) -> CoefficientMap:
@@ -127,29 +126,52 @@ class Units(NamedTuple):
 
 def is_constant(columns: Floats) -> Any:
     """Whether each column's values differ by no more than their own rounding."""
-    low, high = columns.min(axis=0), columns.max(axis=0)
+    return _coincide(columns.min(axis=0), columns.max(axis=0))
+
+
+def _coincide(low: Floats, high: Floats) -> Any:
     return high - low <= 4 * np.spacing(np.maximum(np.abs(low), np.abs(high)))
 
 
-def centre_and_scale(columns: Floats, shares: Floats, centred: Any) -> tuple[Floats, Floats]:
-    """Return what takes each column to standard units, given its rows' shares of the data."""
-    centre, spread = _centre_and_spread(columns, shares, centred)
-    return centre, _two_valued_range(columns, centred, spread)
+def centre_and_scale(
+    columns: Floats, shares: Floats, centred: Any, team: Team = Team()
+) -> tuple[Floats, Floats]:
+    """Return what takes each column to standard units, given its rows' shares of the data.
+
+    A rare dummy has a tiny standard deviation, and scaling by that would inflate its prior. So a
+    column with two values is scaled by their range.
+    """
+    centre, spread, two_valued = _measure(columns, shares, centred, team)
+    return centre, np.where(two_valued > 0, two_valued, spread)
 
 
-def _centre_and_spread(columns: Floats, shares: Floats, centred: Any) -> tuple[Floats, Floats]:
-    constant, first = is_constant(columns), columns[0]
-    centre = np.where(constant, first, (shares[:, None] * columns).sum(axis=0)) * centred
-    deviation = columns - centre
+def _measure(
+    columns: Floats, shares: Floats, centred: Any, team: Team
+) -> tuple[Floats, Floats, Floats]:
+    """Return each column's centre, its spread, and its range if it has two values or else 0."""
+    step = max(1, _CELLS_AT_ONCE // max(columns.shape[1], 1))
+    pieces = [slice(start, start + step) for start in range(0, len(columns), step)]
+
+    def located(rows: slice) -> list[Floats]:
+        part = np.asfortranarray(columns[rows]) if step > columns.shape[1] else columns[rows]
+        return [part.min(axis=0), part.max(axis=0), np.einsum("n,nf->f", shares[rows], part)]
+
+    def combined(each: Any) -> Floats:
+        return np.array([each[:, 0].min(axis=0), each[:, 1].max(axis=0), each[:, 2].sum(axis=0)])
+
+    low, high, mean = combined(team.gather(combined(np.array(in_threads(located, pieces)))))
+    constant = _coincide(low, high)
+    centre = np.where(constant, low, mean) * centred
     # Dividing by the peak keeps the squares from overflowing.
-    peak = np.where(constant, 1.0, np.abs(deviation).max(axis=0))
-    spread = peak * np.sqrt(shares @ np.where(constant, 0.0, deviation / peak) ** 2)
-    return centre, np.where(constant, np.abs(first) + (first == 0), spread)
+    peak = np.where(constant, np.abs(low) + (low == 0), np.maximum(high - centre, centre - low))
 
+    def scattered(rows: slice) -> list[Floats]:
+        part = columns[rows]
+        deviation = (part - centre) / peak
+        others = ((part != low) & (part != high)).any(axis=0)
+        return [np.einsum("n,nf,nf->f", shares[rows], deviation, deviation), others]
 
-def _two_valued_range(columns: Floats, centred: Any, otherwise: Floats) -> Floats:
-    """A rare dummy has a tiny standard deviation, and scaling by that would inflate its prior."""
-    low, high = columns.min(axis=0), columns.max(axis=0)
-    two_valued = ((columns == low) | (columns == high)).all(axis=0) & ~is_constant(columns)
+    squares, others = team.sum(np.sum(in_threads(scattered, pieces), axis=0))
     size = np.where(centred, high - low, np.max([high - low, np.abs(low), np.abs(high)], axis=0))
-    return np.where(two_valued, size, otherwise)
+    spread = peak * np.where(constant, 1.0, np.sqrt(squares))
+    return centre, spread, np.where((others == 0) & ~constant, size, 0.0)

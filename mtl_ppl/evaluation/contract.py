@@ -68,7 +68,7 @@ def check_prior(prior: Any, tasks: Tasks | None = None) -> pd.Series:
         warnings.simplefilter("ignore", UserWarning)
         tasks = model._prepared(tasks)
         fit = model.fit(tasks, progress=False)
-    outline = fit._roster.posterior.anchor.outline
+    outline = fit._roster.settled.posterior.anchor.outline
     found = {
         "shapes and sites": f"shared: {len(outline.free)}; local: {len(fit.local)}",
         "path": "generic variational step" if outline.generic else "fast kernels",
@@ -115,7 +115,7 @@ def _few_rows(tasks: Tasks) -> Tasks:
 
 
 def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
-    posterior, rng = fit._roster.posterior, np.random.default_rng(0)
+    posterior, rng = fit._roster.settled.posterior, np.random.default_rng(0)
     joint, (outline, values, *_) = posterior.joint, posterior.anchor
     if outline.coupled and not outline.exact:
         return {"densities agree": "not checked: the tasks are tied, and not Gaussian"}
@@ -160,7 +160,7 @@ def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
 @jax.jit
 def _gains_of_prior_draws(joint: Joint, values: Values, observed: Observed, keys: Array) -> Array:
     """Return each task's log-likelihood, less a constant, at draws from the function itself."""
-    _, common, params = joint.evaluate(values).shared
+    _, common, params = joint.shared_at(values)
     assert observed.gram is not None
     potential = joint.likelihood.potential(component(observed.gram), params)
 
@@ -175,7 +175,7 @@ def _gains_of_prior_draws(joint: Joint, values: Values, observed: Observed, keys
 
 
 def _situate(joint: Joint, values: Values, observed: Observed, state: State) -> Any:
-    shared = joint.evaluate(values).shared
+    shared = joint.shared_at(values)
     return shared, Absorption.pending(joint, shared, observed, state).situations(shared)
 
 

@@ -79,7 +79,7 @@ class Trial(NamedTuple):
         engine, wide = EM(tolerance=self.tolerance), model._wide_problem(training)
         problem = model._problem(training, engine, wide)
         settings = Settings(True, BOUND, engine.max_steps, engine.tolerance)
-        joint, values, state, ascent = find_mode(settings, problem, self.seed, False)
+        joint, values, state, ascent, _ = find_mode(settings, problem, self.seed, False)
         if ascent.stop_reason != StopReason.CONVERGED:
             warn(f"EM did not converge ({ascent.stop_reason}).")
         gram = problem.observed.with_sites(state.gram)

@@ -23,7 +23,7 @@ from mtl_ppl.families.sources import (
     standard_log_density,
     unwhiten_gaussian,
 )
-from mtl_ppl.kernels.linalg import invert, outer, scaled, transform
+from mtl_ppl.kernels.linalg import invert, outer, transform
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +41,7 @@ class Atom(Sources):
         if setting.kept is not None:
             precision, H = setting.kept
             return _Settled(precision, -H @ linear)
-        return self if setting.shares is None else _Integrated(self.value, setting.shares)
+        return self if setting.shares is None else _Integrated(self.value, setting)
 
     def factorise(self, A: Array, state: None) -> Inverse:
         return Inverse(jnp.zeros_like(A[:1]), jnp.zeros(1))
@@ -77,10 +77,10 @@ def has_atoms(family: Any) -> bool:
 class _Integrated(Atom):
     """An atom whose posterior pools the tasks, each by its share."""
 
-    shares: Float[Array, " tasks"]
+    setting: Setting
 
     def _pool(self, values: Array) -> Array:
-        return jnp.tensordot(self.shares, values, 1)[None]
+        return self.setting.total(values)[None]
 
     def factorise(self, A: Array, state: None) -> Inverse:
         return Inverse(*invert(jnp.eye(A.shape[-1]) + self._pool(A)))
@@ -99,11 +99,11 @@ class _Integrated(Atom):
 
     def alone(self, A: Array, h: Array, since: Any) -> tuple[Array, Array]:
         belief = self.belief(self.factorise(A, None), h)
-        return cavity(belief, scaled(self.shares, A), scaled(self.shares, h))
+        return cavity(belief, self.setting.weigh(A), self.setting.weigh(h))
 
     def settle(self, A: Array, H: Array) -> Any:
         precision, pooled = jnp.eye(A.shape[-1]) + self._pool(A), self._pool(H)
-        others = precision - scaled(self.shares, A), pooled - scaled(self.shares, H)
+        others = precision - self.setting.weigh(A), pooled - self.setting.weigh(H)
         return others, (precision, pooled)
 
 

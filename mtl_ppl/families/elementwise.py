@@ -91,8 +91,7 @@ class Elementwise(Sources):
         mean, cov = self.mean(factors, h), factors.cov
         slope, curvature = self._slopes(mean, cov)
         strain = outer(slope, mean) + curvature[:, :, None] * cov
-        stiffness = jnp.abs(curvature).mean(axis=0).max()
-        return Belief(mean, cov, self._divergence(mean, factors), strain, stiffness)
+        return Belief(mean, cov, self._divergence(mean, factors), strain, jnp.abs(curvature))
 
     def improve(self, A: Array, h: Array, state: SourceSites, belief: Belief) -> SourceSites:
         """Move each task's sites by the longest natural-gradient step that does not lose."""

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.sparse.linalg import cg
 from jaxtyping import Float
 
 from mtl_ppl.families.base import Situation, TaskPosterior
@@ -23,14 +22,17 @@ from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import (
     congruence,
     covariance_root,
+    diagonal,
     multiply,
     outer,
     sum_of_sandwiches,
     triangulate,
 )
+from mtl_ppl.kernels.potential import Potential
+from mtl_ppl.runtime.marks import over_all
 
 _CONJUGATE_STEPS = 2
-_RIDGE = 1e-9
+_RIDGE, _TINY = 1e-9, 1e-200
 # So many imaginary tasks keep an empty component where it is.
 _FEW = 1e-12
 
@@ -50,8 +52,7 @@ class Part(NamedTuple):
 
     @property
     def count(self) -> Any:
-        shares = self.at.setting.shares
-        return len(self.posterior.divergence) if shares is None else shares.sum()
+        return self.total(jnp.ones_like(self.posterior.divergence))
 
     def strain(self) -> tuple[Array, Any]:
         """Return the sources' total strain, and the number of independent draws in it."""
@@ -67,8 +68,9 @@ class Loadings(NamedTuple):
 
     factor: Float[Array, "features features"]
     target: Float[Array, "features features"]
-    square: Float[Array, "tasks features features"]  # J, but for a factor that is in `second`
-    second: Float[Array, "tasks features features"]  # C, weighted
+    square: Float[Array, "*components tasks features features"]  # J, but for `scale`
+    second: Float[Array, "*components tasks features features"]  # C, weighted
+    scale: Any
     total_square: Float[Array, "features features"]  # Σₖ Jₖ, weighted
     curvature: Float[Array, "features features"]  # Σₖ Jₖ ∘ E[d dᵀ], weighted
     scatter: Float[Array, "features features"]
@@ -76,53 +78,55 @@ class Loadings(NamedTuple):
 
     @classmethod
     def of_noise(cls, part: Part) -> "Loadings":
-        family, posterior, (potential, common, _) = part
+        family, posterior, (potential, common, setting) = part
         assert posterior.noise is not None
-        u, cov, with_sources = posterior.noise
+        (u, cov, with_sources), unscaled = posterior.noise, Potential(potential.gram)
         if posterior.sources is None:
-            target = potential.slope(family.mean, common).T @ part.weigh(u)
+            target = setting.moment(unscaled.slope(family.mean, common), u)
             spread = posterior.moments.cov
         else:
             assert with_sources is not None
             centre = family.given(posterior.sources.mean).mean
-            pulled = multiply(potential.gram.tasks.square, potential.scale * family.basis)
-            target = potential.slope(centre, common).T @ part.weigh(u)
-            target -= part.at.setting.contract(pulled.mT, with_sources.mT)
+            pulled = multiply(potential.gram.tasks.square, family.basis)
+            target = setting.moment(unscaled.slope(centre, common), u)
+            target -= setting.contract(pulled.mT, with_sources.mT)
             spread = congruence(cov, family.factor.T)
-        scatter = part.total(cov) + u.T @ part.weigh(u)
+        scatter = part.total(cov) + setting.moment(u, u)
         return cls._of(part, family.factor, target, u, cov, spread, scatter, part.count)
 
     @classmethod
     def of_sources(cls, part: Part) -> "Loadings":
         """Return the loadings of a square basis, in a structure without noise."""
-        family, posterior, (potential, common, _) = part
+        family, posterior, ((gram, scale, _), common, setting) = part
         assert posterior.sources is not None
         s, cov, *_ = posterior.sources
-        target = potential.slope(family.mean, common).T @ part.weigh(s)
+        target = setting.moment(Potential(gram).slope(family.mean, common), s)
         if len(cov) > 1:
             spread = posterior.moments.cov
             return cls._of(part, family.basis, target, s, cov, spread, *part.strain())
-        # The tasks have one value of the sources, so they act as one task.
-        J = potential.scale * part.total(potential.gram.tasks.square)
-        second = cov + outer(s[:1], s[:1])
-        curvature = J * (family.basis @ second[0] @ family.basis.T)
-        return cls(family.basis, target, J[None], second, J, curvature, *part.strain())
+        # The tasks have one value of the sources, whose second moment is their strain.
+        J, (second, count) = scale * part.total(gram.tasks.square), part.strain()
+        curvature = J * (family.basis @ second @ family.basis.T)
+        each = gram.tasks.square, part.weigh(jnp.broadcast_to(second, gram.tasks.square.shape))
+        return cls(family.basis, scale * target, *each, scale, J, curvature, second, count)
 
     @classmethod
     def _of(
         cls, part: Part, L: Array, target: Array, u: Array, cov: Array, spread: Array, *draws: Any
     ) -> "Loadings":
+        """The scale joins the totals, which can then be taken before the likelihood's M-step."""
         (gram, scale, _), d = part.at.potential, u @ L.T
-        square = gram.tasks.square
-        second = scale * part.weigh(cov + outer(u, u))
-        curvature = scale * part.total(square * (spread + outer(d, d)))
-        return cls(L, target, square, second, scale * part.total(square), curvature, *draws)
+        square, second = gram.tasks.square, part.weigh(cov + outer(u, u))
+        totals = (scale * part.total(x) for x in (square, square * (spread + outer(d, d))))
+        return cls(L, scale * target, square, second, scale, *totals, *draws)
 
     def pooled(self) -> "Loadings":
         """Combine the stacked loadings of components that have one L."""
-        square, second = (x.reshape(-1, *x.shape[2:]) for x in (self.square, self.second))
-        totals = jax.tree.map(lambda leaf: leaf.sum(axis=0), self)
-        return totals._replace(factor=self.factor[0], square=square, second=second)
+        each = {"square": self.square, "second": self.second}
+        totals = jax.tree.map(
+            lambda leaf: leaf.sum(axis=0), self._replace(square=None, second=None)
+        )
+        return totals._replace(factor=self.factor[0], scale=self.scale[0], **each)
 
     def stretch(self) -> "Stretch":
         L = self.factor
@@ -162,23 +166,23 @@ def refit_factor(
     and C precondition it so well that two conjugate-gradient steps do as much for EM. Without a
     penalty every such step raises the bound; with one, the best fraction of the step is taken.
     """
-    identity, total_J = jnp.eye(len(L)), loadings.total_square
-    sandwich = sum_of_sandwiches(loadings.square, loadings.second)
+    identity, total_J, scale = jnp.eye(len(L)), loadings.total_square, loadings.scale
+    square, second = loadings.square, loadings.second
+    sandwich = sum_of_sandwiches(square, second, scale)
     slope = loadings.target - sandwich(L)
     # C averaged with each task's information as its weight.
-    information = jnp.trace(loadings.square, axis1=1, axis2=2)
-    mean_C = jnp.tensordot(information, loadings.second, 1) + _FEW * identity
-    mean_C /= jnp.trace(total_J) + _FEW
+    information = diagonal(square).sum(axis=-1)
+    mean_C = scale * over_all(jnp.tensordot(information, second, information.ndim))
+    mean_C = (mean_C + _FEW * identity) / (diagonal(total_J).sum() + _FEW)
 
     # The ridge acts on the change alone. It holds L still along duplicated columns.
-    stiffness = jnp.diag(_RIDGE * jnp.diagonal(total_J) + _FEW)
+    stiffness = jnp.diag(_RIDGE * diagonal(total_J) + _FEW)
     stiffness += penalty.curvature if penalty else 0
     root_J, root_C = covariance_root(total_J + stiffness), covariance_root(mean_C)
-    change, _ = cg(
+    change = _conjugate_steps(
         lambda change: sandwich(change) + stiffness @ change @ mean_C,
         slope + jax.grad(penalty.log_density)(L) if penalty else slope,
-        M=lambda residual: root_J @ (root_J.T @ residual @ root_C) @ root_C.T,
-        maxiter=_CONJUGATE_STEPS,
+        lambda residual: root_J @ (root_J.T @ residual @ root_C) @ root_C.T,
     )
     if penalty:
         t = jnp.array([0.0, 0.1, 0.3, 0.6, 1.0])
@@ -187,3 +191,19 @@ def refit_factor(
         change *= t[jnp.nanargmax(gain)]
     scatter = (loadings.scatter + _FEW * identity) / (loadings.count + _FEW)
     return triangulate((L + change) @ lapack.cholesky(scatter))
+
+
+def _conjugate_steps(
+    apply: Callable[[Array], Array], residual: Array, precondition: Callable[[Array], Array]
+) -> Array:
+    """Approach the solution of a linear system. JAX's `cg` would put the totals in a loop."""
+    solution = direction = jnp.zeros_like(residual)
+    earlier = 1.0
+    for _ in range(_CONJUGATE_STEPS):
+        slope = precondition(residual)
+        size = (residual * slope).sum()
+        direction = slope + size / (earlier + _TINY) * direction
+        pushed = apply(direction)
+        step, earlier = size / ((direction * pushed).sum() + _TINY), size
+        solution, residual = solution + step * direction, residual - step * pushed
+    return solution

@@ -6,6 +6,7 @@ that in two stages, because A does not depend on the linear quantities and h doe
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from mtl_ppl.kernels.linalg import (
     transform,
     unwhiten_gaussian,
 )
+from mtl_ppl.runtime.marks import over_all
 
 
 class Setting(NamedTuple):
@@ -33,20 +35,33 @@ class Setting(NamedTuple):
     state: Any = None  # its variational parameters, if it has any
     shares: Float[Array, " tasks"] | None = None  # of a mixture's component, while EM fits it
     kept: Any = None  # what `settle` left, after EM
+    present: Float[Array, " tasks"] | None = None  # 0 for a task that only fills a block
+
+    @property
+    def _weights(self) -> Array | None:
+        given = [part for part in (self.shares, self.present) if part is not None]
+        return reduce(jnp.multiply, given) if given else None
 
     def weigh(self, values: Array) -> Array:
         """Multiply each task's values by its share in the component."""
-        return values if self.shares is None else scaled(self.shares, values)
+        return values if (weights := self._weights) is None else scaled(weights, values)
 
     def total(self, values: Array) -> Array:
-        """Add up the tasks' values by their shares, without a weighted copy per component."""
-        return values.sum(axis=0) if self.shares is None else jnp.tensordot(self.shares, values, 1)
+        """Add up all tasks' values by their shares, without a weighted copy per component."""
+        weights = self._weights
+        return over_all(
+            values.sum(axis=0) if weights is None else jnp.tensordot(weights, values, 1)
+        )
+
+    def moment(self, left: Float[Array, "tasks n"], right: Float[Array, "tasks m"]) -> Array:
+        """Return the total of the outer products."""
+        return over_all(left.T @ self.weigh(right))
 
     def contract(self, left: Array, right: Float[Array, "#tasks n m"]) -> Array:
         """Return the total of leftᵀ right."""
         if len(right) == 1:
             return self.total(left).T @ right[0]
-        return jnp.einsum("kfa,kfb->ab", left, self.weigh(right))
+        return over_all(jnp.einsum("kfa,kfb->ab", left, self.weigh(right)))
 
 
 class Belief(NamedTuple):
@@ -57,7 +72,7 @@ class Belief(NamedTuple):
     divergence: Float[Array, " tasks"]  # from the prior
     # E[-∇ log p(s) sᵀ] for each independent draw. It averages to I if Λ has the right scale.
     strain: Float[Array, "draws sources sources"]
-    stiffness: Any = 1.0  # the typical curvature of -log p(s)
+    stiffness: Float[Array, "tasks sources"] | None = None  # of -log p(s), unless that is 1
     shared_divergence: Any = 0.0  # of what all the tasks share
 
 

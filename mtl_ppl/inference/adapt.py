@@ -51,7 +51,7 @@ def revisit(
         state = first_state(joint, None, sites)
         if not jax.tree.leaves(state):
             return observed, state
-        fixed = jax.device_put((joint, anchor.values, observed))
+        fixed = joint, anchor.values, observed
         tolerance = _GENERIC_TOLERANCE * joint.num_tasks if anchor.outline.generic else _TOLERANCE
         ascent = ascend(
             lambda both: _refit(anchor.bound, *fixed, both[1]), ((), state), _MAX_STEPS, tolerance
@@ -63,13 +63,13 @@ def revisit(
 
 @partial(jax.jit, static_argnames="bound")
 def _refit(bound: str, joint: Joint, values: Values, observed: Observed, state: Any) -> Step:
-    return step_at(bound, joint, joint.evaluate(values).shared, observed, state)
+    return step_at(bound, joint, joint.shared_at(values), observed, state)
 
 
 def step_at(bound: str, joint: Joint, shared: Shared, observed: Observed, state: State) -> Step:
-    """Return one iteration of the variational state alone."""
+    """Return one iteration of the variational state alone, with the log shares as its extra."""
     absorption = Absorption.of(joint, shared, observed, state)
     expected = expect(joint, shared, observed, absorption, bound)
-    rounding = 10 * ROUNDING * (jnp.abs(expected.fits) + 1).sum()
+    rounding = 10 * ROUNDING * observed.total(jnp.abs(expected.fits) + 1)
     proposal = (), next_state(shared, observed, absorption, expected)
-    return Step(expected.log_evidence, rounding, proposal, None)
+    return Step(expected.log_evidence, rounding, proposal, expected.log_shares)

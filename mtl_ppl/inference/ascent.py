@@ -4,7 +4,7 @@ The loop is on the host, around one compiled step. That keeps the compiled progr
 lets a long fit show progress and be interrupted.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.kernels.anderson import MEMORY, Anderson
 from mtl_ppl.kernels.momentum import Momentum
 from mtl_ppl.outcome import StopReason
+from mtl_ppl.runtime.team import Team
 
 # The error of a long float64 sum, relative to the size of its terms.
 ROUNDING = 2e-15
@@ -43,16 +44,24 @@ def ascend(
     max_steps: int,
     tolerance: float,
     acceleration: type[Anderson | Momentum] = Anderson,
+    team: Team = Team(),
+    is_own: Sequence[bool] = (),
 ) -> Ascent:
     """Iterate until a step changes the objective by under `tolerance`, and the last one nearly.
 
     An extrapolation that lowers the objective is dropped for a plain step. A plain step can
     lower it too, when sites overshoot; it is then damped for a while. The sites' share of a damped
     step is a natural gradient, which is sure to go uphill, so the shared values' shrinks faster.
+
+    In a team, `is_own` marks the leaves of the state that each process has its own part of.
     """
     leaves, structure = jax.tree.flatten(start)
     # Measuring each leaf by its starting size makes the path the same in any units.
-    sizes = [np.abs(leaf).max(initial=0) or 1.0 for leaf in leaves]
+    sizes = team.gather(np.array([np.abs(leaf).max(initial=0) for leaf in leaves])).max(axis=0)
+    sizes = np.where(sizes > 0, sizes, 1.0)
+    if team.size > 1:
+        # What every process holds then counts once in a sum over them.
+        sizes *= np.where(is_own, 1.0, team.size**0.5)
     ends = np.cumsum([0] + [np.size(leaf) for leaf in leaves])
     is_shared = np.arange(ends[-1]) < ends[len(jax.tree.leaves(start[0]))]
 
@@ -66,25 +75,33 @@ def ascend(
             structure, [(point[a:b] * s).reshape(np.shape(x)) for x, s, a, b in parts]
         )
 
+    def visit(point: Floats) -> tuple[Step, Floats, bool]:
+        step = step_from(unflatten(point))
+        residual = flatten(step.proposal) - point
+        # The team's verdict on a step is its first member's, so that all take the same turns.
+        heights = np.array([step.objective, step.rounding]) if team.rank == 0 else np.zeros(2)
+        (objective, rounding), faults = team.sum((heights, not np.isfinite(residual).all()))
+        return step._replace(objective=objective, rounding=rounding), residual, not faults
+
     point = flatten(start)
-    step = step_from(unflatten(point))
-    history, residual = [float(step.objective)], flatten(step.proposal) - point
+    step, residual, _ = visit(point)
+    history = [float(step.objective)]
     if not np.isfinite(history[0]):
         raise FloatingPointError(
             "The objective is not finite at the start of the fit. Check that the values and "
             "distributions in priors= suit the data's units, or use standardize=True."
         )
-    accelerator, damping, last_change = acceleration(len(point)), 1.0, np.inf
+    accelerator, damping, last_change = acceleration(len(point), team), 1.0, np.inf
     stop_reason = StopReason.STEP_LIMIT
 
     for _ in range(max_steps):
         extrapolating = accelerator.count > 0
         move = accelerator.direction(residual, np.where(is_shared, damping**2, damping))
-        trial = step_from(unflatten(point + move))
+        trial, new, is_finite = visit(point + move)
         gain = float(trial.objective) - history[-1]
 
         negligible = max(tolerance * damping, float(step.rounding))
-        if gain >= 0 and np.isfinite(new := flatten(trial.proposal) - point - move).all():
+        if gain >= 0 and is_finite:
             accelerator.record(move, new - residual)
             point, residual, step = point + move, new, trial
             history.append(float(trial.objective))

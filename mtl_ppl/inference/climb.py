@@ -1,6 +1,7 @@
 """Climb from one start: EM for the sites with closed forms, inside a search over the others."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,21 +11,28 @@ import numpy as np
 from numpyro.distributions.transforms import biject_to
 from tqdm.auto import tqdm
 
+from mtl_ppl.blocks import Blocks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.expectation import State
 from mtl_ppl.families.reading import core_of
 from mtl_ppl.inference import flat
-from mtl_ppl.inference.ascent import Ascent, Step, ascend
+from mtl_ppl.inference.ascent import ROUNDING, Ascent, Step, ascend
 from mtl_ppl.inference.em_step import Iterated, Plan, iterate
 from mtl_ppl.inference.engine import Problem
 from mtl_ppl.inference.search import Trial, search
 from mtl_ppl.joint import Joint, unconstrained_shape
 from mtl_ppl.outline import outline_of, size_of
 from mtl_ppl.prior import Values
+from mtl_ppl.runtime.marks import marks_of
 
 # The generic family's steps converge more slowly, and its cubature is far less exact than this.
 _GENERIC_TOLERANCE = 1e-8
 _DRAWS = 101
+# The error of a block's sum in float32, relative to the size of its terms.
+_SINGLE_ROUNDING = 3e-8
+
+# Starts compiling what will follow the climb, given the forms of the values and of the state.
+Ahead = Callable[[Blocks, Values, State], None]
 
 
 class Settings(NamedTuple):
@@ -33,6 +41,8 @@ class Settings(NamedTuple):
     max_steps: int
     tolerance: float  # in nats per row
     exact_zeros: bool = False
+    dtype: str = "float64"  # of the work on each task
+    ahead: Ahead | None = None
 
 
 class Point(NamedTuple):
@@ -65,7 +75,7 @@ def unidentified(problem: Problem) -> Values:
     would have no noise at all.
     """
     joint = problem.joint
-    if size_of(outline_of(joint).sites("linear")) < problem.num_rows:
+    if size_of(outline_of(joint).sites("linear")) < problem.team.sum(problem.num_rows):
         return {}
     names = set(joint.likelihood.closed_forms) - joint.overrides.keys()
     return {name: problem.likelihood_start[name] for name in names}
@@ -92,9 +102,11 @@ def make_plan(settings: Settings, problem: Problem, prior_start: Values) -> Plan
 class Climber:
     """Holds the data on the device, so that restarts share it and one compilation."""
 
-    def __init__(self, plan: Plan, problem: Problem, bar: tqdm) -> None:
+    def __init__(self, plan: Plan, problem: Problem, bar: tqdm, settings: Settings) -> None:
         self.plan, self.problem, self.bar = plan, problem, bar
-        self.joint, self.observed = jax.device_put((problem.joint, problem.observed))
+        self.blocks = Blocks.of(problem.joint, problem.observed, problem.team, settings.dtype)
+        self.joint = self.blocks.joint
+        self.ahead = settings.ahead
         self.outline, self.fixed = outline_of(problem.joint), unidentified(problem)
 
     def point(self, starts: Values, state: State, key: Any) -> Point:
@@ -121,15 +133,33 @@ class Climber:
         if plan.searched:
             held = held | flat.to_values(plan.searched, self.joint, start.searched)
 
+        if self.ahead is not None:
+            step = self.blocks.prepare(iterate, plan, held, hold_shares, start[1], start[2].marked)
+            self.ahead(self.blocks, step.extras.values, start.state)
+            self.ahead = None
+
         def step_from(state: Any) -> Step:
-            step = iterate(plan, self.joint, self.observed, held, hold_shares, *state)
+            step = self.blocks.run(iterate, plan, held, hold_shares, state[0], state[1].marked)
             if self.bar.n == 0:
                 self.bar.unpause()  # compiling does not make a run long
             self.bar.update()
             return step
 
         tolerance = max(self.tolerance(settings), slack)
-        return ascend(step_from, start[1:], settings.max_steps, tolerance)
+        return self.ascend(step_from, start[1:], settings.max_steps, tolerance)
+
+    def ascend(
+        self, step_from: Callable[[Any], Step], start: Any, max_steps: int, tolerance: float
+    ) -> Ascent:
+        """Run an iteration of the blocks, in their team and to their precision."""
+        coarser = _SINGLE_ROUNDING / ROUNDING if self.blocks.is_single else 1.0
+
+        def rounded(state: Any) -> Step:
+            step = step_from(state)
+            return step._replace(rounding=coarser * step.rounding)
+
+        is_own = marks_of(jax.tree.structure((start[0], start[1].marked)))
+        return ascend(rounded, start, max_steps, tolerance, team=self.problem.team, is_own=is_own)
 
     def climb(self, start: Point, settings: Settings, hold_shares: bool = False) -> Summit:
         plan, tolerance = self.plan, self.tolerance(settings)
@@ -137,17 +167,8 @@ class Climber:
         def visit(point: Floats, previous: Trial | None, slack: float = 0.0) -> Trial:
             first = Point(point, *(previous.inner.state if previous else start[1:]))
             ascent = self.iterate(first, settings, hold_shares, slack)
-            values, state = ascent.step.extras.values, jax.device_put(ascent.state[1])
-            fixed = (
-                plan.searched,
-                *settings[:2],
-                self.joint,
-                values,
-                self.observed,
-                state,
-                hold_shares,
-            )
-            return Trial(point, ascent, lambda at: np.asarray(flat.gradient(*fixed, at)))
+            held = self.blocks, ascent.step.extras.values, ascent.state[1], hold_shares
+            return Trial(point, ascent, flat.gradient(plan.searched, *settings[:2], *held))
 
         if plan.searched:
             point, ascent, _ = search(

@@ -1,9 +1,7 @@
-"""One compiled iteration of EM."""
+"""One iteration of EM, written for a block of tasks."""
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -48,7 +46,6 @@ class Extras(NamedTuple):
     shares: Array | None
 
 
-@partial(jax.jit, static_argnames="plan")
 def iterate(
     plan: Plan,
     joint: Joint,
@@ -60,7 +57,7 @@ def iterate(
 ) -> Step:
     """Return the objective at these values and this state, and the next of each."""
     likelihood, hyperprior, values = joint.likelihood, plan.hyperprior, held | iterated.values
-    absorption = Absorption.of(joint, joint.evaluate(values).shared, observed, state)
+    absorption = Absorption.of(joint, joint.shared_at(values), observed, state)
     if plan.solved:
         widths = iterated.widths if hyperprior else None
         around = Linearised.at(joint, values, plan.solved, flatten({}, plan.solved), widths)
@@ -81,14 +78,27 @@ def iterate(
             component(gram), shared.params, expected.log_likelihood, hyperprior
         )
     if plan.by_prior:
-        potential = potential_of(joint, gram, joint.evaluate(values | update).shared.params)
+        potential = potential_of(joint, gram, joint.shared_at(values | update).params)
         own = {name: values[name] for name in plan.by_prior}
-        parts = parts_of(shared, expected, potential, state)
+        parts = parts_of(shared, observed, expected, potential, state)
         space = joint.space(shared.common)
         update |= joint.prior._m_step(space, own, parts, hyperprior)
 
     (_, total, count), scale, constant = component(absorption.potential)
-    size = scale * total[-1, -1] + jnp.abs(constant) + count + jnp.abs(expected.fits[0]).sum()
+    size = (
+        scale * total[-1, -1]
+        + jnp.abs(constant)
+        + count
+        + observed.total(jnp.abs(expected.fits[:1]))
+    )
     proposal = Iterated(update, widths_at(current, tuple(iterated.widths)))
-    extras = Extras(values, expected.log_evidence, state.shares)
-    return Step(objective, ROUNDING * size, (proposal, state), extras)
+    extras = Extras(values, expected.log_evidence, state.marked.shares)
+    return Step(objective, ROUNDING * size, (proposal, state.marked), extras)
+
+
+def log_evidence_at(
+    bound: str, joint: Joint, observed: Observed, values: Values, state: State
+) -> Array:
+    shared = joint.shared_at(values)
+    absorption = Absorption.of(joint, shared, observed, state)
+    return expect(joint, shared, observed, absorption, bound).log_evidence

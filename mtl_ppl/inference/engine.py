@@ -17,6 +17,7 @@ from mtl_ppl.limits import require_room_to_fit
 from mtl_ppl.outcome import Run
 from mtl_ppl.outline import outline_of
 from mtl_ppl.prior import Values
+from mtl_ppl.runtime.team import Team
 from mtl_ppl.wide.problem import WideProblem
 
 
@@ -30,6 +31,8 @@ class Problem(NamedTuple):
     spread: Floats  # a size of each coefficient that would explain the response
     likelihood_start: Values
     call: Any = None  # the NumPyro model as users have it, and its argument
+    team: Team = Team()
+    init: Values | None = None  # an earlier fit's shared sites, to start from
 
     @property
     def observed(self) -> Observed:
@@ -71,6 +74,11 @@ class Engine(ABC):
     def _num_draws(self) -> int:
         """How many draws of every coefficient the fit will keep."""
         return 0
+
+    @property
+    def _distributes(self) -> bool:
+        """Whether `_run` works with a team of several processes."""
+        return False
 
     @property
     def _uses_hyperprior(self) -> bool:

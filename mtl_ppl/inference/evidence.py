@@ -57,7 +57,7 @@ class Background(NamedTuple):
     def alone(self, shared: Shared | None = None) -> Shared:
         """Return the shared part with independent tasks, each given the other tasks' rows."""
         joint, outline = self.joint, outline_of(self.joint)
-        shared = shared or joint.evaluate(self.values).shared
+        shared = shared or joint.shared_at(self.values)
         if not (outline.coupled or outline.sites("integrated")):
             return shared
         known = Observed(self.gram), State(self.shares, None, None)

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mtl_ppl.blocks import Blocks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.expectation import Absorption, Observed, State, expect
 from mtl_ppl.joint import Joint
 from mtl_ppl.outline import FreeSite, flatten, outline_of, unflatten
 from mtl_ppl.prior import Values
+from mtl_ppl.runtime.marks import gradient_over_all
 
 
 @partial(jax.jit, static_argnames="sites")
@@ -29,19 +31,30 @@ def to_values(sites: tuple[FreeSite, ...], joint: Joint, point: Array) -> Values
     return {site.name: values[site.name] for site in sites}
 
 
-@partial(jax.jit, static_argnames=("sites", "hyperprior", "bound"))
 def gradient(
     sites: tuple[FreeSite, ...],
     hyperprior: bool,
     bound: str,
-    joint: Joint,
+    blocks: Blocks,
     values: Values,
+    state: State,
+    hold_shares: bool,
+) -> Callable[[Floats], Floats]:
+    """Return the gradient of EM's objective in these sites, with the variational state held."""
+    given = values, blocks.sweep.hold_marked(state.marked), hold_shares
+    return partial(blocks.run, _gradient, (sites, hyperprior, bound), *given)
+
+
+def _gradient(
+    settings: tuple[tuple[FreeSite, ...], bool, str],
+    joint: Joint,
     observed: Observed,
+    values: Values,
     state: State,
     hold_shares: bool,
     point: Array,
 ) -> Array:
-    """Return the gradient of EM's objective in these sites, with the variational state held."""
+    sites, hyperprior, bound = settings
 
     def objective(point: Array) -> Array:
         evaluation = joint.evaluate(values, unflatten(point, sites))
@@ -52,7 +65,7 @@ def gradient(
         integrated = () if state.shares is None else outline_of(joint).names("integrated")
         return total + evaluation.log_prior(integrated) if hyperprior else total
 
-    return jax.grad(objective)(point)
+    return gradient_over_all(objective, point)
 
 
 def curvature_root(gradient: Callable[[Floats], Array | Floats], point: Floats) -> Floats:

@@ -57,8 +57,12 @@ def land(climber: Climber, start: Point, settings: Settings) -> Summit:
 
 def _search(climber: Climber, settings: Settings, summit: Summit, share: float = 1.0) -> Summit:
     """Climb with this share of the Laplace sites' penalty."""
-    sites, joint, tolerance = climber.plan.searched, climber.joint, climber.tolerance(settings)
-    fixed = sites, settings.bound, joint, climber.observed
+    sites, joint, tolerance = (
+        climber.plan.searched,
+        climber.problem.joint,
+        climber.tolerance(settings),
+    )
+    fixed = sites, settings.bound, *jax.device_put((joint, climber.problem.observed))
     held = summit.ascent.step.extras.values
     point, rates = map(np.asarray, _coordinates(sites, joint, held))
 

@@ -66,7 +66,7 @@ class MAP(Engine):
         learns = outline.components > 1 or not all(site.linear for site in outline.free)
         steps = self.max_steps if learns else _STARTING_STEPS
         settings = Settings(True, BOUND, steps, self.tolerance, exact_zeros=True)
-        joint, values, state, ascent = find_mode(settings, problem, seed, progress)
+        joint, values, state, ascent, _ = find_mode(settings, problem, seed, progress)
 
         shares = ascent.step.extras.shares
         chosen = np.ones((1, joint.num_tasks)) if shares is None else likeliest(shares)

@@ -9,18 +9,21 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from mtl_ppl.blocks import Blocks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.expectation import State, first_state
 from mtl_ppl.inference.ascent import Ascent
 from mtl_ppl.inference.climb import Climber, Point, Settings, Summit, make_plan
 from mtl_ppl.inference.engine import Problem
 from mtl_ppl.inference.kinks import land
+from mtl_ppl.inference.resume import resumed
 from mtl_ppl.joint import Joint
 from mtl_ppl.messages import progress_bar
 from mtl_ppl.outline import outline_of
 from mtl_ppl.pilot import Pilot
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.prior import Prior, Values
+from mtl_ppl.runtime.team import Team
 
 _HOLDING_STEPS = 3
 _FIRST_STEPS = 6
@@ -40,11 +43,12 @@ class Mode(NamedTuple):
     values: Values
     state: State
     ascent: Ascent
+    blocks: Blocks
 
 
 def find_mode(settings: Settings, problem: Problem, seed: int, progress: bool | None) -> Mode:
     """Maximise over the shared sites and the variational parameters."""
-    pilot = Pilot(problem.gram, problem.spread, problem.joint.likelihood.exact)
+    pilot = Pilot(problem.gram, problem.spread, problem.joint.likelihood.exact, problem.team)
     rng = np.random.default_rng(seed)
     with progress_bar("EM", None, progress) as bar:
         while isinstance(found := _attempt(settings, problem, pilot, rng, bar), Prior):
@@ -64,7 +68,9 @@ def find_modes(
     joint = modes[0].joint
     if has_local_optima(joint):
         for own in np.random.default_rng(seed).integers(2**32, size=count - 1):
-            modes.append(find_mode(settings, problem._replace(joint=joint), int(own), progress))
+            modes.append(
+                find_mode(settings, problem._replace(joint=joint, init=None), int(own), progress)
+            )
     modes.sort(key=lambda mode: -mode.ascent.history[-1])
     floor, prior = modes[0].ascent.history[-1] - _NEGLIGIBLE, modes[0].joint.prior
     return [m for m in modes if m.ascent.history[-1] >= floor and m.joint.prior == prior]
@@ -81,12 +87,15 @@ def _attempt(
     """Return the mode, or a larger prior if this one has too few components."""
     joint, prior = problem.joint, problem.joint.prior
     space, number = joint.space(np.zeros(len(joint.terms.common))), outline_of(joint).components
-    shares = _distinct(prior._initial_shares(pilot, number, rng)) if number > 1 else [None]
+    is_fresh = problem.init is None
+    shares: list[Any] = [None]
+    if is_fresh and number > 1:
+        shares = _distinct(prior._initial_shares(pilot, number, rng), problem.team)
     starts = [
         prior._initial_values(space, pilot, rng if index else None)
-        for index in range(max(prior._num_starts, len(shares)))
+        for index in range(max(prior._num_starts, len(shares)) if is_fresh else 1)
     ]
-    climber = Climber(make_plan(settings, problem, starts[0]), problem, bar)
+    climber = Climber(make_plan(settings, problem, starts[0]), problem, bar, settings)
     sites = None if problem.rows is None else problem.gram
     points = (
         climber.point(
@@ -95,23 +104,27 @@ def _attempt(
         for index, values in enumerate(starts)
     )
     earlier: list[float] = []
-    if len(starts) == 1 and number == 1:
+    if problem.init is not None:
+        point = resumed(climber, settings, problem.init, first_state(joint, None, sites))
+    elif len(starts) == 1 and number == 1:
         point = next(points)
     else:
         best = _best_of(climber, settings, points)
         if number > 1:
             best = _revise(climber, settings, best, pilot)
-            if larger := prior._enlarged(best.shares):
+            if larger := prior._enlarged(problem.team.sum(best.shares.sum(axis=1))):
                 return larger
         point, earlier = best.point, best.ascent.history
     finish = land if settings.exact_zeros else Climber.climb
     ascent = finish(climber, point, settings).ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
-    return Mode(joint, ascent.step.extras.values, ascent.state[1], ascent._replace(history=history))
+    ascent = ascent._replace(history=history)
+    return Mode(joint, ascent.step.extras.values, ascent.state[1], ascent, climber.blocks)
 
 
-def _distinct(shares: list[Floats]) -> list[Floats | None]:
-    return list({own.tobytes(): own for own in shares}.values())
+def _distinct(shares: list[Floats], team: Team) -> list[Floats]:
+    differs = team.sum(np.array([[not np.array_equal(a, b) for b in shares] for a in shares]))
+    return [own for index, own in enumerate(shares) if differs[index, :index].all()]
 
 
 def _briefly(

@@ -174,7 +174,7 @@ class Target(NamedTuple):
         """
         if self.typical is None:
             return {}, 0.0
-        blend, common, params = self.joint.evaluate({}, point).shared
+        blend, common, params = self.joint.shared_at({}, point)
 
         def unwhiten(family: Structure, potential: Potential, count: Array, white: Array) -> Any:
             A, h = family.source_potential(Situation(potential, common))

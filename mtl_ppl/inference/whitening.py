@@ -34,8 +34,8 @@ def targets_of(
     They are one density in different coordinates, and share a compilation.
     """
     modes = find_modes(_ROUGH, problem, seed, progress and None, count)
-    joint, values, state, _ = modes[0]
-    best = GaussianPosterior.at(joint, values, problem.observed, state, *_ROUGH[:2])
+    joint, values, state, _, blocks = modes[0]
+    best = GaussianPosterior.at(joint, values, blocks, state, *_ROUGH[:2])
     joint, observed = jax.device_put((joint, problem.observed))
     modes, turning = [mode._replace(joint=joint) for mode in modes], []
     if may_turn(joint):
@@ -52,15 +52,14 @@ def _plain_sites(joint: Joint) -> tuple[FreeSite, ...]:
 
 
 def _around(mode: Mode, observed: Any, turning: list[Indices]) -> Target:
-    joint, values, state, _ = mode
+    joint, values, state, _, blocks = mode
     free, sites = outline_of(joint).free, _plain_sites(joint)
-    point = np.asarray(flat.to_point(sites, joint, values))
-    fixed = jax.device_put((joint, values, observed, state))
+    point = np.asarray(flat.to_point(sites, blocks.joint, values))
+    slope = flat.gradient(sites, *_ROUGH[:2], blocks, values, state, False)
     axes, gauge = hold(turning, point)
 
     def gradient(offset: Floats) -> Floats:
-        moved = point + axes @ offset
-        return np.asarray(flat.gradient(sites, *_ROUGH[:2], *fixed, False, moved)) @ axes
+        return slope(point + axes @ offset) @ axes
 
     zero = np.zeros(axes.shape[1])
     own = flat.shortened(gradient, zero, flat.curvature_root(gradient, zero), _STEEPEST)

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy import linalg
 
@@ -61,6 +62,11 @@ def _in_pieces(function: Callable[..., Any]) -> jax.custom_jvp[Any]:
 def inverse_cholesky(matrix: Array) -> Array:
     lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
     return linalg.solve_triangular(lower, jnp.eye(len(matrix)), lower=True)
+
+
+@_in_pieces
+def inverse_lower(lower: Array) -> Array:
+    return linalg.solve_triangular(lower, np.eye(len(lower)), lower=True)
 
 
 cholesky = _in_pieces(jnp.linalg.cholesky)

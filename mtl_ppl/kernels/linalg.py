@@ -11,6 +11,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from mtl_ppl.kernels import lapack
+from mtl_ppl.runtime.lanes import MOST_IN_LANES, is_for_lanes
+from mtl_ppl.runtime.marks import over_all
 
 # Up to this size, a library call per task costs more than its arithmetic.
 _LARGEST_UNROLLED = 8
@@ -27,6 +29,8 @@ def invert(
     """Return the inverses and log determinants of positive definite matrices."""
     if matrices.shape[-1] <= _LARGEST_UNROLLED:
         return _invert_by_bordering(matrices)[:2]
+    if is_for_lanes() and matrices.shape[-1] <= MOST_IN_LANES:
+        return _invert_by_sweeps(matrices)
     root = inverse_root(matrices)
     return root @ root.mT, -2 * jnp.log(diagonal(root)).sum(axis=1)
 
@@ -45,16 +49,29 @@ def _invert_by_bordering(matrices: Array) -> tuple[Array, Array, Array]:
     """Grow all the inverses, log determinants and inverse roots, a row and a column at a time."""
     # With tasks on the last axis, each operation runs along contiguous memory.
     A, num_tasks = jnp.moveaxis(matrices, 0, -1), len(matrices)
-    inverse, log_det, columns = jnp.zeros((0, 0, num_tasks)), jnp.zeros(num_tasks), []
+    inverse, root_det, columns = jnp.zeros((0, 0, num_tasks)), jnp.ones(num_tasks), []
     for i in range(len(A)):
         w = sum((inverse[:, j] * A[j, i] for j in range(i)), jnp.zeros((i, num_tasks)))
         pivot = A[i, i] - sum(w[j] * A[j, i] for j in range(i))
         w = jnp.concatenate([w, -jnp.ones((1, num_tasks))])
         inverse = jnp.pad(inverse, ((0, 1), (0, 1), (0, 0))) + w[:, None] * (w / pivot)
-        log_det += jnp.log(pivot)
+        root_det *= jnp.sqrt(pivot)
         columns.append(jnp.pad(-w * lax.rsqrt(pivot), ((0, len(A) - i - 1), (0, 0))))
     root = jnp.stack(columns).T if columns else matrices
-    return jnp.moveaxis(inverse, -1, 0), log_det, root
+    return jnp.moveaxis(inverse, -1, 0), 2 * jnp.log(root_det), root
+
+
+def _invert_by_sweeps(matrices: Array) -> tuple[Array, Array]:
+    """Gauss-Jordan elimination of all tasks at once, as a loop, which compiles in a moment."""
+    size = matrices.shape[-1]
+
+    def sweep(A: Array, i: Array) -> tuple[Array, Array]:
+        row, here = lax.dynamic_index_in_dim(A, i, keepdims=False), (np.arange(size) == i)[:, None]
+        pivot, row = lax.dynamic_index_in_dim(row, i, keepdims=False), jnp.where(here, -1.0, row)
+        return jnp.where(here[:, None] | here, 0.0, A) - row[:, None] * (row / pivot), pivot
+
+    swept, pivots = lax.scan(sweep, jnp.moveaxis(matrices, 0, -1), np.arange(size))
+    return -jnp.moveaxis(swept, -1, 0), jnp.log(pivots).sum(axis=0)
 
 
 @jax.custom_jvp
@@ -83,7 +100,7 @@ def multiply(
 ) -> Float[Array, "tasks l m"]:
     """Return each task's matrix product."""
     size = left.shape[-1]
-    if not 0 < size <= _LARGEST_UNROLLED:
+    if is_for_lanes() or not 0 < size <= _LARGEST_UNROLLED:
         return left @ right
     return reduce(jnp.add, (left[..., i, None] * right[..., None, i, :] for i in range(size)))
 
@@ -108,7 +125,9 @@ def scaled(factors: Array, values: Array) -> Array:
 
 
 def diagonal(matrices: Array) -> Array:
-    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
+    """`jnp.diagonal` traces a branch per platform, and gathers."""
+    *batch, size, _ = matrices.shape
+    return lax.slice_in_dim(matrices.reshape(*batch, size**2), 0, size**2, size + 1, axis=-1)
 
 
 def from_diagonal(vectors: Array) -> Array:
@@ -116,19 +135,29 @@ def from_diagonal(vectors: Array) -> Array:
 
 
 def sum_of_sandwiches(
-    left: Float[Array, "tasks n n"], right: Float[Array, "tasks n n"]
+    left: Float[Array, "*tasks n n"], right: Float[Array, "*tasks n n"], scale: Any = 1.0
 ) -> Callable[[Array], Array]:
-    """Return the function X ↦ Σₖ Aₖ X Bₖ, for symmetric A and B."""
-    size = left.shape[-1]
+    """Return the function X ↦ scale · Σₖ Aₖ X Bₖ over all tasks, for symmetric A and B."""
+    *batch, size, _ = left.shape
+    tasks = tuple(range(len(batch)))
     if size > _LARGEST_PAIRED:
-        return lambda X: jnp.einsum("kgf,kgs->fs", left, jnp.einsum("krs,gr->kgs", right, X))
+        axes = ((*tasks, len(tasks)), (*tasks, len(tasks) + 1))
+        return lambda X: scale * over_all(jnp.tensordot(left, right @ X.T, axes))
     # One product over all tasks gives every Σₖ A[f, g] B[r, s]; symmetry saves three quarters.
     i, j = np.tril_indices(size)
     packed = np.zeros((size, size), dtype=int)
     packed[i, j] = packed[j, i] = np.arange(len(i))
-    left, right = (part.reshape(len(part), -1)[:, i * size + j] for part in (left, right))
-    pairs = (left.T @ right)[packed.ravel()][:, packed.ravel()].reshape((size,) * 4)
-    return lambda X: jnp.einsum("fgrs,gr->fs", pairs, X)
+    left, right = (
+        _rows(jnp.moveaxis(part.reshape(*batch, size**2), -1, 0), i * size + j)
+        for part in (left, right)
+    )
+    pairs = over_all(jnp.tensordot(left, right, [tuple(range(1, left.ndim))] * 2))
+    pairs = _rows(_rows(pairs.T, packed.ravel()).T, packed.ravel()).reshape(size, size**2, size)
+    return lambda X: scale * (pairs * X.reshape(-1, 1)).sum(axis=1)
+
+
+def _rows(array: Array, chosen: np.ndarray) -> Array:
+    return array.take(chosen, axis=0, mode="clip")
 
 
 @jax.custom_jvp
@@ -204,7 +233,7 @@ def congruence(
     num_tasks, (n, m) = len(matrices), basis.shape[-2:]
     if basis.ndim == 3:
         return multiply(multiply(basis.mT, matrices), basis)
-    if max(n, m) <= _LARGEST_UNROLLED:
+    if max(n, m) <= _LARGEST_UNROLLED and not is_for_lanes():
         flat = matrices.reshape(num_tasks, n * n) @ jnp.kron(basis, basis)
         return flat.reshape(num_tasks, m, m)
     return (matrices @ basis).mT @ basis
@@ -228,4 +257,4 @@ def semidefinite_cholesky(covariance: Float[Array, "n n"]) -> Float[Array, "n n"
 def triangulate(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Return the Cholesky factor of F Fᵀ without forming it, so small variances survive."""
     lower = lapack.upper_triangle(factor.T).T
-    return lower * jnp.where(jnp.diagonal(lower) < 0, -1.0, 1.0)
+    return lower * jnp.where(diagonal(lower) < 0, -1.0, 1.0)

@@ -11,6 +11,9 @@ from jax import Array
 from mtl_ppl.kernels.quadrature import LEAST_VARIANCE, NODES, WEIGHTS
 from mtl_ppl.kernels.rows import RowSites
 
+# The next term is below float64's rounding.
+_LAST_POWER = 31
+
 
 def jaakkola_jordan(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]:
     """Return the quadratic bound of Jaakkola and Jordan (thesis 4.27) at its best ξ² = E[η²]."""
@@ -25,10 +28,18 @@ def quadrature(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]
     eta = mean[..., None] + sd[..., None] * NODES
     tail = jnp.exp(-jnp.abs(eta))
     probability = jnp.where(eta > 0, 1.0, tail) / (1 + tail)
-    softplus = jnp.maximum(eta, 0.0) + jnp.log1p(tail)
+    softplus = jnp.maximum(eta, 0.0) + _log1p(tail)
     precision = probability @ (WEIGHTS * NODES) / sd
     slope = y - probability @ WEIGHTS
     return y * mean - softplus @ WEIGHTS, RowSites(precision, slope + precision * mean)
+
+
+def _log1p(value: Array) -> Array:
+    """Return log(1 + x) on [0, 1] by the series of 2 artanh. XLA's own takes one value at a time."""
+    ratio, total = value / (2 + value), 0.0
+    for power in range(_LAST_POWER, 0, -2):
+        total = 2 / power + ratio**2 * total
+    return ratio * total
 
 
 BOUNDS = {"quadrature": quadrature, "jaakkola_jordan": jaakkola_jordan}

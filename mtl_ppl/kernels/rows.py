@@ -11,6 +11,8 @@ from jaxtyping import Float
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.kernels.potential import Gram, Moments, TaskGram
+from mtl_ppl.runtime.marks import over_all
+from mtl_ppl.runtime.threads import in_threads, shares_of
 
 _CELLS_AT_ONCE = 1 << 16
 
@@ -74,7 +76,7 @@ def gram_of_sites(
     common = jnp.einsum(f"{axes}f,bs,{axes}g->fg", z, precision, z)
     square = jnp.block([[top], [top[:, num_features:].T, common]])
     total = jnp.block([[square, pull[:, None]], [pull[None], jnp.zeros((1, 1))]])
-    return Gram(_split(task), total, rows.weights.sum())
+    return Gram(_split(task), *over_all((total, rows.weights.sum())))
 
 
 def least_squares_gram(rows: Rows, target: Floats, num_tasks: int, num_features: int) -> Gram:
@@ -83,21 +85,32 @@ def least_squares_gram(rows: Rows, target: Floats, num_tasks: int, num_features:
     This runs once per fit, so it is NumPy: there is nothing to compile, and an exact
     likelihood's compiled code never sees the number of rows.
     """
-    num_blocks, size = target.shape
+    num_chunks, size = target.shape
     width = rows.design.shape[-1] + 1
-    design = np.broadcast_to(rows.design, (num_blocks, size, width - 1))
-    task, rest = np.zeros((num_tasks, num_features, width)), np.zeros((width - num_features, width))
+    design = np.broadcast_to(rows.design, (num_chunks, size, width - 1))
+    task = np.zeros((num_tasks, num_features, width))
     step = max(1, _CELLS_AT_ONCE // (width * max(size, num_features)))
-    for start in range(0, num_blocks, step):
-        part = slice(start, start + step)
-        values = np.concatenate([design[part], target[part, :, None]], axis=2)
-        weighted = values * rows.weights[part, :, None]
-        rest += weighted.reshape(-1, width)[:, num_features:].T @ values.reshape(-1, width)
-        blocks, owner = weighted[:, :, :num_features].mT @ values, rows.task[part]
-        (first,) = np.nonzero(np.diff(owner, prepend=-1))
-        if len(first) < len(owner):
-            blocks = np.add.reduceat(blocks, first)
-        task[owner[first]] += blocks
+
+    def add(tasks: range) -> Floats:
+        """Fill in these tasks, and return their part of the total that has no X."""
+        first, last = np.searchsorted(rows.task, [tasks.start, tasks.stop])
+        rest = np.zeros((width - num_features, width))
+        for start in range(first, last, step):
+            part = slice(start, min(start + step, last))
+            values = np.empty((part.stop - start, size, width))
+            values[..., :-1], values[..., -1] = design[part], target[part]
+            weighted = values * rows.weights[part, :, None]
+            rest += weighted.reshape(-1, width)[:, num_features:].T @ values.reshape(-1, width)
+            chunks, owner = weighted[:, :, :num_features].mT @ values, rows.task[part]
+            (starts,) = np.nonzero(np.diff(owner, prepend=-1))
+            if len(starts) < len(owner):
+                chunks = np.add.reduceat(chunks, starts)
+            task[owner[starts]] += chunks
+        return rest
+
+    rest = sum(
+        in_threads(add, shares_of(num_tasks) if num_chunks > 2 * step else [range(num_tasks)])
+    )
     return Gram(_split(task), np.vstack([task.sum(axis=0), rest]), rows.weights.sum())
 
 

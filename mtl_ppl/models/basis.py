@@ -17,6 +17,7 @@ from jaxtyping import Float
 from mtl_ppl.families.expansion import Part
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import multiply, outer, transform
+from mtl_ppl.runtime.marks import over_all
 
 _RIDGE = 1e-9
 _SWEEPS = 10
@@ -29,18 +30,20 @@ class Regression(NamedTuple):
     curvature: Float[Array, "entries entries"]
     strain: Float[Array, "sources sources"]
     count: Any
+    stiffness: Float[Array, " sources"]  # the total curvature of -log p(s), or 0 for a normal
 
     @classmethod
     def of(cls, part: Part) -> "Regression":
         family, posterior, (potential, common, _) = part
         assert posterior.sources is not None
-        s, cov, *_ = posterior.sources
+        s, cov, _, _, stiffness, _ = posterior.sources
         J, b = potential.scale * potential.gram.tasks.square, potential.slope(family.mean, common)
         absorbed = multiply(J, family.collapse(potential).cov)
         J, b = J - multiply(absorbed, J), b - transform(absorbed, b)
-        curvature = jnp.einsum("kfg,krs->frgs", J, part.weigh(cov + outer(s, s)))
-        target = (b.T @ part.weigh(s)).ravel()
-        return cls(target, curvature.reshape(len(target), -1), *part.strain())
+        curvature = over_all(jnp.einsum("kfg,krs->frgs", J, part.weigh(cov + outer(s, s))))
+        target = part.at.setting.moment(b, s).ravel()
+        stiffness = jnp.zeros(s.shape[1]) if stiffness is None else part.total(stiffness)
+        return cls(target, curvature.reshape(len(target), -1), *part.strain(), stiffness)
 
     def best(self, basis: Array, law: dist.Distribution | None) -> Array:
         """Return a better basis, under a zero-mean law for its entries or none."""
@@ -53,7 +56,7 @@ class Regression(NamedTuple):
         H += 0 if law is None else jnp.eye(len(H)) / law.scale**2
         return lapack.solve_definite(H, target[:, None]).reshape(basis.shape)
 
-    def rescale(self, basis: Array, law: dist.Distribution | None, stiffness: Array) -> Array:
+    def rescale(self, basis: Array, law: dist.Distribution | None) -> Array:
         """Take a bounded natural-gradient step in a linear change of the sources."""
         identity, count = jnp.eye(basis.shape[1]), self.count + 1e-12
         pull = 0 * identity
@@ -62,7 +65,7 @@ class Regression(NamedTuple):
         gradient = (self.strain - self.count * identity) / count - pull
         if isinstance(law, dist.Laplace):
             gradient *= identity  # anything else would fill in the zeros
-        gradient /= 1 + jnp.maximum(stiffness, 1.0) + 4 * jnp.linalg.norm(pull)
+        gradient /= 1 + jnp.maximum(self.stiffness.max() / count, 1.0) + 4 * jnp.linalg.norm(pull)
         return basis @ (identity + gradient / jnp.maximum(1.0, 2 * jnp.linalg.norm(gradient)))
 
 

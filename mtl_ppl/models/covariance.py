@@ -18,7 +18,7 @@ from numpyro.distributions.transforms import PowerTransform
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.expansion import Loadings, Penalty, refit_factor
 from mtl_ppl.kernels import lapack
-from mtl_ppl.kernels.linalg import from_diagonal
+from mtl_ppl.kernels.linalg import diagonal, from_diagonal
 from mtl_ppl.messages import require_choice
 from mtl_ppl.models.scales import Scales
 from mtl_ppl.models.shape import ShapeCholesky
@@ -67,7 +67,7 @@ class Covariance:
         D = self._scales.per_feature(self._scales.sample(batch))
         match self._form:
             case "full":
-                law = ShapeCholesky(nu, scale_tril=np.sqrt(nu) * np.eye(size))
+                law = ShapeCholesky(nu, nu, size)
                 return D[..., None] * numpyro.sample(
                     "covariance_shape", law.expand(batch).to_event(len(batch))
                 )
@@ -112,9 +112,9 @@ class Covariance:
         else:
             scatter = jnp.diag(stretch.scatter * a**2)
         cov = (nu * jnp.diag(D**2) + scatter) / (nu + count)
-        values = scales.fit_to_precision(jnp.diagonal(lapack.inverse(cov)), nu)
+        values = scales.fit_to_precision(diagonal(lapack.inverse(cov)), nu)
         shape = lapack.cholesky(cov) / scales.per_feature(values)[:, None]
-        return values | {"covariance_shape": shape if form == "full" else jnp.diagonal(shape)}
+        return values | {"covariance_shape": shape if form == "full" else diagonal(shape)}
 
 
 def _shape_penalty(nu: float, D: Array, L: Array) -> Penalty:

@@ -96,6 +96,6 @@ class Duplicated(Process):
     def _revisions(self, shares: Floats, pilot: Pilot) -> list[Floats]:
         return regroupings(shares, pilot)
 
-    def _enlarged(self, shares: Floats) -> Prior | None:
-        in_use = (shares.sum(axis=1) > 0.5).all() and self.truncation <= shares.shape[1]
+    def _enlarged(self, counts: Floats) -> Prior | None:
+        in_use = (counts > 0.5).all() and self.truncation <= round(counts.sum())
         return replace(self, truncation=2 * self.truncation) if in_use else None

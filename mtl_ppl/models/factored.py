@@ -87,8 +87,7 @@ class Factored(Prior):
             law = self._basis_law(space.num_features) if hyperprior else None
             regression = jax.tree.map(lambda x: x.sum(axis=0), over(Regression.of, part))
             basis = regression.best(basis, law)
-            assert part.posterior.sources is not None
-            changed = regression.rescale(basis, law, part.posterior.sources.stiffness.max())
+            changed = regression.rescale(basis, law)
             turn = isinstance(law, dist.Laplace) and self._gaussian_sources
             update["basis_std"] = sparsest_rotation(changed) if turn else changed
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from mtl_ppl.blocks import Blocks
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.drawing import Sample, assemble, draw_each, widths
 from mtl_ppl.expectation import Absorption, Expected, Memory, Observed, State, expect, remember
@@ -29,6 +30,7 @@ from mtl_ppl.outline import flatten, outline_of, unflatten
 from mtl_ppl.posteriors.base import Anchor, Posterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
 from mtl_ppl.prior import Values
+from mtl_ppl.runtime.marks import PerTask, over_all
 
 _DRAWS_PER_CALL = 50
 # A Laplace site on its kink is as uncertain as under a normal prior of the same variance.
@@ -44,7 +46,7 @@ class GaussianPosterior(Posterior):
         cls,
         joint: Joint,
         values: Values,
-        observed: Observed,
+        blocks: Blocks,
         state: State,
         hyperprior: bool,
         bound: str,
@@ -52,12 +54,13 @@ class GaussianPosterior(Posterior):
         """Return the posterior where EM stopped."""
         with jax.enable_x64(True):
             outline = outline_of(joint)
-        end = in_double(_conclude, hyperprior, bound, joint, values, observed, state)
+            end = blocks.run(_conclude, (hyperprior, bound), values, state.marked)
         if outline.sites("integrated"):
             # In EM a task pulls its atom toward itself, and then trusts it too well. Weighed
             # against what the other tasks alone say of each atom, it can doubt, or stand apart.
-            given = end.values, end.root, end.memory.observed(), State(None, None, state.families)
-            end = end._replace(beliefs=in_double(_infer, bound, joint, *given)[1])
+            given = end.values, end.root, PerTask(end.memory._replace(families=state.families))
+            with jax.enable_x64(True):
+                end = end._replace(beliefs=blocks.run(_weigh_again, bound, *given))
         (average, loading, scatter), units = end.population, joint.units.coefficients
         own = units.matrix[:, : len(scatter)]
         variance = ((units.matrix @ loading) ** 2).sum(axis=1) + ((own @ scatter) * own).sum(axis=1)
@@ -72,6 +75,12 @@ class GaussianPosterior(Posterior):
             end.reported,
             end.root,
         )
+
+    @staticmethod
+    def prepare(hyperprior: bool, bound: str, blocks: Blocks, values: Values, state: State) -> None:
+        """Start compiling `at`, given the forms of its arguments."""
+        if not blocks.is_single:
+            blocks.prepare(_conclude, (hyperprior, bound), values, state.marked)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         state = State(None, None, self.memory.families)
@@ -160,8 +169,10 @@ class _Stage(NamedTuple):
         mean, cov = expected.moments.mean, expected.moments.cov + cov
         return Beliefs(expected.log_shares, mean, cov, with_common, expected.tally, local)
 
-    def population(self, joint: Joint, root: Array) -> _Population:
-        around, shares = self.around, jnp.exp(self.expected.log_shares) / joint.num_tasks
+    def population(self, joint: Joint, observed: Observed, root: Array) -> _Population:
+        around, shares = self.around, jnp.exp(self.expected.log_shares)
+        shares *= 1.0 if observed.present is None else observed.present
+        count = over_all(shares.sum())
         blend, common, _ = around.shared
 
         def of_tasks(
@@ -170,17 +181,17 @@ class _Stage(NamedTuple):
             sensitivity = jnp.tensordot(own, directions.sensitivity(family, absorbed, at), 1)
             columns = scaled(own, jnp.eye(len(sensitivity))[None])
             scatter = jnp.tensordot(own, family.covary(absorbed, at, columns), 1)
-            return sensitivity @ directions.jacobian, scatter
+            return over_all(sensitivity) @ directions.jacobian / count, over_all(scatter) / count**2
 
         if outline_of(joint).learns_average:
-            weights = shares.sum(axis=1)
+            weights = over_all(shares.sum(axis=1)) / count
             means, jacobians = blend.join(
                 list(zip((f.mean for f in blend.families), around.of_means, strict=True))
             )
             average, jacobian = weights @ means, jnp.tensordot(weights, jacobians, 1)
-            scatter = scaled(weights, means - average).T @ (means - average) / joint.num_tasks
+            scatter = scaled(weights, means - average).T @ (means - average) / count
         else:
-            average = jnp.tensordot(shares, self.expected.moments.mean, 2)
+            average = over_all(jnp.tensordot(shares, self.expected.moments.mean, 2)) / count
             each = blend.join(around.map(self.absorption, of_tasks, blend.split(shares)))
             jacobian, scatter = (part.sum(axis=0) for part in each)
         loading = jnp.vstack([jacobian, around.of_common]) @ root
@@ -193,21 +204,27 @@ class _Stage(NamedTuple):
         return dict(zip(outline_of(joint).names("integrated"), found, strict=True))
 
 
-@partial(jax.jit, static_argnames=("hyperprior", "bound"))
 def _conclude(
-    hyperprior: bool, bound: str, joint: Joint, values: Values, observed: Observed, state: State
+    settings: tuple[bool, str], joint: Joint, observed: Observed, values: Values, state: State
 ) -> _End:
-    stage = _Stage.at(joint, values, observed, state, hyperprior, bound)
+    stage = _Stage.at(joint, values, observed, state, *settings)
     shared, root = stage.around.shared, stage.around.solve(stage.absorption)[1]
     kept, for_new = zip(
         *stage.absorption.map(shared, lambda f, *given: f.settle(*given)), strict=True
     )
     final = joint.evaluate(values | stage.atoms(joint))
     memory = remember(stage.absorption, stage.expected, list(kept))
-    described = stage.beliefs(joint, root), stage.population(joint, root)
-    return _End(
-        final.values, final.reported, shared.params, root, list(for_new), memory, *described
-    )
+    per_task: Any = PerTask(memory), PerTask(stage.beliefs(joint, root))
+    once = final.values, final.reported, shared.params, root, list(for_new)
+    return _End(*once, *per_task, stage.population(joint, observed, root))
+
+
+def _weigh_again(
+    bound: str, joint: Joint, _: Observed, values: Values, root: Array, memory: Memory
+) -> PerTask:
+    state = State(None, None, memory.families)
+    stage = _Stage.at(joint, values, memory.observed(), state, False, bound)
+    return PerTask(stage.beliefs(joint, root))
 
 
 @partial(jax.jit, static_argnames="bound")

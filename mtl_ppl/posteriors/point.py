@@ -110,7 +110,7 @@ def _beliefs(choice: Choice, found: Found) -> Beliefs:
 @jax.jit
 def _expect(joint: Joint, values: Values, vacant: Any, observed: Observed, state: State) -> Beliefs:
     """Return the tasks' posteriors given the shared sites, as EM has them."""
-    shared = joint.evaluate(values).shared
+    shared = joint.shared_at(values)
     shared = shared._replace(blend=with_known_atoms(shared.blend, vacant))
     expected = expect(joint, shared, observed, Absorption.of(joint, shared, observed, state), BOUND)
     mean, cov, _ = expected.moments

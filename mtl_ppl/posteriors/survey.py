@@ -56,7 +56,7 @@ def terrain_of(joint: Joint) -> Terrain:
 
 @jax.jit
 def _terrain(joint: Joint) -> Terrain:
-    families = [component(family) for family in joint.evaluate({}).shared.blend.families]
+    families = [component(family) for family in joint.shared_at({}).blend.families]
     groups = 1 if any(family.traits.coupled for family in families) else joint.num_tasks
     width = width_of(joint) * joint.num_tasks // groups
     if not outline_of(joint).exact:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
-from mtl_ppl.data.labels import Indices
+from mtl_ppl.data.labels import Indices, locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.kernels.mixtures import NormalMixture
 
@@ -32,6 +32,15 @@ class Roster(ABC):
         """Whether a new task is placed in time, so that predicting it needs no warning."""
         return False
 
+    @property
+    def settled(self) -> "Roster":
+        """The roster whose posterior holds every task, in the order of the labels."""
+        return self
+
+    def position_of(self, labels: pd.Index) -> Indices:
+        """Return where `predictor` finds each of these tasks, or -1 if it is new."""
+        return locate(labels, self.labels)
+
     def with_covariates(self, covariates: Any) -> "Roster":
         if covariates is None:
             return self
@@ -45,9 +54,9 @@ class Roster(ABC):
     def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
         """Return the table's predictor, and about how many values it holds per observation.
 
-        `position` has each of the table's tasks' place among the labels, or -1.
+        `position` is `position_of` the table's labels.
         """
 
     @abstractmethod
-    def adapted(self, table: Table, y: Floats) -> tuple["Roster", Indices]:
-        """Return the roster that has seen these rows too, and their tasks' positions in it."""
+    def adapted(self, table: Table, y: Floats) -> tuple["Roster", pd.Index]:
+        """Return the roster that has seen these rows too, and their tasks as it labels them."""

@@ -1,14 +1,16 @@
 """The roster of a posterior that keeps a Gram matrix for each task."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.labels import Indices, extend, label_text, locate
+from mtl_ppl.data.labels import Indices, appended, extend, label_text, locate
 from mtl_ppl.data.layout import lay_out, round_up
 from mtl_ppl.data.table import Table
 from mtl_ppl.inference.adapt import revisit
@@ -21,6 +23,9 @@ from mtl_ppl.posteriors.beliefs import Beliefs
 from mtl_ppl.refusals import Refusal
 from mtl_ppl.rosters.base import QUADRATURE_CELLS, Predictor, Roster
 
+# With more, copying them at each `adapt` would cost more than settling them now and then.
+_MOST_AMENDMENTS = 1000
+
 
 @dataclass(frozen=True, eq=False)
 class NarrowRoster(Roster):
@@ -32,10 +37,11 @@ class NarrowRoster(Roster):
         return outline.coupled and "time" in outline.reads
 
     def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
-        posterior, is_new, fresh = self.posterior, position < 0, None
+        posterior, is_new, sources = self.posterior, position < 0, self._sources(position)
         if is_new.any():
-            position = position.copy()
-            fresh, position[is_new] = self._newcomers(table.labels[is_new])
+            place = np.full(len(position), -1)
+            fresh, place[is_new] = self._newcomers(table.labels[is_new])
+            sources.append((fresh, place))
         width, components = table.design.shape[1], len(posterior.tasks.mean)
 
         def of_rows(rows: slice) -> tuple[NormalMixture, Floats]:
@@ -43,18 +49,39 @@ class NarrowRoster(Roster):
             task = table.task[rows]
             eta = np.empty((3, components, len(task)))
             tally = np.empty((components, len(task), posterior.tasks.tally.shape[2]))
-            for beliefs, own in [(posterior.tasks, ~is_new[task]), (fresh, is_new[task])]:
-                if beliefs is not None:
-                    eta[:, :, own] = beliefs.predictor(
-                        posterior.common, design[own], position[task[own]]
-                    )
-                    tally[:, own] = beliefs.tally[:, position[task[own]]]
+            for beliefs, place in sources:
+                if (own := place[task] >= 0).any():
+                    chosen = place[task[own]]
+                    eta[:, :, own] = beliefs.predictor(posterior.common, design[own], chosen)
+                    tally[:, own] = beliefs.tally[:, chosen]
             return NormalMixture(*eta), tally
 
-        has_cov = fresh is not None or posterior.tasks.cov is not None
+        has_cov = is_new.any() or posterior.tasks.cov is not None
         return of_rows, components * max(2 * width**2 if has_cov else width, QUADRATURE_CELLS)
 
-    def adapted(self, table: Table, y: Floats) -> tuple[Roster, Indices]:
+    def _sources(self, position: Indices) -> list[tuple[Beliefs, Indices]]:
+        """Return the beliefs that are kept, each with these tasks' places in it or -1."""
+        return [(self.posterior.tasks, position)]
+
+    def adapted(self, table: Table, y: Floats) -> tuple[Roster, pd.Index]:
+        if self.posterior.anchor.outline.coupled:
+            return self._rewritten(table, y)
+        # The first task stands in the amendments from the start, so that they are never empty.
+        first = self._only(np.zeros(1, int))
+        return AmendedRoster(**_fields(self), earlier=self, amendments=first).adapted(table, y)
+
+    def _only(self, chosen: Indices) -> "NarrowRoster":
+        posterior = self._holding(lambda part: part[:, chosen])
+        return NarrowRoster(posterior, self.context, self.labels[chosen], len(chosen))
+
+    def _holding(self, function: Callable[..., Floats], *others: "NarrowRoster") -> Posterior:
+        """Return the posterior with this function of each array per task, and of the others'."""
+        arrays = [(own.posterior.memory, own.posterior.tasks) for own in (self, *others)]
+        memory, tasks = jax.tree.map(function, *arrays)
+        return replace(self.posterior, memory=memory, tasks=tasks)
+
+    def _rewritten(self, table: Table, y: Floats) -> tuple["NarrowRoster", pd.Index]:
+        """Adapt by copying every task's arrays."""
         posterior, outline = self.posterior, self.posterior.anchor.outline
         known = locate(table.labels, self.labels)
         self._require_law_for(table.labels[known < 0])
@@ -82,7 +109,7 @@ class NarrowRoster(Roster):
 
         memory, tasks = jax.tree.map(merge, (posterior.memory, posterior.tasks), inferred)
         posterior = replace(posterior, joint=self._joint(labels), memory=memory, tasks=tasks)
-        return replace(self, posterior=posterior, labels=labels), given
+        return replace(self, posterior=posterior, labels=labels), labels[given]
 
     def _newcomers(self, labels: pd.Index) -> tuple[Beliefs, Indices]:
         """Return beliefs about tasks with no rows, and each label's position among them."""
@@ -100,7 +127,7 @@ class NarrowRoster(Roster):
 
     @cached_property
     def _any_newcomer(self) -> Beliefs:
-        return self._foresee(self.labels[:1], np.array([-1]), np.array([0]))
+        return self._foresee(self.labels.take([0]), np.array([-1]), np.array([0]))
 
     def _foresee(self, labels: pd.Index, source: Indices, chosen: Indices) -> Beliefs:
         joint, source = self._padded(labels, source)
@@ -120,3 +147,57 @@ class NarrowRoster(Roster):
         size = round_up(count) if self.posterior.anchor.outline.paddable else count
         joint = self._joint(labels[np.minimum(np.arange(size), count - 1)])
         return joint, np.pad(source, (0, size - count), constant_values=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class AmendedRoster(NarrowRoster):
+    """A roster as an earlier one and the tasks that `adapt` has touched since.
+
+    So adapting and predicting take no longer for the tasks that they leave alone. `posterior` is
+    the earlier roster's, and right only in what the tasks share.
+    """
+
+    earlier: NarrowRoster
+    amendments: NarrowRoster
+
+    @cached_property
+    def settled(self) -> NarrowRoster:
+        source = np.maximum(locate(self.labels, self.earlier.labels), 0)
+        places = locate(self.amendments.labels, self.labels)
+
+        def merge(old: Floats, new: Floats) -> Floats:
+            merged = old.take(source, axis=1)
+            merged[:, places] = new
+            return merged
+
+        posterior = self.earlier._holding(merge, self.amendments)
+        posterior = replace(posterior, joint=self._joint(self.labels))
+        return NarrowRoster(**_fields(self) | {"posterior": posterior})
+
+    def position_of(self, labels: pd.Index) -> Indices:
+        """The amendments are numbered after the earlier tasks."""
+        amended = locate(labels, self.amendments.labels)
+        earlier = locate(labels, self.earlier.labels)
+        return np.where(amended >= 0, len(self.earlier.labels) + amended, earlier)
+
+    def _sources(self, position: Indices) -> list[tuple[Beliefs, Indices]]:
+        count, amended = len(self.earlier.labels), self.amendments.posterior.tasks
+        earlier = np.where(position < count, position, -1)
+        return [(self.posterior.tasks, earlier), (amended, position - count)]
+
+    def adapted(self, table: Table, y: Floats) -> tuple[Roster, pd.Index]:
+        position, own, labels = self.position_of(table.labels), self.amendments, self.labels
+        if len(known := position[(position >= 0) & (position < len(self.earlier.labels))]):
+            more = self.earlier._only(known)
+            posterior = own._holding(lambda *parts: np.concatenate(parts, axis=1), more)
+            own = replace(own, posterior=posterior, labels=own.labels.append(more.labels))
+        own = replace(own, context=self.context, num_fitted=len(own.labels))
+        own, touched = own._rewritten(table, y)
+        if len(new := table.labels[position < 0]):
+            labels = appended(labels, self.num_fitted, new, table.row is not None)[0]
+        roster = replace(self, labels=labels, amendments=own)
+        return roster.settled if len(own.labels) > _MOST_AMENDMENTS else roster, touched
+
+
+def _fields(roster: NarrowRoster) -> dict[str, Any]:
+    return {field.name: getattr(roster, field.name) for field in fields(NarrowRoster)}

@@ -39,7 +39,7 @@ class WideRoster(Roster):
 
         return of_rows, max(QUADRATURE_CELLS, table.design.size // max(len(table.task), 1))
 
-    def adapted(self, table: Table, y: Floats) -> tuple[Roster, Indices]:
+    def adapted(self, table: Table, y: Floats) -> tuple[Roster, pd.Index]:
         posterior, known = self.posterior, locate(table.labels, self.labels)
         self._require_law_for(table, known)
         if self.forgotten is not None:
@@ -54,7 +54,7 @@ class WideRoster(Roster):
         new = Cells.of(table, y, posterior.joint.units).renumbered(given, len(labels))
         cells = posterior.cells.renumbered(moved, len(labels)).joined(new)
         posterior = posterior.adapted(cells, source, np.sort(given))
-        return replace(self, posterior=posterior, labels=labels), given
+        return replace(self, posterior=posterior, labels=labels), labels[given]
 
     def _require_law_for(self, table: Table, position: Indices) -> None:
         if len(new := table.labels[position < 0]):

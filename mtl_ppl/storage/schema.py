@@ -39,7 +39,7 @@ _PUBLIC = (
     *(mtl.Mixture, mtl.Noisy, mtl.Pooled, mtl.ProcessClusters, mtl.RelevantDimensions),
     *(mtl.SharedComponent, mtl.SparseBasis, mtl.SparseSources, mtl.Subspace),
     *(mtl.Bernoulli, mtl.Binomial, mtl.Gaussian, mtl.NegativeBinomial, mtl.Ordinal, mtl.Poisson),
-    *(mtl.EM, mtl.MAP, mtl.NUTS, mtl.Fit, TopicFit, novelty.NoveltyDetector),
+    *(mtl.MAP, mtl.NUTS, mtl.Fit, TopicFit, novelty.NoveltyDetector),
 )
 _DATA = {
     "array_reader": arrays.ArrayReader,
@@ -125,6 +125,11 @@ def _split_svi(engine: mtl.SVI) -> dict[str, Any]:
     return settings | {"optimizer": engine.optimizer is not None, "guide": guide}
 
 
+def _split_em(engine: mtl.EM) -> dict[str, Any]:
+    """`dtype` is optional in a file."""
+    return {n: x for n, x in vars(engine).items() if (n, x) != ("dtype", "float64")}
+
+
 def _svi(steps: int | None, batch_size: int | None, optimizer: bool, guide: str | None) -> mtl.SVI:
     def absent() -> None:
         raise ValueError("A saved fit holds only the name of its guide.")
@@ -139,6 +144,7 @@ KINDS = [
     _choice("layer_law", layers.Law),
     _choice("stop_reason", outcome.StopReason),
     _choice("ties", joint.Ties),
+    Kind("EM", mtl.EM, _split_em, mtl.EM),
     Kind("SVI", mtl.SVI, _split_svi, _svi),
     arguments("block", blocks.Block, "design", "slopes"),
     arguments("mapped_reader", features.MappedReader, "source", "features"),

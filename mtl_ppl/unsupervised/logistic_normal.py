@@ -57,7 +57,7 @@ class LogisticNormalProportions(Proportions):
     def _hyperpriors(self) -> tuple[dist.Distribution, dist.Distribution]:
         width = self.size - 1
         of_mean = dist.Normal(0, _MEAN_SD).expand([width]).to_event(1)
-        return of_mean, ShapeCholesky(self._freedom, scale_tril=jnp.eye(width))
+        return of_mean, ShapeCholesky(self._freedom, 1.0, width)
 
     def __call__(self, documents: Any) -> Array:
         of_mean, of_factor = self._hyperpriors()

@@ -10,6 +10,7 @@ from mtl_ppl.data.units import Units
 from mtl_ppl.joint import Joint
 from mtl_ppl.layers import Layers
 from mtl_ppl.likelihoods.base import Classes
+from mtl_ppl.runtime.team import Team
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class WideProblem:
     classes: Classes
     standardized: bool
     layers: Layers | None  # None unless the data is wide and the model has a wide form
+    team: Team = Team()
 
     @cached_property
     def natural(self) -> Units:
@@ -27,7 +29,7 @@ class WideProblem:
         if self.standardized:
             return self.joint.units
         measured = self.y if self.joint.likelihood.has_units else None
-        return Units.measure(self.table, self.joint.terms, measured)
+        return Units.measure(self.table, self.joint.terms, measured, self.team)
 
     @property
     def spread(self) -> Floats:

@@ -1,0 +1,44 @@
+"""How XLA compiles a stage for a CPU. These hold for our programs alone, not for the process."""
+
+from functools import cache
+from typing import Any
+
+import jax
+
+_ALWAYS = {
+    # The newer emitters take twice as long to compile code that is no faster here.
+    "xla_cpu_use_fusion_emitters": False,
+    # Given a sum of products as well, YNNPACK would write every product out first.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_prefer_vector_width": 512,
+    # The stages compile side by side already.
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+_ONE_THREAD = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+
+
+def compiler_options(small: bool, one_thread: bool) -> dict[str, Any]:
+    """A `small` stage is not optimised. With `one_thread`, the caller keeps the cores busy."""
+    if jax.default_backend() != "cpu":
+        return {}
+    wanted = _ALWAYS | (_ONE_THREAD if one_thread else {})
+    known = {name: value for name, value in wanted.items() if name not in _unknown()}
+    return known | {"xla_backend_optimization_level": 0 if small else 1}
+
+
+@cache
+def _unknown() -> frozenset[str]:
+    """Return the options that this release of XLA lacks. Only compiling reveals them."""
+    options, nothing = _ALWAYS | _ONE_THREAD, jax.jit(lambda: None).lower()
+    while True:
+        try:
+            nothing.compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            if not (named := [name for name in options if name in str(error)]):
+                raise
+            del options[named[0]]
+        else:
+            return frozenset((_ALWAYS | _ONE_THREAD).keys() - options.keys())
