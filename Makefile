@@ -24,9 +24,7 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
-	$(BIN)/python inference/speed.py
-	$(BIN)/python inference/zoo_speed.py
-	$(BIN)/python inference/sampling_speed.py
+	$(BIN)/python inference/benchmark.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -4,26 +4,22 @@ The score is the smallest effective sample size (ArviZ's bulk ESS) of the shared
 second from a data frame to draws. Every sampler runs 4 chains of 500 + 500 steps on all the cores,
 with its own default priors and precision. Each seed gets a fresh process, whose first call
 excludes imports and includes compilation; its repeat call is on new data of the same shape.
-Run it on an otherwise idle machine.
 """
 
-import argparse
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from speed import in_fresh_process
+from timing import in_fresh_process
 from workloads import WORKLOADS, Workload
 
 CHAINS = 4
-RACES = {"W1": WORKLOADS["W1"], "logistic": WORKLOADS["W4"]._replace(tasks=200)}
+RACES = {"W1": WORKLOADS["W1"], "W4 with 200 tasks": WORKLOADS["W4"]._replace(tasks=200)}
 # Samples a frame's posterior, and returns an untimed reader of the shared quantities' chains.
 Sampler = Callable[[pd.DataFrame, int], Callable[[], list[Any]]]
 
@@ -113,41 +109,24 @@ def measure(library: Callable, workload: Workload, steps: int, seed: int) -> lis
     return results
 
 
-def race(workload: Workload, libraries: dict[str, Callable], steps: int, seeds: int) -> str:
+PEERS = {"NumPyro": with_numpyro, "Bambi": with_bambi}
+
+
+def table(
+    workloads: dict[str, Workload], peers: list[str], steps: int, seeds: int
+) -> list[list[str]]:
     """Return a table of medians over the seeds."""
-    rows = {}
-    for name, library in libraries.items():
-        runs = np.array(
-            [in_fresh_process(measure, library, workload, steps, s) for s in range(seeds)]
-        )
-        print(name, runs.round(1).tolist(), file=sys.stderr)
-        for call, (ess, seconds) in zip(("first", "repeat"), np.moveaxis(runs, 0, 2), strict=True):
-            rows[call, name] = np.median([ess, seconds, ess / seconds], axis=1)
-    table = pd.DataFrame(rows, ["ESS", "seconds", "ESS per second"]).T
-    rate = table["ESS per second"]
-    table["mtl_ppl's lead"] = [rate[call, "mtl_ppl"] / own for (call, _), own in rate.items()]
-    return table.loc[["first", "repeat"]].round(1).to_string()
-
-
-def main() -> None:
-    peers = {"NumPyro": with_numpyro, "Bambi": with_bambi}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=RACES, default=list(RACES))
-    parser.add_argument("--peers", nargs="*", choices=peers, default=list(peers))
-    parser.add_argument("--steps", type=int, default=500, help="of warm-up, and as many kept")
-    parser.add_argument("--seeds", type=int, default=3)
-    arguments, libraries = parser.parse_args(), {"mtl_ppl": with_mtl_ppl}
-    print(f"jax {version('jax')}")
-    for name in arguments.peers:
-        if find_spec(name.lower()):
-            libraries[name] = peers[name]
-            print(name, version(name.lower()))
-        else:
-            print(f"{name} is not installed: skipped")
-    for name in arguments.workloads:
-        print(f"\n{name}: {RACES[name]}")
-        print(race(RACES[name], libraries, arguments.steps, arguments.seeds), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    rows = [["", "Sampler", "First call: ESS in seconds", "Our lead", "Repeat call", "Our lead"]]
+    libraries = {"mtl_ppl": with_mtl_ppl} | {name: PEERS[name] for name in PEERS if name in peers}
+    for title, workload in workloads.items():
+        rates = {}
+        for name, library in libraries.items():
+            runs = [in_fresh_process(measure, library, workload, steps, s) for s in range(seeds)]
+            print(title, name, np.round(runs, 1).tolist(), file=sys.stderr)
+            ess, seconds = np.moveaxis(runs, 2, 0)
+            rates[name], is_ours = np.median(ess / seconds, axis=0), name == "mtl_ppl"
+            rows.append([f"**{title}**", f"**{name}**"] if is_ours else ["", name])
+            for call, lead in enumerate(rates["mtl_ppl"] / rates[name]):
+                figures = f"{np.median(ess[:, call]):,.0f} in {np.median(seconds[:, call]):.3g}"
+                rows[-1] += [figures, "" if is_ours else f"{lead:.3g}×"]
+    return rows

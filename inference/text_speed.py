@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from speed import in_fresh_process, peak_gigabytes
+from timing import in_fresh_process, peak_gigabytes
 
 PEER = "scikit-learn"
 

@@ -5,16 +5,14 @@ models/rcv1.py describes the data.
 """
 
 import argparse
-import resource
 import sys
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 from scipy import sparse
+from timing import in_fresh_process, peak_gigabytes
 
 _FOLDS = 5
 
@@ -46,7 +44,7 @@ def measure(side, folder: Path, documents: int, setting) -> tuple[float, float]:
         for name in ("features.npz", "labels.npz")
     )
     seconds = side(words.astype(float), topics.toarray(), setting)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return seconds, peak_gigabytes()
 
 
 def main() -> None:
@@ -60,9 +58,8 @@ def main() -> None:
     runs += [(f"SparseSources({rank})", ours, rank) for rank in arguments.ranks]
     peers: dict[str, float] = {}
     for name, side, setting in runs:
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            job = pool.submit(measure, side, arguments.data, arguments.documents, setting)
-            seconds, gigabytes = job.result()
+        given = side, arguments.data, arguments.documents, setting
+        seconds, gigabytes = in_fresh_process(measure, *given)
         ratios = "".join(f"  {seconds / own:.2f} × {peer}" for peer, own in peers.items())
         print(f"{name:26}{seconds:7.1f} s{gigabytes:7.2f} GB{ratios}", flush=True)
         if side is theirs:

@@ -1,11 +1,11 @@
 """Simulated workloads, and a scorer for any library's estimates that uses none of them."""
 
-from itertools import product
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import special, stats
 
 
 class Estimate(NamedTuple):
@@ -42,18 +42,20 @@ class Workload(NamedTuple):
         coef = self.coefficients(rng)
         task = np.repeat(np.arange(self.tasks), self.rows)
         x = rng.normal(size=(len(task), self.features - 1))
-        eta = coef[task, 0] + (x * coef[task, 1:]).sum(axis=1)
+        slopes = np.einsum("knf,kf->kn", x.reshape(self.tasks, self.rows, -1), coef[:, 1:])
+        eta = (coef[:, :1] + slopes).ravel()
         y = rng.binomial(1, special.expit(eta)) if self.logistic else rng.normal(eta)
         return pd.DataFrame(x, columns=self.columns).assign(y=y, task=task)
 
-    def log_likelihood(self, frame: pd.DataFrame, estimate: Estimate) -> float:
+    def score(self, frame: pd.DataFrame, estimate: Estimate) -> float:
         """Return the log-likelihood of an estimate, with the coefficients integrated out."""
         x = np.c_[np.ones(len(frame)), frame[self.columns]].reshape(self.tasks, self.rows, -1)
         y = frame["y"].to_numpy(dtype=float).reshape(self.tasks, self.rows)
         variances, axes = np.linalg.eigh(estimate.covariance)
         centre, loading = x @ estimate.mean, x @ (axes * np.sqrt(variances.clip(0)))
         if self.logistic:
-            return sum(map(_logistic_evidence, y, centre, loading))
+            points = stats.qmc.MultivariateNormalQMC(np.zeros(self.features), rng=0).random(512)
+            return sum(map(partial(_logistic_evidence, points), y, centre, loading))
         covariance = loading @ loading.mT + estimate.noise_sd**2 * np.eye(self.rows)
         residual = (y - centre)[..., None]
         distance = (residual * np.linalg.solve(covariance, residual)).sum()
@@ -72,6 +74,10 @@ class Clustered(Workload):
         labels = self.labels(rng)
         return rng.normal(rng.normal(size=(self.clusters, self.features))[labels], 0.3)
 
+    def score(self, frame: pd.DataFrame, estimate: Any) -> float:
+        """The models differ, so each library's estimate is the log-likelihood that it reports."""
+        return estimate
+
 
 class Drifting(Workload):
     """Tasks on a random walk, with steps of standard deviation 0.1."""
@@ -80,21 +86,42 @@ class Drifting(Workload):
         return rng.normal(0, 0.1, (self.tasks, self.features)).cumsum(axis=0)
 
 
-def _logistic_evidence(y: np.ndarray, centre: np.ndarray, loading: np.ndarray) -> float:
-    """Integrate one task's standard normal sources out, by 5-point adaptive quadrature."""
+class Selection(NamedTuple):
+    """One standard normal design, shared by tasks that all use its first 20 features."""
+
+    share: float  # of the largest useful strength
+    tasks: int = 50
+    rows: int = 500
+    features: int = 5000
+
+    def simulate(self, seed: int) -> tuple[np.ndarray, np.ndarray, float]:
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(self.rows, self.features))
+        Y = rng.normal(X[:, :20] @ rng.normal(size=(20, self.tasks)))
+        return X, Y, self.share * np.linalg.norm(X.T @ (Y - Y.mean(axis=0)), axis=1).max()
+
+    def score(self, data: tuple[np.ndarray, np.ndarray, float], coef: np.ndarray) -> float:
+        """Return minus the penalised loss of the tasks' intercepts and slopes."""
+        X, Y, strength = data
+        residuals = Y - coef[:, 0] - X @ coef[:, 1:].T
+        return -(residuals**2).sum() / 2 - strength * np.linalg.norm(coef[:, 1:], axis=0).sum()
+
+
+def _logistic_evidence(
+    points: np.ndarray, y: np.ndarray, centre: np.ndarray, loading: np.ndarray
+) -> float:
+    """Integrate one task's sources out, by weighing even draws from Laplace's approximation."""
     size = loading.shape[1]
     mode = np.zeros(size)
     for _ in range(20):
         p = special.expit(centre + loading @ mode)
         curvature = np.eye(size) + loading.T * (p * (1 - p)) @ loading
         mode += np.linalg.solve(curvature, loading.T @ (y - p) - mode)
-    nodes, weights = np.polynomial.hermite_e.hermegauss(5)
-    grid = np.array(list(product(range(5), repeat=size)))
     root = np.linalg.cholesky(np.linalg.inv(curvature))
-    sources = mode + nodes[grid] @ root.T
+    sources = mode + points @ root.T
     terms = special.log_expit((2 * y - 1) * (centre + sources @ loading.T)).sum(axis=1)
-    terms += (np.log(weights / weights.sum())[grid] + (nodes[grid] ** 2 - sources**2) / 2).sum(1)
-    return special.logsumexp(terms) + np.log(np.diagonal(root)).sum()
+    terms += (points**2 - sources**2).sum(axis=1) / 2
+    return special.logsumexp(terms) + np.log(np.diagonal(root)).sum() - np.log(len(points))
 
 
 WORKLOADS = {
@@ -102,5 +129,6 @@ WORKLOADS = {
     "W2": Workload(1_000, 50, 20),
     "W3": Workload(100_000, 10, 5),
     "W4": Workload(1_000, 50, 5, logistic=True),
+    "W5": Workload(500, 100, 10, logistic=True),
 }
 W7 = Clustered(1_000, 20, 5)

@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose
 from numpyro import handlers
 
 import mtl_ppl as mtl
+from mtl_ppl import blocks
 from mtl_ppl.drawing import log_normalisers
 from mtl_ppl.expectation import Absorption, State, expect
 
@@ -110,6 +111,22 @@ def test_new_data_of_the_same_size_does_not_recompile(prior, compilations):
     frame = examples.simulate(None, 1, [sum(examples.SIZES) - 11 * 11] + [11] * 11)
     assert np.isfinite(examples.fit(frame, prior).predict_interval(frame).values).all()
     assert len(compilations) == before
+
+
+def test_cutting_the_tasks_into_blocks_changes_nothing(prior, monkeypatch):
+    whole = fitted(prior)
+    monkeypatch.setattr(blocks, "_cuts", lambda *_: (16, 16, [0, 5, 6, 12]))
+    cut = examples.fit(FRAME, prior)
+    # Rounding can change which steps are taken, and so where on a flat top the fit stops.
+    assert cut.history[-1] == pytest.approx(whole.history[-1], abs=1e-5)
+    assert (np.abs(cut.coef - whole.coef) / whole.coef_sd).max(axis=None) < 2e-3
+    assert_allclose(cut.population, whole.population, rtol=2e-3, atol=1e-4)
+
+
+def test_a_finished_fit_is_resumed_at_its_top(prior):
+    resumed = mtl.Model(prior, GAUSSIAN).fit(TASKS, init=fitted(prior))
+    assert resumed.converged
+    assert_allclose(resumed.history[[0, -1]], fitted(prior).history[-1], rtol=0, atol=1e-4)
 
 
 def test_units_and_the_order_of_rows_do_not_matter(prior):

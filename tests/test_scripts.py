@@ -1,6 +1,8 @@
 """The demo, the benchmarks and the code in the docs all run."""
 
 import re
+import shutil
+from pathlib import Path
 
 import nbclient
 import nbformat
@@ -22,18 +24,30 @@ def test_demo(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_benchmark():
-    output = run("inference/speed.py", "--workloads", "W1", "--repeats", "1")
-    assert first_number(output, "repeat call") > 0
+def benchmark(tmp_path, *options):
+    """Return the rows that the benchmark writes in a copy of its page, by their first cells."""
+    page = Path(shutil.copy(ROOT / "docs/speed.md", tmp_path))
+    output = run("inference/benchmark.py", "--page", page, "--repeats", "1", *options)
+    lines = [line for line in output.splitlines() if line.startswith("|")]
+    assert "\n".join(lines[:3]) in page.read_text("utf-8")
+    assert page.read_text("utf-8").count("<!--") == 14
+    cells = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines]
+    return {row[0] or row[1]: row for row in cells}
 
 
-@pytest.mark.heavy
-def test_zoo_benchmark():
-    output = run("inference/zoo_speed.py", "--tasks", "200", "--repeats", "1")
-    assert first_number(output, "right cluster, mean") > 0.85
-    assert "time over flexmix's" in output or "flexmix is not installed: skipped" in output
-    # Least squares on one task's 20 rows would give about 0.07.
-    assert max(numbers(output, "coefficients' squared error")) < 0.02
+def test_races(tmp_path):
+    options = ["--workloads", "W1", "W6", "--share", "0.1", "--peers", "scikit-learn", "flexmix"]
+    rows = benchmark(tmp_path, "--parts", "races", *options)
+    assert float(rows["W1"][2].removesuffix(" s")) > 0
+    assert -1e-4 < float(rows["scikit-learn"][-1]) < 1
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_benchmarks_of_scale(tmp_path):
+    rows = benchmark(tmp_path, "--share", "0.01", "--parts", "cluster", "serving", "efficiency")
+    assert float(rows["Two, on half the cores each"][-1]) < 1e-6
+    assert rows["Bernoulli"][1].endswith(" ms")
+    assert 0 < int(rows["W4"][-1].removesuffix("%")) < 100
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
@@ -60,9 +74,11 @@ def test_import_benchmark():
 
 
 @pytest.mark.heavy
-def test_sampling_benchmark():
-    options = ["--workloads", "W1", "--steps", "40", "--seeds", "1", "--peers"]
-    assert first_number(run("inference/sampling_speed.py", *options), "first  mtl_ppl") > 20
+def test_sampling_benchmark(tmp_path):
+    rows = benchmark(
+        tmp_path, "--parts", "samplers", "--workloads", "W1", "--steps", "40", "--peers"
+    )
+    assert int(rows["W1"][2].split()[0]) > 20
 
 
 def test_nuts_is_calibrated():

@@ -34,10 +34,3 @@ def test_mnist(tmp_path):
     output = run("models/mnist.py", *options)
     assert first_number(output, "p = 2") < 0.2
     assert 5 <= first_number(output, "p = 2", after="Distinct features") <= 9
-
-
-def test_the_benchmark():
-    options = ["--shares", "0.1", "--features", "100", "--repeats", "1"]
-    output = run("inference/selection_speed.py", *options)
-    excess = output[output.index("same objective: objective over ours") :].splitlines()[0].split()
-    assert abs(float(excess[-1])) < 1e-6

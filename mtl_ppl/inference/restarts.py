@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from heapq import nlargest
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +34,6 @@ _MOST_REVISIONS = 100
 _WORTHWHILE = 0.1
 # A mode this many nats below another holds no share of the posterior that a sampler could see.
 _NEGLIGIBLE = 10.0
-_HEIGHT = attrgetter("objective")
 
 
 class Mode(NamedTuple):
@@ -135,6 +133,11 @@ def _briefly(
     return climber.climb(point, rough, hold)
 
 
+def _height(summit: Summit) -> float:
+    """Starts that differ only in their labels tie, and the first wins however the sums round."""
+    return round(summit.objective, 6)
+
+
 def _best_of(climber: Climber, settings: Settings, points: Iterable[Point]) -> Summit:
     """Climb a little from each point, and further from the best few."""
 
@@ -144,9 +147,9 @@ def _best_of(climber: Climber, settings: Settings, points: Iterable[Point]) -> S
             point = _briefly(climber, settings, point, _HOLDING_STEPS, hold=True).point
         return _briefly(climber, settings, point, _FIRST_STEPS)
 
-    finalists = nlargest(_FINALISTS, map(first_leg, points), key=_HEIGHT)
+    finalists = nlargest(_FINALISTS, map(first_leg, points), key=_height)
     return max(
-        (_briefly(climber, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_HEIGHT
+        (_briefly(climber, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_height
     )
 
 

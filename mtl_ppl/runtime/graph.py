@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal, Primitive
+from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxprs_in_params
 from jax.lax import copy_p
 
 from mtl_ppl.runtime.marks import TOTAL
@@ -104,6 +104,8 @@ class Graph:
         primitive, params = equation.primitive, equation.params
         if primitive.name in _CALLS:
             return self._call(params[_CALLS[primitive.name]], inputs)
+        if any(map(_has_total, jaxprs_in_params(params))):
+            raise RuntimeError(f"over_all was called inside a loop or branch ({primitive.name}).")
         if primitive.name == "convert_element_type" and params["new_dtype"] == inputs[0].dtype:
             return inputs
         return self._add(primitive, params, inputs, [name.aval for name in equation.outvars])
@@ -175,6 +177,13 @@ def _shared_part(wanted: list[Value], at_hand: set[Value]) -> list[Value]:
     """Return the shared values that a local stage needs for these, and should not compute."""
     operations = _behind(wanted, at_hand)[0]
     return [x for op in operations if not op.is_free for x in op.outputs if not x.local]
+
+
+def _has_total(body: Any) -> bool:
+    return any(
+        equation.primitive is TOTAL or any(map(_has_total, jaxprs_in_params(equation.params)))
+        for equation in body.eqns
+    )
 
 
 def _key_of(setting: Any) -> Hashable:
