@@ -109,7 +109,7 @@ def main() -> None:
         facts = [machine()]
         for peer in {"races": contenders.PEERS, "samplers": sampling_speed.PEERS}.get(part, ()):
             absence = "not installed: skipped" if peer in versions else "left out"
-            facts.append(f"{peer} {versions.get(peer) or absence}")
+            facts += [f"{peer} {versions.get(peer) or absence}"] * ("," not in peer)
         text += f"\n\n{', '.join(facts)}."
         print(f"{part}\n{text}\n", flush=True)
         write(given.page, part, text)

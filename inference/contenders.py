@@ -130,12 +130,12 @@ def joint_sparse(workload: Selection) -> Fit:
     return fit
 
 
-def multi_task_lasso(module: str, workload: Selection) -> Fit:
+def multi_task_lasso(module: str, workload: Selection, **settings: float) -> Fit:
     estimator = import_module(module).MultiTaskLasso
 
     def fit(data: tuple[np.ndarray, np.ndarray, float]) -> Fitted:
         X, Y, strength = data
-        lasso = estimator(strength / len(X)).fit(X, Y)
+        lasso = estimator(strength / len(X), **settings).fit(X, Y)
         return Fitted(lambda: np.c_[lasso.intercept_, lasso.coef_])
 
     return fit
@@ -147,6 +147,8 @@ PEERS: dict[str, Library] = {
     "statsmodels": statsmodels,
     "gpboost": gpboost,
     "scikit-learn": partial(multi_task_lasso, "sklearn.linear_model"),
+    # Its default stops short of our objective.
+    "scikit-learn, tol=1e-6": partial(multi_task_lasso, "sklearn.linear_model", tol=1e-6),
     "skglm": partial(multi_task_lasso, "skglm"),
     **{package: partial(InR, package) for package in IN_R},
 }
@@ -155,7 +157,7 @@ PEERS: dict[str, Library] = {
 @cache
 def version_of(peer: str) -> str | None:
     """Return None if the peer is not installed."""
-    if peer not in IN_R:
+    if (peer := peer.partition(",")[0]) not in IN_R:
         return version(peer) if find_spec(peer.replace("scikit-", "sk").lower()) else None
     if not shutil.which("Rscript"):
         return None

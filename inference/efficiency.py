@@ -1,4 +1,4 @@
-"""The share of the machine's matrix-multiply rate that an EM step reaches, and where the rest goes."""
+"""How near an EM step comes to the machine's matrix-multiply rate, and where the rest goes."""
 
 import gzip
 import json

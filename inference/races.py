@@ -12,7 +12,7 @@ from workloads import W7, WORKLOADS, Selection
 
 OURS = "mtl_ppl"
 _MIXED = ("mixedlm", "lme4", "glmmTMB")
-_LASSOS = ("scikit-learn", "skglm")
+_LASSOS = ("scikit-learn", "scikit-learn, tol=1e-6", "skglm")
 # Scoring a logistic estimate takes longer than making it.
 _SCORED_SEEDS = 3
 

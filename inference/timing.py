@@ -67,7 +67,9 @@ def time_calls(library: Library, workload: Any, repeats: int, limit: float) -> T
             calls.append(results.recv())
     except EOFError:
         failure = "failed"
-    os.killpg(process.pid, signal.SIGKILL)
+    process.join(0 if failure.startswith("over") else _SET_UP_SECONDS)
+    if process.is_alive():
+        os.killpg(process.pid, signal.SIGKILL)
     process.join()
     seconds, estimates, peaks = map(list, zip(*calls, strict=True)) if calls else ([], [], [np.nan])
     return Timing(seconds, estimates, peaks[-1], failure)
@@ -92,5 +94,3 @@ def _calls(library: Library, workload: Any, repeats: int, limit: float, results:
         results.send(False)
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
-    results.close()
-    signal.pause()

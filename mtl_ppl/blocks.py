@@ -17,7 +17,6 @@ from mtl_ppl.expectation import Observed
 from mtl_ppl.joint import Joint
 from mtl_ppl.outline import is_exchangeable, outline_of
 from mtl_ppl.runtime.lanes import MOST_IN_LANES, Lanes
-from mtl_ppl.runtime.marks import PerTask
 from mtl_ppl.runtime.sweep import Sweep
 from mtl_ppl.runtime.team import Team
 
@@ -57,7 +56,7 @@ class Blocks:
 
         held = Observed(None)
         if (gram := observed.gram) is not None:
-            held = Observed(sweep.hold_marked(gram._replace(tasks=PerTask(gram.tasks))))
+            held = Observed(sweep.hold_marked(gram.marked))
         if rows is not None:
             held = held._replace(rows=_hold_rows(sweep, rows, starts, room))
         if exchangeable:

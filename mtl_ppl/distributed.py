@@ -14,7 +14,7 @@ from mtl_ppl.messages import listing
 from mtl_ppl.runtime.team import Team
 
 # Of each process. Beyond it, the labels with the smallest digests are compared.
-MOST_LABELS = 20_000
+_MOST_LABELS = 20_000
 
 
 def require_one_problem(team: Team, call: Any, tasks: Tasks, classes: Classes) -> None:
@@ -41,7 +41,7 @@ def _require_own_tasks(team: Team, table: Table) -> None:
         return
     digests = _digests(table.labels)
     # A sorted file that is cut in pieces splits at most the tasks at their ends.
-    chosen = np.union1d(np.argsort(digests)[:MOST_LABELS], table.task[[0, -1]])
+    chosen = np.union1d(np.argsort(digests)[:_MOST_LABELS], table.task[[0, -1]])
     seen, counts = np.unique(team.join(np.unique(digests[chosen])), return_counts=True)
     if (counts > 1).any():
         here = table.labels[np.isin(digests, seen[counts > 1])]

@@ -56,8 +56,7 @@ class State(NamedTuple):
     @property
     def marked(self) -> Any:
         """The state with its arrays per task marked, for a `Sweep`."""
-        gram: Any = self.gram and (PerTask(self.gram.tasks), *self.gram[1:])
-        return State(PerTask(self.shares), gram and Gram(*gram), PerTask(self.families))
+        return State(PerTask(self.shares), self.gram and self.gram.marked, PerTask(self.families))
 
 
 class Memory(NamedTuple):

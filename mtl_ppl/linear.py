@@ -90,11 +90,11 @@ class Linearised(NamedTuple):
 
         def log_prior(point: Array) -> tuple[Array, Any]:
             if widths is None:
-                total, (blend, common, _) = 0.0, joint.shared_at(values, unflatten(point, sites))
+                total, shared = jnp.zeros(()), joint.shared_at(values, unflatten(point, sites))
             else:
                 evaluation = joint.evaluate(values, unflatten(point, sites))
-                total, (blend, common, _) = _smooth(joint, evaluation, widths), evaluation.shared
-            return jnp.asarray(total), ([family.mean for family in blend.families], common)
+                total, shared = _smooth(joint, evaluation, widths), evaluation.shared
+            return total, ([family.mean for family in shared.blend.families], shared.common)
 
         first_order = jax.grad(log_prior, has_aux=True)
         (hessian, (of_means, of_common)), (slope, _) = jax.jacfwd(

@@ -18,7 +18,7 @@ _STEPS = 12
 _LLOYD_STEPS = 10
 _SEEDINGS = 3
 # Of each process's tasks, for the starts that need no more than a sample.
-MOST_POINTS = 20_000
+_MOST_POINTS = 20_000
 
 
 class Rough(NamedTuple):
@@ -74,9 +74,9 @@ class Pilot:
 
     @cached_property
     def points(self) -> Float[np.ndarray, "tasks features"]:
-        """An even sample of the deviations, in an order that does not depend on the tasks' labels."""
+        """An even sample of the deviations, in an order that the tasks' labels do not affect."""
         own = _by_length(self.rough.deviations[self.has_rows])
-        return _by_length(self.team.join(own[:: -(-len(own) // MOST_POINTS)]))
+        return _by_length(self.team.join(own[:: -(-len(own) // _MOST_POINTS)]))
 
     def clusters(self, number: int, rng: np.random.Generator) -> Float[np.ndarray, "number tasks"]:
         """Return nearly hard shares from the best of a few k-means runs, the largest first."""

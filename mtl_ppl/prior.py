@@ -121,7 +121,7 @@ class Prior(ABC):
         return []
 
     def _enlarged(self, counts: Floats) -> "Prior | None":
-        """Return the prior with more components, if their counts of tasks show that it needs them."""
+        """Return the prior with more components, if their counts of tasks call for that."""
         return None
 
 

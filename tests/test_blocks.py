@@ -164,7 +164,7 @@ def test_a_start_that_does_not_suit_is_refused():
     fit = MODEL.fit(TASKS)
     with pytest.raises(TypeError, match="init must be a Fit"):
         MODEL.fit(TASKS, init="fit.nc")
-    with pytest.raises(ValueError, match="same model.*'covariance_shape'"):
+    with pytest.raises(ValueError, match=r"same model.*'covariance_shape'"):
         mtl.Model(mtl.Noisy("diagonal"), mtl.Gaussian()).fit(TASKS, init=fit)
     with pytest.raises(ValueError, match="init has the terms"):
         MODEL.fit(mtl.Tasks.from_formula("y ~ x1 + z + x2 + (x1 + z | g)", FRAME), init=fit)

@@ -22,6 +22,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.rows import RowSites, gram_of_sites, least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
 from mtl_ppl.kernels.sticks import unordered_log_density
+from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.models.shape import ShapeCholesky
 from mtl_ppl.posteriors.base import in_double
 
@@ -160,7 +161,7 @@ def _assert_same_gradients(ours, plain, point):
 
 def _our_gaussians(root, shift, white):
     precision = np.eye(root.shape[-1]) + root @ root.mT
-    return linalg.log_integral(precision, shift), linalg.unwhiten_gaussian(precision, shift, white)
+    return linalg.log_integral(precision, shift), unwhiten_gaussian(precision, shift, white)
 
 
 def _plain_gaussians(root, shift, white):

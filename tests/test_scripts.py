@@ -36,7 +36,7 @@ def benchmark(tmp_path, *options):
 
 
 def test_races(tmp_path):
-    options = ["--workloads", "W1", "W6", "--share", "0.1", "--peers", "scikit-learn", "flexmix"]
+    options = ["--workloads", "W1", "W6", "--share", "0.1", "--peers", "scikit-learn"]
     rows = benchmark(tmp_path, "--parts", "races", *options)
     assert float(rows["W1"][2].removesuffix(" s")) > 0
     assert -1e-4 < float(rows["scikit-learn"][-1]) < 1

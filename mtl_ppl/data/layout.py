@@ -1,4 +1,4 @@
-"""Lay ragged tasks out as equal blocks of rows, in memory proportional to the rows."""
+"""Lay ragged tasks out as equal chunks of rows, in memory proportional to the rows."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,18 +15,18 @@ _ROWS_AT_ONCE = 1 << 12
 
 
 class Rows(NamedTuple):
-    """Observations in standard units, cut into blocks that each belong to one task.
+    """Observations in standard units, cut into chunks that each belong to one task.
 
-    Blocks are sorted by task, and unused slots have weight 0. A design shared by all tasks has
-    no block axis, and then each task is one block.
+    Chunks are sorted by task, and unused slots have weight 0. A design shared by all tasks has
+    no chunk axis, and then each task is one chunk.
     """
 
-    design: Float[Any, "*blocks slots terms"]
-    y: Float[Any, "blocks slots"]
-    weights: Float[Any, "blocks slots"]
-    offset: Float[Any, "blocks slots"]
-    task: Int[Any, " blocks"]
-    trials: Float[Any, "blocks slots"] | None = None
+    design: Float[Any, "*chunks slots terms"]
+    y: Float[Any, "chunks slots"]
+    weights: Float[Any, "chunks slots"]
+    offset: Float[Any, "chunks slots"]
+    task: Int[Any, " chunks"]
+    trials: Float[Any, "chunks slots"] | None = None
 
 
 def round_up(size: int) -> int:
@@ -37,7 +37,7 @@ def round_up(size: int) -> int:
 def lay_out(
     table: Table, y: Floats, units: Units, compiled: bool, rounded: bool = False, room: int = 0
 ) -> Rows:
-    """Return the table's rows as blocks.
+    """Return the table's rows as chunks.
 
     If they are for `compiled` code, the shapes depend only on the numbers of rows, tasks and
     terms, not on how the rows are shared out, so new data of the same size never recompiles.
@@ -57,7 +57,7 @@ def lay_out(
     else:
         size = max(1, -(-num_rows // num_tasks))
         if compiled:
-            # Room for the worst case costs a block per task, and each block a Gram matrix.
+            # Room for the worst case costs a chunk per task, and each chunk a Gram matrix.
             size = min(size, max(math.isqrt(size), design.shape[1]))
         slot, owner = _assign_slots(table.task, size)
         if compiled:

@@ -21,9 +21,9 @@ from mtl_ppl.families.sources import (
     cavity,
     standard_divergence,
     standard_log_density,
-    unwhiten_gaussian,
 )
 from mtl_ppl.kernels.linalg import invert, outer, transform
+from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 
 
 @jax.tree_util.register_dataclass

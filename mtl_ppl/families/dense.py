@@ -17,7 +17,8 @@ from mtl_ppl.families.sources import (
     Sources,
     standard_log_density,
 )
-from mtl_ppl.kernels.linalg import diagonal, invert, outer, unwhiten_gaussian
+from mtl_ppl.kernels.linalg import diagonal, invert, outer
+from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.limits import require_memory
 
 _COPIES = 24

@@ -15,8 +15,9 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.families.sources import Belief, Sources, unwhiten_gaussian
+from mtl_ppl.families.sources import Belief, Sources
 from mtl_ppl.kernels.linalg import diagonal, from_diagonal, invert, outer, transform
+from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 
 _NODES, _WEIGHTS = (x[:, None, None] for x in np.polynomial.legendre.leggauss(24))
 _REACH = 7.0  # in standard deviations

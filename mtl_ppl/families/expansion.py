@@ -123,9 +123,7 @@ class Loadings(NamedTuple):
     def pooled(self) -> "Loadings":
         """Combine the stacked loadings of components that have one L."""
         each = {"square": self.square, "second": self.second}
-        totals = jax.tree.map(
-            lambda leaf: leaf.sum(axis=0), self._replace(square=None, second=None)
-        )
+        totals = jax.tree.map(lambda leaf: leaf.sum(axis=0), self)
         return totals._replace(factor=self.factor[0], scale=self.scale[0], **each)
 
     def stretch(self) -> "Stretch":
@@ -198,7 +196,7 @@ def _conjugate_steps(
 ) -> Array:
     """Approach the solution of a linear system. JAX's `cg` would put the totals in a loop."""
     solution = direction = jnp.zeros_like(residual)
-    earlier = 1.0
+    earlier = jnp.ones(())
     for _ in range(_CONJUGATE_STEPS):
         slope = precondition(residual)
         size = (residual * slope).sum()

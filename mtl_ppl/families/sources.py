@@ -24,8 +24,8 @@ from mtl_ppl.kernels.linalg import (
     outer,
     scaled,
     transform,
-    unwhiten_gaussian,
 )
+from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.runtime.marks import over_all
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.expectation import Absorption, Observed, State, expect, first_state, next_state
-from mtl_ppl.inference.ascent import ROUNDING, Step, ascend
+from mtl_ppl.inference.ascent import GENERIC_TOLERANCE, ROUNDING, Step, ascend
 from mtl_ppl.joint import Joint, Shared
 from mtl_ppl.messages import warn
 from mtl_ppl.outcome import StopReason
@@ -21,7 +21,6 @@ from mtl_ppl.prior import Values
 
 _MAX_STEPS = 1000
 _TOLERANCE = 1e-10
-_GENERIC_TOLERANCE = 1e-8
 
 
 def revisit(
@@ -52,7 +51,7 @@ def revisit(
         if not jax.tree.leaves(state):
             return observed, state
         fixed = joint, anchor.values, observed
-        tolerance = _GENERIC_TOLERANCE * joint.num_tasks if anchor.outline.generic else _TOLERANCE
+        tolerance = GENERIC_TOLERANCE * joint.num_tasks if anchor.outline.generic else _TOLERANCE
         ascent = ascend(
             lambda both: _refit(anchor.bound, *fixed, both[1]), ((), state), _MAX_STEPS, tolerance
         )

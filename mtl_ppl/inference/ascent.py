@@ -18,6 +18,8 @@ from mtl_ppl.runtime.team import Team
 
 # The error of a long float64 sum, relative to the size of its terms.
 ROUNDING = 2e-15
+# The generic family's steps converge more slowly, and its cubature is far less exact than this.
+GENERIC_TOLERANCE = 1e-8
 
 _LEAST_DAMPING = 1e-4
 

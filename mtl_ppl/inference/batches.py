@@ -18,8 +18,8 @@ from mtl_ppl.kernels.potential import Gram
 class Windows(NamedTuple):
     """Where each batch's blocks of rows are."""
 
-    blocks: Int[Any, " blocks"]  # batch after batch
-    places: Int[Any, " blocks"]  # of their tasks in the batch
+    blocks: Int[Any, " chunks"]  # batch after batch
+    places: Int[Any, " chunks"]  # of their tasks in the batch
     edges: Int[Any, " edges"]
     reach: Int[Any, " widest"]  # counts from zero
 

@@ -16,7 +16,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.expectation import State
 from mtl_ppl.families.reading import core_of
 from mtl_ppl.inference import flat
-from mtl_ppl.inference.ascent import ROUNDING, Ascent, Step, ascend
+from mtl_ppl.inference.ascent import GENERIC_TOLERANCE, ROUNDING, Ascent, Step, ascend
 from mtl_ppl.inference.em_step import Iterated, Plan, iterate
 from mtl_ppl.inference.engine import Problem
 from mtl_ppl.inference.search import Trial, search
@@ -25,8 +25,6 @@ from mtl_ppl.outline import outline_of, size_of
 from mtl_ppl.prior import Values
 from mtl_ppl.runtime.marks import marks_of
 
-# The generic family's steps converge more slowly, and its cubature is far less exact than this.
-_GENERIC_TOLERANCE = 1e-8
 _DRAWS = 101
 # The error of a block's sum in float32, relative to the size of its terms.
 _SINGLE_ROUNDING = 3e-8
@@ -122,7 +120,7 @@ class Climber:
 
     def tolerance(self, settings: Settings) -> float:
         """Return the gain in nats that counts as none."""
-        least = _GENERIC_TOLERANCE * self.outline.generic
+        least = GENERIC_TOLERANCE * self.outline.generic
         return max(settings.tolerance, least) * self.problem.gram.count
 
     def iterate(
@@ -168,7 +166,9 @@ class Climber:
             first = Point(point, *(previous.inner.state if previous else start[1:]))
             ascent = self.iterate(first, settings, hold_shares, slack)
             held = self.blocks, ascent.step.extras.values, ascent.state[1], hold_shares
-            return Trial(point, ascent, flat.gradient(plan.searched, *settings[:2], *held))
+            return Trial(
+                point, ascent, flat.gradient(plan.searched, plan.hyperprior, plan.bound, *held)
+            )
 
         if plan.searched:
             point, ascent, _ = search(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from heapq import nlargest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm

@@ -25,9 +25,9 @@ from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.inference.gauge import Gauge
 from mtl_ppl.joint import Evaluation, Joint
-from mtl_ppl.kernels.linalg import unwhiten_gaussian
 from mtl_ppl.kernels.potential import Gram, Potential
 from mtl_ppl.kernels.sticks import unordered_log_density
+from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.outline import outline_of, unflatten
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled import SharedDraw

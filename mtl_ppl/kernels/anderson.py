@@ -1,5 +1,7 @@
 """Anderson acceleration of a fixed-point iteration."""
 
+from typing import Any
+
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
@@ -41,6 +43,6 @@ class Anderson:
         return mixing * (residual - _dot(changes.T, weights)) - _dot(moves.T, weights)
 
 
-def _dot(matrix: Floats, vector: Floats) -> Floats:
+def _dot(matrix: Floats, vector: Any) -> Any:
     """Not by BLAS, whose threads would go on spinning while the next step needs the cores."""
     return np.einsum("ij,j->i", matrix, vector)

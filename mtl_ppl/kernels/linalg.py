@@ -15,7 +15,7 @@ from mtl_ppl.runtime.lanes import MOST_IN_LANES, is_for_lanes
 from mtl_ppl.runtime.marks import over_all
 
 # Up to this size, a library call per task costs more than its arithmetic.
-_LARGEST_UNROLLED = 8
+LARGEST_UNROLLED = 8
 # Up to this size, a sum over all pairs of entries beats a few matrix products per task.
 _LARGEST_PAIRED = 28
 # Directions with less relative curvature than this are lost in a Gram matrix's rounding.
@@ -27,7 +27,7 @@ def invert(
     matrices: Float[Array, "tasks n n"],
 ) -> tuple[Float[Array, "tasks n n"], Float[Array, " tasks"]]:
     """Return the inverses and log determinants of positive definite matrices."""
-    if matrices.shape[-1] <= _LARGEST_UNROLLED:
+    if matrices.shape[-1] <= LARGEST_UNROLLED:
         return _invert_by_bordering(matrices)[:2]
     if is_for_lanes() and matrices.shape[-1] <= MOST_IN_LANES:
         return _invert_by_sweeps(matrices)
@@ -70,7 +70,7 @@ def _invert_by_sweeps(matrices: Array) -> tuple[Array, Array]:
         pivot, row = lax.dynamic_index_in_dim(row, i, keepdims=False), jnp.where(here, -1.0, row)
         return jnp.where(here[:, None] | here, 0.0, A) - row[:, None] * (row / pivot), pivot
 
-    swept, pivots = lax.scan(sweep, jnp.moveaxis(matrices, 0, -1), np.arange(size))
+    swept, pivots = lax.scan(sweep, jnp.moveaxis(matrices, 0, -1), jnp.arange(size))
     return -jnp.moveaxis(swept, -1, 0), jnp.log(pivots).sum(axis=0)
 
 
@@ -100,7 +100,7 @@ def multiply(
 ) -> Float[Array, "tasks l m"]:
     """Return each task's matrix product."""
     size = left.shape[-1]
-    if is_for_lanes() or not 0 < size <= _LARGEST_UNROLLED:
+    if is_for_lanes() or not 0 < size <= LARGEST_UNROLLED:
         return left @ right
     return reduce(jnp.add, (left[..., i, None] * right[..., None, i, :] for i in range(size)))
 
@@ -163,7 +163,7 @@ def _rows(array: Array, chosen: np.ndarray) -> Array:
 @jax.custom_jvp
 def inverse_root(matrices: Float[Array, "tasks n n"]) -> Float[Array, "tasks n n"]:
     """Return upper triangular R with R Rᵀ the inverse of each positive definite matrix."""
-    if matrices.shape[-1] <= _LARGEST_UNROLLED:
+    if matrices.shape[-1] <= LARGEST_UNROLLED:
         return _invert_by_bordering(matrices)[2]
     return lapack.inverse_cholesky(matrices).mT
 
@@ -172,56 +172,10 @@ def inverse_root(matrices: Float[Array, "tasks n n"]) -> Float[Array, "tasks n n
 def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     root = inverse_root(*primals)
     change = multiply(multiply(root.mT, tangents[0]), root)
-    return root, -multiply(root, change * _upper(root.shape[-1]))
+    return root, -multiply(root, change * upper_half(root.shape[-1]))
 
 
-def unwhiten_gaussian(
-    precision: Float[Array, "tasks n n"], shift: Float[Array, "tasks n"], white: Array
-) -> tuple[Array, Array]:
-    """Return draws from Gaussians in information form, and the log Jacobian of each."""
-    if not 0 < precision.shape[-1] <= _LARGEST_UNROLLED:
-        root = inverse_root(precision)
-        draws = transform(root, white + transform(root.mT, shift))
-        return draws, jnp.log(diagonal(root)).sum(axis=1)
-    shift, white = jnp.broadcast_arrays(shift, white)
-    both = _unwhiten(jnp.broadcast_to(precision, (*shift.shape, shift.shape[1])), shift, white)
-    return both[:-1].T, both[-1]
-
-
-@jax.custom_vjp
-def _unwhiten(precision: Array, shift: Array, white: Array) -> Array:
-    """A sampler's inner loop. With tasks on the last axis, its gradient is five times as fast.
-
-    The log Jacobian is the last row, not a second result. If `vmap` maps one result and not
-    another, a `custom_vjp` counts the cotangent of the unmapped one once per index.
-    """
-    return _unwhiten_forward(precision, shift, white)[0]
-
-
-def _unwhiten_forward(precision: Array, shift: Array, white: Array) -> tuple[Any, Any]:
-    R = jnp.moveaxis(inverse_root(precision), 0, -1)
-    centre = _apply(R.swapaxes(0, 1), shift.T)
-    log_jacobian = jnp.log(jnp.diagonal(R)).sum(axis=1)
-    return jnp.vstack([_apply(R, centre + white.T), log_jacobian]), (R, centre, white.T)
-
-
-def _unwhiten_backward(kept: Any, cotangents: Array) -> tuple[Array, Array, Array]:
-    (R, centre, white), size = kept, len(kept[0])
-    pulled, identity = _apply(R.swapaxes(0, 1), cotangents[:-1]), np.eye(size)[:, :, None]
-    inner = pulled[:, None] * (_upper(size)[:, :, None] * white + centre)
-    inner += identity * cotangents[-1] / 2
-    slope = _apply(_apply(R[:, :, None], inner)[:, :, None], R.swapaxes(0, 1))
-    return -jnp.moveaxis(slope, -1, 0), _apply(R, pulled).T, pulled.T
-
-
-_unwhiten.defvjp(_unwhiten_forward, _unwhiten_backward)
-
-
-def _apply(matrices: Array, vectors: Array) -> Array:
-    return reduce(jnp.add, (matrices[:, i] * vectors[i] for i in range(len(vectors))))
-
-
-def _upper(size: int) -> Any:
+def upper_half(size: int) -> Any:
     """Return the mask that splits a symmetric matrix into a triangle and its transpose."""
     return np.triu(np.ones((size, size))) - np.eye(size) / 2
 
@@ -233,7 +187,7 @@ def congruence(
     num_tasks, (n, m) = len(matrices), basis.shape[-2:]
     if basis.ndim == 3:
         return multiply(multiply(basis.mT, matrices), basis)
-    if max(n, m) <= _LARGEST_UNROLLED and not is_for_lanes():
+    if max(n, m) <= LARGEST_UNROLLED and not is_for_lanes():
         flat = matrices.reshape(num_tasks, n * n) @ jnp.kron(basis, basis)
         return flat.reshape(num_tasks, m, m)
     return (matrices @ basis).mT @ basis

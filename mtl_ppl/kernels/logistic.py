@@ -35,8 +35,8 @@ def quadrature(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]
 
 
 def _log1p(value: Array) -> Array:
-    """Return log(1 + x) on [0, 1] by the series of 2 artanh. XLA's own takes one value at a time."""
-    ratio, total = value / (2 + value), 0.0
+    """Return log(1 + x) on [0, 1] as a series of artanh. XLA's takes one value at a time."""
+    ratio, total = value / (2 + value), jnp.zeros_like(value)
     for power in range(_LAST_POWER, 0, -2):
         total = 2 / power + ratio**2 * total
     return ratio * total

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from mtl_ppl.runtime.marks import PerTask
+
 
 class Moments(NamedTuple):
     """A Gaussian belief about each task's coefficients, and the common coefficients."""
@@ -32,6 +34,11 @@ class Gram(NamedTuple):
     tasks: TaskGram
     total: Float[Any, "columns columns"]
     count: Float[Any, ""]
+
+    @property
+    def marked(self) -> Any:
+        """The Gram forms of a mixture's components, with the arrays per task marked."""
+        return Gram._make([PerTask(self.tasks), self.total, self.count])
 
 
 class Potential(NamedTuple):

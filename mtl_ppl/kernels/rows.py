@@ -20,8 +20,8 @@ _CELLS_AT_ONCE = 1 << 16
 class RowSites(NamedTuple):
     """The row form of a potential: exp(shift·η - ½ precision·η²) on each row's predictor η."""
 
-    precision: Float[Array, "blocks slots"]
-    shift: Float[Array, "blocks slots"]
+    precision: Float[Array, "chunks slots"]
+    shift: Float[Array, "chunks slots"]
 
 
 def _axes(rows: Rows) -> str:
@@ -31,13 +31,13 @@ def _axes(rows: Rows) -> str:
 
 def predictor(
     rows: Rows, coef: Float[Array, "tasks features"], common: Float[Array, " common"]
-) -> Float[Array, "blocks slots"]:
+) -> Float[Array, "chunks slots"]:
     """Return each row's linear predictor, offset included."""
     everything = jnp.hstack([coef, jnp.broadcast_to(common, (len(coef), len(common)))])
     return jnp.einsum(f"{_axes(rows)}f,bf->bs", rows.design, everything[rows.task]) + rows.offset
 
 
-def predictor_variance(rows: Rows, moments: Moments) -> Float[Array, "blocks slots"]:
+def predictor_variance(rows: Rows, moments: Moments) -> Float[Array, "chunks slots"]:
     """Return the variance of each row's linear predictor."""
     x, axes = rows.design[..., : moments.mean.shape[1]], _axes(rows)
     cov = jnp.broadcast_to(moments.cov, (len(moments.mean), *moments.cov.shape[1:]))
@@ -45,11 +45,11 @@ def predictor_variance(rows: Rows, moments: Moments) -> Float[Array, "blocks slo
 
 
 def sum_by_task(
-    rows: Rows, values: Float[Array, "blocks slots"], num_tasks: int
+    rows: Rows, values: Float[Array, "chunks slots"], num_tasks: int
 ) -> Float[Array, " tasks"]:
     """Return the weighted sum over each task's rows."""
-    blocks = (rows.weights * values).sum(axis=1)
-    return jax.ops.segment_sum(blocks, rows.task, num_tasks, indices_are_sorted=True)
+    chunks = (rows.weights * values).sum(axis=1)
+    return jax.ops.segment_sum(chunks, rows.task, num_tasks, indices_are_sorted=True)
 
 
 def gram_of_sites(
@@ -65,8 +65,8 @@ def gram_of_sites(
     x, z = design[..., :num_features], design[..., num_features:]
     curvature = jnp.einsum(f"{axes}f,bs,{axes}g->bfg", x, precision, design)
     pull = jnp.einsum(f"{axes}f,bs->bf", design, shift)
-    blocks = jnp.concatenate([curvature, pull[:, :num_features, None]], axis=2)
-    task = jax.ops.segment_sum(blocks, rows.task, num_tasks, indices_are_sorted=True)
+    chunks = jnp.concatenate([curvature, pull[:, :num_features, None]], axis=2)
+    task = jax.ops.segment_sum(chunks, rows.task, num_tasks, indices_are_sorted=True)
 
     counted = task
     if shares is not None:

@@ -214,9 +214,9 @@ def _conclude(
     )
     final = joint.evaluate(values | stage.atoms(joint))
     memory = remember(stage.absorption, stage.expected, list(kept))
-    per_task: Any = PerTask(memory), PerTask(stage.beliefs(joint, root))
+    per_task = PerTask(memory), PerTask(stage.beliefs(joint, root))
     once = final.values, final.reported, shared.params, root, list(for_new)
-    return _End(*once, *per_task, stage.population(joint, observed, root))
+    return _End._make([*once, *per_task, stage.population(joint, observed, root)])
 
 
 def _weigh_again(

@@ -1,9 +1,8 @@
 """The roster of a posterior that keeps a Gram matrix for each task."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
@@ -68,7 +67,8 @@ class NarrowRoster(Roster):
             return self._rewritten(table, y)
         # The first task stands in the amendments from the start, so that they are never empty.
         first = self._only(np.zeros(1, int))
-        return AmendedRoster(**_fields(self), earlier=self, amendments=first).adapted(table, y)
+        own = self.posterior, self.context, self.labels, self.num_fitted
+        return AmendedRoster(*own, earlier=self, amendments=first).adapted(table, y)
 
     def _only(self, chosen: Indices) -> "NarrowRoster":
         posterior = self._holding(lambda part: part[:, chosen])
@@ -172,7 +172,7 @@ class AmendedRoster(NarrowRoster):
 
         posterior = self.earlier._holding(merge, self.amendments)
         posterior = replace(posterior, joint=self._joint(self.labels))
-        return NarrowRoster(**_fields(self) | {"posterior": posterior})
+        return NarrowRoster(posterior, self.context, self.labels, self.num_fitted)
 
     def position_of(self, labels: pd.Index) -> Indices:
         """The amendments are numbered after the earlier tasks."""
@@ -197,7 +197,3 @@ class AmendedRoster(NarrowRoster):
             labels = appended(labels, self.num_fitted, new, table.row is not None)[0]
         roster = replace(self, labels=labels, amendments=own)
         return roster.settled if len(own.labels) > _MOST_AMENDMENTS else roster, touched
-
-
-def _fields(roster: NarrowRoster) -> dict[str, Any]:
-    return {field.name: getattr(roster, field.name) for field in fields(NarrowRoster)}

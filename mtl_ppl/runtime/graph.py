@@ -162,7 +162,8 @@ class Graph:
 
 def _behind(wanted: Iterable[Value], at_hand: set[Value]) -> tuple[list[Operation], list[Value]]:
     """Return the operations that lead to these values, in order, and the inputs that they read."""
-    operations, inputs, pending = set(), {}, list(wanted)
+    inputs: dict[Value, None] = {}
+    operations, pending = set(), list(wanted)
     while pending:
         value = pending.pop()
         if value in at_hand:

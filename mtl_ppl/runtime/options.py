@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-_ALWAYS = {
+_ALWAYS: dict[str, Any] = {
     # The newer emitters take twice as long to compile code that is no faster here.
     "xla_cpu_use_fusion_emitters": False,
     # Given a sum of products as well, YNNPACK would write every product out first.
@@ -14,7 +14,7 @@ _ALWAYS = {
     # The stages compile side by side already.
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-_ONE_THREAD = {
+_ONE_THREAD: dict[str, Any] = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }

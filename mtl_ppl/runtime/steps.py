@@ -98,7 +98,7 @@ class _Body:
         given = [
             [x] if isinstance(x, Value) else [op.outputs[0] for op in x.totals] for x in inputs
         ]
-        key = (
+        key: tuple[Any, ...] = (
             *((type(x), named(values)) for x, values in zip(inputs, given, strict=True)),
             *((op.key, named(op.inputs), named(op.outputs)) for op in stage.operations),
             named(stage.outputs),
@@ -107,7 +107,8 @@ class _Body:
         return cls(key, stage, inputs, lanes)
 
     def run(self, *arrays: Any) -> tuple[list[Any], Any]:
-        stage, lanes, held = self.stage, self.lanes, {}
+        held: dict[Value, Held] = {}
+        stage, lanes = self.stage, self.lanes
         for given, array in zip(self.inputs, arrays, strict=True):
             if isinstance(given, Sums):
                 held |= given.unpack(array)
@@ -117,9 +118,7 @@ class _Body:
         outputs = [held[value].turned(lanes.order(value.shape)) for value in stage.outputs]
         summed = (op.inputs[0] for op in stage.totals)
         sums = [jnp.ravel(held[x].written if x in held else x.constant) for x in summed]
-        return outputs, jnp.concatenate(
-            sums or [np.zeros(1)], dtype=np.float64
-        ) if stage.local else None
+        return outputs, jnp.concatenate(sums, dtype=np.float64) if sums else None
 
 
 @lru_cache(maxsize=1024)

@@ -119,13 +119,16 @@ class Sweep:
             own.update(zip(step.outputs, outputs, strict=True))
             for value in step.spent:
                 own.pop(value, None)
-            return sums
+            return outputs if sums is None else sums
 
         if len(local) == self.team.size == 1:
             return run(local[0])
-        # Reading a block's totals waits for it, so no more blocks than threads are under way.
+        # Each thread waits for its block, so no more blocks than threads are under way.
+        if not step.sums.totals:
+            self._by_share(lambda blocks: [jax.block_until_ready(run(local[i])) for i in blocks])
+            return None
         parts = self._by_share(lambda blocks: sum(np.asarray(run(local[i])) for i in blocks))
-        return self.team.sum(sum(parts)) if step.sums.totals else None
+        return self.team.sum(sum(parts))
 
     def _by_share(self, function: Callable[[range], Any]) -> list[Any]:
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
