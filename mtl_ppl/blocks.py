@@ -82,7 +82,7 @@ class Blocks:
 def _of_block(joint: Joint, size: int) -> Joint:
     """Return the joint of so many tasks, without what would keep others from sharing its code."""
     terms = joint.terms
-    if not joint.prior._is_custom:
+    if not (joint.prior._is_custom or terms.mapped):
         varying, common = tuple(range(len(terms.varying))), tuple(terms.common_places)
         terms = replace(terms, varying=varying, common=common, display_order=())
     return replace(joint, num_tasks=size, terms=terms, facts=type(joint.facts)())

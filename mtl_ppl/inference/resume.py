@@ -1,6 +1,7 @@
 """Start EM from an earlier fit's shared sites, with the tasks' variational state fitted to them."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,11 +49,14 @@ def resumed(climber: Climber, settings: Settings, values: Values, state: State) 
     def step_from(both: tuple[tuple[()], State]) -> Step:
         return blocks.run(_settle, (settings.bound, kinked), values, both[1].marked)
 
-    ascent = climber.ascend(step_from, ((), state), _MOST_STEPS, climber.tolerance(settings))
-    (shares, widths), state = ascent.step.extras, ascent.state[1]
+    def settled(state: State) -> tuple[State, Any]:
+        ascent = climber.ascend(step_from, ((), state), _MOST_STEPS, climber.tolerance(settings))
+        return ascent.state[1], ascent.step.extras
+
+    state, (shares, widths) = settled(state)
     if len(shares) > 1:
-        # The rows' total is weighed by the shares, so it takes one more step to follow them.
-        state = step_from(((), state._replace(shares=shares))).proposal[1]._replace(shares=shares)
+        # The rows' total is weighed by the shares, so it takes a step to follow them.
+        state = settled(step_from(((), state._replace(shares=shares))).proposal[1])[0]
     searched = flat.to_point(plan.searched, climber.joint, values) if plan.searched else []
     own = {name: values[name] for name in plan.by_prior + plan.by_likelihood}
     return Point(np.asarray(searched), Iterated(own, widths), state)

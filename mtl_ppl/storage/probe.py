@@ -4,8 +4,8 @@ They are densities of the user's own model at a fixed point, so no change to the
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from mtl_ppl.joint import Joint, unconstrained_shape
 from mtl_ppl.likelihoods.custom import Likelihood
 from mtl_ppl.messages import listing
 from mtl_ppl.posteriors.base import in_double
-from mtl_ppl.prior import Values
+from mtl_ppl.prior import Prior, Values
 from mtl_ppl.space import Space
 
 _RESPONSES = np.array([0.0, 0.4, 1.0, 2.0, 7.0])
@@ -50,6 +50,14 @@ def _wave(shape: tuple[int, ...]) -> Any:
     return np.sin(1.0 + np.arange(math.prod(shape))).reshape(shape) / 2
 
 
+@dataclass(frozen=True)
+class _Probing(Prior):
+    function: Callable[[Space], dist.Distribution]
+
+    def __call__(self, space: Space) -> dist.Distribution:
+        return self.function(space)
+
+
 @jax.jit
 def _probe(joint: Joint) -> Values:
     numbers: Values = {}
@@ -69,7 +77,7 @@ def _probe(joint: Joint) -> Values:
     def value_of(site: Mapping[str, Any]) -> Any:
         return biject_to(site["fn"].support)(jnp.asarray(_wave(unconstrained_shape(site))))
 
-    traced = replace(joint, prior=prior).trace_with(value_of)  # type: ignore[arg-type]
+    traced = replace(joint, prior=_Probing(prior)).trace_with(value_of)
     for name, site in (traced.sampled(local=False) | traced.sampled(local=True)).items():
         # The zoo's ingredients are its own affair, and may be renamed.
         if name not in traced.sites.ingredients:
