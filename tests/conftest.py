@@ -34,7 +34,7 @@ def _share_work(config):
         JAX_COMPILATION_CACHE_DIR=folder.name,
         # JAX locks the cache only if it has a size limit.
         JAX_COMPILATION_CACHE_MAX_SIZE=str(2**32),
-        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.15",
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.08",
         # Or glibc returns the compiler's memory to the system, and faults it in again each time.
         MALLOC_TOP_PAD_=str(2**26),
         MALLOC_TRIM_THRESHOLD_=str(2**30),

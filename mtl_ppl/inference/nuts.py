@@ -25,6 +25,8 @@ from mtl_ppl.outcome import Outcome, Run
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled import SampledPosterior
 from mtl_ppl.prior import Values
+from mtl_ppl.runtime.options import compiler_options
+from mtl_ppl.runtime.threads import num_threads
 
 _DEEPEST = 10
 # Acceptance rates to aim at in turn, each with the share of divergences that ends the search.
@@ -115,6 +117,8 @@ class NUTS(Engine):
             draws_at.lower(targets[0], positions, some_keys),
         ]
 
+        options = compiler_options(one_thread=self.chains >= num_threads())
+
         def run(chain: int, advance: Callable[..., Any], draw: Callable[..., Any]) -> Any:
             target, state, kept = targets[chain % len(targets)], states[chain], []
             edges = [*range(0, self.warmup, CHUNK)]
@@ -136,7 +140,7 @@ class NUTS(Engine):
             progress_bar("NUTS", self.chains * total, progress) as bar,
         ):
             try:
-                advance, draw = pool.map(lambda program: program.compile(), lowered)
+                advance, draw = pool.map(lambda program: program.compile(options), lowered)
                 chains = pool.map(partial(run, advance=advance, draw=draw), range(self.chains))
                 pieces = [piece for chain in chains for piece in chain]
             finally:

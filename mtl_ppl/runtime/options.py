@@ -1,4 +1,4 @@
-"""How XLA compiles a stage for a CPU. These hold for our programs alone, not for the process."""
+"""How XLA compiles for a CPU. These hold for our programs alone, not for the process."""
 
 from functools import cache
 from typing import Any
@@ -11,7 +11,7 @@ _ALWAYS: dict[str, Any] = {
     # Given a sum of products as well, YNNPACK would write every product out first.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
-    # The stages compile side by side already.
+    # Our programs compile side by side already.
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 _ONE_THREAD: dict[str, Any] = {
@@ -20,13 +20,13 @@ _ONE_THREAD: dict[str, Any] = {
 }
 
 
-def compiler_options(small: bool, one_thread: bool) -> dict[str, Any]:
-    """A `small` stage is not optimised. With `one_thread`, the caller keeps the cores busy."""
+def compiler_options(one_thread: bool, level: int | None = None) -> dict[str, Any]:
+    """With `one_thread`, the caller keeps the cores busy. `level` is that of optimisation."""
     if jax.default_backend() != "cpu":
         return {}
     wanted = _ALWAYS | (_ONE_THREAD if one_thread else {})
     known = {name: value for name, value in wanted.items() if name not in _unknown()}
-    return known | {"xla_backend_optimization_level": 0 if small else 1}
+    return known if level is None else known | {"xla_backend_optimization_level": level}
 
 
 @cache

@@ -131,4 +131,4 @@ def _jitted(body: _Body, one_thread: bool) -> Callable[..., Any]:
     def stage(*arrays: Any) -> Any:
         return body.run(*arrays)
 
-    return jax.jit(stage, compiler_options=compiler_options(small, one_thread))
+    return jax.jit(stage, compiler_options=compiler_options(one_thread, level=0 if small else 1))
