@@ -52,7 +52,7 @@ def in_fresh_process(function: Callable, *arguments: object) -> Any:
 
 
 def time_calls(library: Library, workload: Any, repeats: int, limit: float) -> Timing:
-    """Make a first call and repeats, with none over `limit` seconds and none begun after that."""
+    """Make a first call and repeats, with none over `limit` seconds. A slow library has fewer."""
     results, theirs = _FRESH.Pipe(duplex=False)
     process = _FRESH.Process(target=_calls, args=(library, workload, repeats, limit, theirs))
     process.start()
@@ -80,7 +80,7 @@ def _calls(library: Library, workload: Any, repeats: int, limit: float, results:
     try:
         fit, spent = library(workload), 0.0
         for seed in range(1 + repeats):
-            if spent > limit and seed > 1:
+            if spent > limit / 3 and seed > 1:
                 break
             data = getattr(fit, "prepare", lambda data: data)(workload.simulate(seed))
             results.send(True)

@@ -4,6 +4,7 @@ So a fit's temporary arrays are those of one block per thread, they stay in the 
 compiled does not depend on the number of tasks.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mtl_ppl.data.context import Facts
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import Rows, round_up
 from mtl_ppl.expectation import Observed
@@ -24,7 +26,8 @@ from mtl_ppl.runtime.team import Team
 _CELLS_ON_CPU = 1 << 16
 # An accelerator needs far more to be busy.
 _CELLS_ELSEWHERE = 1 << 24
-_LEAST_BLOCK = 64
+# A block has at least so many tasks, unless they would have more values than that.
+_LEAST_BLOCK, _MOST_CELLS = 64, 1 << 21
 # Lanes of a power of two would put all of a task's values in the same few lines of the cache.
 _SKEW = 8
 # Blocks grow until no more than this share of their rows is filling.
@@ -43,16 +46,15 @@ class Blocks:
     def of(cls, joint: Joint, observed: Observed, team: Team, dtype: str = "float64") -> "Blocks":
         rows, exchangeable = observed.rows, is_exchangeable(joint)
         starts = _first_chunks(rows, joint.num_tasks)
-        size, room, edges = (
-            joint.num_tasks,
-            0 if rows is None else len(rows.task),
-            [0, len(starts) - 1],
-        )
         if exchangeable:
             size, room, edges = _cuts(joint, rows, starts)
-        lengths = [size] * (len(joint.terms.varying) <= MOST_IN_LANES)
-        lengths += [room] * (rows is not None and rows.design.ndim == 3 and bool(lengths))
-        sweep = Sweep(edges, size, Lanes(tuple(lengths), np.dtype(dtype)), team, exchangeable)
+        else:
+            size, edges = joint.num_tasks, [0, joint.num_tasks]
+            room = size if rows is None else len(rows.task)
+        in_lanes = [size] if rows is None or rows.design.ndim == 2 else [size, room]
+        is_narrow = len(joint.terms.varying) <= MOST_IN_LANES
+        lengths = tuple(length for length in in_lanes if is_narrow and length >= _SKEW)
+        sweep = Sweep(edges, size, Lanes(lengths, np.dtype(dtype)), team, exchangeable)
 
         held = Observed(None)
         if (gram := observed.gram) is not None:
@@ -85,7 +87,7 @@ def _of_block(joint: Joint, size: int) -> Joint:
     if not (joint.prior._is_custom or terms.mapped):
         varying, common = tuple(range(len(terms.varying))), tuple(terms.common_places)
         terms = replace(terms, varying=varying, common=common, display_order=())
-    return replace(joint, num_tasks=size, terms=terms, facts=type(joint.facts)())
+    return replace(joint, num_tasks=size, terms=terms, facts=Facts())
 
 
 def _first_chunks(rows: Rows | None, num_tasks: int) -> Indices:
@@ -96,28 +98,36 @@ def _first_chunks(rows: Rows | None, num_tasks: int) -> Indices:
     return np.searchsorted(rows.task[:used], np.arange(num_tasks + 1))
 
 
+def _size(joint: Joint, rows: Rows | None) -> int:
+    """Return the number of tasks in a block, if their rows are even."""
+    terms, count = joint.terms, joint.num_tasks
+    # What is allowed for, not what is used, so that the shape is the same however rows are shared.
+    cells = len(terms.varying) + (0 if rows is None else rows.y.size / count)
+    cells *= (len(terms.names) + 1) * outline_of(joint).copies
+    budget = _CELLS_ON_CPU if jax.default_backend() == "cpu" else _CELLS_ELSEWHERE
+    if (most := int(max(_MOST_CELLS, budget) / cells)) < _LEAST_BLOCK:
+        # Such tasks are too large to repeat. An axis of length 1 would pass for a shared one.
+        return max(2, math.ceil(count / math.ceil(count / max(most, 1))))
+    full = max(round_up(int(budget / cells)) // 2, _LEAST_BLOCK)
+    return min(full, round_up(max(count - _SKEW, _SKEW))) + _SKEW
+
+
 def _cuts(joint: Joint, rows: Rows | None, starts: Indices) -> tuple[int, int, list[int]]:
     """Return how many tasks and chunks a block has room for, and the blocks' edges."""
-    terms, num_tasks = joint.terms, joint.num_tasks
-    # What is allowed for, not what is used, so that the shape is the same however rows are shared.
-    chunks, slots = (num_tasks, 0) if rows is None else rows.y.shape
-    cells = (len(terms.varying) + slots * chunks / num_tasks) * (len(terms.names) + 1)
-    budget = _CELLS_ON_CPU if jax.default_backend() == "cpu" else _CELLS_ELSEWHERE
-    size = max(round_up(int(budget / cells / outline_of(joint).copies)) // 2, _LEAST_BLOCK) + _SKEW
-    while size < num_tasks:
-        room = max(size * -(-chunks // num_tasks), round_up(int(np.diff(starts).max())))
-        edges = [0]
-        while (first := edges[-1]) < num_tasks:
+    size, count = _size(joint, rows), joint.num_tasks
+    if rows is None or rows.design.ndim == 2:
+        return size, size, [*range(0, count, size), count]
+    chunks, largest = len(rows.task), int(np.diff(starts).max())
+    while size < count:
+        room, edges = max(size * math.ceil(chunks / count), round_up(largest)), [0]
+        while (first := edges[-1]) < count:
             full = np.searchsorted(starts, starts[first] + room, side="right") - 1
             edges.append(min(first + size, int(full)))
         if (len(edges) - 2) * room * (1 - _MOST_EMPTY) <= chunks:
             return size, room, edges
-        size = 2 * size - _SKEW
-    size = round_up(max(num_tasks - _SKEW, _SKEW)) + _SKEW
-    if rows is None or rows.design.ndim == 2:
-        return size, size, [0, num_tasks]
+        size *= 2
     step = max(round_up(chunks) // 8, _SKEW)
-    return size, -(-chunks // step) * step, [0, num_tasks]
+    return size, math.ceil(chunks / step) * step, [0, count]
 
 
 def _hold_rows(sweep: Sweep, rows: Rows, starts: Indices, room: int) -> Rows:

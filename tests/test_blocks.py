@@ -60,6 +60,16 @@ def test_many_ragged_blocks_give_the_fit_of_one(likelihood, request):
     assert cut.log_evidence == pytest.approx(whole.log_evidence, abs=1e-6)
 
 
+@each("likelihood", LIKELIHOODS)
+def test_large_tasks_are_taken_two_at_a_time(likelihood, monkeypatch):
+    frame = examples.simulate(likelihood, 0, [9] * 11)
+    whole = examples.fit(frame, mtl.Subspace(1), likelihood)
+    monkeypatch.setattr(blocks, "_CELLS_ON_CPU", 1)
+    monkeypatch.setattr(blocks, "_MOST_CELLS", 1)
+    assert blocks_of([9] * 11).sweep.size == 2
+    examples.assert_same_fit(examples.fit(frame, mtl.Subspace(1), likelihood), whole)
+
+
 def test_a_shared_design_in_blocks(request):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 2))

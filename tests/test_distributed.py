@@ -83,7 +83,7 @@ def test_two_processes_fit_as_one_and_refuse_as_one(tmp_path):
         assert_same([own[name] for own in found], whole, error)
 
     for own in found:
-        assert "rows in more than one process, such as 17" in own["shared task"]
+        assert "rows in more than one process, such as 20" in own["shared task"]
         assert "differ in their terms" in own["levels"]
         assert "differ in what their formula learned" in own["transform"]
         assert "differ in their model, engine, seed" in own["seed"]

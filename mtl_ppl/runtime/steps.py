@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mtl_ppl.runtime import rules
 from mtl_ppl.runtime.graph import Operation, Stage, Value
 from mtl_ppl.runtime.lanes import Held, Lanes, as_written
 from mtl_ppl.runtime.options import compiler_options
@@ -78,7 +79,7 @@ def compile_ahead(step: Step, lanes: Lanes) -> None:
 
 @dataclass(frozen=True)
 class _Body:
-    """A stage, equal to any that computes the same. Models often differ only in their others."""
+    """A stage, equal to any that computes the same. Models that differ share some stages."""
 
     key: Hashable
     stage: Stage = field(compare=False)
@@ -114,7 +115,7 @@ class _Body:
                 held |= given.unpack(array)
             else:
                 held[given] = Held(array, lanes.order(given.shape))
-        lanes.run(stage.operations, held)
+        rules.run(lanes, stage.operations, held)
         outputs = [held[value].turned(lanes.order(value.shape)) for value in stage.outputs]
         summed = (op.inputs[0] for op in stage.totals)
         sums = [jnp.ravel(held[x].written if x in held else x.constant) for x in summed]
