@@ -172,7 +172,7 @@ def _product(lanes: Lanes, op: Operation, left: Held, right: Held) -> Held:
         sides, labels = sides[::-1], labels[::-1]
     batch, summed = list(range(len(batched[0]))), list(inner)
     if place in inner:
-        batch, summed = batch + others, [place]
+        batch, summed = batch + others, [label for label in inner if label == place]
     free = [sorted(set(own) - {*batch, *inner}, key=lambda x: (x == place, x)) for own in labels]
 
     def matrix(side: int, rows: list[int], columns: list[int]) -> Any:
