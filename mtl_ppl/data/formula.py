@@ -171,7 +171,7 @@ class FormulaReader(Reader):
             labels=labels.rename(":".join(self.groups)),
             y=y,
             weights=rows.weights,
-            offset=rows.offset + sum(_single_column(part, rows.frame) for part in self.offsets),
+            offset=sum((_single_column(part, rows.frame) for part in self.offsets), rows.offset),
             kept=rows.kept,
             trials=trials,
             levels=ordered_levels(*groups),
@@ -214,9 +214,10 @@ class _Rows:
         kept = usable_rows(missing, weights, purpose)
         if not kept.all():
             frame = frame.loc[kept, list(dict.fromkeys(columns))]
-        return cls(
-            frame, weights[kept], offset[kept], None if trials is None else trials[kept], kept
-        )
+        # What the user gave is copied in any case, since it may be changed later.
+        weights = weights[: kept.sum()] if given.weights is None else weights[kept]
+        offset = offset[: kept.sum()] if given.offset is None else offset[kept]
+        return cls(frame, weights, offset, None if trials is None else trials[kept], kept)
 
 
 def _require_frame(data: Any) -> pd.DataFrame:

@@ -121,13 +121,18 @@ def appended(
     labels: pd.Index, num_fixed: int, added: pd.Index, in_order: bool
 ) -> tuple[pd.Index, Indices]:
     """Return `extend`'s labels, and where each after the fixed ones was before any sorting."""
-    # Slicing an index of Arrow's text would turn all of it into Python strings.
-    fixed, later = labels.take(np.arange(num_fixed)), labels.take(np.arange(num_fixed, len(labels)))
     if kind_of(labels) == "dates":
         added = pd.to_datetime(added)
         added = pd.Index(added.date) if labels.inferred_type == "date" else added
     elif labels.dtype.kind in "iu" and (added % 1 == 0).all():
         added = added.astype(np.int64)
-    later = later.append(added)
-    order = np.arange(len(later)) if in_order else later.argsort()
-    return fixed.append(later[order]).rename(labels.name), num_fixed + order
+    fixed, later = labels, added
+    if num_fixed < len(labels):
+        # Slicing an index of Arrow's text would turn all of it into Python strings.
+        fixed, later = map(labels.take, np.split(np.arange(len(labels)), [num_fixed]))
+        later = later.append(added)
+    order = np.arange(len(later))
+    if not in_order and len(later) > 1:
+        order = later.argsort()
+        later = later.take(order)
+    return fixed.append(later).rename(labels.name), num_fixed + order

@@ -67,7 +67,11 @@ def lay_out(
         design = _scatter(design, slot, shape)
 
     y = (y - units.coefficients.level) / units.response
-    per_row = (y, table.weights, table.offset / units.response)
+    per_row = (
+        y,
+        table.weights,
+        table.offset / units.response if table.offset.any() else table.offset,
+    )
     y, weights, offset = (_scatter(values, slot, shape) for values in per_row)
     trials = None if table.trials is None else _scatter(table.trials, slot, shape)
     return Rows(design, y, weights, offset, owner, trials)

@@ -155,7 +155,8 @@ class Reader(ABC):
 def read_numbers(values: Any, name: str, num_rows: int, default: float) -> Floats:
     """Read an optional argument that has a number per row."""
     if values is None:
-        return np.full(num_rows, default)
+        # Zeros take no memory until they are written.
+        return np.full(num_rows, default) if default else np.zeros(num_rows)
     return as_floats(as_column(values, name, num_rows), name)
 
 

@@ -65,10 +65,13 @@ class NarrowRoster(Roster):
     def adapted(self, table: Table, y: Floats) -> tuple[Roster, pd.Index]:
         if self.posterior.anchor.outline.coupled:
             return self._rewritten(table, y)
-        # The first task stands in the amendments from the start, so that they are never empty.
-        first = self._only(np.zeros(1, int))
         own = self.posterior, self.context, self.labels, self.num_fitted
-        return AmendedRoster(*own, earlier=self, amendments=first).adapted(table, y)
+        return AmendedRoster(*own, earlier=self, amendments=self._first).adapted(table, y)
+
+    @cached_property
+    def _first(self) -> "NarrowRoster":
+        """The first task stands in any amendments from the start, so that they are never empty."""
+        return self._only(np.zeros(1, int))
 
     def _only(self, chosen: Indices) -> "NarrowRoster":
         posterior = self._holding(lambda part: part[:, chosen])
@@ -94,12 +97,13 @@ class NarrowRoster(Roster):
             before[given] = known
             table = replace(table, task=given[table.task], labels=labels)
 
-        joint, before = self._padded(labels[touched], before)
+        touched_labels = labels[touched]
+        joint, before = self._padded(touched_labels, before)
         terms, exact = joint.terms, joint.likelihood.exact
         sizes = joint.num_tasks, len(terms.varying), len(terms.names)
         require_room_to_fit(*sizes, 0 if exact else len(y), outline.copies)
         rows = lay_out(table, y, joint.units, not exact, rounded=outline.paddable)
-        names = [label_text(label) for label in labels[touched]]
+        names = [label_text(label) for label in touched_labels]
         inferred = posterior.infer(joint, *revisit(posterior, joint, before, rows), names)
 
         def merge(old: Floats, new: Floats) -> Floats:
@@ -145,7 +149,9 @@ class NarrowRoster(Roster):
         """Repeat the last task, with no rows, up to a number that others will share."""
         count = len(labels)
         size = round_up(count) if self.posterior.anchor.outline.paddable else count
-        joint = self._joint(labels[np.minimum(np.arange(size), count - 1)])
+        joint = self._joint(
+            labels[np.minimum(np.arange(size), count - 1)] if size > count else labels
+        )
         return joint, np.pad(source, (0, size - count), constant_values=-1)
 
 
