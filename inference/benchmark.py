@@ -1,6 +1,6 @@
 """Run the benchmarks beside every installed peer, and write their tables and plot in docs/speed.md.
 
-Run it on an otherwise idle machine. With all the peers it takes about 40 minutes.
+Run it on an otherwise idle machine. With all the peers it takes an hour or more.
 """
 
 import argparse
