@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 
 import mtl_ppl as mtl
-from mtl_ppl.evaluation.choice import Choice
-from mtl_ppl.evaluation.comparison import Comparison
-from mtl_ppl.evaluation.path import SelectionPath
-from mtl_ppl.inference.engine import Engine
+from mtl_ppl.engines.base import Engine
+from mtl_ppl.evaluation.comparison.api import Comparison
+from mtl_ppl.evaluation.select.api import Choice
+from mtl_ppl.evaluation.selection_path import SelectionPath
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.prior import Prior
-from mtl_ppl.space import Space
-from mtl_ppl.unsupervised.detection import DetectionCost
+from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.space import Space
+from mtl_ppl.unsupervised._novelty.detection import DetectionCost
 
 PAGE = Path(__file__).with_name("reference.md")
 # The library makes these, so their constructors are private.

@@ -35,8 +35,8 @@ def _member(workload: Workload, address: str | None, rank: int) -> Member:
     import jax
 
     import mtl_ppl as mtl
-    from mtl_ppl.blocks import Blocks
-    from mtl_ppl.runtime.team import Team
+    from mtl_ppl.core.blocks import Blocks
+    from mtl_ppl.runtime.processes import Team
 
     frame = workload.simulate(0)
     if address:

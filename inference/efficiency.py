@@ -38,7 +38,7 @@ def _profile(workload: Workload) -> tuple[float, dict[str, float]]:
     import jax
 
     import mtl_ppl as mtl
-    from mtl_ppl.blocks import Blocks
+    from mtl_ppl.core.blocks import Blocks
     from mtl_ppl.runtime.threads import num_threads
 
     model = mtl.Model(mtl.Noisy(), mtl.Bernoulli() if workload.logistic else mtl.Gaussian())

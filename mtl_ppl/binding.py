@@ -7,26 +7,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtl_ppl import checks
+from mtl_ppl.core.analysis import Outline, check_overrides, outline_of
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.core.ties import with_ties
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.layout import Rows, lay_out
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units, is_constant
-from mtl_ppl.inference.engine import Engine, Problem
-from mtl_ppl.inference.resume import matched
-from mtl_ppl.joint import Joint
+from mtl_ppl.engines import checks
+from mtl_ppl.engines.base import Engine, Problem
+from mtl_ppl.engines.em.resume import matched
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
-from mtl_ppl.limits import require_room_to_fit
-from mtl_ppl.messages import listing, warn
-from mtl_ppl.outline import Outline, check_overrides, outline_of
 from mtl_ppl.posteriors.base import Posterior
-from mtl_ppl.prior import Prior, Working
-from mtl_ppl.runtime.team import Team
-from mtl_ppl.ties import with_ties
-from mtl_ppl.wide.problem import WideProblem
-from mtl_ppl.wide.route import layers_for
+from mtl_ppl.priors.base import Prior, Working
+from mtl_ppl.runtime.processes import Team
+from mtl_ppl.solvers.wide.route import layers_for
+from mtl_ppl.support.limits import require_room_to_fit
+from mtl_ppl.support.messages import listing, warn
 
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0

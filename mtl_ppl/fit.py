@@ -8,29 +8,29 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from mtl_ppl import checks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import features_of
 from mtl_ppl.data.table import Given, Purpose, Reader, Table
-from mtl_ppl.deferred import xr
-from mtl_ppl.export import Axes, to_arviz
-from mtl_ppl.functions import describe_kernels
-from mtl_ppl.groups import Exporter, Wanted
-from mtl_ppl.inference.engine import Engine
+from mtl_ppl.engines import checks
+from mtl_ppl.engines.base import Engine
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
-from mtl_ppl.markup import Shown, Summary
-from mtl_ppl.messages import counted, listing, require_whole
-from mtl_ppl.outcome import Outcome
 from mtl_ppl.posteriors.base import Findings
-from mtl_ppl.posteriors.beliefs import Estimate
-from mtl_ppl.prediction import NewTasks, per_row
-from mtl_ppl.ranking import Part, top_features
-from mtl_ppl.record import Record
-from mtl_ppl.refusals import Refusal
-from mtl_ppl.rosters.base import Roster
-from mtl_ppl.saving import Savable
-from mtl_ppl.summary import Reported, summarise
+from mtl_ppl.posteriors.marginals import Estimate
+from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.results.arviz import Exporter, Wanted
+from mtl_ppl.results.kernel_report import describe_kernels
+from mtl_ppl.results.labelled import Axes, to_arviz
+from mtl_ppl.results.prediction import NewTasks, per_row
+from mtl_ppl.results.summary import Reported, summarise
+from mtl_ppl.results.task_index.base import Roster
+from mtl_ppl.results.top_features import Part, top_features
+from mtl_ppl.results.training_rows import Record
+from mtl_ppl.support.deferred import xr
+from mtl_ppl.support.markup import Shown, Summary
+from mtl_ppl.support.messages import counted, listing, require_whole
+from mtl_ppl.support.refusals import Refusal
+from mtl_ppl.support.saving import Savable
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,32 +12,32 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro import primitives
 
-from mtl_ppl import checks
 from mtl_ppl.binding import Binder
+from mtl_ppl.core.analysis import is_exchangeable
+from mtl_ppl.core.numpyro_model import Observations, generate, simulate
+from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.core.ties import with_ties
 from mtl_ppl.data.features import features_of
 from mtl_ppl.data.tasks import Tasks
-from mtl_ppl.deferred import xr
-from mtl_ppl.distributed import require_one_problem
-from mtl_ppl.export import Axes
+from mtl_ppl.engines import checks
+from mtl_ppl.engines.base import Engine
+from mtl_ppl.engines.distributed import require_one_problem
+from mtl_ppl.engines.em.engine import EM
 from mtl_ppl.fit import Fit
-from mtl_ppl.generation import Observations, generate, simulate
-from mtl_ppl.inference.em import EM
-from mtl_ppl.inference.engine import Engine
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.limits import require_memory
-from mtl_ppl.messages import listing, require_flag, require_whole, warn
-from mtl_ppl.outline import is_exchangeable
 from mtl_ppl.posteriors.base import Posterior, in_double, random_keys
-from mtl_ppl.prior import Prior, as_prior
-from mtl_ppl.record import Record
-from mtl_ppl.refusals import Refusal
-from mtl_ppl.rosters.base import Roster
-from mtl_ppl.rosters.narrow import NarrowRoster
-from mtl_ppl.rosters.wide import WideRoster
-from mtl_ppl.runtime.team import Team
-from mtl_ppl.space import Space
-from mtl_ppl.ties import with_ties
-from mtl_ppl.wide.problem import WideProblem
+from mtl_ppl.priors.base import Prior, as_prior
+from mtl_ppl.priors.space import Space
+from mtl_ppl.results.labelled import Axes
+from mtl_ppl.results.task_index.base import Roster
+from mtl_ppl.results.task_index.gram import NarrowRoster
+from mtl_ppl.results.task_index.rows import WideRoster
+from mtl_ppl.results.training_rows import Record
+from mtl_ppl.runtime.processes import Team
+from mtl_ppl.support.deferred import xr
+from mtl_ppl.support.limits import require_memory
+from mtl_ppl.support.messages import listing, require_flag, require_whole, warn
+from mtl_ppl.support.refusals import Refusal
 
 
 class Model(Binder):

@@ -6,13 +6,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import mtl_ppl as mtl
-from mtl_ppl.expectation import Absorption, expect, first_state
-from mtl_ppl.inference import flat
-from mtl_ppl.inference.climb import Climber, Point, Settings, make_plan
-from mtl_ppl.inference.em_step import iterate
-from mtl_ppl.inference.restarts import find_mode
-from mtl_ppl.outline import outline_of, unflatten
-from mtl_ppl.pilot import Pilot
+from mtl_ppl.core.analysis import outline_of, unflatten
+from mtl_ppl.core.e_step import Absorption, expect, first_state
+from mtl_ppl.engines.em import objective as flat
+from mtl_ppl.engines.em.restarts import find_mode
+from mtl_ppl.engines.em.run import Climber, Point, Settings, make_plan
+from mtl_ppl.engines.em.step import iterate
+from mtl_ppl.priors.warm_start import Pilot
 
 
 def set_up(prior, likelihood, seed=0):

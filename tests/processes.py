@@ -10,8 +10,8 @@ import numpyro
 import numpyro.distributions as dist
 
 import mtl_ppl as mtl
-from mtl_ppl import blocks
-from mtl_ppl.runtime.team import Team
+from mtl_ppl.core import blocks
+from mtl_ppl.runtime.processes import Team
 
 SIZES = examples.SIZES * 3
 GAUSSIAN = mtl.Gaussian()

@@ -83,7 +83,7 @@ def wide(prior, engine):
 
 
 def diagonal():
-    with mock.patch("mtl_ppl.wide.route._MOST_WORK", 0):
+    with mock.patch("mtl_ppl.solvers.wide.route._MOST_WORK", 0):
         return wide(mtl.SharedComponent("laplace", "laplace"), mtl.MAP())
 
 

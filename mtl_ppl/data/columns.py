@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from mtl_ppl.data.frames import in_pandas
-from mtl_ppl.messages import listing
+from mtl_ppl.support.messages import listing
 
 Floats = NDArray[np.float64]
 # Rows by columns: an array, or a `scipy.sparse.csr_array`.

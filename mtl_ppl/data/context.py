@@ -12,7 +12,7 @@ from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import kind_of, locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import is_constant
-from mtl_ppl.messages import counted, listing
+from mtl_ppl.support.messages import counted, listing
 
 _DAY = pd.Timedelta(days=1)
 

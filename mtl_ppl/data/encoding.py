@@ -19,7 +19,7 @@ from mtl_ppl.data.columns import MAX_DENSE_CELLS, Floats, as_floats, holds_numbe
 from mtl_ppl.data.syntax import names_in
 from mtl_ppl.data.table import INTERCEPT
 from mtl_ppl.data.text import check_categories
-from mtl_ppl.messages import listing
+from mtl_ppl.support.messages import listing
 
 # R's names for what formulaic lacks. Nothing from the caller's scope is visible.
 _FUNCTIONS = {"factor": C, "sqrt": np.sqrt, "abs": np.abs, "log1p": np.log1p}

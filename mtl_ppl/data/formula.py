@@ -32,7 +32,7 @@ from mtl_ppl.data.table import (
     require_counts,
     usable_rows,
 )
-from mtl_ppl.messages import gathering
+from mtl_ppl.support.messages import gathering
 
 
 @dataclass(frozen=True, eq=False)

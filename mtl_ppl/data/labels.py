@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mtl_ppl.messages import listing
+from mtl_ppl.support.messages import listing
 
 Indices = NDArray[np.intp]
 

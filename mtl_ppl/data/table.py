@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mtl_ppl.data.columns import Design, Floats, as_column, as_dense, as_floats, holds_numbers
 from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.messages import counted, listing, warn
+from mtl_ppl.support.messages import counted, listing, warn
 
 INTERCEPT = "Intercept"
 

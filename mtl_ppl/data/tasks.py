@@ -12,7 +12,7 @@ from mtl_ppl.data.features import FeatureMap, MappedReader
 from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table
 from mtl_ppl.data.text import warn_of_lookalikes
-from mtl_ppl.messages import counted, listing, warn
+from mtl_ppl.support.messages import counted, listing, warn
 
 
 class Tasks:

@@ -4,7 +4,7 @@ import unicodedata
 
 import pandas as pd
 
-from mtl_ppl.messages import listing, warn
+from mtl_ppl.support.messages import listing, warn
 
 _MANY, _TOO_MANY = 10, 100
 # Such as -1,5 or 1e-3.

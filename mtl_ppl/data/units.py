@@ -12,7 +12,7 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.table import Table, Terms
-from mtl_ppl.runtime.team import Team
+from mtl_ppl.runtime.processes import Team
 from mtl_ppl.runtime.threads import in_threads
 
 _CELLS_AT_ONCE = 1 << 17

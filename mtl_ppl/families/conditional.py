@@ -19,13 +19,13 @@ from jaxtyping import Float
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.deferred import stats
 from mtl_ppl.families.base import Draw, Family, Situation, TaskPosterior, Traits
 from mtl_ppl.families.sources import Setting
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import invert, multiply, outer, transform
 from mtl_ppl.kernels.potential import Moments, Potential
+from mtl_ppl.support.deferred import stats
 
 _FEWEST_POINTS = 32
 _STEPS = (1.0, 0.3, 0.05)

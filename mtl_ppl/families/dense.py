@@ -19,7 +19,7 @@ from mtl_ppl.families.sources import (
 )
 from mtl_ppl.kernels.linalg import diagonal, invert, outer
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
-from mtl_ppl.limits import require_memory
+from mtl_ppl.support.limits import require_memory
 
 _COPIES = 24
 

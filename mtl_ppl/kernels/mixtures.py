@@ -8,7 +8,7 @@ from jaxtyping import Float
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.deferred import elementwise
+from mtl_ppl.support.deferred import elementwise
 
 # A trapezoid rule resolves a logistic curve under a wide normal far better than Gauss-Hermite.
 _NODES = np.linspace(-8, 8, 161)

@@ -19,7 +19,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments, Potential
 from mtl_ppl.kernels.rows import RowSites, predictor, sum_by_task
 from mtl_ppl.kernels.tilts import Tilt
-from mtl_ppl.messages import listing
+from mtl_ppl.support.messages import listing
 
 Classes = tuple[Hashable, ...]
 

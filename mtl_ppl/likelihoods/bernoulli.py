@@ -23,7 +23,7 @@ from mtl_ppl.likelihoods.base import (
     code_classes,
 )
 from mtl_ppl.likelihoods.rowwise import starting_gram
-from mtl_ppl.messages import listing
+from mtl_ppl.support.messages import listing
 
 
 @dataclass(frozen=True)

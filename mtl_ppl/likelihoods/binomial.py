@@ -20,7 +20,7 @@ from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.base import Circumstances, Classes
 from mtl_ppl.likelihoods.bernoulli import separation_caveat
 from mtl_ppl.likelihoods.counts import Counts
-from mtl_ppl.messages import counted
+from mtl_ppl.support.messages import counted
 
 _HOW = "pass trials=, or write cbind(successes, failures) in the formula"
 

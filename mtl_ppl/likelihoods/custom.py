@@ -14,7 +14,6 @@ from scipy import special
 from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.layout import Rows
 from mtl_ppl.data.table import Terms
-from mtl_ppl.fingerprint import Watched
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, focused_grid, log_average
 from mtl_ppl.kernels.quadrature import gauss_hermite, split_legendre, with_sites, without_convexity
@@ -22,7 +21,8 @@ from mtl_ppl.kernels.rows import RowSites
 from mtl_ppl.likelihoods.base import Circumstances, Classes
 from mtl_ppl.likelihoods.response_function import EXAMPLE, ResponseFunction
 from mtl_ppl.likelihoods.rowwise import RowWise, response_variance
-from mtl_ppl.messages import counted, listing
+from mtl_ppl.support.fingerprint import Watched
+from mtl_ppl.support.messages import counted, listing
 
 _START_SD = 2.0
 _START_ROWS = 1 << 13

@@ -20,7 +20,7 @@ from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.base import Circumstances, Classes, code_classes
 from mtl_ppl.likelihoods.cutpoints import Cutpoints
 from mtl_ppl.likelihoods.rowwise import Coded, RowWise
-from mtl_ppl.messages import listing
+from mtl_ppl.support.messages import listing
 
 _MOST_CLASSES = 101
 # Stands for the infinite ends of the scale, whose gradients would be NaN.

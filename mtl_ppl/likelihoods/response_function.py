@@ -18,8 +18,8 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.fingerprint import Watched
 from mtl_ppl.likelihoods.rowwise import Coded
+from mtl_ppl.support.fingerprint import Watched
 
 EXAMPLE = "lambda eta: dist.Poisson(jnp.exp(eta))"
 

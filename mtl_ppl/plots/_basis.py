@@ -5,12 +5,12 @@ from matplotlib.axes import Axes
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.evaluation.chart import brief
+from mtl_ppl.evaluation.comparison.plot import brief
 from mtl_ppl.fit import Fit
-from mtl_ppl.messages import require_whole
 from mtl_ppl.plots._canvas import Style, axes_for, height_for, size_in_points
 from mtl_ppl.plots._estimates import in_standard_units, require_coefficients, sites_named
 from mtl_ppl.plots._text import caption, label_axes, name_columns, name_rows, points_of
+from mtl_ppl.support.messages import require_whole
 
 _MOST_WRITTEN = 30
 

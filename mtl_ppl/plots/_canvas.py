@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.evaluation.chart import RASTER_FROM
+from mtl_ppl.evaluation.comparison.plot import RASTER_FROM
 
 Style = dict[str, Any]
 

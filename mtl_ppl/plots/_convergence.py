@@ -7,8 +7,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.fit import Fit
-from mtl_ppl.inference.svi import SVI
 from mtl_ppl.plots._canvas import Style, axes_for, fences, padded, size_in_points
 from mtl_ppl.plots._text import caption, label_axes, legend, space_numbers
 from mtl_ppl.unsupervised import TopicFit

@@ -9,9 +9,8 @@ from matplotlib.axes import Axes
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import kind_of
-from mtl_ppl.evaluation.chart import brief
+from mtl_ppl.evaluation.comparison.plot import brief
 from mtl_ppl.fit import Fit
-from mtl_ppl.messages import listing
 from mtl_ppl.plots._canvas import Style, axes_for, size_in_points
 from mtl_ppl.plots._estimates import (
     Terms,
@@ -29,6 +28,7 @@ from mtl_ppl.plots._text import (
     names_of,
     space_numbers,
 )
+from mtl_ppl.support.messages import listing
 
 _MOST_TERMS = 10
 _MOST_MARKED = 70

@@ -9,9 +9,9 @@ from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.fit import Fit
-from mtl_ppl.messages import counted, listing
 from mtl_ppl.posteriors.base import Posterior
-from mtl_ppl.refusals import Refusal
+from mtl_ppl.support.messages import counted, listing
+from mtl_ppl.support.refusals import Refusal
 
 Terms = Hashable | Iterable[Hashable] | None
 

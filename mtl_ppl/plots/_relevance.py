@@ -3,12 +3,12 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from mtl_ppl.evaluation.chart import brief
+from mtl_ppl.evaluation.comparison.plot import brief
 from mtl_ppl.fit import Fit
-from mtl_ppl.messages import require_whole
 from mtl_ppl.plots._canvas import axes_for, height_for
 from mtl_ppl.plots._estimates import require_coefficients
 from mtl_ppl.plots._text import caption, label_axes, name_rows, space_numbers
+from mtl_ppl.support.messages import require_whole
 
 
 def relevance(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:

@@ -10,13 +10,13 @@ from mtl_ppl.data.table import Mask
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.gaussian import Gaussian
 from mtl_ppl.likelihoods.task_noise import TaskNoise
-from mtl_ppl.messages import counted, listing
 from mtl_ppl.plots._alone import own_estimates
 from mtl_ppl.plots._canvas import axes_for, dots, fences, padded, scatter
 from mtl_ppl.plots._estimates import Terms, choose_terms, require_coefficients
 from mtl_ppl.plots._tags import MOST_TAGGED, tag
 from mtl_ppl.plots._text import caption, label_axes, legend, names_of, space_numbers
 from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.support.messages import counted, listing
 
 _MOST_LINES = 150
 _AVERAGE_AT = 1.5

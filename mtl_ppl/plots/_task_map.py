@@ -11,13 +11,13 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask
 from mtl_ppl.fit import Fit
-from mtl_ppl.messages import counted, listing
 from mtl_ppl.plots._basis import basis_of
 from mtl_ppl.plots._canvas import axes_for, dots, padded, scatter
 from mtl_ppl.plots._estimates import ROUNDING, departures, percent, require_fit, sites_named
 from mtl_ppl.plots._tags import MOST_TAGGED, tag
 from mtl_ppl.plots._text import caption, label_axes, legend, name_rows, names_of, space_numbers
 from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.support.messages import counted, listing
 
 _SURE = 0.8
 # Sparse sources leave some tasks with none, and a basis can switch a source off.

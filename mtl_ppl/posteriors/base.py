@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from mtl_ppl.core.analysis import Outline
+from mtl_ppl.core.e_step import Memory, Observed, State
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.expectation import Memory, Observed, State
-from mtl_ppl.joint import Joint
-from mtl_ppl.outline import Outline
-from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
-from mtl_ppl.prior import Values
-from mtl_ppl.sites import Dims
+from mtl_ppl.posteriors.marginals import Beliefs, Common, Estimate
+from mtl_ppl.priors.base import Values
+from mtl_ppl.priors.sites import Dims
 
 Tree = TypeVar("Tree")
 

@@ -16,20 +16,20 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.blocks import Blocks
+from mtl_ppl.core.analysis import flatten, outline_of, unflatten
+from mtl_ppl.core.blocks import Blocks
+from mtl_ppl.core.draws import Sample, assemble, draw_each, widths
+from mtl_ppl.core.e_step import Absorption, Expected, Memory, Observed, State, expect, remember
+from mtl_ppl.core.joint import Evaluation, Joint
+from mtl_ppl.core.linear_block import Directions, Linearised, widths_at
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.drawing import Sample, assemble, draw_each, widths
-from mtl_ppl.expectation import Absorption, Expected, Memory, Observed, State, expect, remember
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Family, Situation
-from mtl_ppl.families.blend import over
-from mtl_ppl.joint import Evaluation, Joint
+from mtl_ppl.families.mixture import over
 from mtl_ppl.kernels.linalg import multiply, scaled
-from mtl_ppl.linear import Directions, Linearised, widths_at
-from mtl_ppl.outline import flatten, outline_of, unflatten
 from mtl_ppl.posteriors.base import Anchor, Posterior, in_double, is_drawn, random_keys
-from mtl_ppl.posteriors.beliefs import Beliefs, Common, Estimate
-from mtl_ppl.prior import Values
+from mtl_ppl.posteriors.marginals import Beliefs, Common, Estimate
+from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.marks import PerTask, over_all
 
 _DRAWS_PER_CALL = 50

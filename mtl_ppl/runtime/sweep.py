@@ -12,9 +12,9 @@ import numpy as np
 from mtl_ppl.runtime.graph import Value
 from mtl_ppl.runtime.lanes import Held, Lanes
 from mtl_ppl.runtime.marks import is_marked, marks_of
+from mtl_ppl.runtime.processes import Team
 from mtl_ppl.runtime.program import Form, Program, program_of
 from mtl_ppl.runtime.steps import Step
-from mtl_ppl.runtime.team import Team
 from mtl_ppl.runtime.threads import in_threads, shares_of
 
 # The arrays that a call has so far, by their `Value`, or for totals by their `Sums`.

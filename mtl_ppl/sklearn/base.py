@@ -14,20 +14,27 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from mtl_ppl.data.columns import Floats, as_frame, require_same_order
 from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.engines.base import Engine
+from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.map.engine import MAP
 from mtl_ppl.fit import Fit
-from mtl_ppl.inference.em import EM
-from mtl_ppl.inference.engine import Engine
-from mtl_ppl.inference.map import MAP
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.messages import gathering, listing, require_choice, require_flag, require_whole, warn
 from mtl_ppl.model import Model
-from mtl_ppl.models.evolving import Evolving
-from mtl_ppl.models.joint_sparse import JointSparse
-from mtl_ppl.models.noisy import Noisy
-from mtl_ppl.prediction import NewTasks
-from mtl_ppl.prior import Prior
+from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.space import Space
+from mtl_ppl.priors.zoo.evolving import Evolving
+from mtl_ppl.priors.zoo.joint_sparse import JointSparse
+from mtl_ppl.priors.zoo.noisy import Noisy
+from mtl_ppl.results.prediction import NewTasks
 from mtl_ppl.sklearn.inputs import Column, Inputs, Layout, as_table, check_labels
-from mtl_ppl.space import Space
+from mtl_ppl.support.messages import (
+    gathering,
+    listing,
+    require_choice,
+    require_flag,
+    require_whole,
+    warn,
+)
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.bernoulli import Bernoulli
 from mtl_ppl.likelihoods.ordinal import Ordinal
-from mtl_ppl.messages import listing
 from mtl_ppl.model import Model
 from mtl_ppl.sklearn.base import MultiTaskEstimator, Training
+from mtl_ppl.support.messages import listing
 
 
 class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):

@@ -16,7 +16,7 @@ from sklearn.utils import check_array
 
 from mtl_ppl.data.columns import Design, Floats, as_dense, as_floats, require_distinct
 from mtl_ppl.data.frames import in_pandas
-from mtl_ppl.messages import counted, listing, warn
+from mtl_ppl.support.messages import counted, listing, warn
 
 Column = str | int
 

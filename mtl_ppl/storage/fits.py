@@ -6,19 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.encoding import Encoding
 from mtl_ppl.data.formula import texts_of
 from mtl_ppl.fit import Fit
-from mtl_ppl.joint import Joint
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.likelihoods.custom import Likelihood
-from mtl_ppl.messages import listing, warn
 from mtl_ppl.model import read_overrides
-from mtl_ppl.prior import as_prior
-from mtl_ppl.saving import Savable
-from mtl_ppl.storage import laws, netcdf, probe, schema, values
+from mtl_ppl.priors.base import as_prior
+from mtl_ppl.storage import distributions as laws
+from mtl_ppl.storage import netcdf, probe, schema, values
 from mtl_ppl.storage.formulas import untrusted
 from mtl_ppl.storage.tree import Kind, Reader, UnsavableError, Writer, record
+from mtl_ppl.support.messages import listing, warn
+from mtl_ppl.support.saving import Savable
 
 _PLAIN = [*values.KINDS, *laws.KINDS, *schema.KINDS]
 _JOINT = record("model", Joint)

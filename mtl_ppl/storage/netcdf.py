@@ -14,7 +14,7 @@ import h5netcdf
 import numpy as np
 
 import mtl_ppl
-from mtl_ppl.limits import require_memory
+from mtl_ppl.support.limits import require_memory
 
 FORMAT, VERSION = "mtl_ppl", 1
 

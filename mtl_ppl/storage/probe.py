@@ -14,13 +14,13 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.transforms import biject_to
 
-from mtl_ppl.families.reading import core_of
-from mtl_ppl.joint import Joint, unconstrained_shape
+from mtl_ppl.core.joint import Joint, unconstrained_shape
+from mtl_ppl.families.recognise import core_of
 from mtl_ppl.likelihoods.custom import Likelihood
-from mtl_ppl.messages import listing
 from mtl_ppl.posteriors.base import in_double
-from mtl_ppl.prior import Prior, Values
-from mtl_ppl.space import Space
+from mtl_ppl.priors.base import Prior, Values
+from mtl_ppl.priors.space import Space
+from mtl_ppl.support.messages import listing
 
 _RESPONSES = np.array([0.0, 0.4, 1.0, 2.0, 7.0])
 

@@ -9,29 +9,41 @@ from typing import Any
 import optax
 
 import mtl_ppl as mtl
-from mtl_ppl import expectation, joint, layers, outcome, outline
-from mtl_ppl.data import arrays, cells, context, features, formula, matrices, table, units
+from mtl_ppl.core import analysis as outline
+from mtl_ppl.core import e_step as expectation
+from mtl_ppl.core import joint
+from mtl_ppl.data import arrays, context, features, formula, matrices, table, units
+from mtl_ppl.data import sparse_rows as cells
 from mtl_ppl.families import conditional, elementwise
 from mtl_ppl.kernels.potential import TaskGram
 from mtl_ppl.likelihoods import custom, gaussian, task_noise
-from mtl_ppl.posteriors import beliefs
+from mtl_ppl.posteriors import marginals as beliefs
+from mtl_ppl.posteriors import outcome
 from mtl_ppl.posteriors.base import Anchor
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
-from mtl_ppl.posteriors.point import PointPosterior
-from mtl_ppl.posteriors.sampled import SampledPosterior
-from mtl_ppl.record import Batch, Record
-from mtl_ppl.rosters.narrow import NarrowRoster
-from mtl_ppl.rosters.wide import WideRoster
-from mtl_ppl.selection.fitting import Selection
+from mtl_ppl.posteriors.mode.posterior import PointPosterior
+from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
+from mtl_ppl.priors import wide_form as layers
+from mtl_ppl.results.task_index.gram import NarrowRoster
+from mtl_ppl.results.task_index.rows import WideRoster
+from mtl_ppl.results.training_rows import Batch, Record
+from mtl_ppl.solvers.penalised.fitting import Selection
+from mtl_ppl.solvers.wide import adapt, empirical, form, hyperpriors
+from mtl_ppl.solvers.wide import diagonal_form as diagonal
+from mtl_ppl.solvers.wide import dual_covariance as row_spread
+from mtl_ppl.solvers.wide import ep_sites as sites
+from mtl_ppl.solvers.wide import layout as blocks
+from mtl_ppl.solvers.wide.gaussian import Homes, WideGaussian
+from mtl_ppl.solvers.wide.mode import WideMode
+from mtl_ppl.solvers.wide.variances import Variances
 from mtl_ppl.storage.tree import Kind, arguments, attributes, record
-from mtl_ppl.unsupervised import clusters, counts, novelty, posterior, postings, variational
-from mtl_ppl.unsupervised.dirichlet import DirichletProportions
-from mtl_ppl.unsupervised.logistic_normal import LogisticNormalProportions
-from mtl_ppl.unsupervised.topic_fit import TopicFit
-from mtl_ppl.wide import adapt, blocks, diagonal, empirical, form, hyperpriors, row_spread, sites
-from mtl_ppl.wide.gaussian import Homes, WideGaussian
-from mtl_ppl.wide.mode import WideMode
-from mtl_ppl.wide.variances import Variances
+from mtl_ppl.unsupervised import _counts as counts
+from mtl_ppl.unsupervised._novelty import clusters, postings
+from mtl_ppl.unsupervised._novelty import detector as novelty
+from mtl_ppl.unsupervised._topics import posterior, variational
+from mtl_ppl.unsupervised._topics.dirichlet import DirichletProportions
+from mtl_ppl.unsupervised._topics.fit import TopicFit
+from mtl_ppl.unsupervised._topics.logistic_normal import LogisticNormalProportions
 
 # Their names and arguments are public, and so never change.
 _PUBLIC = (

@@ -3,9 +3,9 @@
 The names exported here are public. Every submodule is private.
 """
 
-from mtl_ppl.unsupervised.detection import detection_cost
-from mtl_ppl.unsupervised.novelty import Detector, NoveltyDetector
-from mtl_ppl.unsupervised.topic_fit import TopicFit
-from mtl_ppl.unsupervised.topics import LDA, CorrelatedTopics
+from mtl_ppl.unsupervised._novelty.detection import detection_cost
+from mtl_ppl.unsupervised._novelty.detector import Detector, NoveltyDetector
+from mtl_ppl.unsupervised._topics.fit import TopicFit
+from mtl_ppl.unsupervised._topics.model import LDA, CorrelatedTopics
 
 __all__ = ["LDA", "CorrelatedTopics", "Detector", "NoveltyDetector", "TopicFit", "detection_cost"]

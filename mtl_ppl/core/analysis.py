@@ -1,0 +1,257 @@
+"""What is known of a model before any number is. Finding it out traces, and compiles nothing."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from mtl_ppl.core.joint import Joint, Ties, Traced, unconstrained_shape
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.context import Clock, Facts
+from mtl_ppl.families.conditional import Conditional
+from mtl_ppl.families.coordinates import is_laplace
+from mtl_ppl.families.mixture import component
+from mtl_ppl.families.opaque import is_real
+from mtl_ppl.families.recognise import core_of
+from mtl_ppl.priors.base import Values
+from mtl_ppl.priors.sites import Dims
+
+_SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
+
+
+class FreeSite(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # in unconstrained space
+    linear: bool = False
+    solvable: bool = False  # linear, and its prior is normal or Laplace
+    kinked: bool = False  # solvable, and Laplace
+    integrated: bool = False
+    sticks: bool = False
+    laplace: bool = False  # in any role, and under any transform
+
+
+@dataclass(frozen=True)
+class Outline:
+    free: tuple[FreeSite, ...]
+    dims: tuple[tuple[str, Dims], ...]
+    reads: frozenset[str]  # the facts of the tasks that the prior asks for
+    components: int
+    copies: int  # of each task's matrices that are alive at once
+    generic: bool  # some component has no kernel of its own
+    exact: bool  # every component is Gaussian
+    by_task: bool  # the law, or the weights, may differ from task to task
+    coupled: bool  # a task's posterior depends on other tasks' rows, or on their number
+    paddable: bool
+    extends: bool  # to new tasks
+    learns_average: bool  # the prior's mean is learned, and the tasks scatter around it
+
+    def sites(self, mark: str) -> tuple[FreeSite, ...]:
+        return tuple(site for site in self.free if getattr(site, mark))
+
+    def names(self, mark: str) -> tuple[str, ...]:
+        return tuple(site.name for site in self.sites(mark))
+
+
+def flatten(unconstrained: Values, sites: tuple[FreeSite, ...]) -> Array:
+    """Join the sites' values into a vector, with zeros for those not given."""
+    parts = [jnp.ravel(unconstrained.get(site.name, jnp.zeros(site.shape))) for site in sites]
+    return jnp.concatenate([jnp.zeros(0), *parts])
+
+
+def unflatten(point: Array | Floats, sites: tuple[FreeSite, ...]) -> Values:
+    """Cut a vector into the sites' values."""
+    values, start = {}, 0
+    for site in sites:
+        end = start + math.prod(site.shape)
+        values[site.name], start = point[start:end].reshape(site.shape), end
+    return values
+
+
+def size_of(sites: tuple[FreeSite, ...]) -> int:
+    return sum(math.prod(site.shape) for site in sites)
+
+
+def outline_of(joint: Joint) -> Outline:
+    """Describe the model. This traces it once per shape."""
+    return _examined(*_form_of(joint))[0]
+
+
+def is_exchangeable(joint: Joint) -> bool:
+    """Whether any of the tasks have the same model in any order, and without the others."""
+    return _examined(*_form_of(joint))[1]
+
+
+def _form_of(joint: Joint) -> tuple[Any, Any]:
+    leaves, structure = jax.tree.flatten(joint)
+    return structure, tuple(map(np.shape, leaves))
+
+
+@lru_cache(maxsize=1024)
+def _examined(structure: Any, shapes: Any) -> tuple[Outline, bool]:
+    found = []
+    joint = structure.unflatten([jax.ShapeDtypeStruct(shape, float) for shape in shapes])
+    with jax.enable_x64(True):
+        jax.eval_shape(lambda joint: found.append(_outline(joint)), joint)
+    return found[0]
+
+
+def _outline(joint: Joint) -> tuple[Outline, bool]:
+    traced = joint.trace({})
+    blend = joint.shared_at({}).blend
+    families = [component(family) for family in blend.families]
+    traits = [family.traits for family in families]
+    generic = any(isinstance(family, Conditional) for family in families)
+    has_local = bool(traced.sampled(local=True))
+    latent = traced.latent(local=False)
+    linear = [name for name, site in latent.items() if site["infer"].get("linear")]
+    any_number = True
+    if joint.prior._is_custom:
+        any_number = _takes_another_task(joint, traced)
+        linear = _linear_sites(joint, traced)
+
+    free = []
+    for name, site in latent.items():
+        marks, kind = site["infer"], _kind_of(site["fn"])
+        integrated = marks.get("integrated", False) and not has_local
+        is_linear = name in linear and not integrated
+        solvable = is_linear and not generic and kind in _SOLVABLE
+        roles = is_linear, solvable, solvable and kind is dist.Laplace, integrated
+        shape, sticks = unconstrained_shape(site), marks.get("sticks", False)
+        free.append(FreeSite(name, shape, *roles, sticks, is_laplace(site["fn"], shape)))
+
+    coupled, paths = any(t.coupled for t in traits), traced.shared.blend.paths
+    separable = any_number and joint.ties is Ties.NONE
+    has_mean = any(name.rpartition(".")[2] == "mean" for name in traced.sites.dims)
+    if joint.prior._is_custom:
+        has_mean |= any(name not in ("common", "common_std") for name in linear)
+    paddable = separable and all(t.paddable for t in traits)
+    outline = Outline(
+        free=tuple(free),
+        dims=tuple(traced.sites.dims.items()),
+        reads=frozenset(traced.sites.reads),
+        components=sum(map(len, paths)),
+        copies=max(sum(map(len, paths)), sum(t.copies for t in traits) // 4),
+        generic=generic,
+        exact=all(t.exact for t in traits),
+        by_task=generic or blend.log_weights.shape[1] > 1 or any(t.by_task for t in traits),
+        coupled=coupled or not separable,
+        paddable=paddable,
+        extends=any_number and not (coupled and generic),
+        learns_average=has_mean and all(t.centred for t in traits),
+    )
+    return outline, paddable and not (coupled or traced.sites.reads or traced.sites.counts_tasks)
+
+
+def _kind_of(law: dist.Distribution) -> type:
+    """Return a law's type, however its values are arranged."""
+    law = core_of(law)
+    steps = law.transforms if type(law) is dist.TransformedDistribution else ()
+    reshaped = steps and all(isinstance(step, dist.transforms.ReshapeTransform) for step in steps)
+    return _kind_of(law.base_dist) if reshaped else type(law)
+
+
+def _takes_another_task(joint: Joint, traced: Traced) -> bool:
+    """Return whether the prior runs on one more task, and refuse shared sites that grow then."""
+
+    def longer(values: Any) -> Any:
+        return None if values is None else jnp.concatenate([values, values[-1:]])
+
+    clock, covariates = joint.facts
+    clock = clock and Clock(longer(clock.time), longer(clock.elapsed), clock.span)
+    larger = replace(joint, num_tasks=joint.num_tasks + 1, facts=Facts(clock, longer(covariates)))
+    shapes: dict[str, Any] = {}
+
+    def note(site: Any) -> Array:
+        shapes[site["name"]] = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
+        return site["fn"].support.feasible_like(jnp.zeros(shapes[site["name"]]))
+
+    try:
+        trace = larger.trace_with(note).trace
+        shapes |= {name: jnp.shape(trace[name]["value"]) for name in traced.sites.dims}
+        runs = True
+    except (AssertionError, IndexError, TypeError, ValueError):
+        runs = False  # it holds arrays of its own, with a row for each fitted task
+    for name in traced.sites.dims:
+        shape = jnp.shape(traced.trace[name]["value"])
+        if shapes.get(name, shape) != shape:
+            raise ValueError(
+                f"The site {name!r} has a value for each task, but is outside space.plate. Put it "
+                "under `with space.plate:`, with the shape of one task's value."
+            )
+    return runs
+
+
+def _linear_sites(joint: Joint, traced: Traced) -> list[str]:
+    """Find real sites that, together, move only means and locations, and those only linearly."""
+
+    def outputs(local: Values, values: Values) -> tuple[list[Any], list[Any]]:
+        again = joint.trace(values, local)
+        blend, common, params = again.shared
+        moving = [common, *(family.mean for family in blend.families)]
+        still = [params, blend.log_weights, *(replace(f, mean=None) for f in blend.families)]
+        still += [site["fn"] for site in again.sampled(local=True).values()]
+        for site in again.sampled(local=False).values():
+            law = core_of(site["fn"])
+            if "loc" in law.arg_constraints:
+                moving += [jnp.asarray(x, float) for x in (law.loc, site["value"])]
+                law = [getattr(law, key) for key in law.arg_constraints if key != "loc"]
+            still.append(law)
+        return moving, jax.tree.leaves(still)
+
+    def slopes(point: tuple[Values, Values]) -> Any:
+        local, values = point
+        direction = jax.tree.map(lambda value: jnp.ones(value.shape), values)
+        return jax.jvp(lambda values: outputs(local, values)[0], (values,), (direction,))[1]
+
+    local = {
+        name: jnp.zeros(unconstrained_shape(site))
+        for name, site in traced.latent(local=True).items()
+    }
+    found: Values = {}
+    for name, site in traced.latent(local=False).items():
+        if is_real(site["fn"].support) and not site["infer"].get("integrated"):
+            trial = found | {name: jnp.zeros(unconstrained_shape(site))}
+            moves_only_means = _is_constant(lambda values: outputs(local, values)[1], trial)
+            if moves_only_means and _is_constant(slopes, (local, trial)):
+                found = trial
+    return list(found)
+
+
+def _is_constant(function: Callable[[Any], Any], point: Any) -> bool:
+    """Return whether nothing that the function returns is computed from its argument."""
+    twice = jax.tree.map(lambda value: jnp.stack([value, value]), point)
+    try:
+        jax.vmap(function, out_axes=None)(twice)
+    except ValueError:
+        return False
+    return True
+
+
+def check_overrides(joint: Joint) -> None:
+    """Refuse a fixed value or a distribution that leaves its site's support."""
+    for name, valid in (_overrides_in_support(joint) if joint.overrides else {}).items():
+        if not valid:
+            raise ValueError(
+                f"What was given for {name!r} goes outside the values it can take: a scale "
+                "is positive, cutpoints increase, and a covariance is symmetric and positive "
+                "semidefinite."
+            )
+
+
+@jax.jit
+def _overrides_in_support(joint: Joint) -> dict[str, Array]:
+    """Test each override at two points far apart in unconstrained space."""
+    valid = dict.fromkeys(joint.overrides, jnp.array(True))
+    for probe in (-3.0, 3.0):
+        point = {site.name: jnp.full(site.shape, probe) for site in outline_of(joint).free}
+        _, sites, trace = joint.trace({}, point)
+        for name, support in sites.supports.items():
+            valid[name] &= support(trace[name]["value"]).all()
+    return valid

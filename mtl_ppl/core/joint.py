@@ -1,0 +1,248 @@
+"""A prior and a likelihood bound to the sizes and units of some tasks.
+
+This is the only place where their NumPyro statements run. `Model.__call__` runs them under the
+user's handlers and the engines run them under `evaluate`, so all fit the same model.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers, validation_enabled
+from numpyro.distributions.transforms import biject_to
+
+from mtl_ppl.data.context import Facts
+from mtl_ppl.data.table import Terms
+from mtl_ppl.data.units import Units
+from mtl_ppl.families.conditional import Conditional, Conditioned
+from mtl_ppl.families.mixture import Blend, component, stacked
+from mtl_ppl.families.opaque import explicit, has_kernel
+from mtl_ppl.families.recognise import read
+from mtl_ppl.families.sources import Setting
+from mtl_ppl.likelihoods.base import BaseLikelihood
+from mtl_ppl.priors.base import Prior, Values
+from mtl_ppl.priors.sites import COEFFICIENT_SD, Sites, is_variable, tasks_first
+from mtl_ppl.priors.space import Space
+from mtl_ppl.support.messages import listing
+
+_RESERVED = frozenset(
+    {"coef", "coef_raw", "sources_raw", "pick", "y", "common", "membership"}
+    | {"task", "row", "feature", "chain", "draw"}
+)
+
+
+class Ties(Enum):
+    """How a custom prior's tasks depend on one another, beyond what its distribution declares."""
+
+    NONE = auto()
+    POSITION = auto()  # a task's law depends on its place among the tasks, or on their facts
+    SITES = auto()  # or on their local sites
+
+
+class Shared(NamedTuple):
+    """What the shared sites amount to, in standard units."""
+
+    blend: Blend
+    common: Array
+    params: Any  # the likelihood's
+
+
+class Evaluation(NamedTuple):
+    """The shared part of the model at one point."""
+
+    shared: Shared
+    log_priors: Values  # of each site, in unconstrained space, Jacobian included
+    values: Values  # of the free sites
+    unconstrained: Values  # the same, in unconstrained space
+    reported: Values  # the quantities that users see, in the data's units
+    per_task: Values  # those in the plate over tasks that the shared sites determine
+    laws: dict[str, dist.Distribution]  # of the free sites
+
+    def log_prior(self, without: tuple[str, ...] = ()) -> Array:
+        return sum((x for name, x in self.log_priors.items() if name not in without), jnp.zeros(()))
+
+
+class Traced(NamedTuple):
+    shared: Shared
+    sites: Sites
+    trace: Mapping[str, Any]
+
+    def sampled(self, local: bool) -> dict[str, Any]:
+        """Return the sample statements inside the plate over tasks, or those outside it."""
+        chosen = (item for item in self.trace.items() if item[1]["type"] == "sample")
+        return {name: site for name, site in chosen if (name in self.sites.task_axes) == local}
+
+    def latent(self, local: bool) -> dict[str, Any]:
+        return {name: site for name, site in self.sampled(local).items() if not site["is_observed"]}
+
+    def per_task(self) -> Values:
+        """Return the values of the sites in the plate, with tasks first."""
+        sites = {name: self.trace[name] for name in self.sites.task_axes}
+        return {name: tasks_first(site) for name, site in sites.items() if is_variable(site)}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Joint:
+    """A pytree whose leaves are the numbers, so new data of the same shape never retraces."""
+
+    prior: Prior = field(metadata={"static": True})
+    likelihood: BaseLikelihood = field(metadata={"static": True})
+    terms: Terms = field(metadata={"static": True})
+    num_tasks: int = field(metadata={"static": True})
+    covariate_names: tuple[Hashable, ...] | None = field(metadata={"static": True})
+    facts: Facts
+    units: Units
+    overrides: dict[str, Any]
+    ties: Ties = field(default=Ties.NONE, metadata={"static": True})
+
+    def space(self, common: Any, sites: Sites | None = None) -> Space:
+        """Return what the prior is told, given the common coefficients."""
+        terms, units = self.terms, self.units.varying(common)
+        told = terms.varying, terms.varying_intercept, self.covariate_names, self.facts
+        return Space(self.num_tasks, *told, units, sites or Sites({}))
+
+    def sample_shared(self) -> tuple[Shared, Sites]:
+        """Run the NumPyro statements of the prior, and of every other shared site."""
+        sites = Sites(self.overrides)
+        with sites:
+            common = jnp.zeros(0)
+            if self.terms.common:
+                units = self.units.common(len(self.terms.varying))
+                law = dist.Normal(0.0, COEFFICIENT_SD).expand([len(self.terms.common)])
+                common = sites.coefficients("common", ("common_term",), units, law)
+            space, sites.reserved = self.space(common, sites), _RESERVED
+            # NumPyro checks arguments eagerly, which compiles a program for each step of a check.
+            with nullcontext() if self.prior._is_custom else validation_enabled(False):
+                law = self.prior(space)
+            params = self.likelihood.sample_shared(self.units.response)
+        if unknown := sorted(self.overrides.keys() - sites.replaceable):
+            names = [name for name in sites.dims if name in sites.replaceable]
+            raise ValueError(
+                f"This model has no site {listing(unknown)} that can be replaced. Those that can: "
+                f"{listing(names, 20)}."
+            )
+        return Shared(read(law, space._units), common, params), sites
+
+    def trace(self, values: Values, unconstrained: Values | None = None) -> Traced:
+        """Set each site from `unconstrained`, else `values`, else unconstrained zero."""
+        unconstrained = unconstrained or {}
+
+        def value_of(site: Mapping[str, Any]) -> Any:
+            name = site["name"]
+            if name in values and name not in unconstrained:
+                return jnp.asarray(values[name])
+            origin = jnp.zeros(unconstrained_shape(site))
+            return biject_to(site["fn"].support)(unconstrained.get(name, origin))
+
+        return self.trace_with(value_of)
+
+    def trace_with(self, value_of: Callable[[Mapping[str, Any]], Any]) -> Traced:
+        def substitute(site: Mapping[str, Any]) -> Any:
+            return value_of(site) if site["type"] == "sample" and not site["is_observed"] else None
+
+        with (
+            handlers.block(),
+            handlers.trace() as trace,
+            handlers.substitute(substitute_fn=substitute),
+        ):
+            return Traced(*self.sample_shared(), trace)
+
+    def shared_at(self, values: Values, unconstrained: Values | None = None) -> Shared:
+        """Return `evaluate(...).shared`, without the time that tracing the densities takes."""
+        return self._shared(self.trace(values, unconstrained))
+
+    def evaluate(self, values: Values, unconstrained: Values | None = None) -> Evaluation:
+        """Return the model at these shared sites, with a family for whatever is local."""
+        unconstrained = unconstrained or {}
+        traced = self.trace(values, unconstrained)
+        latent, sites = traced.latent(local=False), traced.sites
+        free = {name: site["value"] for name, site in latent.items()}
+        inverse = {
+            name: unconstrained.get(name, biject_to(site["fn"].support).inv(free[name]))
+            for name, site in latent.items()
+        }
+        log_priors = {
+            name: _log_density(site, inverse.get(name)).sum()
+            for name, site in traced.sampled(local=False).items()
+        }
+        shown = [name for name in sites.dims if name not in sites.ingredients]
+        return Evaluation(
+            self._shared(traced),
+            log_priors,
+            free,
+            inverse,
+            {name: traced.trace[name]["value"] for name in shown},
+            {} if traced.sampled(local=True) else traced.per_task(),
+            {name: site["fn"] for name, site in latent.items()},
+        )
+
+    def _shared(self, traced: Traced) -> Shared:
+        """Give each component that has no kernel of its own the generic one."""
+        blend, has_local = traced.shared.blend, bool(traced.sampled(local=True))
+        free = {name: site["value"] for name, site in traced.latent(local=False).items()}
+        families, paths = [], []
+        for block, (family, own) in enumerate(zip(blend.families, blend.paths, strict=True)):
+            if not has_local and has_kernel(component(family)):
+                families.append(family)
+                paths.append(own)
+                continue
+            for place, path in enumerate(own):
+                families.append(stacked(self._conditional(traced, free, block, place)))
+                paths.append((path,))
+        # The weights may depend on the local sites, so each component's density has its own.
+        log_weights = jnp.zeros((blend.size, 1)) if has_local else blend.log_weights
+        return traced.shared._replace(blend=Blend(log_weights, tuple(families), tuple(paths)))
+
+    def _conditional(self, traced: Traced, free: Values, block: int, place: int) -> Conditional:
+        axes, shapes = traced.sites.task_axes, {}
+        for name, site in traced.latent(local=True).items():
+            shape = unconstrained_shape(site)
+            shapes[name] = shape[: axes[name]] + shape[axes[name] + 1 :]
+        index = sum(map(len, traced.shared.blend.paths[:block])) + place
+
+        def family_in(traced: Traced) -> Any:
+            return component(traced.shared.blend.families[block], place)
+
+        def at_value(z: Array) -> Conditioned:
+            if not traced.sampled(local=True):
+                return rest.at_value(z)
+            point = {}
+            for name, shape in shapes.items():
+                own, z = jnp.split(z, [math.prod(shape)], axis=1)
+                point[name] = jnp.moveaxis(own.reshape(len(z), *shape), 0, axes[name])
+            again = self.trace(free, point)
+            structure, log_density, local = explicit(family_in(again)).at_value(z)
+            for name, site in again.sampled(local=True).items():
+                terms = jnp.moveaxis(_log_density(site, point.get(name)), axes[name], 0)
+                log_density += terms.reshape(len(z), -1).sum(axis=1)
+            log_density += again.shared.blend.log_weights[index]
+            return Conditioned(structure, log_density, local | again.per_task())
+
+        rest = explicit(family_in(traced))
+        inner = rest.at_value(jnp.zeros((self.num_tasks, rest.size))).structure
+        size = rest.size + sum(map(math.prod, shapes.values()))
+        coupled = rest.coupled or self.ties is Ties.SITES
+        return Conditional(inner.mean, at_value, size, inner.widths(Setting())[0], coupled)
+
+
+def unconstrained_shape(site: Mapping[str, Any]) -> tuple[int, ...]:
+    shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
+    return tuple(biject_to(site["fn"].support).inverse_shape(shape))
+
+
+def _log_density(site: Mapping[str, Any], unconstrained: Array | None) -> Array:
+    """Return a site's log density per batch element, in unconstrained space if it is latent."""
+    terms = site["fn"].log_prob(site["value"])
+    terms = terms if site["scale"] is None else site["scale"] * terms
+    if unconstrained is None:
+        return terms
+    jacobian = biject_to(site["fn"].support).log_abs_det_jacobian(unconstrained, site["value"])
+    return terms + jnp.sum(jacobian, axis=tuple(range(jnp.ndim(terms), jnp.ndim(jacobian))))

@@ -1,0 +1,164 @@
+"""The linear block: the shared sites φ that move only the tasks' means and the common terms.
+
+With the variational parameters held, the objective is quadratic in φ once the coefficients are
+integrated out. EM solves for φ, and its curvature gives the uncertainty of every estimate.
+
+A component whose tasks have one mean is handled in γ = [mean, common], which is short however
+many clusters there are. A component with a mean per task is handled in φ itself.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.core.analysis import FreeSite, outline_of, unflatten
+from mtl_ppl.core.e_step import Absorption
+from mtl_ppl.core.joint import Evaluation, Joint, Shared
+from mtl_ppl.families.base import Family, Situation
+from mtl_ppl.families.recognise import core_of
+from mtl_ppl.families.sources import Setting
+from mtl_ppl.kernels.linalg import covariance_root, multiply, transform
+from mtl_ppl.priors.base import Values
+from mtl_ppl.runtime.marks import over_all
+
+_LEAST_WIDTH = 1e-9
+
+
+class Directions(NamedTuple):
+    """How a component's means and the common coefficients follow its coordinates."""
+
+    mean: Float[Array, "tasks features coordinates"] | None  # None if these are γ
+    common: Float[Array, "common coordinates"]
+    jacobian: Float[Array, "coordinates linear"]  # of the coordinates in φ
+
+    @classmethod
+    def of(cls, of_mean: Array, of_common: Array) -> "Directions":
+        """Choose the coordinates, given the Jacobians in φ."""
+        if of_mean.ndim == 3:
+            return cls(of_mean, of_common, jnp.eye(of_mean.shape[-1]))
+        jacobian = jnp.vstack([of_mean, of_common])
+        return cls(None, jnp.eye(len(of_common), len(jacobian), len(of_mean)), jacobian)
+
+    def columns(self, at: Situation) -> Float[Array, "tasks features coordinates"]:
+        """Return how much each task's slope falls along each coordinate, but for its scale."""
+        square, cross = at.potential.gram.tasks
+        if self.mean is None:
+            return jnp.concatenate([square, cross[:, :, :-1]], axis=2)
+        return multiply(square, self.mean) + cross[:, :, :-1] @ self.common
+
+    def total(self, setting: Setting, per_task: Array) -> Array:
+        """Carry derivatives in each task's mean (second axis) to the coordinates, and add up."""
+        if self.mean is not None:
+            return over_all(jnp.tensordot(self.mean, setting.weigh(per_task), ((0, 1), (0, 1))))
+        padding = [(0, len(self.common))] + [(0, 0)] * (per_task.ndim - 2)
+        return jnp.pad(setting.total(per_task), padding)
+
+    def sensitivity(self, family: Family, absorbed: Any, at: Situation) -> Array:
+        """Return the derivative of each task's posterior mean in the coordinates."""
+        columns = self.columns(at)
+        moved = jnp.eye(columns.shape[1], columns.shape[2]) if self.mean is None else self.mean
+        moved -= at.potential.scale * family.covary(absorbed, at, columns)
+        if (recoil := family.recoil(absorbed, at)) is not None:
+            moved -= recoil if self.mean is None else recoil[:, :, columns.shape[1] :] @ self.common
+        return moved
+
+
+class Linearised(NamedTuple):
+    """The model around one value of φ."""
+
+    shared: Shared
+    of_means: list[Array]  # per block, the Jacobian of its means
+    of_common: Array
+    slope: Array  # of the log prior
+    hessian: Array
+
+    @classmethod
+    def at(
+        cls,
+        joint: Joint,
+        values: Values,
+        sites: tuple[FreeSite, ...],
+        point: Array,
+        widths: Values | None,
+    ) -> "Linearised":
+        """`widths` is None if the priors are dropped. See `_smooth`."""
+
+        def log_prior(point: Array) -> tuple[Array, Any]:
+            if widths is None:
+                total, shared = jnp.zeros(()), joint.shared_at(values, unflatten(point, sites))
+            else:
+                evaluation = joint.evaluate(values, unflatten(point, sites))
+                total, shared = _smooth(joint, evaluation, widths), evaluation.shared
+            return total, ([family.mean for family in shared.blend.families], shared.common)
+
+        first_order = jax.grad(log_prior, has_aux=True)
+        (hessian, (of_means, of_common)), (slope, _) = jax.jacfwd(
+            lambda point: (first_order(point),) * 2, has_aux=True
+        )(point)
+        shared = joint.shared_at(values, unflatten(point, sites))
+        return cls(shared, of_means, of_common, slope, hessian)
+
+    def map(self, absorption: Absorption, function: Any, *per_block: Any) -> list[Any]:
+        """Call `function(directions, family, absorbed, situation, ...)` for each component."""
+
+        def call(family: Family, absorbed: Any, at: Situation, of_mean: Array, *more: Any) -> Any:
+            return function(Directions.of(of_mean, self.of_common), family, absorbed, at, *more)
+
+        return absorption.map(self.shared, call, self.of_means, *per_block)
+
+    def solve(self, absorption: Absorption) -> tuple[Array, Array]:
+        """Return the step to the best φ, and a root of its covariance."""
+        gradient, precision = self.quadratic(absorption)
+        root = covariance_root(precision)
+        return root @ (root.T @ gradient), root
+
+    def quadratic(self, absorption: Absorption) -> tuple[Array, Array]:
+        """Return the objective's gradient and curvature in φ."""
+        blend, common, _ = self.shared
+        gradient, precision = blend.join(self.map(absorption, _quadratic))
+        # What the rows say of the common coefficients alone is kept only in total.
+        (_, total, _), scale, _ = absorption.potential
+        rest = scale[0] * total.sum(axis=0)[-len(common) - 1 : -1, -len(common) - 1 :]
+        gradient = gradient.sum(axis=0) - self.of_common.T @ rest @ jnp.append(common, -1.0)
+        precision = precision.sum(axis=0) + self.of_common.T @ rest[:, :-1] @ self.of_common
+        return gradient + self.slope, precision - self.hessian
+
+
+def _quadratic(
+    directions: Directions, family: Family, absorbed: Any, at: Situation
+) -> tuple[Array, Array]:
+    """Return a component's share of the gradient and the curvature in φ."""
+    (gram, scale, _), (_, E, jacobian) = at.potential, directions
+    total = partial(directions.total, at.setting)
+    cross, columns = gram.tasks.cross[:, :, :-1], directions.columns(at)
+    mean = family.posterior_mean(absorbed, at)
+    gradient = total(at.potential.slope(mean, at.common))
+    gradient -= scale * at.setting.total(transform(cross.mT, mean)) @ E
+    curvature = total(columns) + E.T @ total(cross).T
+    explained = family.explained(absorbed, at, columns)
+    return gradient @ jacobian, scale * jacobian.T @ (curvature - scale * explained) @ jacobian
+
+
+def _smooth(joint: Joint, evaluation: Evaluation, widths: Values) -> Array:
+    """Return the log prior, with each Laplace site's replaced by a normal one below it.
+
+    The two touch at `widths` scales from the kink, so solving, and then moving the widths to the
+    solution, never goes downhill. This is iteratively reweighted least squares.
+    """
+    total = evaluation.log_prior(outline_of(joint).names("integrated") + tuple(widths))
+    for name, width in widths.items():
+        law = core_of(evaluation.laws[name])
+        sd = law.scale * jnp.sqrt(jnp.abs(width) + _LEAST_WIDTH)
+        total += dist.Normal(law.loc, sd).log_prob(evaluation.values[name]).sum()
+    return total
+
+
+def widths_at(evaluation: Evaluation, names: tuple[str, ...]) -> Values:
+    """Return how many scales from its kink each of these Laplace sites lies."""
+    laws = {name: core_of(evaluation.laws[name]) for name in names}
+    return {n: jnp.abs(evaluation.values[n] - law.loc) / law.scale for n, law in laws.items()}

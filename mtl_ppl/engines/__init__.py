@@ -1,0 +1,1 @@
+"""The ways to fit a model: EM, MAP, SVI and NUTS."""

@@ -1,0 +1,89 @@
+"""What every engine takes, and the interface of an engine."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from numbers import Number
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mtl_ppl.core.analysis import outline_of
+from mtl_ppl.core.e_step import Observed
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.layout import Rows
+from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.posteriors.outcome import Run
+from mtl_ppl.priors.base import Values
+from mtl_ppl.runtime.processes import Team
+from mtl_ppl.support.limits import require_room_to_fit
+
+
+class Problem(NamedTuple):
+    """A model and its data, ready for an engine."""
+
+    joint: Joint
+    gram: Gram
+    rows: Rows | None  # None if the Gram form is exact
+    num_rows: int
+    spread: Floats  # a size of each coefficient that would explain the response
+    likelihood_start: Values
+    call: Any = None  # the NumPyro model as users have it, and its argument
+    team: Team = Team()
+    init: Values | None = None  # an earlier fit's shared sites, to start from
+
+    @property
+    def observed(self) -> Observed:
+        if self.rows is not None:
+            return Observed(None, self.rows)
+        return Observed(jax.tree.map(lambda part: np.asarray(part)[None], self.gram))
+
+    def require_room(self) -> None:
+        """Refuse a problem that would not fit in memory."""
+        terms, held = self.joint.terms, 0 if self.rows is None else self.num_rows
+        sizes = self.joint.num_tasks, len(terms.varying), len(terms.names)
+        require_room_to_fit(*sizes, held, outline_of(self.joint).copies)
+
+
+@dataclass(frozen=True)
+class Engine(ABC):
+    """A way to fit a model. Subclasses are frozen dataclasses of settings."""
+
+    @abstractmethod
+    def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
+        """Fit the problem. The caller has switched float64 on."""
+
+    def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
+        """Fit the problem with no matrix of features by features, or leave it to `_run`."""
+        return None
+
+    @property
+    def _name(self) -> str:
+        """The engine as it would be typed, with the settings that differ from the defaults."""
+        settings = {f.name: f.default for f in fields(self) if f.repr}
+        changed = [
+            f"{name}={value if isinstance(value, Number) else _short(value)}"
+            for name, default in settings.items()
+            if (value := getattr(self, name)) != default
+        ]
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+    @property
+    def _num_draws(self) -> int:
+        """How many draws of every coefficient the fit will keep."""
+        return 0
+
+    @property
+    def _distributes(self) -> bool:
+        """Whether `_run` works with a team of several processes."""
+        return False
+
+    @property
+    def _uses_hyperprior(self) -> bool:
+        return True
+
+
+def _short(setting: Any) -> str:
+    return repr(setting) if isinstance(setting, str) else getattr(setting, "__name__", "...")

@@ -1,0 +1,80 @@
+"""Checks that need both the model and the data, made before any long work."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.data.columns import Floats, as_dense
+from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.table import Terms
+from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.posteriors.base import cells_per_draw
+from mtl_ppl.support.limits import require_memory
+from mtl_ppl.support.messages import counted, listing, warn
+
+# Roughly how many arrays of each kind are alive at once.
+_DRAW_COPIES, _MODEL_COPIES = 4, 4
+
+
+def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:
+    """Refuse more draws of every coefficient and of the covariance than would fit in memory."""
+    require_room_to_keep(num_draws, num_tasks, cells_per_draw(num_tasks, num_features))
+
+
+def require_room_to_keep(num_draws: int, num_tasks: int, cells_each: int) -> None:
+    require_memory(
+        _DRAW_COPIES * num_draws * cells_each,
+        f"Keeping {counted(num_draws, 'draw')} of {counted(num_tasks, 'task')}",
+        "Ask for fewer draws, or use EM(), whose coef and coef_sd need none.",
+    )
+
+
+def require_room_to_run(num_features: int, num_rows: int) -> None:
+    """Refuse a NumPyro model whose dense design or covariance would be too large."""
+    require_memory(
+        _MODEL_COPIES * (num_features + num_rows) * num_features,
+        f"Running the NumPyro model with {counted(num_features, 'varying term')}",
+        "Use fewer features or rows. Only EM() and MAP() have a path for wide data.",
+    )
+
+
+def refuse_covariates(joint: Joint) -> None:
+    """Refuse any covariates, for a prior that does not read them."""
+    if joint.covariate_names is not None:
+        raise ValueError(
+            f"The tasks have covariates, but {joint.prior} never reads space.covariates. Drop "
+            "them, write a prior that uses them, or make them common terms of the rows."
+        )
+
+
+def warn_of_collinearity(gram: Gram, terms: Terms) -> None:
+    """Name the terms in any exact linear relation that involves a common term."""
+    # A prior's features nearly span every smooth function, and mean nothing to the user.
+    left_out = terms.inputs if terms.mapped else []
+    places = np.delete(np.arange(len(terms.names)), left_out)
+    names = [terms.names[place] for place in places]
+    _warn_of_relations(gram.total[np.ix_(places, places)], names, len(terms.common))
+
+
+def warn_of_collinear_columns(cells: Cells, terms: Terms) -> None:
+    """Do the same for wide data, among the common terms and the intercept alone."""
+    places = [] if terms.varying_intercept is None else [terms.varying_intercept]
+    places += range(len(terms.varying), len(terms.names))
+    columns = as_dense(cells.design[:, places])
+    _warn_of_relations(columns.T @ columns, [terms.names[i] for i in places], len(terms.common))
+
+
+def _warn_of_relations(products: Floats, names: Sequence[Hashable], num_common: int) -> None:
+    if not num_common:
+        return
+    norms = np.sqrt(np.diagonal(products))
+    norms = np.where(norms > 0, norms, 1.0)
+    sizes, directions = np.linalg.eigh(products / norms / norms[:, None])
+    involved = np.linalg.norm(directions[:, sizes < 1e-11], axis=1) > 1e-4
+    if involved[-num_common:].any():
+        names = [name for name, flag in zip(names, involved, strict=True) if flag]
+        warn(
+            f"These terms are collinear or constant: {listing(names, 20)}. Predictions are sound, "
+            "but the data cannot tell their coefficients apart; consider dropping one."
+        )

@@ -1,0 +1,1 @@
+"""Empirical Bayes by EM, on a Gram matrix for each task."""

@@ -1,0 +1,124 @@
+"""Empirical Bayes by EM."""
+
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from mtl_ppl.core.blocks import Blocks
+from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.engines.base import Engine, Problem
+from mtl_ppl.engines.em.restarts import find_mode
+from mtl_ppl.engines.em.run import Settings, unidentified
+from mtl_ppl.engines.em.step import log_evidence_at
+from mtl_ppl.families.mixture import component
+from mtl_ppl.kernels.logistic import BOUNDS
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.posteriors.outcome import Outcome, Run, StopReason
+from mtl_ppl.solvers.wide import empirical
+from mtl_ppl.support.messages import counted, require_choice, require_flag, require_whole
+from mtl_ppl.support.refusals import Refusal
+
+_FEWEST_TASKS = 5
+# In nats per row, the error of float32 above which it may have misled the fit.
+_SINGLE_ERROR = 1e-5
+_ADVICE = {
+    StopReason.STEP_LIMIT: "Raise max_steps, keep the hyperprior, or let fewer terms vary.",
+    StopReason.STALLED: (
+        "The mode may not exist, or may lie at a kink in a prior such as Laplace. Try NUTS()."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class EM(Engine):
+    """Empirical Bayes: integrate the coefficients out, and find the mode of what tasks share.
+
+    This is the fast engine. Its intervals include the uncertainty of the average and common
+    coefficients but not of the variances, so with few tasks prefer `NUTS`.
+
+    Args:
+        hyperprior: Whether the shared quantities keep their priors, which regularise the
+            covariance. False is maximum likelihood, as lme4's `REML=FALSE`.
+        bound: How a logistic likelihood is bounded. "jaakkola_jordan" is the thesis's bound
+            (Zhang 2006, 4.27); it is looser, and underestimates how much tasks differ.
+        max_steps: The most iterations, after which the fit warns.
+        tolerance: The change in the objective, in nats per row, that counts as none.
+        dtype: "float32" runs the iterations' work on each task in single precision, which is
+            faster and less exact. Shared quantities and the final posterior stay in float64.
+    """
+
+    hyperprior: bool = True
+    bound: Literal["quadrature", "jaakkola_jordan"] = "quadrature"
+    _: KW_ONLY
+    max_steps: int = 2000
+    tolerance: float = 1e-11
+    dtype: Literal["float64", "float32"] = "float64"
+
+    def __post_init__(self) -> None:
+        require_flag("hyperprior", self.hyperprior)
+        require_choice("bound", self.bound, tuple(BOUNDS))
+        require_choice("dtype", self.dtype, ("float64", "float32"))
+        require_whole("max_steps", self.max_steps, 1)
+        if not self.tolerance >= 0:
+            raise ValueError(f"tolerance must not be negative, but is {self.tolerance!r}.")
+
+    @property
+    def _uses_hyperprior(self) -> bool:
+        return self.hyperprior
+
+    @property
+    def _distributes(self) -> bool:
+        return True
+
+    def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
+        if problem.joint.prior._penalty is not None:
+            raise Refusal.EVIDENCE.error(
+                f"The prior is {problem.joint.prior}, and the engine EM()."
+            )
+        if problem.layers is None or self.bound != "quadrature":
+            return None
+        if self.dtype != "float64":
+            raise ValueError("Wide data is fitted in float64 only. Leave dtype out.")
+        settings = empirical.Settings(self.max_steps, self.tolerance, bool(self.hyperprior))
+        return empirical.fit_empirical(problem, settings, progress)
+
+    def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
+        settings = Settings(bool(self.hyperprior), self.bound, self.max_steps, self.tolerance)
+        ahead = partial(GaussianPosterior.prepare, *settings[:2])
+        settings = settings._replace(dtype=self.dtype, ahead=ahead)
+        joint, values, state, ascent, blocks = find_mode(settings, problem, seed, progress)
+        log_evidence = rough = float(ascent.step.extras.log_evidence)
+        if blocks.is_single:
+            blocks = Blocks.of(joint, problem.observed, problem.team)
+            log_evidence = float(blocks.run(log_evidence_at, self.bound, values, state.marked))
+        posterior = GaussianPosterior.at(joint, values, blocks, state, *settings[:2])
+        warnings = [
+            joint.likelihood.caveat(problem.gram, component(posterior.params), log_evidence)
+        ]
+        if not abs(log_evidence - rough) <= _SINGLE_ERROR * problem.gram.count:
+            warnings.append(
+                "float32 is too coarse for this data: it misjudges the log evidence by "
+                f"{abs(log_evidence - rough):.3g}, so the estimate may be poor. Leave dtype out."
+            )
+        if ascent.stop_reason != StopReason.CONVERGED:
+            reason = ascent.stop_reason
+            warnings.append(f"EM did not converge ({reason}). {_ADVICE[reason]}")
+        for name, value in unidentified(problem).items():
+            warnings.append(
+                f"There are no more rows than terms, so EM cannot estimate {name} and holds it at "
+                f"{value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
+            )
+        if (num_tasks := int(problem.team.sum(joint.num_tasks))) < _FEWEST_TASKS:
+            warnings.append(
+                f"With only {counted(num_tasks, 'task')}, EM's estimate of what tasks share "
+                "is weak, and its intervals ignore that. NUTS() accounts for it."
+            )
+        outcome = Outcome(
+            ascent.stop_reason,
+            np.array(ascent.history),
+            log_evidence=log_evidence,
+            warnings=tuple(filter(None, warnings)),
+        )
+        return Run(posterior, outcome)

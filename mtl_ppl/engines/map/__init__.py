@@ -1,0 +1,1 @@
+"""The joint mode of the coefficients."""

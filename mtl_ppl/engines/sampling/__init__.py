@@ -1,0 +1,1 @@
+"""Full Bayes by SVI and NUTS."""

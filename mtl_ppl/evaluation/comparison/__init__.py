@@ -1,0 +1,1 @@
+"""Comparing two posteriors of one model."""

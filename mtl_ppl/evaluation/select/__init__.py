@@ -1,0 +1,1 @@
+"""The search over the zoo that `select` runs."""

@@ -1,1 +1,0 @@
-"""The engines. They know priors and likelihoods only through `Joint`."""

@@ -1,0 +1,1 @@
+"""Numerical optimisers. They know nothing of any model."""

@@ -1,0 +1,1 @@
+"""MAP's posterior, and Newton's method for each task's mode."""

@@ -1,0 +1,1 @@
+"""The posterior of SVI and NUTS, and the alignment of its draws."""

@@ -1,0 +1,181 @@
+"""Learn a kernel's amplitude and lengthscales from the marginal likelihood of exact processes.
+
+The pilot model is one function that all tasks share plus one for each task, with the same kernel
+and an amplitude each, beside the intercepts, the common terms and noise. It is evaluated on a few
+dense blocks of rows, taken as independent, so its cost is bounded. It is NumPy, so that it
+compiles nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import linalg
+
+from mtl_ppl.data.columns import Floats, as_dense
+from mtl_ppl.data.features import Linear, Nystrom, squared_exponential
+from mtl_ppl.data.labels import Indices
+from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.data.units import centre_and_scale
+from mtl_ppl.priors.base import Working
+from mtl_ppl.support.deferred import optimize
+
+LANDMARKS = 200
+_MOST_ROWS, _BLOCK, _ROWS_OF_A_TASK = 2000, 200, 50
+# Of a log lengthscale, around that of √D standard deviations for D inputs.
+_LENGTH_SD = 1.5
+_FIRST_LENGTHS = (0.1, 0.3, 1.0, 3.0)
+# The scales are the shared function's, the tasks' own, their intercepts' and the noise's.
+_FIRST_SCALES = np.array([0.5, 0.5, 0.5, 0.5])
+_SCALE_RANGE, _LENGTH_RANGE = (1e-3, 1e2), (1e-3, 1e3)
+
+
+class _Block(NamedTuple):
+    x: Floats
+    common: Floats  # standardised, with any intercept's column
+    same_task: Floats
+    target: Floats
+    precision: Floats
+    weights: Floats  # how often the row occurs
+
+
+@dataclass(frozen=True, eq=False)
+class KernelFit:
+    """What the kernels are learned from. None of it depends on the rows' order or labels."""
+
+    distinct: Floats  # inputs, in sorted order
+    shares: Floats  # of the rows, that each of them has
+    has_intercept: bool  # that varies
+    blocks: tuple[_Block, ...]
+
+    @classmethod
+    def of(cls, table: Table, terms: Terms, working: Working | None) -> "KernelFit":
+        """Summarise the table. With no response, the kernels keep their default scales."""
+        used, row = np.unique(
+            np.arange(len(table.task)) if table.row is None else table.row, return_inverse=True
+        )
+        design, place = np.unique(as_dense(table.design[used]), axis=0, return_inverse=True)
+        shares = np.bincount(place[row], table.weights) / table.weights.sum()
+        x = design[:, terms.inputs]
+        distinct, same = np.unique(x, axis=0, return_inverse=True)
+        blocks: tuple[_Block, ...] = ()
+        if working is not None:
+            common = np.delete(design, terms.inputs, axis=1)
+            centre, scale = centre_and_scale(common, shares, terms.intercept is not None)
+            common = np.where((common == 1).all(axis=0), 1.0, (common - centre) / scale)
+            blocks = _blocks(x, common, _sample(table, place[row], working))
+        varies = terms.varying_intercept is not None
+        return cls(distinct, np.bincount(same, shares).astype(float), varies, blocks)
+
+    @property
+    def landmarks(self) -> Floats:
+        """Some of the distinct inputs, evenly spaced in their order."""
+        return self.distinct[_evenly(len(self.distinct), LANDMARKS)]
+
+    @property
+    def probes(self) -> Floats:
+        """More of them, at which to judge the features."""
+        return self.distinct[_evenly(len(self.distinct), _MOST_ROWS)]
+
+    def linear(self) -> Linear:
+        unit = Linear(*centre_and_scale(self.distinct, self.shares, self.has_intercept), 1.0)
+        if not self.blocks:
+            return unit
+        kernels = [unit(block.x) @ unit(block.x).T for block in self.blocks]
+
+        def objective(point: Floats) -> tuple[float, Floats]:
+            value, slope, _ = self._evidence(np.exp(point), kernels)
+            return value, slope
+
+        best = _maximise(objective, np.log(_FIRST_SCALES))
+        return unit._replace(amplitude=float(np.hypot(*np.exp(best[:2]))))
+
+    def squared_exponential(self, rank: int) -> Nystrom:
+        centre, scale = centre_and_scale(self.distinct, self.shares, True)
+        scale, size = scale * np.sqrt(len(scale)), len(_FIRST_SCALES)
+        if not self.blocks:
+            return Nystrom.on(self.landmarks, scale, 1.0, rank)
+
+        def objective(point: Floats) -> tuple[float, Floats]:
+            logs = point[size:]
+            inputs = [(block.x - centre) / (scale * np.exp(logs)) for block in self.blocks]
+            kernels = [squared_exponential(z, z) for z in inputs]
+            value, slope, pulls = self._evidence(np.exp(point[:size]), kernels)
+            along = -logs / _LENGTH_SD**2
+            for z, pull in zip(inputs, pulls, strict=True):
+                # Σᵢⱼ pullᵢⱼ (zᵢ - zⱼ)², with no array of rows by rows by inputs.
+                along += 2 * (pull.sum(axis=1) @ z**2 - (z * (pull @ z)).sum(axis=0))
+            return value - float(logs @ logs) / (2 * _LENGTH_SD**2), np.append(slope, along)
+
+        starts = [np.log([*_FIRST_SCALES, *[length] * len(scale)]) for length in _FIRST_LENGTHS]
+        best = np.exp(_maximise(objective, max(starts, key=lambda point: objective(point)[0])))
+        return Nystrom.on(self.landmarks, scale * best[size:], float(np.hypot(*best[:2])), rank)
+
+    def _evidence(
+        self, scales: Floats, kernels: list[Floats]
+    ) -> tuple[float, Floats, list[Floats]]:
+        """Return the log posterior, and its slopes in the log scales and in each log kernel.
+
+        Each scale is HalfNormal(1), and the mode is taken in its logarithm, as EM's are.
+        """
+        shared, own, level, noise = scales**2
+        value, slope, pulls = np.sum(np.log(scales) - scales**2 / 2), 1 - scales**2, []
+        for block, kernel in zip(self.blocks, kernels, strict=True):
+            parts = [
+                shared * kernel,
+                own * kernel * block.same_task,
+                level * self.has_intercept * block.same_task,
+                np.diag(noise / (block.precision * block.weights)),
+            ]
+            factor = linalg.cholesky(sum(parts) + block.common @ block.common.T, lower=True)
+            lower, _ = linalg.lapack.dpotri(factor, lower=True)
+            inverse = lower + np.tril(lower, -1).T
+            solved, repeats = inverse @ block.target, (block.weights - 1).sum()
+            value -= (solved @ block.target + repeats * np.log(noise)) / 2
+            value -= np.log(np.diagonal(factor)).sum()
+            twice_slope = np.outer(solved, solved) - inverse  # in the covariance
+            slope += [np.vdot(twice_slope, part) for part in parts]
+            slope[-1] -= repeats
+            pulls.append(twice_slope * (parts[0] + parts[1]) / 2)
+        return value, slope, pulls
+
+
+def _maximise(objective: Callable[[Floats], tuple[float, Floats]], start: Floats) -> Floats:
+    """Return the best log scales, followed by any log lengthscales."""
+
+    def negative(point: Floats) -> tuple[float, Floats]:
+        value, slope = objective(point)
+        return -value, -slope
+
+    size = len(_FIRST_SCALES)
+    bounds = np.log([_SCALE_RANGE] * size + [_LENGTH_RANGE] * (len(start) - size))
+    return optimize.minimize(negative, start, jac=True, method="L-BFGS-B", bounds=bounds).x
+
+
+def _evenly(size: int, most: int) -> Indices:
+    return np.linspace(0, size - 1, min(size, most)).round().astype(np.intp)
+
+
+def _sample(table: Table, place: Indices, working: Working) -> pd.DataFrame:
+    """Return some distinct rows, task after task, as their values alone decide."""
+    keys = {"place": place, **working._asdict(), "task": table.task}
+    rows = pd.DataFrame(keys | {"weights": table.weights})[working.precision > 0]
+    rows = rows.groupby(list(keys), as_index=False).sum()
+    # A task's key is a sum of random numbers, one for each of its rows' values.
+    value = rows.groupby(list(keys)[:-1]).ngroup()
+    rng = np.random.default_rng(0)
+    rows["draw"] = rng.integers(2**32, size=len(rows))[value]
+    rows["key"] = rows.groupby("task")["draw"].transform("sum") % 2**32
+    rows["turn"] = rows.sort_values("draw").groupby("task").cumcount() // _ROWS_OF_A_TASK
+    return rows.sort_values(["turn", "key", "task", "draw"]).head(_MOST_ROWS)
+
+
+def _blocks(x: Floats, common: Floats, rows: pd.DataFrame) -> tuple[_Block, ...]:
+    def block(own: pd.DataFrame) -> _Block:
+        place, task = own["place"].to_numpy(), own["task"].to_numpy()
+        values = (own[name].to_numpy() for name in ("target", "precision", "weights"))
+        return _Block(x[place], common[place], (task[:, None] == task).astype(float), *values)
+
+    return tuple(block(rows[start : start + _BLOCK]) for start in range(0, len(rows), _BLOCK))

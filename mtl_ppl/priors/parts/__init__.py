@@ -1,0 +1,1 @@
+"""The parts that priors are made of."""

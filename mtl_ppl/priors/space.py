@@ -1,0 +1,158 @@
+"""What a prior is told about the tasks."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+
+from mtl_ppl.data.context import Clock, Facts
+from mtl_ppl.data.units import CoefficientMap
+from mtl_ppl.families.distributions import ToDataUnits
+from mtl_ppl.priors.sites import COEFFICIENT_SD, TASK_PLATE, Quantity, Sites
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """The coefficients that a prior has to describe.
+
+    Its arrays are traced by JAX, so compute on them with `jax.numpy`. Members that begin with
+    an underscore serve the zoo.
+
+    Attributes:
+        features: The names of the varying terms.
+        intercept: The intercept's position among them, or None.
+        covariate_names: The names of the tasks' covariates, or None.
+    """
+
+    _num_tasks: int
+    features: tuple[Hashable, ...]
+    intercept: int | None
+    covariate_names: tuple[Hashable, ...] | None
+    _facts: Facts = field(repr=False)
+    _units: CoefficientMap = field(repr=False)
+    _sites: Sites = field(repr=False)
+
+    @property
+    def num_tasks(self) -> int:
+        """The number of tasks, which is another when new ones are predicted."""
+        self._sites.counts_tasks = True
+        return self._num_tasks
+
+    @property
+    def num_features(self) -> int:
+        """The number of varying terms, the intercept included."""
+        return len(self.features)
+
+    @property
+    def location(self) -> Array:
+        """A neutral value of each coefficient: no slopes, and the response's average."""
+        return jnp.asarray(self._units.to_data(0 * self._units.gain))
+
+    @property
+    def scale(self) -> Array:
+        """A change in each coefficient that would matter.
+
+        The intercept's is larger if columns are far from zero, where it has to offset the slopes.
+        """
+        return jnp.linalg.norm(self._units.matrix, axis=1)
+
+    @property
+    def plate(self) -> numpyro.plate:
+        """The plate over tasks. Its sites are local."""
+        return numpyro.plate(TASK_PLATE, self._num_tasks)
+
+    @property
+    def time(self) -> Array | None:
+        """Each task's label as a time, with dates in days; None if the labels are not times."""
+        clock = self._clock
+        return clock and jnp.asarray(clock.time)
+
+    @property
+    def covariates(self) -> Array | None:
+        """Tasks by covariates, centred and scaled by their fitted values; None if not given."""
+        self._sites.reads.add("covariates")
+        return None if self._facts.covariates is None else jnp.asarray(self._facts.covariates)
+
+    def from_standard(self, distribution: dist.Distribution) -> dist.Distribution:
+        """Return a distribution written for centred and scaled data, in the data's units."""
+        self._require_law(distribution, "from_standard was given")
+        return dist.TransformedDistribution(distribution, ToDataUnits(self._units))
+
+    def _require_law(self, law: object, subject: str) -> None:
+        """Refuse anything but a distribution of one task's coefficients, or of all tasks'."""
+        if not isinstance(law, dist.Distribution):
+            found = "nothing" if law is None else f"a value of type {type(law).__name__}"
+            raise TypeError(
+                f"{subject} {found}, but a prior must return a NumPyro distribution of a task's "
+                "coefficients, such as dist.Normal(mean, spread).to_event(1). Do not sample it."
+            )
+        K, F = self._num_tasks, self.num_features
+        batch, event = tuple(law.batch_shape), tuple(law.event_shape)
+        if not event:
+            sized = "" if batch[-1:] == (F,) else f"expand it to {F} values and "
+            raise ValueError(
+                f"{subject} a distribution with event shape (), but a task has {F} "
+                f"coefficients; {sized}add .to_event(1)."
+            )
+        if (batch, event) not in [((), (F,)), ((K,), (F,)), ((1,), (F,)), ((), (K, F))]:
+            raise ValueError(
+                f"{subject} a distribution with batch shape {batch} and event shape {event}. The "
+                "event shape must be (space.num_features,), with batch shape () or "
+                "(space.num_tasks,); or for tasks that depend on each other, (space.num_tasks, "
+                f"space.num_features). Here there are {K} tasks and {F} features."
+            )
+        if law.is_discrete:
+            raise ValueError(f"{subject} a discrete distribution, but coefficients are continuous.")
+
+    @property
+    def _clock(self) -> Clock | None:
+        self._sites.reads.add("time")
+        return self._facts.clock
+
+    def _mean(self, law: dist.Distribution | None = None) -> Array:
+        """Sample a coefficient per feature in standard units, by default under a wide prior.
+
+        It is reported as `mean`. A law with two axes gives one per cluster.
+        """
+        law = law or dist.Normal(0.0, COEFFICIENT_SD).expand([self.num_features])
+        dims = ("cluster", "feature")[-len(law.shape()) :]
+        return self._sites.coefficients("mean", dims, self._units, law)
+
+    def _factor(
+        self,
+        default: Callable[[], Array],
+        name: str = "covariance",
+        batch: tuple[int, ...] = (),
+        per: Array | float = 1.0,
+    ) -> Array:
+        """Sample a Cholesky factor in standard units, and report its covariance over `per`."""
+        return self._sites.covariance_factor(
+            name, self._units.differences(per**0.5), default, batch
+        )
+
+    def _basis(self, rank: int, default: Callable[[], Array], per: Array | float = 1.0) -> Array:
+        """Sample a matrix of features by sources in standard units, and report it as `basis`."""
+        units = self._units.differences(per**0.5)
+        kind = Quantity(
+            ("feature", "source"),
+            (self.num_features, rank),
+            constraints.real_matrix,
+            lambda basis: units.matrix @ basis,
+            lambda basis: units.inverse_matrix @ basis,
+        )
+        return self._sites.quantity("basis", kind, default)
+
+    def _variances(self, name: str, default: Callable[[], Array]) -> Array:
+        """Sample a standard deviation per feature in standard units, and report its square.
+
+        An intercept's is that of the prediction where the columns are at their centres.
+        """
+        gain, positive = self._units.gain, constraints.independent(constraints.nonnegative, 1)
+        maps = (lambda sd: (sd * gain) ** 2), (lambda variance: jnp.sqrt(variance) / gain)
+        return self._sites.quantity(
+            name, Quantity(("feature",), gain.shape, positive, *maps), default
+        )

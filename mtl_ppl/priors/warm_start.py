@@ -1,0 +1,124 @@
+"""A rough fit of `Noisy`, from which the priors with local optima take their starts.
+
+It is NumPy, so that it compiles nothing.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.runtime.processes import Team
+
+_STEPS = 12
+_LLOYD_STEPS = 10
+_SEEDINGS = 3
+# Of each process's tasks, for the starts that need no more than a sample.
+_MOST_POINTS = 20_000
+
+
+class Rough(NamedTuple):
+    deviations: Float[np.ndarray, "tasks features"]  # of the posterior means, from `mean`
+    mean: Float[np.ndarray, " features"]
+    covariance: Float[np.ndarray, "features features"]
+    residual: float  # the sum of squares, with every task at `mean`
+    slopes: Float[np.ndarray, "tasks features"]  # of minus half of it
+
+
+@dataclass(frozen=True, eq=False)
+class Pilot:
+    """What a prior may consult for a start. Everything is in standard units."""
+
+    gram: Gram
+    spread: Floats  # a size of each coefficient that would explain the response
+    noise_unknown: bool  # whether the Gram form is still to be divided by a noise variance
+    team: Team = Team()
+
+    @cached_property
+    def rough(self) -> Rough:
+        (square, cross), total, count = self.gram
+        add, size = self.team.sum, square.shape[1]
+        num_tasks = add(len(square))
+        ridge = 1e-6 * np.diag(np.diagonal(total)[:-1] + 1e-12)
+        pooled = np.linalg.solve(total[:-1, :-1] + ridge, total[:-1, -1])
+        point = np.append(pooled, -1.0)
+        slope = -(square @ pooled[:size] + cross @ point[size:])
+        left = max(point @ total @ point, 1e-12 * total[-1, -1])
+        noise = left / count / 2 if self.noise_unknown else 1.0
+        target = np.diag(self.spread**2)
+        mean, covariance = np.zeros(size), target / size
+        for _ in range(_STEPS):
+            cov = np.linalg.inv(np.linalg.inv(covariance) + square / noise)
+            means = mean + np.einsum("kfg,kg->kf", cov, slope - square @ mean) / noise
+            mean = add(means.sum(axis=0)) / num_tasks
+            scatter = add(cov.sum(axis=0) + (means - mean).T @ (means - mean))
+            level = (np.diagonal(scatter) / self.spread**2).mean() / num_tasks
+            covariance = (scatter + size * level * target) / (num_tasks + size)
+            if self.noise_unknown:
+                second = cov + means[:, :, None] * means[:, None]
+                residual = left + add((square * second).sum() - 2 * (slope * means).sum())
+                noise = max(residual, 1e-9 * left) / count
+        at_mean = slope - square @ mean
+        left -= add((slope + at_mean).sum(axis=0)) @ mean
+        return Rough(means - mean, pooled[:size] + mean, covariance, left, at_mean)
+
+    @cached_property
+    def has_rows(self) -> Any:
+        """Mark the tasks whose rows say anything of their coefficients, or all if none does."""
+        marked = self.gram.tasks.square.any(axis=(1, 2))
+        return marked | ~marked.any()
+
+    @cached_property
+    def points(self) -> Float[np.ndarray, "tasks features"]:
+        """An even sample of the deviations, in an order that the tasks' labels do not affect."""
+        own = _by_length(self.rough.deviations[self.has_rows])
+        return _by_length(self.team.join(own[:: -(-len(own) // _MOST_POINTS)]))
+
+    def clusters(self, number: int, rng: np.random.Generator) -> Float[np.ndarray, "number tasks"]:
+        """Return nearly hard shares from the best of a few k-means runs, the largest first."""
+        runs = [_k_means(self.points, number, rng) for _ in range(_SEEDINGS)]
+        centres = min(runs, key=lambda run: _distances(run, self.points).min(axis=0).sum())
+        members = _distances(centres, self.rough.deviations).argmin(axis=0)
+        sizes = self.team.sum(np.bincount(members[self.has_rows], minlength=number))
+        order = np.argsort(-sizes, kind="stable")
+        return _nearly_hard(members, number)[order]
+
+    def rings(self, number: int) -> Float[np.ndarray, "number tasks"]:
+        """Return nearly hard shares by distance from the mean, the nearest tasks first."""
+        distances = (self.rough.deviations**2).sum(axis=1)
+        edges = np.quantile((self.points**2).sum(axis=1), np.sqrt(np.arange(1, number) / number))
+        return _nearly_hard(np.searchsorted(edges, distances), number)
+
+
+def _by_length(points: Floats) -> Floats:
+    return points[np.argsort((points**2).sum(axis=1), kind="stable")]
+
+
+def _nearly_hard(members: Any, number: int) -> Floats:
+    return 0.999 * np.eye(number)[:, members] + 0.001 / number
+
+
+def _distances(centres: Floats, points: Floats) -> Floats:
+    squares = (centres**2).sum(axis=1)[:, None] + (points**2).sum(axis=1)
+    return np.maximum(squares - 2 * centres @ points.T, 0.0)
+
+
+def _k_means(points: Floats, number: int, rng: np.random.Generator) -> Floats:
+    """Return centres from k-means++. SciPy's fails on repeated points and empty clusters."""
+    centres, nearest = np.zeros((number, points.shape[1])), np.ones(len(points))
+    for index in range(number):
+        chances = nearest + 1e-100
+        centres[index] = points[rng.choice(len(points), p=chances / chances.sum())]
+        own = _distances(centres[index, None], points)[0]
+        nearest = np.minimum(nearest, own) if index else own
+    earlier = None
+    for _ in range(_LLOYD_STEPS):
+        if np.array_equal(closest := _distances(centres, points).argmin(axis=0), earlier):  # type: ignore[arg-type]
+            break
+        members, earlier = np.eye(number)[:, closest] + 1e-12, closest
+        centres = members @ points / members.sum(axis=1, keepdims=True)
+    return centres

@@ -1,0 +1,1 @@
+"""The built-in priors, one for each scenario of the thesis."""

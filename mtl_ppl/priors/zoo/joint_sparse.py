@@ -1,0 +1,116 @@
+"""Tasks that select their features together (thesis, chapter 6)."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+
+from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.sites import COEFFICIENT_SD
+from mtl_ppl.priors.space import Space
+from mtl_ppl.solvers.penalised.fitting import Penalty
+
+_LOG_STRENGTH_SD = 1.5
+
+
+@dataclass(frozen=True)
+class JointSparse(Prior):
+    """Tasks use the same few features, chosen by the penalty strength · Σ_f ‖θ[:, f]‖ₚ.
+
+    Under `MAP()` the fit minimises the summed loss, ½ (y - η)² or the logistic one, plus that
+    penalty, and a feature that is left out has exactly zero coefficients (Zhang 2006, 6.3).
+    Intercepts and common terms are not penalised. Under `NUTS()` the prior's density is
+    proportional to exp(-penalty). `selection_path` gives the fits at many strengths.
+
+    Args:
+        p: From 1, a separate lasso for each task, to `float("inf")`, where a feature that one
+            task uses is free for the others. Lower it if the tasks' features only overlap.
+        strength: The penalty's weight, in standard units unless the model has
+            `standardize=False`. None is cross-validated by `MAP()`, and sampled by `NUTS()`.
+    """
+
+    p: float = 2.0
+    strength: float | None = None
+
+    def __post_init__(self) -> None:
+        if not (_is_number(self.p) and self.p >= 1):
+            raise ValueError(f"p must be a number from 1 to float('inf'), not {self.p!r}.")
+        object.__setattr__(self, "p", float(self.p))
+        if self.strength is not None:
+            if not (_is_number(self.strength) and 0 < self.strength < math.inf):
+                raise ValueError(
+                    "strength must be a positive number, or None to let the data choose, not "
+                    f"{self.strength!r}."
+                )
+            object.__setattr__(self, "strength", float(self.strength))
+
+    def __call__(self, space: Space) -> dist.Distribution:
+        K, F = space.num_tasks, space.num_features
+        if self.strength is None:
+            # At the median a slope is about 1/√F, so together they would explain the response.
+            median = K ** (1 - 1 / self.p) * math.sqrt(F)
+            strength = numpyro.sample("strength", dist.LogNormal(np.log(median), _LOG_STRENGTH_SD))
+        else:
+            strength = space._sites.report("strength", jnp.asarray(self.strength), ())
+        return space.from_standard(NormPenalised(strength, self.p, (K, F), space.intercept))
+
+    @property
+    def _penalty(self) -> Penalty:
+        return Penalty(self.p, self.strength)
+
+
+class NormPenalised(dist.Distribution):
+    """Tasks by features, with each column's density proportional to exp(-strength · its norm).
+
+    A column's norm is then Gamma(K, strength). The `intercept` column is wide and normal instead.
+    """
+
+    support = constraints.real_matrix
+    pytree_data_fields = ("strength",)
+    pytree_aux_fields = ("p", "intercept")
+
+    def __init__(self, strength: Any, p: float, shape: tuple[int, int], intercept: int | None):
+        self.strength, self.p, self.intercept = strength, p, intercept
+        super().__init__((), shape)
+
+    @property
+    def _penalised(self) -> Any:
+        return np.arange(self.event_shape[1]) != self.intercept
+
+    def _norms(self, value: Array) -> Array:
+        sizes = jnp.abs(value) + 1e-30  # so that a column of zeros has a gradient
+        if self.p == math.inf:
+            return sizes.max(axis=-2)
+        peak = jax.lax.stop_gradient(sizes.max(axis=-2))
+        return peak * ((sizes / peak[..., None, :]) ** self.p).sum(axis=-2) ** (1 / self.p)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        keys, shape, (K, F) = jax.random.split(key, 4), self.shape(sample_shape), self.event_shape
+        # Generalised normal entries, written so that a huge p does not underflow.
+        entries = jax.random.gamma(keys[0], 1 + 1 / self.p, shape) ** (1 / self.p)
+        entries *= jax.random.uniform(keys[1], shape, minval=-1)
+        norms = jax.random.gamma(keys[2], K, (*sample_shape, F)) / self.strength
+        slopes = entries * (norms / self._norms(entries))[..., None, :]
+        return jnp.where(
+            self._penalised, slopes, COEFFICIENT_SD * jax.random.normal(keys[3], shape)
+        )
+
+    def log_prob(self, value: Array) -> Array:
+        K, inverse = self.event_shape[0], 1 / self.p
+        log_ball = K * (math.log(2) + math.lgamma(1 + inverse)) - math.lgamma(1 + K * inverse)
+        constant = K * jnp.log(self.strength) - math.lgamma(K + 1) - log_ball
+        slopes = constant - self.strength * self._norms(value)
+        intercepts = dist.Normal(0.0, COEFFICIENT_SD).log_prob(value).sum(axis=-2)
+        return jnp.where(self._penalised, slopes, intercepts).sum(axis=-1)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)

@@ -1,0 +1,25 @@
+"""Tasks that are all the same (thesis 3.2.1)."""
+
+from dataclasses import dataclass
+
+import numpyro.distributions as dist
+
+from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.space import Space
+from mtl_ppl.priors.wide_form import Law, Layers
+
+
+@dataclass(frozen=True)
+class Pooled(Prior):
+    """Identical tasks: θₖ = mean.
+
+    This is one regression on all rows (Zhang 2006, 3.2.1), the baseline that modelling the
+    tasks' differences has to beat. `Independent` is the other.
+    """
+
+    def __call__(self, space: Space) -> dist.Distribution:
+        return space.from_standard(dist.Delta(space._mean(), event_dim=1))
+
+    @property
+    def _layers(self) -> Layers | None:
+        return Layers(mean=Law.NORMAL)

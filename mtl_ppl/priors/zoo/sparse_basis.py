@@ -1,0 +1,43 @@
+"""Tasks that mix basis tasks, each of which uses few features (thesis 3.2.5 and chapter 5)."""
+
+from dataclasses import dataclass
+
+import numpyro.distributions as dist
+
+from mtl_ppl.families.distributions import LatentStructure
+from mtl_ppl.families.sources import Standard
+from mtl_ppl.priors.parts.covariance import Covariance
+from mtl_ppl.priors.space import Space
+from mtl_ppl.priors.wide_form import Law, Layers
+from mtl_ppl.priors.zoo.factored import Factored
+from mtl_ppl.support.messages import require_whole
+
+
+@dataclass(frozen=True)
+class SparseBasis(Factored):
+    """Each basis task uses few features: θₖ = basis · sₖ + mean + eₖ, with a Laplace basis.
+
+    The sources are standard normal (Zhang 2006, 3.2.5). Of all the bases that span the tasks'
+    subspace, EM finds the one that is easiest to read, and some of its entries are exactly zero.
+
+    Args:
+        rank: The number of basis tasks.
+    """
+
+    rank: int
+
+    def __post_init__(self) -> None:
+        require_whole("rank", self.rank, 1)
+
+    def __call__(self, space: Space) -> dist.Distribution:
+        mean, basis = space._mean(), self._sample_basis(space)
+        noise = Covariance(space, "diagonal").sample()
+        return space.from_standard(LatentStructure(mean, basis, Standard(), noise, "sources"))
+
+    def _basis_law(self, num_features: int) -> dist.Distribution:
+        # Entries of this size would, all together, about explain the response.
+        return dist.Laplace(0.0, (num_features * self.rank) ** -0.5)
+
+    @property
+    def _layers(self) -> Layers | None:
+        return Layers(Law.NORMAL, Law.VARIED, Law.LAPLACE, self.rank)

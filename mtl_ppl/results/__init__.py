@@ -1,0 +1,1 @@
+"""What a fit presents: tables, predictions and the groups that ArviZ is given."""

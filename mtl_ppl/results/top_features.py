@@ -1,0 +1,33 @@
+"""The features that weigh most in what tasks share, and in each task (thesis, Table 5.3)."""
+
+from typing import Literal, get_args
+
+import numpy as np
+import pandas as pd
+
+from mtl_ppl.posteriors.base import Findings
+from mtl_ppl.support.messages import require_choice
+
+Part = Literal["own", "coef"]
+
+# A difference this small beside the coefficient is rounding.
+_ROUNDING = 1e-12
+
+
+def top_features(posterior: Findings, labels: pd.Index, n: int, of: Part) -> pd.DataFrame:
+    """Return names, ranks by the shared part and the tasks. The intercept is not a feature."""
+    require_choice("of", of, get_args(Part))
+    terms = posterior.joint.terms
+    slopes = np.flatnonzero(np.arange(len(terms.varying)) != terms.varying_intercept)
+    gain = posterior.joint.units.coefficients.gain[slopes]
+    own = coef = posterior.coef_mean[:, slopes] / gain
+    shared = np.sqrt((coef**2).mean(axis=0))
+    if posterior.dims.get("mean") == ("feature",):
+        shared = posterior.reported["mean"][slopes] / gain
+        own = np.where(np.abs(coef - shared) > _ROUNDING * np.abs(shared), coef - shared, 0.0)
+    sizes = np.abs(np.vstack([shared, own if of == "own" else coef]))
+    order = np.argsort(-sizes, axis=1, kind="stable")[:, :n]
+    names = np.fromiter(terms.varying, object, len(terms.varying))[slopes[order]]
+    names[np.take_along_axis(sizes, order, axis=1) == 0] = None
+    ranks = pd.RangeIndex(1, order.shape[1] + 1, name="rank")
+    return pd.DataFrame(names.T, ranks, pd.Index(["shared", *labels], dtype=object), dtype=object)

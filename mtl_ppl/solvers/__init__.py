@@ -1,0 +1,1 @@
+"""Solvers that work on the rows themselves, with no matrix of features by features."""

@@ -1,0 +1,1 @@
+"""Online novelty detection."""

@@ -1,0 +1,225 @@
+"""Find the first story of each topic in a stream, by online Dirichlet-process clustering."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from mtl_ppl.data.columns import Floats, as_column, require_same_order
+from mtl_ppl.support.limits import require_memory
+from mtl_ppl.support.markup import Shown, Summary
+from mtl_ppl.support.messages import (
+    counted,
+    progress_bar,
+    require_choice,
+    require_positive,
+    require_whole,
+)
+from mtl_ppl.support.saving import Savable
+from mtl_ppl.unsupervised._counts import Vocabulary, document_labels, read_labels
+from mtl_ppl.unsupervised._novelty import history
+from mtl_ppl.unsupervised._novelty.arrivals import generate
+from mtl_ppl.unsupervised._novelty.clusters import Clusters, Rate, Rules, documents
+from mtl_ppl.unsupervised._observation import require_room_for_model
+
+
+@dataclass(frozen=True)
+class NoveltyDetector:
+    """Cluster documents as they arrive, and say how likely each is to start a new cluster.
+
+    The i-th document joins a cluster in proportion to its size, or a new one in proportion to λ.
+    A cluster's word probabilities are Dirichlet(γπ), and are integrated out (Zhang 2006, 9.3).
+
+    Args:
+        update: Whether a document goes to its most probable cluster ("hard"), or to each by its
+            probability ("soft"). Either way a cluster opens only if that is most probable.
+        rate: Whether λ is "fixed", or "variable": a / i + b + c i.
+        smoothing: γ, the number of words' worth of π that a cluster starts with. More gives fewer
+            clusters. It is a number, or is learned by "evidence" or by "validation", which
+            rehearses on held-out topics. With fewer than four topics of two documents or more,
+            nothing can be held out, and the evidence decides.
+        memory: About how many of its latest documents a cluster remembers, each as if it had the
+            history's mean length. That follows a story's drift, and keeps large clusters and long
+            documents from claiming unrelated ones. None keeps every word, as the thesis does.
+
+    Example:
+        >>> history = [[5, 4, 0, 0, 0], [4, 6, 0, 0, 0], [0, 0, 7, 0, 0]]
+        >>> detector = NoveltyDetector().fit(history, ["flood", "flood", "vote"])
+        >>> detector.stream([[0, 0, 0, 9, 0], [0, 0, 0, 0, 8], [0, 0, 0, 7, 0]])["cluster"].tolist()
+        [0, 1, 0]
+    """
+
+    update: Literal["hard", "soft"] = "hard"
+    rate: Literal["fixed", "variable"] = "fixed"
+    _: KW_ONLY
+    smoothing: Literal["validation", "evidence"] | float = "validation"
+    memory: int | None = 12
+
+    def __post_init__(self) -> None:
+        require_choice("update", self.update, ("hard", "soft"))
+        require_choice("rate", self.rate, ("fixed", "variable"))
+        if isinstance(self.smoothing, str):
+            require_choice("smoothing", self.smoothing, ("validation", "evidence"))
+        else:
+            require_positive("smoothing", self.smoothing)
+        if self.memory is not None:
+            require_whole("memory", self.memory, 2)
+
+    def fit(
+        self,
+        counts: Any,
+        labels: Any,
+        seed: int = 0,
+        *,
+        words: Iterable[Hashable] | None = None,
+        progress: bool | None = None,
+    ) -> "Detector":
+        """Learn π, γ and λ, and return a detector that has no clusters yet.
+
+        Args:
+            counts: The history, documents by words, in order of arrival: an array, a frame or a
+                sparse matrix. Give words that may occur only later a column too.
+            labels: Each document's topic. A document with a missing label informs π alone.
+            seed: The same seed gives the same rehearsals.
+            words: The columns' names, if `counts` is not a frame.
+            progress: Whether to show a progress bar. None shows one if the run is long.
+        """
+        require_whole("seed", seed, 0)
+        require_same_order(counts=counts, labels=labels)
+        vocabulary = Vocabulary.learn(counts, words)
+        matrix = vocabulary.read(counts)
+        (rows,) = np.nonzero(np.diff(matrix.indptr))
+        topics = read_labels(as_column(labels, "labels", matrix.shape[0]).iloc[rows], len(rows))
+        past = history.History(matrix[rows], topics)
+        if topics.max(initial=-1) < 1 or not len(past.repeated):
+            raise ValueError(
+                "The history needs two topics or more, and two documents on one of them, but "
+                f"its labelled documents with words are {(topics >= 0).sum():,} on "
+                f"{counted(topics.max(initial=-1) + 1, 'topic')}. labels must name each "
+                "document's topic."
+            )
+        frequencies, smoothing = history.learn_base(past)
+        rate, costs = history.learn_rate(topics, self.rate == "variable"), None
+        length = float(past.counts.sum() / len(rows))
+        rules = Rules(smoothing, rate, self.update == "soft", self.memory, length)
+        if not isinstance(self.smoothing, str):
+            smoothing = float(self.smoothing)
+        elif self.smoothing == "validation" and len(past.repeated) >= history.FEWEST_TO_VALIDATE:
+            costs = history.validate(past, rules, seed, progress)
+            smoothing = history.best_smoothing(costs)
+        rules = rules._replace(smoothing=smoothing)
+        return Detector(Learned(self, vocabulary, frequencies, rules, costs))
+
+
+@dataclass(frozen=True, eq=False)
+class Learned:
+    settings: NoveltyDetector
+    vocabulary: Vocabulary
+    frequencies: Floats
+    rules: Rules
+    validation: pd.DataFrame | None
+
+
+class Detector(Savable, Shown):
+    """A fitted `NoveltyDetector`, and the stream that it has seen so far.
+
+    Unlike a fit, it changes: each call of `stream` goes on from the last.
+    """
+
+    def __init__(self, learned: Learned) -> None:
+        self._learned, self._num_seen = learned, 0
+        self._clusters = Clusters(learned.frequencies, learned.rules)
+
+    @property
+    def frequencies(self) -> pd.Series:
+        """π, the word probabilities that a new cluster is expected to have."""
+        learned = self._learned
+        return pd.Series(learned.frequencies, learned.vocabulary.words.copy(), copy=True)
+
+    @property
+    def smoothing(self) -> float:
+        """γ, the number of words' worth of π that a cluster starts with."""
+        return self._learned.rules.smoothing
+
+    @property
+    def rate(self) -> Rate:
+        """The `a`, `b` and `c` of λ = a / i + b + c i. A fixed rate is `b`."""
+        return self._learned.rules.rate
+
+    @property
+    def validation(self) -> pd.DataFrame | None:
+        """If γ was validated, each value's mean `minimum` cost, and that of its `decisions`."""
+        costs = self._learned.validation
+        return None if costs is None else costs.copy()
+
+    @property
+    def sizes(self) -> pd.Series:
+        """The number of documents in each cluster, which soft updates make fractional."""
+        return pd.Series(self._clusters.sizes, copy=True).rename_axis("cluster")
+
+    def stream(self, counts: Any, *, progress: bool | None = None) -> pd.DataFrame:
+        """Take the next documents in, and return each one's `cluster` and `novelty`.
+
+        Clusters are numbered as they open. Novelty is the log probability that the document
+        starts a new one, so it is at most 0. An empty document joins none, has cluster -1 and
+        the prior's novelty, and changes nothing. Rows keep a frame's index, or else are numbered
+        through the whole stream.
+        """
+        matrix = self._learned.vocabulary.read(counts)
+        index = document_labels(counts, self._num_seen)
+        clusters, novelty = np.zeros(len(index), np.int64), np.zeros(len(index))
+        with progress_bar("Stream", len(index), progress, "document") as bar:
+            for row, document in enumerate(documents(matrix)):
+                clusters[row], novelty[row] = self._clusters.add(document)
+                self._num_seen += 1
+                bar.update()
+        return pd.DataFrame({"cluster": clusters, "novelty": novelty}, index)
+
+    def probabilities(self, counts: Any) -> pd.DataFrame:
+        """Return the probability of each cluster and of a "new" one, were each document next.
+
+        The detector does not take them in.
+        """
+        matrix = self._learned.vocabulary.read(counts)
+        columns = pd.Index([*self.sizes.index, "new"], name="cluster")
+        require_memory(matrix.shape[0] * len(columns), "This table", "Pass fewer documents.")
+        table = np.zeros((matrix.shape[0], len(columns)))
+        for row, document in enumerate(documents(matrix)):
+            table[row] = np.exp(self._clusters.log_probabilities(document))
+        return pd.DataFrame(table, document_labels(counts), columns)
+
+    def restarted(self) -> "Detector":
+        """Return a detector with the same π, γ and λ that has seen no stream."""
+        return Detector(self._learned)
+
+    def __call__(self, counts: Any, observed: bool = True) -> None:
+        """Run the NumPyro model of a whole stream, with the sites `cluster` and `counts`.
+
+        With `observed=False` the documents only lend their lengths, so `Predictive` simulates a
+        stream. The model is dense, and meant for hundreds of documents.
+        """
+        matrix = self._learned.vocabulary.read(counts)
+        require_room_for_model(*matrix.shape)
+        generate(self._learned.frequencies, self._learned.rules, matrix, observed)
+
+    def _to_save(self, rows: bool) -> "Detector":
+        return self  # it never keeps a document
+
+    def _summary(self) -> Summary:
+        learned, (a, b, c) = self._learned, self.rate
+        settings = learned.settings
+        source = "by evidence" if isinstance(settings.smoothing, str) else "as given"
+        if learned.validation is not None:
+            source = "by validation"
+        rate = f"{b:.4g}" if settings.rate == "fixed" else f"{a:.4g} / i + {b:.4g} + {c:.4g} i"
+        words, smoothing = counted(len(learned.frequencies), "word"), self.smoothing
+        seen, count = counted(self._num_seen, "document"), len(self._clusters.sizes)
+        return Summary(
+            [
+                repr(settings),
+                f"Learned: {words}; smoothing {smoothing:.4g} {source}; rate {rate}",
+                f"Stream: {seen} in {counted(count, 'cluster')}",
+            ]
+        )

@@ -1,0 +1,189 @@
+"""Topic models: each document is a task, θ = Λ s, with the topics as Λ (Zhang 2006, 9.2)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro import primitives
+
+from mtl_ppl.engines.base import Engine
+from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.sampling.nuts import NUTS
+from mtl_ppl.engines.sampling.svi import SVI
+from mtl_ppl.posteriors.outcome import Outcome, StopReason
+from mtl_ppl.support.limits import require_memory
+from mtl_ppl.support.messages import counted, progress_bar, require_positive, require_whole, warn
+from mtl_ppl.unsupervised._counts import Counts, Vocabulary, document_labels
+from mtl_ppl.unsupervised._observation import require_room_for_model, sample_counts
+from mtl_ppl.unsupervised._topics import sampling
+from mtl_ppl.unsupervised._topics.dirichlet import DirichletProportions
+from mtl_ppl.unsupervised._topics.fit import TopicFit
+from mtl_ppl.unsupervised._topics.logistic_normal import LogisticNormalProportions
+from mtl_ppl.unsupervised._topics.posterior import Sampled, TopicPosterior, Variational
+from mtl_ppl.unsupervised._topics.proportions import Proportions
+from mtl_ppl.unsupervised._topics.seeding import canonical_order
+from mtl_ppl.unsupervised._topics.variational import Corpus, find_mode
+
+_DEFAULT_ENGINE = EM(tolerance=1e-5)
+# About how many arrays of EM's state are alive at once.
+_STATE_COPIES = 16
+
+
+@dataclass(frozen=True)
+class TopicModel(ABC):
+    """topics ~ Dirichlet(smoothing), and counts ~ Multinomial(length, proportions · topics)."""
+
+    n: int
+    _: KW_ONLY
+    smoothing: float = 0.05
+
+    def __post_init__(self) -> None:
+        require_whole("n", self.n, 2)
+        require_positive("smoothing", self.smoothing)
+
+    @property
+    @abstractmethod
+    def _law(self) -> Proportions: ...
+
+    def __call__(self, counts: Any, observed: bool = True) -> Any:
+        """Run the NumPyro model. With `observed=False` the documents only lend their lengths.
+
+        Outside every NumPyro handler, the call returns the model bound to these counts.
+        """
+        matrix = Vocabulary.learn(counts).read(counts)
+        require_room_for_model(*matrix.shape)
+        if not primitives._PYRO_STACK:
+            return lambda: self(counts, observed)
+        of_topic = dist.Dirichlet(jnp.full(matrix.shape[1], float(self.smoothing)))
+        topics = numpyro.sample("topics", of_topic.expand([self.n]).to_event(1))
+        documents = numpyro.plate("document", matrix.shape[0])
+        proportions = self._law(documents)
+        with documents:
+            return sample_counts(matrix, proportions @ topics, observed)
+
+    def fit(
+        self,
+        counts: Any,
+        seed: int = 0,
+        *,
+        engine: Engine = _DEFAULT_ENGINE,
+        words: Iterable[Hashable] | None = None,
+        progress: bool | None = None,
+    ) -> TopicFit:
+        """Fit the model to a corpus.
+
+        Args:
+            counts: Documents by words: an array, a frame or a sparse matrix.
+            seed: The same seed gives the same fit, whatever the order of the documents.
+            engine: `EM`, whose tolerance is here in nats per word; or for a small corpus `SVI()`
+                or `NUTS()`.
+            words: The columns' names, if `counts` is not a frame.
+            progress: Whether to show a progress bar. None shows one if the run is long.
+        """
+        if isinstance(seed, Engine):
+            raise TypeError(f"Pass the engine by name: fit(counts, engine={seed._name}).")
+        require_whole("seed", seed, 0)
+        _require_supported(engine)
+        vocabulary = Vocabulary.learn(counts, words)
+        matrix = vocabulary.read(counts)
+        rows = canonical_order(matrix)
+        rows = rows[np.diff(matrix.indptr)[rows] > 0]
+        if len(rows) < self.n:
+            raise ValueError(
+                f"{self} needs at least {self.n} documents that are not empty, and counts has "
+                f"{len(rows)}. Ask for fewer topics."
+            )
+        posterior, outcome = self._run(matrix[rows], engine, np.random.default_rng(seed), progress)
+        for message in outcome.warnings:
+            warn(message)
+        corpus = document_labels(counts), rows, matrix.sum(axis=1), matrix.sum(axis=0) > 0, matrix
+        return TopicFit(repr(self), engine, vocabulary, posterior, outcome, *corpus)
+
+    def _run(
+        self, counts: Counts, engine: Engine, rng: np.random.Generator, progress: bool | None
+    ) -> tuple[TopicPosterior, Outcome]:
+        law, smoothing, (num_documents, num_words) = self._law, float(self.smoothing), counts.shape
+        require_memory(
+            _STATE_COPIES * self.n * (2 * num_documents + num_words + self.n) + 8 * counts.nnz,
+            f"Fitting {self.n:,} topics to {counted(num_documents, 'document')} and "
+            f"{num_words:,} words",
+            "Use fewer topics, leave out rare words, or fit a sample and transform the rest.",
+        )
+        if not isinstance(engine, EM):
+            sampling.require_small(self.n, counts, engine)
+        settings = engine if isinstance(engine, EM) else _DEFAULT_ENGINE
+        with progress_bar("EM", None, progress) as bar:
+            corpus = Corpus(counts, smoothing, bar)
+            estimate, ascent = find_mode(law, corpus, settings.max_steps, settings.tolerance, rng)
+        if not isinstance(engine, EM):
+            with jax.enable_x64(True):
+                target = sampling.TopicTarget.around(estimate, law, counts, smoothing)
+                chains, outcome = sampling.sample(target, engine, rng, progress)
+            return Sampled(law, chains), outcome
+        reason, warnings = ascent.stop_reason, []
+        if reason != StopReason.CONVERGED:
+            warnings.append(f"EM did not converge ({reason}). Raise max_steps or tolerance.")
+        outcome = Outcome(
+            reason, np.array(ascent.history), estimate.log_evidence, warnings=tuple(warnings)
+        )
+        return Variational(law, estimate, corpus.lengths), outcome
+
+
+def _require_supported(engine: Engine) -> None:
+    if not isinstance(engine, EM | SVI | NUTS):
+        raise TypeError(f"A topic model's engine must be EM(), SVI() or NUTS(), not {engine!r}.")
+    if not engine._uses_hyperprior:
+        raise ValueError(
+            "A topic model needs its hyperprior, without which an unseen word would be "
+            "impossible. Give the model a small smoothing instead."
+        )
+    if isinstance(engine, SVI) and (engine.batch_size or engine.guide):
+        raise ValueError(
+            "A topic model's SVI takes no batch_size or guide. For a large corpus use EM, and "
+            "for a guide of your own run NumPyro's SVI on model(counts)."
+        )
+
+
+@dataclass(frozen=True)
+class LDA(TopicModel):
+    """Latent Dirichlet allocation: a document's proportions are Dirichlet(concentration).
+
+    The concentration of each topic is learned. Topics can only compete for a document; to learn
+    which go together, use `CorrelatedTopics`.
+
+    Args:
+        n: The number of topics.
+        smoothing: The count that each topic starts with for each word. More gives flatter topics.
+
+    Example:
+        >>> counts = [[9, 5, 0, 0], [7, 4, 0, 0], [8, 3, 1, 0], [0, 0, 3, 6], [0, 0, 2, 7]]
+        >>> fit = LDA(2).fit(counts, words=["oil", "barrel", "crop", "wheat"])
+        >>> fit.top_words(2).to_numpy().T.tolist()
+        [['oil', 'barrel'], ['wheat', 'crop']]
+    """
+
+    @property
+    def _law(self) -> Proportions:
+        return DirichletProportions(int(self.n))
+
+
+@dataclass(frozen=True)
+class CorrelatedTopics(TopicModel):
+    """The correlated topic model: a document's log proportions are N(mean, covariance).
+
+    It learns which topics go together. A step costs n³ more per document than `LDA`'s.
+
+    Args:
+        n: The number of topics.
+        smoothing: The count that each topic starts with for each word. More gives flatter topics.
+    """
+
+    @property
+    def _law(self) -> Proportions:
+        return LogisticNormalProportions(int(self.n))

@@ -1,0 +1,127 @@
+"""SVI's minibatches, guides and check of its own approximation."""
+
+from contextlib import nullcontext
+
+import custom_priors as own
+import examples
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import optax
+import pytest
+from examples import FORMULA
+from numpy.testing import assert_allclose
+from numpyro.infer import autoguide
+from scipy import stats
+
+import mtl_ppl as mtl
+from mtl_ppl.engines.sampling.batches import Batches
+from mtl_ppl.engines.sampling.diagnostics import judge_guide, pareto_k
+from mtl_ppl.engines.sampling.whitening import targets_of
+
+TASKS = mtl.Tasks.from_formula(FORMULA, examples.simulate())
+# With the variances fixed the posterior is normal, and EM's is exact.
+NORMAL = mtl.Model(mtl.Noisy(), mtl.Gaussian(), {"covariance": np.eye(3), "noise_sd": 2})
+
+
+def assert_near(fit, exact, share):
+    shared = mtl.compare_posteriors(fit, exact).shared.filter(like="population", axis=0)
+    assert shared["shift"].abs().max() < share
+    assert_allclose(shared["sd_ratio"], 1, atol=share)
+    assert ((fit.coef - exact.coef) / exact.coef_sd).abs().max(axis=None) < share
+
+
+@pytest.mark.parametrize(
+    ("prior", "likelihood"),
+    [
+        (mtl.Noisy(), mtl.Bernoulli()),
+        pytest.param(own.gated, mtl.Gaussian(), marks=pytest.mark.slow),
+        pytest.param(mtl.SparseSources(2), mtl.Gaussian(), marks=pytest.mark.slow),
+    ],
+)
+def test_a_pass_over_the_batches_adds_up_to_the_whole_density(prior, likelihood, x64):
+    frame, rng = examples.simulate(likelihood), np.random.default_rng(0)
+    tasks = mtl.Tasks.from_formula(FORMULA, frame, covariates=own.covariates_for(prior))
+    problem = mtl.Model(prior, likelihood)._problem(tasks, mtl.SVI())
+    (target,), _ = targets_of(problem, 0, False)
+    batches = Batches.of(target, 5, rng)
+    shared, white = rng.normal(size=target.num_shared), rng.normal(size=(12, target.width))
+
+    @jax.jit
+    def both(target, batches, white):
+        each = jax.vmap(batches.terms, (None, 0, None, 0))
+        return each(target, np.arange(3), shared, white[batches.tasks]), target.terms(shared, white)
+
+    (once, per_task), whole = both(target, batches, white)
+    assert_allclose(once.mean(), whole[0])
+    assert_allclose(per_task[batches.real], whole[1][batches.tasks[batches.real]])
+    assert not per_task[~batches.real].any()
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        mtl.SVI(),
+        mtl.SVI(batch_size=5),
+        pytest.param(mtl.SVI(guide=autoguide.AutoMultivariateNormal), marks=pytest.mark.slow),
+        pytest.param(mtl.SVI(optimizer=optax.polyak_sgd(0.02, f_min=-1e9)), marks=pytest.mark.slow),
+    ],
+    ids=lambda engine: engine._name,
+)
+def test_a_normal_posterior_is_found_and_passes_the_check(engine):
+    fit = NORMAL.fit(TASKS, engine, progress=False)
+    assert fit.converged
+    assert "Pareto k" in repr(fit)
+    assert_near(fit, NORMAL.fit(TASKS), 0.15)
+
+
+@pytest.mark.slow
+def test_minibatches_reach_the_same_fit_under_a_logistic_likelihood():
+    frame = examples.simulate(mtl.Bernoulli(), sizes=[15] * 70)
+    whole, batched = (
+        examples.fit(frame, likelihood=mtl.Bernoulli(), engine=mtl.SVI(batch_size=size))
+        for size in (None, 16)
+    )
+    assert_near(batched, whole, 0.2)
+
+
+@pytest.mark.slow
+def test_a_hand_written_guide_for_the_plain_model_is_fitted_and_found_rough():
+    def guide(tasks):
+        for name, shape in {"mean_std": (3,), "common_std": (1,), "coef_raw": (12, 3)}.items():
+            mean = numpyro.param(f"{name} mean", np.zeros(shape))
+            law = dist.Normal(mean, 0.02).to_event(1)
+            with numpyro.plate("task", 12) if len(shape) == 2 else nullcontext():
+                numpyro.sample(name, law)
+
+    with pytest.warns(UserWarning, match="rough likeness"):
+        fit = NORMAL.fit(TASKS, mtl.SVI(guide=guide, optimizer=optax.adam(0.003)), progress=False)
+    exact = NORMAL.fit(TASKS).population
+    assert ((fit.population["mean"] - exact["mean"]).abs() < 0.2 * exact["sd"]).all()
+    assert fit.population["sd"]["x1"] < 0.5 * exact["sd"]["x1"]
+
+
+@pytest.mark.parametrize("shape", [0.2, 0.5, 0.9])
+def test_pareto_k_recovers_a_known_tail(shape):
+    weights = stats.genpareto(shape).rvs((10, 20_000), random_state=0)
+    assert np.mean([pareto_k(np.log(own)) for own in weights]) == pytest.approx(shape, abs=0.07)
+
+
+def test_only_weights_that_are_uneven_and_heavy_tailed_warn():
+    heavy = np.log1p(stats.genpareto(1.2).rvs(1000, random_state=0))
+    assert "Pareto k is" in judge_guide(True, heavy).warnings[0]
+    assert "Pareto k is inf" in judge_guide(True, 1e4 * heavy).warnings[0]
+    for even in (np.log1p(1e-6 * np.exp(heavy)), np.zeros(1000)):
+        assert not judge_guide(True, even).warnings
+
+
+def test_refusals_say_what_to_leave_out():
+    with pytest.raises(ValueError, match="Leave out batch_size"):
+        mtl.Model(mtl.Evolving(), mtl.Gaussian()).fit(TASKS, mtl.SVI(batch_size=4))
+    with pytest.raises(ValueError, match="needs the default guide"):
+        mtl.SVI(batch_size=4, guide=autoguide.AutoNormal)
+    with pytest.raises(ValueError, match="batch_size must be"):
+        mtl.SVI(batch_size=0)
+    with pytest.raises(TypeError, match="AutoNormal"):
+        mtl.SVI(guide="normal")

@@ -1,0 +1,169 @@
+"""What every prior must satisfy, so that the kernels and the NumPyro function stay one model."""
+
+import pickle
+from functools import cache
+
+import examples
+import internals
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import saved
+import tables
+from examples import FORMULA, ZOO, each
+from hypothesis import given, settings
+from numpy.testing import assert_allclose
+from numpyro import handlers
+
+import mtl_ppl as mtl
+from mtl_ppl.core import blocks
+from mtl_ppl.core.draws import log_normalisers
+from mtl_ppl.core.e_step import Absorption, State, expect
+
+pytestmark = [each("prior", ZOO), pytest.mark.usefixtures("x64")]
+FRAME = examples.simulate()
+TASKS = mtl.Tasks.from_formula(FORMULA, FRAME)
+GAUSSIAN = mtl.Gaussian()
+
+
+@cache
+def fitted(prior):
+    return examples.fit(FRAME, prior)
+
+
+def outline(prior):
+    return fitted(prior)._posterior.anchor.outline
+
+
+def test_the_engines_see_the_evidence_of_the_function_and_bounds_lie_below_it(prior):
+    assert mtl.check_prior(prior, TASKS)["densities agree"].startswith("to ")
+
+
+def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
+    posterior, model = fitted(prior)._posterior, mtl.Model(prior, GAUSSIAN)
+    values, common = posterior.anchor.values, posterior.common.mean[0]
+
+    @jax.jit
+    @jax.vmap
+    def both(key):
+        with handlers.seed(rng_seed=key), handlers.substitute(data=values):
+            with handlers.trace() as trace:
+                model(TASKS)
+            law = prior(posterior.joint.space(common))
+        own = law.sample(key, () if law.event_dim == 2 else (12,))
+        shown = {name: trace[name]["value"] for name in posterior.reported}
+        return trace["coef"]["value"], own, shown
+
+    *draws, shown = both(jax.random.split(jax.random.key(0), 4000))
+    for name, value in shown.items():
+        assert_allclose(value[0], posterior.reported[name], atol=1e-9)
+    if outline(prior).components == 1:  # given y, a mixture's labels follow their posterior
+        ours, own = (np.quantile(x, [0.2, 0.5, 0.8], axis=0) for x in draws)
+        assert (np.abs(ours - own) <= 0.15 * np.std(draws[1], axis=0) + 1e-9).all()
+
+
+def test_posterior_moments_are_the_gradient_of_log_z(prior):
+    posterior, problem = fitted(prior)._posterior, internals.set_up(prior, GAUSSIAN)[3]
+    joint, state = posterior.joint, State(None, None, posterior.memory.families)
+
+    def log_z(observed):
+        shared = joint.evaluate(posterior.anchor.values).shared
+        absorption = Absorption.of(joint, shared, observed, state)
+        expected = expect(joint, shared, observed, absorption, "quadrature")
+        total = expected.log_evidence  # a bound has the same gradient at its best state
+        if outline(prior).exact:
+            each = log_normalisers(shared.blend, absorption.situations(shared), jnp.zeros((12, 0)))
+            total = jax.nn.logsumexp(shared.blend.log_weights + each, axis=0).sum()
+        return total / absorption.potential.scale[0], (expected.moments, expected.log_shares)
+
+    slope, ((mean, cov, _), log_shares) = jax.jit(jax.grad(log_z, has_aux=True))(problem.observed)
+    (square, cross), shares = slope.gram.tasks, np.exp(log_shares)
+    tolerance = 1e-10 if outline(prior).exact else 1e-3
+    assert_allclose(cross[0, :, :, -1], np.einsum("ck,ckf->kf", shares, mean), atol=tolerance)
+    second = np.einsum("ck,ckfg->kfg", shares, cov + mean[..., None] * mean[:, :, None])
+    assert_allclose(-(square + square.mT)[0], second, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [GAUSSIAN, pytest.param(mtl.Bernoulli(), marks=pytest.mark.slow)],
+    ids=["Gaussian", "Bernoulli"],
+)
+def test_em_stops_where_the_gradient_is_zero(prior, likelihood):
+    for name, (value, slope) in internals.gradient_at_mode(prior, likelihood, True).items():
+        on_a_kink = name in ("basis_std", "mean_std") and np.abs(value) < 1e-7
+        assert_allclose(np.where(on_a_kink, 0, slope), 0, atol=1e-3, err_msg=name)
+
+
+def test_em_never_lowers_its_objective(prior):
+    assert np.diff(fitted(prior).history).min() >= 0
+    # The sites of sources that are not Gaussian may overshoot, as a likelihood's do.
+    for history in internals.histories(prior, GAUSSIAN, True, guarded=not outline(prior).exact):
+        assert history[-1] > history[0] + 0.01
+        assert np.diff(history).min() > -1e-9
+
+
+def test_new_data_of_the_same_size_does_not_recompile(prior, compilations):
+    fitted(prior)
+    before = len(compilations)
+    frame = examples.simulate(None, 1, [sum(examples.SIZES) - 11 * 11] + [11] * 11)
+    assert np.isfinite(examples.fit(frame, prior).predict_interval(frame).values).all()
+    assert len(compilations) == before
+
+
+def test_cutting_the_tasks_into_blocks_changes_nothing(prior, monkeypatch):
+    whole = fitted(prior)
+    monkeypatch.setattr(blocks, "_cuts", lambda *_: (16, 16, [0, 5, 6, 12]))
+    cut = examples.fit(FRAME, prior)
+    # Rounding can change which steps are taken, and so where on a flat top the fit stops.
+    assert cut.history[-1] == pytest.approx(whole.history[-1], abs=1e-5)
+    assert (np.abs(cut.coef - whole.coef) / whole.coef_sd).max(axis=None) < 2e-3
+    assert_allclose(cut.population, whole.population, rtol=2e-3, atol=1e-4)
+
+
+def test_a_finished_fit_is_resumed_at_its_top(prior):
+    resumed = mtl.Model(prior, GAUSSIAN).fit(TASKS, init=fitted(prior))
+    assert resumed.converged
+    assert_allclose(resumed.history[[0, -1]], fitted(prior).history[-1], rtol=0, atol=1e-4)
+
+
+def test_units_and_the_order_of_rows_do_not_matter(prior):
+    messy = FRAME.assign(
+        y=FRAME["y"] * 1e6 + 1e9, x1=FRAME["x1"] * 1e7 + 2e9, g=FRAME["g"] * 30 + 5
+    )
+    fit = examples.fit(messy.sample(frac=1, random_state=0), prior)
+    assert_allclose((fit.predict(messy) - 1e9) / 1e6, fitted(prior).predict(FRAME), atol=5e-3)
+
+
+@settings(max_examples=4)
+@given(tables.tables(), tables.spellings(tables.TIMES))
+def test_any_ragged_table_written_any_way(prior, table, spelling):
+    tables.assert_spelling_does_not_matter(table, spelling, prior)
+
+
+def test_draws_have_the_moments_reported(prior):
+    fit = pickle.loads(pickle.dumps(fitted(prior)))
+    draws = fit.draws(3000)
+    assert np.abs((draws["coef"].mean("draw").values - fit.coef) / fit.coef_sd).max(axis=None) < 0.1
+    assert_allclose(draws["coef"].std("draw"), fit.coef_sd, rtol=0.12)
+    assert set(draws) == {"coef", *fit.shared, *fit.local} - {"membership"}
+
+
+def test_adapting_and_new_tasks(prior):
+    fit, rows = fitted(prior), examples.simulate(None, 5, [8] * 2)
+    rows = rows.assign(g=np.array([3, 14])[rows["g"]])
+    once, twice = fit.adapt(rows), fit.adapt(rows[::2]).adapt(rows[1::2])
+    pd.testing.assert_frame_equal(
+        once.coef, twice.coef, atol=1e-9 if outline(prior).exact else 1e-3
+    )
+    assert once.shared.identical(fit.shared)
+    assert set(once.local) == set(fit.local)
+    saved.assert_survives(fit, rows)
+
+    # Rows of no weight leave a known task as it was, and a new one at its prior.
+    faint = fit.adapt(rows, weights=1e-12)
+    assert np.abs((faint.coef[:12] - fit.coef) / fit.coef_sd).max(axis=None) < 1e-3
+    before = fit.predict_interval(rows[8:], of="mean", new_tasks="prior")
+    assert_allclose(faint.predict_interval(rows[8:], of="mean"), before, atol=1e-3)
