@@ -36,7 +36,7 @@ def _member(workload: Workload, address: str | None, rank: int) -> Member:
 
     import mtl_ppl as mtl
     from mtl_ppl.core.blocks import Blocks
-    from mtl_ppl.runtime.processes import Team
+    from mtl_ppl.runtime.processes import ProcessGroup
 
     frame = workload.simulate(0)
     if address:
@@ -53,17 +53,20 @@ def _member(workload: Workload, address: str | None, rank: int) -> Member:
         mtl.Tasks.from_formula(workload.formula, frame),
     )
     model.fit(tasks, progress=False, distributed=bool(address))
-    sizes, marks, exchange, run = [], [], Team._exchange, Blocks.run
+    sizes, marks, exchange, run = [], [], ProcessGroup._exchange, Blocks.run
 
-    def counted(team: Team, vector: np.ndarray) -> np.ndarray:
+    def counted(processes: ProcessGroup, vector: np.ndarray) -> np.ndarray:
         sizes.append(vector.nbytes)
-        return exchange(team, vector)
+        return exchange(processes, vector)
 
     def marked(*arguments: object) -> object:
         marks.append((time.perf_counter(), len(sizes), sum(sizes)))
         return run(*arguments)
 
-    with mock.patch.object(Team, "_exchange", counted), mock.patch.object(Blocks, "run", marked):
+    with (
+        mock.patch.object(ProcessGroup, "_exchange", counted),
+        mock.patch.object(Blocks, "run", marked),
+    ):
         start = time.perf_counter()
         fit = model.fit(tasks, progress=False, distributed=bool(address))
         seconds = time.perf_counter() - start

@@ -10,26 +10,21 @@ import pandas as pd
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import features_of
-from mtl_ppl.data.table import Given, Purpose, Reader, Table
+from mtl_ppl.data.table import Given, Purpose
 from mtl_ppl.engines import checks
-from mtl_ppl.engines.base import Engine
+from mtl_ppl.engines.solver_choice import SOLVERS
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
-from mtl_ppl.posteriors.base import Findings
-from mtl_ppl.posteriors.marginals import Estimate
-from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.likelihoods.base import RowContext
 from mtl_ppl.results.arviz import Exporter, Wanted
 from mtl_ppl.results.kernel_report import describe_kernels
-from mtl_ppl.results.labelled import Axes, to_arviz
+from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.prediction import NewTasks, per_row
-from mtl_ppl.results.summary import Reported, summarise
-from mtl_ppl.results.task_index.base import Roster
-from mtl_ppl.results.top_features import Part, top_features
-from mtl_ppl.results.training_rows import Record
+from mtl_ppl.results.state import FitState
+from mtl_ppl.results.summary import Reported, RunReport, summarise
+from mtl_ppl.results.top_features import RankedBy, top_features
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.markup import Shown, Summary
 from mtl_ppl.support.messages import counted, listing, require_whole
-from mtl_ppl.support.refusals import Refusal
 from mtl_ppl.support.saving import Savable
 
 
@@ -48,25 +43,24 @@ class Fit(Reported, Savable, Shown):
     `covariates=`. Under a prior in time, a new task is interpolated or forecast with no warning.
     """
 
-    _title: str
-    _engine: Engine
-    _reader: Reader
-    _classes: Classes
-    _roster: Roster
-    _outcome: Outcome
-    _record: Record
+    _state: FitState
+
+    @property
+    def solver(self) -> str:
+        """The solver that ran: "gram", "wide" or "penalised"."""
+        return self._state.solver
 
     @property
     def coef(self) -> pd.DataFrame:
         """The posterior mean of each task's varying coefficients: lme4's `coef`, not `ranef`."""
-        self._require_coefficients("coef")
-        return self._by_task(self._posterior.coef_mean)
+        self._state.require_coefficients("coef")
+        return self._by_task(self._state.posterior.coef_mean)
 
     @property
     def coef_sd(self) -> pd.DataFrame:
         """The posterior standard deviations of `coef`, the population's uncertainty included."""
-        self._require_coefficients("coef_sd")
-        return self._by_task(self._coef.sd)
+        self._state.require_coefficients("coef_sd")
+        return self._by_task(self._state.posterior.coef.sd)
 
     @property
     def population(self) -> pd.DataFrame:
@@ -76,28 +70,28 @@ class Fit(Reported, Savable, Shown):
         such as `Independent`, the average is over the fitted tasks. Under `ProcessClusters`
         there are only the common terms.
         """
-        terms = self._reader.terms
+        terms = self._state.reader.terms
         table = pd.DataFrame(
-            self._posterior.population._asdict(), pd.Index(terms.names, name="term")
+            self._state.posterior.population._asdict(), pd.Index(terms.names, name="term")
         )
         return table.iloc[list(terms.display_order)].copy()
 
     @property
     def shared(self) -> xr.Dataset:
         """What was learned from all tasks: EM's estimate, or the posterior mean."""
-        reported = self._posterior.reported
-        shared = self._axes.dataset(reported)
-        if features := features_of(self._reader):
+        reported = self._state.posterior.reported
+        shared = self._state.axes.dataset(reported)
+        if features := features_of(self._state.reader):
             return shared.merge(describe_kernels(features, reported["covariance"]))
         return shared
 
     @property
     def local(self) -> xr.Dataset:
         """The posterior mean of what else belongs to a task, such as `membership` or `sources`."""
-        means = self._axes.dataset(self._posterior.local)
-        return means.assign_coords(task=self._roster.labels.to_numpy(copy=True))
+        means = self._state.axes.dataset(self._state.posterior.local)
+        return means.assign_coords(task=self._state.task_index.labels.to_numpy(copy=True))
 
-    def top_features(self, n: int = 10, of: Part = "own") -> pd.DataFrame:
+    def top_features(self, n: int = 10, of: RankedBy = "own") -> pd.DataFrame:
         """Return the names of the `n` weightiest features: those `shared`, then each task's.
 
         Features are ranked by the size of their coefficients in standard units, and those of
@@ -109,8 +103,8 @@ class Fit(Reported, Savable, Shown):
             of: Whether to rank a task's "own" departure from the mean, or its whole "coef".
         """
         require_whole("n", n, 1)
-        self._require_coefficients("top_features")
-        return top_features(self._posterior, self._roster.labels, n, of)
+        self._state.require_coefficients("top_features")
+        return top_features(self._state.posterior, self._state.task_index.labels, n, of)
 
     def draws(self, n: int = 1000, seed: int = 0) -> xr.Dataset:
         """Return `n` joint posterior draws of `coef`, the local sites and the shared quantities.
@@ -120,9 +114,11 @@ class Fit(Reported, Savable, Shown):
         """
         require_whole("n", n, 1)
         require_whole("seed", seed, 0)
-        checks.require_room_to_keep(n, len(self._roster.labels), self._posterior.cells_per_draw)
-        draws = self._posterior.draws(n, np.random.default_rng(seed))
-        return self._axes.dataset(draws, ("draw",))
+        checks.require_room_to_keep(
+            n, len(self._state.task_index.labels), self._state.posterior.cells_per_draw
+        )
+        draws = self._state.posterior.draws(n, np.random.default_rng(seed))
+        return self._state.axes.dataset(draws, ("draw",))
 
     def predict(
         self,
@@ -135,10 +131,10 @@ class Fit(Reported, Savable, Shown):
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return each row's predictive mean: for `Bernoulli`, the positive class's probability."""
-        table = self._reader.read(Given.of(data, None, task, common, offset), Purpose.PREDICT)
-        mean = self._likelihood.predictive_mean
+        table = self._state.reader.read(Given.of(data, None, task, common, offset), Purpose.PREDICT)
+        mean = self._state.likelihood.predictive_mean
         return per_row(
-            self._roster.with_covariates(covariates),
+            self._state.task_index.with_covariates(covariates),
             table,
             new_tasks,
             lambda eta, given, _: mean(eta, given),
@@ -155,15 +151,17 @@ class Fit(Reported, Savable, Shown):
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the probability of each class, on the last axis, the positive class last."""
-        if not self._classes:
-            raise ValueError(f"{self._likelihood} has no classes; use predict.")
-        table = self._reader.read(Given.of(data, None, task, common, offset), Purpose.PREDICT)
+        if not self._state.classes:
+            raise ValueError(f"{self._state.likelihood} has no classes; use predict.")
+        table = self._state.reader.read(Given.of(data, None, task, common, offset), Purpose.PREDICT)
 
-        def probabilities(eta: NormalMixture, given: Circumstances, _: slice) -> Floats:
-            return self._likelihood.class_probabilities(eta, given, len(self._classes))
+        def probabilities(eta: NormalMixture, given: RowContext, _: slice) -> Floats:
+            return self._state.likelihood.class_probabilities(eta, given, len(self._state.classes))
 
         return np.moveaxis(
-            per_row(self._roster.with_covariates(covariates), table, new_tasks, probabilities),
+            per_row(
+                self._state.task_index.with_covariates(covariates), table, new_tasks, probabilities
+            ),
             0,
             -1,
         )
@@ -190,18 +188,20 @@ class Fit(Reported, Savable, Shown):
             raise ValueError(f"level must be a number between 0 and 1, such as 0.9, not {level!r}.")
         if of not in ("observation", "mean"):
             raise ValueError(f"of must be 'observation' or 'mean', not {of!r}.")
-        table = self._reader.read(
+        table = self._state.reader.read(
             Given.of(data, None, task, common, offset, None, trials), Purpose.PREDICT
         )
         cuts = {"lower": (1 - level) / 2, "median": 0.5, "upper": (1 + level) / 2}
 
-        likelihood = self._likelihood
+        likelihood = self._state.likelihood
         quantile = likelihood.mean_quantile if of == "mean" else likelihood.predictive_quantile
 
-        def quantiles(eta: NormalMixture, given: Circumstances, _: slice) -> Floats:
+        def quantiles(eta: NormalMixture, given: RowContext, _: slice) -> Floats:
             return np.stack([quantile(eta, given, probability) for probability in cuts.values()])
 
-        values = per_row(self._roster.with_covariates(covariates), table, new_tasks, quantiles)
+        values = per_row(
+            self._state.task_index.with_covariates(covariates), table, new_tasks, quantiles
+        )
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         if values.ndim == 2:
             return pd.DataFrame(values.T, index, list(cuts))
@@ -221,13 +221,16 @@ class Fit(Reported, Savable, Shown):
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the log predictive density of each row's response, as one unweighted row."""
-        table = self._reader.read(
+        table = self._state.reader.read(
             Given.of(data, y, task, common, offset, None, trials), Purpose.SCORE
         )
-        response, density = self._response(table), self._likelihood.log_predictive
-        roster = self._roster.with_covariates(covariates)
+        response, density = self._state.coded_response(table), self._state.likelihood.log_predictive
+        task_index = self._state.task_index.with_covariates(covariates)
         return per_row(
-            roster, table, new_tasks, lambda eta, given, rows: density(eta, given, response[rows])
+            task_index,
+            table,
+            new_tasks,
+            lambda eta, given, rows: density(eta, given, response[rows]),
         )
 
     def adapt(
@@ -249,17 +252,22 @@ class Fit(Reported, Savable, Shown):
         New tasks are listed after the fitted ones. If the prior ties tasks together, as
         `Evolving` does, all are updated.
         """
-        table = self._reader.read(
+        table = self._state.reader.read(
             Given.of(data, y, task, common, offset, weights, trials), Purpose.FIT
         )
-        response = self._response(table)
-        roster, touched = self._roster.with_covariates(covariates).adapted(table, response)
-        return replace(
-            self,
-            _roster=roster,
-            _reader=self._reader.with_tasks(roster.labels),
-            _record=self._record.extended(replace(table, labels=touched), response),
+        response = self._state.coded_response(table)
+        task_index, touched = self._state.task_index.with_covariates(covariates).adapted(
+            table, response
         )
+        state = replace(
+            self._state,
+            task_index=task_index,
+            reader=self._state.reader.with_tasks(task_index.labels),
+            training_rows=self._state.training_rows.extended(
+                replace(table, labels=touched), response
+            ),
+        )
+        return Fit(state)
 
     def to_arviz(
         self,
@@ -284,58 +292,54 @@ class Fit(Reported, Savable, Shown):
             seed: The same seed gives the same prior and predictive draws.
         """
         require_whole("seed", seed, 0)
-        exporter = Exporter(self._posterior, self._engine, self._outcome, self._record, self._axes)
+        exporter = Exporter(
+            self._state.posterior,
+            self._state.engine,
+            self._state.outcome,
+            self._state.training_rows,
+            self._state.axes,
+        )
         return to_arviz(exporter.groups(Wanted(log_likelihood, posterior_predictive, prior), seed))
 
     def _to_save(self, rows: bool) -> Fit:
-        roster = self._roster.settled
+        state = replace(self._state, task_index=self._state.task_index.settled)
         if rows:
-            self._record.require_rows("rows=True")
-            return replace(self, _roster=roster)
-        return replace(self, _roster=roster.without_rows(), _record=self._record.without_rows())
+            state.training_rows.require_rows("rows=True")
+            return Fit(state)
+        task_index, training_rows = state.task_index, state.training_rows
+        return Fit(
+            replace(
+                state,
+                task_index=task_index.without_rows(),
+                training_rows=training_rows.without_rows(),
+            )
+        )
 
     def _summary(self) -> Summary:
-        sizes = f"{counted(len(self._roster.labels), 'task')}, {counted(len(self._record), 'row')}"
-        if added := self._record.num_added:
+        num_tasks, num_rows = len(self._state.task_index.labels), len(self._state.training_rows)
+        sizes = f"{counted(num_tasks, 'task')}, {counted(num_rows, 'row')}"
+        if added := self._state.training_rows.num_added:
             sizes += f", {added:,} of them added by adapt"
         heading = [
-            self._title,
-            f"Data: {self._reader.description}; {sizes}",
-            *self._run_lines(self._engine._name, self._posterior.evidence_relation),
+            self._state.title,
+            f"Data: {self._state.reader.description}; {sizes}",
+            *self._report().lines(self._state.posterior.evidence_relation),
+            f"Solver: {self.solver} ({SOLVERS[self.solver].description})",
         ]
-        if len(self._classes) == 2:
-            heading.insert(2, f"Positive class: {listing(self._classes[-1:])}")
-        elif self._classes:
-            heading.insert(2, f"Classes, in order: {listing(self._classes, 20)}")
+        if len(self._state.classes) == 2:
+            heading.insert(2, f"Positive class: {listing(self._state.classes[-1:])}")
+        elif self._state.classes:
+            heading.insert(2, f"Classes, in order: {listing(self._state.classes, 20)}")
         return summarise(heading, self.population, self.shared)
 
-    @property
-    def _posterior(self) -> Findings:
-        return self._roster.settled.posterior
-
-    @property
-    def _likelihood(self) -> BaseLikelihood:
-        return self._roster.posterior.joint.likelihood
-
-    @property
-    def _axes(self) -> Axes:
-        reader = self._reader
-        return Axes(self._roster.labels, reader.terms, self._posterior.dims, features_of(reader))
-
-    @property
-    def _coef(self) -> Estimate:
-        return self._posterior.coef
-
-    def _require_coefficients(self, asked: str) -> None:
-        if self._reader.terms.mapped:
-            raise Refusal.COEFFICIENTS.error(f"This fit has no {asked}.")
+    def _report(self) -> RunReport:
+        return RunReport(self._state.engine, self._state.outcome)
 
     def _by_task(self, values: Floats) -> pd.DataFrame:
-        columns = pd.Index(self._reader.terms.varying, name="term")
-        return pd.DataFrame(values, self._roster.labels.copy(), columns, copy=True)
+        columns = pd.Index(self._state.reader.terms.varying, name="term")
+        return pd.DataFrame(values, self._state.task_index.labels.copy(), columns, copy=True)
 
-    def _response(self, table: Table) -> Floats:
-        if table.y is None:
-            raise ValueError("This needs the response too: pass it after X.")
-        self._likelihood.check_trials(table.trials)
-        return self._likelihood.encode(table.y, self._classes, table.trials)
+
+def state_of(fit: Fit) -> FitState:
+    """Return the contents of the fit, for the library's other packages."""
+    return fit._state

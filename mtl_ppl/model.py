@@ -10,37 +10,33 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro.distributions as dist
-from numpyro import primitives
 
-from mtl_ppl.binding import Binder
-from mtl_ppl.core.analysis import is_exchangeable
+from mtl_ppl.binding import bind, coded_response, context_of, joint_of, with_features
 from mtl_ppl.core.numpyro_model import Observations, generate, simulate
-from mtl_ppl.core.problem import WideProblem
-from mtl_ppl.core.ties import with_ties
 from mtl_ppl.data.features import features_of
-from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.data.tasks import Tasks, data_of
 from mtl_ppl.engines import checks
 from mtl_ppl.engines.base import Engine
-from mtl_ppl.engines.distributed import require_one_problem
+from mtl_ppl.engines.distributed import require_distributable, require_one_problem
 from mtl_ppl.engines.em.engine import EM
-from mtl_ppl.fit import Fit
+from mtl_ppl.engines.solver_choice import FitOptions, choose_solver
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.posteriors.base import Posterior, in_double, random_keys
+from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.priors.base import Prior, as_prior
+from mtl_ppl.priors.sites import Override, is_traced
 from mtl_ppl.priors.space import Space
 from mtl_ppl.results.labelled import Axes
-from mtl_ppl.results.task_index.base import Roster
-from mtl_ppl.results.task_index.gram import NarrowRoster
-from mtl_ppl.results.task_index.rows import WideRoster
-from mtl_ppl.results.training_rows import Record
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.results.state import FitState, index_of
+from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import listing, require_flag, require_whole, warn
-from mtl_ppl.support.refusals import Refusal
+from mtl_ppl.support.refusals import no_coefficients
 
 
-class Model(Binder):
+class Model:
     """How tasks are related, and how their responses arise.
 
     A model is a NumPyro model of `tasks`: `MCMC(NUTS(model)).run(key, tasks)` works, as do
@@ -76,7 +72,7 @@ class Model(Binder):
         self._overrides = read_overrides(priors, "priors")
 
     @property
-    def priors(self) -> Mapping[str, Any]:
+    def priors(self) -> Mapping[str, Override]:
         """The distributions and values that replace the defaults."""
         return MappingProxyType(self._overrides)
 
@@ -86,20 +82,22 @@ class Model(Binder):
         parts += [] if self.standardize else ["standardize=False"]
         return f"Model({', '.join(parts)})"
 
-    def __call__(self, tasks: Tasks) -> Any:
+    def __call__(self, tasks: Tasks) -> Callable[[], object] | None:
         """Run the NumPyro model, whose site `y` is observed if the tasks have a response.
 
         Outside every NumPyro handler nothing could be sampled, so the call returns the model
         bound to these tasks, and `NUTS(model(tasks))` works too.
         """
         require_tasks(tasks)
-        tasks = self._prepared(tasks)
-        if not primitives._PYRO_STACK:
+        tasks = with_features(self, tasks)
+        if not is_traced():
             return lambda: self(tasks)
-        y, classes = (None, ()) if tasks._table.y is None else self._response(tasks)
+        table = data_of(tasks).table
+        y, classes = (None, ()) if table.y is None else coded_response(self.likelihood, table)
         checks.require_room_to_run(tasks.num_features, tasks.num_rows)
-        joint = self._bind(tasks, y, classes)
-        return generate(joint, Observations.of(tasks._table, joint.units), y)
+        joint = joint_of(self, tasks, y, classes)
+        generate(joint, Observations.of(table, joint.units), y)
+        return None
 
     def fit(
         self,
@@ -125,38 +123,39 @@ class Model(Binder):
                 those, whose shared quantities and evidence come from all.
         """
         require_flag("distributed", distributed)
-        team = Team.of_all() if distributed else Team()
-        with jax.enable_x64(True), team.together():
+        processes = ProcessGroup.of_all() if distributed else ProcessGroup()
+        with jax.enable_x64(True), processes.together():
             require_tasks(tasks)
             _require_instance("engine", engine, Engine, "EM(), MAP(), SVI() or NUTS()")
             require_whole("seed", seed, 0)
+            if init is not None:
+                _require_instance("init", init, Fit, "a Fit, such as mtl.load(path) gives")
             if distributed:
-                self._require_sharing(team, tasks, engine, (seed, init is None))
-            tasks = self._prepared(tasks)
-            wide = self._wide_problem(tasks, team)
-            if distributed and (wide.layers or not is_exchangeable(with_ties(wide.joint))):
-                raise Refusal.DISTRIBUTED.error(f"The prior is {self.prior}.")
-            earlier = None if init is None else _posterior_of(init, wide)
-            run = engine._run_wide(wide, seed, progress)
-            roster: type[Roster] = WideRoster if run else NarrowRoster
-            if run and wide.layers:
-                self._warn_of_units(wide, engine)
-                checks.warn_of_collinear_columns(wide.cells, wide.joint.terms)
-            shown = progress if team.rank == 0 else False
-            run = run or engine._run(self._problem(tasks, engine, wide, earlier), seed, shown)
-        posterior, outcome = run
+                require_distributable(self.prior, engine)
+                call = self, jax.tree.leaves(self._overrides), engine, seed, init is None
+                _, classes = coded_response(self.likelihood, data_of(tasks).table)
+                require_one_problem(processes, call, data_of(tasks), classes)
+            earlier = None if init is None else state_of(init).posterior
+            options = FitOptions(seed, progress, earlier, distributed)
+
+            tasks = with_features(self, tasks)
+            problem = bind(self, tasks, processes)
+            solver = choose_solver(problem, engine)
+            solver.check(problem, engine, options)
+            posterior, outcome = solver.run(problem, engine, options)
         for message in outcome.warnings:
             warn(message)
-        labels = tasks.labels
-        return Fit(
-            _title=repr(self),
-            _engine=engine,
-            _reader=tasks._reader,
-            _classes=wide.classes,
-            _roster=roster(posterior, self._context(tasks), labels, len(labels)),
-            _outcome=outcome,
-            _record=Record().extended(tasks._table, wide.y),
+        state = FitState(
+            title=repr(self),
+            engine=engine,
+            solver=solver.name,
+            reader=data_of(tasks).reader,
+            classes=problem.classes,
+            task_index=index_of(posterior, context_of(self, tasks), tasks.labels),
+            outcome=outcome,
+            training_rows=TrainingRows().extended(problem.table, problem.y),
         )
+        return Fit(state)
 
     def simulate(
         self, tasks: Tasks, draws: int = 1, seed: int = 0, values: Mapping[str, Any] | None = None
@@ -172,8 +171,8 @@ class Model(Binder):
         require_tasks(tasks)
         require_whole("draws", draws, 1)
         require_whole("seed", seed, 0)
-        tasks = self._prepared(tasks, learn=False)
-        table = tasks._table
+        tasks = with_features(self, tasks, learn=False)
+        table = data_of(tasks).table
         checks.require_room_to_run(tasks.num_features, tasks.num_rows)
         checks.require_room_for_draws(draws, tasks.num_tasks, tasks.num_features)
         require_memory(
@@ -184,11 +183,11 @@ class Model(Binder):
         y, classes = None, () if table.y is None else self.likelihood.classes(table.y)
         if table.y is not None and self.likelihood.has_units:
             y = self.likelihood.encode(table.y, classes, table.trials)
-        joint = self._bind(tasks, y, classes)
+        joint = joint_of(self, tasks, y, classes)
         held = read_overrides(values, "values")
         coef = held.pop("coef", None)
         if coef is not None and joint.terms.mapped:
-            raise Refusal.COEFFICIENTS.error("A value was given for coef.")
+            raise no_coefficients("coef cannot be given")
         if coef is not None and np.shape(coef) != (tasks.num_tasks, tasks.num_features):
             raise ValueError(
                 f"coef must have shape {(tasks.num_tasks, tasks.num_features)}, tasks by "
@@ -196,44 +195,24 @@ class Model(Binder):
             )
         joint = replace(joint, overrides=joint.overrides | held)
         keys = random_keys(np.random.default_rng(seed), draws)
-        dims = dict(self._examine(joint).dims)
-        axes = Axes(tasks.labels, joint.terms, dims, features_of(tasks._reader))
+        dims = dict(checks.examine(joint).dims)
+        axes = Axes(tasks.labels, joint.terms, dims, features_of(data_of(tasks).reader))
         sites = in_double(simulate, joint, Observations.of(table, joint.units), coef, keys)
         return axes.simulation(sites | {"y": joint.likelihood.decode(sites["y"])}, table)
 
-    def _require_sharing(self, team: Team, tasks: Tasks, engine: Engine, settings: Any) -> None:
-        """Refuse what processes cannot fit together, as far as that shows without tracing."""
-        if not engine._distributes:
-            raise ValueError(f"distributed=True needs EM(), and the engine is {engine._name}.")
-        if type(self.prior)._feature_map is not Prior._feature_map or self.prior._penalty:
-            raise Refusal.DISTRIBUTED.error(f"The prior is {self.prior}.")
-        overrides = jax.tree.leaves(self._overrides)
-        require_one_problem(
-            team, (self, overrides, engine, settings), tasks, self._response(tasks)[1]
-        )
 
-
-def _require_instance(name: str, value: Any, kind: type, examples: str) -> None:
+def _require_instance(name: str, value: object, kind: type, examples: str) -> None:
     if isinstance(value, type) and issubclass(value, kind):
         raise TypeError(f"{name} must be an instance: write {value.__name__}(), with parentheses.")
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {examples}, not {type(value).__name__}.")
 
 
-def _posterior_of(init: Any, problem: WideProblem) -> Posterior:
-    _require_instance("init", init, Fit, "a Fit, such as mtl.load(path) gives")
-    if problem.layers or problem.joint.prior._penalty or not isinstance(init._posterior, Posterior):
-        raise Refusal.RESUMING.error(
-            f"The prior is {problem.joint.prior}, and init is {init._title}."
-        )
-    return init._posterior
-
-
-def require_tasks(tasks: Any) -> None:
+def require_tasks(tasks: object) -> None:
     _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(formula, frame)")
 
 
-def read_overrides(given: Mapping[str, Any] | None, argument: str) -> dict[str, Any]:
+def read_overrides(given: Mapping[str, Any] | None, argument: str) -> dict[str, Override]:
     if not isinstance(given, Mapping | None):
         raise TypeError(
             f"{argument} must map site names to values, not be a {type(given).__name__}."

@@ -74,8 +74,12 @@ def by_place(space):
 def by_place_with_sites(space):
     """The same model, non-centred through local sites."""
     with space.plate:
-        white = numpyro.sample("white", dist.Normal().expand([space.num_features]).to_event(1))
-    return dist.Delta(wide_mean(space) + _kernel_root(space) @ white * spread(space), event_dim=1)
+        standard_normal = numpyro.sample(
+            "white", dist.Normal().expand([space.num_features]).to_event(1)
+        )
+    return dist.Delta(
+        wide_mean(space) + _kernel_root(space) @ standard_normal * spread(space), event_dim=1
+    )
 
 
 def covariates_for(prior):

@@ -1,5 +1,7 @@
 """Data and models that the tests share. Keeping to one shape lets them share compilations."""
 
+from dataclasses import replace
+
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -7,6 +9,7 @@ import pytest
 from scipy import special
 
 import mtl_ppl as mtl
+from mtl_ppl.fit import state_of
 
 FORMULA = "y ~ x1 + x2 + z + (x1 + x2 | g)"
 SIZES = [1, 2, 3, 5, 8, 8, 10, 12, 14, 17, 20, 40]
@@ -90,3 +93,8 @@ def assert_same_quartiles(ours, theirs, share):
         theirs, [0.25, 0.5, 0.75], axis=0
     )
     assert (np.abs(gap) <= share * theirs.std(axis=0) + 1e-9).all()
+
+
+def with_state(fit, **changes):
+    """Return the fit with some of its contents replaced."""
+    return mtl.Fit(replace(state_of(fit), **changes))

@@ -6,28 +6,31 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import mtl_ppl as mtl
-from mtl_ppl.core.analysis import outline_of, unflatten
-from mtl_ppl.core.e_step import Absorption, expect, first_state
+from mtl_ppl.binding import bind, with_features
+from mtl_ppl.core.analysis import analyse, unflatten
+from mtl_ppl.core.e_step import Factorisation, expect, first_state
 from mtl_ppl.engines.em import objective as flat
+from mtl_ppl.engines.em.plan import make_plan
 from mtl_ppl.engines.em.restarts import find_mode
-from mtl_ppl.engines.em.run import Climber, Point, Settings, make_plan
+from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
 from mtl_ppl.engines.em.step import iterate
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.engines.gram_problem import gram_problem
+from mtl_ppl.priors.warm_start import WarmStart
 
 
 def set_up(prior, likelihood, seed=0):
     frame = examples.simulate(likelihood, seed)
     model, tasks = mtl.Model(prior, likelihood), mtl.Tasks.from_formula(examples.FORMULA, frame)
-    return frame, model, tasks, model._problem(model._prepared(tasks), mtl.EM())
+    return frame, model, tasks, gram_problem(bind(model, with_features(model, tasks)), mtl.EM())
 
 
-def climber(problem, hyperprior, bound="quadrature"):
+def runner(problem, hyperprior, bound="quadrature"):
     """Return EM's climber, and the prior's first values."""
-    pilot = Pilot(problem.gram, problem.spread, problem.rows is None)
-    starts = problem.joint.prior._initial_values(problem.joint.space(np.zeros(1)), pilot, None)
-    settings = Settings(hyperprior, bound, 1, 0.0)
-    plan = make_plan(settings, problem, starts)
-    return Climber(plan, problem, tqdm(disable=True), settings), starts
+    warm_start = WarmStart(problem.gram, problem.spread, problem.rows is None)
+    starts = problem.joint.prior._initial_values(problem.joint.space(np.zeros(1)), warm_start, None)
+    settings = EMSettings(hyperprior, bound, 1, 0.0)
+    plan = make_plan(settings.hyperprior, settings.bound, problem, starts)
+    return EMRunner(plan, problem, tqdm(disable=True), settings), starts
 
 
 def histories(prior, likelihood, hyperprior, guarded=False):
@@ -38,12 +41,12 @@ def histories(prior, likelihood, hyperprior, guarded=False):
     for seed in range(5):
         problem, rng = set_up(prior, likelihood, seed)[3], np.random.default_rng(seed)
         # The thesis's logistic bound, unlike quadrature, needs no damping.
-        own, starts = climber(
+        own, starts = runner(
             problem, hyperprior, "quadrature" if likelihood.exact else "jaakkola_jordan"
         )
-        joint, number = problem.joint, outline_of(problem.joint).components
-        shares = rng.dirichlet(np.ones(number), joint.num_tasks).T if number > 1 else None
-        state = first_state(joint, shares, None if likelihood.exact else problem.gram)
+        joint, number = problem.joint, analyse(problem.joint).components
+        responsibilities = rng.dirichlet(np.ones(number), joint.num_tasks).T if number > 1 else None
+        state = first_state(joint, responsibilities, None if likelihood.exact else problem.gram)
         searched, iterated, state = own.point(starts, state, np.zeros(2, np.uint32))
         held = flat.to_values(own.plan.searched, joint, searched) if len(searched) else {}
         for name, value in iterated.values.items():
@@ -51,8 +54,8 @@ def histories(prior, likelihood, hyperprior, guarded=False):
                 iterated.values[name] = np.asarray(value * rng.choice([0.03, 0.3, 3, 20]))
         history = []
         if guarded:
-            settings = Settings(hyperprior, "quadrature", 2000, 1e-8)
-            ascent = own.climb(Point(searched, iterated, state), settings).ascent
+            settings = EMSettings(hyperprior, "quadrature", 2000, 1e-8)
+            ascent = own.climb(EMPoint(searched, iterated, state), settings).ascent
             assert ascent.stop_reason == "converged"
             yield ascent.history
             continue
@@ -66,18 +69,18 @@ def histories(prior, likelihood, hyperprior, guarded=False):
 def gradient_at_mode(prior, likelihood, hyperprior, constrained=False):
     """Return each site's value where EM stops, and the objective's gradient there by autodiff."""
     problem = set_up(prior, likelihood)[3]
-    settings = Settings(hyperprior, "quadrature", 2000, 1e-14)
+    settings = EMSettings(hyperprior, "quadrature", 2000, 1e-14)
     joint, values, state, ascent, _ = find_mode(settings, problem, 0, False)
     assert ascent.stop_reason == "converged"
-    outline = outline_of(joint)
-    sites = tuple(site for site in outline.free if not site.integrated)
+    analysis = analyse(joint)
+    sites = tuple(site for site in analysis.free if not site.integrated)
 
     def objective(point):
         evaluation = joint.evaluate(*((point, {}) if constrained else ({}, point)))
-        absorption = Absorption.of(joint, evaluation.shared, problem.observed, state)
-        total = expect(joint, evaluation.shared, problem.observed, absorption, "quadrature")
+        factorisation = Factorisation.of(joint, evaluation.shared, problem.observed, state)
+        total = expect(joint, evaluation.shared, problem.observed, factorisation, "quadrature")
         return total.log_evidence + (
-            evaluation.log_prior(outline.names("integrated")) if hyperprior else 0
+            evaluation.log_prior(analysis.names("integrated")) if hyperprior else 0
         )
 
     point = values if constrained else unflatten(flat.to_point(sites, joint, values), sites)

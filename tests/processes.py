@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 
 import mtl_ppl as mtl
 from mtl_ppl.core import blocks
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.runtime.processes import ProcessGroup
 
 SIZES = examples.SIZES * 3
 GAUSSIAN = mtl.Gaussian()
@@ -71,10 +71,12 @@ def complaint(*arguments, **settings):
 
 def traffic(rank, sizes):
     """Return the length of each message of one fit."""
-    lengths, exchange = [], Team._exchange
-    Team._exchange = lambda team, vector: lengths.append(len(vector)) or exchange(team, vector)
+    lengths, exchange = [], ProcessGroup._exchange
+    ProcessGroup._exchange = lambda processes, vector: (
+        lengths.append(len(vector)) or exchange(processes, vector)
+    )
     fit("logistic", own_part(frame_of("logistic", sizes), rank), distributed=True)
-    Team._exchange = exchange
+    ProcessGroup._exchange = exchange
     return lengths
 
 

@@ -23,8 +23,10 @@ def response_covariance(frame, covariance, noise_sd):
 
 def log_evidence(frame, mean, covariance, common, noise_sd):
     centre = design(frame) @ mean + frame["z"] * common[0]
-    law = stats.multivariate_normal(centre, response_covariance(frame, covariance, noise_sd))
-    return law.logpdf(frame["y"])
+    distribution = stats.multivariate_normal(
+        centre, response_covariance(frame, covariance, noise_sd)
+    )
+    return distribution.logpdf(frame["y"])
 
 
 def task_posterior(rows, mean, covariance, common, noise_sd):

@@ -38,7 +38,7 @@ class FreeSite(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelAnalysis:
     free: tuple[FreeSite, ...]
     dims: tuple[tuple[str, Dims], ...]
     reads: frozenset[str]  # the facts of the tasks that the prior asks for
@@ -78,7 +78,7 @@ def size_of(sites: tuple[FreeSite, ...]) -> int:
     return sum(math.prod(site.shape) for site in sites)
 
 
-def outline_of(joint: Joint) -> Outline:
+def analyse(joint: Joint) -> ModelAnalysis:
     """Describe the model. This traces it once per shape."""
     return _examined(*_form_of(joint))[0]
 
@@ -94,25 +94,25 @@ def _form_of(joint: Joint) -> tuple[Any, Any]:
 
 
 @lru_cache(maxsize=1024)
-def _examined(structure: Any, shapes: Any) -> tuple[Outline, bool]:
+def _examined(structure: Any, shapes: Any) -> tuple[ModelAnalysis, bool]:
     found = []
     joint = structure.unflatten([jax.ShapeDtypeStruct(shape, float) for shape in shapes])
     with jax.enable_x64(True):
-        jax.eval_shape(lambda joint: found.append(_outline(joint)), joint)
+        jax.eval_shape(lambda joint: found.append(_analysis(joint)), joint)
     return found[0]
 
 
-def _outline(joint: Joint) -> tuple[Outline, bool]:
+def _analysis(joint: Joint) -> tuple[ModelAnalysis, bool]:
     traced = joint.trace({})
-    blend = joint.shared_at({}).blend
-    families = [component(family) for family in blend.families]
+    mixture = joint.shared_at({}).mixture
+    families = [component(family) for family in mixture.families]
     traits = [family.traits for family in families]
     generic = any(isinstance(family, Conditional) for family in families)
     has_local = bool(traced.sampled(local=True))
     latent = traced.latent(local=False)
     linear = [name for name, site in latent.items() if site["infer"].get("linear")]
     any_number = True
-    if joint.prior._is_custom:
+    if joint.prior.is_custom:
         any_number = _takes_another_task(joint, traced)
         linear = _linear_sites(joint, traced)
 
@@ -126,13 +126,13 @@ def _outline(joint: Joint) -> tuple[Outline, bool]:
         shape, sticks = unconstrained_shape(site), marks.get("sticks", False)
         free.append(FreeSite(name, shape, *roles, sticks, is_laplace(site["fn"], shape)))
 
-    coupled, paths = any(t.coupled for t in traits), traced.shared.blend.paths
+    coupled, paths = any(t.coupled for t in traits), traced.shared.mixture.paths
     separable = any_number and joint.ties is Ties.NONE
     has_mean = any(name.rpartition(".")[2] == "mean" for name in traced.sites.dims)
-    if joint.prior._is_custom:
+    if joint.prior.is_custom:
         has_mean |= any(name not in ("common", "common_std") for name in linear)
     paddable = separable and all(t.paddable for t in traits)
-    outline = Outline(
+    analysis = ModelAnalysis(
         free=tuple(free),
         dims=tuple(traced.sites.dims.items()),
         reads=frozenset(traced.sites.reads),
@@ -140,21 +140,21 @@ def _outline(joint: Joint) -> tuple[Outline, bool]:
         copies=max(sum(map(len, paths)), sum(t.copies for t in traits) // 4),
         generic=generic,
         exact=all(t.exact for t in traits),
-        by_task=generic or blend.log_weights.shape[1] > 1 or any(t.by_task for t in traits),
+        by_task=generic or mixture.log_weights.shape[1] > 1 or any(t.by_task for t in traits),
         coupled=coupled or not separable,
         paddable=paddable,
         extends=any_number and not (coupled and generic),
         learns_average=has_mean and all(t.centred for t in traits),
     )
-    return outline, paddable and not (coupled or traced.sites.reads or traced.sites.counts_tasks)
+    return analysis, paddable and not (coupled or traced.sites.reads or traced.sites.counts_tasks)
 
 
-def _kind_of(law: dist.Distribution) -> type:
+def _kind_of(distribution: dist.Distribution) -> type:
     """Return a law's type, however its values are arranged."""
-    law = core_of(law)
-    steps = law.transforms if type(law) is dist.TransformedDistribution else ()
+    distribution = core_of(distribution)
+    steps = distribution.transforms if type(distribution) is dist.TransformedDistribution else ()
     reshaped = steps and all(isinstance(step, dist.transforms.ReshapeTransform) for step in steps)
-    return _kind_of(law.base_dist) if reshaped else type(law)
+    return _kind_of(distribution.base_dist) if reshaped else type(distribution)
 
 
 def _takes_another_task(joint: Joint, traced: Traced) -> bool:
@@ -193,16 +193,20 @@ def _linear_sites(joint: Joint, traced: Traced) -> list[str]:
 
     def outputs(local: Values, values: Values) -> tuple[list[Any], list[Any]]:
         again = joint.trace(values, local)
-        blend, common, params = again.shared
-        moving = [common, *(family.mean for family in blend.families)]
-        still = [params, blend.log_weights, *(replace(f, mean=None) for f in blend.families)]
+        mixture, common, params = again.shared
+        moving = [common, *(family.mean for family in mixture.families)]
+        still = [params, mixture.log_weights, *(replace(f, mean=None) for f in mixture.families)]
         still += [site["fn"] for site in again.sampled(local=True).values()]
         for site in again.sampled(local=False).values():
-            law = core_of(site["fn"])
-            if "loc" in law.arg_constraints:
-                moving += [jnp.asarray(x, float) for x in (law.loc, site["value"])]
-                law = [getattr(law, key) for key in law.arg_constraints if key != "loc"]
-            still.append(law)
+            distribution = core_of(site["fn"])
+            if "loc" in distribution.arg_constraints:
+                moving += [jnp.asarray(x, float) for x in (distribution.loc, site["value"])]
+                distribution = [
+                    getattr(distribution, key)
+                    for key in distribution.arg_constraints
+                    if key != "loc"
+                ]
+            still.append(distribution)
         return moving, jax.tree.leaves(still)
 
     def slopes(point: tuple[Values, Values]) -> Any:
@@ -250,7 +254,7 @@ def _overrides_in_support(joint: Joint) -> dict[str, Array]:
     """Test each override at two points far apart in unconstrained space."""
     valid = dict.fromkeys(joint.overrides, jnp.array(True))
     for probe in (-3.0, 3.0):
-        point = {site.name: jnp.full(site.shape, probe) for site in outline_of(joint).free}
+        point = {site.name: jnp.full(site.shape, probe) for site in analyse(joint).free}
         _, sites, trace = joint.trace({}, point)
         for name, support in sites.supports.items():
             valid[name] &= support(trace[name]["value"]).all()

@@ -12,14 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import is_exchangeable, outline_of
-from mtl_ppl.core.e_step import Observed
+from mtl_ppl.core.analysis import analyse, is_exchangeable
+from mtl_ppl.core.e_step import ObservedData
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.context import Facts
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.layout import Rows, round_up
-from mtl_ppl.runtime.lanes import MOST_IN_LANES, Lanes
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.data.layout import ChunkedRows, round_up
+from mtl_ppl.runtime.lanes import MOST_IN_LANES, TaskMinorLayout
+from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.runtime.sweep import Sweep
 
 # The values in a block's Gram matrices and rows: what a core's cache holds a few times over.
@@ -40,10 +40,12 @@ class Blocks:
 
     sweep: Sweep
     joint: Joint  # of one block
-    observed: Observed
+    observed: ObservedData
 
     @classmethod
-    def of(cls, joint: Joint, observed: Observed, team: Team, dtype: str = "float64") -> "Blocks":
+    def of(
+        cls, joint: Joint, observed: ObservedData, processes: ProcessGroup, dtype: str = "float64"
+    ) -> "Blocks":
         rows, exchangeable = observed.rows, is_exchangeable(joint)
         starts = _first_chunks(rows, joint.num_tasks)
         if exchangeable:
@@ -54,11 +56,13 @@ class Blocks:
         in_lanes = [size] if rows is None or rows.design.ndim == 2 else [size, room]
         is_narrow = len(joint.terms.varying) <= MOST_IN_LANES
         lengths = tuple(length for length in in_lanes if is_narrow and length >= _SKEW)
-        sweep = Sweep(edges, size, Lanes(lengths, np.dtype(dtype)), team, exchangeable)
+        sweep = Sweep(
+            edges, size, TaskMinorLayout(lengths, np.dtype(dtype)), processes, exchangeable
+        )
 
-        held = Observed(None)
+        held = ObservedData(None)
         if (gram := observed.gram) is not None:
-            held = Observed(sweep.hold_marked(gram.marked))
+            held = ObservedData(sweep.hold_marked(gram.marked))
         if rows is not None:
             held = held._replace(rows=_hold_rows(sweep, rows, starts, room))
         if exchangeable:
@@ -84,13 +88,13 @@ class Blocks:
 def _of_block(joint: Joint, size: int) -> Joint:
     """Return the joint of so many tasks, without what would keep others from sharing its code."""
     terms = joint.terms
-    if not (joint.prior._is_custom or terms.mapped):
+    if not (joint.prior.is_custom or terms.mapped):
         varying, common = tuple(range(len(terms.varying))), tuple(terms.common_places)
         terms = replace(terms, varying=varying, common=common, display_order=())
     return replace(joint, num_tasks=size, terms=terms, facts=Facts())
 
 
-def _first_chunks(rows: Rows | None, num_tasks: int) -> Indices:
+def _first_chunks(rows: ChunkedRows | None, num_tasks: int) -> Indices:
     """Return where each task's chunks of rows begin, and where the last that is in use ends."""
     if rows is None or rows.design.ndim == 2:
         return np.arange(num_tasks + 1)
@@ -98,12 +102,12 @@ def _first_chunks(rows: Rows | None, num_tasks: int) -> Indices:
     return np.searchsorted(rows.task[:used], np.arange(num_tasks + 1))
 
 
-def _size(joint: Joint, rows: Rows | None) -> int:
+def _size(joint: Joint, rows: ChunkedRows | None) -> int:
     """Return the number of tasks in a block, if their rows are even."""
     terms, count = joint.terms, joint.num_tasks
     # What is allowed for, not what is used, so that the shape is the same however rows are shared.
     cells = len(terms.varying) + (0 if rows is None else rows.y.size / count)
-    cells *= (len(terms.names) + 1) * outline_of(joint).copies
+    cells *= (len(terms.names) + 1) * analyse(joint).copies
     budget = _CELLS_ON_CPU if jax.default_backend() == "cpu" else _CELLS_ELSEWHERE
     if (most := int(max(_MOST_CELLS, budget) / cells)) < _LEAST_BLOCK:
         # Such tasks are too large to repeat. An axis of length 1 would pass for a shared one.
@@ -112,7 +116,7 @@ def _size(joint: Joint, rows: Rows | None) -> int:
     return min(full, round_up(max(count - _SKEW, _SKEW))) + _SKEW
 
 
-def _cuts(joint: Joint, rows: Rows | None, starts: Indices) -> tuple[int, int, list[int]]:
+def _cuts(joint: Joint, rows: ChunkedRows | None, starts: Indices) -> tuple[int, int, list[int]]:
     """Return how many tasks and chunks a block has room for, and the blocks' edges."""
     size, count = _size(joint, rows), joint.num_tasks
     if rows is None or rows.design.ndim == 2:
@@ -130,12 +134,12 @@ def _cuts(joint: Joint, rows: Rows | None, starts: Indices) -> tuple[int, int, l
     return size, math.ceil(chunks / step) * step, [0, count]
 
 
-def _hold_rows(sweep: Sweep, rows: Rows, starts: Indices, room: int) -> Rows:
+def _hold_rows(sweep: Sweep, rows: ChunkedRows, starts: Indices, room: int) -> ChunkedRows:
     """Give each block its tasks' chunks, and then repeats of a chunk with no weight."""
     is_shared = rows.design.ndim == 2
     own = rows._replace(design=None) if is_shared else rows
 
-    def of_block(block: int) -> Rows:
+    def of_block(block: int) -> ChunkedRows:
         span = sweep.spans[block]
         chunks = starts[span.start] + np.arange(room)
         used = chunks < starts[span.stop]

@@ -8,9 +8,9 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
-from mtl_ppl.data.layout import Rows
-from mtl_ppl.families.base import Draw, Situation
-from mtl_ppl.families.mixture import Blend, choose, component, over
+from mtl_ppl.data.layout import ChunkedRows
+from mtl_ppl.families.base import Draw, EStepInputs
+from mtl_ppl.families.mixture import FamilyMixture, choose, component, over
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.priors.base import Values
 
@@ -20,59 +20,69 @@ class Sample(NamedTuple):
 
     coef: Float[Any, "tasks features"]
     local: Values
-    tally: Float[Any, "tasks statistics"]
+    local_stats: Float[Any, "tasks statistics"]
     common: Any
     reported: Values
-    shares: Float[Any, " components"]  # of all the tasks
+    responsibilities: Float[Any, " components"]  # of all the tasks
 
 
-def widths(blend: Blend, situations: list[Situation]) -> list[tuple[int, int]]:
+def widths(mixture: FamilyMixture, e_step_inputs: list[EStepInputs]) -> list[tuple[int, int]]:
     """Return `Family.widths` for each block."""
-    pairs = zip(blend.families, situations, strict=True)
+    pairs = zip(mixture.families, e_step_inputs, strict=True)
     return [component(family).widths(component(at.setting)) for family, at in pairs]
 
 
-def draw_each(blend: Blend, situations: list[Situation], white: list[Array]) -> list[Draw]:
+def draw_each(
+    mixture: FamilyMixture, e_step_inputs: list[EStepInputs], standard_normal: list[Array]
+) -> list[Draw]:
     """Draw every task under every component. A block leaves the columns it needs no more of."""
 
-    def draw(family: Any, at: Situation, white: Array) -> Draw:
-        own, idle = jnp.split(white, [family.widths(at.setting)[0]], axis=1)
+    def draw(family: Any, at: EStepInputs, standard_normal: Array) -> Draw:
+        own, idle = jnp.split(standard_normal, [family.widths(at.setting)[0]], axis=1)
         drawn = family.draw(at, own)
         return drawn._replace(log_density=drawn.log_density + standard_log_density(idle))
 
-    return blend.map(draw, situations, [own[None] for own in white])
+    return mixture.map(draw, e_step_inputs, [own[None] for own in standard_normal])
 
 
-def log_normalisers(blend: Blend, situations: list[Situation], white: Array) -> Array:
+def log_normalisers(
+    mixture: FamilyMixture, e_step_inputs: list[EStepInputs], standard_normal: Array
+) -> Array:
     """Return each component's density of the values that matter, with the rest integrated out."""
 
-    def log_normaliser(family: Any, at: Situation) -> Array:
-        own, idle = jnp.split(white, [family.widths(at.setting)[1]], axis=1)
+    def log_normaliser(family: Any, at: EStepInputs) -> Array:
+        own, idle = jnp.split(standard_normal, [family.widths(at.setting)[1]], axis=1)
         return family.log_normaliser(at, own) + standard_log_density(idle)
 
-    return blend.join(blend.map(log_normaliser, situations))
+    return mixture.join(mixture.map(log_normaliser, e_step_inputs))
 
 
 def densities(
-    joint: Joint, shared: Shared, situations: list[Situation], rows: Rows | None, white: Array
+    joint: Joint,
+    shared: Shared,
+    e_step_inputs: list[EStepInputs],
+    rows: ChunkedRows | None,
+    standard_normal: Array,
 ) -> tuple[Array, Array, list[Draw] | None]:
     """Return each task's exact log density under each component, its tally, and any draws made.
 
     With no rows the potential is exact, and whatever is Gaussian is integrated out.
     """
-    blend, common, params = shared
+    mixture, common, params = shared
     if rows is None:
-        log_odds = blend.log_weights + log_normalisers(blend, situations, white)
+        log_odds = mixture.log_weights + log_normalisers(mixture, e_step_inputs, standard_normal)
         return log_odds, jnp.zeros((*log_odds.shape, 0)), None
-    drawn = draw_each(blend, situations, [white] * len(blend.families))
-    coef, log_density = blend.join([own[:2] for own in drawn])
+    drawn = draw_each(mixture, e_step_inputs, [standard_normal] * len(mixture.families))
+    coef, log_density = mixture.join([own[:2] for own in drawn])
     fits = over(lambda coef: joint.likelihood.log_likelihood(rows, params, coef, common), coef)
-    return blend.log_weights + log_density + fits.values, fits.tally, drawn
+    return mixture.log_weights + log_density + fits.values, fits.local_stats, drawn
 
 
-def density_width(blend: Blend, situations: list[Situation], rows: Rows | None) -> int:
+def density_width(
+    mixture: FamilyMixture, e_step_inputs: list[EStepInputs], rows: ChunkedRows | None
+) -> int:
     """Return how many values per task `densities` reads."""
-    return max(some if rows is None else every for every, some in widths(blend, situations))
+    return max(some if rows is None else every for every, some in widths(mixture, e_step_inputs))
 
 
 def pick(chosen: Float[Array, "components tasks"], values: Array) -> Array:
@@ -85,18 +95,25 @@ def assemble(
     evaluation: Evaluation,
     drawn: list[Draw],
     log_odds: Array,
-    tally: Array,
+    local_stats: Array,
     uniform: Array,
     key: Array,
 ) -> Sample:
     """Choose each task's component by its odds, and gather the draw."""
-    (blend, common, params), chosen = evaluation.shared, choose(log_odds, uniform)
+    (mixture, common, params), chosen = evaluation.shared, choose(log_odds, uniform)
     sites = [own.local for own in drawn]
-    local = blend.local(sites, jnp.log(chosen))
+    local = mixture.local(sites, jnp.log(chosen))
     # The chances of a label average better than the label itself.
-    log_shares = jax.nn.log_softmax(log_odds, axis=0)
-    local |= blend.local([{}] * len(sites), log_shares)
-    tally = pick(chosen, tally)
-    local |= joint.likelihood.local(params, tally, key) | evaluation.per_task
-    coef = pick(chosen, blend.join([own.coef for own in drawn]))
-    return Sample(coef, local, tally, common, evaluation.reported, jnp.exp(log_shares).mean(axis=1))
+    log_responsibilities = jax.nn.log_softmax(log_odds, axis=0)
+    local |= mixture.local([{}] * len(sites), log_responsibilities)
+    local_stats = pick(chosen, local_stats)
+    local |= joint.likelihood.local(params, local_stats, key) | evaluation.per_task
+    coef = pick(chosen, mixture.join([own.coef for own in drawn]))
+    return Sample(
+        coef,
+        local,
+        local_stats,
+        common,
+        evaluation.reported,
+        jnp.exp(log_responsibilities).mean(axis=1),
+    )

@@ -13,27 +13,27 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.core.analysis import outline_of
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint, Shared
-from mtl_ppl.data.layout import Rows
-from mtl_ppl.families.base import Situation, TaskPosterior
-from mtl_ppl.families.expansion import Part
+from mtl_ppl.data.layout import ChunkedRows
+from mtl_ppl.families.base import EStepInputs, TaskPosterior
+from mtl_ppl.families.expansion import ComponentPosterior
 from mtl_ppl.families.mixture import component, over
-from mtl_ppl.families.sources import Setting
+from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.potential import Gram, Moments, Potential, TaskGram
 from mtl_ppl.kernels.rows import gram_of_sites
-from mtl_ppl.priors.base import Parts
+from mtl_ppl.priors.base import ComponentsByPath
 from mtl_ppl.runtime.marks import PerTask, over_all
 
 
-class Observed(NamedTuple):
+class ObservedData(NamedTuple):
     """What is known of the tasks. Arrays lead with an axis of components, which broadcasts."""
 
     gram: Gram | None  # of rows that are not read again
-    rows: Rows | None = None  # of an inexact likelihood
+    rows: ChunkedRows | None = None  # of an inexact likelihood
     level: Any = None  # the log-likelihood of the rows in `gram`, less their potential's gain
-    tally: Any = None  # of those rows
-    kept: Any = None  # per block, what `settle` left
+    local_stats: Any = None  # of those rows
+    frozen_sites: Any = None  # per block, what `settle` left
     present: Any = None  # 0 for each task that only fills up those in hand
 
     def total(self, values: Float[Array, "components tasks"]) -> Array:
@@ -46,92 +46,102 @@ class Observed(NamedTuple):
         return jax.tree.map(lambda first, *rest: sum(rest, first), *grams)
 
 
-class State(NamedTuple):
+class VariationalState(NamedTuple):
     """The variational parameters."""
 
-    shares: Float[Any, "components tasks"] | None  # only while a mixture is being fitted
+    responsibilities: Float[Any, "components tasks"] | None  # only while a mixture is being fitted
     gram: Gram | None  # of the rows' sites, per component
     families: Any  # per block, or None if none has any
 
     @property
     def marked(self) -> Any:
         """The state with its arrays per task marked, for a `Sweep`."""
-        return State(PerTask(self.shares), self.gram and self.gram.marked, PerTask(self.families))
+        return VariationalState(
+            PerTask(self.responsibilities), self.gram and self.gram.marked, PerTask(self.families)
+        )
 
 
-class Memory(NamedTuple):
+class SufficientStats(NamedTuple):
     """All that a fit keeps of the tasks' rows. Tasks are the second axis."""
 
     tasks: TaskGram
     level: Any
-    tally: Any
-    kept: Any
+    local_stats: Any
+    frozen_sites: Any
     families: Any
 
-    def observed(self, rows: Rows | None = None) -> Observed:
+    def observed(self, rows: ChunkedRows | None = None) -> ObservedData:
         width = sum(part.shape[-1] for part in self.tasks)
         total, count = 0 * self.level[:1, :1, None], 0 * self.level[:1, 0]
         gram = Gram(self.tasks, total.repeat(width, 1).repeat(width, 2), count)
-        return Observed(gram, rows, self.level, self.tally, self.kept)
+        return ObservedData(gram, rows, self.level, self.local_stats, self.frozen_sites)
 
 
 @jax.jit
 def _first_families(joint: Joint) -> list[Any]:
-    return joint.shared_at({}).blend.map(lambda family: family.start(joint.num_tasks))
+    return joint.shared_at({}).mixture.map(lambda family: family.start(joint.num_tasks))
 
 
-def first_state(joint: Joint, shares: Any, gram: Gram | None) -> State:
+def first_state(joint: Joint, responsibilities: Any, gram: Gram | None) -> VariationalState:
     """Return a start, given the Gram form of the rows' first sites if they have any."""
-    outline = outline_of(joint)
+    analysis = analyse(joint)
     if gram is not None:
-        gram = gram._replace(total=gram.total / outline.components)
-        gram = jax.tree.map(lambda x: np.broadcast_to(x, (outline.components, *np.shape(x))), gram)
-    return State(shares, gram, None if outline.exact else _first_families(joint))
+        gram = gram._replace(total=gram.total / analysis.components)
+        gram = jax.tree.map(lambda x: np.broadcast_to(x, (analysis.components, *np.shape(x))), gram)
+    return VariationalState(
+        responsibilities, gram, None if analysis.exact else _first_families(joint)
+    )
 
 
-class Absorption(NamedTuple):
+class Factorisation(NamedTuple):
     """The part of the E-step that holds for any values of the linear quantities."""
 
     potential: Potential
-    settings: list[Setting]
+    settings: list[ComponentState]
     absorbed: list[Any]
-    shares: Array | None
+    responsibilities: Array | None
 
     @classmethod
-    def of(cls, joint: Joint, shared: Shared, observed: Observed, state: State) -> "Absorption":
-        absorption = cls.pending(joint, shared, observed, state)
-        blocks = zip(shared.blend.families, absorption.situations(shared), strict=True)
+    def of(
+        cls, joint: Joint, shared: Shared, observed: ObservedData, state: VariationalState
+    ) -> "Factorisation":
+        factorisation = cls.pending(joint, shared, observed, state)
+        blocks = zip(shared.mixture.families, factorisation.e_step_inputs(shared), strict=True)
         absorbed = [
             over(lambda family, at: family.absorb(at), *own, compact=True) for own in blocks
         ]
-        return absorption._replace(absorbed=absorbed)
+        return factorisation._replace(absorbed=absorbed)
 
     @classmethod
     def pending(
-        cls, joint: Joint, shared: Shared, observed: Observed, state: State
-    ) -> "Absorption":
+        cls, joint: Joint, shared: Shared, observed: ObservedData, state: VariationalState
+    ) -> "Factorisation":
         """Return one that gives the situations, but has absorbed nothing."""
-        blend, shares = shared.blend, state.shares
-        if shares is not None:
+        mixture, responsibilities = shared.mixture, state.responsibilities
+        if responsibilities is not None:
             # An extrapolated step may have left the simplex.
-            shares = jnp.maximum(shares, 0.0) + 1e-300
-            shares /= shares.sum(axis=0)
+            responsibilities = jnp.maximum(responsibilities, 0.0) + 1e-300
+            responsibilities /= responsibilities.sum(axis=0)
         gram = observed.with_sites(state.gram)
-        nothing = [None] * len(blend.families)
-        per_block = state.families or nothing, blend.split(shares), observed.kept or nothing
-        settings = list(map(Setting, *per_block, repeat(observed.present)))
-        return cls(potential_of(joint, gram, shared.params), settings, [], shares)
+        nothing = [None] * len(mixture.families)
+        per_block = (
+            state.families or nothing,
+            mixture.split(responsibilities),
+            observed.frozen_sites or nothing,
+        )
+        settings = list(map(ComponentState, *per_block, repeat(observed.present)))
+        return cls(potential_of(joint, gram, shared.params), settings, [], responsibilities)
 
-    def situations(self, shared: Shared) -> list[Situation]:
-        potentials = shared.blend.split(self.potential)
+    def e_step_inputs(self, shared: Shared) -> list[EStepInputs]:
+        potentials = shared.mixture.split(self.potential)
         return [
-            Situation(p, shared.common[None], s)
+            EStepInputs(p, shared.common[None], s)
             for p, s in zip(potentials, self.settings, strict=True)
         ]
 
     def map(self, shared: Shared, function: Any, *per_block: Any) -> list[Any]:
         """Call `function(family, absorbed, situation, ...)` for each component."""
-        return shared.blend.map(function, self.absorbed, self.situations(shared), *per_block)
+        return shared.mixture.map(function, self.absorbed, self.e_step_inputs(shared), *per_block)
 
 
 def potential_of(joint: Joint, gram: Gram, params: Any) -> Potential:
@@ -140,35 +150,40 @@ def potential_of(joint: Joint, gram: Gram, params: Any) -> Potential:
     return Potential(gram, *(jnp.asarray(value)[None] for value in constants))
 
 
-class Expected(NamedTuple):
+class EStepResult(NamedTuple):
     """The outcome of the E-step."""
 
     posteriors: list[TaskPosterior]  # per block
     moments: Moments
-    log_shares: Float[Array, "components tasks"]
+    log_responsibilities: Float[Array, "components tasks"]
     log_evidence: Array
     log_likelihood: Array  # its expectation, in all
     fits: Float[Array, "components tasks"]  # the same, but for a constant
-    tally: Float[Array, "components tasks statistics"]
+    local_stats: Float[Array, "components tasks statistics"]
     sites: Any  # of the rows
 
 
 def expect(
     joint: Joint,
     shared: Shared,
-    observed: Observed,
-    absorption: Absorption,
+    observed: ObservedData,
+    factorisation: Factorisation,
     bound: str,
-    hold_shares: Any = False,
-) -> Expected:
+    hold_responsibilities: Any = False,
+) -> EStepResult:
     """Return the tasks' posteriors and the evidence, or its bound."""
-    (blend, common, params), likelihood = shared, joint.likelihood
-    posteriors = absorption.map(shared, lambda family, *given: family.posterior(*given))
-    moments, divergence = blend.join([(p.moments, p.divergence) for p in posteriors])
+    (mixture, common, params), likelihood = shared, joint.likelihood
+    posteriors = factorisation.map(shared, lambda family, *given: family.posterior(*given))
+    moments, divergence = mixture.join([(p.moments, p.divergence) for p in posteriors])
 
-    fits, constant, sites, tally = jnp.zeros_like(divergence), jnp.zeros(()), None, observed.tally
-    if tally is None:
-        tally = jnp.zeros((1, joint.num_tasks, likelihood.tally_size))
+    fits, constant, sites, local_stats = (
+        jnp.zeros_like(divergence),
+        jnp.zeros(()),
+        None,
+        observed.local_stats,
+    )
+    if local_stats is None:
+        local_stats = jnp.zeros((1, joint.num_tasks, likelihood.local_stats_size))
     if observed.gram is not None:
         potential = potential_of(joint, observed.gram, params)
         fits += over(Potential.expected_gain, potential, moments)
@@ -176,53 +191,75 @@ def expect(
     if observed.level is not None:
         fits += observed.level
     if (rows := observed.rows) is not None:
-        new = over(lambda m, t: likelihood.expect(rows, params, m, bound, t), moments, tally)
-        fits, sites, tally = fits + new.values, new.sites, tally + new.tally
+        new = over(lambda m, t: likelihood.expect(rows, params, m, bound, t), moments, local_stats)
+        fits, sites, local_stats = fits + new.values, new.sites, local_stats + new.local_stats
 
-    log_odds = blend.log_weights + fits - divergence
-    log_shares = jax.nn.log_softmax(log_odds, axis=0) if blend.size > 1 else 0 * log_odds
-    if absorption.shares is not None:
-        log_shares = jnp.where(hold_shares, jnp.log(absorption.shares), log_shares)
-    shares = jnp.exp(log_shares) if blend.size > 1 else 1.0
+    log_odds = mixture.log_weights + fits - divergence
+    log_responsibilities = (
+        jax.nn.log_softmax(log_odds, axis=0) if mixture.size > 1 else 0 * log_odds
+    )
+    if factorisation.responsibilities is not None:
+        log_responsibilities = jnp.where(
+            hold_responsibilities, jnp.log(factorisation.responsibilities), log_responsibilities
+        )
+    responsibilities = jnp.exp(log_responsibilities) if mixture.size > 1 else 1.0
     # A component of no weight has log odds of minus infinity, and no share.
-    gains = jnp.where(shares > 0, log_odds - log_shares, 0.0)
-    log_evidence = constant + observed.total(shares * gains)
-    log_evidence -= blend.join([p.shared_divergence for p in posteriors]).sum()
-    tally = jnp.broadcast_to(tally, (blend.size, *tally.shape[1:]))
-    totals = log_evidence, constant + observed.total(shares * fits)
-    return Expected(posteriors, moments, log_shares, *totals, fits, tally, sites)
+    gains = jnp.where(responsibilities > 0, log_odds - log_responsibilities, 0.0)
+    log_evidence = constant + observed.total(responsibilities * gains)
+    log_evidence -= mixture.join([p.shared_divergence for p in posteriors]).sum()
+    local_stats = jnp.broadcast_to(local_stats, (mixture.size, *local_stats.shape[1:]))
+    totals = log_evidence, constant + observed.total(responsibilities * fits)
+    return EStepResult(posteriors, moments, log_responsibilities, *totals, fits, local_stats, sites)
 
 
 def next_state(
-    shared: Shared, observed: Observed, absorption: Absorption, expected: Expected
-) -> State:
+    shared: Shared, observed: ObservedData, factorisation: Factorisation, expected: EStepResult
+) -> VariationalState:
     """Return the variational parameters that this E-step proposes."""
-    shares, gram = None if absorption.shares is None else jnp.exp(expected.log_shares), None
+    responsibilities, gram = (
+        None if factorisation.responsibilities is None else jnp.exp(expected.log_responsibilities),
+        None,
+    )
     if (rows := observed.rows) is not None:
         _, K, F = expected.moments.mean.shape
         gram = over(
-            lambda sites, own: gram_of_sites(rows, sites, K, F, own), expected.sites, shares
+            lambda sites, own: gram_of_sites(rows, sites, K, F, own),
+            expected.sites,
+            responsibilities,
         )
-    tangents = shared.blend.split(absorption.potential._replace(gram=observed.with_sites(gram)))
-    families = absorption.map(
+    tangents = shared.mixture.split(
+        factorisation.potential._replace(gram=observed.with_sites(gram))
+    )
+    families = factorisation.map(
         shared, lambda family, *given: family.improve(*given), expected.posteriors, tangents
     )
-    return State(shares, gram, families if jax.tree.leaves(families) else None)
+    return VariationalState(responsibilities, gram, families if jax.tree.leaves(families) else None)
 
 
-def parts_of(
-    shared: Shared, observed: Observed, expected: Expected, potential: Potential, state: State
-) -> Parts:
+def component_posteriors(
+    shared: Shared,
+    observed: ObservedData,
+    expected: EStepResult,
+    potential: Potential,
+    state: VariationalState,
+) -> ComponentsByPath:
     """Return what a prior's M-step needs, under the potential and shares that come next."""
-    blend, common = shared.blend, shared.common[None]
-    settings = (Setting(None, own, None, observed.present) for own in blend.split(state.shares))
-    situations = map(Situation, blend.split(potential), repeat(common), settings)
-    parts = map(Part, blend.families, expected.posteriors, situations)
-    return {paths[0]: part for paths, part in zip(blend.paths, parts, strict=True)}
+    mixture, common = shared.mixture, shared.common[None]
+    settings = (
+        ComponentState(None, own, None, observed.present)
+        for own in mixture.split(state.responsibilities)
+    )
+    e_step_inputs = map(EStepInputs, mixture.split(potential), repeat(common), settings)
+    parts = map(ComponentPosterior, mixture.families, expected.posteriors, e_step_inputs)
+    return {paths[0]: part for paths, part in zip(mixture.paths, parts, strict=True)}
 
 
-def remember(absorption: Absorption, expected: Expected, kept: Any) -> Memory:
+def remember(
+    factorisation: Factorisation, expected: EStepResult, frozen_sites: Any
+) -> SufficientStats:
     """Return what is needed to take these tasks up again without their rows."""
-    level = expected.fits - over(Potential.expected_gain, absorption.potential, expected.moments)
-    states = [setting.state for setting in absorption.settings]
-    return Memory(absorption.potential.gram.tasks, level, expected.tally, kept, states)
+    level = expected.fits - over(Potential.expected_gain, factorisation.potential, expected.moments)
+    states = [setting.state for setting in factorisation.settings]
+    return SufficientStats(
+        factorisation.potential.gram.tasks, level, expected.local_stats, frozen_sites, states
+    )

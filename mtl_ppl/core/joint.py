@@ -22,13 +22,13 @@ from mtl_ppl.data.context import Facts
 from mtl_ppl.data.table import Terms
 from mtl_ppl.data.units import Units
 from mtl_ppl.families.conditional import Conditional, Conditioned
-from mtl_ppl.families.mixture import Blend, component, stacked
+from mtl_ppl.families.mixture import FamilyMixture, component, stacked
 from mtl_ppl.families.opaque import explicit, has_kernel
 from mtl_ppl.families.recognise import read
-from mtl_ppl.families.sources import Setting
+from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.priors.base import Prior, Values
-from mtl_ppl.priors.sites import COEFFICIENT_SD, Sites, is_variable, tasks_first
+from mtl_ppl.priors.sites import COEFFICIENT_SD, SiteHandler, is_variable, tasks_first
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import listing
 
@@ -49,7 +49,7 @@ class Ties(Enum):
 class Shared(NamedTuple):
     """What the shared sites amount to, in standard units."""
 
-    blend: Blend
+    mixture: FamilyMixture
     common: Array
     params: Any  # the likelihood's
 
@@ -63,7 +63,7 @@ class Evaluation(NamedTuple):
     unconstrained: Values  # the same, in unconstrained space
     reported: Values  # the quantities that users see, in the data's units
     per_task: Values  # those in the plate over tasks that the shared sites determine
-    laws: dict[str, dist.Distribution]  # of the free sites
+    distributions: dict[str, dist.Distribution]  # of the free sites
 
     def log_prior(self, without: tuple[str, ...] = ()) -> Array:
         return sum((x for name, x in self.log_priors.items() if name not in without), jnp.zeros(()))
@@ -71,7 +71,7 @@ class Evaluation(NamedTuple):
 
 class Traced(NamedTuple):
     shared: Shared
-    sites: Sites
+    sites: SiteHandler
     trace: Mapping[str, Any]
 
     def sampled(self, local: bool) -> dict[str, Any]:
@@ -102,26 +102,28 @@ class Joint:
     units: Units
     overrides: dict[str, Any]
     ties: Ties = field(default=Ties.NONE, metadata={"static": True})
+    # The number of sticks that each Dirichlet process has grown to, by the name of its site.
+    truncations: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
 
-    def space(self, common: Any, sites: Sites | None = None) -> Space:
+    def space(self, common: Any, sites: SiteHandler | None = None) -> Space:
         """Return what the prior is told, given the common coefficients."""
         terms, units = self.terms, self.units.varying(common)
         told = terms.varying, terms.varying_intercept, self.covariate_names, self.facts
-        return Space(self.num_tasks, *told, units, sites or Sites({}))
+        return Space(self.num_tasks, *told, units, sites or SiteHandler({}))
 
-    def sample_shared(self) -> tuple[Shared, Sites]:
+    def sample_shared(self) -> tuple[Shared, SiteHandler]:
         """Run the NumPyro statements of the prior, and of every other shared site."""
-        sites = Sites(self.overrides)
+        sites = SiteHandler(self.overrides)
         with sites:
             common = jnp.zeros(0)
             if self.terms.common:
                 units = self.units.common(len(self.terms.varying))
-                law = dist.Normal(0.0, COEFFICIENT_SD).expand([len(self.terms.common)])
-                common = sites.coefficients("common", ("common_term",), units, law)
+                distribution = dist.Normal(0.0, COEFFICIENT_SD).expand([len(self.terms.common)])
+                common = sites.coefficients("common", ("common_term",), units, distribution)
             space, sites.reserved = self.space(common, sites), _RESERVED
             # NumPyro checks arguments eagerly, which compiles a program for each step of a check.
-            with nullcontext() if self.prior._is_custom else validation_enabled(False):
-                law = self.prior(space)
+            with nullcontext() if self.prior.is_custom else validation_enabled(False):
+                distribution = self.prior(space)
             params = self.likelihood.sample_shared(self.units.response)
         if unknown := sorted(self.overrides.keys() - sites.replaceable):
             names = [name for name in sites.dims if name in sites.replaceable]
@@ -129,7 +131,7 @@ class Joint:
                 f"This model has no site {listing(unknown)} that can be replaced. Those that can: "
                 f"{listing(names, 20)}."
             )
-        return Shared(read(law, space._units), common, params), sites
+        return Shared(read(distribution, space._units), common, params), sites
 
     def trace(self, values: Values, unconstrained: Values | None = None) -> Traced:
         """Set each site from `unconstrained`, else `values`, else unconstrained zero."""
@@ -186,10 +188,10 @@ class Joint:
 
     def _shared(self, traced: Traced) -> Shared:
         """Give each component that has no kernel of its own the generic one."""
-        blend, has_local = traced.shared.blend, bool(traced.sampled(local=True))
+        mixture, has_local = traced.shared.mixture, bool(traced.sampled(local=True))
         free = {name: site["value"] for name, site in traced.latent(local=False).items()}
         families, paths = [], []
-        for block, (family, own) in enumerate(zip(blend.families, blend.paths, strict=True)):
+        for block, (family, own) in enumerate(zip(mixture.families, mixture.paths, strict=True)):
             if not has_local and has_kernel(component(family)):
                 families.append(family)
                 paths.append(own)
@@ -198,18 +200,20 @@ class Joint:
                 families.append(stacked(self._conditional(traced, free, block, place)))
                 paths.append((path,))
         # The weights may depend on the local sites, so each component's density has its own.
-        log_weights = jnp.zeros((blend.size, 1)) if has_local else blend.log_weights
-        return traced.shared._replace(blend=Blend(log_weights, tuple(families), tuple(paths)))
+        log_weights = jnp.zeros((mixture.size, 1)) if has_local else mixture.log_weights
+        return traced.shared._replace(
+            mixture=FamilyMixture(log_weights, tuple(families), tuple(paths))
+        )
 
     def _conditional(self, traced: Traced, free: Values, block: int, place: int) -> Conditional:
         axes, shapes = traced.sites.task_axes, {}
         for name, site in traced.latent(local=True).items():
             shape = unconstrained_shape(site)
             shapes[name] = shape[: axes[name]] + shape[axes[name] + 1 :]
-        index = sum(map(len, traced.shared.blend.paths[:block])) + place
+        index = sum(map(len, traced.shared.mixture.paths[:block])) + place
 
         def family_in(traced: Traced) -> Any:
-            return component(traced.shared.blend.families[block], place)
+            return component(traced.shared.mixture.families[block], place)
 
         def at_value(z: Array) -> Conditioned:
             if not traced.sampled(local=True):
@@ -223,14 +227,14 @@ class Joint:
             for name, site in again.sampled(local=True).items():
                 terms = jnp.moveaxis(_log_density(site, point.get(name)), axes[name], 0)
                 log_density += terms.reshape(len(z), -1).sum(axis=1)
-            log_density += again.shared.blend.log_weights[index]
+            log_density += again.shared.mixture.log_weights[index]
             return Conditioned(structure, log_density, local | again.per_task())
 
         rest = explicit(family_in(traced))
         inner = rest.at_value(jnp.zeros((self.num_tasks, rest.size))).structure
         size = rest.size + sum(map(math.prod, shapes.values()))
         coupled = rest.coupled or self.ties is Ties.SITES
-        return Conditional(inner.mean, at_value, size, inner.widths(Setting())[0], coupled)
+        return Conditional(inner.mean, at_value, size, inner.widths(ComponentState())[0], coupled)
 
 
 def unconstrained_shape(site: Mapping[str, Any]) -> tuple[int, ...]:

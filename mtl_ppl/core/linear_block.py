@@ -16,12 +16,12 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.core.analysis import FreeSite, outline_of, unflatten
-from mtl_ppl.core.e_step import Absorption
+from mtl_ppl.core.analysis import FreeSite, analyse, unflatten
+from mtl_ppl.core.e_step import Factorisation
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
-from mtl_ppl.families.base import Family, Situation
+from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.recognise import core_of
-from mtl_ppl.families.sources import Setting
+from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.linalg import covariance_root, multiply, transform
 from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.marks import over_all
@@ -44,21 +44,21 @@ class Directions(NamedTuple):
         jacobian = jnp.vstack([of_mean, of_common])
         return cls(None, jnp.eye(len(of_common), len(jacobian), len(of_mean)), jacobian)
 
-    def columns(self, at: Situation) -> Float[Array, "tasks features coordinates"]:
+    def columns(self, at: EStepInputs) -> Float[Array, "tasks features coordinates"]:
         """Return how much each task's slope falls along each coordinate, but for its scale."""
         square, cross = at.potential.gram.tasks
         if self.mean is None:
             return jnp.concatenate([square, cross[:, :, :-1]], axis=2)
         return multiply(square, self.mean) + cross[:, :, :-1] @ self.common
 
-    def total(self, setting: Setting, per_task: Array) -> Array:
+    def total(self, setting: ComponentState, per_task: Array) -> Array:
         """Carry derivatives in each task's mean (second axis) to the coordinates, and add up."""
         if self.mean is not None:
             return over_all(jnp.tensordot(self.mean, setting.weigh(per_task), ((0, 1), (0, 1))))
         padding = [(0, len(self.common))] + [(0, 0)] * (per_task.ndim - 2)
         return jnp.pad(setting.total(per_task), padding)
 
-    def sensitivity(self, family: Family, absorbed: Any, at: Situation) -> Array:
+    def sensitivity(self, family: Family, absorbed: Any, at: EStepInputs) -> Array:
         """Return the derivative of each task's posterior mean in the coordinates."""
         columns = self.columns(at)
         moved = jnp.eye(columns.shape[1], columns.shape[2]) if self.mean is None else self.mean
@@ -94,7 +94,7 @@ class Linearised(NamedTuple):
             else:
                 evaluation = joint.evaluate(values, unflatten(point, sites))
                 total, shared = _smooth(joint, evaluation, widths), evaluation.shared
-            return total, ([family.mean for family in shared.blend.families], shared.common)
+            return total, ([family.mean for family in shared.mixture.families], shared.common)
 
         first_order = jax.grad(log_prior, has_aux=True)
         (hessian, (of_means, of_common)), (slope, _) = jax.jacfwd(
@@ -103,26 +103,26 @@ class Linearised(NamedTuple):
         shared = joint.shared_at(values, unflatten(point, sites))
         return cls(shared, of_means, of_common, slope, hessian)
 
-    def map(self, absorption: Absorption, function: Any, *per_block: Any) -> list[Any]:
+    def map(self, factorisation: Factorisation, function: Any, *per_block: Any) -> list[Any]:
         """Call `function(directions, family, absorbed, situation, ...)` for each component."""
 
-        def call(family: Family, absorbed: Any, at: Situation, of_mean: Array, *more: Any) -> Any:
+        def call(family: Family, absorbed: Any, at: EStepInputs, of_mean: Array, *more: Any) -> Any:
             return function(Directions.of(of_mean, self.of_common), family, absorbed, at, *more)
 
-        return absorption.map(self.shared, call, self.of_means, *per_block)
+        return factorisation.map(self.shared, call, self.of_means, *per_block)
 
-    def solve(self, absorption: Absorption) -> tuple[Array, Array]:
+    def solve(self, factorisation: Factorisation) -> tuple[Array, Array]:
         """Return the step to the best φ, and a root of its covariance."""
-        gradient, precision = self.quadratic(absorption)
+        gradient, precision = self.quadratic(factorisation)
         root = covariance_root(precision)
         return root @ (root.T @ gradient), root
 
-    def quadratic(self, absorption: Absorption) -> tuple[Array, Array]:
+    def quadratic(self, factorisation: Factorisation) -> tuple[Array, Array]:
         """Return the objective's gradient and curvature in φ."""
-        blend, common, _ = self.shared
-        gradient, precision = blend.join(self.map(absorption, _quadratic))
+        mixture, common, _ = self.shared
+        gradient, precision = mixture.join(self.map(factorisation, _quadratic))
         # What the rows say of the common coefficients alone is kept only in total.
-        (_, total, _), scale, _ = absorption.potential
+        (_, total, _), scale, _ = factorisation.potential
         rest = scale[0] * total.sum(axis=0)[-len(common) - 1 : -1, -len(common) - 1 :]
         gradient = gradient.sum(axis=0) - self.of_common.T @ rest @ jnp.append(common, -1.0)
         precision = precision.sum(axis=0) + self.of_common.T @ rest[:, :-1] @ self.of_common
@@ -130,7 +130,7 @@ class Linearised(NamedTuple):
 
 
 def _quadratic(
-    directions: Directions, family: Family, absorbed: Any, at: Situation
+    directions: Directions, family: Family, absorbed: Any, at: EStepInputs
 ) -> tuple[Array, Array]:
     """Return a component's share of the gradient and the curvature in φ."""
     (gram, scale, _), (_, E, jacobian) = at.potential, directions
@@ -150,15 +150,18 @@ def _smooth(joint: Joint, evaluation: Evaluation, widths: Values) -> Array:
     The two touch at `widths` scales from the kink, so solving, and then moving the widths to the
     solution, never goes downhill. This is iteratively reweighted least squares.
     """
-    total = evaluation.log_prior(outline_of(joint).names("integrated") + tuple(widths))
+    total = evaluation.log_prior(analyse(joint).names("integrated") + tuple(widths))
     for name, width in widths.items():
-        law = core_of(evaluation.laws[name])
-        sd = law.scale * jnp.sqrt(jnp.abs(width) + _LEAST_WIDTH)
-        total += dist.Normal(law.loc, sd).log_prob(evaluation.values[name]).sum()
+        distribution = core_of(evaluation.distributions[name])
+        sd = distribution.scale * jnp.sqrt(jnp.abs(width) + _LEAST_WIDTH)
+        total += dist.Normal(distribution.loc, sd).log_prob(evaluation.values[name]).sum()
     return total
 
 
 def widths_at(evaluation: Evaluation, names: tuple[str, ...]) -> Values:
     """Return how many scales from its kink each of these Laplace sites lies."""
-    laws = {name: core_of(evaluation.laws[name]) for name in names}
-    return {n: jnp.abs(evaluation.values[n] - law.loc) / law.scale for n, law in laws.items()}
+    distributions = {name: core_of(evaluation.distributions[name]) for name in names}
+    return {
+        n: jnp.abs(evaluation.values[n] - distribution.loc) / distribution.scale
+        for n, distribution in distributions.items()
+    }

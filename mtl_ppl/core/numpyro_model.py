@@ -14,7 +14,7 @@ from numpyro import handlers
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
-from mtl_ppl.families.mixture import Blend, Path, choose, component, over, prefix_of
+from mtl_ppl.families.mixture import FamilyMixture, Path, choose, component, over, prefix_of
 from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import transform
@@ -40,7 +40,7 @@ class Observations(NamedTuple):
 def generate(joint: Joint, observations: Observations, y: Any, held: Any = None) -> None:
     """Run the generative model. `held` fixes the coefficients, in the data's units."""
     design, task, offset, weights, trials = observations
-    (blend, common, params), _ = joint.sample_shared()
+    (mixture, common, params), _ = joint.sample_shared()
     plate, units = numpyro.plate(TASK_PLATE, joint.num_tasks), joint.units.varying(common)
     params = joint.likelihood.sample_local(plate, params, task)
     x, z = jnp.split(design, [len(joint.terms.varying)], axis=1)
@@ -53,7 +53,7 @@ def generate(joint: Joint, observations: Observations, y: Any, held: Any = None)
         return jax.ops.segment_sum(weights * response(coef).log_prob(y), task, joint.num_tasks)
 
     if held is None:
-        coef, local = _sample_tasks(blend, plate, None if y is None else log_likelihood)
+        coef, local = _sample_tasks(mixture, plate, None if y is None else log_likelihood)
     else:
         coef, local = jnp.asarray(units.to_standard(held)), {}
     _report(plate, local | {"coef": units.to_data(coef)})
@@ -78,10 +78,10 @@ def draw_from_prior(joint: Joint, keys: Array) -> Values:
     """
 
     def model() -> None:
-        (blend, common, params), _ = joint.sample_shared()
+        (mixture, common, params), _ = joint.sample_shared()
         plate = numpyro.plate(TASK_PLATE, joint.num_tasks)
         joint.likelihood.sample_local(plate, params, jnp.arange(joint.num_tasks))
-        coef, local = _sample_tasks(blend, plate, None)
+        coef, local = _sample_tasks(mixture, plate, None)
         _report(plate, local | {"coef": joint.units.varying(common).to_data(coef)})
 
     checked = handlers.substitute(model, substitute_fn=_require_drawable)
@@ -102,12 +102,12 @@ def _require_drawable(site: Mapping[str, Any]) -> None:
         return
     if site["is_observed"]:
         raise NotImplementedError(f"the site {site['name']!r} reweights the prior")
-    law = site["fn"]
-    while law is not None:
+    distribution = site["fn"]
+    while distribution is not None:
         # `mask(False)` is NumPyro's other way to write a flat prior.
-        if isinstance(law, dist.ImproperUniform | dist.MaskedDistribution):
+        if isinstance(distribution, dist.ImproperUniform | dist.MaskedDistribution):
             raise NotImplementedError(f"the prior of {site['name']!r} is improper")
-        law = getattr(law, "base_dist", None)
+        distribution = getattr(distribution, "base_dist", None)
 
 
 def _report(plate: numpyro.plate, values: Values) -> None:
@@ -117,48 +117,48 @@ def _report(plate: numpyro.plate, values: Values) -> None:
 
 
 def _sample_tasks(
-    blend: Blend, plate: numpyro.plate, log_likelihood: Callable[[Array], Array] | None
+    mixture: FamilyMixture, plate: numpyro.plate, log_likelihood: Callable[[Array], Array] | None
 ) -> tuple[Array, Values]:
     """Return the coefficients, in standard units, and the local quantities."""
-    blocks = zip(blend.families, blend.paths, strict=True)
+    blocks = zip(mixture.families, mixture.paths, strict=True)
     drawn, sources = zip(*(_sample(*block, plate) for block in blocks), strict=True)
-    candidates = blend.join(drawn)
-    if blend.size == 1:
-        return candidates[0], blend.local(sources, jnp.zeros((1, plate.size)))
+    candidates = mixture.join(drawn)
+    if mixture.size == 1:
+        return candidates[0], mixture.local(sources, jnp.zeros((1, plate.size)))
     # The labels are summed out, so that a sampler sees a smooth density. `pick` then draws each
     # one from its posterior, and the factor leaves `pick` uniform.
     fits = jnp.zeros(candidates.shape[:2])
     if log_likelihood is not None:
         fits = jax.vmap(log_likelihood)(candidates)
-    log_odds = blend.log_weights + fits
+    log_odds = mixture.log_weights + fits
     with plate:
         chosen = choose(log_odds, numpyro.sample("pick", dist.Uniform()))
         if log_likelihood is not None:
             own = (chosen * fits).sum(axis=0)
             numpyro.factor("labels", jax.nn.logsumexp(log_odds, axis=0) - own)
-    return (chosen[..., None] * candidates).sum(axis=0), blend.local(sources, jnp.log(chosen))
+    return (chosen[..., None] * candidates).sum(axis=0), mixture.local(sources, jnp.log(chosen))
 
 
 def _sample(family: Any, paths: tuple[Path, ...], plate: numpyro.plate) -> tuple[Array, Values]:
     """Return a block's coefficients and sources, non-centred. Its components share the sites."""
     first, prefix = component(family), prefix_of(paths[0][: -1 if len(paths) > 1 else None])
 
-    def site(name: str, law: dist.Distribution) -> Array:
-        if law.event_shape[-1] == 0:
+    def site(name: str, distribution: dist.Distribution) -> Array:
+        if distribution.event_shape[-1] == 0:
             return jnp.zeros((plate.size, 0))
-        if law.event_dim == 2:
-            return numpyro.sample(prefix + name, law)
+        if distribution.event_dim == 2:
+            return numpyro.sample(prefix + name, distribution)
         with plate:
-            return numpyro.sample(prefix + name, law)
+            return numpyro.sample(prefix + name, distribution)
 
     if isinstance(first, Opaque):
-        return first.given(site("coef_raw", first.law)).mean[None], {}
+        return first.given(site("coef_raw", first.distribution)).mean[None], {}
     if first.sources is not None:
         innovations = site("sources_raw", first.sources.innovation(first.basis.shape[-1]))
-    white = site("coef_raw", dist.Normal().expand([first.factor.shape[-1]]).to_event(1))
+    standard_normal = site("coef_raw", dist.Normal().expand([first.factor.shape[-1]]).to_event(1))
 
     def draw(one: Structure) -> tuple[Array, Values]:
-        noise = transform(one.factor, white)
+        noise = transform(one.factor, standard_normal)
         if one.sources is None:
             return one.mean + noise, {}
         sources = one.sources.from_innovations(innovations)

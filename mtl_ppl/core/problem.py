@@ -1,27 +1,36 @@
-"""A model and its rows, ready for an engine that works on the rows themselves."""
+"""A model bound to its rows: what every solver starts from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Table
+from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units
 from mtl_ppl.likelihoods.base import Classes
-from mtl_ppl.priors.wide_form import Layers
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.runtime.processes import ProcessGroup
+
+
+class ModelCall(NamedTuple):
+    """The NumPyro model as users have it, and its argument."""
+
+    model: Callable[[Tasks], object]
+    tasks: Tasks
 
 
 @dataclass(frozen=True, eq=False)
-class WideProblem:
+class Problem:
     joint: Joint
     table: Table
     y: Floats  # as the likelihood codes it
     classes: Classes
     standardized: bool
-    layers: Layers | None  # None unless the data is wide and the model has a wide form
-    team: Team = Team()
+    call: ModelCall
+    processes: ProcessGroup = ProcessGroup()
 
     @cached_property
     def natural(self) -> Units:
@@ -29,7 +38,7 @@ class WideProblem:
         if self.standardized:
             return self.joint.units
         measured = self.y if self.joint.likelihood.has_units else None
-        return Units.measure(self.table, self.joint.terms, measured, self.team)
+        return Units.measure(self.table, self.joint.terms, measured, self.processes)
 
     @property
     def spread(self) -> Floats:
@@ -38,5 +47,5 @@ class WideProblem:
         return ratio[: len(self.joint.terms.varying)]
 
     @cached_property
-    def cells(self) -> Cells:
-        return Cells.of(self.table, self.y, self.joint.units)
+    def cells(self) -> SparseRows:
+        return SparseRows.of(self.table, self.y, self.joint.units)

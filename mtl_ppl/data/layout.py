@@ -14,7 +14,7 @@ from mtl_ppl.data.units import Units
 _ROWS_AT_ONCE = 1 << 12
 
 
-class Rows(NamedTuple):
+class ChunkedRows(NamedTuple):
     """Observations in standard units, cut into chunks that each belong to one task.
 
     Chunks are sorted by task, and unused slots have weight 0. A design shared by all tasks has
@@ -36,7 +36,7 @@ def round_up(size: int) -> int:
 
 def lay_out(
     table: Table, y: Floats, units: Units, compiled: bool, rounded: bool = False, room: int = 0
-) -> Rows:
+) -> ChunkedRows:
     """Return the table's rows as chunks.
 
     If they are for `compiled` code, the shapes depend only on the numbers of rows, tasks and
@@ -74,7 +74,7 @@ def lay_out(
     )
     y, weights, offset = (_scatter(values, slot, shape) for values in per_row)
     trials = None if table.trials is None else _scatter(table.trials, slot, shape)
-    return Rows(design, y, weights, offset, owner, trials)
+    return ChunkedRows(design, y, weights, offset, owner, trials)
 
 
 def _assign_slots(task: Any, size: int) -> tuple[Any, Any]:

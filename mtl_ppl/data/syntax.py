@@ -103,7 +103,7 @@ def names_in(expression: str) -> list[str]:
     return [quoted or plain for quoted, plain in re.findall(pattern, expression) if quoted or plain]
 
 
-def _outline(text: str) -> str:
+def _analysis(text: str) -> str:
     """Blank out whatever is quoted or inside brackets, keeping every position."""
     depth, result = 0, []
     for character in _QUOTED.sub(lambda match: "_" * len(match[0]), text):
@@ -118,11 +118,11 @@ def _outline(text: str) -> str:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    cuts = [i for i, character in enumerate(_outline(text)) if character == separator]
+    cuts = [i for i, character in enumerate(_analysis(text)) if character == separator]
     return [text[a + 1 : b].strip() for a, b in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
 
 
 def _enclosed(term: str, function: str) -> str | None:
     """Return x if the term is `function(x)`."""
-    match = re.fullmatch(rf"{function}\s*\((_*)\)", _outline(term))
+    match = re.fullmatch(rf"{function}\s*\((_*)\)", _analysis(term))
     return term[match.start(1) : match.end(1)].strip() if match else None

@@ -1,8 +1,7 @@
 """The public container for the data of many related tasks."""
 
-import copy
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -13,6 +12,22 @@ from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table
 from mtl_ppl.data.text import warn_of_lookalikes
 from mtl_ppl.support.messages import counted, listing, warn
+
+
+class TaskData(NamedTuple):
+    """What a `Tasks` holds."""
+
+    reader: Reader
+    table: Table
+    context: Context
+
+    def only(self, chosen: Mask) -> "TaskData":
+        """Return the same tasks with only these observations."""
+        return self._replace(table=self.table.only(chosen))
+
+    def mapped(self, features: FeatureMap) -> "TaskData":
+        """Return the same tasks, with these features as their varying terms."""
+        return TaskData(MappedReader(self.reader, features), features(self.table), self.context)
 
 
 class Tasks:
@@ -106,35 +121,22 @@ class Tasks:
                 f"The weights add up to {table.weights.sum():.3g}, so the data counts as that many "
                 "rows. Weights are frequencies: if these are shares, scale them to average 1."
             )
-        self._reader, self._table = reader, table
-        self._context = Context.learn(table, covariates)
-
-    def _only(self, chosen: Mask) -> "Tasks":
-        """Return the same tasks with only these observations."""
-        tasks = copy.copy(self)
-        tasks._table = self._table.only(chosen)
-        return tasks
-
-    def _mapped(self, features: FeatureMap) -> "Tasks":
-        """Return the same tasks, with these features as their varying terms."""
-        tasks = copy.copy(self)
-        tasks._reader, tasks._table = MappedReader(self._reader, features), features(self._table)
-        return tasks
+        self._data = TaskData(reader, table, Context.learn(table, covariates))
 
     @property
     def labels(self) -> pd.Index:
         """The task labels, in the order of every result."""
-        return self._table.labels.copy()
+        return self._data.table.labels.copy()
 
     @property
     def features(self) -> tuple[Hashable, ...]:
         """The names of the varying terms."""
-        return self._reader.terms.varying
+        return self._data.reader.terms.varying
 
     @property
     def num_tasks(self) -> int:
         """The number of tasks."""
-        return len(self._table.labels)
+        return len(self._data.table.labels)
 
     @property
     def num_features(self) -> int:
@@ -144,9 +146,21 @@ class Tasks:
     @property
     def num_rows(self) -> int:
         """The number of observations in use."""
-        return len(self._table.task)
+        return len(self._data.table.task)
 
     def __repr__(self) -> str:
         sizes = f"{counted(self.num_tasks, 'task')}, {counted(self.num_rows, 'row')}"
-        common = listing(self._reader.terms.common) or "none"
+        common = listing(self._data.reader.terms.common) or "none"
         return f"Tasks({sizes}; varying: {listing(self.features)}; common: {common})"
+
+
+def data_of(tasks: Tasks) -> TaskData:
+    """Return the contents of the tasks, for the library's other packages."""
+    return tasks._data
+
+
+def tasks_of(data: TaskData) -> Tasks:
+    """Undo `data_of`."""
+    tasks = Tasks.__new__(Tasks)
+    tasks._data = data
+    return tasks

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.table import Table, Terms
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.runtime.threads import in_threads
 
 _CELLS_AT_ONCE = 1 << 17
@@ -70,7 +70,9 @@ class Units(NamedTuple):
         return cls(CoefficientMap(zeros + 1, zeros, zeros, np.float64(0)), np.float64(1))
 
     @classmethod
-    def measure(cls, table: Table, terms: Terms, y: Floats | None, team: Team = Team()) -> "Units":
+    def measure(
+        cls, table: Table, terms: Terms, y: Floats | None, processes: ProcessGroup = ProcessGroup()
+    ) -> "Units":
         """Centre and scale the columns, except sparse or mapped varying ones, and any `y`.
 
         A column is centred only if an intercept can absorb the shift: a varying one for a
@@ -83,20 +85,20 @@ class Units(NamedTuple):
         if table.row is not None:
             weights = np.bincount(table.row, minlength=table.design.shape[0]).astype(float)
         used = slice(None) if weights.all() else weights > 0
-        weights = weights[used] / team.sum(weights.sum())
+        weights = weights[used] / processes.sum(weights.sum())
 
         centre, scale = np.zeros(num_terms), np.ones(num_terms)
         centred = np.where(np.arange(num_terms) < num_varying, intercept_varies, has_intercept)
         own = slice(num_varying if terms.mapped or sparse.issparse(table.design) else 0, None)
         columns = as_dense(table.design[:, own])[used]
-        centre[own], scale[own] = centre_and_scale(columns, weights, centred[own], team)
+        centre[own], scale[own] = centre_and_scale(columns, weights, centred[own], processes)
         pivot = (np.arange(num_terms) == terms.intercept).astype(float)
         centre[pivot > 0], scale[pivot > 0] = 0.0, 1.0
         level, unit = 0.0, 1.0
         if y is not None:
-            shares = table.weights / team.sum(table.weights.sum())
+            shares = table.weights / processes.sum(table.weights.sum())
             response = (y - table.offset)[:, None]
-            (level,), (unit,), _ = _measure(response, shares, has_intercept, team)
+            (level,), (unit,), _ = _measure(response, shares, has_intercept, processes)
         return cls(CoefficientMap(unit / scale, centre, pivot, np.float64(level)), np.float64(unit))
 
     def common(self, num_varying: int) -> CoefficientMap:
@@ -134,19 +136,19 @@ def _coincide(low: Floats, high: Floats) -> Any:
 
 
 def centre_and_scale(
-    columns: Floats, shares: Floats, centred: Any, team: Team = Team()
+    columns: Floats, shares: Floats, centred: Any, processes: ProcessGroup = ProcessGroup()
 ) -> tuple[Floats, Floats]:
     """Return what takes each column to standard units, given its rows' shares of the data.
 
     A rare dummy has a tiny standard deviation, and scaling by that would inflate its prior. So a
     column with two values is scaled by their range.
     """
-    centre, spread, two_valued = _measure(columns, shares, centred, team)
+    centre, spread, two_valued = _measure(columns, shares, centred, processes)
     return centre, np.where(two_valued > 0, two_valued, spread)
 
 
 def _measure(
-    columns: Floats, shares: Floats, centred: Any, team: Team
+    columns: Floats, shares: Floats, centred: Any, processes: ProcessGroup
 ) -> tuple[Floats, Floats, Floats]:
     """Return each column's centre, its spread, and its range if it has two values or else 0."""
     step = max(1, _CELLS_AT_ONCE // max(columns.shape[1], 1))
@@ -159,7 +161,7 @@ def _measure(
     def combined(each: Any) -> Floats:
         return np.array([each[:, 0].min(axis=0), each[:, 1].max(axis=0), each[:, 2].sum(axis=0)])
 
-    low, high, mean = combined(team.gather(combined(np.array(in_threads(located, pieces)))))
+    low, high, mean = combined(processes.gather(combined(np.array(in_threads(located, pieces)))))
     constant = _coincide(low, high)
     centre = np.where(constant, low, mean) * centred
     # Dividing by the peak keeps the squares from overflowing.
@@ -171,7 +173,7 @@ def _measure(
         others = ((part != low) & (part != high)).any(axis=0)
         return [np.einsum("n,nf,nf->f", shares[rows], deviation, deviation), others]
 
-    squares, others = team.sum(np.sum(in_threads(scattered, pieces), axis=0))
+    squares, others = processes.sum(np.sum(in_threads(scattered, pieces), axis=0))
     size = np.where(centred, high - low, np.max([high - low, np.abs(low), np.abs(high)], axis=0))
     spread = peak * np.where(constant, 1.0, np.sqrt(squares))
     return centre, spread, np.where((others == 0) & ~constant, size, 0.0)

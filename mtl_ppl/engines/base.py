@@ -8,43 +8,43 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import outline_of
-from mtl_ppl.core.e_step import Observed
+from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.e_step import ObservedData
 from mtl_ppl.core.joint import Joint
-from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.core.problem import ModelCall
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.outcome import Run
 from mtl_ppl.priors.base import Values
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.limits import require_room_to_fit
 
 
-class Problem(NamedTuple):
-    """A model and its data, ready for an engine."""
+class GramProblem(NamedTuple):
+    """A problem with each task's rows summarised by a Gram matrix."""
 
     joint: Joint
     gram: Gram
-    rows: Rows | None  # None if the Gram form is exact
+    rows: ChunkedRows | None  # None if the Gram form is exact
     num_rows: int
     spread: Floats  # a size of each coefficient that would explain the response
     likelihood_start: Values
-    call: Any = None  # the NumPyro model as users have it, and its argument
-    team: Team = Team()
+    call: ModelCall
+    processes: ProcessGroup = ProcessGroup()
     init: Values | None = None  # an earlier fit's shared sites, to start from
 
     @property
-    def observed(self) -> Observed:
+    def observed(self) -> ObservedData:
         if self.rows is not None:
-            return Observed(None, self.rows)
-        return Observed(jax.tree.map(lambda part: np.asarray(part)[None], self.gram))
+            return ObservedData(None, self.rows)
+        return ObservedData(jax.tree.map(lambda part: np.asarray(part)[None], self.gram))
 
     def require_room(self) -> None:
         """Refuse a problem that would not fit in memory."""
         terms, held = self.joint.terms, 0 if self.rows is None else self.num_rows
         sizes = self.joint.num_tasks, len(terms.varying), len(terms.names)
-        require_room_to_fit(*sizes, held, outline_of(self.joint).copies)
+        require_room_to_fit(*sizes, held, analyse(self.joint).copies)
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,11 @@ class Engine(ABC):
     """A way to fit a model. Subclasses are frozen dataclasses of settings."""
 
     @abstractmethod
-    def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        """Fit the problem. The caller has switched float64 on."""
-
-    def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
-        """Fit the problem with no matrix of features by features, or leave it to `_run`."""
-        return None
+    def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
+        """Fit the problem with the Gram solver. The caller has switched float64 on."""
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         """The engine as it would be typed, with the settings that differ from the defaults."""
         settings = {f.name: f.default for f in fields(self) if f.repr}
         changed = [
@@ -71,17 +67,17 @@ class Engine(ABC):
         return f"{type(self).__name__}({', '.join(changed)})"
 
     @property
-    def _num_draws(self) -> int:
+    def num_draws(self) -> int:
         """How many draws of every coefficient the fit will keep."""
         return 0
 
     @property
-    def _distributes(self) -> bool:
-        """Whether `_run` works with a team of several processes."""
+    def distributes(self) -> bool:
+        """Whether `run` works with a team of several processes."""
         return False
 
     @property
-    def _uses_hyperprior(self) -> bool:
+    def uses_hyperprior(self) -> bool:
         return True
 
 

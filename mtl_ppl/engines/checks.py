@@ -2,11 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 
+import jax
 import numpy as np
 
+from mtl_ppl.core.analysis import ModelAnalysis, analyse, check_overrides
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats, as_dense
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.base import cells_per_draw
@@ -15,6 +18,8 @@ from mtl_ppl.support.messages import counted, listing, warn
 
 # Roughly how many arrays of each kind are alive at once.
 _DRAW_COPIES, _MODEL_COPIES = 4, 4
+# A response this large is far outside what the default priors allow without standardising.
+_LARGEST_RAW_RESPONSE = 50.0
 
 
 def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:
@@ -39,6 +44,30 @@ def require_room_to_run(num_features: int, num_rows: int) -> None:
     )
 
 
+def examine(joint: Joint) -> ModelAnalysis:
+    """Trace the model, and refuse it if it is faulty or would ignore part of the data."""
+    with jax.enable_x64(True):
+        analysis = analyse(joint)
+        check_overrides(joint)
+    if "covariates" not in analysis.reads:
+        refuse_covariates(joint)
+    return analysis
+
+
+def warn_of_units(problem: Problem, uses_hyperprior: bool) -> None:
+    """Warn if default priors that expect standard units meet a large response in its own."""
+    joint, natural = problem.joint, problem.natural
+    size = np.hypot(natural.coefficients.level, natural.response)
+    on_defaults = not (joint.overrides or joint.prior.is_custom) and (
+        uses_hyperprior or joint.prior.has_fixed_scale
+    )
+    if on_defaults and not problem.standardized and size > _LARGEST_RAW_RESPONSE:
+        warn(
+            f"With standardize=False the default priors expect a response of about 1, but "
+            f"this one is about {size:.3g}. Rescale it, or set priors= in its units."
+        )
+
+
 def refuse_covariates(joint: Joint) -> None:
     """Refuse any covariates, for a prior that does not read them."""
     if joint.covariate_names is not None:
@@ -57,7 +86,7 @@ def warn_of_collinearity(gram: Gram, terms: Terms) -> None:
     _warn_of_relations(gram.total[np.ix_(places, places)], names, len(terms.common))
 
 
-def warn_of_collinear_columns(cells: Cells, terms: Terms) -> None:
+def warn_of_collinear_columns(cells: SparseRows, terms: Terms) -> None:
     """Do the same for wide data, among the common terms and the intercept alone."""
     places = [] if terms.varying_intercept is None else [terms.varying_intercept]
     places += range(len(terms.varying), len(terms.names))

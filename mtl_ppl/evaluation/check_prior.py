@@ -1,6 +1,5 @@
 """The checks that hold a prior's NumPyro function and the engines' kernels to one model."""
 
-import copy
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -15,14 +14,16 @@ from jax import Array
 from numpyro import handlers
 from scipy import special
 
-from mtl_ppl.core.analysis import outline_of
+from mtl_ppl.binding import bind, joint_of, with_features
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.draws import log_normalisers, widths
-from mtl_ppl.core.e_step import Absorption, Observed, State
+from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats, holds_numbers
-from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
+from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.families.mixture import component
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.likelihoods.gaussian import Gaussian
 from mtl_ppl.model import Model
 from mtl_ppl.posteriors.base import in_double, random_keys
@@ -66,16 +67,17 @@ def check_prior(prior: Any, tasks: Tasks | None = None) -> pd.Series:
     tasks = _few_rows(_example(model) if tasks is None else tasks)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        tasks = model._prepared(tasks)
+        tasks = with_features(model, tasks)
         fit = model.fit(tasks, progress=False)
-    outline = fit._roster.settled.posterior.anchor.outline
+    analysis = state_of(fit).task_index.settled.posterior.em_estimate.analysis
     found = {
-        "shapes and sites": f"shared: {len(outline.free)}; local: {len(fit.local)}",
-        "path": "generic variational step" if outline.generic else "fast kernels",
-        "new tasks": "predicted" if outline.extends else "refused",
+        "shapes and sites": f"shared: {len(analysis.free)}; local: {len(fit.local)}",
+        "path": "generic variational step" if analysis.generic else "fast kernels",
+        "new tasks": "predicted" if analysis.extends else "refused",
     }
     _require(
-        np.isfinite(fit._posterior.coef_mean).all(), "its fit has coefficients that are not finite"
+        np.isfinite(state_of(fit).posterior.coef_mean).all(),
+        "its fit has coefficients that are not finite",
     )
     found["EM"] = f"{fit.stop_reason} after {len(fit.history)} steps"
     return pd.Series(found | _compare_evidence(model, tasks, fit), name=repr(model.prior))
@@ -93,13 +95,13 @@ def _example(model: Model) -> Tasks:
     y = rng.normal(coef[:, 0] + (coef[:, 1:] * x).sum(axis=1))
     tasks = Tasks(x, y, task, covariates=pd.DataFrame(rng.normal(size=(_NUM_TASKS, 2))))
     with jax.enable_x64(True):
-        reads = outline_of(model._bind(model._prepared(tasks, learn=False), y)).reads
+        reads = analyse(joint_of(model, with_features(model, tasks, learn=False), y)).reads
     return tasks if "covariates" in reads else Tasks(x, y, task)
 
 
 def _few_rows(tasks: Tasks) -> Tasks:
     """Keep each task's first rows, with a numeric response."""
-    table, fewer = tasks._table, copy.copy(tasks)
+    table = data_of(tasks).table
     (kept,) = np.nonzero(pd.Series(table.task).groupby(table.task).cumcount() < _ROWS)
     y = pd.Series(np.random.default_rng(0).normal(size=len(kept)))
     if table.y is not None and holds_numbers(table.y):
@@ -110,18 +112,18 @@ def _few_rows(tasks: Tasks) -> Tasks:
         "offset": table.offset[kept],
         "weights": np.ones(len(kept)),
     }
-    fewer._table = replace(table, design=design, y=y, kept=kept >= 0, row=None, trials=None, **rows)
-    return fewer
+    table = replace(table, design=design, y=y, kept=kept >= 0, row=None, trials=None, **rows)
+    return tasks_of(data_of(tasks)._replace(table=table))
 
 
 def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
-    posterior, rng = fit._roster.settled.posterior, np.random.default_rng(0)
-    joint, (outline, values, *_) = posterior.joint, posterior.anchor
-    if outline.coupled and not outline.exact:
+    posterior, rng = state_of(fit).task_index.settled.posterior, np.random.default_rng(0)
+    joint, (analysis, values, *_) = posterior.joint, posterior.em_estimate
+    if analysis.coupled and not analysis.exact:
         return {"densities agree": "not checked: the tasks are tied, and not Gaussian"}
     with jax.enable_x64(True):
-        observed = model._problem(tasks, fit._engine).observed
-    state = State(None, None, posterior.memory.families)
+        observed = gram_problem(bind(model, tasks), state_of(fit).engine).observed
+    state = VariationalState(None, None, posterior.sufficient_stats.families)
     draws = min(_DRAWS, _MOST_CELLS // posterior.coef_mean.size)
     keys = random_keys(rng, draws)
 
@@ -131,16 +133,18 @@ def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
         except NotImplementedError as error:
             raise ValueError("The prior fails a check: it cannot be sampled.") from error
         _require(not np.isnan(gains).any(), "its draws include NaN")
-        return _Estimate.of(gains.sum(axis=1, keepdims=True) if outline.coupled else gains)
+        return _Estimate.of(gains.sum(axis=1, keepdims=True) if analysis.coupled else gains)
 
-    if outline.coupled:
+    if analysis.coupled:
         # All the tasks' rows then weigh on each draw, so they are blurred by more noise.
         values = values | {"noise_sd": _BLUR * joint.units.response * np.sqrt(tasks.num_rows)}
     truth, width = plain(values), _sampled_width(joint, values, observed, state)
-    white = rng.standard_t(_TAIL_DF, (draws // 10 if width else 1, joint.num_tasks, width))
-    densities, constant = in_double(_densities, joint, values, observed, state, white)
-    densities = densities - in_double(dist.StudentT(_TAIL_DF).log_prob, white).sum(axis=2)
-    ours = _Estimate.of(densities.sum(axis=1, keepdims=True) if outline.coupled else densities)
+    standard_normal = rng.standard_t(
+        _TAIL_DF, (draws // 10 if width else 1, joint.num_tasks, width)
+    )
+    densities, constant = in_double(_densities, joint, values, observed, state, standard_normal)
+    densities = densities - in_double(dist.StudentT(_TAIL_DF).log_prob, standard_normal).sum(axis=2)
+    ours = _Estimate.of(densities.sum(axis=1, keepdims=True) if analysis.coupled else densities)
     error, slack = np.sqrt((truth.error**2 + ours.error**2).sum()), _SLACK * joint.num_tasks
     gap = (ours.value - truth.value).sum()
     _require(
@@ -149,7 +153,7 @@ def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
         "draws. Check that every distribution's log_prob is normalised and matches its sample",
     )
     found = {"densities agree": f"to {gap:+.3f} ± {error:.3f} nats"}
-    if outline.coupled or outline.sites("integrated"):
+    if analysis.coupled or analysis.sites("integrated"):
         return found
     assert fit.log_evidence is not None
     excess = fit.log_evidence - constant - truth.value.sum()
@@ -158,7 +162,9 @@ def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
 
 
 @jax.jit
-def _gains_of_prior_draws(joint: Joint, values: Values, observed: Observed, keys: Array) -> Array:
+def _gains_of_prior_draws(
+    joint: Joint, values: Values, observed: ObservedData, keys: Array
+) -> Array:
     """Return each task's log-likelihood, less a constant, at draws from the function itself."""
     _, common, params = joint.shared_at(values)
     assert observed.gram is not None
@@ -167,22 +173,25 @@ def _gains_of_prior_draws(joint: Joint, values: Values, observed: Observed, keys
     def gain(key: Array) -> Array:
         own, other = jax.random.split(key)
         with handlers.block(), handlers.seed(rng_seed=own), handlers.substitute(data=values):
-            law = joint.prior(space := joint.space(common))
-        coef = law.sample(other, () if law.batch_shape or law.event_dim > 1 else (joint.num_tasks,))
+            distribution = joint.prior(space := joint.space(common))
+        coef = distribution.sample(
+            other,
+            () if distribution.batch_shape or distribution.event_dim > 1 else (joint.num_tasks,),
+        )
         return potential.gain(space._units.to_standard(coef), common)
 
     return jax.vmap(gain)(keys)
 
 
-def _situate(joint: Joint, values: Values, observed: Observed, state: State) -> Any:
+def _situate(joint: Joint, values: Values, observed: ObservedData, state: VariationalState) -> Any:
     shared = joint.shared_at(values)
-    return shared, Absorption.pending(joint, shared, observed, state).situations(shared)
+    return shared, Factorisation.pending(joint, shared, observed, state).e_step_inputs(shared)
 
 
 def _sampled_width(joint: Joint, *given: Any) -> int:
     def zeros(joint: Joint, *given: Any) -> Array:
-        shared, situations = _situate(joint, *given)
-        return jnp.zeros(max(some for _, some in widths(shared.blend, situations)))
+        shared, e_step_inputs = _situate(joint, *given)
+        return jnp.zeros(max(some for _, some in widths(shared.mixture, e_step_inputs)))
 
     with jax.enable_x64(True):
         return jax.eval_shape(zeros, joint, *given).shape[0]
@@ -190,10 +199,14 @@ def _sampled_width(joint: Joint, *given: Any) -> int:
 
 @jax.jit
 def _densities(
-    joint: Joint, values: Values, observed: Observed, state: State, white: Array
+    joint: Joint,
+    values: Values,
+    observed: ObservedData,
+    state: VariationalState,
+    standard_normal: Array,
 ) -> tuple[Array, Array]:
     """Return each task's density as the samplers see it, and the constant that they add."""
-    (blend, common, _), situations = _situate(joint, values, observed, state)
-    each = jax.lax.map(partial(log_normalisers, blend, situations), white)
-    constant = component(situations[0].potential).log_at_zero(common)
-    return jax.nn.logsumexp(blend.log_weights + each, axis=1), constant
+    (mixture, common, _), e_step_inputs = _situate(joint, values, observed, state)
+    each = jax.lax.map(partial(log_normalisers, mixture, e_step_inputs), standard_normal)
+    constant = component(e_step_inputs[0].potential).log_at_zero(common)
+    return jax.nn.logsumexp(mixture.log_weights + each, axis=1), constant

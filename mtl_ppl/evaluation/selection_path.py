@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mtl_ppl.binding import bind
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.evaluation.comparison.plot import AS_TEXT, brief
@@ -122,7 +123,7 @@ def selection_path(
         f"A path of {counted(count, 'strength')}",
         "Ask for fewer with num_strengths=, or fit JointSparse at one strength.",
     )
-    problem = Model(prior, likelihood, standardize=standardize)._wide_problem(tasks)
+    problem = bind(Model(prior, likelihood, standardize=standardize), tasks)
     joint, reading = problem.joint, Reading.of(problem.joint, problem.cells, prior.p)
     if given is None:
         least = _LEAST_SHARE[tasks.num_rows > tasks.num_tasks * tasks.num_features]

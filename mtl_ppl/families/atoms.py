@@ -14,9 +14,9 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.families.sources import (
-    Belief,
+    ComponentState,
     Inverse,
-    Setting,
+    SourcePosterior,
     Sources,
     cavity,
     standard_divergence,
@@ -37,11 +37,11 @@ class Atom(Sources):
     def centred(self) -> bool:
         return False
 
-    def resolve(self, setting: Setting, linear: Array) -> Sources:
-        if setting.kept is not None:
-            precision, H = setting.kept
+    def resolve(self, setting: ComponentState, linear: Array) -> Sources:
+        if setting.frozen_sites is not None:
+            precision, H = setting.frozen_sites
             return _Settled(precision, -H @ linear)
-        return self if setting.shares is None else _Integrated(self.value, setting)
+        return self if setting.responsibilities is None else _Integrated(self.value, setting)
 
     def factorise(self, A: Array, state: None) -> Inverse:
         return Inverse(jnp.zeros_like(A[:1]), jnp.zeros(1))
@@ -49,17 +49,19 @@ class Atom(Sources):
     def mean(self, factors: Inverse, h: Array) -> Array:
         return jnp.broadcast_to(self.value, h.shape)
 
-    def belief(self, factors: Inverse, h: Array) -> Belief:
+    def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
         strain = outer(self.value, self.value)[None]
-        return Belief(self.mean(factors, h), factors.cov, jnp.zeros(len(h)), strain)
+        return SourcePosterior(self.mean(factors, h), factors.cov, jnp.zeros(len(h)), strain)
 
-    def width(self, rank: int, setting: Setting) -> int:
-        return 0 if setting.kept is None else rank
+    def width(self, rank: int, setting: ComponentState) -> int:
+        return 0 if setting.frozen_sites is None else rank
 
-    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
+    def unwhiten(
+        self, A: Array, h: Array, state: None, standard_normal: Array
+    ) -> tuple[Array, Array]:
         return jnp.broadcast_to(self.value, h.shape), jnp.zeros(len(h))
 
-    def log_normaliser(self, A: Array, h: Array, state: None, white: Array) -> Array:
+    def log_normaliser(self, A: Array, h: Array, state: None, standard_normal: Array) -> Array:
         return h @ self.value - A.reshape(len(A), -1) @ outer(self.value, self.value).ravel() / 2
 
     def innovation(self, rank: int) -> dist.Distribution:
@@ -77,7 +79,7 @@ def has_atoms(family: Any) -> bool:
 class _Integrated(Atom):
     """An atom whose posterior pools the tasks, each by its share."""
 
-    setting: Setting
+    setting: ComponentState
 
     def _pool(self, values: Array) -> Array:
         return self.setting.total(values)[None]
@@ -91,15 +93,15 @@ class _Integrated(Atom):
     def mean(self, factors: Inverse, h: Array) -> Array:
         return jnp.broadcast_to(transform(factors.cov, self._pool(h)), h.shape)
 
-    def belief(self, factors: Inverse, h: Array) -> Belief:
+    def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
         mean, cov = self.mean(factors, h), factors.cov
         divergence = standard_divergence(mean[:1], *factors)[0]
         strain = cov + outer(mean[:1], mean[:1])
-        return Belief(mean, cov, jnp.zeros(len(h)), strain, shared_divergence=divergence)
+        return SourcePosterior(mean, cov, jnp.zeros(len(h)), strain, shared_divergence=divergence)
 
     def alone(self, A: Array, h: Array, since: Any) -> tuple[Array, Array]:
-        belief = self.belief(self.factorise(A, None), h)
-        return cavity(belief, self.setting.weigh(A), self.setting.weigh(h))
+        source_posterior = self.source_posterior(self.factorise(A, None), h)
+        return cavity(source_posterior, self.setting.weigh(A), self.setting.weigh(h))
 
     def settle(self, A: Array, H: Array) -> Any:
         precision, pooled = jnp.eye(A.shape[-1]) + self._pool(A), self._pool(H)
@@ -120,14 +122,16 @@ class _Settled(Sources):
     def mean(self, factors: Inverse, h: Array) -> Array:
         return transform(factors.cov, self.shift + h)
 
-    def belief(self, factors: Inverse, h: Array) -> Belief:
+    def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
         mean, (prior_cov, prior_log_det) = self.mean(factors, h), invert(self.precision)
         moved = mean - transform(prior_cov, self.shift)
         spread = (self.precision * (factors.cov + outer(moved, moved))).sum(axis=(1, 2))
         divergence = (spread - h.shape[1] + factors.log_det - prior_log_det) / 2
-        return Belief(mean, factors.cov, divergence, factors.cov + outer(mean, mean))
+        return SourcePosterior(mean, factors.cov, divergence, factors.cov + outer(mean, mean))
 
-    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
+    def unwhiten(
+        self, A: Array, h: Array, state: None, standard_normal: Array
+    ) -> tuple[Array, Array]:
         # One draw serves all the tasks, so that those on one atom stay equal.
-        sources, _ = unwhiten_gaussian(self.precision + A, self.shift + h, white[:1])
-        return sources, standard_log_density(white)
+        sources, _ = unwhiten_gaussian(self.precision + A, self.shift + h, standard_normal[:1])
+        return sources, standard_log_density(standard_normal)

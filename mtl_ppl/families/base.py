@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.families.sources import Belief, Setting
+from mtl_ppl.families.sources import ComponentState, SourcePosterior
 from mtl_ppl.kernels.potential import Moments, Potential
 
 
-class Situation(NamedTuple):
+class EStepInputs(NamedTuple):
     """Everything that a family is combined with."""
 
     potential: Potential
     common: Float[Array, " common"]
-    setting: Setting = Setting()
+    setting: ComponentState = ComponentState()
 
 
-class Noise(NamedTuple):
+class NoisePosterior(NamedTuple):
     """The posterior of the standard normal u in e = L u."""
 
     mean: Float[Array, "tasks noise"]
@@ -31,8 +31,8 @@ class TaskPosterior(NamedTuple):
     divergence: Float[Array, " tasks"]  # from the prior
     local: dict[str, Array]  # the posterior mean of each site per task
     shared_divergence: Any = 0.0
-    noise: Noise | None = None
-    sources: Belief | None = None
+    noise: NoisePosterior | None = None
+    sources: SourcePosterior | None = None
 
 
 class Draw(NamedTuple):
@@ -43,7 +43,7 @@ class Draw(NamedTuple):
     local: dict[str, Array]
 
 
-class Traits(NamedTuple):
+class FamilyTraits(NamedTuple):
     """What is known of a family before any number is."""
 
     exact: bool  # Gaussian, so that a Gaussian potential integrates in closed form
@@ -65,33 +65,33 @@ class Family(ABC):
 
     @property
     @abstractmethod
-    def traits(self) -> Traits: ...
+    def traits(self) -> FamilyTraits: ...
 
     @abstractmethod
     def start(self, num_tasks: int) -> Any:
         """Return the first variational state: a pytree with a leading axis of tasks."""
 
     @abstractmethod
-    def absorb(self, at: Situation) -> Any:
+    def absorb(self, at: EStepInputs) -> Any:
         """Multiply the prior by the potential. This is the E-step."""
 
     @abstractmethod
-    def posterior(self, absorbed: Any, at: Situation) -> TaskPosterior: ...
+    def posterior(self, absorbed: Any, at: EStepInputs) -> TaskPosterior: ...
 
-    def posterior_mean(self, absorbed: Any, at: Situation) -> Float[Array, "tasks features"]:
+    def posterior_mean(self, absorbed: Any, at: EStepInputs) -> Float[Array, "tasks features"]:
         return self.posterior(absorbed, at).moments.mean
 
-    def covary(self, absorbed: Any, at: Situation, columns: Array) -> Array:
+    def covary(self, absorbed: Any, at: EStepInputs, columns: Array) -> Array:
         """Multiply columns, tasks by features by any, by the covariance of all coefficients."""
         return self.posterior(absorbed, at).moments.cov @ columns
 
-    def explained(self, absorbed: Any, at: Situation, columns: Array) -> Array:
+    def explained(self, absorbed: Any, at: EStepInputs, columns: Array) -> Array:
         """Return the total of columnsᵀ `covary`(columns)."""
         return at.setting.contract(columns, self.covary(absorbed, at, columns))
 
     @abstractmethod
     def improve(
-        self, absorbed: Any, at: Situation, posterior: TaskPosterior, tangent: Potential
+        self, absorbed: Any, at: EStepInputs, posterior: TaskPosterior, tangent: Potential
     ) -> Any:
         """Return a variational state that is no worse.
 
@@ -99,15 +99,15 @@ class Family(ABC):
         likelihood, the potential in `at` had them at the one before.
         """
 
-    def settle(self, absorbed: Any, at: Situation) -> Any:
-        """Return `Setting.kept` for these tasks, and for a new one."""
+    def settle(self, absorbed: Any, at: EStepInputs) -> Any:
+        """Return `ComponentState.frozen_sites` for these tasks, and for a new one."""
         return None, None
 
-    def recoil(self, absorbed: Any, at: Situation) -> Array | None:
-        """Return how each posterior mean falls with [mean, common] through `Setting.kept`."""
+    def recoil(self, absorbed: Any, at: EStepInputs) -> Array | None:
+        """Return how each posterior mean falls with [mean, common] through `ComponentState.frozen_sites`."""
         return None
 
-    def alone(self, at: Situation, since: Potential | None) -> "Family":
+    def alone(self, at: EStepInputs, since: Potential | None) -> "Family":
         """Return the family of independent tasks, each with its law given the others' rows.
 
         `since` holds the rows of later tasks. A chain then gives each task its law given the
@@ -116,7 +116,7 @@ class Family(ABC):
         return self
 
     @abstractmethod
-    def widths(self, setting: Setting) -> tuple[int, int]:
+    def widths(self, setting: ComponentState) -> tuple[int, int]:
         """Return how many standard normal values per task make a draw, and how many matter.
 
         The values that matter come first. Given them, the coefficients are Gaussian, so under a
@@ -124,11 +124,11 @@ class Family(ABC):
         """
 
     @abstractmethod
-    def draw(self, at: Situation, white: Float[Array, "tasks white"]) -> Draw:
+    def draw(self, at: EStepInputs, standard_normal: Float[Array, "tasks white"]) -> Draw:
         """Map standard normal values to draws from the prior times the potential, or nearly."""
 
     @abstractmethod
-    def log_normaliser(self, at: Situation, white: Array) -> Float[Array, " tasks"]:
+    def log_normaliser(self, at: EStepInputs, standard_normal: Array) -> Float[Array, " tasks"]:
         """Return the log of the prior times the potential's gain, given the values that matter.
 
         Everything else is integrated out, so for an exact family this is log Z.

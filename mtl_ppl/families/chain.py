@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from mtl_ppl.families.sources import Belief, Sources, absorbed, standard_log_density
+from mtl_ppl.families.sources import SourcePosterior, Sources, absorbed, standard_log_density
 from mtl_ppl.kernels.linalg import (
     diagonal,
     inverse_root,
@@ -115,14 +115,14 @@ class Chain(Sources):
         tasks = scaled(self.decay, factors.M), scaled(self.step**2, factors.M)
         return lax.scan(forward, jnp.zeros_like(factors.M[0]), tasks)[1]
 
-    def belief(self, factors: _Filtered, h: Array) -> Belief:
+    def source_posterior(self, factors: _Filtered, h: Array) -> SourcePosterior:
         M, cov = factors.M, self._covariances(factors)
         mean, innovations, recoil = self._path(factors, h, jnp.zeros_like(h))
         strain = M + multiply(multiply(recoil, _previous(cov)), recoil.mT)
         strain += outer(innovations, innovations)
         divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det) / 2
         mean, cov, divergence = map(self._as_given, (mean, cov, divergence))
-        return Belief(mean, cov, divergence, strain)
+        return SourcePosterior(mean, cov, divergence, strain)
 
     def alone(self, A: Array, h: Array, since: tuple[Array, Array] | None) -> Any:
         if since is None:
@@ -137,14 +137,18 @@ class Chain(Sources):
         forecasts = lax.scan(forward, (jnp.zeros_like(h[0]), jnp.zeros_like(A[0])), tasks)[1]
         return tuple(map(self._as_given, forecasts))
 
-    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
+    def unwhiten(
+        self, A: Array, h: Array, state: None, standard_normal: Array
+    ) -> tuple[Array, Array]:
         factors = self.factorise(A, None)
         root = inverse_root(jnp.eye(A.shape[-1]) + scaled(self.step**2, factors.P))
-        sources, innovations, _ = self._path(factors, h, transform(root, white[self.order]))
+        sources, innovations, _ = self._path(
+            factors, h, transform(root, standard_normal[self.order])
+        )
         log_density = standard_log_density(innovations) - factors.log_det / 2
         return self._as_given(sources), self._as_given(log_density)
 
-    def log_normaliser(self, A: Array, h: Array, state: None, white: Array) -> Array:
+    def log_normaliser(self, A: Array, h: Array, state: None, standard_normal: Array) -> Array:
         """Return log Z, shared out equally among the tasks."""
         return jnp.full(len(h), _log_integral(self, A, h) / len(h))
 

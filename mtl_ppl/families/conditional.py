@@ -19,8 +19,8 @@ from jaxtyping import Float
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.base import Draw, Family, Situation, TaskPosterior, Traits
-from mtl_ppl.families.sources import Setting
+from mtl_ppl.families.base import Draw, EStepInputs, Family, FamilyTraits, TaskPosterior
+from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import invert, multiply, outer, transform
@@ -41,7 +41,7 @@ class Conditioned(NamedTuple):
     local: dict[str, Array]
 
 
-class Guess(NamedTuple):
+class LocalGaussian(NamedTuple):
     mean: Float[Any, "tasks size"]
     root: Float[Any, "tasks size size"]
 
@@ -69,14 +69,14 @@ class Conditional(Family):
     coupled: bool = field(metadata={"static": True})
 
     @property
-    def traits(self) -> Traits:
-        return Traits(
+    def traits(self) -> FamilyTraits:
+        return FamilyTraits(
             False, self.coupled, False, not self.coupled, True, len(even_points(self.size))
         )
 
-    def start(self, num_tasks: int) -> Guess:
+    def start(self, num_tasks: int) -> LocalGaussian:
         root = jnp.broadcast_to(0.3 * jnp.eye(self.size), (num_tasks, self.size, self.size))
-        return Guess(jnp.zeros((num_tasks, self.size)), root)
+        return LocalGaussian(jnp.zeros((num_tasks, self.size)), root)
 
     def _white(self, num_tasks: int) -> Any:
         points = even_points(self.size)
@@ -86,23 +86,23 @@ class Conditional(Family):
         order = np.tile(np.arange(len(points))[:, None], num_tasks)
         return points[np.random.default_rng(0).permuted(order, axis=0)]
 
-    def _given(self, z: Array, at: Situation) -> TaskPosterior:
+    def _given(self, z: Array, at: EStepInputs) -> TaskPosterior:
         structure, log_density, local = self.at_value(z)
-        at = at._replace(setting=Setting())
+        at = at._replace(setting=ComponentState())
         posterior = structure.posterior(structure.absorb(at), at)
         divergence = posterior.divergence - log_density
         return TaskPosterior(posterior.moments, divergence, local | posterior.local)
 
-    def _values(self, guess: Guess) -> Array:
+    def _values(self, guess: LocalGaussian) -> Array:
         return guess.mean + transform(guess.root, self._white(len(guess.mean)))
 
-    def _entropy(self, guess: Guess) -> Array:
+    def _entropy(self, guess: LocalGaussian) -> Array:
         return lapack.log_determinant(guess.root) + self.size * np.log(2 * np.pi * np.e) / 2
 
-    def absorb(self, at: Situation) -> None:
+    def absorb(self, at: EStepInputs) -> None:
         return None
 
-    def posterior(self, absorbed: None, at: Situation) -> TaskPosterior:
+    def posterior(self, absorbed: None, at: EStepInputs) -> TaskPosterior:
         guess = at.setting.state
         each = jax.vmap(lambda z: self._given(z, at))(self._values(guess))
         (mean, cov, _), divergence, local, *_ = jax.tree.map(lambda x: x.mean(axis=0), each)
@@ -111,8 +111,8 @@ class Conditional(Family):
         return TaskPosterior(moments, divergence - self._entropy(guess), local)
 
     def improve(
-        self, absorbed: None, at: Situation, posterior: TaskPosterior, tangent: Potential
-    ) -> Guess:
+        self, absorbed: None, at: EStepInputs, posterior: TaskPosterior, tangent: Potential
+    ) -> LocalGaussian:
         """Take the longest natural-gradient step that does not lower a task's bound."""
 
         def worth(own: TaskPosterior) -> Array:
@@ -122,18 +122,18 @@ class Conditional(Family):
             return worth(self._given(z, at))
 
         guess = at.setting.state
-        white = self._white(len(guess.mean))
+        standard_normal = self._white(len(guess.mean))
         gradients = jax.vmap(jax.grad(lambda z: worth_at(z).sum()))(self._values(guess))
         gradients = transform(guess.root.mT, gradients)
-        curvature = -outer(gradients, white).mean(axis=0)
+        curvature = -outer(gradients, standard_normal).mean(axis=0)
         curvatures, axes = lapack.eigh((curvature + curvature.mT) / 2)
         curvatures = jnp.maximum(curvatures, _LEAST_CURVATURE)
         move = transform(axes, transform(axes.mT, gradients.mean(axis=0)) / curvatures)
 
-        def moved(step: Array) -> Guess:
+        def moved(step: Array) -> LocalGaussian:
             stretch = multiply(axes * curvatures[:, None] ** (-step[..., None] / 2), axes.mT)
             mean = guess.mean + step * transform(guess.root, move)
-            return Guess(mean, multiply(guess.root, stretch))
+            return LocalGaussian(mean, multiply(guess.root, stretch))
 
         def bound_at(step: Array) -> Array:
             trial = moved(step[None, None])
@@ -144,21 +144,25 @@ class Conditional(Family):
         holds = (gains.sum(axis=1, keepdims=True) if self.coupled else gains) >= 0
         return moved(jnp.where(holds, steps[:, None], _STEPS[-1] / 10).max(axis=0)[:, None])
 
-    def widths(self, setting: Setting) -> tuple[int, int]:
+    def widths(self, setting: ComponentState) -> tuple[int, int]:
         return self.size + self.inner_width, self.size
 
-    def _at_white(self, guess: Guess, white: Array) -> Conditioned:
-        structure, log_density, local = self.at_value(guess.mean + transform(guess.root, white))
+    def _at_white(self, guess: LocalGaussian, standard_normal: Array) -> Conditioned:
+        structure, log_density, local = self.at_value(
+            guess.mean + transform(guess.root, standard_normal)
+        )
         # A sampler repeats this at every step, where `slogdet` would take most of the time.
         log_jacobian = invert(multiply(guess.root, guess.root.mT))[1] / 2
         return Conditioned(structure, log_density + log_jacobian, local)
 
-    def draw(self, at: Situation, white: Array) -> Draw:
-        own, rest = jnp.split(white, [self.size], axis=1)
+    def draw(self, at: EStepInputs, standard_normal: Array) -> Draw:
+        own, rest = jnp.split(standard_normal, [self.size], axis=1)
         structure, log_density, local = self._at_white(at.setting.state, own)
-        inner = structure.draw(at._replace(setting=Setting()), rest)
+        inner = structure.draw(at._replace(setting=ComponentState()), rest)
         return Draw(inner.coef, log_density + inner.log_density, local | inner.local)
 
-    def log_normaliser(self, at: Situation, white: Array) -> Array:
-        structure, log_density, _ = self._at_white(at.setting.state, white)
-        return log_density + structure.log_normaliser(at._replace(setting=Setting()), white[:, :0])
+    def log_normaliser(self, at: EStepInputs, standard_normal: Array) -> Array:
+        structure, log_density, _ = self._at_white(at.setting.state, standard_normal)
+        return log_density + structure.log_normaliser(
+            at._replace(setting=ComponentState()), standard_normal[:, :0]
+        )

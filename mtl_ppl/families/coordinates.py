@@ -34,9 +34,9 @@ class Placed(NamedTuple):
     rates: Array  # shaped like z
 
 
-def place(law: dist.Distribution, z: Array) -> Placed:
+def place(distribution: dist.Distribution, z: Array) -> Placed:
     """Return the value that these coordinates stand for, and their density."""
-    core, no_rates = core_of(law), jnp.zeros_like(z)
+    core, no_rates = core_of(distribution), jnp.zeros_like(z)
     if type(core) is dist.Laplace:
         return Placed(core.loc + core.scale * z, no_rates - np.log(2), no_rates + 1)
     if type(core) is GeneralisedNormal:
@@ -54,32 +54,35 @@ def place(law: dist.Distribution, z: Array) -> Placed:
         for step in core.transforms:
             value = step(value)
         return Placed(value, smooth, rates)
-    bijection = biject_to(law.support)
-    terms, jacobian = law.log_prob(bijection(z)), bijection.log_abs_det_jacobian(z, bijection(z))
+    bijection = biject_to(distribution.support)
+    terms, jacobian = (
+        distribution.log_prob(bijection(z)),
+        bijection.log_abs_det_jacobian(z, bijection(z)),
+    )
     jacobian = jnp.sum(jacobian, axis=tuple(range(jnp.ndim(terms), jnp.ndim(jacobian))))
     return Placed(bijection(z), terms + jacobian, no_rates)
 
 
-def is_standardised(law: dist.Distribution, shape: tuple[int, ...]) -> bool:
+def is_standardised(distribution: dist.Distribution, shape: tuple[int, ...]) -> bool:
     """Whether the coordinates, of this shape, are free of the law's units."""
-    core = core_of(law)
+    core = core_of(distribution)
     if _is_transformed(core, shape):
         return is_standardised(core.base_dist, shape)
     known = (dist.Laplace, dist.MultivariateNormal, *_SHIFTED_AND_SCALED)
-    return type(core) in known or not is_real(law.support)
+    return type(core) in known or not is_real(distribution.support)
 
 
-def is_laplace(law: dist.Distribution, shape: tuple[int, ...]) -> bool:
+def is_laplace(distribution: dist.Distribution, shape: tuple[int, ...]) -> bool:
     """Whether the coordinates, of this shape, are standard Laplace variables."""
-    core = core_of(law)
+    core = core_of(distribution)
     if _is_transformed(core, shape):
         return is_real(core.support) and is_laplace(core.base_dist, shape)
     return type(core) is dist.Laplace
 
 
-def laplace_coordinates(law: dist.Distribution, value: Array) -> Array:
+def laplace_coordinates(distribution: dist.Distribution, value: Array) -> Array:
     """Undo `place` for a Laplace law."""
-    core = core_of(law)
+    core = core_of(distribution)
     if type(core) is dist.Laplace:
         return (value - core.loc) / core.scale
     for step in reversed(core.transforms):
@@ -87,17 +90,17 @@ def laplace_coordinates(law: dist.Distribution, value: Array) -> Array:
     return laplace_coordinates(core.base_dist, value)
 
 
-def _is_transformed(law: Any, shape: tuple[int, ...]) -> bool:
+def _is_transformed(distribution: Any, shape: tuple[int, ...]) -> bool:
     # A subclass may have another density.
-    if type(law).log_prob is not dist.TransformedDistribution.log_prob:
+    if type(distribution).log_prob is not dist.TransformedDistribution.log_prob:
         return False
-    base = law.base_dist
+    base = distribution.base_dist
     event = tuple(biject_to(base.support).inverse_shape(base.event_shape))
-    return base.event_dim == law.event_dim and event == shape[len(shape) - len(event) :]
+    return base.event_dim == distribution.event_dim and event == shape[len(shape) - len(event) :]
 
 
-def _linear_part(law: GeneralisedNormal, z: Array) -> Array:
+def _linear_part(distribution: GeneralisedNormal, z: Array) -> Array:
     """Return the rate that, with a quadratic, matches -log p to second order in |z|."""
     size = jnp.maximum(jnp.abs(z), _BRINK)
-    slope = jax.jvp(law.log_prob, (size,), (jnp.ones_like(size),))[1]
-    return -slope * jnp.clip(2 - law.exponent, 0, 1)
+    slope = jax.jvp(distribution.log_prob, (size,), (jnp.ones_like(size),))[1]
+    return -slope * jnp.clip(2 - distribution.exponent, 0, 1)

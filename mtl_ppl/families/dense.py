@@ -12,8 +12,8 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.families.sources import (
-    Belief,
     Inverse,
+    SourcePosterior,
     Sources,
     standard_log_density,
 )
@@ -55,16 +55,20 @@ class Dense(Sources):
     def mean_innovations(self, factors: Inverse, h: Array) -> Array:
         return self._solve_white(factors, h)
 
-    def belief(self, factors: Inverse, h: Array) -> Belief:
+    def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
         w, w_cov = self._solve_white(factors, h), jnp.einsum("iris->irs", factors.cov)
         cov = jnp.einsum("krjs,kj->krs", jnp.tensordot(self.root, factors.cov, 1), self.root)
         strain = w_cov + outer(w, w)
         divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det / len(h)) / 2
-        return Belief(self.root @ w, cov, divergence, strain)
+        return SourcePosterior(self.root @ w, cov, divergence, strain)
 
-    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
+    def unwhiten(
+        self, A: Array, h: Array, state: None, standard_normal: Array
+    ) -> tuple[Array, Array]:
         shift = (self.root.T @ h).reshape(1, -1)
-        w, log_jacobian = unwhiten_gaussian(self._precision(A), shift, white.reshape(1, -1))
+        w, log_jacobian = unwhiten_gaussian(
+            self._precision(A), shift, standard_normal.reshape(1, -1)
+        )
         w = w.reshape(h.shape)
         return self.root @ w, standard_log_density(w) + log_jacobian / len(h)
 

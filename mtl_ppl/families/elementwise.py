@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.families.sources import Belief, Sources
+from mtl_ppl.families.sources import SourcePosterior, Sources
 from mtl_ppl.kernels.linalg import diagonal, from_diagonal, invert, outer, transform
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 
@@ -49,7 +49,7 @@ def _proper(A: Array, sites: SourceSites) -> SourceSites:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Elementwise(Sources):
-    law: dist.Distribution
+    distribution: dist.Distribution
     symmetric: bool = field(default=True, metadata={"static": True})  # about zero
 
     exact = False
@@ -64,11 +64,13 @@ class Elementwise(Sources):
     def _expected(self, mean: Array, variance: Array) -> Array:
         """Return E[log p(s)] by Gauss-Legendre on each side of the peak, where a kink may be."""
         sd, total = jnp.sqrt(variance), jnp.zeros(())
-        peak = jnp.clip((getattr(self.law, "loc", 0.0) - mean) / sd, -_REACH + 1, _REACH - 1)
+        peak = jnp.clip(
+            (getattr(self.distribution, "loc", 0.0) - mean) / sd, -_REACH + 1, _REACH - 1
+        )
         for end in (-_REACH, _REACH):
             z = peak + (end - peak) * (_NODES + 1) / 2
             weights = _WEIGHTS * jnp.abs(end - peak) * jnp.exp(-(z**2) / 2) / np.sqrt(8 * np.pi)
-            total += (weights * self.law.log_prob(mean + sd * z)).sum(axis=0)
+            total += (weights * self.distribution.log_prob(mean + sd * z)).sum(axis=0)
         return total
 
     def _divergence(self, mean: Array, factors: _Factors) -> Array:
@@ -88,17 +90,24 @@ class Elementwise(Sources):
     def mean(self, factors: _Factors, h: Array) -> Array:
         return transform(factors.cov, h + factors.shift)
 
-    def belief(self, factors: _Factors, h: Array) -> Belief:
+    def source_posterior(self, factors: _Factors, h: Array) -> SourcePosterior:
         mean, cov = self.mean(factors, h), factors.cov
         slope, curvature = self._slopes(mean, cov)
         strain = outer(slope, mean) + curvature[:, :, None] * cov
-        return Belief(mean, cov, self._divergence(mean, factors), strain, jnp.abs(curvature))
+        return SourcePosterior(
+            mean, cov, self._divergence(mean, factors), strain, jnp.abs(curvature)
+        )
 
-    def improve(self, A: Array, h: Array, state: SourceSites, belief: Belief) -> SourceSites:
+    def improve(
+        self, A: Array, h: Array, state: SourceSites, source_posterior: SourcePosterior
+    ) -> SourceSites:
         """Move each task's sites by the longest natural-gradient step that does not lose."""
-        (slope, curvature), state = self._slopes(belief.mean, belief.cov), _proper(A, state)
+        (slope, curvature), state = (
+            self._slopes(source_posterior.mean, source_posterior.cov),
+            _proper(A, state),
+        )
         change = SourceSites(
-            curvature - state.precision, curvature * belief.mean - slope - state.shift
+            curvature - state.precision, curvature * source_posterior.mean - slope - state.shift
         )
 
         def moved(step: Any) -> SourceSites:
@@ -113,19 +122,25 @@ class Elementwise(Sources):
             mean = self.mean(factors, h)
             return worth(mean, factors.cov) - self._divergence(mean, factors)
 
-        now = worth(belief.mean, belief.cov) - belief.divergence
+        now = worth(source_posterior.mean, source_posterior.cov) - source_posterior.divergence
         steps = jnp.array(_STEPS)
         holds = jax.lax.map(bound_at, steps) >= now - 1e-10 * (1 + jnp.abs(now))
         return moved(jnp.where(holds, steps[:, None], _LAST_STEP).max(axis=0)[:, None])
 
-    def unwhiten(self, A: Array, h: Array, state: SourceSites, white: Array) -> tuple[Array, Array]:
+    def unwhiten(
+        self, A: Array, h: Array, state: SourceSites, standard_normal: Array
+    ) -> tuple[Array, Array]:
         # Raising a site's precision about the posterior mean leaves that mean where it was.
         extra = jnp.maximum(_LEAST_PRECISION - state.precision, 0.0)
         own = A + from_diagonal(_proper(A, state).precision)
-        shift = h + state.shift + extra * unwhiten_gaussian(own, h + state.shift, 0 * white)[0]
+        shift = (
+            h
+            + state.shift
+            + extra * unwhiten_gaussian(own, h + state.shift, 0 * standard_normal)[0]
+        )
         precision = A + from_diagonal(state.precision + extra)
-        sources, log_jacobian = unwhiten_gaussian(precision, shift, white)
-        return sources, self.law.log_prob(sources).sum(axis=1) + log_jacobian
+        sources, log_jacobian = unwhiten_gaussian(precision, shift, standard_normal)
+        return sources, self.distribution.log_prob(sources).sum(axis=1) + log_jacobian
 
     def innovation(self, rank: int) -> dist.Distribution:
-        return self.law.expand((*self.law.batch_shape[:-1], rank)).to_event(1)
+        return self.distribution.expand((*self.distribution.batch_shape[:-1], rank)).to_event(1)

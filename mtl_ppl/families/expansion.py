@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.families.base import Situation, TaskPosterior
+from mtl_ppl.families.base import EStepInputs, TaskPosterior
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import (
@@ -37,12 +37,12 @@ _RIDGE, _TINY = 1e-9, 1e-200
 _FEW = 1e-12
 
 
-class Part(NamedTuple):
+class ComponentPosterior(NamedTuple):
     """What the E-step found for a component. An M-step gets them stacked, block by block."""
 
     family: Structure
     posterior: TaskPosterior
-    at: Situation
+    at: EStepInputs
 
     def weigh(self, values: Array) -> Array:
         return self.at.setting.weigh(values)
@@ -77,7 +77,7 @@ class Loadings(NamedTuple):
     count: Any
 
     @classmethod
-    def of_noise(cls, part: Part) -> "Loadings":
+    def of_noise(cls, part: ComponentPosterior) -> "Loadings":
         family, posterior, (potential, common, setting) = part
         assert posterior.noise is not None
         (u, cov, with_sources), unscaled = posterior.noise, Potential(potential.gram)
@@ -95,7 +95,7 @@ class Loadings(NamedTuple):
         return cls._of(part, family.factor, target, u, cov, spread, scatter, part.count)
 
     @classmethod
-    def of_sources(cls, part: Part) -> "Loadings":
+    def of_sources(cls, part: ComponentPosterior) -> "Loadings":
         """Return the loadings of a square basis, in a structure without noise."""
         family, posterior, ((gram, scale, _), common, setting) = part
         assert posterior.sources is not None
@@ -112,7 +112,14 @@ class Loadings(NamedTuple):
 
     @classmethod
     def _of(
-        cls, part: Part, L: Array, target: Array, u: Array, cov: Array, spread: Array, *draws: Any
+        cls,
+        part: ComponentPosterior,
+        L: Array,
+        target: Array,
+        u: Array,
+        cov: Array,
+        spread: Array,
+        *draws: Any,
     ) -> "Loadings":
         """The scale joins the totals, which can then be taken before the likelihood's M-step."""
         (gram, scale, _), d = part.at.potential, u @ L.T
@@ -148,7 +155,7 @@ class Stretch(NamedTuple):
         return 1 + root @ (root.T @ (self.slope - self.curvature.sum(axis=1)))
 
 
-class Penalty(NamedTuple):
+class FactorPrior(NamedTuple):
     """A log prior on L, and a matrix P such that its curvature is about tr(ΔLᵀ P ΔL)."""
 
     log_density: Callable[[Array], Array]
@@ -156,7 +163,7 @@ class Penalty(NamedTuple):
 
 
 def refit_factor(
-    loadings: Loadings, L: Array, penalty: Penalty | None = None
+    loadings: Loadings, L: Array, penalty: FactorPrior | None = None
 ) -> Float[Array, "features features"]:
     """Improve on a full factor L, and return the Cholesky factor of the mean of E[d dᵀ] then.
 

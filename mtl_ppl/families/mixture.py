@@ -71,7 +71,7 @@ def prefix_of(path: Path) -> str:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Blend:
+class FamilyMixture:
     log_weights: Float[Array, "components #tasks"]  # noqa: F821 (read as a comment)
     families: tuple[Any, ...]
     paths: tuple[tuple[Path, ...], ...] = field(metadata={"static": True})  # per block
@@ -102,7 +102,9 @@ class Blend:
         """Call `function(family, ...)` for each component, and return the results per block."""
         return [over(function, *args) for args in zip(self.families, *per_block, strict=True)]
 
-    def local(self, per_block: Sequence[dict[str, Array]], log_shares: Array) -> dict[str, Array]:
+    def local(
+        self, per_block: Sequence[dict[str, Array]], log_responsibilities: Array
+    ) -> dict[str, Array]:
         """Return the memberships, and each site averaged over the components that have it."""
         found: dict[str, list[tuple[int, Array]]] = {}
         places = [
@@ -121,7 +123,9 @@ class Blend:
 
         def average(entries: list[tuple[int, Array]]) -> Array:
             # The floor gives a task that is in none of these components their plain average.
-            own = jnp.maximum(log_shares[np.array([index for index, _ in entries])], -1e30)
+            own = jnp.maximum(
+                log_responsibilities[np.array([index for index, _ in entries])], -1e30
+            )
             values = jnp.stack([value for _, value in entries])
             weights = jnp.expand_dims(jax.nn.softmax(own, axis=0), range(2, values.ndim))
             return (weights * values).sum(axis=0)

@@ -23,12 +23,12 @@ from mtl_ppl.kernels.linalg import transform
 class Opaque:
     """θ = matrix · x + mean, where x has a law that is known only by its density."""
 
-    law: dist.Distribution
+    distribution: dist.Distribution
     matrix: Array
     mean: Array
 
     def mapped(self, matrix: Array, mean: Array) -> "Opaque":
-        return Opaque(self.law, matrix @ self.matrix, mean)
+        return Opaque(self.distribution, matrix @ self.matrix, mean)
 
     def value_at(self, coef: Array) -> Array:
         """Return the x that gives these coefficients."""
@@ -57,22 +57,24 @@ def has_kernel(family: Structure | Opaque) -> bool:
     """Whether the family can absorb a potential itself."""
     if isinstance(family, Opaque):
         return False
-    return not isinstance(family.sources, Elementwise) or is_real(family.sources.law.support)
+    return not isinstance(family.sources, Elementwise) or is_real(
+        family.sources.distribution.support
+    )
 
 
 def explicit(family: Structure | Opaque) -> Explicit:
     if isinstance(family, Structure) and family.traits.exact:
         return Explicit(0, family.traits.coupled, lambda z: Conditioned(family, 0 * z.sum(1), {}))
     if isinstance(family, Opaque):
-        law = family.law
+        distribution = family.distribution
     else:
         assert family.sources is not None
-        law = family.sources.innovation(family.basis.shape[-1])
-    bijection = biject_to(law.support)
+        distribution = family.sources.innovation(family.basis.shape[-1])
+    bijection = biject_to(distribution.support)
 
     def at_value(z: Array) -> Conditioned:
         log_jacobian: Any
-        if isinstance(family, Opaque) and is_real(law.support):
+        if isinstance(family, Opaque) and is_real(distribution.support):
             # Standard units suit a first guess, whatever units the law is written in.
             value = family.value_at(z)
             log_jacobian = -lapack.log_determinant(family.matrix)
@@ -80,10 +82,12 @@ def explicit(family: Structure | Opaque) -> Explicit:
             value = bijection(z)
             log_jacobian = _per_task(bijection.log_abs_det_jacobian(z, value), len(z))
         local = family.shown(value) if isinstance(family, Structure) else {}
-        log_density = _per_task(law.log_prob(value), len(z)) + log_jacobian
+        log_density = _per_task(distribution.log_prob(value), len(z)) + log_jacobian
         return Conditioned(family.given(value), log_density, local)
 
-    return Explicit(bijection.inverse_shape(law.event_shape)[-1], law.event_dim == 2, at_value)
+    return Explicit(
+        bijection.inverse_shape(distribution.event_shape)[-1], distribution.event_dim == 2, at_value
+    )
 
 
 def _per_task(values: Array, num_tasks: int) -> Array:

@@ -10,12 +10,12 @@ from jax import Array
 from numpyro.distributions.transforms import AffineTransform, LowerCholeskyAffine
 
 from mtl_ppl.data.units import CoefficientMap
-from mtl_ppl.families import distributions as laws
+from mtl_ppl.families import distributions
 from mtl_ppl.families.atoms import Atom
 from mtl_ppl.families.dense import Dense
 from mtl_ppl.families.distributions import ToDataUnits
 from mtl_ppl.families.elementwise import Elementwise
-from mtl_ppl.families.mixture import Blend, Path, component, over, prefix_of, stacked
+from mtl_ppl.families.mixture import FamilyMixture, Path, component, over, prefix_of, stacked
 from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.sources import Standard
 from mtl_ppl.families.structure import Structure
@@ -38,34 +38,34 @@ class _Block(NamedTuple):
     paths: tuple[Path, ...]
 
 
-def read(law: dist.Distribution, units: CoefficientMap) -> Blend:
+def read(distribution: dist.Distribution, units: CoefficientMap) -> FamilyMixture:
     """Return the law of coefficients in the data's units as a blend in standard units.
 
     A family without a kernel is left as it is, for `Conditional` to wrap.
     """
-    blocks = list(_blocks(law, (_ToStandard(units),), (), len(units.gain)))
+    blocks = list(_blocks(distribution, (_ToStandard(units),), (), len(units.gain)))
     width = max(block.log_weights.shape[1] for block in blocks)
     weights = [jnp.broadcast_to(b.log_weights, (len(b.paths), width)) for b in blocks]
     _, families, paths = zip(*blocks, strict=True)
-    return Blend(jnp.concatenate(weights), families, paths)
+    return FamilyMixture(jnp.concatenate(weights), families, paths)
 
 
-def core_of(law: dist.Distribution) -> dist.Distribution:
-    while isinstance(law, dist.Independent | dist.ExpandedDistribution):
-        law = law.base_dist
-    return law
+def core_of(distribution: dist.Distribution) -> dist.Distribution:
+    while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
+        distribution = distribution.base_dist
+    return distribution
 
 
-def _is_affine(law: dist.Distribution) -> bool:
-    plain = type(law) is dist.TransformedDistribution
-    return plain and all(isinstance(step, _AFFINE) for step in law.transforms)
+def _is_affine(distribution: dist.Distribution) -> bool:
+    plain = type(distribution) is dist.TransformedDistribution
+    return plain and all(isinstance(step, _AFFINE) for step in distribution.transforms)
 
 
 def _blocks(
-    law: dist.Distribution, maps: tuple[Any, ...], path: Path, size: int
+    distribution: dist.Distribution, maps: tuple[Any, ...], path: Path, size: int
 ) -> Iterator[_Block]:
     """Yield the law's blocks, after the affine maps, which are applied in order."""
-    core = core_of(law)
+    core = core_of(distribution)
     if _is_affine(core):
         own = tuple(core.transforms)
         # Skipping a round trip through the data's units keeps huge ones exact.
@@ -88,13 +88,21 @@ def _blocks(
 
     family: Any = _structure(core, size, path)
     if family is None:
-        whole = law if law.event_dim else law.expand([*law.batch_shape[:-1], size]).to_event(1)
+        whole = (
+            distribution
+            if distribution.event_dim
+            else distribution.expand([*distribution.batch_shape[:-1], size]).to_event(1)
+        )
         family = Opaque(whole, jnp.eye(size), jnp.zeros(size))
     yield _Block(jnp.zeros((1, 1)), _mapped(stacked(family), maps), (path,))
 
 
 def _components(
-    law: dist.Distribution, log_weights: Array, maps: tuple[Any, ...], path: Path, size: int
+    distribution: dist.Distribution,
+    log_weights: Array,
+    maps: tuple[Any, ...],
+    path: Path,
+    size: int,
 ) -> list[_Block]:
     """Read a law whose last batch axis is a mixture's components."""
 
@@ -102,7 +110,7 @@ def _components(
         leaf = jnp.expand_dims(jnp.asarray(leaf), range(event_dim + 2 - jnp.ndim(leaf)))
         return leaf[0] if len(leaf) == 1 else leaf.swapaxes(0, 1)
 
-    core, own = core_of(law), ()
+    core, own = core_of(distribution), ()
     if _is_affine(core) and all(isinstance(step, ToDataUnits) for step in core.transforms):
         core, own = core_of(core.base_dist), tuple(core.transforms)
     paths = tuple((*path, index) for index in range(len(log_weights)))
@@ -126,7 +134,7 @@ def _components(
     return [_Block(log_weights, _mapped(family, own), paths)]
 
 
-def _structure(law: dist.Distribution, size: int, path: Path) -> Structure | None:
+def _structure(distribution: dist.Distribution, size: int, path: Path) -> Structure | None:
     def vector(values: Any) -> Array:
         values = jnp.asarray(values, dtype=float)
         values = jnp.broadcast_to(values, (*values.shape[:-1], size))
@@ -137,26 +145,40 @@ def _structure(law: dist.Distribution, size: int, path: Path) -> Structure | Non
 
     nothing = jnp.zeros((size, 0))
     # A subclass may have another density, so only the types themselves are recognised.
-    match type(law):
-        case laws.LatentStructure:
-            name = law.shown_as and prefix_of(path) + law.shown_as
-            return Structure(law.loc, law.noise, law.basis, law.sources, name, law.unit)
+    match type(distribution):
+        case distributions.LatentStructure:
+            name = distribution.shown_as and prefix_of(path) + distribution.shown_as
+            return Structure(
+                distribution.loc,
+                distribution.noise,
+                distribution.basis,
+                distribution.sources,
+                name,
+                distribution.unit,
+            )
         case dist.Delta:
-            return Structure(vector(law.v), nothing)
+            return Structure(vector(distribution.v), nothing)
         case dist.Normal:
-            return Structure(vector(law.loc), from_diagonal(vector(law.scale)))
+            return Structure(vector(distribution.loc), from_diagonal(vector(distribution.scale)))
         case dist.MultivariateNormal:
-            return Structure(vector(law.loc), matrix(law.scale_tril))
+            return Structure(vector(distribution.loc), matrix(distribution.scale_tril))
         case dist.LowRankMultivariateNormal:
-            noise = from_diagonal(jnp.sqrt(vector(law.cov_diag)))
-            return Structure(vector(law.loc), noise, matrix(law.cov_factor), Standard())
+            noise = from_diagonal(jnp.sqrt(vector(distribution.cov_diag)))
+            return Structure(
+                vector(distribution.loc), noise, matrix(distribution.cov_factor), Standard()
+            )
         case dist.MatrixNormal:
-            return Structure(law.loc, nothing, law.scale_tril_column, Dense(law.scale_tril_row))
-    if type(law) not in _LOCATION_SCALE:
+            return Structure(
+                distribution.loc,
+                nothing,
+                distribution.scale_tril_column,
+                Dense(distribution.scale_tril_row),
+            )
+    if type(distribution) not in _LOCATION_SCALE:
         return None
-    shape = {name: vector(getattr(law, name)) for name in law.arg_constraints}
+    shape = {name: vector(getattr(distribution, name)) for name in distribution.arg_constraints}
     loc, scale = shape.pop("loc"), shape.pop("scale")
-    standard = Elementwise(type(law)(loc=0.0, scale=1.0, **shape))
+    standard = Elementwise(type(distribution)(loc=0.0, scale=1.0, **shape))
     return Structure(loc, nothing, from_diagonal(scale), standard)
 
 

@@ -29,17 +29,19 @@ from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.runtime.marks import over_all
 
 
-class Setting(NamedTuple):
+class ComponentState(NamedTuple):
     """What a family is told besides the potential."""
 
     state: Any = None  # its variational parameters, if it has any
-    shares: Float[Array, " tasks"] | None = None  # of a mixture's component, while EM fits it
-    kept: Any = None  # what `settle` left, after EM
+    responsibilities: Float[Array, " tasks"] | None = (
+        None  # of a mixture's component, while EM fits it
+    )
+    frozen_sites: Any = None  # what `settle` left, after EM
     present: Float[Array, " tasks"] | None = None  # 0 for a task that only fills a block
 
     @property
     def _weights(self) -> Array | None:
-        given = [part for part in (self.shares, self.present) if part is not None]
+        given = [part for part in (self.responsibilities, self.present) if part is not None]
         return reduce(jnp.multiply, given) if given else None
 
     def weigh(self, values: Array) -> Array:
@@ -64,7 +66,7 @@ class Setting(NamedTuple):
         return over_all(jnp.einsum("kfa,kfb->ab", left, self.weigh(right)))
 
 
-class Belief(NamedTuple):
+class SourcePosterior(NamedTuple):
     """A Gaussian posterior of the sources."""
 
     mean: Float[Array, "tasks sources"]
@@ -95,7 +97,7 @@ class Sources(ABC):
         """Return the first variational state."""
         return None
 
-    def resolve(self, setting: Setting, linear: Array) -> "Sources":
+    def resolve(self, setting: ComponentState, linear: Array) -> "Sources":
         """Return the law that holds in this setting, at these values of [mean, common, -1]."""
         return self
 
@@ -115,10 +117,10 @@ class Sources(ABC):
         return self.mean(factors, h)
 
     @abstractmethod
-    def belief(self, factors: Any, h: Array) -> Belief:
+    def source_posterior(self, factors: Any, h: Array) -> SourcePosterior:
         """Return the posterior."""
 
-    def improve(self, A: Array, h: Array, state: Any, belief: Belief) -> Any:
+    def improve(self, A: Array, h: Array, state: Any, source_posterior: SourcePosterior) -> Any:
         """Return a better variational state."""
         return None
 
@@ -133,25 +135,27 @@ class Sources(ABC):
         """Return each task's mean and covariance given the others, or None if they say nothing."""
         if not self.coupled:
             return None
-        return cavity(self.belief(self.factorise(A, None), h), A, h)
+        return cavity(self.source_posterior(self.factorise(A, None), h), A, h)
 
-    def width(self, rank: int, setting: Setting) -> int:
+    def width(self, rank: int, setting: ComponentState) -> int:
         """Return how many standard normal values per task `unwhiten` reads."""
         return rank
 
     @abstractmethod
-    def unwhiten(self, A: Array, h: Array, state: Any, white: Array) -> tuple[Array, Array]:
+    def unwhiten(
+        self, A: Array, h: Array, state: Any, standard_normal: Array
+    ) -> tuple[Array, Array]:
         """Map standard normal values to posterior draws, or nearly so.
 
-        Also returns each task's log prior density of `white` under that map, Jacobian included,
-        so that `white` can stand in for s in a sampler even when the draws are approximate.
+        Also returns each task's log prior density of `standard_normal` under that map, Jacobian included,
+        so that `standard_normal` can stand in for s in a sampler even when the draws are approximate.
         """
 
-    def log_normaliser(self, A: Array, h: Array, state: Any, white: Array) -> Array:
-        """Return the log of the prior times the potential, at `white` or integrated if exact."""
+    def log_normaliser(self, A: Array, h: Array, state: Any, standard_normal: Array) -> Array:
+        """Return the log of the prior times the potential, at `standard_normal` or integrated if exact."""
         # Gaussian sources integrate out by Bayes's rule at any one value, here their mean.
-        idle = jnp.zeros((len(h), h.shape[1] - white.shape[1]))
-        sources, log_density = self.unwhiten(A, h, state, jnp.hstack([white, idle]))
+        idle = jnp.zeros((len(h), h.shape[1] - standard_normal.shape[1]))
+        sources, log_density = self.unwhiten(A, h, state, jnp.hstack([standard_normal, idle]))
         return gain(A, h, sources) + log_density - standard_log_density(idle)
 
     def innovation(self, rank: int) -> dist.Distribution:
@@ -184,9 +188,9 @@ def absorbed(mean: Array, cov: Array, A: Array, h: Array) -> tuple[Array, Array]
     return solved[..., 0], (solved[..., 1:] + solved[..., 1:].mT) / 2
 
 
-def cavity(belief: Belief, A: Array, h: Array) -> tuple[Array, Array]:
+def cavity(source_posterior: SourcePosterior, A: Array, h: Array) -> tuple[Array, Array]:
     """Return the belief with each task's own potential taken back out."""
-    return absorbed(belief.mean, jnp.broadcast_to(belief.cov, A.shape), -A, -h)
+    return absorbed(source_posterior.mean, jnp.broadcast_to(source_posterior.cov, A.shape), -A, -h)
 
 
 def standard_divergence(mean: Array, cov: Array, log_det: Array) -> Array:
@@ -202,10 +206,14 @@ class Standard(Sources):
     def factorise(self, A: Array, state: None) -> Inverse:
         return Inverse(*invert(jnp.eye(A.shape[-1]) + A))
 
-    def belief(self, factors: Inverse, h: Array) -> Belief:
+    def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
         mean, cov = transform(factors.cov, h), factors.cov
-        return Belief(mean, cov, standard_divergence(mean, *factors), cov + outer(mean, mean))
+        return SourcePosterior(
+            mean, cov, standard_divergence(mean, *factors), cov + outer(mean, mean)
+        )
 
-    def unwhiten(self, A: Array, h: Array, state: None, white: Array) -> tuple[Array, Array]:
-        sources, log_jacobian = unwhiten_gaussian(jnp.eye(A.shape[-1]) + A, h, white)
+    def unwhiten(
+        self, A: Array, h: Array, state: None, standard_normal: Array
+    ) -> tuple[Array, Array]:
+        sources, log_jacobian = unwhiten_gaussian(jnp.eye(A.shape[-1]) + A, h, standard_normal)
         return sources, standard_log_density(sources) + log_jacobian

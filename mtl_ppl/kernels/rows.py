@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.potential import Gram, Moments, TaskGram
 from mtl_ppl.runtime.marks import over_all
 from mtl_ppl.runtime.threads import in_threads, shares_of
@@ -24,20 +24,20 @@ class RowSites(NamedTuple):
     shift: Float[Array, "chunks slots"]
 
 
-def _axes(rows: Rows) -> str:
+def _axes(rows: ChunkedRows) -> str:
     """Return the einsum subscripts of the design's rows."""
     return "bs" if rows.design.ndim == 3 else "s"
 
 
 def predictor(
-    rows: Rows, coef: Float[Array, "tasks features"], common: Float[Array, " common"]
+    rows: ChunkedRows, coef: Float[Array, "tasks features"], common: Float[Array, " common"]
 ) -> Float[Array, "chunks slots"]:
     """Return each row's linear predictor, offset included."""
     everything = jnp.hstack([coef, jnp.broadcast_to(common, (len(coef), len(common)))])
     return jnp.einsum(f"{_axes(rows)}f,bf->bs", rows.design, everything[rows.task]) + rows.offset
 
 
-def predictor_variance(rows: Rows, moments: Moments) -> Float[Array, "chunks slots"]:
+def predictor_variance(rows: ChunkedRows, moments: Moments) -> Float[Array, "chunks slots"]:
     """Return the variance of each row's linear predictor."""
     x, axes = rows.design[..., : moments.mean.shape[1]], _axes(rows)
     cov = jnp.broadcast_to(moments.cov, (len(moments.mean), *moments.cov.shape[1:]))
@@ -45,7 +45,7 @@ def predictor_variance(rows: Rows, moments: Moments) -> Float[Array, "chunks slo
 
 
 def sum_by_task(
-    rows: Rows, values: Float[Array, "chunks slots"], num_tasks: int
+    rows: ChunkedRows, values: Float[Array, "chunks slots"], num_tasks: int
 ) -> Float[Array, " tasks"]:
     """Return the weighted sum over each task's rows."""
     chunks = (rows.weights * values).sum(axis=1)
@@ -53,7 +53,11 @@ def sum_by_task(
 
 
 def gram_of_sites(
-    rows: Rows, sites: RowSites, num_tasks: int, num_features: int, shares: Array | None = None
+    rows: ChunkedRows,
+    sites: RowSites,
+    num_tasks: int,
+    num_features: int,
+    shares: Array | None = None,
 ) -> Gram:
     """Return the Gram form of weighted row sites, up to a constant.
 
@@ -79,7 +83,9 @@ def gram_of_sites(
     return Gram(_split(task), *over_all((total, rows.weights.sum())))
 
 
-def least_squares_gram(rows: Rows, target: Floats, num_tasks: int, num_features: int) -> Gram:
+def least_squares_gram(
+    rows: ChunkedRows, target: Floats, num_tasks: int, num_features: int
+) -> Gram:
     """Return the weighted Gram matrices of [X, Z, target].
 
     This runs once per fit, so it is NumPy: there is nothing to compile, and an exact

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments, Potential
@@ -29,22 +29,22 @@ class Expectation(NamedTuple):
 
     values: Float[Array, " tasks"]  # the expected log-likelihood, or a bound on it
     sites: RowSites | None  # its derivatives, unless the likelihood is exact
-    tally: Float[Array, "tasks statistics"]
+    local_stats: Float[Array, "tasks statistics"]
 
 
-class Circumstances(NamedTuple):
+class RowContext(NamedTuple):
     """What a new response depends on besides its predictor."""
 
     params: Any  # with a leading axis of components
     trials: Float[np.ndarray, " rows"] | None
-    tally: Float[np.ndarray, "components rows statistics"]  # of each row's task
+    local_stats: Float[np.ndarray, "components rows statistics"]  # of each row's task
 
 
 class BaseLikelihood(ABC):
     """The distribution of a response given its linear predictor.
 
     Subclasses are frozen dataclasses, because compiled code is cached under them. `params` is
-    whatever `sample_shared` returns. `Rows` are in standard units, but log-likelihoods are those
+    whatever `sample_shared` returns. `ChunkedRows` are in standard units, but log-likelihoods are those
     of the response as given, and `distribution` and the predictive methods use the data's units.
 
     A likelihood may have a site of its own per task, which it integrates out itself. A task's
@@ -67,7 +67,12 @@ class BaseLikelihood(ABC):
         return False
 
     @property
-    def tally_size(self) -> int:
+    def is_logistic(self) -> bool:
+        """Whether `EM(bound=)` applies to it."""
+        return False
+
+    @property
+    def local_stats_size(self) -> int:
         return 0
 
     def classes(self, y: pd.Series) -> Classes:
@@ -99,7 +104,7 @@ class BaseLikelihood(ABC):
         """Sample any site per task, and return `params` for rows of these tasks."""
         return params
 
-    def local(self, params: Any, tally: Array, key: Array | None) -> dict[str, Array]:
+    def local(self, params: Any, local_stats: Array, key: Array | None) -> dict[str, Array]:
         """Return each site per task: a posterior draw, or with no key the posterior mean."""
         return {}
 
@@ -107,12 +112,12 @@ class BaseLikelihood(ABC):
     def distribution(self, predictor: Array, params: Any, trials: Any) -> dist.Distribution:
         """Return the distribution of the response."""
 
-    def start(self, rows: Rows) -> tuple[Any, Floats]:
+    def start(self, rows: ChunkedRows) -> tuple[Any, Floats]:
         """Return a rough precision and value of each row's predictor, from its response."""
         return 1.0, rows.y
 
     @abstractmethod
-    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+    def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
         """Return the rows' Gram form: final if the likelihood is exact, else a safe start."""
 
     def potential(self, gram: Gram, params: Any) -> Potential:
@@ -120,7 +125,7 @@ class BaseLikelihood(ABC):
         return Potential(gram)
 
     def expect(
-        self, rows: Rows, params: Any, moments: Moments, bound: str, earlier: Array
+        self, rows: ChunkedRows, params: Any, moments: Moments, bound: str, earlier: Array
     ) -> Expectation:
         """Return what these rows add to tasks whose `earlier` rows left that tally.
 
@@ -133,13 +138,15 @@ class BaseLikelihood(ABC):
         """Return each row's evidence under a normal predictor, and its derivatives, in NumPy."""
         raise TypeError(f"{self} is not fitted by expectation propagation.")
 
-    def log_likelihood(self, rows: Rows, params: Any, coef: Array, common: Array) -> Expectation:
+    def log_likelihood(
+        self, rows: ChunkedRows, params: Any, coef: Array, common: Array
+    ) -> Expectation:
         """Return each task's exact log-likelihood at known coefficients, with no sites."""
-        law = self.distribution(predictor(rows, coef, common), params, rows.trials)
-        values = sum_by_task(rows, law.log_prob(rows.y), len(coef))
+        distribution = self.distribution(predictor(rows, coef, common), params, rows.trials)
+        values = sum_by_task(rows, distribution.log_prob(rows.y), len(coef))
         return Expectation(values, None, jnp.zeros((len(coef), 0)))
 
-    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
         """Return a start for any of the shared sites, given the response's spread."""
         return {}
 
@@ -158,26 +165,26 @@ class BaseLikelihood(ABC):
 
     @abstractmethod
     def mean_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         """Return a quantile of the quantity whose average is `predictive_mean`."""
 
     @abstractmethod
-    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
         """Return the mean of a new response, or the probability of a success."""
 
     @abstractmethod
     def predictive_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         """Return a quantile of a new response."""
 
     @abstractmethod
-    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
         """Return the log density of new responses, each on its own."""
 
     def class_probabilities(
-        self, predictor: NormalMixture, given: Circumstances, count: int
+        self, predictor: NormalMixture, given: RowContext, count: int
     ) -> Floats:
         """Return the probability of each class (first axis) for each row."""
         codes = np.broadcast_to(np.arange(count)[:, None], (count, predictor.mean.shape[1]))

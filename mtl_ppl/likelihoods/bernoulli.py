@@ -9,7 +9,7 @@ from jax import Array
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.kernels.mixtures import NormalMixture
@@ -17,9 +17,9 @@ from mtl_ppl.kernels.potential import Gram, Moments
 from mtl_ppl.kernels.rows import predictor, predictor_variance, sum_by_task
 from mtl_ppl.likelihoods.base import (
     BaseLikelihood,
-    Circumstances,
     Classes,
     Expectation,
+    RowContext,
     code_classes,
 )
 from mtl_ppl.likelihoods.rowwise import starting_gram
@@ -33,6 +33,10 @@ class Bernoulli(BaseLikelihood):
     The response may be 0/1, -1/+1, booleans or two strings. The second class in sorted or
     category order is the positive one, and a fit's summary names it.
     """
+
+    @property
+    def is_logistic(self) -> bool:
+        return True
 
     @property
     def suits_wide_data(self) -> bool:
@@ -53,15 +57,15 @@ class Bernoulli(BaseLikelihood):
     def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:
         return dist.Bernoulli(logits=predictor)
 
-    def start(self, rows: Rows) -> tuple[float, Floats]:
+    def start(self, rows: ChunkedRows) -> tuple[float, Floats]:
         # The Jaakkola-Jordan bound at ξ = 0 is least squares on 4y - 2, with weight 1/4.
         return 1 / 4, 4 * rows.y - 2
 
-    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+    def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
         return starting_gram(rows, *self.start(rows), num_tasks, num_features)
 
     def expect(
-        self, rows: Rows, params: None, moments: Moments, bound: str, earlier: Array
+        self, rows: ChunkedRows, params: None, moments: Moments, bound: str, earlier: Array
     ) -> Expectation:
         mean = predictor(rows, moments.mean, moments.common)
         values, sites = BOUNDS[bound](rows.y, mean, predictor_variance(rows, moments))
@@ -74,19 +78,19 @@ class Bernoulli(BaseLikelihood):
         return separation_caveat(gram, log_evidence)
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         return special.expit(predictor.quantile(probability))
 
-    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
         return np.exp(predictor.log_expectation(special.log_expit))
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         return (1 - self.predictive_mean(predictor, given) < probability).astype(float)
 
-    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
         signed = predictor._replace(mean=(2 * y - 1) * predictor.mean)
         return signed.log_expectation(special.log_expit)
 

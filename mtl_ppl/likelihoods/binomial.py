@@ -11,13 +11,13 @@ from jax import Array
 from scipy.special import betainc, expit, log_expit
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.kernels.rows import RowSites
 from mtl_ppl.kernels.special import backend
-from mtl_ppl.likelihoods.base import Circumstances, Classes
+from mtl_ppl.likelihoods.base import Classes, RowContext
 from mtl_ppl.likelihoods.bernoulli import separation_caveat
 from mtl_ppl.likelihoods.counts import Counts
 from mtl_ppl.support.messages import counted
@@ -35,6 +35,10 @@ class Binomial(Counts):
     """
 
     _advice = "Give the number of successes, not their share of the trials."
+
+    @property
+    def is_logistic(self) -> bool:
+        return True
 
     @property
     def suits_wide_data(self) -> bool:
@@ -62,7 +66,7 @@ class Binomial(Counts):
         count = jnp.asarray(trials).astype(int)
         return dist.Binomial(count, logits=predictor, validate_args=False)
 
-    def extra(self, given: Circumstances) -> Floats:
+    def extra(self, given: RowContext) -> Floats:
         if given.trials is None:
             raise ValueError(
                 "The number of successes depends on the number of trials, so pass trials=. "
@@ -70,7 +74,7 @@ class Binomial(Counts):
             )
         return given.trials[None]
 
-    def typical(self, eta: Floats, given: Circumstances) -> Floats:
+    def typical(self, eta: Floats, given: RowContext) -> Floats:
         return self.extra(given)[0] * expit(eta)
 
     def log_mass(self, eta: Any, y: Any, extra: Any) -> Any:
@@ -84,7 +88,7 @@ class Binomial(Counts):
     def log_density(self, eta: Array, y: Array, params: None, trials: Array) -> Array:
         return self.log_mass(eta, y, trials)
 
-    def start(self, rows: Rows) -> tuple[Floats, Floats]:
+    def start(self, rows: ChunkedRows) -> tuple[Floats, Floats]:
         # The Jaakkola-Jordan bound at ξ = 0.
         trials = np.asarray(rows.trials)
         return trials / 4, 4 * rows.y / np.maximum(trials, 1) - 2
@@ -101,11 +105,11 @@ class Binomial(Counts):
         return separation_caveat(gram, log_evidence)
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         return expit(predictor.quantile(probability))
 
-    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
         return np.exp(predictor.log_expectation(log_expit))
 
 

@@ -8,12 +8,12 @@ import pandas as pd
 from scipy import special
 
 from mtl_ppl.data.columns import Floats, as_floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import require_counts
 from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, least_count, log_average
-from mtl_ppl.likelihoods.base import Circumstances, Classes
+from mtl_ppl.likelihoods.base import Classes, RowContext
 from mtl_ppl.likelihoods.rowwise import RowWise
 
 
@@ -33,11 +33,11 @@ class Counts(RowWise):
     def cdf(self, eta: Floats, y: Floats, extra: Floats) -> Floats:
         """Return P(Y ≤ y)."""
 
-    def extra(self, given: Circumstances) -> Floats:
+    def extra(self, given: RowContext) -> Floats:
         """Return the extra number, in a shape that broadcasts to components by rows."""
         return np.zeros((1, 1))
 
-    def typical(self, eta: Floats, given: Circumstances) -> Floats:
+    def typical(self, eta: Floats, given: RowContext) -> Floats:
         """Return the expected count at one predictor per row."""
         return _exp(eta)
 
@@ -51,16 +51,16 @@ class Counts(RowWise):
         )
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         return _exp(predictor.quantile(probability))
 
-    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
         terms = predictor.log_weights + predictor.mean + predictor.variance / 2
         return _exp(special.logsumexp(terms, axis=0))
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         extra = np.broadcast_to(self.extra(given), predictor.mean.shape)
 
@@ -70,11 +70,11 @@ class Counts(RowWise):
 
         return least_count(reaches, self.typical(predictor.quantile(probability), given))
 
-    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
         return log_average(predictor, self.log_mass, y, self.extra(given))
 
 
-def rough_rates(rows: Rows) -> Floats:
+def rough_rates(rows: ChunkedRows) -> Floats:
     """Return each row's count, moved off zero by no more than the overall rate would give it.
 
     A fixed half, as in most GLM software, would be a huge rate for a row of little exposure.

@@ -12,13 +12,13 @@ from jax import Array
 from scipy import special
 
 from mtl_ppl.data.columns import Floats, as_floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, focused_grid, log_average
 from mtl_ppl.kernels.quadrature import gauss_hermite, split_legendre, with_sites, without_convexity
 from mtl_ppl.kernels.rows import RowSites
-from mtl_ppl.likelihoods.base import Circumstances, Classes
+from mtl_ppl.likelihoods.base import Classes, RowContext
 from mtl_ppl.likelihoods.response_function import EXAMPLE, ResponseFunction
 from mtl_ppl.likelihoods.rowwise import RowWise, response_variance
 from mtl_ppl.support.fingerprint import Watched
@@ -28,7 +28,7 @@ _START_SD = 2.0
 _START_ROWS = 1 << 13
 
 
-class Settings(NamedTuple):
+class CustomParams(NamedTuple):
     sites: dict[str, Any]
     unit: Any  # of the response
 
@@ -90,22 +90,24 @@ class Likelihood(RowWise):
             )
         return values
 
-    def sample_shared(self, unit: Array) -> Settings:
-        return Settings(self._response.sample_sites(), unit)
+    def sample_shared(self, unit: Array) -> CustomParams:
+        return CustomParams(self._response.sample_sites(), unit)
 
-    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
         return dict(self._response.traits.start)
 
-    def distribution(self, predictor: Array, params: Settings, trials: None) -> dist.Distribution:
-        return self._response.law(jnp.asarray(predictor), params.sites)
+    def distribution(
+        self, predictor: Array, params: CustomParams, trials: None
+    ) -> dist.Distribution:
+        return self._response.distribution(jnp.asarray(predictor), params.sites)
 
-    def log_density(self, eta: Array, y: Array, params: Settings, trials: None) -> Array:
+    def log_density(self, eta: Array, y: Array, params: CustomParams, trials: None) -> Array:
         # A response with units depends only on y - η, so its level need not be put back.
         unit = params.unit if self.has_units else 1.0
         return self._response.log_density(unit * eta, unit * y, params.sites)
 
     def expect_rows(
-        self, mean: Array, variance: Array, y: Array, params: Settings, trials: None, bound: str
+        self, mean: Array, variance: Array, y: Array, params: CustomParams, trials: None, bound: str
     ) -> tuple[Array, RowSites]:
         def log_density(eta: Array) -> Array:
             return self.log_density(eta, y, params, None)
@@ -121,7 +123,7 @@ class Likelihood(RowWise):
 
         return with_sites(value, mean, variance)
 
-    def start(self, rows: Rows) -> tuple[Any, Floats]:
+    def start(self, rows: ChunkedRows) -> tuple[Any, Floats]:
         if self.has_units:
             return 1 / response_variance(rows), rows.y
         # Each row's posterior, under a wide prior around the best predictor for all rows.
@@ -162,12 +164,12 @@ class Likelihood(RowWise):
         return self._response.evaluate(what, start, 0, eta, y)
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         component = _components(predictor)
         return predictor.quantile_of(lambda eta: self._mean(given, eta, component), probability)
 
-    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
         def mean(eta: Floats, component: Any) -> Floats:
             return self._mean(given, eta, component)
 
@@ -175,7 +177,7 @@ class Likelihood(RowWise):
             return predictor.average(mean(predictor.mean, _components(predictor)))
         return average(predictor, mean, lambda eta, _: 0 * eta, _components(predictor))
 
-    def _mean(self, given: Circumstances, eta: Floats, component: Any) -> Floats:
+    def _mean(self, given: RowContext, eta: Floats, component: Any) -> Floats:
         """Return the mean, or the centre of noise such as Cauchy's that has none."""
         if self._response.traits.has_mean:
             mean = self._response.evaluate("mean", given.params.sites, component, eta)
@@ -188,7 +190,7 @@ class Likelihood(RowWise):
         )
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         mean, variance, log_weights = np.broadcast_arrays(*predictor)
         result = np.empty(mean.shape[1])
@@ -198,7 +200,7 @@ class Likelihood(RowWise):
             result[row] = np.quantile(draws, probability, weights=weights, method="inverted_cdf")
         return result
 
-    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
         def log_density(eta: Floats, y: Floats, component: Any) -> Floats:
             values = self._response.evaluate("log_density", given.params.sites, component, eta, y)
             return np.fmax(values, -np.inf)

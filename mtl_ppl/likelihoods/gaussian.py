@@ -11,20 +11,20 @@ import pandas as pd
 from jax import Array
 
 from mtl_ppl.data.columns import Floats, as_floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Potential
 from mtl_ppl.kernels.rows import least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
-from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
 from mtl_ppl.likelihoods.task_noise import TaskNoise
 
 # A Gram matrix holds squares, so noise this far below the response's size is lost to rounding.
 _LEAST_NOISE = 3e-7
 
 
-class Noise(NamedTuple):
+class NoiseParams(NamedTuple):
     sd: Any  # in the data's units
     unit: Any  # of the response
 
@@ -73,20 +73,22 @@ class Gaussian(BaseLikelihood):
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
 
-    def sample_shared(self, unit: Array) -> Noise:
-        return Noise(numpyro.sample("noise_sd", dist.HalfNormal(unit)), unit)
+    def sample_shared(self, unit: Array) -> NoiseParams:
+        return NoiseParams(numpyro.sample("noise_sd", dist.HalfNormal(unit)), unit)
 
-    def distribution(self, predictor: Array, params: Noise, trials: None) -> dist.Distribution:
+    def distribution(
+        self, predictor: Array, params: NoiseParams, trials: None
+    ) -> dist.Distribution:
         return dist.Normal(predictor, params.sd)
 
-    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+    def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
         return least_squares_gram(rows, rows.y - rows.offset, num_tasks, num_features)
 
-    def potential(self, gram: Gram, params: Noise) -> Potential:
+    def potential(self, gram: Gram, params: NoiseParams) -> Potential:
         constant = -gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
         return Potential(gram, (params.unit / params.sd) ** 2, constant)
 
-    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
         return {"noise_sd": 0.5 * spread}
 
     @property
@@ -94,14 +96,14 @@ class Gaussian(BaseLikelihood):
         return ("noise_sd",)
 
     def m_step(
-        self, gram: Gram, params: Noise, expected: Array, hyperprior: bool
+        self, gram: Gram, params: NoiseParams, expected: Array, hyperprior: bool
     ) -> dict[str, Any]:
         _, scale, constant = self.potential(gram, params)
         residual = 2 * (constant - expected) / scale
         residual = jnp.maximum(residual, _LEAST_NOISE**2 * gram.total[-1, -1])
         return {"noise_sd": params.unit * scale_mode(residual, gram.count, hyperprior)}
 
-    def caveat(self, gram: Gram, params: Noise, log_evidence: float) -> str | None:
+    def caveat(self, gram: Gram, params: NoiseParams, log_evidence: float) -> str | None:
         size = params.unit * np.sqrt(gram.total[-1, -1] / gram.count)
         if params.sd > 3 * _LEAST_NOISE * size:
             return None
@@ -112,21 +114,21 @@ class Gaussian(BaseLikelihood):
         )
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         return predictor.quantile(probability)
 
-    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
         return predictor.average(predictor.mean)
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         return _with_noise(predictor, given.params).quantile(probability)
 
-    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
         return _with_noise(predictor, given.params).log_density(y)
 
 
-def _with_noise(predictor: NormalMixture, params: Noise) -> NormalMixture:
+def _with_noise(predictor: NormalMixture, params: NoiseParams) -> NormalMixture:
     return predictor._replace(variance=predictor.variance + params.sd[:, None] ** 2)

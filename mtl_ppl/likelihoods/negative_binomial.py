@@ -11,9 +11,9 @@ from jax import Array
 from scipy.special import betainc, expit
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.special import backend, log_rising_ratio
-from mtl_ppl.likelihoods.base import Circumstances
+from mtl_ppl.likelihoods.base import RowContext
 from mtl_ppl.likelihoods.counts import Counts, rough_rates
 
 _FIRST_CONCENTRATION = 2.0
@@ -34,7 +34,7 @@ class NegativeBinomial(Counts):
     def distribution(self, predictor: Array, params: Array, trials: None) -> dist.Distribution:
         return dist.NegativeBinomial2(jnp.exp(predictor), params)
 
-    def extra(self, given: Circumstances) -> Floats:
+    def extra(self, given: RowContext) -> Floats:
         return given.params[:, None]
 
     def log_mass(self, eta: Any, y: Any, extra: Any) -> Any:
@@ -54,9 +54,9 @@ class NegativeBinomial(Counts):
     def log_density(self, eta: Array, y: Array, params: Array, trials: None) -> Array:
         return self.log_mass(eta, y, params)
 
-    def start(self, rows: Rows) -> tuple[Floats, Floats]:
+    def start(self, rows: ChunkedRows) -> tuple[Floats, Floats]:
         rate = rough_rates(rows)
         return rate / (1 + rate / _FIRST_CONCENTRATION), np.log(rate) + rows.y / rate - 1
 
-    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
         return {"count_concentration": _FIRST_CONCENTRATION}

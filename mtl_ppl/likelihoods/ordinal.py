@@ -13,11 +13,11 @@ from jax import Array
 from scipy import special
 
 from mtl_ppl.data.columns import Floats, holds_numbers, require_distinct
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.special import backend
-from mtl_ppl.likelihoods.base import Circumstances, Classes, code_classes
+from mtl_ppl.likelihoods.base import Classes, RowContext, code_classes
 from mtl_ppl.likelihoods.cutpoints import Cutpoints
 from mtl_ppl.likelihoods.rowwise import Coded, RowWise
 from mtl_ppl.support.messages import listing
@@ -109,8 +109,8 @@ class Ordinal(RowWise):
     def sample_shared(self, unit: Array) -> Array:
         if self._centred and self._num_cutpoints == 1:
             return jnp.zeros(1)
-        law = Cutpoints(self._num_cutpoints, self._centred)
-        return numpyro.sample("cutpoints", law, infer={"dims": ("cutpoint",)})
+        distribution = Cutpoints(self._num_cutpoints, self._centred)
+        return numpyro.sample("cutpoints", distribution, infer={"dims": ("cutpoint",)})
 
     def distribution(self, predictor: Array, params: Array, trials: None) -> dist.Distribution:
         edges = _edges(jnp.asarray(params))
@@ -120,18 +120,18 @@ class Ordinal(RowWise):
         edges, code = _edges(jnp.asarray(params)), y.astype(int)
         return _log_between(eta, edges[code], edges[code + 1])
 
-    def start(self, rows: Rows) -> tuple[float, Floats]:
+    def start(self, rows: ChunkedRows) -> tuple[float, Floats]:
         # One scoring step from the predictor that gives the overall shares of the classes.
         cutpoints, centre = self._marginal_cutpoints(rows)
         below, code = special.expit(_edges(cutpoints - centre)), rows.y.astype(int)
         return 1 / 3, centre + 3 * (below[code] + below[code + 1] - 1)
 
-    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
         if self._centred and self._num_cutpoints == 1:
             return {}
         return {"cutpoints": self._marginal_cutpoints(rows)[0]}
 
-    def _marginal_cutpoints(self, rows: Rows) -> tuple[Floats, float]:
+    def _marginal_cutpoints(self, rows: ChunkedRows) -> tuple[Floats, float]:
         """Return cutpoints and a predictor that give the overall shares of the classes."""
         code = rows.y.astype(int).ravel()
         counts = np.bincount(code, rows.weights.ravel(), self._num_cutpoints + 1) + 0.5
@@ -140,7 +140,7 @@ class Ordinal(RowWise):
         return cutpoints + centre, centre
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         def expected(eta: Floats) -> Floats:
             steps = zip(np.diff(self._scores), given.params.T, strict=True)
@@ -148,17 +148,17 @@ class Ordinal(RowWise):
 
         return predictor.quantile_of(expected, probability)
 
-    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
         return self._scores[0] + np.diff(self._scores) @ _above(predictor, given.params)
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         scores = self._scores
         share = probability if scores[0] < scores[-1] else 1 - probability
         return scores[(1 - _above(predictor, given.params) < share).sum(axis=0)]
 
-    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
         edges, code = _edges(given.params), y.astype(int)
         return predictor.log_expectation(_log_between, edges[:, code], edges[:, code + 1])
 

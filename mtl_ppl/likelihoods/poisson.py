@@ -10,7 +10,7 @@ from jax import Array
 from scipy.special import pdtr
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.rows import RowSites
 from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.counts import Counts, rough_rates
@@ -46,7 +46,7 @@ class Poisson(Counts):
     def log_density(self, eta: Array, y: Array, params: None, trials: None) -> Array:
         return self.log_mass(eta, y, None)
 
-    def start(self, rows: Rows) -> tuple[Floats, Floats]:
+    def start(self, rows: ChunkedRows) -> tuple[Floats, Floats]:
         rate = rough_rates(rows)
         return rate, np.log(rate) + rows.y / rate - 1
 

@@ -30,7 +30,7 @@ _TRIAL_PREDICTORS = np.array([-2.5, -1.1, -0.3, 0.4, 0.9, 1.7, 2.6])
 _LADDER = np.sinh(np.linspace(-10, 10, 161))
 
 
-class Traits(NamedTuple):
+class ResponseTraits(NamedTuple):
     """What trying the function out has shown."""
 
     start: dict[str, Floats]  # a typical value of each site
@@ -51,18 +51,18 @@ class ResponseFunction:
             self.function(jnp.ones(1))
         return {name: site["value"] for name, site in recorder.sites.items()}
 
-    def law(self, eta: Array, params: dict[str, Any]) -> dist.Distribution:
+    def distribution(self, eta: Array, params: dict[str, Any]) -> dist.Distribution:
         """Return the distribution at a vector of predictors, with the sites held."""
         with handlers.block(), handlers.substitute(data=jax.tree.map(jnp.asarray, params)):
-            law = self.function(eta)
-        is_categorical = isinstance(law, dist.CategoricalLogits | dist.CategoricalProbs)
-        return Coded(law.logits, validate_args=False) if is_categorical else law
+            distribution = self.function(eta)
+        is_categorical = isinstance(distribution, dist.CategoricalLogits | dist.CategoricalProbs)
+        return Coded(distribution.logits, validate_args=False) if is_categorical else distribution
 
     def log_density(self, eta: Array, y: Array, params: dict[str, Any]) -> Array:
-        return _log_prob(self.law(eta.ravel(), params), y.ravel()).reshape(eta.shape)
+        return _log_prob(self.distribution(eta.ravel(), params), y.ravel()).reshape(eta.shape)
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> ResponseTraits:
         return _traits(self)
 
     def check(self) -> None:
@@ -141,18 +141,18 @@ def _at_once() -> Iterator[None]:
         yield
 
 
-def _log_prob(law: dist.Distribution, y: Array) -> Array:
+def _log_prob(distribution: dist.Distribution, y: Array) -> Array:
     # Some discrete distributions index by the value, and so need integers.
-    return law.log_prob(y.astype(int) if law.is_discrete else y)
+    return distribution.log_prob(y.astype(int) if distribution.is_discrete else y)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _evaluate(function: ResponseFunction, what: str, params: Any, eta: Array, y: Array) -> Array:
     def cell(params: Any, eta: Array, y: Array) -> Array:
-        law = function.law(eta[None], params)
+        distribution = function.distribution(eta[None], params)
         if what == "log_density":
-            return _log_prob(law, y[None])[0]
-        return jnp.ravel(law.mean if what == "mean" else law.support(y[None]))[0]
+            return _log_prob(distribution, y[None])[0]
+        return jnp.ravel(distribution.mean if what == "mean" else distribution.support(y[None]))[0]
 
     return jax.vmap(cell)(params, eta, y)
 
@@ -162,14 +162,14 @@ def _draw(function: ResponseFunction, count: int, params: Any, mean: Array, sd: 
     scores = jax.scipy.special.ndtri((jnp.arange(count) + 0.5) / count)
 
     def component(key: Array, params: Any, mean: Array, sd: Array) -> Array:
-        return function.law(mean + sd * scores, params).sample(key)
+        return function.distribution(mean + sd * scores, params).sample(key)
 
     keys = jax.random.split(jax.random.key(0), mean.shape[1])
     return jax.vmap(jax.vmap(component), (None, None, 0, 0))(keys, params, mean, sd)
 
 
 @lru_cache(maxsize=64)
-def _traits(function: ResponseFunction) -> Traits:
+def _traits(function: ResponseFunction) -> ResponseTraits:
     try:
         with _at_once():
             start, ranges, findings = jax.tree.map(np.asarray, _try_out(function))
@@ -184,40 +184,44 @@ def _traits(function: ResponseFunction) -> Traits:
                 f"puts its distribution's {name!r} out of range. The predictor can be any real "
                 "number, so pass it through a link such as jnp.exp or jax.nn.sigmoid."
             )
-    return Traits(start, *map(bool, findings))
+    return ResponseTraits(start, *map(bool, findings))
 
 
 @partial(jax.jit, static_argnums=0)
 def _try_out(function: ResponseFunction) -> Any:
-    """Return the sites' start, whether each argument is in range, and the other `Traits`."""
+    """Return the sites' start, whether each argument is in range, and the other `ResponseTraits`."""
     eta = jnp.asarray(_TRIAL_PREDICTORS)
-    sites, law = _run(function, eta)
+    sites, distribution = _run(function, eta)
     for name, site in _run(function, eta[:1])[0].items():
         if site["fn"].shape() != sites[name]["fn"].shape():
             _refuse(
                 f"samples {name!r} with a value per row, but its sites are shared by all rows "
                 "and tasks. Make their shapes independent of the predictor."
             )
-    if not isinstance(law, dist.Distribution):
+    if not isinstance(distribution, dist.Distribution):
         raise TypeError(
             "The function given to Likelihood must return a NumPyro distribution, as in "
-            f"{EXAMPLE}, but it returned {'None' if law is None else 'a value that is not one'}."
+            f"{EXAMPLE}, but it returned {'None' if distribution is None else 'a value that is not one'}."
         )
-    if (law.batch_shape, law.event_shape) != (eta.shape, ()):
+    if (distribution.batch_shape, distribution.event_shape) != (eta.shape, ()):
         _refuse(
             f"must return a distribution of one number per predictor, but for {len(eta)} "
-            f"predictors it has batch shape {law.batch_shape} and event shape {law.event_shape}. "
+            f"predictors it has batch shape {distribution.batch_shape} and event shape {distribution.event_shape}. "
             "Apply it to the predictor element by element, without .to_event()."
         )
     start = {name: site["value"] for name, site in sites.items()}
     ranges = {
-        name: jnp.all(constraint(vars(law)[name]))
-        for name, constraint in law.arg_constraints.items()
-        if name in vars(law) and not constraints.is_dependent(constraint)
+        name: jnp.all(constraint(vars(distribution)[name]))
+        for name, constraint in distribution.arg_constraints.items()
+        if name in vars(distribution) and not constraints.is_dependent(constraint)
     }
 
-    support = law.support
-    y = jnp.arange(len(eta), dtype=float) if law.is_discrete else biject_to(support)(eta[::-1] / 3)
+    support = distribution.support
+    y = (
+        jnp.arange(len(eta), dtype=float)
+        if distribution.is_discrete
+        else biject_to(support)(eta[::-1] / 3)
+    )
     y = jnp.where(support(y), y, getattr(support, "lower_bound", 0))
 
     def slopes(at: Array) -> tuple[Array, Array]:
@@ -230,7 +234,7 @@ def _try_out(function: ResponseFunction) -> Any:
     trusted = jnp.minimum(values[1:], values[:-1]) > jnp.nanmax(values, axis=0) - 25
     bends = trusted & (jnp.diff(slope, axis=0) > 1e-6 * jnp.abs(slope[1:]) + 1e-9)
     try:
-        has_mean = jnp.isfinite(function.law(eta, start).mean).all()
+        has_mean = jnp.isfinite(function.distribution(eta, start).mean).all()
     except NotImplementedError:
         has_mean = jnp.array(False)
     return start, ranges, (location, ~bends.any(), has_mean)
@@ -245,11 +249,11 @@ def _typical(site: dict[str, Any]) -> Array | None:
     """Return the prior's mean, or else its median or the origin of unconstrained space."""
     if site["type"] != "sample":
         return None
-    law, transform = site["fn"], biject_to(site["fn"].support)
-    value = transform(jnp.zeros(transform.inverse_shape(law.shape())))
-    for summary in (lambda: law.icdf(0.5), lambda: law.mean):
+    distribution, transform = site["fn"], biject_to(site["fn"].support)
+    value = transform(jnp.zeros(transform.inverse_shape(distribution.shape())))
+    for summary in (lambda: distribution.icdf(0.5), lambda: distribution.mean):
         try:
-            better = jnp.broadcast_to(summary(), law.shape())
+            better = jnp.broadcast_to(summary(), distribution.shape())
         except (NotImplementedError, ImportError):
             continue
         value = jnp.where(jnp.isfinite(transform.inv(better)).all(), better, value)

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.potential import Gram, Moments
 from mtl_ppl.kernels.quadrature import gauss_hermite, with_sites
 from mtl_ppl.kernels.rows import (
@@ -34,7 +34,7 @@ class RowWise(BaseLikelihood):
         """Return log p(y | η) for each row."""
 
     @abstractmethod
-    def start(self, rows: Rows) -> tuple[Any, Floats]:
+    def start(self, rows: ChunkedRows) -> tuple[Any, Floats]:
         """Return a rough precision and value of each row's predictor, from its response."""
 
     def expect_rows(
@@ -44,11 +44,11 @@ class RowWise(BaseLikelihood):
         log_density = partial(self.log_density, y=y, params=params, trials=trials)
         return with_sites(partial(gauss_hermite, log_density), mean, variance)
 
-    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+    def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
         return starting_gram(rows, *self.start(rows), num_tasks, num_features)
 
     def expect(
-        self, rows: Rows, params: Any, moments: Moments, bound: str, earlier: Array
+        self, rows: ChunkedRows, params: Any, moments: Moments, bound: str, earlier: Array
     ) -> Expectation:
         mean = predictor(rows, moments.mean, moments.common)
         variance = predictor_variance(rows, moments)
@@ -56,7 +56,9 @@ class RowWise(BaseLikelihood):
         values, sites = self.expect_rows(mean, variance, y, params, trials, bound)
         return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
 
-    def log_likelihood(self, rows: Rows, params: Any, coef: Array, common: Array) -> Expectation:
+    def log_likelihood(
+        self, rows: ChunkedRows, params: Any, coef: Array, common: Array
+    ) -> Expectation:
         eta, y, trials = _filled(rows, predictor(rows, coef, common), rows.y, rows.trials)
         values = sum_by_task(rows, self.log_density(eta, y, params, trials), len(coef))
         return Expectation(values, None, jnp.zeros((len(coef), 0)))
@@ -74,7 +76,7 @@ class Coded(dist.CategoricalLogits):
 
 
 def starting_gram(
-    rows: Rows, precision: Any, target: Floats, num_tasks: int, num_features: int
+    rows: ChunkedRows, precision: Any, target: Floats, num_tasks: int, num_features: int
 ) -> Gram:
     """Return the Gram form of sites with these precisions and centres, up to a constant."""
     weighted = rows._replace(weights=rows.weights * precision)
@@ -83,14 +85,14 @@ def starting_gram(
     return gram._replace(count=rows.weights.sum())
 
 
-def response_variance(rows: Rows) -> float:
+def response_variance(rows: ChunkedRows) -> float:
     """Return the variance of the response less its offset, or 1 if that is constant."""
     residual = rows.y - rows.offset
     residual = residual - np.average(residual, weights=rows.weights)
     return float(np.average(residual**2, weights=rows.weights)) or 1.0
 
 
-def _filled(rows: Rows, *arrays: Any) -> list[Any]:
+def _filled(rows: ChunkedRows, *arrays: Any) -> list[Any]:
     """Copy a real row into the unused slots: a weight of 0 would not cancel a NaN there."""
     used, real = rows.weights > 0, jnp.argmax(rows.weights)
     return [x if x is None else jnp.where(used, x, jnp.ravel(x)[real]) for x in arrays]

@@ -18,14 +18,14 @@ from jax import Array
 from scipy import special
 
 from mtl_ppl.data.columns import Floats, as_floats
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments
 from mtl_ppl.kernels.predictive import log_average
 from mtl_ppl.kernels.quadrature import NODES, WEIGHTS
 from mtl_ppl.kernels.rows import RowSites, predictor, predictor_variance, sum_by_task
 from mtl_ppl.kernels.special import backend, log_rising_ratio
-from mtl_ppl.likelihoods.base import BaseLikelihood, Circumstances, Classes, Expectation
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, Expectation, RowContext
 from mtl_ppl.likelihoods.rowwise import response_variance, starting_gram
 
 # With this many draws, one noise level for each is as good as the draws themselves.
@@ -39,10 +39,10 @@ class Pool(NamedTuple):
     df: Any
     unit: Any  # of the response
 
-    def after(self, tally: Any) -> "Pool":
+    def after(self, local_stats: Any) -> "Pool":
         """Return the posterior of tasks with these tallies."""
-        df = self.df + tally[..., 0]
-        squares = self.df * self.sd**2 + self.unit**2 * tally[..., 1]
+        df = self.df + local_stats[..., 0]
+        squares = self.df * self.sd**2 + self.unit**2 * local_stats[..., 1]
         return Pool((squares / df) ** 0.5, df, self.unit)
 
 
@@ -58,7 +58,7 @@ class TaskNoise(BaseLikelihood):
         return True
 
     @property
-    def tally_size(self) -> int:
+    def local_stats_size(self) -> int:
         return 2
 
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
@@ -70,12 +70,12 @@ class TaskNoise(BaseLikelihood):
 
     def sample_local(self, plate: numpyro.plate, params: Pool, task: Array) -> Pool:
         precision = dist.Gamma(params.df / 2, params.df / 2 * params.sd**2)
-        law = dist.TransformedDistribution(precision, dist.transforms.PowerTransform(-0.5))
+        distribution = dist.TransformedDistribution(precision, dist.transforms.PowerTransform(-0.5))
         with plate:
-            return params._replace(sd=numpyro.sample("task_noise_sd", law)[task])
+            return params._replace(sd=numpyro.sample("task_noise_sd", distribution)[task])
 
-    def local(self, params: Pool, tally: Array, key: Array | None) -> dict[str, Array]:
-        sd, df, _ = params.after(tally)
+    def local(self, params: Pool, local_stats: Array, key: Array | None) -> dict[str, Array]:
+        sd, df, _ = params.after(local_stats)
         if key is not None:
             return {"task_noise_sd": sd * jnp.sqrt(df / 2 / jax.random.gamma(key, df / 2))}
         # The mean is infinite at one degree of freedom, which only a task with no rows can have.
@@ -85,38 +85,42 @@ class TaskNoise(BaseLikelihood):
     def distribution(self, predictor: Array, params: Pool, trials: None) -> dist.Distribution:
         return dist.Normal(predictor, params.sd)
 
-    def summarise(self, rows: Rows, num_tasks: int, num_features: int) -> Gram:
+    def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
         return starting_gram(rows, 4 / response_variance(rows), rows.y, num_tasks, num_features)
 
-    def initial_values(self, rows: Rows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
         return {"noise_sd": 0.5 * spread, "noise_df": 10.0}
 
     def expect(
-        self, rows: Rows, params: Pool, moments: Moments, bound: str, earlier: Array
+        self, rows: ChunkedRows, params: Pool, moments: Moments, bound: str, earlier: Array
     ) -> Expectation:
         residual = rows.y - predictor(rows, moments.mean, moments.common)
-        tally = _tally(rows, residual**2 + predictor_variance(rows, moments), len(moments.mean))
+        local_stats = _local_stats(
+            rows, residual**2 + predictor_variance(rows, moments), len(moments.mean)
+        )
         before = params.after(earlier)
-        by_task = (params.unit / before.after(tally).sd) ** 2
+        by_task = (params.unit / before.after(local_stats).sd) ** 2
         precision = jnp.broadcast_to(by_task[rows.task, None], residual.shape)
-        values = _log_evidence(before, tally[:, 0], params.unit**2 * tally[:, 1])
-        return Expectation(values, RowSites(precision, precision * rows.y), tally)
+        values = _log_evidence(before, local_stats[:, 0], params.unit**2 * local_stats[:, 1])
+        return Expectation(values, RowSites(precision, precision * rows.y), local_stats)
 
-    def log_likelihood(self, rows: Rows, params: Pool, coef: Array, common: Array) -> Expectation:
-        tally = _tally(rows, (rows.y - predictor(rows, coef, common)) ** 2, len(coef))
-        values = _log_evidence(params, tally[:, 0], params.unit**2 * tally[:, 1])
-        return Expectation(values, None, tally)
+    def log_likelihood(
+        self, rows: ChunkedRows, params: Pool, coef: Array, common: Array
+    ) -> Expectation:
+        local_stats = _local_stats(rows, (rows.y - predictor(rows, coef, common)) ** 2, len(coef))
+        values = _log_evidence(params, local_stats[:, 0], params.unit**2 * local_stats[:, 1])
+        return Expectation(values, None, local_stats)
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         return predictor.quantile(probability)
 
-    def predictive_mean(self, predictor: NormalMixture, given: Circumstances) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
         return predictor.average(predictor.mean)
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: Circumstances, probability: float
+        self, predictor: NormalMixture, given: RowContext, probability: float
     ) -> Floats:
         # Student's t is a mixture of normals, so each component becomes several.
         sd, df, _ = _by_row(given)
@@ -130,14 +134,14 @@ class TaskNoise(BaseLikelihood):
         parts = np.broadcast_arrays(mean, variance + noise, log_weights + np.log(weights))
         return NormalMixture(*map(np.concatenate, parts)).quantile(probability)
 
-    def log_predictive(self, predictor: NormalMixture, given: Circumstances, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
         def log_density(eta: Floats, y: Floats, sd: Floats, df: Floats) -> Floats:
             return _log_evidence(Pool(sd, df, 1.0), 1.0, (y - eta) ** 2)
 
         return log_average(predictor, log_density, y, *_by_row(given)[:2])
 
 
-def _tally(rows: Rows, squares: Array, num_tasks: int) -> Array:
+def _local_stats(rows: ChunkedRows, squares: Array, num_tasks: int) -> Array:
     sums = [sum_by_task(rows, values, num_tasks) for values in (jnp.ones_like(squares), squares)]
     return jnp.stack(sums, axis=1)
 
@@ -150,5 +154,5 @@ def _log_evidence(pool: Pool, count: Any, squares: Any) -> Any:
     return normal + log_rising_ratio(pool.df / 2, count / 2) - misfit
 
 
-def _by_row(given: Circumstances) -> Pool:
-    return Pool(*(values[:, None] for values in given.params)).after(given.tally)
+def _by_row(given: RowContext) -> Pool:
+    return Pool(*(values[:, None] for values in given.params)).after(given.local_stats)

@@ -13,8 +13,8 @@ import numpy as np
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.anderson import MEMORY, Anderson
 from mtl_ppl.optimize.momentum import Momentum
-from mtl_ppl.posteriors.outcome import StopReason
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.runtime.processes import ProcessGroup
 
 # The error of a long float64 sum, relative to the size of its terms.
 ROUNDING = 2e-15
@@ -46,7 +46,7 @@ def ascend(
     max_steps: int,
     tolerance: float,
     acceleration: type[Anderson | Momentum] = Anderson,
-    team: Team = Team(),
+    processes: ProcessGroup = ProcessGroup(),
     is_own: Sequence[bool] = (),
 ) -> Ascent:
     """Iterate until a step changes the objective by under `tolerance`, and the last one nearly.
@@ -59,11 +59,11 @@ def ascend(
     """
     leaves, structure = jax.tree.flatten(start)
     # Measuring each leaf by its starting size makes the path the same in any units.
-    sizes = team.gather(np.array([np.abs(leaf).max(initial=0) for leaf in leaves])).max(axis=0)
+    sizes = processes.gather(np.array([np.abs(leaf).max(initial=0) for leaf in leaves])).max(axis=0)
     sizes = np.where(sizes > 0, sizes, 1.0)
-    if team.size > 1:
+    if processes.size > 1:
         # What every process holds then counts once in a sum over them.
-        sizes *= np.where(is_own, 1.0, team.size**0.5)
+        sizes *= np.where(is_own, 1.0, processes.size**0.5)
     ends = np.cumsum([0] + [np.size(leaf) for leaf in leaves])
     is_shared = np.arange(ends[-1]) < ends[len(jax.tree.leaves(start[0]))]
 
@@ -81,8 +81,8 @@ def ascend(
         step = step_from(unflatten(point))
         residual = flatten(step.proposal) - point
         # The team's verdict on a step is its first member's, so that all take the same turns.
-        heights = np.array([step.objective, step.rounding]) if team.rank == 0 else np.zeros(2)
-        (objective, rounding), faults = team.sum((heights, not np.isfinite(residual).all()))
+        heights = np.array([step.objective, step.rounding]) if processes.rank == 0 else np.zeros(2)
+        (objective, rounding), faults = processes.sum((heights, not np.isfinite(residual).all()))
         return step._replace(objective=objective, rounding=rounding), residual, not faults
 
     point = flatten(start)
@@ -93,7 +93,7 @@ def ascend(
             "The objective is not finite at the start of the fit. Check that the values and "
             "distributions in priors= suit the data's units, or use standardize=True."
         )
-    accelerator, damping, last_change = acceleration(len(point), team), 1.0, np.inf
+    accelerator, damping, last_change = acceleration(len(point), processes), 1.0, np.inf
     stop_reason = StopReason.STEP_LIMIT
 
     for _ in range(max_steps):

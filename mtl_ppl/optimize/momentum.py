@@ -1,7 +1,7 @@
 """Acceleration of a fixed-point iteration that passes many saddles."""
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.runtime.processes import ProcessGroup
 
 _MOST = 0.85
 
@@ -13,7 +13,7 @@ class Momentum:
     the way out of one.
     """
 
-    def __init__(self, size: int, team: Team) -> None:
+    def __init__(self, size: int, processes: ProcessGroup) -> None:
         self.count = 0
 
     def record(self, move: Floats, change_of_residual: Floats) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.lasso import Quadratic, propose
-from mtl_ppl.posteriors.outcome import StopReason
+from mtl_ppl.optimize.stopping import StopReason
 
 _MOST_TRIALS = 25
 _SUFFICIENT = 1e-4

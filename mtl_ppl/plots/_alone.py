@@ -3,21 +3,21 @@
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.base import GramPosterior
 
 # A Gram matrix holds squares, so its rounding is that of a direction 1e-5 of the others' length.
 _FLAT = 1e-10
 _UNDETERMINED = 1e-5
 
 
-def own_estimates(posterior: Posterior, terms: list[int]) -> Floats:
+def own_estimates(posterior: GramPosterior, terms: list[int]) -> Floats:
     """Return the peak of each task's potential, with the common coefficients at their estimate.
 
     For a Gaussian likelihood that is least squares. For another it is one Newton step from the
     posterior, which unlike the maximum is finite for a task whose classes can be separated. A
     term that the task's rows leave undetermined is NaN, and the task's other terms are kept.
     """
-    square, cross = (_over_components(posterior, part) for part in posterior.memory.tasks)
+    square, cross = (_over_components(posterior, part) for part in posterior.sufficient_stats.tasks)
     common = posterior.common.mean.mean(axis=0)
     units = posterior.joint.units.varying(common)
 
@@ -34,12 +34,12 @@ def own_estimates(posterior: Posterior, terms: list[int]) -> Floats:
     return np.where(unseen < _UNDETERMINED, units.to_data(peak)[:, terms], np.nan)
 
 
-def _over_components(posterior: Posterior, part: Floats) -> Floats:
+def _over_components(posterior: GramPosterior, part: Floats) -> Floats:
     """Average the potentials that an inexact likelihood fits to each component of a mixture."""
     if len(part) == 1:
         return part[0]
-    if posterior.tasks.log_shares is not None:
-        shares = np.exp(posterior.tasks.log_shares)
+    if posterior.tasks.log_responsibilities is not None:
+        shares = np.exp(posterior.tasks.log_responsibilities)
     elif len(shares := posterior.local.get("membership", np.empty(0)).T) != len(part):
         # Draws report the chances of a Mixture's members, and not of the clusters within those.
         shares = np.full(part.shape[:2], 1 / len(part))

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.evaluation.comparison.plot import brief
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._canvas import Style, axes_for, height_for, size_in_points
 from mtl_ppl.plots._estimates import in_standard_units, require_coefficients, sites_named
 from mtl_ppl.plots._text import caption, label_axes, name_columns, name_rows, points_of
@@ -34,7 +34,7 @@ def basis(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
     """
     require_coefficients(fit, "basis")
     require_whole("n", n, 1)
-    terms, posterior = fit._reader.terms.varying, fit._posterior
+    terms, posterior = state_of(fit).reader.terms.varying, state_of(fit).posterior
     bases = {
         name: entries
         for name in sites_named(posterior.reported, "basis")
@@ -72,7 +72,7 @@ def basis(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
 
 def basis_of(fit: Fit, name: str) -> Floats | None:
     """Return a shared site as terms by sources, or None if there is none of that shape."""
-    posterior, size = fit._posterior, len(fit._reader.terms.varying)
+    posterior, size = state_of(fit).posterior, len(state_of(fit).reader.terms.varying)
     entries = np.asarray(posterior.reported.get(name, ()))
     if entries.ndim not in (1, 2) or len(entries) != size:
         return None

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._canvas import Style, axes_for, dots, height_for, size_in_points
 from mtl_ppl.plots._estimates import (
     choose_terms,
@@ -38,7 +38,7 @@ def coefficients(
     require_coefficients(fit, "coefficients")
     require_level(level)
     (chosen,) = choose_terms(fit, term, 1, 1)
-    mean, ends = fit._posterior.coef_mean[:, chosen], interval(fit, chosen, level)
+    mean, ends = state_of(fit).posterior.coef_mean[:, chosen], interval(fit, chosen, level)
     order, rows = np.argsort(-mean, kind="stable"), np.arange(len(mean))
 
     ax = axes_for(ax, height_for(len(rows)))
@@ -55,10 +55,10 @@ def coefficients(
         lower, upper = ends[:, order]
         lines = ax.hlines(rows, lower, upper, "C0", rasterized=style["rasterized"], **ink)
         entries.append((lines, f"{percent(level)} interval"))
-    average = ax.axvline(fit._posterior.population.mean[chosen], color="C1", linewidth=1.2)
+    average = ax.axvline(state_of(fit).posterior.population.mean[chosen], color="C1", linewidth=1.2)
     entries.append((average, "average"))
-    label_axes(ax, fit._reader.terms.varying[chosen], "")
+    label_axes(ax, state_of(fit).reader.terms.varying[chosen], "")
     space_numbers(ax.xaxis)
-    name_rows(ax, names_of(fit._roster.labels[order]), "task")
+    name_rows(ax, names_of(state_of(fit).task_index.labels[order]), "task")
     legend(ax, entries)
     return ax

@@ -11,6 +11,7 @@ from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.fit import Fit
 from mtl_ppl.plots._canvas import Style, axes_for, fences, padded, size_in_points
 from mtl_ppl.plots._text import caption, label_axes, legend, space_numbers
+from mtl_ppl.results.summary import report_of
 from mtl_ppl.unsupervised import TopicFit
 
 _MOST_MARKED = 50
@@ -33,17 +34,18 @@ def convergence(fit: Fit | TopicFit, *, ax: Axes | None = None) -> Axes:
     """
     if not isinstance(fit, Fit | TopicFit):
         raise TypeError(f"convergence takes a Fit or a TopicFit, not {type(fit).__name__}.")
-    ax, stats = axes_for(ax, 4.0), fit._outcome.sample_stats
+    report = report_of(fit)
+    ax, stats = axes_for(ax, 4.0), report.outcome.sample_stats
     note = ""
     if "lp" in stats:
         _chains(ax, stats["lp"], stats["diverging"])
-    elif isinstance(fit._engine, SVI):
+    elif isinstance(report.engine, SVI):
         note = _noisy_ascent(ax, fit.history)
     else:
         _ascent(ax, fit.history)
     space_numbers(ax.xaxis, whole=True)
     ax.yaxis.set_major_formatter(ticker.ScalarFormatter(useOffset=False))
-    caption(ax, f"{type(fit._engine).__name__}: {fit._verdict}", fit._diagnostics, note)
+    caption(ax, f"{type(report.engine).__name__}: {report.verdict}", report.diagnostics, note)
     return ax
 
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import kind_of
 from mtl_ppl.evaluation.comparison.plot import brief
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._canvas import Style, axes_for, size_in_points
 from mtl_ppl.plots._estimates import (
     Terms,
@@ -55,7 +55,7 @@ def drift(fit: Fit, terms: Terms = None, *, level: float = 0.9, ax: Axes | None 
     """
     require_coefficients(fit, "drift")
     require_level(level)
-    labels, context = fit._roster.labels, fit._roster.context
+    labels, context = state_of(fit).task_index.labels, state_of(fit).task_index.context
     clock = context.facts(labels, ["time"]).clock
     if clock is None:
         raise ValueError(
@@ -63,7 +63,7 @@ def drift(fit: Fit, terms: Terms = None, *, level: float = 0.9, ax: Axes | None 
             f"{listing(labels, 3)}. Use coefficients, or convert the labels and refit."
         )
     chosen, order = choose_terms(fit, terms, 1, _MOST_TERMS), np.argsort(clock.time)
-    names = [fit._reader.terms.varying[term] for term in chosen]
+    names = [state_of(fit).reader.terms.varying[term] for term in chosen]
     bands = [interval(fit, term, level) for term in chosen]
 
     ax = axes_for(ax, 4.0, 7.0)
@@ -73,7 +73,9 @@ def drift(fit: Fit, terms: Terms = None, *, level: float = 0.9, ax: Axes | None 
         style = {"linewidth": 1.0}
     lines = []
     for index, (term, ends) in enumerate(zip(chosen, bands, strict=True)):
-        lines += ax.plot(time, fit._posterior.coef_mean[order, term], color=f"C{index}", **style)
+        lines += ax.plot(
+            time, state_of(fit).posterior.coef_mean[order, term], color=f"C{index}", **style
+        )
         if ends is not None:
             ax.fill_between(time, *ends[:, order], color=f"C{index}", alpha=0.25, linewidth=0)
     label_axes(ax, unit, names[0] if len(names) == 1 else "coefficient")

@@ -8,10 +8,10 @@ import numpy as np
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.fit import Fit
-from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.fit import Fit, state_of
+from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.support.messages import counted, listing
-from mtl_ppl.support.refusals import Refusal
+from mtl_ppl.support.refusals import no_coefficients
 
 Terms = Hashable | Iterable[Hashable] | None
 
@@ -26,8 +26,8 @@ def require_fit(fit: Any, plot: str) -> None:
 
 def require_coefficients(fit: Any, plot: str) -> None:
     require_fit(fit, plot)
-    if fit._reader.terms.mapped:
-        raise Refusal.COEFFICIENTS.error(f"plots.{plot} needs coefficients; task_map needs none.")
+    if state_of(fit).reader.terms.mapped:
+        raise no_coefficients(f"plots.{plot} has nothing to draw; task_map needs none")
 
 
 def require_level(level: Any) -> None:
@@ -37,19 +37,19 @@ def require_level(level: Any) -> None:
 
 def in_standard_units(fit: Fit, differences: Floats) -> Floats:
     """Convert differences between varying coefficients, which are on the last axis."""
-    units = fit._posterior.joint.units.coefficients
+    units = state_of(fit).posterior.joint.units.coefficients
     return units.part(slice(differences.shape[-1])).differences().to_standard(differences)
 
 
 def departures(fit: Fit) -> Floats:
     """Return each task's coefficients less the tasks' average, in standard units."""
-    coef = fit._posterior.coef_mean
+    coef = state_of(fit).posterior.coef_mean
     return in_standard_units(fit, coef - coef.mean(axis=0))
 
 
 def choose_terms(fit: Fit, terms: Terms, default: int, most: int) -> list[int]:
     """Return the named terms' positions, or those of the terms in which tasks differ most."""
-    varying, common = fit._reader.terms.varying, fit._reader.terms.common
+    varying, common = state_of(fit).reader.terms.varying, state_of(fit).reader.terms.common
     if terms is None:
         spread = np.maximum(departures(fit).std(axis=0), ROUNDING)
         return sorted(np.argsort(-spread, kind="stable")[:default].tolist())
@@ -67,17 +67,19 @@ def choose_terms(fit: Fit, terms: Terms, default: int, most: int) -> list[int]:
 
 def interval(fit: Fit, term: int, level: float) -> Floats | None:
     """Return the lower and upper ends for each task, or None if the fit is a point."""
-    posterior, tails = fit._posterior, np.array([1 - level, 1 + level]) / 2
+    posterior, tails = state_of(fit).posterior, np.array([1 - level, 1 + level]) / 2
     mean, sd = (part[:, term] for part in posterior.coef)
     if not sd.any():
         return None
-    if not isinstance(posterior, Posterior):
+    if not isinstance(posterior, GramPosterior):
         return mean + special.ndtri(tails)[:, None] * sd
     # A coefficient is the predictor of one row, so mixtures and draws keep their skew.
     units, tasks = posterior.joint.units.coefficients, np.arange(len(mean))
     rows = np.tile(units.matrix[term], (len(tasks), 1))
-    law = posterior.tasks.predictor(posterior.common, rows, tasks)
-    return np.stack([law.quantile(tail) for tail in tails]) + units.pivot[term] * units.level
+    distribution = posterior.tasks.predictor(posterior.common, rows, tasks)
+    return (
+        np.stack([distribution.quantile(tail) for tail in tails]) + units.pivot[term] * units.level
+    )
 
 
 def percent(level: float) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mtl_ppl.evaluation.comparison.plot import brief
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._canvas import axes_for, height_for
 from mtl_ppl.plots._estimates import require_coefficients
 from mtl_ppl.plots._text import caption, label_axes, name_rows, space_numbers
@@ -31,7 +31,7 @@ def relevance(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
     """
     require_coefficients(fit, "relevance")
     require_whole("n", n, 1)
-    posterior, terms = fit._posterior, fit._reader.terms
+    posterior, terms = state_of(fit).posterior, state_of(fit).reader.terms
     if not (slopes := terms.inputs):
         raise ValueError(
             "relevance compares varying slopes, but only the intercept varies. Use coefficients, "

@@ -7,7 +7,7 @@ from matplotlib.collections import LineCollection
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.likelihoods.gaussian import Gaussian
 from mtl_ppl.likelihoods.task_noise import TaskNoise
 from mtl_ppl.plots._alone import own_estimates
@@ -15,7 +15,7 @@ from mtl_ppl.plots._canvas import axes_for, dots, fences, padded, scatter
 from mtl_ppl.plots._estimates import Terms, choose_terms, require_coefficients
 from mtl_ppl.plots._tags import MOST_TAGGED, tag
 from mtl_ppl.plots._text import caption, label_axes, legend, names_of, space_numbers
-from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.support.messages import counted, listing
 
 _MOST_LINES = 150
@@ -50,16 +50,19 @@ def shrinkage(
     """
     require_coefficients(fit, "shrinkage")
     chosen = choose_terms(fit, terms, 2, 2)
-    names = [fit._reader.terms.varying[term] for term in chosen]
+    names = [state_of(fit).reader.terms.varying[term] for term in chosen]
     start, origin = _starts(fit, chosen, baseline)
-    end, average = fit._posterior.coef_mean[:, chosen], fit._posterior.population.mean[None, chosen]
+    end, average = (
+        state_of(fit).posterior.coef_mean[:, chosen],
+        state_of(fit).posterior.population.mean[None, chosen],
+    )
     (known,) = np.nonzero(np.isfinite(start).all(axis=1))
     if not len(known):
         raise ValueError(
             f"No task has enough rows of its own to estimate {listing(names)}. {_USE_BASELINE}"
         )
 
-    ax, labels = axes_for(ax, 4.8), fit._roster.labels
+    ax, labels = axes_for(ax, 4.8), state_of(fit).task_index.labels
     tags = names_of(labels) if len(labels) <= MOST_TAGGED else []
     inside = _in_view(start, end, known)
     view = np.vstack([start[inside], end, average])
@@ -114,8 +117,8 @@ def _starts(fit: Fit, terms: list[int], baseline: Fit | None) -> tuple[Floats, s
                     f"baseline lacks the {noun} {listing(missing)}. Fit it to the same tasks."
                 )
         return other.reindex_like(wanted).to_numpy(), "baseline"
-    posterior = fit._posterior
-    if not isinstance(posterior, Posterior):
+    posterior = state_of(fit).posterior
+    if not isinstance(posterior, GramPosterior):
         raise ValueError(
             "A wide fit, or one of JointSparse under MAP(), keeps no estimates from each task's "
             f"rows alone. {_USE_BASELINE}"

@@ -10,13 +10,13 @@ from matplotlib.lines import Line2D
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._basis import basis_of
 from mtl_ppl.plots._canvas import axes_for, dots, padded, scatter
 from mtl_ppl.plots._estimates import ROUNDING, departures, percent, require_fit, sites_named
 from mtl_ppl.plots._tags import MOST_TAGGED, tag
 from mtl_ppl.plots._text import caption, label_axes, legend, name_rows, names_of, space_numbers
-from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.support.messages import counted, listing
 
 _SURE = 0.8
@@ -56,7 +56,7 @@ def task_map(fit: Fit, by: str | None = None, *, ax: Axes | None = None) -> Axes
         The axes.
     """
     require_fit(fit, "task_map")
-    local, labels = fit._posterior.local, fit._roster.labels
+    local, labels = state_of(fit).posterior.local, state_of(fit).task_index.labels
     choices = [name for name in sites_named(local, "membership") if local[name].ndim == 2]
     choices += sites_named(local, "sources")
     if by is not None and by not in choices:
@@ -94,7 +94,7 @@ def task_map(fit: Fit, by: str | None = None, *, ax: Axes | None = None) -> Axes
 
 
 def _by_source(fit: Fit, site: str) -> tuple[_Layout, _Groups]:
-    sources = fit._posterior.local[site].reshape(len(fit._roster.labels), -1)
+    sources = state_of(fit).posterior.local[site].reshape(len(state_of(fit).task_index.labels), -1)
     rank, scope = sources.shape[1], site.removesuffix("sources")
     entries, moves = basis_of(fit, f"{scope}basis"), sources
     if entries is not None and entries.shape[1] == rank:
@@ -108,11 +108,11 @@ def _by_source(fit: Fit, site: str) -> tuple[_Layout, _Groups]:
 
 
 def _by_coefficients(fit: Fit) -> _Layout:
-    posterior, terms = fit._posterior, fit._reader.terms
+    posterior, terms = state_of(fit).posterior, state_of(fit).reader.terms
     if terms.mapped:
-        assert isinstance(posterior, Posterior)
+        assert isinstance(posterior, GramPosterior)
         # The distance between two functions is then their root mean square gap over the rows.
-        values, vectors = np.linalg.eigh(posterior.memory.tasks.square.mean(axis=(0, 1)))
+        values, vectors = np.linalg.eigh(posterior.sufficient_stats.tasks.square.mean(axis=(0, 1)))
         return _principal(departures(fit) @ vectors * np.sqrt(values.clip(0) / values.sum()))
     if len(terms.varying) <= 2:
         return _Layout(posterior.coef_mean, list(terms.varying))

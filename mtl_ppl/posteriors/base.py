@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import Outline
-from mtl_ppl.core.e_step import Memory, Observed, State
+from mtl_ppl.core.analysis import ModelAnalysis
+from mtl_ppl.core.e_step import ObservedData, SufficientStats, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.posteriors.marginals import Beliefs, Common, Estimate
+from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
 
@@ -23,16 +23,16 @@ Tree = TypeVar("Tree")
 _CHAINS = (4, 250)
 
 
-class Anchor(NamedTuple):
+class EMEstimate(NamedTuple):
     """EM's mode, where the variational parameters of later rows are fitted under any engine."""
 
-    outline: Outline
+    analysis: ModelAnalysis
     values: Values
     bound: str
-    kept: Any  # for a new task
+    frozen_sites: Any  # for a new task
 
 
-class Findings(ABC):
+class Posterior(ABC):
     """What a fit presents. It holds NumPy arrays only."""
 
     joint: Joint
@@ -64,7 +64,7 @@ class Findings(ABC):
     def cells_per_draw(self) -> int: ...
 
     @property
-    def outline(self) -> Outline | None:
+    def analysis(self) -> ModelAnalysis | None:
         """What tracing the model revealed, if the engine traced it."""
         return None
 
@@ -84,13 +84,13 @@ class Findings(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Posterior(Findings):
+class GramPosterior(Posterior):
     """A posterior with a matrix of features by features for each task."""
 
     joint: Joint
-    anchor: Anchor
-    memory: Memory
-    tasks: Beliefs
+    em_estimate: EMEstimate
+    sufficient_stats: SufficientStats
+    tasks: TaskMarginals
     common: Common
     params: Any  # the likelihood's, per component of `tasks`
     population: Estimate  # the average varying coefficients, then the common ones
@@ -106,41 +106,45 @@ class Posterior(Findings):
 
     @property
     def dims(self) -> Mapping[str, Dims]:
-        return dict(self.anchor.outline.dims)
+        return dict(self.em_estimate.analysis.dims)
 
     @property
     def cells_per_draw(self) -> int:
         return cells_per_draw(*self.tasks.mean.shape[1:])
 
     @property
-    def outline(self) -> Outline:
-        return self.anchor.outline
+    def analysis(self) -> ModelAnalysis:
+        return self.em_estimate.analysis
 
     @property
     def evidence_relation(self) -> str:
-        exact = self.joint.likelihood.exact and self.outline.exact
-        return "=" if exact and not self.outline.sites("integrated") else ">="
+        exact = self.joint.likelihood.exact and self.analysis.exact
+        return "=" if exact and not self.analysis.sites("integrated") else ">="
 
-    def recall(self, source: Indices) -> Memory:
+    def recall(self, source: Indices) -> SufficientStats:
         """Return the memory of the tasks at these positions; -1 is a task with no rows."""
 
         def take(part: Any, blank: Any = 0.0) -> Any:
             known = (source >= 0).reshape(-1, *[1] * (part.ndim - 2))
             return np.where(known, part[:, source], blank)
 
-        kept = jax.tree.map(take, self.memory.kept, self.anchor.kept)
-        return jax.tree.map(take, self.memory._replace(kept=None, families=None))._replace(
-            kept=kept
+        frozen_sites = jax.tree.map(
+            take, self.sufficient_stats.frozen_sites, self.em_estimate.frozen_sites
         )
+        return jax.tree.map(
+            take, self.sufficient_stats._replace(frozen_sites=None, families=None)
+        )._replace(frozen_sites=frozen_sites)
 
     @abstractmethod
     def infer(
-        self, joint: Joint, observed: Observed, state: State, names: Sequence[str]
-    ) -> tuple[Memory, Beliefs]:
-        """Return `memory` and `tasks` for the joint's tasks, given the first ones' names."""
+        self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
+    ) -> tuple[SufficientStats, TaskMarginals]:
+        """Return `sufficient_stats` and `tasks` for the joint's tasks, given the first ones' names."""
 
     @abstractmethod
-    def foresee(self, joint: Joint, observed: Observed, state: State, chosen: Indices) -> Beliefs:
+    def predict_tasks(
+        self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
+    ) -> TaskMarginals:
         """Return beliefs about some of the joint's tasks, for prediction alone."""
 
 

@@ -16,19 +16,27 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.core.analysis import flatten, outline_of, unflatten
+from mtl_ppl.core.analysis import analyse, flatten, unflatten
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.draws import Sample, assemble, draw_each, widths
-from mtl_ppl.core.e_step import Absorption, Expected, Memory, Observed, State, expect, remember
+from mtl_ppl.core.e_step import (
+    EStepResult,
+    Factorisation,
+    ObservedData,
+    SufficientStats,
+    VariationalState,
+    expect,
+    remember,
+)
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.linear_block import Directions, Linearised, widths_at
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.atoms import has_atoms
-from mtl_ppl.families.base import Family, Situation
+from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.mixture import over
 from mtl_ppl.kernels.linalg import multiply, scaled
-from mtl_ppl.posteriors.base import Anchor, Posterior, in_double, is_drawn, random_keys
-from mtl_ppl.posteriors.marginals import Beliefs, Common, Estimate
+from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn, random_keys
+from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.marks import PerTask, over_all
 
@@ -38,7 +46,7 @@ _LEAST_WIDTH = 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class GaussianPosterior(Posterior):
+class GaussianPosterior(GramPosterior):
     root: Float[np.ndarray, "linear linear"]
 
     @classmethod
@@ -47,46 +55,58 @@ class GaussianPosterior(Posterior):
         joint: Joint,
         values: Values,
         blocks: Blocks,
-        state: State,
+        state: VariationalState,
         hyperprior: bool,
         bound: str,
     ) -> "GaussianPosterior":
         """Return the posterior where EM stopped."""
         with jax.enable_x64(True):
-            outline = outline_of(joint)
+            analysis = analyse(joint)
             end = blocks.run(_conclude, (hyperprior, bound), values, state.marked)
-        if outline.sites("integrated"):
+        if analysis.sites("integrated"):
             # In EM a task pulls its atom toward itself, and then trusts it too well. Weighed
             # against what the other tasks alone say of each atom, it can doubt, or stand apart.
-            given = end.values, end.root, PerTask(end.memory._replace(families=state.families))
+            given = (
+                end.values,
+                end.root,
+                PerTask(end.sufficient_stats._replace(families=state.families)),
+            )
             with jax.enable_x64(True):
-                end = end._replace(beliefs=blocks.run(_weigh_again, bound, *given))
+                end = end._replace(marginals=blocks.run(_weigh_again, bound, *given))
         (average, loading, scatter), units = end.population, joint.units.coefficients
         own = units.matrix[:, : len(scatter)]
         variance = ((units.matrix @ loading) ** 2).sum(axis=1) + ((own @ scatter) * own).sum(axis=1)
         return cls(
             joint,
-            Anchor(outline, end.values, bound, end.kept),
-            end.memory,
-            end.beliefs,
+            EMEstimate(analysis, end.values, bound, end.frozen_sites),
+            end.sufficient_stats,
+            end.marginals,
             Common(average[None, len(scatter) :], loading[len(scatter) :]),
-            jax.tree.map(lambda x: np.broadcast_to(x, (outline.components, *x.shape)), end.params),
+            jax.tree.map(lambda x: np.broadcast_to(x, (analysis.components, *x.shape)), end.params),
             Estimate(units.to_data(average), np.sqrt(np.maximum(variance, 0))),
             end.reported,
             end.root,
         )
 
     @staticmethod
-    def prepare(hyperprior: bool, bound: str, blocks: Blocks, values: Values, state: State) -> None:
+    def prepare(
+        hyperprior: bool, bound: str, blocks: Blocks, values: Values, state: VariationalState
+    ) -> None:
         """Start compiling `at`, given the forms of its arguments."""
         if not blocks.is_single:
             blocks.prepare(_conclude, (hyperprior, bound), values, state.marked)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
-        state = State(None, None, self.memory.families)
+        state = VariationalState(None, None, self.sufficient_stats.families)
         with jax.enable_x64(True):
-            given = self.joint, self.anchor.values, self.root, self.memory.observed(), state
-            given = jax.device_put((*given, self.tasks.log_shares))
+            given = (
+                self.joint,
+                self.em_estimate.values,
+                self.root,
+                self.sufficient_stats.observed(),
+                state,
+            )
+            given = jax.device_put((*given, self.tasks.log_responsibilities))
         keys = random_keys(rng, -(-number // _DRAWS_PER_CALL), _DRAWS_PER_CALL)
         batches = [in_double(_redraw, *given, own) for own in keys]
         sample = jax.tree.map(lambda *parts: np.concatenate(parts)[:number], *batches)
@@ -95,12 +115,16 @@ class GaussianPosterior(Posterior):
         return {"coef": coef, **local, **sample.reported}
 
     def infer(
-        self, joint: Joint, observed: Observed, state: State, names: Sequence[str]
-    ) -> tuple[Memory, Beliefs]:
-        anchor = self.anchor
-        return in_double(_infer, anchor.bound, joint, anchor.values, self.root, observed, state)
+        self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
+    ) -> tuple[SufficientStats, TaskMarginals]:
+        em_estimate = self.em_estimate
+        return in_double(
+            _infer, em_estimate.bound, joint, em_estimate.values, self.root, observed, state
+        )
 
-    def foresee(self, joint: Joint, observed: Observed, state: State, chosen: Indices) -> Beliefs:
+    def predict_tasks(
+        self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
+    ) -> TaskMarginals:
         return jax.tree.map(lambda part: part[:, chosen], self.infer(joint, observed, state, ())[1])
 
 
@@ -115,9 +139,9 @@ class _End(NamedTuple):
     reported: Values
     params: Any
     root: Any
-    kept: Any
-    memory: Memory
-    beliefs: Beliefs
+    frozen_sites: Any
+    sufficient_stats: SufficientStats
+    marginals: TaskMarginals
     population: _Population
 
 
@@ -126,113 +150,135 @@ class _Stage(NamedTuple):
 
     evaluation: Evaluation
     around: Linearised
-    absorption: Absorption
-    expected: Expected
+    factorisation: Factorisation
+    expected: EStepResult
 
     @classmethod
     def at(
         cls,
         joint: Joint,
         values: Values,
-        observed: Observed,
-        state: State,
+        observed: ObservedData,
+        state: VariationalState,
         hyperprior: bool,
         bound: str,
     ) -> "_Stage":
-        outline, evaluation = outline_of(joint), joint.evaluate(values)
-        sites, kinked = outline.sites("linear"), widths_at(evaluation, outline.names("kinked"))
+        analysis, evaluation = analyse(joint), joint.evaluate(values)
+        sites, kinked = analysis.sites("linear"), widths_at(evaluation, analysis.names("kinked"))
         kinked = {name: jnp.maximum(width, _LEAST_WIDTH) for name, width in kinked.items()}
         point = flatten(evaluation.unconstrained, sites)
         around = Linearised.at(joint, values, sites, point, kinked if hyperprior else None)
-        absorption = Absorption.of(joint, around.shared, observed, state)
+        factorisation = Factorisation.of(joint, around.shared, observed, state)
         return cls(
             evaluation,
             around,
-            absorption,
-            expect(joint, around.shared, observed, absorption, bound),
+            factorisation,
+            expect(joint, around.shared, observed, factorisation, bound),
         )
 
-    def beliefs(self, joint: Joint, root: Array) -> Beliefs:
+    def marginals(self, joint: Joint, root: Array) -> TaskMarginals:
         def widen(directions: Directions, *given: Any) -> tuple[Array, Array]:
             sensitivity, loading = directions.sensitivity(*given), directions.jacobian @ root
             pulled = sensitivity @ (loading @ loading.T)
             return multiply(pulled, sensitivity.mT), pulled @ directions.common.T
 
-        (blend, _, params), expected = self.around.shared, self.expected
-        cov, with_common = blend.join(self.around.map(self.absorption, widen))
-        of_rows = blend.split(
-            over(lambda t: joint.likelihood.local(params, t, None), expected.tally)
+        (mixture, _, params), expected = self.around.shared, self.expected
+        cov, with_common = mixture.join(self.around.map(self.factorisation, widen))
+        of_rows = mixture.split(
+            over(lambda t: joint.likelihood.local(params, t, None), expected.local_stats)
         )
         sites = [p.local | own for p, own in zip(expected.posteriors, of_rows, strict=True)]
-        local = blend.local(sites, expected.log_shares) | self.evaluation.per_task
+        local = mixture.local(sites, expected.log_responsibilities) | self.evaluation.per_task
         local = {name: value[None] for name, value in local.items()}
         mean, cov = expected.moments.mean, expected.moments.cov + cov
-        return Beliefs(expected.log_shares, mean, cov, with_common, expected.tally, local)
+        return TaskMarginals(
+            expected.log_responsibilities, mean, cov, with_common, expected.local_stats, local
+        )
 
-    def population(self, joint: Joint, observed: Observed, root: Array) -> _Population:
-        around, shares = self.around, jnp.exp(self.expected.log_shares)
-        shares *= 1.0 if observed.present is None else observed.present
-        count = over_all(shares.sum())
-        blend, common, _ = around.shared
+    def population(self, joint: Joint, observed: ObservedData, root: Array) -> _Population:
+        around, responsibilities = self.around, jnp.exp(self.expected.log_responsibilities)
+        responsibilities *= 1.0 if observed.present is None else observed.present
+        count = over_all(responsibilities.sum())
+        mixture, common, _ = around.shared
 
         def of_tasks(
-            directions: Directions, family: Family, absorbed: Any, at: Situation, own: Array
+            directions: Directions, family: Family, absorbed: Any, at: EStepInputs, own: Array
         ) -> Any:
             sensitivity = jnp.tensordot(own, directions.sensitivity(family, absorbed, at), 1)
             columns = scaled(own, jnp.eye(len(sensitivity))[None])
             scatter = jnp.tensordot(own, family.covary(absorbed, at, columns), 1)
             return over_all(sensitivity) @ directions.jacobian / count, over_all(scatter) / count**2
 
-        if outline_of(joint).learns_average:
-            weights = over_all(shares.sum(axis=1)) / count
-            means, jacobians = blend.join(
-                list(zip((f.mean for f in blend.families), around.of_means, strict=True))
+        if analyse(joint).learns_average:
+            weights = over_all(responsibilities.sum(axis=1)) / count
+            means, jacobians = mixture.join(
+                list(zip((f.mean for f in mixture.families), around.of_means, strict=True))
             )
             average, jacobian = weights @ means, jnp.tensordot(weights, jacobians, 1)
             scatter = scaled(weights, means - average).T @ (means - average) / count
         else:
-            average = over_all(jnp.tensordot(shares, self.expected.moments.mean, 2)) / count
-            each = blend.join(around.map(self.absorption, of_tasks, blend.split(shares)))
+            average = (
+                over_all(jnp.tensordot(responsibilities, self.expected.moments.mean, 2)) / count
+            )
+            each = mixture.join(
+                around.map(self.factorisation, of_tasks, mixture.split(responsibilities))
+            )
             jacobian, scatter = (part.sum(axis=0) for part in each)
         loading = jnp.vstack([jacobian, around.of_common]) @ root
         return _Population(jnp.concatenate([average, common]), loading, scatter)
 
     def atoms(self, joint: Joint) -> Values:
         """Return the posterior means of the sites that were integrated out."""
-        blocks = zip(self.around.shared.blend.families, self.expected.posteriors, strict=True)
+        blocks = zip(self.around.shared.mixture.families, self.expected.posteriors, strict=True)
         found = [p.sources.mean[:, 0] for f, p in blocks if p.sources and has_atoms(f)]
-        return dict(zip(outline_of(joint).names("integrated"), found, strict=True))
+        return dict(zip(analyse(joint).names("integrated"), found, strict=True))
 
 
 def _conclude(
-    settings: tuple[bool, str], joint: Joint, observed: Observed, values: Values, state: State
+    settings: tuple[bool, str],
+    joint: Joint,
+    observed: ObservedData,
+    values: Values,
+    state: VariationalState,
 ) -> _End:
     stage = _Stage.at(joint, values, observed, state, *settings)
-    shared, root = stage.around.shared, stage.around.solve(stage.absorption)[1]
-    kept, for_new = zip(
-        *stage.absorption.map(shared, lambda f, *given: f.settle(*given)), strict=True
+    shared, root = stage.around.shared, stage.around.solve(stage.factorisation)[1]
+    frozen_sites, for_new = zip(
+        *stage.factorisation.map(shared, lambda f, *given: f.settle(*given)), strict=True
     )
     final = joint.evaluate(values | stage.atoms(joint))
-    memory = remember(stage.absorption, stage.expected, list(kept))
-    per_task = PerTask(memory), PerTask(stage.beliefs(joint, root))
+    sufficient_stats = remember(stage.factorisation, stage.expected, list(frozen_sites))
+    per_task = PerTask(sufficient_stats), PerTask(stage.marginals(joint, root))
     once = final.values, final.reported, shared.params, root, list(for_new)
     return _End._make([*once, *per_task, stage.population(joint, observed, root)])
 
 
 def _weigh_again(
-    bound: str, joint: Joint, _: Observed, values: Values, root: Array, memory: Memory
+    bound: str,
+    joint: Joint,
+    _: ObservedData,
+    values: Values,
+    root: Array,
+    sufficient_stats: SufficientStats,
 ) -> PerTask:
-    state = State(None, None, memory.families)
-    stage = _Stage.at(joint, values, memory.observed(), state, False, bound)
-    return PerTask(stage.beliefs(joint, root))
+    state = VariationalState(None, None, sufficient_stats.families)
+    stage = _Stage.at(joint, values, sufficient_stats.observed(), state, False, bound)
+    return PerTask(stage.marginals(joint, root))
 
 
 @partial(jax.jit, static_argnames="bound")
 def _infer(
-    bound: str, joint: Joint, values: Values, root: Array, observed: Observed, state: State
-) -> tuple[Memory, Beliefs]:
+    bound: str,
+    joint: Joint,
+    values: Values,
+    root: Array,
+    observed: ObservedData,
+    state: VariationalState,
+) -> tuple[SufficientStats, TaskMarginals]:
     stage = _Stage.at(joint, values, observed, state, False, bound)
-    return remember(stage.absorption, stage.expected, observed.kept), stage.beliefs(joint, root)
+    return remember(stage.factorisation, stage.expected, observed.frozen_sites), stage.marginals(
+        joint, root
+    )
 
 
 @jax.jit
@@ -240,24 +286,28 @@ def _redraw(
     joint: Joint,
     values: Values,
     root: Array,
-    observed: Observed,
-    state: State,
-    log_shares: Array,
+    observed: ObservedData,
+    state: VariationalState,
+    log_responsibilities: Array,
     keys: Array,
 ) -> Sample:
-    sites = outline_of(joint).sites("linear")
+    sites = analyse(joint).sites("linear")
 
     def draw(key: Array) -> Sample:
         keys = jax.random.split(key, 4)
         point = flatten(values, sites) + root @ jax.random.normal(keys[0], (len(root),))
         evaluation = joint.evaluate(values, unflatten(point, sites))
-        blend = evaluation.shared.blend
-        situations = Absorption.pending(joint, evaluation.shared, observed, state).situations(
-            evaluation.shared
+        mixture = evaluation.shared.mixture
+        e_step_inputs = Factorisation.pending(
+            joint, evaluation.shared, observed, state
+        ).e_step_inputs(evaluation.shared)
+        standard_normal = jax.random.normal(
+            keys[1], (joint.num_tasks, max(widths(mixture, e_step_inputs))[0])
         )
-        white = jax.random.normal(keys[1], (joint.num_tasks, max(widths(blend, situations))[0]))
-        drawn = draw_each(blend, situations, [white] * len(situations))
+        drawn = draw_each(mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
         uniform = jax.random.uniform(keys[2], (joint.num_tasks,))
-        return assemble(joint, evaluation, drawn, log_shares, observed.tally, uniform, keys[3])
+        return assemble(
+            joint, evaluation, drawn, log_responsibilities, observed.local_stats, uniform, keys[3]
+        )
 
     return jax.lax.map(draw, keys)

@@ -26,25 +26,28 @@ class Common(NamedTuple):
     root: Float[Any, "common linear"]  # of their covariance within a component
 
 
-class Beliefs(NamedTuple):
+class TaskMarginals(NamedTuple):
     """A component is a cluster under EM, and a draw otherwise. Tasks are the second axis."""
 
-    log_shares: Float[Any, "components tasks"] | None  # None if they are equal
+    log_responsibilities: Float[Any, "components tasks"] | None  # None if they are equal
     mean: Float[Any, "components tasks features"]
     cov: Float[Any, "components tasks features features"] | None
     with_common: Float[Any, "components tasks features common"] | None  # their covariance
-    tally: Float[Any, "components tasks statistics"]
+    local_stats: Float[Any, "components tasks statistics"]
     local: Values  # each with a first axis of draws, or of one estimate
 
-    def _log_shares(self, task: Indices | slice) -> Floats:
-        if self.log_shares is None:
+    def _log_responsibilities(self, task: Indices | slice) -> Floats:
+        if self.log_responsibilities is None:
             return np.full(self.mean[:, task, 0].shape, -np.log(len(self.mean)))
-        return self.log_shares[:, task]
+        return self.log_responsibilities[:, task]
 
     def coef(self, common: Common, units: Units) -> Estimate:
-        size, shares = self.mean.shape[2], np.exp(self._log_shares(slice(None)))[:, :, None]
+        size, responsibilities = (
+            self.mean.shape[2],
+            np.exp(self._log_responsibilities(slice(None)))[:, :, None],
+        )
         each = units.varying(common.mean[:, None]).to_data(self.mean)
-        mean = (shares * each).sum(axis=0)
+        mean = (responsibilities * each).sum(axis=0)
         variance = (each - mean) ** 2
         own, moved = np.hsplit(units.coefficients.matrix[:size], [size])
         if self.cov is not None:
@@ -52,7 +55,7 @@ class Beliefs(NamedTuple):
         if self.with_common is not None:
             variance += 2 * ((own @ self.with_common) * moved).sum(axis=3)
             variance += ((moved @ common.root) ** 2).sum(axis=1)
-        return Estimate(mean, np.sqrt(np.maximum((shares * variance).sum(axis=0), 0)))
+        return Estimate(mean, np.sqrt(np.maximum((responsibilities * variance).sum(axis=0), 0)))
 
     def predictor(self, common: Common, design: Floats, task: Indices) -> NormalMixture:
         """Return the predictor of rows, all in standard units."""
@@ -64,4 +67,4 @@ class Beliefs(NamedTuple):
         if self.with_common is not None:
             variance += 2 * np.einsum("nf,cnfz,nz->cn", x, self.with_common[:, task], z)
             variance += ((z @ common.root) ** 2).sum(axis=1)
-        return NormalMixture(mean, np.maximum(variance, 0), self._log_shares(task))
+        return NormalMixture(mean, np.maximum(variance, 0), self._log_responsibilities(task))

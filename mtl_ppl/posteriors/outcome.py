@@ -1,22 +1,12 @@
 """What every engine returns."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import NamedTuple
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.posteriors.base import Findings
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.priors.base import Values
-
-
-class StopReason(StrEnum):
-    CONVERGED = "converged"
-    STEP_LIMIT = "step limit reached"
-    STALLED = "no step raised the objective"
-    POOR_MIXING = "chains did not mix"
-    SEVERAL_MODES = "chains found different modes"
-    DIVERGENCES = "divergent transitions"
-    FEW_EFFECTIVE_DRAWS = "too few effective draws"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,5 +22,5 @@ class Outcome:
 
 
 class Run(NamedTuple):
-    posterior: Findings
+    posterior: Posterior
     outcome: Outcome

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +13,10 @@ import numpyro.distributions as dist
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import FeatureMap
 from mtl_ppl.data.table import Table, Terms
-from mtl_ppl.families.expansion import Part
+from mtl_ppl.families.expansion import ComponentPosterior
 from mtl_ppl.families.mixture import Path, component
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
-from mtl_ppl.priors.wide_form import Layers
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.support.fingerprint import Watched
 
 _K_MEANS_STARTS = 6
@@ -28,7 +27,7 @@ _HOW_TO_GIVE = {
 
 Values = dict[str, Any]
 # What the E-step found for each block, under the path to its first component.
-Parts = dict[Path, Part]
+ComponentsByPath = dict[Path, ComponentPosterior]
 # The first start gets none, and is the same for any seed.
 Rng = np.random.Generator | None
 
@@ -52,59 +51,42 @@ class Prior(ABC):
         """Sample what the tasks share, and return the distribution of a task's coefficients."""
 
     @property
-    def _has_fixed_scale(self) -> bool:
+    def has_fixed_scale(self) -> bool:
         """Whether the prior assumes standard units even under maximum likelihood."""
         return False
 
     @property
-    def _is_custom(self) -> bool:
+    def is_custom(self) -> bool:
         """Whether it runs a user's function, whose sites have to be examined."""
         return False
 
     @property
-    def _reads_time(self) -> bool:
-        return self._is_custom
+    def reads_time(self) -> bool:
+        return self.is_custom
 
     @property
     def _num_starts(self) -> int:
         """How many starts to try at least. A mixture also gets one for each of its first shares."""
         return 1
 
-    @property
-    def _layers(self) -> Layers | None:
-        """The prior's form for wide data, if it has one."""
-        return None
-
-    @property
-    def _penalty(self) -> Any:
-        """The convex penalty that the prior amounts to, if it is one and has no evidence."""
-        return None
-
-    def _feature_map(
-        self, table: Table, terms: Terms, working: Callable[[], Working | None]
-    ) -> FeatureMap | None:
-        """Return the features that the prior describes, if they are not the columns themselves.
-
-        `working` gives the response, or None if nothing is to be learned from one.
-        """
-        return None
-
-    def _as_of_now(self) -> "Prior":
+    def as_of_now(self) -> "Prior":
         """Return the prior with a fresh look at whatever a user's function reads."""
         return self
 
-    def _check(self, space: Space) -> None:
+    def check(self, space: Space) -> None:
         """Refuse tasks that the prior cannot be fitted to."""
         return
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
         """Return a start for each site that `_m_step` updates."""
         return {}
 
-    def _initial_shares(self, pilot: Pilot, number: int, rng: np.random.Generator) -> list[Floats]:
+    def _initial_shares(
+        self, warm_start: WarmStart, number: int, rng: np.random.Generator
+    ) -> list[Floats]:
         """Return ways to share the tasks among a mixture's components, one for each start."""
-        by_place = [pilot.clusters(number, rng) for _ in range(_K_MEANS_STARTS)]
-        by_size = pilot.rings(number)
+        by_place = [warm_start.clusters(number, rng) for _ in range(_K_MEANS_STARTS)]
+        by_size = warm_start.rings(number)
         # Components that differ in kind may suit a group in either order.
         return [*by_place, by_place[0][::-1], by_size, by_size[::-1], 0 * by_size + 1 / number]
 
@@ -112,11 +94,13 @@ class Prior(ABC):
         """Group those sites. EM uses a group's closed form if the user replaced none of it."""
         return [names]
 
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         """Return values of the sites given that do not lower the EM objective."""
         return {}
 
-    def _revisions(self, shares: Floats, pilot: Pilot) -> list[Floats]:
+    def _revisions(self, responsibilities: Floats, warm_start: WarmStart) -> list[Floats]:
         """Return other shares, components by tasks, that may lead to a better optimum."""
         return []
 
@@ -125,23 +109,31 @@ class Prior(ABC):
         return None
 
 
+class FeaturePrior(Prior):
+    """A prior on the weights of features that it makes from the columns."""
+
+    @abstractmethod
+    def feature_map(self, table: Table, terms: Terms, working: Working | None) -> FeatureMap:
+        """Return those features. `working` is None if nothing is to be learned from a response."""
+
+
 @dataclass(frozen=True, repr=False)
 class CustomPrior(Prior):
     function: Watched
 
     @property
-    def _is_custom(self) -> bool:
+    def is_custom(self) -> bool:
         return True
 
     def __repr__(self) -> str:
         return self.function.name
 
-    def _as_of_now(self) -> Prior:
+    def as_of_now(self) -> Prior:
         return CustomPrior(Watched(self.function.function))
 
     def __call__(self, space: Space) -> dist.Distribution:
         try:
-            law = self.function(space)
+            distribution = self.function(space)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 f"The prior {self} needs the actual value of a site or of an array in `space`, "
@@ -156,11 +148,11 @@ class CustomPrior(Prior):
                     f"In the prior {self}, space.{absent[0]} is None. {_HOW_TO_GIVE[absent[0]]}"
                 ) from error
             raise
-        space._require_law(law, "The prior returned")
-        return law
+        space._require_distribution(distribution, "The prior returned")
+        return distribution
 
 
-def only(parts: Parts) -> Part:
+def only(parts: ComponentsByPath) -> ComponentPosterior:
     """Return the part of a prior that is no mixture."""
     (part,) = parts.values()
     return component(part)

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
@@ -21,6 +22,8 @@ COEFFICIENT_SD = 5.0
 TASK_PLATE = "task"
 
 Dims = tuple[str, ...]
+# What `priors=` gives for a site: a distribution that replaces its prior, or a value that fixes it.
+Override = dist.Distribution | np.ndarray
 
 
 class _Covariance(constraints.Constraint):
@@ -47,7 +50,7 @@ class Quantity(NamedTuple):
     marks: Mapping[str, bool] = MappingProxyType({})
 
 
-class Sites(Messenger):
+class SiteHandler(Messenger):
     """A NumPyro handler that checks each site, and swaps in the user's distributions and values.
 
     A site's `infer` dictionary may name its `dims`, and give it any of these marks:
@@ -149,14 +152,21 @@ class Sites(Messenger):
         return value
 
     def coefficients(
-        self, name: str, dims: Dims, units: CoefficientMap, law: dist.Distribution
+        self, name: str, dims: Dims, units: CoefficientMap, distribution: dist.Distribution
     ) -> Array:
         """Return coefficients that tasks share, drawn from a law in standard units."""
         marks = {"linear": True}
         support = constraints.independent(constraints.real, len(dims))
-        kind = Quantity(dims, law.shape(), support, units.to_data, units.to_standard, marks)
-        law, infer = law.to_event(len(law.batch_shape)), {"dims": dims, **marks}
-        return self.quantity(name, kind, lambda: numpyro.sample(f"{name}_std", law, infer=infer))
+        kind = Quantity(
+            dims, distribution.shape(), support, units.to_data, units.to_standard, marks
+        )
+        distribution, infer = (
+            distribution.to_event(len(distribution.batch_shape)),
+            {"dims": dims, **marks},
+        )
+        return self.quantity(
+            name, kind, lambda: numpyro.sample(f"{name}_std", distribution, infer=infer)
+        )
 
     def covariance_factor(
         self, name: str, units: CoefficientMap, default: Callable[[], Array], batch: tuple[int, ...]
@@ -176,6 +186,11 @@ class Sites(Messenger):
         return self.quantity(
             name, Quantity(dims, shape, _Covariance(), to_data, to_standard), default
         )
+
+
+def is_traced() -> bool:
+    """Whether some NumPyro handler is active. NumPyro has no public way to ask."""
+    return bool(numpyro.primitives._PYRO_STACK)
 
 
 def _full_name(name: str) -> str:

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 from mtl_ppl.data.context import Clock, Facts
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.distributions import ToDataUnits
-from mtl_ppl.priors.sites import COEFFICIENT_SD, TASK_PLATE, Quantity, Sites
+from mtl_ppl.priors.sites import COEFFICIENT_SD, TASK_PLATE, Quantity, SiteHandler
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Space:
     covariate_names: tuple[Hashable, ...] | None
     _facts: Facts = field(repr=False)
     _units: CoefficientMap = field(repr=False)
-    _sites: Sites = field(repr=False)
+    _sites: SiteHandler = field(repr=False)
 
     @property
     def num_tasks(self) -> int:
@@ -79,19 +79,23 @@ class Space:
 
     def from_standard(self, distribution: dist.Distribution) -> dist.Distribution:
         """Return a distribution written for centred and scaled data, in the data's units."""
-        self._require_law(distribution, "from_standard was given")
+        self._require_distribution(distribution, "from_standard was given")
         return dist.TransformedDistribution(distribution, ToDataUnits(self._units))
 
-    def _require_law(self, law: object, subject: str) -> None:
+    def _require_distribution(self, distribution: object, subject: str) -> None:
         """Refuse anything but a distribution of one task's coefficients, or of all tasks'."""
-        if not isinstance(law, dist.Distribution):
-            found = "nothing" if law is None else f"a value of type {type(law).__name__}"
+        if not isinstance(distribution, dist.Distribution):
+            found = (
+                "nothing"
+                if distribution is None
+                else f"a value of type {type(distribution).__name__}"
+            )
             raise TypeError(
                 f"{subject} {found}, but a prior must return a NumPyro distribution of a task's "
                 "coefficients, such as dist.Normal(mean, spread).to_event(1). Do not sample it."
             )
         K, F = self._num_tasks, self.num_features
-        batch, event = tuple(law.batch_shape), tuple(law.event_shape)
+        batch, event = tuple(distribution.batch_shape), tuple(distribution.event_shape)
         if not event:
             sized = "" if batch[-1:] == (F,) else f"expand it to {F} values and "
             raise ValueError(
@@ -105,7 +109,7 @@ class Space:
                 "(space.num_tasks,); or for tasks that depend on each other, (space.num_tasks, "
                 f"space.num_features). Here there are {K} tasks and {F} features."
             )
-        if law.is_discrete:
+        if distribution.is_discrete:
             raise ValueError(f"{subject} a discrete distribution, but coefficients are continuous.")
 
     @property
@@ -113,14 +117,14 @@ class Space:
         self._sites.reads.add("time")
         return self._facts.clock
 
-    def _mean(self, law: dist.Distribution | None = None) -> Array:
+    def _mean(self, distribution: dist.Distribution | None = None) -> Array:
         """Sample a coefficient per feature in standard units, by default under a wide prior.
 
         It is reported as `mean`. A law with two axes gives one per cluster.
         """
-        law = law or dist.Normal(0.0, COEFFICIENT_SD).expand([self.num_features])
-        dims = ("cluster", "feature")[-len(law.shape()) :]
-        return self._sites.coefficients("mean", dims, self._units, law)
+        distribution = distribution or dist.Normal(0.0, COEFFICIENT_SD).expand([self.num_features])
+        dims = ("cluster", "feature")[-len(distribution.shape()) :]
+        return self._sites.coefficients("mean", dims, self._units, distribution)
 
     def _factor(
         self,

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.kernels.potential import Gram
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.runtime.processes import ProcessGroup
 
 _STEPS = 12
 _LLOYD_STEPS = 10
@@ -30,18 +30,18 @@ class Rough(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Pilot:
+class WarmStart:
     """What a prior may consult for a start. Everything is in standard units."""
 
     gram: Gram
     spread: Floats  # a size of each coefficient that would explain the response
     noise_unknown: bool  # whether the Gram form is still to be divided by a noise variance
-    team: Team = Team()
+    processes: ProcessGroup = ProcessGroup()
 
     @cached_property
     def rough(self) -> Rough:
         (square, cross), total, count = self.gram
-        add, size = self.team.sum, square.shape[1]
+        add, size = self.processes.sum, square.shape[1]
         num_tasks = add(len(square))
         ridge = 1e-6 * np.diag(np.diagonal(total)[:-1] + 1e-12)
         pooled = np.linalg.solve(total[:-1, :-1] + ridge, total[:-1, -1])
@@ -76,14 +76,14 @@ class Pilot:
     def points(self) -> Float[np.ndarray, "tasks features"]:
         """An even sample of the deviations, in an order that the tasks' labels do not affect."""
         own = _by_length(self.rough.deviations[self.has_rows])
-        return _by_length(self.team.join(own[:: -(-len(own) // _MOST_POINTS)]))
+        return _by_length(self.processes.join(own[:: -(-len(own) // _MOST_POINTS)]))
 
     def clusters(self, number: int, rng: np.random.Generator) -> Float[np.ndarray, "number tasks"]:
         """Return nearly hard shares from the best of a few k-means runs, the largest first."""
         runs = [_k_means(self.points, number, rng) for _ in range(_SEEDINGS)]
         centres = min(runs, key=lambda run: _distances(run, self.points).min(axis=0).sum())
         members = _distances(centres, self.rough.deviations).argmin(axis=0)
-        sizes = self.team.sum(np.bincount(members[self.has_rows], minlength=number))
+        sizes = self.processes.sum(np.bincount(members[self.has_rows], minlength=number))
         order = np.argsort(-sizes, kind="stable")
         return _nearly_hard(members, number)[order]
 

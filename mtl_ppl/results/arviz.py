@@ -14,12 +14,12 @@ from mtl_ppl.core.numpyro_model import draw_from_prior
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines import checks
 from mtl_ppl.engines.base import Engine
-from mtl_ppl.posteriors.base import Findings, in_double, random_keys
+from mtl_ppl.posteriors.base import Posterior, in_double, random_keys
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.priors.base import Values
 from mtl_ppl.results.labelled import Axes
 from mtl_ppl.results.pointwise import Pointwise
-from mtl_ppl.results.training_rows import Record
+from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted
@@ -46,10 +46,10 @@ class Wanted(NamedTuple):
 class Exporter:
     """Builds every group from one set of posterior draws."""
 
-    posterior: Findings
+    posterior: Posterior
     engine: Engine
     outcome: Outcome
-    record: Record
+    record: TrainingRows
     axes: Axes
 
     def groups(self, wanted: Wanted, seed: int) -> Groups:
@@ -78,7 +78,7 @@ class Exporter:
     def _choose(self, wanted: Wanted) -> list[str]:
         """Return the optional groups to build, having refused any that would not fit in memory."""
         of_sites, num_rows = self.posterior.cells_per_draw, len(self.record)
-        num_draws = self.engine._num_draws or _FRESH_DRAWS
+        num_draws = self.engine.num_draws or _FRESH_DRAWS
         checks.require_room_to_keep(num_draws, len(self.axes.labels), of_sites)
         cells = {}
         for name, choice in wanted._asdict().items():
@@ -114,11 +114,11 @@ class Exporter:
         return {"posterior_predictive": self._by_row(self._in_chains(y))}
 
     def _prior(self, rng: np.random.Generator) -> Groups:
-        joint, outline = self.posterior.joint, self.posterior.outline
-        if outline is None:
+        joint, analysis = self.posterior.joint, self.posterior.analysis
+        if analysis is None:
             raise NotImplementedError("a fit to wide data, or of a penalty, has no prior draws")
-        if outline.free and not self.engine._uses_hyperprior:
-            raise NotImplementedError(f"{self.engine._name} makes the shared priors improper")
+        if analysis.free and not self.engine.uses_hyperprior:
+            raise NotImplementedError(f"{self.engine.name} makes the shared priors improper")
         # As many as the posterior has, so that both are served by one compilation.
         keys = random_keys(rng, len(self._draws["coef"]))
         sites = in_double(draw_from_prior, joint, keys)
@@ -166,7 +166,7 @@ def groups_of_run(posterior: xr.Dataset, engine: Engine, outcome: Outcome) -> Gr
     """Return the posterior, marked with how the run went, and the sampler's statistics."""
     described = posterior.assign_attrs(
         inference_library="mtl_ppl",
-        engine=engine._name,
+        engine=engine.name,
         stop_reason=outcome.stop_reason.value,
         **{_netcdf_name(name): x for name, x in outcome.diagnostics.items()},
     )

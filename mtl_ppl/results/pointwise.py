@@ -24,7 +24,7 @@ from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import TASK_PLATE
-from mtl_ppl.results.training_rows import Record
+from mtl_ppl.results.training_rows import TrainingRows
 
 _CELLS_AT_ONCE = 1 << 21
 
@@ -46,7 +46,7 @@ class Pointwise:
         discrete: Whether the likelihood's responses are whole numbers.
     """
 
-    def __init__(self, joint: Joint, record: Record, labels: pd.Index, draws: Values) -> None:
+    def __init__(self, joint: Joint, record: TrainingRows, labels: pd.Index, draws: Values) -> None:
         self._record, self._task = record, record.task(labels)
         self._model = joint.likelihood, joint.units.response
         self._shape = len(draws["coef"]), len(record)
@@ -96,8 +96,8 @@ def examine_likelihood(joint: Joint, draw: Values) -> tuple[list[str], bool]:
 
     def run(draw: Values, block: _Block) -> None:
         with handlers.block(), handlers.trace() as trace:
-            law = _law(joint.likelihood, joint.units.response, draw, block)
-        found.append((list(trace), bool(law.is_discrete)))
+            distribution = _distribution(joint.likelihood, joint.units.response, draw, block)
+        found.append((list(trace), bool(distribution.is_discrete)))
 
     row = _Block(np.ones((1, len(joint.terms.names))), np.zeros(1, int), one, one, one)
     with jax.enable_x64(True):
@@ -105,7 +105,9 @@ def examine_likelihood(joint: Joint, draw: Values) -> tuple[list[str], bool]:
     return found[0]
 
 
-def _law(likelihood: BaseLikelihood, unit: Array, draw: Values, rows: _Block) -> dist.Distribution:
+def _distribution(
+    likelihood: BaseLikelihood, unit: Array, draw: Values, rows: _Block
+) -> dist.Distribution:
     coef = draw["coef"]
     x, z = jnp.split(rows.design, [coef.shape[1]], axis=1)
     predictor = (x * coef[rows.task]).sum(axis=1) + z @ draw.get("common", jnp.zeros(0))
@@ -118,9 +120,9 @@ def _law(likelihood: BaseLikelihood, unit: Array, draw: Values, rows: _Block) ->
 @partial(jax.jit, static_argnames="likelihood")
 def _log_likelihood(likelihood: BaseLikelihood, unit: Array, draws: Values, rows: _Block) -> Array:
     def score(draw: Values) -> Array:
-        law = _law(likelihood, unit, draw, rows)
+        distribution = _distribution(likelihood, unit, draw, rows)
         # Some discrete distributions index by the value, and so need integers.
-        return law.log_prob(rows.y.astype(int) if law.is_discrete else rows.y)
+        return distribution.log_prob(rows.y.astype(int) if distribution.is_discrete else rows.y)
 
     with handlers.block():
         return jax.lax.map(score, draws)
@@ -131,7 +133,7 @@ def _responses(
     likelihood: BaseLikelihood, unit: Array, draws: Values, rows: _Block, keys: Array
 ) -> Array:
     def respond(given: tuple[Values, Array]) -> Array:
-        return _law(likelihood, unit, given[0], rows).sample(given[1])
+        return _distribution(likelihood, unit, given[0], rows).sample(given[1])
 
     with handlers.block():
         return jax.lax.map(respond, (draws, keys))

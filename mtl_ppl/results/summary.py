@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.posteriors.outcome import Outcome, StopReason
+from mtl_ppl.engines.base import Engine
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.markup import Summary
 
@@ -15,49 +20,63 @@ _MOST_CORRELATED = 6
 _MOST_WEIGHTS = 12
 
 
-class Reported:
+class RunReport(NamedTuple):
+    """Which engine made a fit, and how its run went."""
+
+    engine: Engine
+    outcome: Outcome
+
+    @property
+    def verdict(self) -> str:
+        reason = self.outcome.stop_reason
+        return reason.value if reason == StopReason.CONVERGED else f"NOT CONVERGED, {reason.value}"
+
+    @property
+    def diagnostics(self) -> str:
+        """The engine's diagnostics, with counts and large values as whole numbers."""
+        return "; ".join(
+            f"{name} {value:,.0f}" if abs(value) >= 100 else f"{name} {round(value, 3):g}"
+            for name, value in self.outcome.diagnostics.items()
+        )
+
+    def lines(self, evidence_relation: str) -> list[str]:
+        """Return the lines of a printed fit that describe the run."""
+        line = f"Engine: {self.engine.name}; {self.verdict}"
+        if self.outcome.log_evidence is not None:
+            line += f"; log evidence {evidence_relation} {self.outcome.log_evidence:.2f}"
+        return [line, f"Diagnostics: {self.diagnostics}"] if self.diagnostics else [line]
+
+
+class Reported(ABC):
     """What every kind of fit says about the run that made it."""
 
-    _outcome: Outcome
+    @abstractmethod
+    def _report(self) -> RunReport: ...
 
     @property
     def log_evidence(self) -> float | None:
         """Under EM, log p(y) of the fitted data at the shared estimate, or its lower bound."""
-        return self._outcome.log_evidence
+        return self._report().outcome.log_evidence
 
     @property
     def converged(self) -> bool:
         """Whether the engine met its criterion. If not, the fit has also warned."""
-        return self._outcome.stop_reason == StopReason.CONVERGED
+        return self._report().outcome.stop_reason == StopReason.CONVERGED
 
     @property
     def stop_reason(self) -> str:
         """Why the engine stopped."""
-        return self._outcome.stop_reason.value
+        return self._report().outcome.stop_reason.value
 
     @property
     def history(self) -> Floats:
         """Per step: EM's objective, SVI's ELBO estimate, or NUTS's mean log density."""
-        return self._outcome.history.copy()
+        return self._report().outcome.history.copy()
 
-    @property
-    def _verdict(self) -> str:
-        return self.stop_reason if self.converged else f"NOT CONVERGED, {self.stop_reason}"
 
-    @property
-    def _diagnostics(self) -> str:
-        """The engine's diagnostics, with counts and large values as whole numbers."""
-        return "; ".join(
-            f"{name} {value:,.0f}" if abs(value) >= 100 else f"{name} {round(value, 3):g}"
-            for name, value in self._outcome.diagnostics.items()
-        )
-
-    def _run_lines(self, engine: str, evidence_relation: str) -> list[str]:
-        outcome = self._verdict
-        if self.log_evidence is not None:
-            outcome += f"; log evidence {evidence_relation} {self.log_evidence:.2f}"
-        lines, diagnostics = [f"Engine: {engine}; {outcome}"], self._diagnostics
-        return [*lines, f"Diagnostics: {diagnostics}"] if diagnostics else lines
+def report_of(fit: Reported) -> RunReport:
+    """Return the run that made a fit of any kind."""
+    return fit._report()
 
 
 def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> Summary:

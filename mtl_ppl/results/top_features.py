@@ -5,18 +5,18 @@ from typing import Literal, get_args
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.posteriors.base import Findings
+from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.support.messages import require_choice
 
-Part = Literal["own", "coef"]
+RankedBy = Literal["own", "coef"]
 
 # A difference this small beside the coefficient is rounding.
 _ROUNDING = 1e-12
 
 
-def top_features(posterior: Findings, labels: pd.Index, n: int, of: Part) -> pd.DataFrame:
+def top_features(posterior: Posterior, labels: pd.Index, n: int, of: RankedBy) -> pd.DataFrame:
     """Return names, ranks by the shared part and the tasks. The intercept is not a feature."""
-    require_choice("of", of, get_args(Part))
+    require_choice("of", of, get_args(RankedBy))
     terms = posterior.joint.terms
     slopes = np.flatnonzero(np.arange(len(terms.varying)) != terms.varying_intercept)
     gain = posterior.joint.units.coefficients.gain[slopes]

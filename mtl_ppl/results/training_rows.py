@@ -18,19 +18,19 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class TrainingRows:
     """Batches of rows, read as one list. The tables are shared with their `Tasks`, not copied."""
 
     batches: tuple[Batch, ...] = ()
     forgotten: tuple[int, ...] = ()  # the sizes of earlier batches, which a file left out
 
-    def extended(self, table: Table, y: Floats) -> "Record":
+    def extended(self, table: Table, y: Floats) -> "TrainingRows":
         """Return the record that ends with these rows."""
         batch = Batch(replace(table, y=None), np.array(y))
         return replace(self, batches=(*self.batches, batch))
 
-    def without_rows(self) -> "Record":
-        return Record((), self._sizes)
+    def without_rows(self) -> "TrainingRows":
+        return TrainingRows((), self._sizes)
 
     def require_rows(self, asked: str) -> None:
         if self.forgotten:
@@ -74,7 +74,7 @@ class Record:
         """Each row's position in the data that brought it, dropped rows counted."""
         return _joined(np.nonzero(table.kept)[0] for table, _ in self.batches)
 
-    def differs_from(self, other: "Record") -> bool:
+    def differs_from(self, other: "TrainingRows") -> bool:
         """Whether the responses are surely not the same, in any order."""
         if self.forgotten or other.forgotten:
             return len(self) != len(other)

@@ -58,7 +58,7 @@ def as_written(array: Any) -> Held:
     return Held(array, tuple(range(np.ndim(array))))
 
 
-class Lanes(NamedTuple):
+class TaskMinorLayout(NamedTuple):
     """The lengths that mark an axis as lanes, and the precision of local values."""
 
     lengths: tuple[int, ...] = ()

@@ -18,12 +18,12 @@ _AXIS = "processes"
 _OPENING = 128
 
 
-class TeamError(RuntimeError):
+class ProcessGroupError(RuntimeError):
     """Another process failed, or cannot be reached."""
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """By default one process on one device. Every member must make the same calls in turn."""
 
     size: int = 1
@@ -31,7 +31,7 @@ class Team:
     devices: tuple[Any, ...] = ()  # this process's, unless it uses only JAX's default one
 
     @classmethod
-    def of_all(cls) -> "Team":
+    def of_all(cls) -> "ProcessGroup":
         """Return the team of every process that `jax.distributed` has joined."""
         return cls(jax.process_count(), jax.process_index(), tuple(jax.local_devices()))
 
@@ -44,7 +44,7 @@ class Team:
         opening, rest = message[:_OPENING], message[_OPENING:]
         opening = self._exchange(np.pad(opening, (0, _OPENING - len(opening))))
         if opening[0]:
-            raise TeamError("Another process of this fit failed. Its own error says why.")
+            raise ProcessGroupError("Another process of this fit failed. Its own error says why.")
         sums = np.concatenate([opening, self._exchange(rest) if len(rest) else rest])
         parts = np.split(sums[1:], np.cumsum([np.size(leaf) for leaf in leaves]))
         shaped = (x.reshape(np.shape(leaf))[()] for x, leaf in zip(parts, leaves, strict=False))
@@ -77,11 +77,11 @@ class Team:
         """Run a block that succeeds in all the processes, or raises in all."""
         try:
             yield
-        except TeamError:
+        except ProcessGroupError:
             raise
         except BaseException:
             if self.size > 1:
-                with suppress(TeamError):
+                with suppress(ProcessGroupError):
                     self._exchange(np.eye(1, _OPENING)[0])
             raise
         self.sum(())
@@ -92,7 +92,7 @@ class Team:
             with jax.enable_x64(True):
                 return np.asarray(add(jax.make_array_from_process_local_data(sharding, vector)))
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise TeamError(
+            raise ProcessGroupError(
                 "Another process of this fit died, or cannot be reached. Start them all again, "
                 "and pass a saved fit as init= to go on from it."
             ) from error

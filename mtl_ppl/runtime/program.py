@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 
 from mtl_ppl.runtime.graph import Graph, Value
-from mtl_ppl.runtime.lanes import Lanes, tracing_for_lanes
+from mtl_ppl.runtime.lanes import TaskMinorLayout, tracing_for_lanes
 from mtl_ppl.runtime.marks import marks_of, unmarked
-from mtl_ppl.runtime.steps import Step, compile_ahead, steps_of
+from mtl_ppl.runtime.steps import CompiledStage, compile_ahead, steps_of
 from mtl_ppl.runtime.threads import in_background
 
 
-class Form(NamedTuple):
+class ArgumentShape(NamedTuple):
     """An argument, as one block sees it."""
 
     shape: tuple[int, ...]
@@ -24,7 +24,7 @@ class Form(NamedTuple):
 
 class Program(NamedTuple):
     arguments: list[Value]
-    steps: list[Step]
+    steps: list[CompiledStage]
     results: list[Value]
     marks: list[bool]  # whether each result is per task
     structure: Any  # of the results
@@ -48,8 +48,8 @@ def program_of(
     function: Callable[..., Any],
     static: Hashable,
     structure: Any,
-    forms: tuple[Form, ...],
-    lanes: Lanes,
+    forms: tuple[ArgumentShape, ...],
+    lanes: TaskMinorLayout,
     is_cut: bool,
 ) -> Program:
     """Trace `function(static, *arguments)`, and set its steps compiling side by side.

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from mtl_ppl.runtime.graph import Operation, Value
-from mtl_ppl.runtime.lanes import Held, Lanes, Order, as_written
+from mtl_ppl.runtime.lanes import Held, Order, TaskMinorLayout, as_written
 
 _ELEMENTWISE = (
     "abs add add_any and convert_element_type digamma div eq erf erfc exp expm1 ge gt integer_pow "
@@ -22,15 +22,17 @@ _ELEMENTWISE = (
 _SHORT = 8
 
 
-def run(lanes: Lanes, operations: Sequence[Operation], held: dict[Value, Held]) -> None:
+def run(lanes: TaskMinorLayout, operations: Sequence[Operation], held: dict[Value, Held]) -> None:
     """Add the operations' outputs to the values held."""
     for op in operations:
         inputs = [held.get(value) or as_written(value.constant) for value in op.inputs]
-        outputs = _apply(lanes if op.outputs[0].local else Lanes(lanes.lengths), op, inputs)
+        outputs = _apply(
+            lanes if op.outputs[0].local else TaskMinorLayout(lanes.lengths), op, inputs
+        )
         held.update(zip(op.outputs, outputs, strict=True))
 
 
-def _apply(lanes: Lanes, op: Operation, inputs: list[Held]) -> list[Held]:
+def _apply(lanes: TaskMinorLayout, op: Operation, inputs: list[Held]) -> list[Held]:
     rule = _RULES.get(op.primitive.name)
     # An operation with no rule may hold code of its own, which was traced in float64.
     dtype = np.dtype("float64") if rule is None else lanes.dtype
@@ -62,7 +64,7 @@ def _as_it_is(op: Operation, inputs: Sequence[Held]) -> list[Held]:
     return list(map(as_written, results if op.primitive.multiple_results else [results]))
 
 
-def _elementwise(lanes: Lanes, op: Operation, *inputs: Held) -> Held:
+def _elementwise(lanes: TaskMinorLayout, op: Operation, *inputs: Held) -> Held:
     order = lanes.order(op.outputs[0].shape)
     arrays = (own.turned(order) if own.order else own.array for own in inputs)
     return Held(op.primitive.bind(*arrays, **op.params), order)
@@ -75,17 +77,17 @@ def _spread(held: Held, places: Sequence[int], shape: Sequence[int], order: Orde
     return lax.broadcast_in_dim(held.turned(own), [shape[axis] for axis in order], places)
 
 
-def _broadcast(lanes: Lanes, op: Operation, held: Held) -> Held:
+def _broadcast(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
     shape = op.outputs[0].shape
     order = lanes.order(shape)
     return Held(_spread(held, op.params["broadcast_dimensions"], shape, order), order)
 
 
-def _transpose(lanes: Lanes, op: Operation, held: Held) -> Held:
+def _transpose(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
     return held._replace(order=tuple(map(tuple(op.params["permutation"]).index, held.order)))
 
 
-def _reshape(lanes: Lanes, op: Operation, held: Held) -> Held:
+def _reshape(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
     before, after = op.inputs[0].shape, op.outputs[0].shape
     old, new = lanes.axis(before), lanes.axis(after)
     if op.params.get("dimensions") is not None and op.primitive.name == "reshape":
@@ -100,18 +102,18 @@ def _up_to(shape: Sequence[int], axis: int) -> tuple[int, int]:
     return math.prod(shape[:axis]), shape[axis]
 
 
-def _slice(lanes: Lanes, op: Operation, held: Held) -> Held:
+def _slice(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
     limits = (op.params[name] for name in ("start_indices", "limit_indices", "strides"))
     turned = (each and [each[axis] for axis in held.order] for each in limits)
     return held._replace(array=lax.slice(held.array, *turned))
 
 
-def _pad(lanes: Lanes, op: Operation, held: Held, filling: Held) -> Held:
+def _pad(lanes: TaskMinorLayout, op: Operation, held: Held, filling: Held) -> Held:
     widths = [op.params["padding_config"][axis] for axis in held.order]
     return held._replace(array=lax.pad(held.array, filling.array, widths))
 
 
-def _concatenate(lanes: Lanes, op: Operation, *parts: Held) -> Held:
+def _concatenate(lanes: TaskMinorLayout, op: Operation, *parts: Held) -> Held:
     order = lanes.order(op.outputs[0].shape)
     arrays = [part.turned(order) for part in parts]
     return Held(lax.concatenate(arrays, order.index(op.params["dimension"])), order)
@@ -125,7 +127,7 @@ def _sum_last(array: Any) -> Any:
     return lax.reshape(sums, shape)
 
 
-def _reduce(lanes: Lanes, op: Operation, held: Held) -> Held:
+def _reduce(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
     axes, shape = op.params["axes"], op.inputs[0].shape
     order = lanes.order(shape)
     kept = [axis for axis in order if axis not in axes]
@@ -150,7 +152,7 @@ def _labels(product: Operation) -> list[list[int]]:
     return labels
 
 
-def _product(lanes: Lanes, op: Operation, left: Held, right: Held) -> Held:
+def _product(lanes: TaskMinorLayout, op: Operation, left: Held, right: Held) -> Held:
     contracted, batched = op.params["dimension_numbers"]
     shape, sides, labels = op.outputs[0].shape, (left, right), _labels(op)
     whole = (*shape, *(op.inputs[0].shape[axis] for axis in contracted[0]))

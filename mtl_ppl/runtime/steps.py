@@ -14,7 +14,7 @@ from jax import lax
 
 from mtl_ppl.runtime import rules
 from mtl_ppl.runtime.graph import Operation, Stage, Value
-from mtl_ppl.runtime.lanes import Held, Lanes, as_written
+from mtl_ppl.runtime.lanes import Held, TaskMinorLayout, as_written
 from mtl_ppl.runtime.options import compiler_options
 
 # With so few values in all, optimising a stage would take longer than a fit could gain by it.
@@ -40,7 +40,7 @@ class Sums:
         return {x: as_written(lax.slice(vector, [a], [b]).reshape(x.shape)) for x, a, b in parts}
 
 
-class Step(NamedTuple):
+class CompiledStage(NamedTuple):
     """A compiled stage. Its function returns the outputs, and the vector of any totals."""
 
     local: bool
@@ -51,20 +51,24 @@ class Step(NamedTuple):
     spent: list[Value]  # the inputs that nothing later needs
 
 
-def steps_of(stages: Sequence[Stage], lanes: Lanes, one_thread: bool) -> list[Step]:
-    steps: list[Step] = []
+def steps_of(
+    stages: Sequence[Stage], lanes: TaskMinorLayout, one_thread: bool
+) -> list[CompiledStage]:
+    steps: list[CompiledStage] = []
     homes: dict[Value, Sums] = {}
     for stage in stages:
         inputs = list(dict.fromkeys(homes.get(value, value) for value in stage.inputs))
         function = _jitted(_Body.of(stage, inputs, lanes), one_thread)
         steps.append(
-            Step(stage.local, inputs, function, stage.outputs, Sums(stage.totals), stage.spent)
+            CompiledStage(
+                stage.local, inputs, function, stage.outputs, Sums(stage.totals), stage.spent
+            )
         )
         homes |= {op.outputs[0]: steps[-1].sums for op in stage.totals}
     return steps
 
 
-def compile_ahead(step: Step, lanes: Lanes) -> None:
+def compile_ahead(step: CompiledStage, lanes: TaskMinorLayout) -> None:
     """Compile a step before its first call, which other threads may do meanwhile for others."""
 
     def form(given: Value | Sums) -> jax.ShapeDtypeStruct:
@@ -84,10 +88,10 @@ class _Body:
     key: Hashable
     stage: Stage = field(compare=False)
     inputs: list[Value | Sums] = field(compare=False)
-    lanes: Lanes
+    lanes: TaskMinorLayout
 
     @classmethod
-    def of(cls, stage: Stage, inputs: list[Value | Sums], lanes: Lanes) -> "_Body":
+    def of(cls, stage: Stage, inputs: list[Value | Sums], lanes: TaskMinorLayout) -> "_Body":
         numbers: dict[Value, int] = {}
 
         def named(values: Sequence[Value]) -> Hashable:

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from mtl_ppl.runtime.graph import Value
-from mtl_ppl.runtime.lanes import Held, Lanes
+from mtl_ppl.runtime.lanes import Held, TaskMinorLayout
 from mtl_ppl.runtime.marks import is_marked, marks_of
-from mtl_ppl.runtime.processes import Team
-from mtl_ppl.runtime.program import Form, Program, program_of
-from mtl_ppl.runtime.steps import Step
+from mtl_ppl.runtime.processes import ProcessGroup
+from mtl_ppl.runtime.program import ArgumentShape, Program, program_of
+from mtl_ppl.runtime.steps import CompiledStage
 from mtl_ppl.runtime.threads import in_threads, shares_of
 
 # The arrays that a call has so far, by their `Value`, or for totals by their `Sums`.
@@ -39,8 +39,8 @@ class Sweep:
 
     edges: Sequence[int]  # of the blocks, among the tasks
     size: int
-    lanes: Lanes
-    team: Team = Team()
+    lanes: TaskMinorLayout
+    processes: ProcessGroup = ProcessGroup()
     is_cut: bool = True  # whether a block may hold other than all the tasks
 
     @cached_property
@@ -49,7 +49,7 @@ class Sweep:
 
     def hold(self, part: Callable[[int], Any], whole: Any = None) -> Any:
         """Put a tree of arrays per block on the devices, for use as an argument."""
-        devices, forms = self.team.devices or (None,), []
+        devices, forms = self.processes.devices or (None,), []
 
         def put(block: int) -> Any:
             tree = part(block)
@@ -113,7 +113,7 @@ class Sweep:
 
         return program.structure.unflatten(map(result, program.results, program.marks))
 
-    def _run_blocks(self, step: Step, shared: Store, local: list[Store]) -> Any:
+    def _run_blocks(self, step: CompiledStage, shared: Store, local: list[Store]) -> Any:
         def run(own: Store) -> Any:
             outputs, sums = step.function(*(own[x] if x in own else shared[x] for x in step.inputs))
             own.update(zip(step.outputs, outputs, strict=True))
@@ -121,14 +121,14 @@ class Sweep:
                 own.pop(value, None)
             return outputs if sums is None else sums
 
-        if len(local) == self.team.size == 1:
+        if len(local) == self.processes.size == 1:
             return run(local[0])
         # Each thread waits for its block, so no more blocks than threads are under way.
         if not step.sums.totals:
             self._by_share(lambda blocks: [jax.block_until_ready(run(local[i])) for i in blocks])
             return None
         parts = self._by_share(lambda blocks: sum(np.asarray(run(local[i])) for i in blocks))
-        return self.team.sum(sum(parts))
+        return self.processes.sum(sum(parts))
 
     def _by_share(self, function: Callable[[range], Any]) -> list[Any]:
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -140,11 +140,11 @@ class Sweep:
 
         return in_threads(in_context, shares_of(len(self.spans)))
 
-    def _form(self, leaf: Any, marked: bool) -> Form:
+    def _form(self, leaf: Any, marked: bool) -> ArgumentShape:
         leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
         if isinstance(leaf, Resident) or not marked:
-            return Form(leaf.shape, leaf.dtype, isinstance(leaf, Resident))
-        return Form((len(leaf), self.size, *leaf.shape[2:]), leaf.dtype, True)
+            return ArgumentShape(leaf.shape, leaf.dtype, isinstance(leaf, Resident))
+        return ArgumentShape((len(leaf), self.size, *leaf.shape[2:]), leaf.dtype, True)
 
     def _stored(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | jax.Array) and self.lanes.axis(leaf.shape[:-1]) is None:

@@ -26,7 +26,7 @@ from mtl_ppl.priors.zoo.evolving import Evolving
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.priors.zoo.noisy import Noisy
 from mtl_ppl.results.prediction import NewTasks
-from mtl_ppl.sklearn.inputs import Column, Inputs, Layout, as_table, check_labels
+from mtl_ppl.sklearn.inputs import Column, ColumnRoles, Inputs, as_table, check_labels
 from mtl_ppl.support.messages import (
     gathering,
     listing,
@@ -95,7 +95,7 @@ class MultiTaskEstimator(BaseEstimator):
         validate_data(self, X, y, skip_check_array=True)
         if X.shape[0] == 1:
             raise ValueError("X has 1 sample, and a fit needs at least 2.")
-        self._layout = Layout.learn(X, self.task, self.common)
+        self._layout = ColumnRoles.learn(X, self.task, self.common)
         inputs, y = self._layout.read(X, self), _as_response(y)
         check_consistent_length(X, y)
         if inputs.task is not None:

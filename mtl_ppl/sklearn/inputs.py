@@ -46,7 +46,7 @@ class Inputs(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ColumnRoles:
     """The part that each column of `X` plays."""
 
     task: int | None
@@ -57,7 +57,7 @@ class Layout:
     @classmethod
     def learn(
         cls, X: Any, task: Column | None, common: Column | Sequence[Column] | None
-    ) -> "Layout":
+    ) -> "ColumnRoles":
         width = X.shape[1]
         names = list(X.columns) if _has_names(X) else [f"x{place}" for place in range(width)]
         require_distinct(names, "The columns of X")

@@ -30,18 +30,18 @@ def alike(a: Any, b: Any) -> bool:
     )
 
 
-def _split(law: Any) -> dict[str, Any]:
-    name = type(law).__name__
-    parameters = inspect.signature(type(law).__init__).parameters
+def _split(distribution: Any) -> dict[str, Any]:
+    name = type(distribution).__name__
+    parameters = inspect.signature(type(distribution).__init__).parameters
     skipped = {"self", "validate_args"} | (_ALTERNATIVES if "scale_tril" in parameters else set())
     try:
         given = {
             key: value
             for key, parameter in parameters.items()
             if key not in skipped
-            and (value := getattr(law, _ATTRIBUTES.get(key, key))) is not parameter.default
+            and (value := getattr(distribution, _ATTRIBUTES.get(key, key))) is not parameter.default
         }
-        if _CLASSES.get(name) is type(law) and alike(_build(name, given), law):
+        if _CLASSES.get(name) is type(distribution) and alike(_build(name, given), distribution):
             return {"name": name, "arguments": given}
     except (AssertionError, AttributeError, TypeError, ValueError):
         pass

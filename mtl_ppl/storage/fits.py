@@ -14,14 +14,13 @@ from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.likelihoods.custom import Likelihood
 from mtl_ppl.model import read_overrides
 from mtl_ppl.priors.base import as_prior
-from mtl_ppl.storage import distributions as laws
-from mtl_ppl.storage import netcdf, probe, schema, values
+from mtl_ppl.storage import distributions, netcdf, probe, schema, values
 from mtl_ppl.storage.formulas import untrusted
 from mtl_ppl.storage.tree import Kind, Reader, UnsavableError, Writer, record
 from mtl_ppl.support.messages import listing, warn
 from mtl_ppl.support.saving import Savable
 
-_PLAIN = [*values.KINDS, *laws.KINDS, *schema.KINDS]
+_PLAIN = [*values.KINDS, *distributions.KINDS, *schema.KINDS]
 _JOINT = record("model", Joint)
 
 
@@ -54,7 +53,9 @@ class _Passed:
         if unknown := self.priors.keys() - saved.keys():
             raise ValueError(f"The saved model was given no prior for {listing(sorted(unknown))}.")
         fields["overrides"] = {
-            name: _either(x, self.priors.get(name), f"priors={{{name!r}: ...}}", laws.alike)
+            name: _either(
+                x, self.priors.get(name), f"priors={{{name!r}: ...}}", distributions.alike
+            )
             for name, x in saved.items()
         }
         joint = _JOINT.build(
@@ -134,7 +135,7 @@ def read(
 ) -> Savable:
     if not isinstance(likelihood, BaseLikelihood | None):
         likelihood = Likelihood(likelihood)
-    prior = None if prior is None else as_prior(prior)._as_of_now()
+    prior = None if prior is None else as_prior(prior).as_of_now()
     passed = _Passed(prior, likelihood, read_overrides(priors, "priors"), formula)
     manifest, arrays = netcdf.read(Path(path).expanduser())
     try:

@@ -63,16 +63,16 @@ def _probe(joint: Joint) -> Values:
     numbers: Values = {}
 
     def prior(space: Space) -> dist.Distribution:
-        law = joint.prior(space)
+        distribution = joint.prior(space)
         coef = space.location + space.scale * _wave((space.num_tasks, space.num_features))
-        if isinstance(point := core_of(law), dist.Delta):
+        if isinstance(point := core_of(distribution), dist.Delta):
             numbers["coef"] = (point.v * coef).sum()
-        elif joint.prior._is_custom:
+        elif joint.prior.is_custom:
             try:
-                numbers["coef"] = law.log_prob(coef).sum()
+                numbers["coef"] = distribution.log_prob(coef).sum()
             except (NotImplementedError, TypeError):  # its sources are latent
                 numbers["coef"] = jnp.nan
-        return law
+        return distribution
 
     def value_of(site: Mapping[str, Any]) -> Any:
         return biject_to(site["fn"].support)(jnp.asarray(_wave(unconstrained_shape(site))))

@@ -9,26 +9,24 @@ from typing import Any
 import optax
 
 import mtl_ppl as mtl
-from mtl_ppl.core import analysis as outline
+from mtl_ppl.core import analysis, joint
 from mtl_ppl.core import e_step as expectation
-from mtl_ppl.core import joint
 from mtl_ppl.data import arrays, context, features, formula, matrices, table, units
 from mtl_ppl.data import sparse_rows as cells
 from mtl_ppl.families import conditional, elementwise
 from mtl_ppl.kernels.potential import TaskGram
 from mtl_ppl.likelihoods import custom, gaussian, task_noise
-from mtl_ppl.posteriors import marginals as beliefs
-from mtl_ppl.posteriors import outcome
-from mtl_ppl.posteriors.base import Anchor
+from mtl_ppl.posteriors import marginals, outcome
+from mtl_ppl.posteriors.base import EMEstimate
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.mode.posterior import PointPosterior
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
-from mtl_ppl.priors import wide_form as layers
-from mtl_ppl.results.task_index.gram import NarrowRoster
-from mtl_ppl.results.task_index.rows import WideRoster
-from mtl_ppl.results.training_rows import Batch, Record
+from mtl_ppl.results.state import FitState
+from mtl_ppl.results.task_index.gram import GramTaskIndex
+from mtl_ppl.results.task_index.rows import RowTaskIndex
+from mtl_ppl.results.training_rows import Batch, TrainingRows
 from mtl_ppl.solvers.penalised.fitting import Selection
-from mtl_ppl.solvers.wide import adapt, empirical, form, hyperpriors
+from mtl_ppl.solvers.wide import adapt, empirical, form, hyperpriors, layers
 from mtl_ppl.solvers.wide import diagonal_form as diagonal
 from mtl_ppl.solvers.wide import dual_covariance as row_spread
 from mtl_ppl.solvers.wide import ep_sites as sites
@@ -54,9 +52,10 @@ _PUBLIC = (
     *(mtl.MAP, mtl.NUTS, mtl.Fit, TopicFit, novelty.NoveltyDetector),
 )
 _DATA = {
+    "state": FitState,
     "array_reader": arrays.ArrayReader,
     "batch": Batch,
-    "cells": cells.Cells,
+    "cells": cells.SparseRows,
     "clock": context.Clock,
     "coefficient_map": units.CoefficientMap,
     "context": context.Context,
@@ -67,27 +66,27 @@ _DATA = {
     "linear_kernel": features.Linear,
     "matrix": matrices.Matrix,
     "multi_output_reader": arrays.MultiOutputReader,
-    "record": Record,
+    "record": TrainingRows,
     "smooth_kernel": features.Nystrom,
     "table": table.Table,
     "terms": table.Terms,
     "units": units.Units,
 }
 _NARROW = {
-    "anchor": Anchor,
-    "beliefs": beliefs.Beliefs,
-    "common": beliefs.Common,
-    "estimate": beliefs.Estimate,
-    "free_site": outline.FreeSite,
+    "anchor": EMEstimate,
+    "beliefs": marginals.TaskMarginals,
+    "common": marginals.Common,
+    "estimate": marginals.Estimate,
+    "free_site": analysis.FreeSite,
     "gaussian_posterior": GaussianPosterior,
-    "guess": conditional.Guess,
-    "likelihood_sites": custom.Settings,
-    "memory": expectation.Memory,
-    "narrow_roster": NarrowRoster,
-    "noise": gaussian.Noise,
+    "guess": conditional.LocalGaussian,
+    "likelihood_sites": custom.CustomParams,
+    "memory": expectation.SufficientStats,
+    "narrow_roster": GramTaskIndex,
+    "noise": gaussian.NoiseParams,
     "noise_pool": task_noise.Pool,
     "outcome": outcome.Outcome,
-    "outline": outline.Outline,
+    "outline": analysis.ModelAnalysis,
     "point_posterior": PointPosterior,
     "sampled_posterior": SampledPosterior,
     "source_sites": elementwise.SourceSites,
@@ -95,7 +94,7 @@ _NARROW = {
     "task_noise": task_noise.TaskNoise,
 }
 _WIDE = {
-    "cell_sites": sites.Sites,
+    "cell_sites": sites.EPSites,
     "diagonal_columns": diagonal.DiagonalColumns,
     "diagonal_spread": diagonal.DiagonalSpread,
     "frozen": adapt.Frozen,
@@ -107,11 +106,11 @@ _WIDE = {
     "row_spread": row_spread.RowSpread,
     "selection": Selection,
     "variances": Variances,
-    "view": row_spread.View,
+    "view": row_spread.TaskDesign,
     "wide_gaussian": WideGaussian,
     "wide_mode": WideMode,
-    "wide_roster": WideRoster,
-    "wide_settings": empirical.Settings,
+    "wide_roster": RowTaskIndex,
+    "wide_settings": empirical.WideSettings,
 }
 _UNSUPERVISED = {
     "detector_basis": novelty.Learned,
@@ -120,7 +119,7 @@ _UNSUPERVISED = {
     "rate": clusters.Rate,
     "rules": clusters.Rules,
     "sampled_topics": posterior.Sampled,
-    "topic_estimate": variational.Estimate,
+    "topic_estimate": variational.TopicEstimate,
     "variational_topics": posterior.Variational,
     "vocabulary": counts.Vocabulary,
 }
@@ -153,7 +152,7 @@ def _svi(steps: int | None, batch_size: int | None, optimizer: bool, guide: str 
 KINDS = [
     *(record(cls.__name__, cls) for cls in _PUBLIC),
     *(record(*each) for each in (_DATA | _NARROW | _WIDE | _UNSUPERVISED).items()),
-    _choice("layer_law", layers.Law),
+    _choice("layer_law", layers.LayerPrior),
     _choice("stop_reason", outcome.StopReason),
     _choice("ties", joint.Ties),
     Kind("EM", mtl.EM, _split_em, mtl.EM),
@@ -163,7 +162,7 @@ KINDS = [
     attributes("Detector", novelty.Detector, "_learned", "_num_seen", "_clusters"),
     attributes(
         "stream",
-        clusters.Clusters,
+        clusters.StreamClusters,
         *("_base", "_rules", "_postings", "sizes", "_lengths", "_num_added"),
     ),
     attributes(

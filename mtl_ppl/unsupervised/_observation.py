@@ -31,8 +31,10 @@ def sample_counts(
     """Emit the site `counts`, for documents as long as these."""
     seen = as_dense(counts).astype(int)
     lengths = seen.sum(axis=1)
-    law = dist.Multinomial(lengths, probabilities, total_count_max=int(lengths.max(initial=0)))
-    numpyro.sample("counts", law, obs=seen if observed else None)
+    distribution = dist.Multinomial(
+        lengths, probabilities, total_count_max=int(lengths.max(initial=0))
+    )
+    numpyro.sample("counts", distribution, obs=seen if observed else None)
 
 
 def log_orderings(counts: Counts) -> Floats:

@@ -11,10 +11,13 @@ from examples import FORMULA, LIKELIHOODS, each
 from numpy.testing import assert_allclose
 
 import mtl_ppl as mtl
+from mtl_ppl.binding import bind
 from mtl_ppl.core import blocks
 from mtl_ppl.core.analysis import is_exchangeable
+from mtl_ppl.engines.gram_problem import gram_problem
+from mtl_ppl.fit import state_of
 from mtl_ppl.results.task_index import gram as narrow
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.runtime.processes import ProcessGroup
 
 FRAME = examples.simulate()
 TASKS = mtl.Tasks.from_formula(FORMULA, FRAME)
@@ -31,8 +34,8 @@ def blocks_of(sizes):
     frame = examples.simulate(mtl.Bernoulli(), 0, sizes)
     model = mtl.Model(mtl.Noisy(), mtl.Bernoulli())
     with jax.enable_x64(True):
-        problem = model._problem(mtl.Tasks.from_formula(FORMULA, frame), mtl.EM())
-        return blocks.Blocks.of(problem.joint, problem.observed, Team())
+        problem = gram_problem(bind(model, mtl.Tasks.from_formula(FORMULA, frame)), mtl.EM())
+        return blocks.Blocks.of(problem.joint, problem.observed, ProcessGroup())
 
 
 @pytest.mark.parametrize("sizes", [[5] * 70, [1] * 30 + [60] * 10, [2] * 200 + [5000] + [2] * 200])
@@ -119,7 +122,10 @@ def test_a_prior_that_counts_the_tasks_is_told_their_true_number():
         return space.from_standard(dist.Normal(0.0, spread).expand([3]).to_event(1))
 
     counted, known = (examples.fit(FRAME, prior) for prior in (counting, knowing))
-    assert [is_exchangeable(fit._posterior.joint) for fit in (counted, known)] == [False, True]
+    assert [is_exchangeable(state_of(fit).posterior.joint) for fit in (counted, known)] == [
+        False,
+        True,
+    ]
     assert_allclose(counted.shared["spread"], known.shared["spread"], rtol=1e-6)
 
 
@@ -199,7 +205,7 @@ def test_adapting_shares_the_other_tasks_and_settles_now_and_then(monkeypatch):
     first = fit = MODEL.fit(TASKS)
     rows = examples.simulate(None, 5, [8] * 9)
     rows = rows.assign(g=np.array([40, 3, 20, 0, 40, 7, -5, 3, 30])[rows["g"]])
-    assert fit.adapt(rows[:8])._roster.posterior is first._posterior
+    assert state_of(fit.adapt(rows[:8])).task_index.posterior is state_of(first).posterior
     for end in range(8, 73, 8):
         fit, once = fit.adapt(rows[end - 8 : end]), first.adapt(rows[:end])
         both = pd.concat([FRAME, rows])

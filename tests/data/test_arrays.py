@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import mtl_ppl as mtl
+from mtl_ppl.binding import joint_of
+from mtl_ppl.data.tasks import data_of
 
 FRAME = examples.simulate()
 X, Y, G = FRAME[["x1", "x2"]], FRAME["y"], FRAME["g"]
@@ -44,7 +46,7 @@ def test_names():
 
 def test_later_changes_to_the_input_do_not_reach_the_tasks():
     x, y = X.to_numpy(copy=True), Y.to_numpy(copy=True)
-    table = mtl.Tasks(x, y, G)._table
+    table = data_of(mtl.Tasks(x, y, G)).table
     x[:], y[:] = 0, 0
     assert_array_equal(table.design[:, 1:], X)
     assert_array_equal(table.y, Y)
@@ -65,7 +67,7 @@ def test_masked_values_are_missing():
 
 def test_sparse_columns_are_fitted_but_not_rescaled():
     tasks = mtl.Tasks(sparse.csr_array(X), Y, G, common=FRAME[["z"]], features=["x1", "x2"])
-    assert_array_equal(MODEL._bind(tasks, None).units.coefficients.gain[:3], 1)
+    assert_array_equal(joint_of(MODEL, tasks, None).units.coefficients.gain[:3], 1)
     fit = MODEL.fit(tasks, mtl.EM(hyperprior=False))
     dense = examples.fit(FRAME, engine=mtl.EM(hyperprior=False))
     predicted = fit.predict(sparse.csr_matrix(X), task=G, common=FRAME[["z"]])
@@ -132,7 +134,7 @@ def test_multioutput_is_the_long_form_with_the_design_stored_once(likelihood):
     model, tasks = mtl.Model(mtl.Noisy(), likelihood), mtl.Tasks.from_multioutput(x, y)
     wide = model.fit(tasks)
     long = model.fit(mtl.Tasks(x[row], y.to_numpy()[row, column], y.columns[column]))
-    assert tasks._table.design.shape == (30, 3)
+    assert data_of(tasks).table.design.shape == (30, 3)
     assert list(wide.coef.index) == list("fbdace")
     assert_allclose(wide.coef, long.coef.loc[y.columns], atol=1e-5)
     assert_allclose(wide.predict(x)[:, 2], long.predict(x, task="d"), atol=1e-5)
@@ -156,4 +158,4 @@ def test_an_output_with_no_observations_gets_the_prior():
 
 def test_absent_entries_of_a_sparse_response_are_zeros():
     tasks = mtl.Tasks.from_multioutput(np.arange(4.0), sparse.eye_array(4).tocsr())
-    assert_array_equal(tasks._table.y, np.eye(4).ravel())
+    assert_array_equal(data_of(tasks).table.y, np.eye(4).ravel())

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mtl_ppl as mtl
 from mtl_ppl.data.table import Given, Purpose
+from mtl_ppl.data.tasks import data_of
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def frame():
 
 
 def read(formula, train, new):
-    return mtl.Tasks.from_formula(formula, train)._reader.read(Given(new), Purpose.PREDICT)
+    return data_of(mtl.Tasks.from_formula(formula, train)).reader.read(Given(new), Purpose.PREDICT)
 
 
 @pytest.mark.parametrize(
@@ -42,15 +43,15 @@ def read(formula, train, new):
     ],
 )
 def test_terms(frame, formula, varying, common):
-    terms = mtl.Tasks.from_formula(formula, frame)._reader.terms
+    terms = data_of(mtl.Tasks.from_formula(formula, frame)).reader.terms
     assert (list(terms.varying), list(terms.common)) == (varying, common)
 
 
 def test_columns_response_and_offsets(frame):
     formula = "log(n) ~ z + x1 + offset(log(n) - 1) + x2 + offset(z) + (0 + x2 + x1 | g)"
     tasks = mtl.Tasks.from_formula(formula, frame, offset="half", weights="n")
-    table = tasks._table
-    assert tasks._reader.terms.names == ("x1", "x2", "Intercept", "z")
+    table = data_of(tasks).table
+    assert data_of(tasks).reader.terms.names == ("x1", "x2", "Intercept", "z")
     assert_array_equal(table.design, frame.assign(one=1)[["x1", "x2", "one", "z"]])
     assert_allclose(table.y, np.log(frame["n"]))
     assert_allclose(table.offset, np.log(frame["n"]) - 1 + frame["z"] + frame["half"])
@@ -60,7 +61,7 @@ def test_columns_response_and_offsets(frame):
 def test_tasks_from_two_columns(frame):
     tasks = mtl.Tasks.from_formula("y ~ (1 | half:kind)", frame)
     assert list(tasks.labels) == ["0:u", "0:v", "0:w", "1:u", "1:v", "1:w"]
-    assert list(tasks.labels[tasks._table.task[:2]]) == ["0:u", "1:v"]
+    assert list(tasks.labels[data_of(tasks).table.task[:2]]) == ["0:u", "1:v"]
     new = read("y ~ (1 | half:kind)", frame, pd.DataFrame({"half": [1.0], "kind": ["w"]}))
     assert list(new.labels) == ["1:w"]
 
@@ -71,13 +72,13 @@ def test_odd_column_names(frame, name):
         f"y ~ `{name}` + (`{name}` | g)", frame.rename(columns={"x1": name})
     )
     assert tasks.features == ("Intercept", name)
-    assert_array_equal(tasks._table.design[:, 1], frame["x1"])
+    assert_array_equal(data_of(tasks).table.design[:, 1], frame["x1"])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "Int64", "float32", object])
 def test_integer_products_do_not_overflow(frame, dtype):
     frame["big"] = (30 * frame["n"]).astype(dtype)
-    design = mtl.Tasks.from_formula("y ~ I(big**2) + (1 | g)", frame)._table.design
+    design = data_of(mtl.Tasks.from_formula("y ~ I(big**2) + (1 | g)", frame)).table.design
     assert_array_equal(design[:, 1], 900 * frame["n"] ** 2)
 
 
@@ -88,7 +89,7 @@ def test_integer_products_do_not_overflow(frame, dtype):
 )  # fmt: skip
 def test_one_row_gets_the_training_transform(frame, term):
     formula = f"y ~ {term} + (1 | g)"
-    whole = mtl.Tasks.from_formula(formula, frame)._table.design
+    whole = data_of(mtl.Tasks.from_formula(formula, frame)).table.design
     for row in (3, 50):
         assert_allclose(
             read(formula, frame, frame[row : row + 1]).design[0], whole[row], atol=1e-12
@@ -105,7 +106,7 @@ def test_levels_keep_their_training_codes(order, dtype):
 
 def test_category_order_sets_the_reference_and_unused_levels_vanish(frame):
     frame["kind"] = pd.Categorical(frame["kind"], ["never", "w", "v", "u"])
-    terms = mtl.Tasks.from_formula("y ~ kind + (1 | g)", frame)._reader.terms
+    terms = data_of(mtl.Tasks.from_formula("y ~ kind + (1 | g)", frame)).reader.terms
     assert terms.common == ("kind[T.v]", "kind[T.u]")
 
 

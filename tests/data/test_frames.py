@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mtl_ppl as mtl
+from mtl_ppl.data.tasks import data_of
 from mtl_ppl.unsupervised import LDA, NoveltyDetector
 
 FRAME = examples.simulate()
@@ -63,13 +64,13 @@ def test_polars_labels_with_a_gap_keep_their_tasks_apart_and_in_order(label):
 def test_the_first_row_of_a_polars_categorical_does_not_choose_the_positive_class():
     for answers in (["yes", "no", "no"], ["no", "yes", "no"]):
         tasks = mtl.Tasks([1, 2, 3], pl.Series(answers, dtype=pl.Categorical), 0)
-        assert mtl.Bernoulli().classes(tasks._table.y) == ("no", "yes")
+        assert mtl.Bernoulli().classes(data_of(tasks).table.y) == ("no", "yes")
 
 
 def test_polars_covariates_are_found_by_the_task_column():
     sizes = pd.DataFrame({"g": range(11, -1, -1), "size": np.arange(12.0) ** 2})
     ours, theirs = (
-        mtl.Tasks.from_formula(FORMULA, FRAME, covariates=covariates)._context.covariates
+        data_of(mtl.Tasks.from_formula(FORMULA, FRAME, covariates=covariates)).context.covariates
         for covariates in (pl.from_pandas(sizes), sizes.set_index("g"))
     )
     pd.testing.assert_frame_equal(ours, theirs)
@@ -113,14 +114,14 @@ def test_dates_as_text_are_refused(form):
 def test_a_few_numbers_and_a_mark_for_a_gap_are_refused(gap):
     with pytest.raises(ValueError, match="'z' holds numbers as text"):
         with_text(["1,5", "12 ", gap])
-    assert len(with_text(["1,5", "12 ", gap], "factor(z)")._reader.terms.common) == 2
+    assert len(data_of(with_text(["1,5", "12 ", gap], "factor(z)")).reader.terms.common) == 2
 
 
 @pytest.mark.parametrize(
     "levels", [["0", "1", "2", "3+"], ["+", "-"], [f"{age}-{age + 4}" for age in range(0, 90, 5)]]
 )
 def test_categories_with_digits_are_taken(levels):
-    assert len(with_text(levels)._reader.terms.common) == len(levels) - 1
+    assert len(data_of(with_text(levels)).reader.terms.common) == len(levels) - 1
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from mtl_ppl.engines.sampling.diagnostics import judge_chains, mixing
-from mtl_ppl.posteriors.outcome import StopReason
+from mtl_ppl.optimize.stopping import StopReason
 
 NONE = np.zeros((4, 500), bool)
 

@@ -18,6 +18,7 @@ from scipy import optimize, special, stats
 from sklearn.linear_model import Lasso, LogisticRegression
 
 import mtl_ppl as mtl
+from mtl_ppl.fit import state_of
 
 slow = pytest.mark.slow
 
@@ -58,8 +59,12 @@ def fit_of(model, tasks, seed=0):
     return fit
 
 
-def is_laplace(law):
-    return is_laplace(law.base_dist) if hasattr(law, "base_dist") else type(law) is dist.Laplace
+def is_laplace(distribution):
+    return (
+        is_laplace(distribution.base_dist)
+        if hasattr(distribution, "base_dist")
+        else type(distribution) is dist.Laplace
+    )
 
 
 def scipy_mode(model, tasks, fit, locating):
@@ -67,7 +72,9 @@ def scipy_mode(model, tasks, fit, locating):
 
     A Laplace site is the difference of two parts that are not negative, and each pays its penalty.
     """
-    held = {n: x for n, x in fit._posterior.anchor.values.items() if n not in locating}
+    held = {
+        n: x for n, x in state_of(fit).posterior.em_estimate.values.items() if n not in locating
+    }
     given = handlers.substitute(lambda: model(tasks), held)
     start, kinked = {}, {}
 
@@ -192,8 +199,8 @@ def test_a_laplace_law_in_standard_units_has_zero_slopes_and_a_scale_that_stays(
 
 @slow
 def test_a_replaced_mean_has_exact_zeros():
-    law = dist.Laplace(0, np.array([100, 1, 0.02]))
-    fit = assert_is_the_mode(mtl.Noisy(), priors={"mean": law})
+    distribution = dist.Laplace(0, np.array([100, 1, 0.02]))
+    fit = assert_is_the_mode(mtl.Noisy(), priors={"mean": distribution})
     assert_array_equal(fit.shared["mean"] == 0, [False, False, True])
 
 

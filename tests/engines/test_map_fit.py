@@ -41,20 +41,26 @@ def test_a_point_has_no_spread_and_no_evidence():
 def test_predictions_plug_the_point_in():
     fit = fitted()
     mean = (twins.design(FRAME) * fit.coef.values[FRAME["g"]]).sum(axis=1)
-    law = stats.norm(mean + FRAME["z"] * fit.shared["common"].item(), fit.shared["noise_sd"].item())
-    assert_allclose(fit.predict(FRAME), law.mean())
-    assert_allclose(fit.predict_interval(FRAME, 0.8).T, [law.ppf(p) for p in (0.1, 0.5, 0.9)])
-    assert_allclose(fit.predict_interval(FRAME, of="mean").T, [law.mean()] * 3)
-    assert_allclose(fit.log_predictive(FRAME), law.logpdf(FRAME["y"]))
+    distribution = stats.norm(
+        mean + FRAME["z"] * fit.shared["common"].item(), fit.shared["noise_sd"].item()
+    )
+    assert_allclose(fit.predict(FRAME), distribution.mean())
+    assert_allclose(
+        fit.predict_interval(FRAME, 0.8).T, [distribution.ppf(p) for p in (0.1, 0.5, 0.9)]
+    )
+    assert_allclose(fit.predict_interval(FRAME, of="mean").T, [distribution.mean()] * 3)
+    assert_allclose(fit.log_predictive(FRAME), distribution.logpdf(FRAME["y"]))
 
 
 def test_an_unseen_task_has_the_spread_of_the_prior():
     fit, rows = fitted(), FRAME[-4:].assign(g=[11, 99, 99, 99])
     (mean, covariance, common), x = twins.shared_values(fit), twins.design(rows)
-    law = stats.norm(x @ mean + rows["z"] * common[0], np.sqrt(np.diag(x @ covariance @ x.T)))
+    distribution = stats.norm(
+        x @ mean + rows["z"] * common[0], np.sqrt(np.diag(x @ covariance @ x.T))
+    )
     with pytest.warns(UserWarning, match="has not seen 1 task"):
         interval = fit.predict_interval(rows, of="mean").values
-    assert_allclose(interval[1:].T, [law.ppf(p)[1:] for p in (0.05, 0.5, 0.95)])
+    assert_allclose(interval[1:].T, [distribution.ppf(p)[1:] for p in (0.05, 0.5, 0.95)])
     assert_allclose(interval[0], fit.predict(rows[:1]).item())
 
 

@@ -16,6 +16,8 @@ from numpyro.infer import autoguide
 from scipy import stats
 
 import mtl_ppl as mtl
+from mtl_ppl.binding import bind
+from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.diagnostics import judge_guide, pareto_k
 from mtl_ppl.engines.sampling.whitening import targets_of
@@ -43,17 +45,22 @@ def assert_near(fit, exact, share):
 def test_a_pass_over_the_batches_adds_up_to_the_whole_density(prior, likelihood, x64):
     frame, rng = examples.simulate(likelihood), np.random.default_rng(0)
     tasks = mtl.Tasks.from_formula(FORMULA, frame, covariates=own.covariates_for(prior))
-    problem = mtl.Model(prior, likelihood)._problem(tasks, mtl.SVI())
+    problem = gram_problem(bind(mtl.Model(prior, likelihood), tasks), mtl.SVI())
     (target,), _ = targets_of(problem, 0, False)
     batches = Batches.of(target, 5, rng)
-    shared, white = rng.normal(size=target.num_shared), rng.normal(size=(12, target.width))
+    shared, standard_normal = (
+        rng.normal(size=target.num_shared),
+        rng.normal(size=(12, target.width)),
+    )
 
     @jax.jit
-    def both(target, batches, white):
+    def both(target, batches, standard_normal):
         each = jax.vmap(batches.terms, (None, 0, None, 0))
-        return each(target, np.arange(3), shared, white[batches.tasks]), target.terms(shared, white)
+        return each(target, np.arange(3), shared, standard_normal[batches.tasks]), target.terms(
+            shared, standard_normal
+        )
 
-    (once, per_task), whole = both(target, batches, white)
+    (once, per_task), whole = both(target, batches, standard_normal)
     assert_allclose(once.mean(), whole[0])
     assert_allclose(per_task[batches.real], whole[1][batches.tasks[batches.real]])
     assert not per_task[~batches.real].any()
@@ -67,7 +74,7 @@ def test_a_pass_over_the_batches_adds_up_to_the_whole_density(prior, likelihood,
         pytest.param(mtl.SVI(guide=autoguide.AutoMultivariateNormal), marks=pytest.mark.slow),
         pytest.param(mtl.SVI(optimizer=optax.polyak_sgd(0.02, f_min=-1e9)), marks=pytest.mark.slow),
     ],
-    ids=lambda engine: engine._name,
+    ids=lambda engine: engine.name,
 )
 def test_a_normal_posterior_is_found_and_passes_the_check(engine):
     fit = NORMAL.fit(TASKS, engine, progress=False)
@@ -91,9 +98,9 @@ def test_a_hand_written_guide_for_the_plain_model_is_fitted_and_found_rough():
     def guide(tasks):
         for name, shape in {"mean_std": (3,), "common_std": (1,), "coef_raw": (12, 3)}.items():
             mean = numpyro.param(f"{name} mean", np.zeros(shape))
-            law = dist.Normal(mean, 0.02).to_event(1)
+            distribution = dist.Normal(mean, 0.02).to_event(1)
             with numpyro.plate("task", 12) if len(shape) == 2 else nullcontext():
-                numpyro.sample(name, law)
+                numpyro.sample(name, distribution)
 
     with pytest.warns(UserWarning, match="rough likeness"):
         fit = NORMAL.fit(TASKS, mtl.SVI(guide=guide, optimizer=optax.adam(0.003)), progress=False)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from examples import with_state
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy import signal, stats
@@ -17,7 +18,8 @@ import mtl_ppl as mtl
 from mtl_ppl.evaluation.comparison.marginals import Marginals, coverage
 from mtl_ppl.evaluation.comparison.shared import Side, compare_shared
 from mtl_ppl.evaluation.comparison.verdict import Finding
-from mtl_ppl.posteriors.outcome import StopReason
+from mtl_ppl.fit import state_of
+from mtl_ppl.optimize.stopping import StopReason
 
 FRAME = examples.simulate()
 
@@ -88,8 +90,8 @@ def test_tasks_are_matched_by_label(fit):
 
 def renamed(fit, *varying):
     """Return the same fit with other names for its varying terms."""
-    terms = replace(fit._reader.terms, varying=varying)
-    return replace(fit, _reader=replace(fit._reader, terms=terms))
+    terms = replace(state_of(fit).reader.terms, varying=varying)
+    return with_state(fit, reader=replace(state_of(fit).reader, terms=terms))
 
 
 def test_terms_are_matched_by_label(fit):
@@ -103,7 +105,9 @@ def test_terms_are_matched_by_label(fit):
 
 
 def test_a_fit_that_did_not_converge_is_named(fit):
-    stopped = replace(fit, _outcome=replace(fit._outcome, stop_reason=StopReason.STEP_LIMIT))
+    stopped = with_state(
+        fit, outcome=replace(state_of(fit).outcome, stop_reason=StopReason.STEP_LIMIT)
+    )
     assert "b did not converge (step limit" in words(mtl.compare_posteriors(fit, stopped))
 
 
@@ -142,8 +146,8 @@ def test_heavy_tails_are_judged_by_their_quantiles():
 
 
 def test_monte_carlo_error_allows_for_sticky_chains_and_correlated_quantities():
-    white = np.random.default_rng(0).normal(size=(200, 2, 1000, 1))
-    chains = np.tile(signal.lfilter([1], [1, -0.7], white, axis=2), 5)
+    standard_normal = np.random.default_rng(0).normal(size=(200, 2, 1000, 1))
+    chains = np.tile(signal.lfilter([1], [1, -0.7], standard_normal, axis=2), 5)
     values, errors = np.transpose([coverage(sample(a), sample(b)) for a, b in chains])
     assert errors.mean() == pytest.approx(values.std(), rel=0.2)
     assert (np.abs(values - 0.9) > 0.03).sum() > 10
@@ -162,7 +166,7 @@ class Mixed:
     """Stands for a fit of a mixture of two members, each with two clusters and a basis."""
 
     def __init__(self, fit, members=(0, 1), clusters=(0, 1), turn=((1, 0), (0, 1))):
-        rng, self._posterior = np.random.default_rng(0), fit._posterior
+        rng, self._posterior = np.random.default_rng(0), state_of(fit).posterior
         bases, means = rng.normal(size=(2, 3, 2)), rng.normal(size=(2, 2, 3))
         shares, members, clusters = np.eye(2)[[0, 0, 0, 1, 1]], list(members), list(clusters)
         shared = {"weights": ("cluster", np.array([0.6, 0.4])[members])}

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import sparse, special, stats
 
 import mtl_ppl as mtl
+from mtl_ppl.data.tasks import data_of
 from mtl_ppl.evaluation.validation.splits import Splits
 
 NOISY = mtl.Model(mtl.Noisy(), mtl.Gaussian())
@@ -51,8 +52,10 @@ def test_likelihood_is_the_priors_density_at_the_separate_estimate():
     scores = validate(NOISY, by="likelihood")
     points = mtl.Model(mtl.Independent(), mtl.Gaussian()).fit(TASKS).coef
     for fit, label, _ in refits(NOISY, scores):
-        law = stats.multivariate_normal(fit.shared["mean"], fit.shared["covariance"])
-        assert scores.at[label, "score"] == pytest.approx(law.logpdf(points.loc[label]), rel=3e-3)
+        distribution = stats.multivariate_normal(fit.shared["mean"], fit.shared["covariance"])
+        assert scores.at[label, "score"] == pytest.approx(
+            distribution.logpdf(points.loc[label]), rel=3e-3
+        )
 
 
 def test_error_predicts_each_row_from_the_tasks_other_rows():
@@ -95,7 +98,7 @@ def laplace_prior(space):
 
 
 @pytest.mark.parametrize(
-    ("prior", "law", "likelihood", "log_density"),
+    ("prior", "distribution", "likelihood", "log_density"),
     [
         (mtl.Noisy(), stats.norm(0.5, 3), mtl.Bernoulli(), lambda y, e: y * e - np.logaddexp(0, e)),
         (
@@ -108,14 +111,18 @@ def laplace_prior(space):
     ],
     ids=["Bernoulli", "Poisson", "Laplace"],
 )
-def test_evidence_that_has_no_closed_form_matches_quadrature(prior, law, likelihood, log_density):
+def test_evidence_that_has_no_closed_form_matches_quadrature(
+    prior, distribution, likelihood, log_density
+):
     x, y, task = one_term(likelihood, np.random.default_rng(0))
     tasks, fixed = mtl.Tasks(x[:, None], y, task, intercept=False), {"noise_sd": 1.0}
     if prior is not laplace_prior:
         fixed = {"mean": [0.5], "covariance": [[9.0]]}
     model, grid = mtl.Model(prior, likelihood, fixed), np.linspace(-25, 25, 20001)
     per_task = log_density(y[:, None], x[:, None] * grid).reshape(8, 4, -1).sum(axis=1)
-    exact = special.logsumexp(per_task + law.logpdf(grid), axis=1) + np.log(grid[1] - grid[0])
+    exact = special.logsumexp(per_task + distribution.logpdf(grid), axis=1) + np.log(
+        grid[1] - grid[0]
+    )
     scores = validate(model, tasks, 2)["score"]
     np.testing.assert_allclose(scores, exact, atol=0.01)
     # The bound would not have passed.
@@ -167,9 +174,13 @@ def test_a_new_duplicate_is_scored_by_its_atoms_posterior():
         seen, own = np.isin(task, twins), task == label
         precision = (x[seen] ** 2).sum() / 0.25
         mean = x[own, 0] * (x[seen, 0] @ y[seen]) / 0.25 / precision
-        law = stats.multivariate_normal(mean, x[own] @ x[own].T / precision + 0.25 * np.eye(10))
+        distribution = stats.multivariate_normal(
+            mean, x[own] @ x[own].T / precision + 0.25 * np.eye(10)
+        )
         # What is left is the log of the atom's weight.
-        assert np.exp(score - law.logpdf(y[own])) == pytest.approx(len(twins) / 12, abs=0.12)
+        assert np.exp(score - distribution.logpdf(y[own])) == pytest.approx(
+            len(twins) / 12, abs=0.12
+        )
 
 
 @pytest.mark.slow
@@ -231,7 +242,7 @@ def test_multioutput_data_holds_out_whole_rows():
     Y = rng.normal(X @ rng.normal(size=(2, 25)))
     Y[0, :3] = np.nan
     tasks = mtl.Tasks.from_multioutput(X, Y)
-    fold, row = Splits.of(tasks, "rows", 3, 0).fold, tasks._table.row
+    fold, row = Splits.of(tasks, "rows", 3, 0).fold, data_of(tasks).table.row
     assert (pd.Series(fold).groupby(row).nunique() == 1).all()
     held = np.unique(row[fold == 0])
     fit = NOISY.fit(mtl.Tasks.from_multioutput(np.delete(X, held, 0), np.delete(Y, held, 0)))

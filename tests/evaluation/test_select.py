@@ -9,6 +9,7 @@ from examples import FORMULA, simulate
 from matplotlib.figure import Figure
 
 import mtl_ppl as mtl
+from mtl_ppl.data.tasks import data_of
 from mtl_ppl.evaluation.select import entries
 from mtl_ppl.evaluation.select.candidates import name_of
 from mtl_ppl.evaluation.select.normality import least_gaussian
@@ -30,7 +31,7 @@ def scripted(monkeypatch):
                 raise score
             noise = np.random.default_rng(list(name.encode())).normal(size=60)
             per_task = score + (noise - noise.mean()) / noise.std()
-            return Marks(per_task[trial.tasks._table.task] / 6, [])
+            return Marks(per_task[data_of(trial.tasks).table.task] / 6, [])
 
         monkeypatch.setattr(entries, "run", run)
         tasks = mtl.Tasks.from_formula(FORMULA, frame)

@@ -14,6 +14,7 @@ from scipy import optimize, special, stats
 
 import mtl_ppl as mtl
 from mtl_ppl.data.layout import lay_out
+from mtl_ppl.data.tasks import data_of
 from mtl_ppl.data.units import Units
 from mtl_ppl.families.chain import Chain
 from mtl_ppl.kernels import linalg
@@ -65,7 +66,7 @@ def test_blocks_hold_every_row_once(rng, sizes, compiled, rounded):
     task = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
     x, (y, z) = rng.normal(size=(len(task), 2)), rng.normal(size=(2, len(task)))
     weights = rng.uniform(1, 3, len(task))
-    table = mtl.Tasks(x, y, task, common=z, weights=weights)._table
+    table = data_of(mtl.Tasks(x, y, task, common=z, weights=weights)).table
     rows = lay_out(table, y, Units.identity(4), compiled, rounded)
     assert rows.y.size <= (4 if rounded else 2) * len(task)
     gram = least_squares_gram(rows, rows.y, len(sizes), 3)
@@ -79,7 +80,7 @@ def test_blocks_hold_every_row_once(rng, sizes, compiled, rounded):
 def test_gram_of_sites_is_weighted_least_squares():
     rng = np.random.default_rng(0)
     x, z, y, offset = rng.normal(size=(4, 50))
-    table = mtl.Tasks(x, y, rng.integers(4, size=50), common=z, offset=offset)._table
+    table = data_of(mtl.Tasks(x, y, rng.integers(4, size=50), common=z, offset=offset)).table
     rows = lay_out(table, y, Units.identity(3), compiled=True)
     precision = rng.random(rows.y.shape)
     gram = in_double(gram_of_sites, rows, RowSites(precision, precision * rows.y), 4, 2)
@@ -100,8 +101,8 @@ def test_scale_mode(squares, count):
 
 
 def test_shape_density_in_unconstrained_space(x64):
-    law = ShapeCholesky(9.0, 9.0, 3)
-    transform, point = biject_to(law.support), np.random.default_rng(0).normal(size=6)
+    distribution = ShapeCholesky(9.0, 9.0, 3)
+    transform, point = biject_to(distribution.support), np.random.default_rng(0).normal(size=6)
 
     def lower_half(point):
         return (transform(point) @ transform(point).T)[np.tril_indices(3)]
@@ -109,7 +110,7 @@ def test_shape_density_in_unconstrained_space(x64):
     factor = transform(point)
     expected = stats.invwishart(9, 9 * np.eye(3)).logpdf(factor @ factor.T)
     expected += np.linalg.slogdet(jax.jacobian(lower_half)(point))[1]
-    found = law.log_prob(factor) + transform.log_abs_det_jacobian(point, factor)
+    found = distribution.log_prob(factor) + transform.log_abs_det_jacobian(point, factor)
     assert found == pytest.approx(expected)
     assert_allclose(transform.inv(factor), point)
 
@@ -159,16 +160,18 @@ def _assert_same_gradients(ours, plain, point):
         assert_allclose(got, expected, atol=1e-10)
 
 
-def _our_gaussians(root, shift, white):
+def _our_gaussians(root, shift, standard_normal):
     precision = np.eye(root.shape[-1]) + root @ root.mT
-    return linalg.log_integral(precision, shift), unwhiten_gaussian(precision, shift, white)
+    return linalg.log_integral(precision, shift), unwhiten_gaussian(
+        precision, shift, standard_normal
+    )
 
 
-def _plain_gaussians(root, shift, white):
+def _plain_gaussians(root, shift, standard_normal):
     cov = jnp.linalg.inv(np.eye(root.shape[-1]) + root @ root.mT)
     mean, half_log_det = jnp.einsum("kij,kj->ki", cov, shift), jnp.linalg.slogdet(cov)[1] / 2
     upper = jnp.linalg.cholesky(cov[:, ::-1, ::-1])[:, ::-1, ::-1]
-    draws = mean + jnp.einsum("kij,kj->ki", upper, white)
+    draws = mean + jnp.einsum("kij,kj->ki", upper, standard_normal)
     return (shift * mean).sum(axis=1) / 2 + half_log_det, (draws, half_log_det)
 
 

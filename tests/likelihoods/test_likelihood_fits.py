@@ -233,9 +233,9 @@ def test_fixed_cutpoints_match_numpyros_ordered_logistic():
     a, b = mtl.Model(mtl.Noisy(), mtl.Ordinal(), {"cutpoints": fixed}).fit(tasks), twin.fit(tasks)
     assert_allclose(a.predict(frame), b.predict(frame), atol=1e-3)
     trace = numpyro.handlers.trace(numpyro.handlers.seed(twin, 0)).get_trace(tasks)
-    law = trace["y"]["fn"]
-    chosen = np.asarray(law.probs)[np.arange(len(frame)), frame.y]
-    assert_allclose(np.exp(law.log_prob(trace["y"]["value"])), chosen, atol=1e-5)
+    distribution = trace["y"]["fn"]
+    chosen = np.asarray(distribution.probs)[np.arange(len(frame)), frame.y]
+    assert_allclose(np.exp(distribution.log_prob(trace["y"]["value"])), chosen, atol=1e-5)
 
 
 @pytest.mark.parametrize("level", [-12.0, 14.0])

@@ -14,14 +14,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Moments
 from mtl_ppl.kernels.special import log_rising_ratio
-from mtl_ppl.likelihoods.base import Circumstances
+from mtl_ppl.likelihoods.base import RowContext
 from mtl_ppl.likelihoods.binomial import Binomial
-from mtl_ppl.likelihoods.custom import Likelihood, Settings
+from mtl_ppl.likelihoods.custom import CustomParams, Likelihood
 from mtl_ppl.likelihoods.cutpoints import Cutpoints
 from mtl_ppl.likelihoods.negative_binomial import NegativeBinomial
 from mtl_ppl.likelihoods.ordinal import Ordinal
@@ -59,16 +59,16 @@ class ProportionalOdds(NamedTuple):
 class Case(NamedTuple):
     likelihood: Any
     params: Any
-    law: Callable[[Any], Any]  # SciPy's, given the predictor
+    distribution: Callable[[Any], Any]  # SciPy's, given the predictor
     y: list[float]
 
     def log_density(self, eta, y):
-        law = self.law(eta)
-        return law.logpmf(y) if hasattr(law, "logpmf") else law.logpdf(y)
+        distribution = self.distribution(eta)
+        return distribution.logpmf(y) if hasattr(distribution, "logpmf") else distribution.logpdf(y)
 
     def given(self, components, rows):
         params = jax.tree.map(lambda value: np.stack([value] * components), self.params)
-        return Circumstances(params, np.full(rows, TRIALS), np.zeros((components, rows, 2)))
+        return RowContext(params, np.full(rows, TRIALS), np.zeros((components, rows, 2)))
 
 
 BUILDERS = {
@@ -85,19 +85,19 @@ BUILDERS = {
     "ordinal": lambda: Case(Ordinal(range(4)), CUTPOINTS, ProportionalOdds, [0, 2, 3]),
     "gamma": lambda: Case(
         Likelihood(gamma),
-        Settings({"skew": 3.0}, 1.0),
+        CustomParams({"skew": 3.0}, 1.0),
         lambda eta: stats.gamma(3, scale=np.exp(eta) / 3),
         [0.2, 1.0, 9.0],
     ),
     "laplace": lambda: Case(
         Likelihood(lambda eta: dist.Laplace(eta, 0.6)),
-        Settings({}, 1.0),
+        CustomParams({}, 1.0),
         lambda eta: stats.laplace(eta, 0.6),
         [-0.5, 0.9, 5.0],
     ),
     "student": lambda: Case(
         Likelihood(student),
-        Settings({"noise": 0.6}, 1.0),
+        CustomParams({"noise": 0.6}, 1.0),
         lambda eta: stats.t(4, eta, 0.6),
         [-0.5, 0.9, 5.0],
     ),
@@ -122,7 +122,7 @@ def one_row_each(y, weights=1.0):
     real = np.tile([1.0, 0.0], (len(y), 1))
     design = np.tile([[1.0], [1e4]], (len(y), 1, 1))
     y = np.array(y, dtype=float)[:, None] * real
-    return Rows(design, y, weights * real, 0 * real, np.arange(len(y)), TRIALS * real)
+    return ChunkedRows(design, y, weights * real, 0 * real, np.arange(len(y)), TRIALS * real)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -131,7 +131,7 @@ def expect(likelihood, bound, rows, params, mean, variance):
 
     def total(params, mean, variance):
         moments = Moments(mean[:, None], variance[:, None, None], jnp.zeros(0))
-        earlier = jnp.zeros((len(mean), likelihood.tally_size))
+        earlier = jnp.zeros((len(mean), likelihood.local_stats_size))
         result = likelihood.expect(rows, params, moments, bound, earlier)
         return result.values.sum(), result
 
@@ -145,8 +145,8 @@ def test_log_likelihoods_match_scipy(name):
     exact = jax.jit(case.likelihood.log_likelihood)(rows, case.params, MEAN[:, None], np.zeros(0))
     assert_allclose(exact.values, case.log_density(MEAN, y), rtol=1e-10)
     if name != "task noise":
-        law = jax.jit(lambda p: case.likelihood.distribution(MEAN, p, TRIALS).log_prob(y))
-        assert_allclose(law(case.params), exact.values, rtol=1e-6)
+        distribution = jax.jit(lambda p: case.likelihood.distribution(MEAN, p, TRIALS).log_prob(y))
+        assert_allclose(distribution(case.params), exact.values, rtol=1e-6)
 
 
 @every_case
@@ -211,32 +211,32 @@ def test_predictions_match_integration(name, draws):
         )
 
     def cdf(eta, y):
-        return case.law(eta).cdf(y)
+        return case.distribution(eta).cdf(y)
 
     y = np.array(case.y, dtype=float)
     density = average(lambda eta, y: np.exp(case.log_density(eta, y)), y)
     tolerance = 2e-3 if name == "laplace" else 1e-6
     assert_allclose(case.likelihood.log_predictive(eta, given, y), np.log(density), atol=tolerance)
     size = TRIALS if name == "binomial" else 1
-    expected = average(lambda eta, y: case.law(eta).mean(), y) / size
+    expected = average(lambda eta, y: case.distribution(eta).mean(), y) / size
     assert_allclose(case.likelihood.predictive_mean(eta, given), expected, rtol=1e-6)
     for probability in (0.05, 0.5, 0.95):
         cut = case.likelihood.predictive_quantile(eta, given, probability)
-        if hasattr(case.law(0.0), "logpmf"):
+        if hasattr(case.distribution(0.0), "logpmf"):
             assert (average(cdf, cut - 1) < probability).all()
             assert (average(cdf, cut) >= probability).all()
         else:
             assert_allclose(
                 average(cdf, cut), probability, atol=8e-3 if name in SIMULATED else 1e-4
             )
-        centre = case.law(eta.quantile(probability)).mean() / size
+        centre = case.distribution(eta.quantile(probability)).mean() / size
         assert_allclose(case.likelihood.mean_quantile(eta, given, probability), centre, rtol=1e-6)
 
 
 @pytest.mark.parametrize("count", [1e3, 1e6, 1e9])
 def test_a_huge_count_under_a_vague_predictor_is_log_normal(count):
     eta = NormalMixture(np.full((1, 1), np.log(count) - 1), np.ones((1, 1)), np.zeros((1, 1)))
-    limit, given = stats.lognorm(1, scale=count / np.e), Circumstances(None, None, np.zeros(0))
+    limit, given = stats.lognorm(1, scale=count / np.e), RowContext(None, None, np.zeros(0))
     found = Poisson().log_predictive(eta, given, np.array([count]))
     assert_allclose(found, limit.logpdf(count), atol=3e-3)
     assert_allclose(Poisson().predictive_quantile(eta, given, 0.95), limit.ppf(0.95), rtol=2e-3)
@@ -246,7 +246,7 @@ def test_a_count_far_from_a_confident_prediction_has_its_true_density():
     eta = NormalMixture(np.zeros((1, 1)), np.full((1, 1), 0.01), np.zeros((1, 1)))
     grid = np.linspace(0, 10, 200001)
     terms = stats.poisson.logpmf(1000, np.exp(grid)) + stats.norm.logpdf(grid, 0, 0.1)
-    found = Poisson().log_predictive(eta, Circumstances(None, None, np.zeros(0)), np.array([1e3]))
+    found = Poisson().log_predictive(eta, RowContext(None, None, np.zeros(0)), np.array([1e3]))
     assert_allclose(found, special.logsumexp(terms) + np.log(grid[1]), atol=1e-6)
 
 
@@ -261,20 +261,22 @@ def test_task_noise_is_integrated_out_in_one_batch_or_two():
 
     @jax.jit
     def add(weights, earlier):
-        rows = Rows(np.ones((1, 4, 1)), y[None] / pool.unit, weights[None], 0.0, np.zeros(1, int))
+        rows = ChunkedRows(
+            np.ones((1, 4, 1)), y[None] / pool.unit, weights[None], 0.0, np.zeros(1, int)
+        )
         return likelihood.expect(rows, pool, known, "quadrature", earlier)
 
     first = add(np.array([2.0, 1, 0, 0]), np.zeros((1, 2)))
-    second = add(np.array([0.0, 0, 1, 1]), first.tally)
+    second = add(np.array([0.0, 0, 1, 1]), first.local_stats)
     repeated = np.r_[y[0], y]
     joint = stats.multivariate_t(np.zeros(5), 1.5**2 * np.eye(5), df=5).logpdf(repeated)
     assert_allclose(first.values + second.values, joint)
 
     precision = stats.gamma(5, scale=2 / (5 * 1.5**2 + repeated @ repeated))
-    tally = np.asarray(first.tally + second.tally)
-    mean = likelihood.local(pool, tally, None)["task_noise_sd"]
+    local_stats = np.asarray(first.local_stats + second.local_stats)
+    mean = likelihood.local(pool, local_stats, None)["task_noise_sd"]
     assert_allclose(mean, precision.expect(lambda value: value**-0.5))
-    draws = jax.jit(likelihood.local)(pool, tally.repeat(4000, 0), jax.random.key(0))
+    draws = jax.jit(likelihood.local)(pool, local_stats.repeat(4000, 0), jax.random.key(0))
     assert stats.kstest(np.asarray(draws["task_noise_sd"]) ** -2, precision.cdf).pvalue > 0.01
 
 
@@ -282,21 +284,21 @@ def test_task_noise_intervals_hold_under_many_draws():
     case = BUILDERS["task noise"]()
     eta = NormalMixture(np.zeros((500, 1)), np.zeros((500, 1)), np.full((500, 1), -np.log(500)))
     found = case.likelihood.predictive_quantile(eta, case.given(500, 1), 0.95)
-    assert_allclose(found, case.law(0.0).ppf(0.95), rtol=2e-3)
+    assert_allclose(found, case.distribution(0.0).ppf(0.95), rtol=2e-3)
 
 
 @pytest.mark.parametrize("centred", [True, False])
 def test_the_prior_of_the_cutpoints_is_a_density_that_matches_its_draws(centred):
-    law = Cutpoints(3 if centred else 2, centred)
-    transform = dist.biject_to(law.support)
+    distribution = Cutpoints(3 if centred else 2, centred)
+    transform = dist.biject_to(distribution.support)
     first = np.linspace(-14, 4, 300) if centred else np.linspace(-45, 45, 300)
     grid = np.stack(np.meshgrid(first, np.linspace(-14, 4, 300)), axis=-1).reshape(-1, 2)
 
     @jax.jit
     def weigh(grid):
         points = transform(grid)
-        log_density = law.log_prob(points) + transform.log_abs_det_jacobian(grid, points)
-        return points, jnp.exp(log_density), law.sample(jax.random.key(0), (20000,))
+        log_density = distribution.log_prob(points) + transform.log_abs_det_jacobian(grid, points)
+        return points, jnp.exp(log_density), distribution.sample(jax.random.key(0), (20000,))
 
     points, density, draws = map(np.asarray, weigh(grid))
     mass = density * np.diff(first)[0] * 18 / 299
@@ -352,8 +354,8 @@ def test_an_ordinal_simulation_needs_its_levels():
         Ordinal().bound_to((), Terms(("Intercept",), (), 0, (0,)))
 
 
-def samples(name, law, **options):
-    return lambda eta: dist.Normal(eta + numpyro.sample(name, law, **options), 1.0)
+def samples(name, distribution, **options):
+    return lambda eta: dist.Normal(eta + numpyro.sample(name, distribution, **options), 1.0)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from examples import ENGINES, SIZES, fit, guide_may_be_rough, simulate
+from examples import ENGINES, SIZES, fit, guide_may_be_rough, simulate, with_state
 from matplotlib import dates
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -20,6 +20,7 @@ from scipy import special, stats
 
 import mtl_ppl as mtl
 from mtl_ppl import plots
+from mtl_ppl.fit import state_of
 
 FRAME = simulate()
 BINARY = simulate(mtl.Bernoulli())
@@ -243,11 +244,13 @@ def test_map_by_source():
 
 
 def test_map_sums_up_small_groups_and_tasks_with_no_source():
-    roster = fitted("em")._roster
+    task_index = state_of(fitted("em")).task_index
     sources = np.eye(10)[[0, 1, 2, 3, 4, 5, 6, 7, 8, 8, 9, 9]] * (np.arange(12) > 0)[:, None]
-    beliefs = roster.posterior.tasks._replace(local={"sources": sources[None]})
-    roster = replace(roster, posterior=replace(roster.posterior, tasks=beliefs))
-    entries = plots.task_map(replace(fitted("em"), _roster=roster)).get_legend().get_texts()
+    marginals = task_index.posterior.tasks._replace(local={"sources": sources[None]})
+    task_index = replace(task_index, posterior=replace(task_index.posterior, tasks=marginals))
+    entries = (
+        plots.task_map(with_state(fitted("em"), task_index=task_index)).get_legend().get_texts()
+    )
     expected = ["5: 1 task", "8: 2 tasks", "9: 2 tasks", "2 more: 2 tasks", "none: 1 task"]
     assert [text.get_text() for text in entries[4:]] == expected
 
@@ -281,9 +284,11 @@ def test_each_source_in_use_gets_its_share_of_a_wide_basis():
     entries[399, 2] = 1e-6
     entries /= WIDE.std(axis=0)[:, None]
     entries = np.vstack([-WIDE.mean(axis=0) @ entries, entries])
-    roster = fitted("wide basis")._roster
-    posterior = replace(roster.posterior, reported={"basis": entries})
-    ax = plots.basis(replace(fitted("wide basis"), _roster=replace(roster, posterior=posterior)), 4)
+    task_index = state_of(fitted("wide basis")).task_index
+    posterior = replace(task_index.posterior, reported={"basis": entries})
+    ax = plots.basis(
+        with_state(fitted("wide basis"), task_index=replace(task_index, posterior=posterior)), 4
+    )
     assert ticks(ax.yaxis) == ["x30", "x20", "x300", "x200"]
     assert "4 largest of 401" in ax.get_title()
 
@@ -316,8 +321,8 @@ def test_drift_puts_adapted_times_in_order():
     coef, sd = result.coef.sort_index(), result.coef_sd.sort_index()
     for term, line, band in zip(["x1", "x2"], ax.lines, ax.collections, strict=True):
         np.testing.assert_allclose(line.get_xydata(), coef[term].reset_index())
-        outline = pd.DataFrame(band.get_paths()[0].vertices).groupby(0)[1].agg(["min", "max"])
-        np.testing.assert_allclose(outline.T, stats.norm(coef[term], sd[term]).interval(0.5))
+        analysis = pd.DataFrame(band.get_paths()[0].vertices).groupby(0)[1].agg(["min", "max"])
+        np.testing.assert_allclose(analysis.T, stats.norm(coef[term], sd[term]).interval(0.5))
 
 
 @pytest.mark.parametrize("kind", ["dates", "zoned", "periods"])
@@ -352,11 +357,11 @@ def test_convergence_says_when_a_run_was_cut_short():
 
 
 def test_convergence_of_chains_marks_divergences():
-    outcome = fitted("nuts")._outcome
+    outcome = state_of(fitted("nuts")).outcome
     diverging = np.zeros((2, 400), bool)
     diverging[[0, 1], [9, 299]] = True
     outcome = replace(outcome, sample_stats=outcome.sample_stats | {"diverging": diverging})
-    ax = plots.convergence(replace(fitted("nuts"), _outcome=outcome))
+    ax = plots.convergence(with_state(fitted("nuts"), outcome=outcome))
     *chains, rug = ax.lines
     np.testing.assert_allclose(np.mean([c.get_ydata() for c in chains], 0), fitted("nuts").history)
     assert (len(chains), list(rug.get_xdata())) == (2, [10, 300])
@@ -366,7 +371,9 @@ def test_convergence_of_chains_marks_divergences():
 def test_a_poor_start_does_not_flatten_the_elbo():
     history = fitted("svi").history
     history[:5] = -1e9
-    result = replace(fitted("svi"), _outcome=replace(fitted("svi")._outcome, history=history))
+    result = with_state(
+        fitted("svi"), outcome=replace(state_of(fitted("svi")).outcome, history=history)
+    )
     ax = plots.convergence(result)
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), history)
     assert history[5:].min() - 10 < ax.get_ylim()[0] < np.quantile(history, 0.05)
@@ -424,7 +431,7 @@ def test_wrong_types(plot):
 def test_only_the_given_axes_are_touched_and_no_rows_are_read(plot):
     figure, (given, current) = plt.subplots(1, 2)
     settings, random = mpl.rcParams.copy(), np.random.get_state()[1:3]  # noqa: NPY002
-    assert getattr(plots, plot)(replace(fitted("odd"), _record=None), ax=given) is given
+    assert getattr(plots, plot)(with_state(fitted("odd"), training_rows=None), ax=given) is given
     assert given.has_data()
     assert not current.has_data()
     assert (plt.get_fignums(), figure.axes, plt.gca()) == ([1], [given, current], current)

@@ -10,15 +10,16 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import mtl_ppl as mtl
+from mtl_ppl.binding import joint_of
 from mtl_ppl.engines.sampling.gauge import hold
 from mtl_ppl.posteriors.sampled.alignment import aligned
-from mtl_ppl.posteriors.sampled.symmetries import Kind, symmetries_at, view
+from mtl_ppl.posteriors.sampled.symmetries import SymmetryKind, symmetries_at, view
 
 TASKS, FEATURES, DRAWS = 6, 4, 12
 DATA = mtl.Tasks(
     np.random.default_rng(0).normal(size=(2 * TASKS, FEATURES - 1)), task=np.arange(2 * TASKS) // 2
 )
-ORDER, SIGNS, ROTATION = Kind.ORDER, Kind.SIGNS, Kind.ROTATION
+ORDER, SIGNS, ROTATION = SymmetryKind.ORDER, SymmetryKind.SIGNS, SymmetryKind.ROTATION
 pytestmark = pytest.mark.usefixtures("x64")
 
 
@@ -31,11 +32,11 @@ def own_clusters(space):
     return dist.MixtureSameFamily(dist.Categorical(shares), each)
 
 
-def own_factors(law):
+def own_factors(distribution):
     def prior(space):
         loadings = numpyro.sample("loadings", dist.Normal().expand([2, FEATURES]).to_event(2))
         with space.plate:
-            traits = numpyro.sample("traits", law.expand([2]).to_event(1))
+            traits = numpyro.sample("traits", distribution.expand([2]).to_event(1))
         return dist.Normal(traits @ loadings, 0.1).to_event(1)
 
     return prior
@@ -43,7 +44,7 @@ def own_factors(law):
 
 def a_draw(prior, priors=None):
     """Return the joint, and a draw from the prior of its sites, memberships and sources."""
-    joint = mtl.Model(prior, mtl.Gaussian(), priors)._bind(DATA, None)
+    joint = joint_of(mtl.Model(prior, mtl.Gaussian(), priors), DATA, None)
     rng = np.random.default_rng(0)
 
     def sample(site):

@@ -20,7 +20,8 @@ from numpyro import handlers
 import mtl_ppl as mtl
 from mtl_ppl.core import blocks
 from mtl_ppl.core.draws import log_normalisers
-from mtl_ppl.core.e_step import Absorption, State, expect
+from mtl_ppl.core.e_step import Factorisation, VariationalState, expect
+from mtl_ppl.fit import state_of
 
 pytestmark = [each("prior", ZOO), pytest.mark.usefixtures("x64")]
 FRAME = examples.simulate()
@@ -33,8 +34,8 @@ def fitted(prior):
     return examples.fit(FRAME, prior)
 
 
-def outline(prior):
-    return fitted(prior)._posterior.anchor.outline
+def analysis(prior):
+    return state_of(fitted(prior)).posterior.em_estimate.analysis
 
 
 def test_the_engines_see_the_evidence_of_the_function_and_bounds_lie_below_it(prior):
@@ -42,8 +43,8 @@ def test_the_engines_see_the_evidence_of_the_function_and_bounds_lie_below_it(pr
 
 
 def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
-    posterior, model = fitted(prior)._posterior, mtl.Model(prior, GAUSSIAN)
-    values, common = posterior.anchor.values, posterior.common.mean[0]
+    posterior, model = state_of(fitted(prior)).posterior, mtl.Model(prior, GAUSSIAN)
+    values, common = posterior.em_estimate.values, posterior.common.mean[0]
 
     @jax.jit
     @jax.vmap
@@ -51,36 +52,46 @@ def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
         with handlers.seed(rng_seed=key), handlers.substitute(data=values):
             with handlers.trace() as trace:
                 model(TASKS)
-            law = prior(posterior.joint.space(common))
-        own = law.sample(key, () if law.event_dim == 2 else (12,))
+            distribution = prior(posterior.joint.space(common))
+        own = distribution.sample(key, () if distribution.event_dim == 2 else (12,))
         shown = {name: trace[name]["value"] for name in posterior.reported}
         return trace["coef"]["value"], own, shown
 
     *draws, shown = both(jax.random.split(jax.random.key(0), 4000))
     for name, value in shown.items():
         assert_allclose(value[0], posterior.reported[name], atol=1e-9)
-    if outline(prior).components == 1:  # given y, a mixture's labels follow their posterior
+    if analysis(prior).components == 1:  # given y, a mixture's labels follow their posterior
         ours, own = (np.quantile(x, [0.2, 0.5, 0.8], axis=0) for x in draws)
         assert (np.abs(ours - own) <= 0.15 * np.std(draws[1], axis=0) + 1e-9).all()
 
 
 def test_posterior_moments_are_the_gradient_of_log_z(prior):
-    posterior, problem = fitted(prior)._posterior, internals.set_up(prior, GAUSSIAN)[3]
-    joint, state = posterior.joint, State(None, None, posterior.memory.families)
+    posterior, problem = state_of(fitted(prior)).posterior, internals.set_up(prior, GAUSSIAN)[3]
+    joint, state = (
+        posterior.joint,
+        VariationalState(None, None, posterior.sufficient_stats.families),
+    )
 
     def log_z(observed):
-        shared = joint.evaluate(posterior.anchor.values).shared
-        absorption = Absorption.of(joint, shared, observed, state)
-        expected = expect(joint, shared, observed, absorption, "quadrature")
+        shared = joint.evaluate(posterior.em_estimate.values).shared
+        factorisation = Factorisation.of(joint, shared, observed, state)
+        expected = expect(joint, shared, observed, factorisation, "quadrature")
         total = expected.log_evidence  # a bound has the same gradient at its best state
-        if outline(prior).exact:
-            each = log_normalisers(shared.blend, absorption.situations(shared), jnp.zeros((12, 0)))
-            total = jax.nn.logsumexp(shared.blend.log_weights + each, axis=0).sum()
-        return total / absorption.potential.scale[0], (expected.moments, expected.log_shares)
+        if analysis(prior).exact:
+            each = log_normalisers(
+                shared.mixture, factorisation.e_step_inputs(shared), jnp.zeros((12, 0))
+            )
+            total = jax.nn.logsumexp(shared.mixture.log_weights + each, axis=0).sum()
+        return total / factorisation.potential.scale[0], (
+            expected.moments,
+            expected.log_responsibilities,
+        )
 
-    slope, ((mean, cov, _), log_shares) = jax.jit(jax.grad(log_z, has_aux=True))(problem.observed)
-    (square, cross), shares = slope.gram.tasks, np.exp(log_shares)
-    tolerance = 1e-10 if outline(prior).exact else 1e-3
+    slope, ((mean, cov, _), log_responsibilities) = jax.jit(jax.grad(log_z, has_aux=True))(
+        problem.observed
+    )
+    (square, cross), shares = slope.gram.tasks, np.exp(log_responsibilities)
+    tolerance = 1e-10 if analysis(prior).exact else 1e-3
     assert_allclose(cross[0, :, :, -1], np.einsum("ck,ckf->kf", shares, mean), atol=tolerance)
     second = np.einsum("ck,ckfg->kfg", shares, cov + mean[..., None] * mean[:, :, None])
     assert_allclose(-(square + square.mT)[0], second, atol=tolerance)
@@ -100,7 +111,7 @@ def test_em_stops_where_the_gradient_is_zero(prior, likelihood):
 def test_em_never_lowers_its_objective(prior):
     assert np.diff(fitted(prior).history).min() >= 0
     # The sites of sources that are not Gaussian may overshoot, as a likelihood's do.
-    for history in internals.histories(prior, GAUSSIAN, True, guarded=not outline(prior).exact):
+    for history in internals.histories(prior, GAUSSIAN, True, guarded=not analysis(prior).exact):
         assert history[-1] > history[0] + 0.01
         assert np.diff(history).min() > -1e-9
 
@@ -156,7 +167,7 @@ def test_adapting_and_new_tasks(prior):
     rows = rows.assign(g=np.array([3, 14])[rows["g"]])
     once, twice = fit.adapt(rows), fit.adapt(rows[::2]).adapt(rows[1::2])
     pd.testing.assert_frame_equal(
-        once.coef, twice.coef, atol=1e-9 if outline(prior).exact else 1e-3
+        once.coef, twice.coef, atol=1e-9 if analysis(prior).exact else 1e-3
     )
     assert once.shared.identical(fit.shared)
     assert set(once.local) == set(fit.local)

@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import mtl_ppl as mtl
+from mtl_ppl.fit import state_of
 
 FRAME = examples.simulate()
 TASKS = mtl.Tasks.from_formula(FORMULA, FRAME)
@@ -67,7 +68,9 @@ def test_noisy_by_hand_reaches_the_same_optimum():
 
 def test_a_local_site_matches_quadrature():
     result = fit(own.one_trait)
-    units = result._posterior.joint.units.varying(result._posterior.common.mean[0])
+    units = state_of(result).posterior.joint.units.varying(
+        state_of(result).posterior.common.mean[0]
+    )
     trait, total, means = np.linspace(0.005, 15, 1500), 0.0, []
     centres = units.to_data(trait[:, None] * result.shared["basis"].values)
     for _, rows in FRAME.groupby("g"):
@@ -116,7 +119,7 @@ def test_ties_through_local_sites_are_found():
     priors = {"spread": [2.0, 1.5, 0.6], "noise_sd": 2.4}
     tied, exact = (fit(p, priors=priors) for p in (own.by_place_with_sites, own.by_place))
     assert np.abs((tied.coef - exact.coef) / exact.coef_sd).max(axis=None) < 0.02
-    with pytest.raises(ValueError, match="no law for a new task"):
+    with pytest.raises(ValueError, match="no distribution for a new task"):
         tied.predict(FRAME.assign(g=20))
 
 
@@ -132,7 +135,7 @@ def test_a_prior_with_arrays_of_its_own_refuses_only_new_tasks():
     shifts = np.linspace(0, 2, 12)[:, None]
     result = fit(lambda space: dist.Normal(wide_mean(space) + shifts, 2.0).to_event(1))
     assert_allclose(result.adapt(FRAME[-3:], weights=1e-12).coef, result.coef, atol=1e-8)
-    with pytest.raises(ValueError, match="no law for a new task"):
+    with pytest.raises(ValueError, match="no distribution for a new task"):
         result.adapt(FRAME[-3:].assign(g=20))
 
 
@@ -185,9 +188,9 @@ def test_a_changed_variable_is_a_new_model(compilations):
         first.adapt(FRAME[:3])
 
 
-def normal(space, name=None, law=None):
+def normal(space, name=None, distribution=None):
     if name:
-        numpyro.sample(name, law or dist.Normal())
+        numpyro.sample(name, distribution or dist.Normal())
     return dist.Normal(space.location, space.scale).to_event(1)
 
 
@@ -207,7 +210,7 @@ def discrete_per_task(space):
         (lambda s: dist.Normal(jnp.zeros(4), 1).to_event(1), r"event shape \(4,\).*3 features"),
         (lambda s: dist.Normal(jnp.zeros((5, 3)), 1).to_event(1), r"batch shape \(5,\)"),
         (lambda s: dist.Poisson(s.scale).to_event(1), "coefficients are continuous"),
-        (partial(normal, name="count", law=dist.Poisson(1)), "'count' is discrete"),
+        (partial(normal, name="count", distribution=dist.Poisson(1)), "'count' is discrete"),
         (discrete_per_task, "'group' is discrete.*MixtureSameFamily"),
         (lambda s: normal(s, "u", dist.Normal().expand([s.num_tasks])), "'u'.*outside space.plate"),
         (partial(normal, name="coef"), "'coef' is reserved"),

@@ -18,12 +18,14 @@ CELL = (AXIS[1] - AXIS[0]) ** 2
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("p", [1, 3, np.inf])
 def test_the_density_is_normalised_and_is_that_of_the_draws(p):
-    law = NormPenalised(2.5, p, (2, 1), None)
-    log_density = np.asarray(jax.jit(law.log_prob)(GRID[..., None]))
+    distribution = NormPenalised(2.5, p, (2, 1), None)
+    log_density = np.asarray(jax.jit(distribution.log_prob)(GRID[..., None]))
     assert np.ptp(log_density + 2.5 * np.linalg.norm(GRID, p, axis=1)) < 1e-9
     mass = np.exp(log_density) * CELL
     assert mass.sum() == pytest.approx(1, abs=1e-3)
-    draws = np.asarray(jax.jit(lambda key: law.sample(key, (20_000,)))(jax.random.key(0)))[..., 0]
+    draws = np.asarray(jax.jit(lambda key: distribution.sample(key, (20_000,)))(jax.random.key(0)))[
+        ..., 0
+    ]
     for statistic in (lambda x: np.abs(x).max(axis=1), lambda x: np.abs(x).min(axis=1)):
         values = statistic(draws)
         assert abs(values.mean() - mass @ statistic(GRID)) < 4 * stats.sem(values)
@@ -62,7 +64,7 @@ def test_nuts_matches_quadrature():
     slopes = fit.draws(5000)["coef"].values[..., 1]
     assert_follows(slopes, GRID, log_likelihood - 1.5 * np.abs(GRID).max(axis=1))
     assert float(fit.shared["strength"]) == pytest.approx(1.5)
-    with pytest.raises(ValueError, match=r"JointSparse.*no law for a new task"):
+    with pytest.raises(ValueError, match=r"JointSparse.*no distribution for a new task"):
         fit.predict([[1.0]], task=[2])
 
 

@@ -14,8 +14,8 @@ from numpyro.infer.util import potential_energy
 from scipy import stats
 
 import mtl_ppl as mtl
-from mtl_ppl.core.analysis import outline_of, size_of, unflatten
-from mtl_ppl.core.e_step import Absorption, first_state
+from mtl_ppl.core.analysis import analyse, size_of, unflatten
+from mtl_ppl.core.e_step import Factorisation, first_state
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.families.mixture import component
 
@@ -39,29 +39,29 @@ def test_samplers_see_the_density_of_the_numpyro_model(prior, likelihood):
     """p(shared, u, y) = (whitened density) / (Jacobian), or (collapsed density) · p(u | y)."""
     _, model, tasks, problem = set_up(prior, likelihood)
     joint, rng = problem.joint, np.random.default_rng(0)
-    sites, rank = outline_of(joint).free, 0 if prior == mtl.Pooled() else 3
+    sites, rank = analyse(joint).free, 0 if prior == mtl.Pooled() else 3
     origin = rng.normal(0, 0.4, size_of(sites))
     state = first_state(joint, None, None if likelihood.exact else problem.gram)
     target = Target(joint, problem.observed, state, origin, np.eye(len(origin)), 0.0)
-    white = rng.normal(size=(tasks.num_tasks, rank))
+    standard_normal = rng.normal(size=(tasks.num_tasks, rank))
 
     @jax.jit
     def both(target):
         unconstrained = unflatten(target.origin, sites)
         shared = joint.evaluate({}, unconstrained).shared
-        absorption = Absorption.of(joint, shared, target.observed, target.state)
-        family, at = component((shared.blend.families[0], absorption.situations(shared)[0]))
+        factorisation = Factorisation.of(joint, shared, target.observed, target.state)
+        family, at = component((shared.mixture.families[0], factorisation.e_step_inputs(shared)[0]))
         if rank:
-            moved = family.draw(at, white).coef - family.mean
+            moved = family.draw(at, standard_normal).coef - family.mean
             unconstrained["coef_raw"] = jax.numpy.linalg.solve(family.factor, moved.T).T
-        position = np.r_[0 * origin, [] if likelihood.exact else white.ravel()]
-        log_jacobian = -absorption.absorbed[0].collapsed.noise.log_det.sum() / 2
+        position = np.r_[0 * origin, [] if likelihood.exact else standard_normal.ravel()]
+        log_jacobian = -factorisation.absorbed[0].collapsed.noise.log_det.sum() / 2
         numpyro_side = -potential_energy(model, (tasks,), {}, unconstrained) + log_jacobian
         return target.log_density(position), numpyro_side
 
     ours, numpyro_side = both(target)
     if likelihood.exact:
-        ours += -(white**2).sum() / 2 - white.size * np.log(2 * np.pi) / 2
+        ours += -(standard_normal**2).sum() / 2 - standard_normal.size * np.log(2 * np.pi) / 2
     assert ours == pytest.approx(float(numpyro_side), abs=1e-8)
 
 
@@ -72,9 +72,13 @@ def test_the_prior_returns_its_distribution_in_the_units_reported(prior):
     @jax.jit
     def draw():
         with handlers.trace() as trace, handlers.seed(rng_seed=key), space._sites:
-            law = prior(space)
-        coef = law.sample(key, (5,))
-        return coef, law.log_prob(coef), {name: site["value"] for name, site in trace.items()}
+            distribution = prior(space)
+        coef = distribution.sample(key, (5,))
+        return (
+            coef,
+            distribution.log_prob(coef),
+            {name: site["value"] for name, site in trace.items()},
+        )
 
     coef, log_density, sites = draw()
     mean = sites.get("mean", space._units.to_data(np.zeros(3)))
@@ -88,7 +92,7 @@ def test_the_prior_returns_its_distribution_in_the_units_reported(prior):
 
 @each("likelihood", LIKELIHOODS)
 def test_closed_forms_zero_the_gradient(prior, likelihood):
-    assert not internals.climber(set_up(prior, likelihood)[3], hyperprior=False)[0].plan.searched
+    assert not internals.runner(set_up(prior, likelihood)[3], hyperprior=False)[0].plan.searched
     for hyperprior in (True, False):
         # Maximum likelihood may end on a boundary, which has no unconstrained coordinates.
         found = internals.gradient_at_mode(

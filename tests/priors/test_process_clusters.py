@@ -17,7 +17,10 @@ from scipy import sparse, special, stats
 from sklearn.metrics import adjusted_rand_score
 
 import mtl_ppl as mtl
+from mtl_ppl.binding import with_features
 from mtl_ppl.data.features import Nystrom, features_of
+from mtl_ppl.data.tasks import data_of
+from mtl_ppl.fit import state_of
 
 RNG = np.random.default_rng(0)
 TRUTH = curves.draw_tasks(40, RNG)
@@ -48,8 +51,8 @@ def dense_kernel(x, lengthscale):
 
 
 def smooth_kernel(tasks, likelihood=MODEL.likelihood):
-    prepared = mtl.Model(mtl.ProcessClusters(1), likelihood)._prepared(tasks)
-    return features_of(prepared._reader).kernels[-1]
+    prepared = with_features(mtl.Model(mtl.ProcessClusters(1), likelihood), tasks)
+    return features_of(data_of(prepared).reader).kernels[-1]
 
 
 def test_it_finds_the_families_and_beats_both_baselines():
@@ -229,7 +232,7 @@ def test_bad_tasks(prior, tasks, message):
 
 def test_too_low_a_rank_warns():
     with pytest.warns(UserWarning, match="hold only .* Raise rank="):
-        mtl.Model(mtl.ProcessClusters(2, rank=2), mtl.Gaussian())._prepared(TASKS)
+        with_features(mtl.Model(mtl.ProcessClusters(2, rank=2), mtl.Gaussian()), TASKS)
 
 
 def test_random_subsets_are_halves_after_a_full_kernel():
@@ -237,7 +240,7 @@ def test_random_subsets_are_halves_after_a_full_kernel():
 
     def used(n, seed=0):
         model = mtl.Model(mtl.ProcessClusters(n, "random_subsets", seed=seed), mtl.Gaussian())
-        return features_of(model._prepared(tasks)._reader).used
+        return features_of(data_of(with_features(model, tasks)).reader).used
 
     assert used(4)[0].all()
     assert used(4)[:, 0].all()
@@ -280,7 +283,7 @@ def test_each_cluster_has_its_own_kernel():
 @pytest.mark.parametrize(
     "engine",
     [mtl.MAP(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)],
-    ids=lambda e: e._name,
+    ids=lambda e: e.name,
 )
 def test_every_engine_agrees_with_em(engine):
     # With ten rows a curve there is a second mode, in which some bumps join the waves.
@@ -323,7 +326,7 @@ def test_simulated_tasks_have_the_scales_given():
 @pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_it_is_a_numpyro_model_of_the_same_features():
-    values = fitted()._posterior.anchor.values
+    values = state_of(fitted()).posterior.em_estimate.values
 
     @jax.jit
     def mean(key):
@@ -331,5 +334,7 @@ def test_it_is_a_numpyro_model_of_the_same_features():
             MODEL(TASKS)
         return t["mean"]["value"]
 
-    assert_allclose(mean(jax.random.key(0)), fitted()._posterior.reported["mean"], atol=1e-9)
+    assert_allclose(
+        mean(jax.random.key(0)), state_of(fitted()).posterior.reported["mean"], atol=1e-9
+    )
     assert mtl.check_prior(MODEL.prior, TASKS)["densities agree"].startswith("to ")

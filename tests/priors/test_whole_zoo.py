@@ -62,7 +62,7 @@ def test_a_messy_table_is_fitted_saved_and_served(prior, engine, tmp_path):
     repeated = frame.loc[frame.index.repeat(frame["weight"])].rename(columns=NAMES)
     clean = examples.fit(repeated, prior, engine=engine, formula=FORMULA)
     gap = fit.predict(disguised(frame)) - 1e9 - clean.predict(frame.rename(columns=NAMES))
-    share = 0.05 if engine._num_draws else 1e-3
+    share = 0.05 if engine.num_draws else 1e-3
     assert np.sqrt(np.mean(gap**2)) < share * frame["y"].std()
     assert "&lt;b&gt;" in fit._repr_html_()
     assert "größe" in fit.to_arviz(prior=False).posterior["common_term"]

@@ -1,7 +1,5 @@
 """What is particular to each scenario: exact twins, structure, restarts and refusals."""
 
-from pathlib import Path
-
 import examples
 import numpy as np
 import numpyro.distributions as dist
@@ -13,9 +11,10 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import mtl_ppl as mtl
+from mtl_ppl.binding import bind
+from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.priors.parts.regrouping import regroupings
-from mtl_ppl.priors.warm_start import Pilot
-from mtl_ppl.support import refusals
+from mtl_ppl.priors.warm_start import WarmStart
 
 FRAME = examples.simulate()
 TIMES = np.array([0, 1, 2, 5, 6, 6.5, 10, 11, 17, 18, 19, 30]) + 3
@@ -110,10 +109,13 @@ def test_regrouping_finds_rare_tasks_that_have_fewer_rows_than_terms(x64):
     task = np.repeat(range(len(group)), 12)
     x, atoms = rng.normal(size=(len(task), 20)), rng.normal(size=(6, 20))
     tasks = mtl.Tasks(x, rng.normal((x * atoms[group[task]]).sum(axis=1)), task, intercept=False)
-    problem = mtl.Model(mtl.Duplicated(), mtl.Gaussian())._problem(tasks, mtl.EM())
-    shares, pilot = np.eye(16)[:, np.minimum(group, 1)], Pilot(problem.gram, problem.spread, True)
+    problem = gram_problem(bind(mtl.Model(mtl.Duplicated(), mtl.Gaussian()), tasks), mtl.EM())
+    shares, warm_start = (
+        np.eye(16)[:, np.minimum(group, 1)],
+        WarmStart(problem.gram, problem.spread, True),
+    )
     for _ in range(3):  # each round has a better estimate of the noise
-        shares = regroupings(shares, pilot)[0]
+        shares = regroupings(shares, warm_start)[0]
     found = shares.argmax(axis=0)
     assert ((found[:, None] == found) == (group[:, None] == group)).all()
 
@@ -215,16 +217,12 @@ def test_a_factor_prior_is_the_normal_of_its_covariance():
         (lambda: mtl.SharedComponent(own="cauchy"), "'normal', 'laplace'"),
         (lambda: mtl.Evolving(1.5), "rank must be"),
         (lambda: mtl.Mixture([mtl.Noisy()]), "two or more"),
-        (lambda: mtl.Mixture([mtl.Noisy(), mtl.Evolving()]), "being part of a mixture"),
+        (lambda: mtl.Mixture([mtl.Noisy(), mtl.Evolving()]), "cannot be part of a mixture"),
     ],
 )
 def test_priors_that_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         examples.fit(FRAME, make())
-
-
-def test_the_manual_has_the_table_of_refusals():
-    assert refusals.table() in (Path(__file__).parents[2] / "docs/zoo.md").read_text("utf-8")
 
 
 @each("prior", [mtl.Clusters(2), mtl.Duplicated(), mtl.Evolving(1)])

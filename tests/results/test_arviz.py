@@ -14,14 +14,18 @@ import pandas as pd
 import pytest
 import twins
 import xarray as xr
+from examples import with_state
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import mtl_ppl as mtl
+from mtl_ppl.binding import coded_response, joint_of
 from mtl_ppl.core.numpyro_model import draw_from_prior
+from mtl_ppl.data.tasks import data_of
+from mtl_ppl.fit import state_of
 from mtl_ppl.results import arviz as groups
 from mtl_ppl.results import pointwise
-from mtl_ppl.results.training_rows import Record
+from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.support import limits
 
 FRAME = examples.simulate()
@@ -48,10 +52,10 @@ def normal(group, frame, offset=0.0):
     return stats.norm(predictor(group, frame) + offset, group["noise_sd"].values[..., None])
 
 
-def assert_drawn_from(law, y):
+def assert_drawn_from(distribution, y):
     """Require uniform probability transforms, spread at random over any atom."""
-    below = law.cdf(y - 1) if y.dtype.kind == "i" else law.cdf(y)
-    uniform = below + np.random.default_rng(0).random(y.shape) * (law.cdf(y) - below)
+    below = distribution.cdf(y - 1) if y.dtype.kind == "i" else distribution.cdf(y)
+    uniform = below + np.random.default_rng(0).random(y.shape) * (distribution.cdf(y) - below)
     assert stats.kstest(uniform.ravel(), "uniform").pvalue > 1e-4
 
 
@@ -81,9 +85,9 @@ def test_weights_offsets_dropped_rows_and_adapted_batches(monkeypatch):
     monkeypatch.setattr(pointwise, "_CELLS_AT_ONCE", 50_000)  # blocks that straddle the batches
 
     data, rows = fit.to_arviz(prior=False), pd.concat([old[2:], first, second])
-    law = normal(data.posterior, rows, rows["o"].values)
-    assert_allclose(data.log_likelihood["y"], rows["w"].values * law.logpdf(rows["y"]))
-    assert_drawn_from(law, data.posterior_predictive["y"].values)
+    distribution = normal(data.posterior, rows, rows["o"].values)
+    assert_allclose(data.log_likelihood["y"], rows["w"].values * distribution.logpdf(rows["y"]))
+    assert_drawn_from(distribution, data.posterior_predictive["y"].values)
     assert_array_equal(data.observed_data["row_task"], rows["g"])
     assert_array_equal(data.observed_data["row_position"], np.r_[2:142, :8, :8])
 
@@ -136,18 +140,29 @@ def test_every_likelihood_against_scipy(likelihood, sites, twin):
     rng = np.random.default_rng(1)
     draws = {"coef": rng.normal(0, 0.3, (100, 12, 3)), "common": rng.normal(0, 0.3, (100, 1))}
     eta = (draws["coef"][:, FRAME["g"]] * twins.design(FRAME)).sum(axis=2)
-    law = twin(eta + draws["common"] * FRAME["z"].values)
-    y = rng.integers(1, 4, 140) if isinstance(law, Ordered) else law.rvs(random_state=rng)[0]
+    distribution = twin(eta + draws["common"] * FRAME["z"].values)
+    y = (
+        rng.integers(1, 4, 140)
+        if isinstance(distribution, Ordered)
+        else distribution.rvs(random_state=rng)[0]
+    )
     trials = TRIALS if isinstance(likelihood, mtl.Binomial) else None
     tasks = mtl.Tasks.from_formula(examples.FORMULA, FRAME.assign(y=y), trials=trials)
     model = mtl.Model(mtl.Noisy(), likelihood)
-    coded, classes = model._response(tasks)
-    joint, record = model._bind(tasks, coded, classes), Record().extended(tasks._table, coded)
+    coded, classes = coded_response(model.likelihood, data_of(tasks).table)
+    joint, record = (
+        joint_of(model, tasks, coded, classes),
+        TrainingRows().extended(data_of(tasks).table, coded),
+    )
 
     rows = pointwise.Pointwise(joint, record, tasks.labels, draws | sites)
     assert rows.discrete == (y.dtype.kind == "i")
-    assert_allclose(rows.log_likelihood(), (law.logpmf if rows.discrete else law.logpdf)(y), 1e-5)
-    assert_drawn_from(law, rows.responses(rng).astype(y.dtype))
+    assert_allclose(
+        rows.log_likelihood(),
+        (distribution.logpmf if rows.discrete else distribution.logpdf)(y),
+        1e-5,
+    )
+    assert_drawn_from(distribution, rows.responses(rng).astype(y.dtype))
 
 
 @pytest.mark.slow
@@ -162,14 +177,14 @@ def test_multi_output_classes_under_a_mixture():
     assert_array_equal(data.observed_data["row_position"], row)
     assert_array_equal(data.observed_data["y"], y[row, task])
 
-    def law(group):
+    def distribution(group):
         coef = group["coef"].values.reshape(1000, 6, 2)[:, task]
         eta = coef[..., 0] + coef[..., 1] * x[row, 0]
         return Ordered(eta, group["cutpoints"].values.reshape(1000, 2))
 
-    expected = law(data.posterior).logpmf(data.observed_data["y"].values)
+    expected = distribution(data.posterior).logpmf(data.observed_data["y"].values)
     assert_allclose(data.log_likelihood["y"].values.reshape(1000, -1), expected, 1e-6)
-    assert_drawn_from(law(data.prior), data.prior_predictive["y"].values[0])
+    assert_drawn_from(distribution(data.prior), data.prior_predictive["y"].values[0])
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
@@ -253,13 +268,13 @@ def tilted(space):
 )
 def test_priors_that_cannot_be_drawn_are_recognised(prior, priors, message):
     tasks = mtl.Tasks.from_formula(examples.FORMULA, FRAME)
-    joint = mtl.Model(prior, mtl.Gaussian(), priors)._bind(tasks, FRAME["y"].values)
+    joint = joint_of(mtl.Model(prior, mtl.Gaussian(), priors), tasks, FRAME["y"].values)
     with pytest.raises(NotImplementedError, match=message):
         draw_from_prior(joint, np.zeros((1, 2), np.uint32))
 
 
 def test_an_improper_prior_is_refused_only_if_asked_for(fit):
-    flat = dataclasses.replace(fit, _engine=mtl.EM(hyperprior=False))
+    flat = with_state(fit, engine=mtl.EM(hyperprior=False))
     assert names(flat.to_arviz()) & OPTIONAL == {"log_likelihood", "posterior_predictive"}
     with pytest.raises(ValueError, match=r"prior=True needs draws .* improper"):
         flat.to_arviz(prior=True)
@@ -280,8 +295,8 @@ def test_changing_the_data_or_the_result_leaves_the_fit_alone():
 
 def test_diagnostics_are_printed_and_saved(fit, tmp_path):
     diagnostics = {"largest R-hat": 1.00412, "smallest ESS": 1812.4, "divergences": 0}
-    fit = dataclasses.replace(
-        fit, _outcome=dataclasses.replace(fit._outcome, diagnostics=diagnostics)
+    fit = with_state(
+        fit, outcome=dataclasses.replace(state_of(fit).outcome, diagnostics=diagnostics)
     )
     assert "\nDiagnostics: largest R-hat 1.004; smallest ESS 1,812; divergences 0\n" in repr(fit)
     data = fit.to_arviz(**NONE)

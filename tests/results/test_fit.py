@@ -48,11 +48,11 @@ def test_predictions_of_known_and_new_tasks(exact):
     fit, mean, cov = exact
     design, quiet = twins.joint_design(NEW, 13), {"new_tasks": "prior"}
     centre, variance = design @ mean, np.einsum("na,ab,nb->n", design, cov, design)
-    law = stats.norm(centre, np.sqrt(variance + fit.shared["noise_sd"].item() ** 2))
+    distribution = stats.norm(centre, np.sqrt(variance + fit.shared["noise_sd"].item() ** 2))
     cuts = np.array([[0.1], [0.5], [0.9]])
     assert_allclose(fit.predict(NEW, **quiet), centre)
-    assert_allclose(fit.log_predictive(NEW, **quiet), law.logpdf(NEW["y"]))
-    assert_allclose(fit.predict_interval(NEW, 0.8, **quiet), law.ppf(cuts).T)
+    assert_allclose(fit.log_predictive(NEW, **quiet), distribution.logpdf(NEW["y"]))
+    assert_allclose(fit.predict_interval(NEW, 0.8, **quiet), distribution.ppf(cuts).T)
     of_mean = stats.norm(centre, np.sqrt(variance)).ppf(cuts).T
     assert_allclose(fit.predict_interval(NEW, 0.8, "mean", **quiet), of_mean)
     with pytest.raises(ValueError, match="not seen 1 task: 12"):
@@ -107,10 +107,10 @@ def test_predictions_average_over_the_posterior(likelihood, engine):
     coef = np.concatenate([draws["coef"], fresh[:, None]], axis=1)[:, new["g"]]
     eta = (coef * twins.design(new)).sum(axis=2) + draws["common"].values * new["z"].to_numpy()
     if likelihood.exact:
-        mean, law = eta, stats.norm(eta, draws["noise_sd"].values[:, None])
-        density = law.pdf(new["y"])
+        mean, distribution = eta, stats.norm(eta, draws["noise_sd"].values[:, None])
+        density = distribution.pdf(new["y"])
         upper = fit.predict_interval(new, **quiet)["upper"]
-        assert_allclose(law.cdf(upper).mean(axis=0), 0.95, atol=0.005)
+        assert_allclose(distribution.cdf(upper).mean(axis=0), 0.95, atol=0.005)
     else:
         mean = special.expit(eta)
         density, p = stats.bernoulli(mean).pmf(new["y"]), fit.predict(new, **quiet)

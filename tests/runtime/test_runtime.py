@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mtl_ppl.kernels import linalg, logistic
 from mtl_ppl.runtime import threads
-from mtl_ppl.runtime.lanes import Lanes
+from mtl_ppl.runtime.lanes import TaskMinorLayout
 from mtl_ppl.runtime.marks import PerTask, gradient_over_all, over_all, unmarked
 from mtl_ppl.runtime.sweep import Sweep
 
@@ -21,7 +21,7 @@ SIZE = 7
 
 
 def sweep_of(edges, dtype="float64", lanes=(SIZE,)):
-    return Sweep(edges, SIZE, Lanes(lanes, np.dtype(dtype)))
+    return Sweep(edges, SIZE, TaskMinorLayout(lanes, np.dtype(dtype)))
 
 
 def present(sweep):
@@ -32,30 +32,32 @@ def present(sweep):
 def standardised(_, here, x, point):
     """Three rounds of totals, with a gradient that passes through them."""
 
-    def white(point):
+    def standard_normal(point):
         count, moved = over_all(here.sum()), x * point
         deviations = moved - over_all((here[..., None] * moved).sum(axis=1)) / count
         spread = over_all((here[..., None] * deviations**2).sum(axis=1)) / count
         return deviations / jnp.sqrt(spread + 1)
 
     def objective(point):
-        return over_all((here[..., None] * jnp.sin(white(point))).sum()) + (point**3).sum()
+        return (
+            over_all((here[..., None] * jnp.sin(standard_normal(point))).sum()) + (point**3).sum()
+        )
 
-    return PerTask(white(point)), objective(point), gradient_over_all(objective, point)
+    return PerTask(standard_normal(point)), objective(point), gradient_over_all(objective, point)
 
 
 @given(st.lists(st.integers(1, SIZE), min_size=1, max_size=11))
 def test_any_cut_gives_the_function_of_all_tasks(sizes):
     x, point = np.random.default_rng(0).normal(size=(1, sum(sizes), 3)), np.array([0.5, 1.0, -2.0])
     sweep = sweep_of(np.cumsum([0, *sizes]))
-    white, value, slope = sweep.run(standardised, None, present(sweep), PerTask(x), point)
+    standard_normal, value, slope = sweep.run(standardised, None, present(sweep), PerTask(x), point)
 
     def twin(point):
         own = (x * point - (x * point).mean(axis=1)) / np.sqrt((x * point).var(axis=1) + 1)
         return own, np.sin(own).sum() + (point**3).sum()
 
     steps = 1e-6 * np.eye(3)
-    assert_allclose(white, twin(point)[0], atol=1e-12)
+    assert_allclose(standard_normal, twin(point)[0], atol=1e-12)
     assert value == pytest.approx(twin(point)[1], abs=1e-11)
     differences = [(twin(point + h)[1] - twin(point - h)[1]) / 2e-6 for h in steps]
     assert_allclose(slope, differences, atol=1e-6)

@@ -212,9 +212,9 @@ def test_refusals():
     with pytest.raises(ValueError, match="covariates"):
         fit(mtl.Tasks(x, y, task, covariates=pd.DataFrame({"age": np.arange(5.0)})))
     result = fit(tasks, strength=5.0)
-    with pytest.raises(ValueError, match="no law for a new task"):
+    with pytest.raises(ValueError, match="no distribution for a new task"):
         result.predict(x[:1], task=[9], new_tasks="prior")
-    with pytest.raises(ValueError, match="no law for a new task"):
+    with pytest.raises(ValueError, match="no distribution for a new task"):
         result.adapt(x[:1], y[:1], task=[9])
 
 

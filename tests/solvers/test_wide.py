@@ -161,17 +161,21 @@ def test_a_laplace_entry_against_quadrature(p, q, log_rho):
     q = min(q, 1 + 3 * p**0.5)
     grid = np.linspace(-40, 40, 160_001) / min(p, 1) ** 0.5
     z, rho = moment(np.ones_like), np.exp(log_rho)
-    tally = relative.Tally(
+    local_stats = relative.LocalStats(
         np.array([rho * (q / (1 + rho * p)) ** 2]), np.array([rho * p / (1 + rho * p)])
     )
-    update = relative.laplace(np.array([log_rho]), tally)
+    update = relative.laplace(np.array([log_rho]), local_stats)
     mean = moment(lambda x: x) / z
     assert_allclose(q / (p + np.exp(-update.logs)), mean, rtol=1e-3)
     assert_allclose(
-        update.tally.signal - update.tally.information, 2**0.5 * moment(np.abs) / z - 1, atol=1e-3
+        update.local_stats.signal - update.local_stats.information,
+        2**0.5 * moment(np.abs) / z - 1,
+        atol=1e-3,
     )
     assert_allclose(
-        update.freedom + tally.information, p * moment(lambda x: (x - mean) ** 2) / z, atol=1e-3
+        update.freedom + local_stats.information,
+        p * moment(lambda x: (x - mean) ** 2) / z,
+        atol=1e-3,
     )
     normal = stats.norm.logpdf(q / p, scale=np.sqrt(rho + 1 / p)) + np.log(2 * np.pi / p) / 2
     assert_allclose(update.log_evidence, np.log(z) - normal, atol=1e-3)

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import mtl_ppl as mtl
+from mtl_ppl.data.tasks import data_of
 from mtl_ppl.solvers.wide import route
 
 ROWS, NEW = twins.simulate(), twins.simulate(seed=1, rows=5)
@@ -88,7 +89,7 @@ def test_a_weight_of_two_repeats_the_row(likelihood):
 )
 def test_any_sparse_format_reads_as_its_dense_form(kind, dtype, seed):
     counts = np.random.default_rng(seed).poisson(0.3, (6, 5)).astype(dtype)
-    design = mtl.Tasks(kind(counts), np.arange(6), [0, 1] * 3)._table.design
+    design = data_of(mtl.Tasks(kind(counts), np.arange(6), [0, 1] * 3)).table.design
     assert sparse.issparse(design)
     assert_array_equal(design.toarray(), np.c_[np.ones(6), counts])
 
@@ -100,7 +101,9 @@ def test_a_fit_with_no_noise_left_warns():
 
 def test_repeated_entries_add_up_and_the_input_is_left_alone():
     X = sparse.csr_array(([1.0, 2.0, 0.0], [1, 1, 0], [0, 2, 3]), (2, 2))
-    assert_array_equal(mtl.Tasks(X, [0, 1], 0)._table.design.toarray(), [[1, 0, 3], [1, 0, 0]])
+    assert_array_equal(
+        data_of(mtl.Tasks(X, [0, 1], 0)).table.design.toarray(), [[1, 0, 3], [1, 0, 0]]
+    )
     assert_array_equal(X.data, [1, 2, 0])
 
 
@@ -165,7 +168,7 @@ def test_a_shared_design_is_the_long_form_stored_once(most_work, monkeypatch):
     )
     fit, (row, task) = model.fit(tasks), np.nonzero(~np.isnan(Y))
     long = model.fit(mtl.Tasks(ROWS.X[row], Y[row, task], task))
-    assert tasks._table.design.nnz == ROWS.X.nnz + 60
+    assert data_of(tasks).table.design.nnz == ROWS.X.nnz + 60
     assert_allclose(fit.coef[:4], long.coef, atol=1e-6)
     assert_allclose(
         fit.predict(NEW.X)[:, 4], long.predict(NEW.X, task=4, new_tasks="prior"), atol=1e-6

@@ -33,6 +33,7 @@ from saved import assert_same_results, reloaded, results
 
 import mtl_ppl as mtl
 from mtl_ppl.data.table import Given, Purpose
+from mtl_ppl.data.tasks import data_of
 from mtl_ppl.solvers.wide import route
 from mtl_ppl.storage import fits, formulas, netcdf, schema
 from mtl_ppl.storage.tree import Reader, Writer
@@ -258,12 +259,15 @@ LAWS = [
 ]
 
 
-@pytest.mark.parametrize("law", LAWS, ids=lambda law: type(law).__name__)
-def test_numpyros_distributions(law, x64):
-    back, value = through_json(law), law.support.feasible_like(np.zeros(law.shape()))
-    assert (type(back), back.batch_shape) == (type(law), law.batch_shape)
-    density = jax.jit(lambda law: law.log_prob(value))
-    assert_allclose(density(back), density(law), rtol=1e-5)
+@pytest.mark.parametrize("distribution", LAWS, ids=lambda distribution: type(distribution).__name__)
+def test_numpyros_distributions(distribution, x64):
+    back, value = (
+        through_json(distribution),
+        distribution.support.feasible_like(np.zeros(distribution.shape())),
+    )
+    assert (type(back), back.batch_shape) == (type(distribution), distribution.batch_shape)
+    density = jax.jit(lambda distribution: distribution.log_prob(value))
+    assert_allclose(density(back), density(distribution), rtol=1e-5)
 
 
 def test_functions_are_passed_again_and_checked():
@@ -319,7 +323,10 @@ def test_transforms_are_remembered(term):
     tasks = mtl.Tasks.from_formula(f"log(y + 99) ~ {term} + offset(x1 / 2) + (1 | g)", frame)
     for rows in (frame, frame[5:6]):
         given = Given(rows), Purpose.FIT
-        ours, theirs = through_json(tasks._reader).read(*given), tasks._reader.read(*given)
+        ours, theirs = (
+            through_json(data_of(tasks).reader).read(*given),
+            data_of(tasks).reader.read(*given),
+        )
         for part in ("design", "offset", "y"):
             assert_array_equal(getattr(ours, part), getattr(theirs, part))
 

@@ -26,8 +26,12 @@ def direct(detector, stream, soft, memory):
     base, totals, sizes = detector.smoothing * detector.frequencies.to_numpy(), [], []
     (a, b, c), position = detector.rate, 1
     for counts in stream:
-        laws = [stats.dirichlet_multinomial(base + own, counts.sum()) for own in [*totals, 0]]
-        joint = np.array([*sizes, a / position + b + c * position]) * [x.pmf(counts) for x in laws]
+        distributions = [
+            stats.dirichlet_multinomial(base + own, counts.sum()) for own in [*totals, 0]
+        ]
+        joint = np.array([*sizes, a / position + b + c * position]) * [
+            x.pmf(counts) for x in distributions
+        ]
         yield (shares := joint / joint.sum())
         if counts.any():
             if shares.argmax() == len(sizes):

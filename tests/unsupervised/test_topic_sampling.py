@@ -26,14 +26,16 @@ pytestmark = pytest.mark.usefixtures("x64")
 def corpus_and_mode(model, counts):
     matrix = sparse.csr_array(counts.astype(float))
     corpus = variational.Corpus(matrix, model.smoothing, progress_bar("", None, False))
-    return corpus, *variational.find_mode(model._law, corpus, 5000, 1e-13, np.random.default_rng(0))
+    return corpus, *variational.find_mode(
+        model._distribution, corpus, 5000, 1e-13, np.random.default_rng(0)
+    )
 
 
 @pytest.mark.parametrize(("prior", "assigned"), [(0.05, [0, 3]), (0.5, [0.2, 0]), (2, [9, 1])])
 def test_the_simplex_keeps_its_law_in_any_coordinates(prior, assigned):
     grid, step = np.linspace(-14, 14, 701, retstep=True)
-    white = np.stack(np.meshgrid(grid, grid), axis=-1)
-    log_point, log_volume = unwhiten_simplex(white, prior, np.array(assigned, float))
+    standard_normal = np.stack(np.meshgrid(grid, grid), axis=-1)
+    log_point, log_volume = unwhiten_simplex(standard_normal, prior, np.array(assigned, float))
     shape = prior + np.array(assigned) + [0.5, 0]
     mass = np.exp(dirichlet_log_density(log_point, shape) + log_volume) * step**2
     assert mass.sum() == pytest.approx(1, abs=1e-3)
@@ -45,13 +47,19 @@ def test_the_samplers_see_the_density_of_the_numpyro_model(kind):
     """Change variables by automatic differentiation, from a position to the model's own sites."""
     model = kind(3, smoothing=0.5)
     corpus, estimate, _ = corpus_and_mode(model, TINY)
-    target = sampling.TopicTarget.around(estimate, model._law, corpus.counts, model.smoothing)
+    target = sampling.TopicTarget.around(
+        estimate, model._distribution, corpus.counts, model.smoothing
+    )
     basis, lower = np.array([[1, -1, 0] / np.sqrt(2), [1, 1, -2] / np.sqrt(6)]), np.tril_indices(2)
 
-    def log_gammas(white, prior, assigned):
+    def log_gammas(standard_normal, prior, assigned):
         shape = prior + assigned
-        plateau = jax.nn.log_sigmoid(1.7 * (white + 2 * jnp.sqrt(assigned))) / prior
-        logs = jnp.log(shape + 0.5) + 2 * jnp.arcsinh(white / (2 * jnp.sqrt(shape + 1))) + plateau
+        plateau = jax.nn.log_sigmoid(1.7 * (standard_normal + 2 * jnp.sqrt(assigned))) / prior
+        logs = (
+            jnp.log(shape + 0.5)
+            + 2 * jnp.arcsinh(standard_normal / (2 * jnp.sqrt(shape + 1)))
+            + plateau
+        )
         return jnp.exp(logs).sum(axis=1), shape.sum(axis=1)
 
     def sites(position):
@@ -95,7 +103,7 @@ def test_em_stops_where_its_objective_is_flat(kind):
             change = np.random.default_rng(0).normal(size=parts[name].shape)
             parts[name] = parts[name] * (1 + scale * change)
             state = (parts.pop("usage"), parts), parts.pop("local")
-            return corpus.step(model._law, state).objective
+            return corpus.step(model._distribution, state).objective
 
         assert abs(objective(1e-5) - objective(-1e-5)) / 2e-5 < 1e-2, name
         assert objective(0.1) < objective(0)
@@ -114,7 +122,9 @@ def test_the_model_simulates_documents_of_the_given_lengths(kind):
 def test_draws_are_aligned_whatever_their_labels():
     model = CorrelatedTopics(3)
     corpus, estimate, _ = corpus_and_mode(model, plant(0, concentration=[0.3] * 3).counts[:40])
-    target = sampling.TopicTarget.around(estimate, model._law, corpus.counts, model.smoothing)
+    target = sampling.TopicTarget.around(
+        estimate, model._distribution, corpus.counts, model.smoothing
+    )
     draw = jax.tree.map(np.asarray, jax.jit(target.draw)(np.zeros(target.size), None))
     orders = np.array(list(itertools.permutations(range(3))))
     relabelled = {

@@ -8,14 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtl_ppl.core.e_step import Absorption, Observed, State, expect, first_state, next_state
+from mtl_ppl.core.e_step import (
+    Factorisation,
+    ObservedData,
+    VariationalState,
+    expect,
+    first_state,
+    next_state,
+)
 from mtl_ppl.core.joint import Joint, Shared
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.optimize.fixed_point import GENERIC_TOLERANCE, ROUNDING, Step, ascend
-from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.mode.posterior import PointPosterior
-from mtl_ppl.posteriors.outcome import StopReason
 from mtl_ppl.priors.base import Values
 from mtl_ppl.support.messages import warn
 
@@ -24,16 +31,16 @@ _TOLERANCE = 1e-10
 
 
 def revisit(
-    posterior: Posterior, joint: Joint, source: Indices, rows: Rows | None
-) -> tuple[Observed, State]:
+    posterior: GramPosterior, joint: Joint, source: Indices, rows: ChunkedRows | None
+) -> tuple[ObservedData, VariationalState]:
     """Return what is known of the joint's tasks, and their variational state, fitted to that.
 
     `source` gives each task's position in the posterior, or -1 if it is new. For an inexact
     likelihood the new rows' sites are fitted, and the earlier rows' are kept.
     """
-    likelihood, anchor, memory, sites = (
+    likelihood, em_estimate, sufficient_stats, sites = (
         joint.likelihood,
-        posterior.anchor,
+        posterior.em_estimate,
         posterior.recall(source),
         None,
     )
@@ -41,19 +48,28 @@ def revisit(
     if rows is not None:
         sites = likelihood.summarise(rows, joint.num_tasks, len(joint.terms.varying))
         if likelihood.exact:
-            memory = memory._replace(tasks=jax.tree.map(operator.add, memory.tasks, sites.tasks))
+            sufficient_stats = sufficient_stats._replace(
+                tasks=jax.tree.map(operator.add, sufficient_stats.tasks, sites.tasks)
+            )
             rows = sites = None
-    observed = memory.observed(rows)
-    if finds_modes and anchor.outline.components == 1:
-        return observed, State(None, None, None)  # a mode needs it only to choose a component
+    observed = sufficient_stats.observed(rows)
+    if finds_modes and em_estimate.analysis.components == 1:
+        return observed, VariationalState(
+            None, None, None
+        )  # a mode needs it only to choose a component
     with jax.enable_x64(True):
         state = first_state(joint, None, sites)
         if not jax.tree.leaves(state):
             return observed, state
-        fixed = joint, anchor.values, observed
-        tolerance = GENERIC_TOLERANCE * joint.num_tasks if anchor.outline.generic else _TOLERANCE
+        fixed = joint, em_estimate.values, observed
+        tolerance = (
+            GENERIC_TOLERANCE * joint.num_tasks if em_estimate.analysis.generic else _TOLERANCE
+        )
         ascent = ascend(
-            lambda both: _refit(anchor.bound, *fixed, both[1]), ((), state), _MAX_STEPS, tolerance
+            lambda both: _refit(em_estimate.bound, *fixed, both[1]),
+            ((), state),
+            _MAX_STEPS,
+            tolerance,
         )
     if ascent.stop_reason != StopReason.CONVERGED:
         warn(f"Inferring the tasks from their new rows did not converge ({ascent.stop_reason}).")
@@ -61,14 +77,16 @@ def revisit(
 
 
 @partial(jax.jit, static_argnames="bound")
-def _refit(bound: str, joint: Joint, values: Values, observed: Observed, state: Any) -> Step:
+def _refit(bound: str, joint: Joint, values: Values, observed: ObservedData, state: Any) -> Step:
     return step_at(bound, joint, joint.shared_at(values), observed, state)
 
 
-def step_at(bound: str, joint: Joint, shared: Shared, observed: Observed, state: State) -> Step:
+def step_at(
+    bound: str, joint: Joint, shared: Shared, observed: ObservedData, state: VariationalState
+) -> Step:
     """Return one iteration of the variational state alone, with the log shares as its extra."""
-    absorption = Absorption.of(joint, shared, observed, state)
-    expected = expect(joint, shared, observed, absorption, bound)
+    factorisation = Factorisation.of(joint, shared, observed, state)
+    expected = expect(joint, shared, observed, factorisation, bound)
     rounding = 10 * ROUNDING * observed.total(jnp.abs(expected.fits) + 1)
-    proposal = (), next_state(shared, observed, absorption, expected)
-    return Step(expected.log_evidence, rounding, proposal, expected.log_shares)
+    proposal = (), next_state(shared, observed, factorisation, expected)
+    return Step(expected.log_evidence, rounding, proposal, expected.log_responsibilities)

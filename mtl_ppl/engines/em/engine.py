@@ -7,18 +7,17 @@ from typing import Literal
 import numpy as np
 
 from mtl_ppl.core.blocks import Blocks
-from mtl_ppl.core.problem import WideProblem
-from mtl_ppl.engines.base import Engine, Problem
+from mtl_ppl.engines.base import Engine, GramProblem
+from mtl_ppl.engines.em.plan import unidentified
 from mtl_ppl.engines.em.restarts import find_mode
-from mtl_ppl.engines.em.run import Settings, unidentified
+from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.em.step import log_evidence_at
 from mtl_ppl.families.mixture import component
 from mtl_ppl.kernels.logistic import BOUNDS
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
-from mtl_ppl.posteriors.outcome import Outcome, Run, StopReason
-from mtl_ppl.solvers.wide import empirical
+from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.support.messages import counted, require_choice, require_flag, require_whole
-from mtl_ppl.support.refusals import Refusal
 
 _FEWEST_TASKS = 5
 # In nats per row, the error of float32 above which it may have misled the fit.
@@ -47,6 +46,9 @@ class EM(Engine):
         tolerance: The change in the objective, in nats per row, that counts as none.
         dtype: "float32" runs the iterations' work on each task in single precision, which is
             faster and less exact. Shared quantities and the final posterior stay in float64.
+        solver: "gram" keeps a matrix of terms by terms for each task, and fits any model. "wide"
+            works on the rows, and suits many terms. None chooses by the model and the
+            data's shape, and the fit prints the choice.
     """
 
     hyperprior: bool = True
@@ -55,43 +57,33 @@ class EM(Engine):
     max_steps: int = 2000
     tolerance: float = 1e-11
     dtype: Literal["float64", "float32"] = "float64"
+    solver: Literal["gram", "wide"] | None = None
 
     def __post_init__(self) -> None:
         require_flag("hyperprior", self.hyperprior)
         require_choice("bound", self.bound, tuple(BOUNDS))
         require_choice("dtype", self.dtype, ("float64", "float32"))
+        require_choice("solver", self.solver, (None, "gram", "wide"))
         require_whole("max_steps", self.max_steps, 1)
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance must not be negative, but is {self.tolerance!r}.")
 
     @property
-    def _uses_hyperprior(self) -> bool:
+    def uses_hyperprior(self) -> bool:
         return self.hyperprior
 
     @property
-    def _distributes(self) -> bool:
+    def distributes(self) -> bool:
         return True
 
-    def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
-        if problem.joint.prior._penalty is not None:
-            raise Refusal.EVIDENCE.error(
-                f"The prior is {problem.joint.prior}, and the engine EM()."
-            )
-        if problem.layers is None or self.bound != "quadrature":
-            return None
-        if self.dtype != "float64":
-            raise ValueError("Wide data is fitted in float64 only. Leave dtype out.")
-        settings = empirical.Settings(self.max_steps, self.tolerance, bool(self.hyperprior))
-        return empirical.fit_empirical(problem, settings, progress)
-
-    def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        settings = Settings(bool(self.hyperprior), self.bound, self.max_steps, self.tolerance)
+    def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
+        settings = EMSettings(bool(self.hyperprior), self.bound, self.max_steps, self.tolerance)
         ahead = partial(GaussianPosterior.prepare, *settings[:2])
         settings = settings._replace(dtype=self.dtype, ahead=ahead)
         joint, values, state, ascent, blocks = find_mode(settings, problem, seed, progress)
         log_evidence = rough = float(ascent.step.extras.log_evidence)
         if blocks.is_single:
-            blocks = Blocks.of(joint, problem.observed, problem.team)
+            blocks = Blocks.of(joint, problem.observed, problem.processes)
             log_evidence = float(blocks.run(log_evidence_at, self.bound, values, state.marked))
         posterior = GaussianPosterior.at(joint, values, blocks, state, *settings[:2])
         warnings = [
@@ -110,7 +102,7 @@ class EM(Engine):
                 f"There are no more rows than terms, so EM cannot estimate {name} and holds it at "
                 f"{value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
             )
-        if (num_tasks := int(problem.team.sum(joint.num_tasks))) < _FEWEST_TASKS:
+        if (num_tasks := int(problem.processes.sum(joint.num_tasks))) < _FEWEST_TASKS:
             warnings.append(
                 f"With only {counted(num_tasks, 'task')}, EM's estimate of what tasks share "
                 "is weak, and its intervals ignore that. NUTS() accounts for it."

@@ -12,15 +12,15 @@ import numpy as np
 from jax import Array
 
 from mtl_ppl.core.analysis import FreeSite, flatten
-from mtl_ppl.core.e_step import Absorption, Observed, State, expect
+from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, expect
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em import objective as flat
-from mtl_ppl.engines.em.run import Climber, Point, Settings, Summit
+from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
 from mtl_ppl.optimize.fixed_point import Ascent
 from mtl_ppl.optimize.proximal import Limits, Spot, ascend_to_kinks
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.mode.coordinates import SharedPoint, coordinates_of
-from mtl_ppl.posteriors.outcome import StopReason
 from mtl_ppl.priors.base import Values
 
 # Turning a basis leaves its zeros within this many scales of the kink.
@@ -31,39 +31,41 @@ _STEPS_PER_CURVATURE = 12
 _RELAXED = 0.01
 
 
-def land(climber: Climber, start: Point, settings: Settings) -> Summit:
+def land(runner: EMRunner, start: EMPoint, settings: EMSettings) -> EMResult:
     """Climb, and put every such site on its kink if that is where its mode lies."""
-    plan = climber.plan
+    plan = runner.plan
     if any(site.laplace for site in plan.searched):
         rough = settings._replace(max_steps=min(settings.max_steps, _STEPS_PER_CURVATURE))
-        starts = [climber.climb(start, rough)]
+        starts = [runner.climb(start, rough)]
         if any(site.laplace and not site.linear for site in plan.searched):
             # A basis of zeros is always a local mode, and a start near it would fall in.
-            first = Summit(start, climber.iterate(start, rough))
-            starts.append(_search(climber, rough, first, _RELAXED))
-        ends = [_search(climber, settings, own) for own in starts]
-        summit = max(ends, key=attrgetter("objective"))
+            first = EMResult(start, runner.iterate(start, rough))
+            starts.append(_search(runner, rough, first, _RELAXED))
+        ends = [_search(runner, settings, own) for own in starts]
+        result = max(ends, key=attrgetter("objective"))
     else:
-        summit = climber.climb(start, settings)
-    stepped = tuple(site for site in climber.outline.sites("laplace") if site.name in plan.by_prior)
+        result = runner.climb(start, settings)
+    stepped = tuple(site for site in runner.analysis.sites("laplace") if site.name in plan.by_prior)
     if not stepped:
-        return summit
-    step = summit.ascent.step
+        return result
+    step = result.ascent.step
     plain = {site.name: step.proposal[0].values[site.name] for site in stepped}
-    values = _rounded(stepped, climber.joint, step.extras.values | plain)
+    values = _rounded(stepped, runner.joint, step.extras.values | plain)
     extras = step.extras._replace(values=values)
-    return summit._replace(ascent=summit.ascent._replace(step=step._replace(extras=extras)))
+    return result._replace(ascent=result.ascent._replace(step=step._replace(extras=extras)))
 
 
-def _search(climber: Climber, settings: Settings, summit: Summit, share: float = 1.0) -> Summit:
+def _search(
+    runner: EMRunner, settings: EMSettings, result: EMResult, share: float = 1.0
+) -> EMResult:
     """Climb with this share of the Laplace sites' penalty."""
     sites, joint, tolerance = (
-        climber.plan.searched,
-        climber.problem.joint,
-        climber.tolerance(settings),
+        runner.plan.searched,
+        runner.problem.joint,
+        runner.tolerance(settings),
     )
-    fixed = sites, settings.bound, *jax.device_put((joint, climber.problem.observed))
-    held = summit.ascent.step.extras.values
+    fixed = sites, settings.bound, *jax.device_put((joint, runner.problem.observed))
+    held = result.ascent.step.extras.values
     point, rates = map(np.asarray, _coordinates(sites, joint, held))
 
     def slope(ascent: Ascent, point: Floats) -> Floats:
@@ -71,9 +73,9 @@ def _search(climber: Climber, settings: Settings, summit: Summit, share: float =
 
     def visit(point: Floats, previous: Spot | None) -> Spot:
         searched = np.asarray(_unconstrained(sites, joint, held, point))
-        earlier = (previous.inner if previous else summit).point
-        ascent = climber.iterate(earlier._replace(searched=searched), settings)
-        own = Summit(Point(searched, *ascent.state), ascent)
+        earlier = (previous.inner if previous else result).point
+        ascent = runner.iterate(earlier._replace(searched=searched), settings)
+        own = EMResult(EMPoint(searched, *ascent.state), ascent)
         rounding = max(float(own.ascent.step.rounding), tolerance)
         height = own.objective + (1 - share) * float(rates @ np.abs(point))
         return Spot(point, height, rounding, slope(own.ascent, point), own)
@@ -117,16 +119,18 @@ def _slope(
     sites: tuple[FreeSite, ...],
     bound: str,
     joint: Joint,
-    observed: Observed,
+    observed: ObservedData,
     values: Values,
-    state: State,
+    state: VariationalState,
     point: Array,
 ) -> Array:
     """Return the gradient of EM's objective less its kinks, with the variational state held."""
 
     def objective(point: Array) -> Array:
         evaluation, smooth, _ = SharedPoint.at(joint, values, sites, point)
-        absorption = Absorption.of(joint, evaluation.shared, observed, state)
-        return smooth + expect(joint, evaluation.shared, observed, absorption, bound).log_evidence
+        factorisation = Factorisation.of(joint, evaluation.shared, observed, state)
+        return (
+            smooth + expect(joint, evaluation.shared, observed, factorisation, bound).log_evidence
+        )
 
     return jax.grad(objective)(point)

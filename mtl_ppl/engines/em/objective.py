@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mtl_ppl.core.analysis import FreeSite, flatten, outline_of, unflatten
+from mtl_ppl.core.analysis import FreeSite, analyse, flatten, unflatten
 from mtl_ppl.core.blocks import Blocks
-from mtl_ppl.core.e_step import Absorption, Observed, State, expect
+from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, expect
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.priors.base import Values
@@ -37,32 +37,32 @@ def gradient(
     bound: str,
     blocks: Blocks,
     values: Values,
-    state: State,
-    hold_shares: bool,
+    state: VariationalState,
+    hold_responsibilities: bool,
 ) -> Callable[[Floats], Floats]:
     """Return the gradient of EM's objective in these sites, with the variational state held."""
-    given = values, blocks.sweep.hold_marked(state.marked), hold_shares
+    given = values, blocks.sweep.hold_marked(state.marked), hold_responsibilities
     return partial(blocks.run, _gradient, (sites, hyperprior, bound), *given)
 
 
 def _gradient(
     settings: tuple[tuple[FreeSite, ...], bool, str],
     joint: Joint,
-    observed: Observed,
+    observed: ObservedData,
     values: Values,
-    state: State,
-    hold_shares: bool,
+    state: VariationalState,
+    hold_responsibilities: bool,
     point: Array,
 ) -> Array:
     sites, hyperprior, bound = settings
 
     def objective(point: Array) -> Array:
         evaluation = joint.evaluate(values, unflatten(point, sites))
-        absorption = Absorption.of(joint, evaluation.shared, observed, state)
+        factorisation = Factorisation.of(joint, evaluation.shared, observed, state)
         total = expect(
-            joint, evaluation.shared, observed, absorption, bound, hold_shares
+            joint, evaluation.shared, observed, factorisation, bound, hold_responsibilities
         ).log_evidence
-        integrated = () if state.shares is None else outline_of(joint).names("integrated")
+        integrated = () if state.responsibilities is None else analyse(joint).names("integrated")
         return total + evaluation.log_prior(integrated) if hyperprior else total
 
     return gradient_over_all(objective, point)

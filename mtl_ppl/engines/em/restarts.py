@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from mtl_ppl.core.analysis import outline_of
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
-from mtl_ppl.core.e_step import State, first_state
+from mtl_ppl.core.e_step import VariationalState, first_state
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.base import Problem
+from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.laplace_sites import land
+from mtl_ppl.engines.em.plan import make_plan
 from mtl_ppl.engines.em.resume import resumed
-from mtl_ppl.engines.em.run import Climber, Point, Settings, Summit, make_plan
+from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
 from mtl_ppl.optimize.fixed_point import Ascent
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.priors.base import Prior, Values
-from mtl_ppl.priors.warm_start import Pilot
-from mtl_ppl.runtime.processes import Team
+from mtl_ppl.priors.warm_start import WarmStart
+from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.messages import progress_bar
 
 _HOLDING_STEPS = 3
@@ -39,24 +40,26 @@ _NEGLIGIBLE = 10.0
 class Mode(NamedTuple):
     joint: Joint  # with more components, if the prior asked for them
     values: Values
-    state: State
+    state: VariationalState
     ascent: Ascent
     blocks: Blocks
 
 
-def find_mode(settings: Settings, problem: Problem, seed: int, progress: bool | None) -> Mode:
+def find_mode(settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None) -> Mode:
     """Maximise over the shared sites and the variational parameters."""
-    pilot = Pilot(problem.gram, problem.spread, problem.joint.likelihood.exact, problem.team)
+    warm_start = WarmStart(
+        problem.gram, problem.spread, problem.joint.likelihood.exact, problem.processes
+    )
     rng = np.random.default_rng(seed)
     with progress_bar("EM", None, progress) as bar:
-        while isinstance(found := _attempt(settings, problem, pilot, rng, bar), Prior):
+        while isinstance(found := _attempt(settings, problem, warm_start, rng, bar), Prior):
             problem = problem._replace(joint=replace(problem.joint, prior=found))
             problem.require_room()
     return found
 
 
 def find_modes(
-    settings: Settings, problem: Problem, seed: int, progress: bool | None, count: int
+    settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None, count: int
 ) -> list[Mode]:
     """Return the highest mode first, then one from each other search that found any mass.
 
@@ -76,92 +79,108 @@ def find_modes(
 
 def has_local_optima(joint: Joint) -> bool:
     """Whether searches from other seeds may end elsewhere."""
-    return joint.prior._num_starts > 1 or joint.prior._is_custom or outline_of(joint).components > 1
+    return joint.prior._num_starts > 1 or joint.prior.is_custom or analyse(joint).components > 1
 
 
 def _attempt(
-    settings: Settings, problem: Problem, pilot: Pilot, rng: np.random.Generator, bar: tqdm
+    settings: EMSettings,
+    problem: GramProblem,
+    warm_start: WarmStart,
+    rng: np.random.Generator,
+    bar: tqdm,
 ) -> Mode | Prior:
     """Return the mode, or a larger prior if this one has too few components."""
     joint, prior = problem.joint, problem.joint.prior
-    space, number = joint.space(np.zeros(len(joint.terms.common))), outline_of(joint).components
+    space, number = joint.space(np.zeros(len(joint.terms.common))), analyse(joint).components
     is_fresh = problem.init is None
-    shares: list[Any] = [None]
+    responsibilities: list[Any] = [None]
     if is_fresh and number > 1:
-        shares = _distinct(prior._initial_shares(pilot, number, rng), problem.team)
+        responsibilities = _distinct(
+            prior._initial_shares(warm_start, number, rng), problem.processes
+        )
     starts = [
-        prior._initial_values(space, pilot, rng if index else None)
-        for index in range(max(prior._num_starts, len(shares)) if is_fresh else 1)
+        prior._initial_values(space, warm_start, rng if index else None)
+        for index in range(max(prior._num_starts, len(responsibilities)) if is_fresh else 1)
     ]
-    climber = Climber(make_plan(settings, problem, starts[0]), problem, bar, settings)
+    runner = EMRunner(
+        make_plan(settings.hyperprior, settings.bound, problem, starts[0]), problem, bar, settings
+    )
     sites = None if problem.rows is None else problem.gram
     points = (
-        climber.point(
-            values, first_state(joint, shares[index % len(shares)], sites), random_keys(rng)
+        runner.point(
+            values,
+            first_state(joint, responsibilities[index % len(responsibilities)], sites),
+            random_keys(rng),
         )
         for index, values in enumerate(starts)
     )
     earlier: list[float] = []
     if problem.init is not None:
-        point = resumed(climber, settings, problem.init, first_state(joint, None, sites))
+        point = resumed(runner, settings, problem.init, first_state(joint, None, sites))
     elif len(starts) == 1 and number == 1:
         point = next(points)
     else:
-        best = _best_of(climber, settings, points)
+        best = _best_of(runner, settings, points)
         if number > 1:
-            best = _revise(climber, settings, best, pilot)
-            if larger := prior._enlarged(problem.team.sum(best.shares.sum(axis=1))):
+            best = _revise(runner, settings, best, warm_start)
+            if larger := prior._enlarged(problem.processes.sum(best.responsibilities.sum(axis=1))):
                 return larger
         point, earlier = best.point, best.ascent.history
-    finish = land if settings.exact_zeros else Climber.climb
-    ascent = finish(climber, point, settings).ascent
+    finish = land if settings.exact_zeros else EMRunner.climb
+    ascent = finish(runner, point, settings).ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
     ascent = ascent._replace(history=history)
-    return Mode(joint, ascent.step.extras.values, ascent.state[1], ascent, climber.blocks)
+    return Mode(joint, ascent.step.extras.values, ascent.state[1], ascent, runner.blocks)
 
 
-def _distinct(shares: list[Floats], team: Team) -> list[Floats]:
-    differs = team.sum(np.array([[not np.array_equal(a, b) for b in shares] for a in shares]))
-    return [own for index, own in enumerate(shares) if differs[index, :index].all()]
+def _distinct(responsibilities: list[Floats], processes: ProcessGroup) -> list[Floats]:
+    differs = processes.sum(
+        np.array([[not np.array_equal(a, b) for b in responsibilities] for a in responsibilities])
+    )
+    return [own for index, own in enumerate(responsibilities) if differs[index, :index].all()]
 
 
 def _briefly(
-    climber: Climber, settings: Settings, point: Point, steps: int, hold: bool = False
-) -> Summit:
+    runner: EMRunner, settings: EMSettings, point: EMPoint, steps: int, hold: bool = False
+) -> EMResult:
     tolerance = max(settings.tolerance, _SCREENING_TOLERANCE)
     rough = settings._replace(tolerance=tolerance, max_steps=min(settings.max_steps, steps))
-    return climber.climb(point, rough, hold)
+    return runner.climb(point, rough, hold)
 
 
-def _height(summit: Summit) -> float:
+def _height(result: EMResult) -> float:
     """Starts that differ only in their labels tie, and the first wins however the sums round."""
-    return round(summit.objective, 6)
+    return round(result.objective, 6)
 
 
-def _best_of(climber: Climber, settings: Settings, points: Iterable[Point]) -> Summit:
+def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) -> EMResult:
     """Climb a little from each point, and further from the best few."""
 
-    def first_leg(point: Point) -> Summit:
-        if point.state.shares is not None:
+    def first_leg(point: EMPoint) -> EMResult:
+        if point.state.responsibilities is not None:
             # The components start wide, and would blur the shares before they fitted them.
-            point = _briefly(climber, settings, point, _HOLDING_STEPS, hold=True).point
-        return _briefly(climber, settings, point, _FIRST_STEPS)
+            point = _briefly(runner, settings, point, _HOLDING_STEPS, hold=True).point
+        return _briefly(runner, settings, point, _FIRST_STEPS)
 
     finalists = nlargest(_FINALISTS, map(first_leg, points), key=_height)
     return max(
-        (_briefly(climber, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_height
+        (_briefly(runner, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_height
     )
 
 
-def _revise(climber: Climber, settings: Settings, best: Summit, pilot: Pilot) -> Summit:
+def _revise(
+    runner: EMRunner, settings: EMSettings, best: EMResult, warm_start: WarmStart
+) -> EMResult:
     """Take the prior's proposals for other shares, for as long as one of them gains."""
     for _ in range(_MOST_REVISIONS):
-        for shares in climber.joint.prior._revisions(best.shares, pilot):
-            point = best.point._replace(state=best.point.state._replace(shares=shares))
-            point = _briefly(climber, settings, point, 1, hold=True).point
-            trial = _briefly(climber, settings, point, 1)
+        for responsibilities in runner.joint.prior._revisions(best.responsibilities, warm_start):
+            point = best.point._replace(
+                state=best.point.state._replace(responsibilities=responsibilities)
+            )
+            point = _briefly(runner, settings, point, 1, hold=True).point
+            trial = _briefly(runner, settings, point, 1)
             if trial.objective > best.objective + _WORTHWHILE:
-                best = _briefly(climber, settings, trial.point, _FURTHER_STEPS)
+                best = _briefly(runner, settings, trial.point, _FURTHER_STEPS)
                 break
         else:
             break

@@ -12,7 +12,7 @@ import numpy as np
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em.objective import curvature_root
 from mtl_ppl.optimize.fixed_point import Ascent
-from mtl_ppl.posteriors.outcome import StopReason
+from mtl_ppl.optimize.stopping import StopReason
 
 _MAX_TRIALS = 30
 _FAIR_SHARE, _NEARLY_ALL = 0.3, 0.9

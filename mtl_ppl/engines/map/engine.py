@@ -1,23 +1,23 @@
 """The mode of the coefficients, with the variances held at EM's estimate."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import numpy as np
 
-from mtl_ppl.core.analysis import Outline, outline_of
-from mtl_ppl.core.problem import WideProblem
-from mtl_ppl.engines.base import Engine, Problem
+from mtl_ppl.core.analysis import ModelAnalysis, analyse
+from mtl_ppl.engines.base import Engine, GramProblem
+from mtl_ppl.engines.em.plan import unidentified
 from mtl_ppl.engines.em.restarts import find_mode
-from mtl_ppl.engines.em.run import Settings, unidentified
+from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.map.joint_mode import find_joint_mode
 from mtl_ppl.optimize.lasso import Quadratic
-from mtl_ppl.posteriors.mode.coordinates import Choice
-from mtl_ppl.posteriors.mode.newton import Scene, Survey, terrain_of
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.mode.coordinates import Assignment
+from mtl_ppl.posteriors.mode.newton import ModeProblem, NewtonState, mode_shape_of
 from mtl_ppl.posteriors.mode.posterior import BOUND, PointPosterior, likeliest
-from mtl_ppl.posteriors.outcome import Outcome, Run, StopReason
-from mtl_ppl.solvers.penalised.fitting import fit_penalised
-from mtl_ppl.solvers.wide.mode import fit_mode
-from mtl_ppl.support.messages import progress_bar, require_whole
+from mtl_ppl.posteriors.outcome import Outcome, Run
+from mtl_ppl.support.messages import progress_bar, require_choice, require_whole
 
 # Enough for a start, which is all that EM gives if it has no variance to learn.
 _STARTING_STEPS = 10
@@ -42,43 +42,47 @@ class MAP(Engine):
             gets ten times as many of its cheaper steps.
         tolerance: The change in the log density, in nats per row, that counts as none.
             `JointSparse` stops by its duality gap instead.
+        solver: "gram" keeps a matrix of terms by terms for each task, and fits any model. "wide"
+            works on the rows, and suits many terms. "penalised" is for `JointSparse`. None
+            chooses by the model and the data's shape, and the fit prints the choice.
     """
 
     _: KW_ONLY
     max_steps: int = 5000
     tolerance: float = 1e-11
+    solver: Literal["gram", "wide", "penalised"] | None = None
 
     def __post_init__(self) -> None:
+        require_choice("solver", self.solver, (None, "gram", "wide", "penalised"))
         require_whole("max_steps", self.max_steps, 1)
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance must not be negative, but is {self.tolerance!r}.")
 
-    def _run_wide(self, problem: WideProblem, seed: int, progress: bool | None) -> Run | None:
-        if problem.joint.prior._penalty is not None:
-            return fit_penalised(problem, seed, progress, 10 * self.max_steps)
-        if not problem.layers:
-            return None
-        return fit_mode(problem, self.max_steps, self.tolerance, progress)
-
-    def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
-        terrain_of(problem.joint)  # which refuses a model that is too large
-        outline = outline_of(problem.joint)
-        learns = outline.components > 1 or not all(site.linear for site in outline.free)
+    def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
+        mode_shape_of(problem.joint)  # which refuses a model that is too large
+        analysis = analyse(problem.joint)
+        learns = analysis.components > 1 or not all(site.linear for site in analysis.free)
         steps = self.max_steps if learns else _STARTING_STEPS
-        settings = Settings(True, BOUND, steps, self.tolerance, exact_zeros=True)
+        settings = EMSettings(True, BOUND, steps, self.tolerance, exact_zeros=True)
         joint, values, state, ascent, _ = find_mode(settings, problem, seed, progress)
 
-        shares = ascent.step.extras.shares
-        chosen = np.ones((1, joint.num_tasks)) if shares is None else likeliest(shares)
-        choice = Choice(chosen, 1 - chosen.max(axis=1))
-        scene = Scene(joint, values, problem.observed, choice)
+        responsibilities = ascent.step.extras.responsibilities
+        chosen = (
+            np.ones((1, joint.num_tasks))
+            if responsibilities is None
+            else likeliest(responsibilities)
+        )
+        choice = Assignment(chosen, 1 - chosen.max(axis=1))
+        mode_problem = ModeProblem(joint, values, problem.observed, choice)
         with progress_bar("MAP", None, progress) as bar:
             tolerance = self.tolerance * float(problem.gram.count)
-            survey, history, reason = find_joint_mode(scene, state, self.max_steps, tolerance, bar)
-        if learns and not _is_finished(ascent.stop_reason, outline, survey):
+            newton_state, history, reason = find_joint_mode(
+                mode_problem, state, self.max_steps, tolerance, bar
+            )
+        if learns and not _is_finished(ascent.stop_reason, analysis, newton_state):
             reason = ascent.stop_reason
 
-        found, log_evidence = survey.found, float(ascent.step.extras.log_evidence)
+        found, log_evidence = newton_state.found, float(ascent.step.extras.log_evidence)
         warnings = [joint.likelihood.caveat(problem.gram, found.params, log_evidence)]
         if reason != StopReason.CONVERGED:
             warnings.append(f"MAP did not converge ({reason}). {_ADVICE[reason]}")
@@ -91,11 +95,15 @@ class MAP(Engine):
         return Run(PointPosterior.at(joint, choice, found), outcome)
 
 
-def _is_finished(reason: StopReason, outline: Outline, survey: Survey) -> bool:
+def _is_finished(reason: StopReason, analysis: ModelAnalysis, newton_state: NewtonState) -> bool:
     """Whether EM went as far as it can.
 
     The generic family averages over fixed points. Where those cross a kink its bound has
     corners, and the maximum is on one.
     """
-    has_corners = outline.generic and isinstance(survey.step, Quadratic) and survey.step.rates.any()
+    has_corners = (
+        analysis.generic
+        and isinstance(newton_state.step, Quadratic)
+        and newton_state.step.rates.any()
+    )
     return reason == StopReason.CONVERGED or (reason == StopReason.STALLED and bool(has_corners))

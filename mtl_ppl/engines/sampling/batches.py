@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from mtl_ppl.core.e_step import State
-from mtl_ppl.data.layout import Rows, round_up
+from mtl_ppl.core.e_step import VariationalState
+from mtl_ppl.data.layout import ChunkedRows, round_up
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.kernels.potential import Gram
 
@@ -43,9 +43,9 @@ class Batches(NamedTuple):
         at_mode = map(np.asarray, _at_mode(batches, target, np.zeros((size, target.width))))
         return jax.device_put(cls(*batches[:3], *(x - x.mean(axis=0) for x in at_mode)))
 
-    def terms(self, target: Target, index: Array, shared: Array, white: Array) -> Any:
+    def terms(self, target: Target, index: Array, shared: Array, standard_normal: Array) -> Any:
         """Return `Target.terms` for a batch. Its tasks stand for all once multiplied by `len`."""
-        once, per_task = self._part(target, index).terms(shared, white)
+        once, per_task = self._part(target, index).terms(shared, standard_normal)
         excess = self.values[index] + self.slopes[index] @ shared
         return once - len(self.tasks) * excess, jnp.where(self.real[index], per_task, 0.0)
 
@@ -63,10 +63,10 @@ class Batches(NamedTuple):
         return target._replace(
             joint=replace(joint, num_tasks=len(tasks), facts=facts),
             observed=observed._replace(gram=own_gram(observed.gram), rows=rows),
-            state=State(None, own_gram(state.gram), own(state.families)),
+            state=VariationalState(None, own_gram(state.gram), own(state.families)),
         )
 
-    def _rows(self, rows: Rows, index: Array) -> Rows:
+    def _rows(self, rows: ChunkedRows, index: Array) -> ChunkedRows:
         assert self.windows is not None
         blocks, places, edges, reach = self.windows
         wanted = edges[index] + reach
@@ -79,7 +79,7 @@ class Batches(NamedTuple):
         )
 
 
-def _windows(rows: Rows, rank: Any, count: int, size: int) -> Windows:
+def _windows(rows: ChunkedRows, rank: Any, count: int, size: int) -> Windows:
     (used,) = np.nonzero(np.asarray(rows.weights).any(axis=1))
     ranks = rank[np.asarray(rows.task)[used]]
     order = np.argsort(ranks, kind="stable")
@@ -90,9 +90,9 @@ def _windows(rows: Rows, rank: Any, count: int, size: int) -> Windows:
 
 
 @jax.jit
-def _at_mode(batches: Batches, target: Target, white: Array) -> tuple[Array, Array]:
+def _at_mode(batches: Batches, target: Target, standard_normal: Array) -> tuple[Array, Array]:
     def total(shared: Array, index: Array) -> Array:
-        return batches.terms(target, index, shared, white)[1].sum()
+        return batches.terms(target, index, shared, standard_normal)[1].sum()
 
     zero = jnp.zeros(target.num_shared)
     return lax.map(lambda i: jax.value_and_grad(total)(zero, i), jnp.arange(len(batches.tasks)))

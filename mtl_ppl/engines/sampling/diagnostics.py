@@ -7,7 +7,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.posteriors.outcome import StopReason
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.priors.base import Values
 from mtl_ppl.support.deferred import stats
 

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from mtl_ppl.core.analysis import FreeSite, size_of, unflatten
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.posteriors.sampled.symmetries import Kind, Symmetry, gather
+from mtl_ppl.posteriors.sampled.symmetries import Symmetry, SymmetryKind, gather
 
 
 class Gauge(NamedTuple):
@@ -38,7 +38,7 @@ def turning_matrices(symmetries: list[Symmetry], sites: tuple[FreeSite, ...]) ->
     places, found = unflatten(np.arange(size_of(sites), dtype=float), sites), []
     for symmetry in symmetries:
         own = [strand for strand in symmetry.strands if strand[0][0] in places]
-        if symmetry.kind is Kind.ROTATION and own:
+        if symmetry.kind is SymmetryKind.ROTATION and own:
             matrices = [gather(places, strand).reshape(-1, len(strand)) for strand in own]
             found.append(max(matrices, key=len).astype(int))
     every = np.concatenate([np.zeros(0, int), *map(np.ravel, found)])

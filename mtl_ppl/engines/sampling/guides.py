@@ -99,8 +99,13 @@ class Structured(Guide):
         # Antithetic pairs take the Monte Carlo error out of the means.
         noise = rng.standard_normal((number // 2, self.target.size))
         noise = rng.permutation(np.vstack([noise, -noise]))
-        shared, white, _ = np.split(noise, np.cumsum([self.target.num_shared, local.mean.size]), 1)
-        shared[:], white[:] = parameters.shared.at(shared, np), local.at(white, np)
+        shared, standard_normal, _ = np.split(
+            noise, np.cumsum([self.target.num_shared, local.mean.size]), 1
+        )
+        shared[:], standard_normal[:] = (
+            parameters.shared.at(shared, np),
+            local.at(standard_normal, np),
+        )
         return noise
 
     def log_weights(self, parameters: Parameters, rng: np.random.Generator) -> Floats:
@@ -109,9 +114,11 @@ class Structured(Guide):
         Over all the unknowns the tasks' tiny errors add up, and any guide fails on enough tasks.
         """
         local = self._by_task(parameters.local)
-        white = local.at(rng.standard_normal(local.mean.shape), np)
+        standard_normal = local.at(rng.standard_normal(local.mean.shape), np)
         noise = rng.standard_normal((NUM_WEIGHTS, self.target.num_shared))
-        log_densities = _log_densities(self.target, parameters.shared.at(noise, np), white)
+        log_densities = _log_densities(
+            self.target, parameters.shared.at(noise, np), standard_normal
+        )
         return np.asarray(log_densities) + (noise**2).sum(axis=1) / 2
 
 
@@ -125,20 +132,21 @@ def _loss(
 ) -> Array:
     noise = jax.random.normal(key, (shared.mean.size + local.mean.size,))
     values = shared.at(noise[: shared.mean.size])
-    white = local.at(noise[shared.mean.size :].reshape(local.mean.shape))
+    standard_normal = local.at(noise[shared.mean.size :].reshape(local.mean.shape))
     # Dropping the score term (Roeder et al. 2017) leaves no noise where the guide is exact.
     shared, local = jax.lax.stop_gradient((shared, local))
     if batches is None:
-        once, per_task = target.terms(values, white)
-        gain = (per_task - local.log_density(white)).sum()
+        once, per_task = target.terms(values, standard_normal)
+        gain = (per_task - local.log_density(standard_normal)).sum()
     else:
-        once, per_task = batches.terms(target, index, values, white)
+        once, per_task = batches.terms(target, index, values, standard_normal)
         gain = (
-            len(batches.tasks) * (per_task - batches.real[index] * local.log_density(white)).sum()
+            len(batches.tasks)
+            * (per_task - batches.real[index] * local.log_density(standard_normal)).sum()
         )
     return shared.log_density(values) - once - gain
 
 
 @jax.jit
-def _log_densities(target: Density, shared: Array, white: Array) -> Array:
-    return jax.lax.map(lambda own: sum(map(jnp.sum, target.terms(own, white))), shared)
+def _log_densities(target: Density, shared: Array, standard_normal: Array) -> Array:
+    return jax.lax.map(lambda own: sum(map(jnp.sum, target.terms(own, standard_normal))), shared)

@@ -14,9 +14,9 @@ from jax.tree_util import Partial
 from numpyro import handlers, infer
 from numpyro.infer.autoguide import AutoGuide
 
-from mtl_ppl.core.analysis import flatten, outline_of
+from mtl_ppl.core.analysis import analyse, flatten
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.base import Problem
+from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.sampling.guides import NUM_WEIGHTS, Guide, Parameters
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.families.sources import standard_log_density
@@ -26,14 +26,17 @@ from mtl_ppl.priors.base import Values
 _NUM_PROBES = 32
 
 
-def adopt(guide: Callable, problem: Problem, target: Target, rng: np.random.Generator) -> Guide:
+def adopt(guide: Callable, problem: GramProblem, target: Target, rng: np.random.Generator) -> Guide:
     """Return the user's guide, whether that is one already or makes one from a model."""
     model, tasks = problem.call
     with handlers.block(), handlers.seed(rng_seed=0):
         if not isinstance(guide, AutoGuide) and isinstance(guide(tasks), AutoGuide):
             whitened = partial(_whitened_model, target)
             return _OfWhitened(whitened, guide(whitened), (), target, rng)
-    if target.joint.prior != problem.joint.prior:
+    if (target.joint.prior, target.joint.truncations) != (
+        problem.joint.prior,
+        problem.joint.truncations,
+    ):
         raise ValueError(
             f"These tasks need more components than {problem.joint.prior} starts with, and the "
             "guide is made for that many. Raise the truncation, or pass the guide's class."
@@ -106,7 +109,7 @@ class _OfPlain(_Adopted):
 
     def _draw(self, shared: Any, key: Array, number: int) -> Values:
         joint, sites = self.target.joint, super()._draw(shared, key, number)
-        free = outline_of(joint).free
+        free = analyse(joint).free
         if missing := [site.name for site in free if site.name not in sites]:
             raise ValueError(f"The guide must sample every latent site, but leaves out {missing}.")
 

@@ -15,7 +15,7 @@ from jax import Array
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import ParamInfo
 
-from mtl_ppl.engines.base import Engine, Problem
+from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.em.restarts import has_local_optima
 from mtl_ppl.engines.sampling.diagnostics import judge_chains
 from mtl_ppl.engines.sampling.target import CHUNK, Density, draws_at
@@ -70,19 +70,19 @@ class NUTS(Engine):
             raise ValueError(f"target_accept must lie between 0 and 1, not {self.target_accept!r}.")
 
     @property
-    def _num_draws(self) -> int:
+    def num_draws(self) -> int:
         return self.chains * self.draws
 
-    def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
+    def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
         targets, mode = targets_of(problem, seed, progress, self.chains)
         targets = [target._replace(unordered=True) for target in targets]
-        stats, (sample, shared) = self._explore(targets, np.random.default_rng(seed), progress)
+        stats, (sample, shared) = self.explore(targets, np.random.default_rng(seed), progress)
         posterior = SampledPosterior.of(mode, sample, shared, self.chains, seed)
         chains = posterior.chains()
         judged = {name: chains[name] for name in ("coef", *posterior.quantities)}
         return Run(posterior, outcome_of_chains(judged, stats, has_local_optima(mode.joint)))
 
-    def _explore(
+    def explore(
         self, targets: Sequence[Density], rng: np.random.Generator, progress: bool | None
     ) -> tuple[Values, Any]:
         """Return `_sample` at the first acceptance rate that gives few enough divergences."""
@@ -120,20 +120,20 @@ class NUTS(Engine):
         options = compiler_options(one_thread=self.chains >= num_threads())
 
         def run(chain: int, advance: Callable[..., Any], draw: Callable[..., Any]) -> Any:
-            target, state, kept = targets[chain % len(targets)], states[chain], []
+            target, state, frozen_sites = targets[chain % len(targets)], states[chain], []
             edges = [*range(0, self.warmup, CHUNK)]
             edges += range(self.warmup, total, CHUNK)
             for done, count in zip(edges, np.diff([*edges, total]).tolist(), strict=True):
-                if stopped.is_set() or sum(divergences) > tolerated * self._num_draws:
+                if stopped.is_set() or sum(divergences) > tolerated * self.num_draws:
                     return []
                 state, stats = in_double(advance, accept, target, state, count)
                 if done >= self.warmup:
                     divergences.append(stats["diverging"].sum())
                     own = np.resize(keys[chain, 1 + done - self.warmup :], some_keys.shape)
                     drawn = in_double(draw, target, stats.pop("position"), own)
-                    kept.append(jax.tree.map(lambda x, end=count: x[:end], (stats, drawn)))
+                    frozen_sites.append(jax.tree.map(lambda x, end=count: x[:end], (stats, drawn)))
                 bar.update(count)
-            return kept
+            return frozen_sites
 
         with (
             ThreadPoolExecutor(max(2, min(self.chains, os.cpu_count() or 1))) as pool,
@@ -145,7 +145,7 @@ class NUTS(Engine):
                 pieces = [piece for chain in chains for piece in chain]
             finally:
                 stopped.set()  # or an interrupt would wait for the chains to finish
-        if sum(divergences) > tolerated * self._num_draws:
+        if sum(divergences) > tolerated * self.num_draws:
             return None
         stats, drawn = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
         return {name: x.reshape(self.chains, -1) for name, x in stats.items()}, drawn

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from mtl_ppl.core.analysis import outline_of
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.base import Engine, Problem
+from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.diagnostics import judge_guide
 from mtl_ppl.engines.sampling.guides import Guide, Parameters, Structured
@@ -78,13 +78,13 @@ class SVI(Engine):
             )
 
     @property
-    def _num_draws(self) -> int:
+    def num_draws(self) -> int:
         return _NUM_DRAWS
 
-    def _run(self, problem: Problem, seed: int, progress: bool | None) -> Run:
+    def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
         size = min(self.batch_size or np.inf, problem.joint.num_tasks)
         is_batched = size < problem.joint.num_tasks
-        if is_batched and outline_of(problem.joint).coupled:
+        if is_batched and analyse(problem.joint).coupled:
             raise ValueError(
                 f"{problem.joint.prior} ties the tasks to one another, so they cannot be read in "
                 "batches. Leave out batch_size."
@@ -96,10 +96,10 @@ class SVI(Engine):
             guide = Structured(target, Batches.of(target, int(size), rng) if is_batched else None)
         else:
             guide = adopt(self.guide, problem, target, rng)
-        (sample, shared), outcome = self._approximate(guide, rng, progress)
+        (sample, shared), outcome = self.approximate(guide, rng, progress)
         return Run(SampledPosterior.of(mode, sample, shared, 1, seed), outcome)
 
-    def _approximate(
+    def approximate(
         self, guide: Guide, rng: np.random.Generator, progress: bool | None
     ) -> tuple[Any, Outcome]:
         """Fit the guide, and return draws of its target."""
@@ -165,24 +165,26 @@ def _advance(
     """Take `count` steps; return the state, the average parameters and the ELBO estimates."""
     update = optax.with_extra_args_support(optimizer).update
 
-    def descend(own: Any, memory: Any, gradient: Any, **extras: Any) -> Any:
+    def descend(own: Any, sufficient_stats: Any, gradient: Any, **extras: Any) -> Any:
         if not any(x.size for x in jax.tree.leaves(own)):
-            return own, memory
-        change, memory = update(gradient, memory, own, grad=gradient, **extras)
-        return optax.apply_updates(own, change), memory
+            return own, sufficient_stats
+        change, sufficient_stats = update(gradient, sufficient_stats, own, grad=gradient, **extras)
+        return optax.apply_updates(own, change), sufficient_stats
 
     def step(index: Array, carry: Any) -> Any:
-        ((shared, local), memory), total, elbo = carry
+        ((shared, local), sufficient_stats), total, elbo = carry
         batch = batches[index]
         estimate = partial(loss, index=batch, key=jax.random.fold_in(key, index))
-        own, own_memory = jax.tree.map(lambda x: x[batch], (local, memory.local))
+        own, own_memory = jax.tree.map(lambda x: x[batch], (local, sufficient_stats.local))
         value, gradients = jax.value_and_grad(estimate, (0, 1))(shared, own)
         in_shared = {"value": value, "value_fn": lambda other: estimate(other, own)}
         in_own = {"value": value, "value_fn": partial(estimate, shared)}
-        shared, shared_memory = descend(shared, memory.shared, gradients[0], **in_shared)
+        shared, shared_memory = descend(shared, sufficient_stats.shared, gradients[0], **in_shared)
         own, own_memory = descend(own, own_memory, gradients[1], **in_own)
         local, local_memory = jax.tree.map(
-            lambda old, new: old.at[batch].set(new), (local, memory.local), (own, own_memory)
+            lambda old, new: old.at[batch].set(new),
+            (local, sufficient_stats.local),
+            (own, own_memory),
         )
         total = Parameters(
             jax.tree.map(jnp.add, total.shared, shared),

@@ -14,14 +14,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.core.analysis import outline_of, unflatten
+from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.draws import Sample, assemble, densities, density_width, draw_each, widths
-from mtl_ppl.core.e_step import Absorption, Observed, State, potential_of
+from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, potential_of
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.sampling.gauge import Gauge
 from mtl_ppl.families.atoms import has_atoms
-from mtl_ppl.families.base import Draw, Situation
+from mtl_ppl.families.base import Draw, EStepInputs
 from mtl_ppl.families.mixture import component, over
 from mtl_ppl.families.recognise import core_of
 from mtl_ppl.families.sources import standard_log_density
@@ -57,7 +57,7 @@ class Density(Protocol):
 
     def log_density(self, position: Array) -> Array: ...
 
-    def terms(self, shared: Array, white: Array) -> tuple[Array, Array]: ...
+    def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]: ...
 
     def draw(self, position: Array, key: Array) -> Any: ...
 
@@ -73,7 +73,7 @@ class _Place(NamedTuple):
     """The model at one position."""
 
     evaluation: Evaluation
-    situations: list[Situation]
+    e_step_inputs: list[EStepInputs]
     log_prior: Array  # of the whitened shared sites
 
 
@@ -81,8 +81,8 @@ class Target(NamedTuple):
     """A position is the whitened shared sites, then any whitened values per task."""
 
     joint: Joint
-    observed: Observed
-    state: State
+    observed: ObservedData
+    state: VariationalState
     origin: Array | Floats
     root: Array | Floats
     log_det_root: Any
@@ -111,59 +111,63 @@ class Target(NamedTuple):
     def split(self, position: Array) -> tuple[Array, Array, Array]:
         """Return the shared values, those per task, and any idle one."""
         start, shape = self.num_shared, (self.joint.num_tasks, self.width)
-        shared, white, idle = jnp.split(position, [start, start + shape[0] * shape[1]])
-        return shared, white.reshape(shape), idle
+        shared, standard_normal, idle = jnp.split(position, [start, start + shape[0] * shape[1]])
+        return shared, standard_normal.reshape(shape), idle
 
     def log_density(self, position: Array) -> Array:
-        shared, white, idle = self.split(position)
-        once, per_task = self.terms(shared, white)
+        shared, standard_normal, idle = self.split(position)
+        once, per_task = self.terms(shared, standard_normal)
         return once + per_task.sum() + standard_log_density(idle)
 
-    def terms(self, shared: Array, white: Array) -> tuple[Array, Array]:
+    def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]:
         """Return the part of the log density that belongs to no task, and each task's part."""
         place = self._place(shared)
         once = place.log_prior
         if self.observed.rows is None:
-            potential = component(place.situations[0].potential)
+            potential = component(place.e_step_inputs[0].potential)
             once += potential.log_at_zero(place.evaluation.shared.common)
-        log_odds = self._log_odds(place, white)[0]
+        log_odds = self._log_odds(place, standard_normal)[0]
         return once, jax.nn.logsumexp(log_odds, axis=0) if len(log_odds) > 1 else log_odds[0]
 
     def draw(self, position: Array, key: Array) -> tuple[Sample, SharedDraw]:
         """Return everything at this position, with what was integrated out drawn back."""
-        (shared, white, _), keys = self.split(position), jax.random.split(key, 3)
+        (shared, standard_normal, _), keys = self.split(position), jax.random.split(key, 3)
         place = self._place(shared)
-        blend, num_tasks = place.evaluation.shared.blend, self.joint.num_tasks
-        log_odds, tally, drawn = self._log_odds(place, white)
+        mixture, num_tasks = place.evaluation.shared.mixture, self.joint.num_tasks
+        log_odds, local_stats, drawn = self._log_odds(place, standard_normal)
         if drawn is None:
-            needed = widths(blend, place.situations)
+            needed = widths(mixture, place.e_step_inputs)
             fresh = jax.random.normal(keys[0], (num_tasks, max(needed)[0]))
-            whole = [jnp.hstack([white[:, :some], fresh[:, some:]]) for _, some in needed]
-            drawn = draw_each(blend, place.situations, whole)
-        if blend.size == 1:
+            whole = [jnp.hstack([standard_normal[:, :some], fresh[:, some:]]) for _, some in needed]
+            drawn = draw_each(mixture, place.e_step_inputs, whole)
+        if mixture.size == 1:
             log_odds = jnp.zeros_like(log_odds)  # so that they are never computed
         uniform = jax.random.uniform(keys[1], (num_tasks,))
-        sample = assemble(self.joint, place.evaluation, drawn, log_odds, tally, uniform, keys[2])
+        sample = assemble(
+            self.joint, place.evaluation, drawn, log_odds, local_stats, uniform, keys[2]
+        )
         return sample, SharedDraw.of(self.joint, place.evaluation, sample)
 
     def _place(self, shared: Array) -> _Place:
         vector = self.origin + self.root @ shared
-        point = unflatten(vector, outline_of(self.joint).free)
+        point = unflatten(vector, analyse(self.joint).free)
         atoms, log_jacobian = self._atoms(point)
         if self.gauge is not None:
             log_jacobian += self.gauge.log_jacobian(vector)
         evaluation = self.joint.evaluate({}, point | atoms)
-        absorption = Absorption.pending(self.joint, evaluation.shared, self.observed, self.state)
+        factorisation = Factorisation.pending(
+            self.joint, evaluation.shared, self.observed, self.state
+        )
         log_prior = self._log_prior(evaluation) + self.log_det_root + log_jacobian
-        return _Place(evaluation, absorption.situations(evaluation.shared), log_prior)
+        return _Place(evaluation, factorisation.e_step_inputs(evaluation.shared), log_prior)
 
     def _log_prior(self, evaluation: Evaluation) -> Array:
-        sticks = outline_of(self.joint).names("sticks")
+        sticks = analyse(self.joint).names("sticks")
         if not sticks:
             return evaluation.log_prior()
         averaged = evaluation.log_prior(without=sticks)
         for name in sticks:
-            concentration = core_of(evaluation.laws[name]).concentration0
+            concentration = core_of(evaluation.distributions[name]).concentration0
             averaged += unordered_log_density(evaluation.unconstrained[name], concentration)
         return jnp.where(self.unordered, averaged, evaluation.log_prior())
 
@@ -174,32 +178,38 @@ class Target(NamedTuple):
         """
         if self.typical is None:
             return {}, 0.0
-        blend, common, params = self.joint.shared_at({}, point)
+        mixture, common, params = self.joint.shared_at({}, point)
 
-        def unwhiten(family: Structure, potential: Potential, count: Array, white: Array) -> Any:
-            A, h = family.source_potential(Situation(potential, common))
-            return unwhiten_gaussian(jnp.eye(len(white)) + count * A, count * h, white[None])
+        def unwhiten(
+            family: Structure, potential: Potential, count: Array, standard_normal: Array
+        ) -> Any:
+            A, h = family.source_potential(EStepInputs(potential, common))
+            return unwhiten_gaussian(
+                jnp.eye(len(standard_normal)) + count * A, count * h, standard_normal[None]
+            )
 
         pooled = potential_of(self.joint, self.typical.gram, params), self.typical.count
-        blocks = zip(blend.families, blend.split(pooled), strict=True)
+        blocks = zip(mixture.families, mixture.split(pooled), strict=True)
         blocks_with_atoms = [(family, *own) for family, own in blocks if has_atoms(family)]
         atoms, log_jacobian = {}, jnp.zeros(())
-        names = outline_of(self.joint).names("integrated")
+        names = analyse(self.joint).names("integrated")
         for name, block in zip(names, blocks_with_atoms, strict=True):
             values, terms = over(unwhiten, *block, point[name])
             atoms[name], log_jacobian = values[:, 0], log_jacobian + terms.sum()
         return atoms, log_jacobian
 
-    def _log_odds(self, place: _Place, white: Array) -> tuple[Array, Array, list[Draw] | None]:
+    def _log_odds(
+        self, place: _Place, standard_normal: Array
+    ) -> tuple[Array, Array, list[Draw] | None]:
         shared, rows = place.evaluation.shared, self.observed.rows
-        return densities(self.joint, shared, place.situations, rows, white)
+        return densities(self.joint, shared, place.e_step_inputs, rows, standard_normal)
 
 
 @jax.jit
 def _width(target: Target) -> Array:
     place = target._replace(typical=None)._place(jnp.zeros(target.num_shared))
-    blend = place.evaluation.shared.blend
-    return jnp.zeros(density_width(blend, place.situations, target.observed.rows))
+    mixture = place.evaluation.shared.mixture
+    return jnp.zeros(density_width(mixture, place.e_step_inputs, target.observed.rows))
 
 
 @jax.jit

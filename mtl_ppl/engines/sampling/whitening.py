@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import FreeSite, outline_of, size_of
-from mtl_ppl.core.e_step import State
+from mtl_ppl.core.analysis import FreeSite, analyse, size_of
+from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.engines.base import Problem
+from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import objective as flat
 from mtl_ppl.engines.em.restarts import Mode, find_modes
-from mtl_ppl.engines.em.run import Settings
+from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.sampling.gauge import hold, turning_matrices
 from mtl_ppl.engines.sampling.target import CHUNK, Target, Typical, draw_all
 from mtl_ppl.kernels.potential import Gram
@@ -21,13 +21,13 @@ from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.sampled.symmetries import may_turn, symmetries_at
 
 # The mode only sets coordinates, so it need not be polished.
-_ROUGH = Settings(True, "quadrature", max_steps=200, tolerance=1e-8)
+_ROUGH = EMSettings(True, "quadrature", max_steps=200, tolerance=1e-8)
 # In nats, how far the density may fall one unit along an axis. A standard normal's falls by ½.
 _STEEPEST = 1.0
 
 
 def targets_of(
-    problem: Problem, seed: int, progress: bool | None, count: int = 1
+    problem: GramProblem, seed: int, progress: bool | None, count: int = 1
 ) -> tuple[list[Target], GaussianPosterior]:
     """Return up to `count` targets, each around a mode of its own, and EM's best posterior.
 
@@ -48,12 +48,12 @@ def targets_of(
 
 
 def _plain_sites(joint: Joint) -> tuple[FreeSite, ...]:
-    return tuple(site for site in outline_of(joint).free if not site.integrated)
+    return tuple(site for site in analyse(joint).free if not site.integrated)
 
 
 def _around(mode: Mode, observed: Any, turning: list[Indices]) -> Target:
     joint, values, state, _, blocks = mode
-    free, sites = outline_of(joint).free, _plain_sites(joint)
+    free, sites = analyse(joint).free, _plain_sites(joint)
     point = np.asarray(flat.to_point(sites, blocks.joint, values))
     slope = flat.gradient(sites, *_ROUGH[:2], blocks, values, state, False)
     axes, gauge = hold(turning, point)
@@ -71,21 +71,27 @@ def _around(mode: Mode, observed: Any, turning: list[Indices]) -> Target:
     root = np.hstack([identity[:, plain] @ axes @ own, identity[:, ~plain]])
     gauge = gauge._replace(pivots=gauge.pivots @ identity[plain])
 
-    shares = np.ones((1, joint.num_tasks)) if state.shares is None else np.maximum(state.shares, 0)
-    gram = state.gram and _averaged(state.gram, shares / shares.sum(axis=0))
-    typical = None if plain.all() else _typical(gram or observed.gram, shares)
-    parts = State(None, gram, state.families), origin, root, np.linalg.slogdet(own)[1]
+    responsibilities = (
+        np.ones((1, joint.num_tasks))
+        if state.responsibilities is None
+        else np.maximum(state.responsibilities, 0)
+    )
+    gram = state.gram and _averaged(state.gram, responsibilities / responsibilities.sum(axis=0))
+    typical = None if plain.all() else _typical(gram or observed.gram, responsibilities)
+    parts = VariationalState(None, gram, state.families), origin, root, np.linalg.slogdet(own)[1]
     return Target(joint, observed, *jax.device_put((*parts, gauge if turning else None, typical)))
 
 
-def _averaged(gram: Gram, shares: Any) -> Gram:
+def _averaged(gram: Gram, responsibilities: Any) -> Gram:
     """Give each task one set of sites for all components, which may then trade places freely."""
-    tasks = jax.tree.map(lambda part: np.einsum("ck,ck...->k...", shares, part)[None], gram.tasks)
+    tasks = jax.tree.map(
+        lambda part: np.einsum("ck,ck...->k...", responsibilities, part)[None], gram.tasks
+    )
     return Gram(tasks, gram.total[:1], gram.count[:1])
 
 
-def _typical(gram: Gram, shares: Any) -> Typical:
-    count = shares.sum(axis=1)
-    weights = shares / (count[:, None] + 1e-300)
+def _typical(gram: Gram, responsibilities: Any) -> Typical:
+    count = responsibilities.sum(axis=1)
+    weights = responsibilities / (count[:, None] + 1e-300)
     tasks = jax.tree.map(lambda part: np.tensordot(weights, part[0], 1)[:, None], gram.tasks)
     return Typical(gram._replace(tasks=tasks), count)

@@ -11,7 +11,7 @@ from mtl_ppl.evaluation.comparison.marginals import Marginals, contrast, draws_o
 from mtl_ppl.evaluation.comparison.plot import draw_comparison
 from mtl_ppl.evaluation.comparison.shared import Side, compare_shared, tabulate
 from mtl_ppl.evaluation.comparison.verdict import Finding, pronounce
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.support.markup import Shown, Summary
 from mtl_ppl.support.messages import counted, listing
 
@@ -63,10 +63,12 @@ def compare_posteriors(a: Fit, b: Fit) -> Comparison:
             raise TypeError(
                 f"{name} must be a Fit, as model.fit(tasks) returns, not {type(fit).__name__}."
             )
-        fit._require_coefficients("coefficients to compare")
-    varying = [pd.Index(fit._reader.terms.varying, tupleize_cols=False) for fit in (a, b)]
-    names = [pd.Index(fit._reader.terms.names, tupleize_cols=False) for fit in (a, b)]
-    tasks, task_note = _in_both("task", a._roster.labels, b._roster.labels)
+        state_of(fit).require_coefficients("coefficients to compare")
+    varying = [pd.Index(state_of(fit).reader.terms.varying, tupleize_cols=False) for fit in (a, b)]
+    names = [pd.Index(state_of(fit).reader.terms.names, tupleize_cols=False) for fit in (a, b)]
+    tasks, task_note = _in_both(
+        "task", state_of(a).task_index.labels, state_of(b).task_index.labels
+    )
     features, feature_note = _in_both("varying term", *varying)
     terms, term_note = _in_both("population term", *names)
     sides = [Side(fit, draws_of(fit), own) for fit, own in zip((a, b), tasks, strict=True)]
@@ -74,7 +76,7 @@ def compare_posteriors(a: Fit, b: Fit) -> Comparison:
     coef, population = list(map(_coef, sides, features)), list(map(_population, sides, terms))
     by_term = names[0][terms[0]].rename("term")
     by_task = pd.MultiIndex.from_product(
-        [a._roster.labels[tasks[0]], varying[0][features[0]]], names=["task", "term"]
+        [state_of(a).task_index.labels[tasks[0]], varying[0][features[0]]], names=["task", "term"]
     )
     findings = [
         Finding.of("Tasks' coefficients", by_task, *coef),
@@ -111,12 +113,12 @@ def _in_both(noun: str, ours: pd.Index, theirs: pd.Index) -> tuple[list[Indices]
 
 def _coef(side: Side, features: Indices) -> Marginals:
     cells = np.ix_(side.tasks, features)
-    (mean, sd), draws = side.fit._coef, side.draws["coef"].values
+    (mean, sd), draws = state_of(side.fit).posterior.coef, side.draws["coef"].values
     return Marginals.of(side.fit, mean[cells], sd[cells], draws[:, cells[0], cells[1]])
 
 
 def _population(side: Side, terms: Indices) -> Marginals:
-    mean, sd = side.fit._posterior.population
+    mean, sd = state_of(side.fit).posterior.population
     draws = population_draws(side.fit, side.draws)
     return Marginals.of(side.fit, mean[terms], sd[terms], draws[:, terms])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines import checks
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.support.deferred import xr
 
 LEVEL = 0.9
@@ -45,18 +45,18 @@ class Marginals:
         spread = draws.std(axis=0)
         stretch = np.divide(sd, spread, out=np.zeros_like(sd), where=spread > 0)
         matched = mean + stretch * (draws - draws.mean(axis=0))
-        return cls(mean, sd, matched, fit._engine._num_draws > 0)
+        return cls(mean, sd, matched, state_of(fit).engine.num_draws > 0)
 
 
 def draws_of(fit: Fit) -> xr.Dataset:
     """Return all the draws that the fit kept, chain after chain, or fresh ones if it kept none."""
-    num_tasks, num_features = fit._coef.mean.shape
-    if kept := fit._engine._num_draws:
+    num_tasks, num_features = state_of(fit).posterior.coef.mean.shape
+    if kept := state_of(fit).engine.num_draws:
         checks.require_room_for_draws(2 * kept, num_tasks, num_features)
-        chains = fit._posterior.chains()
+        chains = state_of(fit).posterior.chains()
         count = math.prod(chains["coef"].shape[:2])
         draws = {name: x.reshape(count, *x.shape[2:]) for name, x in chains.items()}
-        return fit._axes.dataset(draws, ("draw",))
+        return state_of(fit).axes.dataset(draws, ("draw",))
     affordable = _CELLS // ((num_tasks + num_features) * num_features)
     return fit.draws(min(max(affordable, _FEWEST_DRAWS), _MOST_DRAWS))
 
@@ -68,7 +68,7 @@ def population_draws(fit: Fit, draws: xr.Dataset) -> Floats:
     one. Otherwise the tasks' own average stands in.
     """
     average, size = draws["coef"].values.mean(axis=1), draws.sizes["feature"]
-    mean, sd = (part[:size] for part in fit._posterior.population)
+    mean, sd = (part[:size] for part in state_of(fit).posterior.population)
     for name, estimate in fit.shared.items():
         if estimate.shape == (size,) and (np.abs(estimate.values - mean) <= 1e-6 * sd).all():
             average = draws[name].values

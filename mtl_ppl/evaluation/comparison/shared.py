@@ -15,7 +15,7 @@ import pandas as pd
 
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.evaluation.comparison.marginals import contrast, visible
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.results.pointwise import examine_likelihood
 from mtl_ppl.support.deferred import optimize, xr
 
@@ -152,19 +152,19 @@ def _is_identified(
     A custom prior does not say which of its axes are clusters or factors. So its own sites count
     only if they are single numbers or one per term, and cannot have changed sign or place.
     """
-    posterior, kinds = a.fit._posterior, _kinds(pair[0])[1:]
-    if not any(side.fit._posterior.joint.prior._is_custom for side in (a, b)):
+    posterior, kinds = state_of(a.fit).posterior, _kinds(pair[0])[1:]
+    if not any(state_of(side.fit).posterior.joint.prior.is_custom for side in (a, b)):
         return True
     if kinds and set(kinds) <= {*_TERM_DIMS, "cluster"}:
         return True
     draw = {str(key): values.values[0] for key, values in a.draws.items()}
     if name in examine_likelihood(posterior.joint, draw)[0]:
         return True
-    terms = [side.fit._reader.terms.varying for side in (a, b)]
+    terms = [state_of(side.fit).reader.terms.varying for side in (a, b)]
     by_term = pair[0].shape[1:] == (len(terms[0]),) and terms[0] == terms[1]
     relabelled = any((match.ours != match.theirs).any() for match in matches.values())
     positive = all((moments.values[0] >= 0).all() for moments in pair)
-    linear = posterior.outline.names("linear") if posterior.outline else ()
+    linear = posterior.analysis.names("linear") if posterior.analysis else ()
     signed = positive or name in linear
     return (by_term or not kinds) and signed and not relabelled
 

@@ -17,7 +17,7 @@ from mtl_ppl.evaluation.comparison.marginals import (
     sure_shift,
 )
 from mtl_ppl.evaluation.comparison.shared import SharedTable
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.support.messages import listing
 
 # How far the intervals' coverage may be from their level.
@@ -99,7 +99,7 @@ def pronounce(
     for (letter, fit), names in zip(fits.items(), shared.points, strict=True):
         if names:
             notes.append(
-                f"{letter} ({type(fit._engine).__name__}) holds {listing(names)} at a point, so "
+                f"{letter} ({type(state_of(fit).engine).__name__}) holds {listing(names)} at a point, so "
                 "its intervals leave that uncertainty out."
             )
     if shared.left_out:
@@ -109,7 +109,10 @@ def pronounce(
     return "\n".join(
         [
             f"The posteriors {'agree' if agrees else 'differ'}.",
-            *(f"  {letter}: {fit._engine._name} on {fit._title}" for letter, fit in fits.items()),
+            *(
+                f"  {letter}: {state_of(fit).engine.name} on {state_of(fit).title}"
+                for letter, fit in fits.items()
+            ),
             *lines,
             textwrap.fill(_advice(fits, agrees), _WIDTH),
         ]
@@ -126,24 +129,24 @@ def _advice(fits: dict[str, Fit], agrees: bool) -> str:
     if agrees:
         return "Either fit will do for the coefficients and the population terms."
     a, b = fits.values()
-    if not b._coef.sd.any():
+    if not state_of(b).posterior.coef.sd.any():
         return (
             "b is a point estimate, so any shift from it is infinite. Make b a fit that has "
             "uncertainty, as from EM(), or compare the two fits' coef directly."
         )
-    if not a._coef.sd.any():
+    if not state_of(a).posterior.coef.sd.any():
         return (
             "a is a point estimate, so it has no intervals, and only the shifts say how good it "
             "is. Use b wherever uncertainty matters."
         )
-    if a._record.differs_from(b._record):
+    if state_of(a).training_rows.differs_from(state_of(b).training_rows):
         return "The fits saw different rows. To compare engines or priors, fit the same tasks."
     if not _same_model(a, b):
         return (
             "The models differ, so the answer depends on which you assume. Choose between them "
             "by az.compare on their to_arviz(), or report both."
         )
-    exact = [letter for letter, fit in fits.items() if isinstance(fit._engine, NUTS)]
+    exact = [letter for letter, fit in fits.items() if isinstance(state_of(fit).engine, NUTS)]
     if len(exact) == 1:
         return f"Use {exact[0]}, the NUTS fit: the other's approximation is too rough on this data."
     if exact:
@@ -152,8 +155,12 @@ def _advice(fits: dict[str, Fit], agrees: bool) -> str:
 
 
 def _same_model(a: Fit, b: Fit) -> bool:
-    ours, theirs = (fit._posterior.joint for fit in (a, b))
+    ours, theirs = (state_of(fit).posterior.joint for fit in (a, b))
     terms = [(set(joint.terms.varying), set(joint.terms.common)) for joint in (ours, theirs)]
     (left, left_form), (right, right_form) = (jax.tree.flatten(j.overrides) for j in (ours, theirs))
-    same_form = (a._title, terms[0], left_form) == (b._title, terms[1], right_form)
+    same_form = (state_of(a).title, terms[0], left_form) == (
+        state_of(b).title,
+        terms[1],
+        right_form,
+    )
     return same_form and all(map(np.array_equal, left, right))

@@ -7,10 +7,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.binding import bind
+from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.labels import kind_of
-from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.data.tasks import Tasks, data_of
 from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.gram_problem import gram_problem
+from mtl_ppl.engines.solver_choice import WIDE, choose_solver
 from mtl_ppl.evaluation.select.candidates import Scope, search
 from mtl_ppl.evaluation.select.entries import Entries
 from mtl_ppl.evaluation.select.normality import least_gaussian
@@ -21,7 +24,7 @@ from mtl_ppl.evaluation.validation.trials import FEW_TASKS, check_settings, tria
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.model import Model, require_tasks
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.priors.zoo.evolving import Evolving
 from mtl_ppl.priors.zoo.noisy import Noisy
 from mtl_ppl.support.markup import Shown, Summary
@@ -101,18 +104,19 @@ def select(
         raise ValueError("There is one task, so there is no way of relating tasks to choose.")
     plain = Model(Noisy("diagonal"), likelihood)
     with jax.enable_x64(True), gathering():
-        wide = plain._wide_problem(tasks)
-        timings = _timings(plain, tasks, wide, over)
-    many = tasks.num_tasks >= FEW_TASKS and tasks._table.row is None
+        problem = bind(plain, tasks)
+        is_wide = choose_solver(problem, EM()) is WIDE
+        timings = [False] if is_wide else _timings(tasks, problem, over)
+    many = tasks.num_tasks >= FEW_TASKS and data_of(tasks).table.row is None
     # With two classes the mean is the whole distribution, so evidence cannot favour a worse one.
-    checks_errors = by != "error" and len(wide.classes) != 2
+    checks_errors = by != "error" and len(problem.classes) != 2
 
     with progress_bar("Select", None, progress, "fold") as bar:
         for timed in timings:
             forward = timed and (over == "tasks" or (over is None and many))
             trial = trial_for([plain], tasks, folds, by, "time" if forward else over, seed)
             entries = Entries(trial._replace(tolerance=_TOLERANCE), likelihood, bar, checks_errors)
-            search(entries, Scope(tasks.num_tasks, tasks.num_features, bool(wide.layers), timed))
+            search(entries, Scope(tasks.num_tasks, tasks.num_features, is_wide, timed))
             board = entries.leaderboard()
             name = board["chosen"].idxmax()
             if not forward or isinstance(entries.candidates[name].prior, Evolving):
@@ -124,19 +128,20 @@ def select(
     if len(failed := board.index[board["score"].isna()]):
         warn(f"These candidates failed; the leaderboard's note says why: {listing(failed)}.")
     measure = f"{_MEASURES[by]} of {_HELD_OUT[trial.splits.over]}"
-    return Choice(best, board, measure, plain if wide.layers else Model(Noisy(), likelihood), tasks)
+    return Choice(best, board, measure, plain if is_wide else Model(Noisy(), likelihood), tasks)
 
 
-def _timings(plain: Model, tasks: Tasks, wide: WideProblem, over: Over | None) -> list[bool]:
+def _timings(tasks: Tasks, problem: Problem, over: Over | None) -> list[bool]:
     """Return whether the labels are times: both answers, in the order to try, if in doubt."""
-    labels = tasks._table.labels
-    clock = tasks._context.facts(labels, ["time"]).clock
-    if clock is None or wide.layers:
+    labels = data_of(tasks).table.labels
+    clock = data_of(tasks).context.facts(labels, ["time"]).clock
+    if clock is None:
         return [False]
-    if over == "time" or tasks._context.levels is not None or kind_of(labels) != "numbers":
+    if over == "time" or data_of(tasks).context.levels is not None or kind_of(labels) != "numbers":
         return [True]
-    problem = plain._problem(tasks, EM(), wide)
-    pilot = Pilot(problem.gram, problem.spread, problem.joint.likelihood.exact)
+    pilot = WarmStart(
+        gram_problem(problem, EM()).gram, problem.spread, problem.joint.likelihood.exact
+    )
     alike = _likeness(pilot.rough.deviations[np.argsort(clock.time)]) > _ALIKE
     return [True, False] if alike else [False]
 

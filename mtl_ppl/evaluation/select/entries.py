@@ -8,8 +8,8 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from mtl_ppl.evaluation.select.candidates import BASELINES, Candidate, name_of
-from mtl_ppl.evaluation.validation.folds import Trial
-from mtl_ppl.evaluation.validation.trials import Marks, run, standings
+from mtl_ppl.evaluation.validation.folds import Validator
+from mtl_ppl.evaluation.validation.trials import Marks, at_modes, run
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.model import Model
 
@@ -18,7 +18,7 @@ from mtl_ppl.model import Model
 class Entries:
     """The candidates so far, by name."""
 
-    trial: Trial
+    trial: Validator
     likelihood: BaseLikelihood
     bar: tqdm
     checks_errors: bool  # whether a close baseline gets a second test
@@ -39,14 +39,14 @@ class Entries:
         names = name_of(candidate.prior), name_of(rival.prior)
         if failed := self.errors.keys() & names:
             return -np.inf if names[0] in failed else np.inf
-        pair = standings(self.trial, {name: self.marks[name] for name in names})
+        pair = at_modes(self.trial, {name: self.marks[name] for name in names})
         ahead = pair.at[names[0], "score"] - pair.at[names[1], "score"]
         return float(ahead / (pair["se"].max() or np.inf))
 
     def leaderboard(self) -> pd.DataFrame:
         if not self.marks:
             raise next(iter(self.errors.values()))
-        board = standings(self.trial, self.marks)
+        board = at_modes(self.trial, self.marks)
         board = board.reindex([*board.index, *self.errors])
         board["parameters"] = [self.candidates[name].parameters for name in board.index]
         notes = {name: list(marks.notes) for name, marks in self.marks.items()}
@@ -69,9 +69,9 @@ class Entries:
             return favourite
         trial = self.trial._replace(by="error", points=None)
         marks = {name: self._run(trial, name) for name in [favourite, *rivals]}
-        return standings(trial, marks).index[0]
+        return at_modes(trial, marks).index[0]
 
-    def _run(self, trial: Trial, name: Any) -> Marks:
+    def _run(self, trial: Validator, name: Any) -> Marks:
         prior, _, stand_in = self.candidates[name]
         return run(trial, Model(stand_in or prior, self.likelihood), self.bar)
 

@@ -8,7 +8,7 @@ import pandas as pd
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.evaluation.validation.folds import By
 from mtl_ppl.evaluation.validation.splits import Over
-from mtl_ppl.evaluation.validation.trials import by_task, run, standings, trial_for
+from mtl_ppl.evaluation.validation.trials import at_modes, by_task, run, trial_for
 from mtl_ppl.likelihoods.custom import Likelihood
 from mtl_ppl.model import Model, require_tasks
 from mtl_ppl.support.messages import progress_bar, warn
@@ -88,7 +88,7 @@ def compare_models(
             marks[name] = run(trial, model, bar)
             for note in marks[name].notes:
                 warn(f"{name}: {note}")
-    return standings(trial, marks)
+    return at_modes(trial, marks)
 
 
 def _require_model(name: str, value: Any) -> None:

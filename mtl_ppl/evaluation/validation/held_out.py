@@ -1,6 +1,6 @@
 """What is known of tasks that are to be scored: their rows, or a point estimate of each.
 
-Each kind gives the E-step its `Observed`, and adds per task the constant that a potential keeps
+Each kind gives the E-step its `ObservedData`, and adds per task the constant that a potential keeps
 only in total.
 """
 
@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.core.e_step import Observed
+from mtl_ppl.core.e_step import ObservedData
 from mtl_ppl.core.joint import Joint, Shared
-from mtl_ppl.data.layout import Rows
+from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.families.mixture import stacked
 from mtl_ppl.kernels.potential import Gram, TaskGram
 from mtl_ppl.kernels.rows import predictor, sum_by_task
@@ -27,10 +27,10 @@ class Responses(NamedTuple):
     """The tasks' rows."""
 
     gram: Gram  # final if the likelihood is exact, else a start for the rows' sites
-    rows: Rows  # with only the common columns if the likelihood is exact
+    rows: ChunkedRows  # with only the common columns if the likelihood is exact
 
     @classmethod
-    def of(cls, joint: Joint, rows: Rows) -> "Responses":
+    def of(cls, joint: Joint, rows: ChunkedRows) -> "Responses":
         size = len(joint.terms.varying)
         gram = joint.likelihood.summarise(rows, joint.num_tasks, size)
         if joint.likelihood.exact:
@@ -40,8 +40,12 @@ class Responses(NamedTuple):
     def first_sites(self, joint: Joint) -> Gram | None:
         return None if joint.likelihood.exact else self.gram
 
-    def observed(self, joint: Joint, shared: Shared) -> Observed:
-        return Observed(stacked(self.gram)) if joint.likelihood.exact else Observed(None, self.rows)
+    def observed(self, joint: Joint, shared: Shared) -> ObservedData:
+        return (
+            ObservedData(stacked(self.gram))
+            if joint.likelihood.exact
+            else ObservedData(None, self.rows)
+        )
 
     def constant(self, joint: Joint, shared: Shared) -> Any:
         """Return each task's log-likelihood at θ = 0, if the potential leaves it out."""
@@ -69,13 +73,13 @@ class Points(NamedTuple):
     def first_sites(self, joint: Joint) -> None:
         return None
 
-    def observed(self, joint: Joint, shared: Shared) -> Observed:
+    def observed(self, joint: Joint, shared: Shared) -> ObservedData:
         (num_tasks, size), others = self.coef.shape, len(shared.common)
         square = jnp.broadcast_to(jnp.eye(size), (num_tasks, size, size))
         cross = jnp.pad(self._standard(joint, shared)[:, :, None], ((0, 0), (0, 0), (others, 0)))
         gram = Gram(TaskGram(square, cross), jnp.zeros((size + others + 1,) * 2), 0.0)
         tight = 1 / (_BLUR * joint.likelihood.potential(gram, shared.params).scale)
-        return Observed(stacked(jax.tree.map(lambda part: tight * part, gram)))
+        return ObservedData(stacked(jax.tree.map(lambda part: tight * part, gram)))
 
     def constant(self, joint: Joint, shared: Shared) -> Array:
         squares = self._standard(joint, shared) ** 2 / _BLUR
@@ -86,4 +90,4 @@ class Points(NamedTuple):
         return joint.units.varying(shared.common).to_standard(self.coef)
 
 
-Testimony = Responses | Points
+HeldOutData = Responses | Points

@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from mtl_ppl.core.analysis import FreeSite, outline_of, size_of, unflatten
-from mtl_ppl.core.e_step import Absorption, State, expect
+from mtl_ppl.core.analysis import FreeSite, analyse, size_of, unflatten
+from mtl_ppl.core.e_step import Factorisation, VariationalState, expect
 from mtl_ppl.core.joint import Joint, Shared
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em import objective as flat
-from mtl_ppl.evaluation.validation.evidence import Background
+from mtl_ppl.evaluation.validation.evidence import FoldEstimate
 from mtl_ppl.evaluation.validation.held_out import Responses
 
 MOST_SHARED = 2000
@@ -30,35 +30,35 @@ _MOST_FOLLOWED, _MOST_STEPS = 200, 10
 _PROBE, _SETTLED = 0.05, 0.03
 
 
-class Pull(NamedTuple):
+class Influence(NamedTuple):
     fall: Float[Any, " tasks"]  # of each task's log evidence, once the estimate ignores the task
     settled: Bool[Any, " tasks"]
 
 
-class Standing(NamedTuple):
+class FitAtMode(NamedTuple):
     """A fit at EM's estimate, with the variational state that is held while that moves."""
 
-    background: Background
+    fold_estimate: FoldEstimate
     responses: Responses
-    state: State
+    state: VariationalState
 
 
-def pulls(standing: Standing, hyperprior: bool, bound: str) -> Pull:
+def pulls(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influence:
     """Return what each task gains from having been fitted. The caller has switched float64 on."""
-    joint, values = standing.background[:2]
+    joint, values = at_mode.fold_estimate[:2]
     sites, nobody = _moving(joint), np.zeros(joint.num_tasks)
     if not sites:
-        return Pull(nobody, nobody == 0)
+        return Influence(nobody, nobody == 0)
     if size_of(sites) > MOST_SHARED:
         raise ValueError(
             f"The model has {size_of(sites):,} shared values, and leave_one_task_out needs their "
             f"Hessian, for which the limit is {MOST_SHARED:,}. Use cross_validate."
         )
-    origin, standing = np.asarray(flat.to_point(sites, joint, values)), jax.device_put(standing)
+    origin, at_mode = np.asarray(flat.to_point(sites, joint, values)), jax.device_put(at_mode)
 
     def at(point: Floats, dropped: Floats = nobody) -> list[Floats]:
         return np.split(
-            np.asarray(_without(hyperprior, bound, standing, point, dropped)), [1, 1 + len(point)]
+            np.asarray(_without(hyperprior, bound, at_mode, point, dropped)), [1, 1 + len(point)]
         )
 
     def gradient(point: Floats) -> Floats:
@@ -80,7 +80,7 @@ def pulls(standing: Standing, hyperprior: bool, bound: str) -> Pull:
     for task in np.argsort(-fall)[: min(_MOST_FOLLOWED, (fall > _SMALL).sum())]:
         evidence, settled[task] = _follow(partial(lacking, task), -slopes[task])
         fall[task] = fitted[task] - evidence
-    return Pull(fall, settled)
+    return Influence(fall, settled)
 
 
 def _follow(
@@ -108,34 +108,36 @@ def _follow(
 
 
 def _moving(joint: Joint) -> tuple[FreeSite, ...]:
-    return tuple(site for site in outline_of(joint).free if not site.integrated)
+    return tuple(site for site in analyse(joint).free if not site.integrated)
 
 
 @partial(jax.jit, static_argnames=("hyperprior", "bound"))
 def _without(
-    hyperprior: bool, bound: str, standing: Standing, point: Array, dropped: Array
+    hyperprior: bool, bound: str, at_mode: FitAtMode, point: Array, dropped: Array
 ) -> Array:
     """Return EM's objective less the dropped tasks, its gradient, and each task's log evidence."""
-    background, responses, state = standing
-    joint, outline = background.joint, outline_of(background.joint)
+    fold_estimate, responses, state = at_mode
+    joint, analysis = fold_estimate.joint, analyse(fold_estimate.joint)
 
-    def e_step(shared: Shared, state: State) -> tuple[Array, Array]:
-        observed, blend = responses.observed(joint, shared), shared.blend
+    def e_step(shared: Shared, state: VariationalState) -> tuple[Array, Array]:
+        observed, mixture = responses.observed(joint, shared), shared.mixture
         found = expect(
-            joint, shared, observed, Absorption.of(joint, shared, observed, state), bound
+            joint, shared, observed, Factorisation.of(joint, shared, observed, state), bound
         )
-        divergence = blend.join([posterior.divergence for posterior in found.posteriors])
-        each = jax.nn.logsumexp(blend.log_weights + found.fits - divergence, axis=0)
+        divergence = mixture.join([posterior.divergence for posterior in found.posteriors])
+        each = jax.nn.logsumexp(mixture.log_weights + found.fits - divergence, axis=0)
         return found.log_evidence, each + responses.constant(joint, shared)
 
     def objective(point: Array) -> tuple[Array, Array]:
-        evaluation = joint.evaluate(background.values, unflatten(point, _moving(joint)))
-        alone = background.alone(evaluation.shared)
+        evaluation = joint.evaluate(fold_estimate.values, unflatten(point, _moving(joint)))
+        alone = fold_estimate.alone(evaluation.shared)
         total, each = e_step(alone, state)
         if alone is not evaluation.shared:
-            total = e_step(evaluation.shared, state._replace(shares=background.shares))[0]
+            total = e_step(
+                evaluation.shared, state._replace(responsibilities=fold_estimate.responsibilities)
+            )[0]
         if hyperprior:
-            total += evaluation.log_prior(without=outline.names("integrated"))
+            total += evaluation.log_prior(without=analysis.names("integrated"))
         return total - dropped @ each, each
 
     (value, each), gradient = jax.value_and_grad(objective, has_aux=True)(point)

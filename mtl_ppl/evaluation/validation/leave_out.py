@@ -8,25 +8,26 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mtl_ppl.core.e_step import State
+from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import lay_out
 from mtl_ppl.evaluation.validation.evidence import (
     FEWEST_EFFECTIVE,
-    Background,
     Evidence,
+    FoldEstimate,
     evidence_at,
 )
 from mtl_ppl.evaluation.validation.held_out import Responses
-from mtl_ppl.evaluation.validation.influence import Standing, pulls
-from mtl_ppl.fit import Fit
-from mtl_ppl.posteriors.base import Posterior, in_double
+from mtl_ppl.evaluation.validation.influence import FitAtMode, pulls
+from mtl_ppl.fit import Fit, state_of
+from mtl_ppl.posteriors.base import GramPosterior, in_double
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.priors.base import Values
+from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.support.deferred import xr
-from mtl_ppl.support.refusals import Refusal
+from mtl_ppl.support.refusals import no_task_scores
 
 # Under EM a task is flagged if its influence exceeds both: so many nats, and so many medians.
 _LARGE, _UNUSUAL = 1.0, 5.0
@@ -50,64 +51,74 @@ def leave_one_task_out(fit: Fit) -> pd.DataFrame:
     """
     posterior = _require_posterior(fit)
     with jax.enable_x64(True):
-        standing = _standing(fit, posterior)
+        at_mode = _at_mode(fit, posterior)
         if isinstance(posterior, SampledPosterior):
-            columns = _by_reweighting(standing, posterior.values)
+            columns = _by_reweighting(at_mode, posterior.values)
         else:
-            columns = _by_newton(standing, fit._engine._uses_hyperprior, posterior.anchor.bound)
+            columns = _by_newton(
+                at_mode, state_of(fit).engine.uses_hyperprior, posterior.em_estimate.bound
+            )
     columns["unreliable"] |= ~np.isfinite(columns["score"])
-    return pd.DataFrame(columns, fit._roster.labels.copy())
+    return pd.DataFrame(columns, state_of(fit).task_index.labels.copy())
 
 
-def _require_posterior(fit: Any) -> Posterior:
+def _require_posterior(fit: Any) -> GramPosterior:
     if not isinstance(fit, Fit):
         raise TypeError(f"fit must be a Fit, from model.fit(tasks), not {type(fit).__name__}.")
-    posterior = fit._posterior
-    if not (posterior.outline and posterior.outline.extends) or posterior.joint.prior._penalty:
-        raise Refusal.TASK_SCORES.error(f"The prior is {posterior.joint.prior}.")
+    posterior = state_of(fit).posterior
+    is_selection = isinstance(posterior.joint.prior, JointSparse)
+    if is_selection or not (posterior.analysis and posterior.analysis.extends):
+        raise no_task_scores(posterior.joint.prior, is_wide=fit.solver == "wide")
     if not isinstance(posterior, GaussianPosterior | SampledPosterior):
         raise ValueError(
-            f"{fit._engine._name} does not integrate the tasks' coefficients out, so its fit has "
+            f"{state_of(fit).engine.name} does not integrate the tasks' coefficients out, so its fit has "
             "no evidence to leave a task out of. Fit by EM() or NUTS()."
         )
-    fit._record.require_rows("leave_one_task_out")
-    if fit._record.num_added:
+    state_of(fit).training_rows.require_rows("leave_one_task_out")
+    if state_of(fit).training_rows.num_added:
         raise ValueError(
             "This fit has rows from adapt, which the shared quantities have not seen. Pass the "
             "fit from before adapt, or refit to all the rows."
         )
-    if len(fit._roster.labels) < 2:
+    if len(state_of(fit).task_index.labels) < 2:
         raise ValueError("The fit has one task, so there is no other to learn from.")
     return posterior
 
 
-def _standing(fit: Fit, posterior: Posterior) -> Standing:
-    joint, memory, ((table, y),) = posterior.joint, posterior.memory, fit._record.batches
-    gram, shares = memory.observed().gram, None
+def _at_mode(fit: Fit, posterior: GramPosterior) -> FitAtMode:
+    joint, sufficient_stats, ((table, y),) = (
+        posterior.joint,
+        posterior.sufficient_stats,
+        state_of(fit).training_rows.batches,
+    )
+    gram, responsibilities = sufficient_stats.observed().gram, None
     assert gram is not None
-    if posterior.anchor.outline.sites("integrated") and posterior.tasks.log_shares is not None:
-        shares = np.exp(posterior.tasks.log_shares)
-    return Standing(
-        Background(joint, posterior.anchor.values, gram, shares),
+    if (
+        posterior.em_estimate.analysis.sites("integrated")
+        and posterior.tasks.log_responsibilities is not None
+    ):
+        responsibilities = np.exp(posterior.tasks.log_responsibilities)
+    return FitAtMode(
+        FoldEstimate(joint, posterior.em_estimate.values, gram, responsibilities),
         Responses.of(joint, lay_out(table, y, joint.units, compiled=True)),
-        State(None, None if joint.likelihood.exact else gram, memory.families),
+        VariationalState(None, None if joint.likelihood.exact else gram, sufficient_stats.families),
     )
 
 
-def _by_newton(standing: Standing, hyperprior: bool, bound: str) -> dict[str, Any]:
-    fall, settled = pulls(standing, hyperprior, bound)
-    log, effective = in_double(evidence_at, *standing)
+def _by_newton(at_mode: FitAtMode, hyperprior: bool, bound: str) -> dict[str, Any]:
+    fall, settled = pulls(at_mode, hyperprior, bound)
+    log, effective = in_double(evidence_at, *at_mode)
     unusual = fall > max(_LARGE, _UNUSUAL * np.median(fall))
     unreliable = unusual | ~settled | (effective < FEWEST_EFFECTIVE)
     return {"score": log - fall, "influence": fall, "unreliable": unreliable}
 
 
-def _by_reweighting(standing: Standing, draws: Values) -> dict[str, Any]:
-    fitted, count = in_double(evidence_at, *standing), max(map(len, draws.values()), default=0)
+def _by_reweighting(at_mode: FitAtMode, draws: Values) -> dict[str, Any]:
+    fitted, count = in_double(evidence_at, *at_mode), max(map(len, draws.values()), default=0)
     if not count:
-        return _by_newton(standing, False, "") | {"pareto_k": 0.0}  # every shared site is fixed
+        return _by_newton(at_mode, False, "") | {"pareto_k": 0.0}  # every shared site is fixed
     step = 1 if np.isinf(fitted.effective).all() else -(-count // _MOST_DRAWS)
-    log, effective = in_double(_at_draws, standing, {n: x[::step] for n, x in draws.items()})
+    log, effective = in_double(_at_draws, at_mode, {n: x[::step] for n, x in draws.items()})
     score, pareto_k = _smoothed(log)
     return {
         "score": score,
@@ -119,10 +130,10 @@ def _by_reweighting(standing: Standing, draws: Values) -> dict[str, Any]:
 
 
 @jax.jit
-def _at_draws(standing: Standing, draws: Values) -> Evidence:
-    background, *rest = standing
+def _at_draws(at_mode: FitAtMode, draws: Values) -> Evidence:
+    fold_estimate, *rest = at_mode
     return jax.lax.map(
-        lambda values: evidence_at(background._replace(values=values), *rest, _POINTS), draws
+        lambda values: evidence_at(fold_estimate._replace(values=values), *rest, _POINTS), draws
     )
 
 

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask, Table
-from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.data.tasks import Tasks, data_of
 from mtl_ppl.support.messages import counted
 
 Over = Literal["tasks", "rows", "time"]
@@ -28,7 +28,7 @@ class Splits(NamedTuple):
 
     @classmethod
     def of(cls, tasks: Tasks, over: Over, count: int, seed: int) -> "Splits":
-        table, rng = tasks._table, np.random.default_rng(seed)
+        table, rng = data_of(tasks).table, np.random.default_rng(seed)
         order = _canonical_order(table)
         first = np.unique(table.task[order], return_index=True)[1]
         place = rng.permutation(len(first))[_ranks(first)]
@@ -58,7 +58,7 @@ class Splits(NamedTuple):
 
 def _periods(tasks: Tasks, count: int) -> Indices:
     """Return each task's fold: the later half of the times is cut into `count` periods."""
-    clock = tasks._context.facts(tasks._table.labels, ["time"]).clock
+    clock = data_of(tasks).context.facts(data_of(tasks).table.labels, ["time"]).clock
     if clock is None:
         raise ValueError(
             "Validating forward in time needs task labels that are times: numbers, dates or "

@@ -9,17 +9,21 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from mtl_ppl.core.analysis import outline_of
+from mtl_ppl.binding import bind, with_features
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.data.tasks import Tasks, data_of
 from mtl_ppl.engines.em.engine import EM
-from mtl_ppl.evaluation.validation.folds import By, Trial
+from mtl_ppl.engines.gram_problem import gram_problem
+from mtl_ppl.engines.solver_choice import WIDE, choose_solver
+from mtl_ppl.evaluation.validation.folds import By, Validator
 from mtl_ppl.evaluation.validation.held_out import Points
 from mtl_ppl.evaluation.validation.splits import Over, Splits
 from mtl_ppl.model import Model
 from mtl_ppl.priors.zoo.independent import Independent
+from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.support.messages import gathering, require_choice, require_whole
-from mtl_ppl.support.refusals import Refusal
+from mtl_ppl.support.refusals import no_task_scores
 
 # With fewer tasks than this, a fold's few say too little of a new task, and rows are held out.
 FEW_TASKS = 20
@@ -32,23 +36,27 @@ class Nature(NamedTuple):
     scores_tasks: bool
     follows_time: bool
     has_coef: bool
+    is_wide: bool = False
 
     @classmethod
     def of(cls, model: Model, tasks: Tasks) -> "Nature":
         """Examine a model, and refuse it if it cannot be fitted to these tasks."""
         with jax.enable_x64(True), gathering():  # the folds will say the same
-            prepared = model._prepared(tasks)
-            wide, has_coef = model._wide_problem(prepared), prepared._reader is tasks._reader
-            if wide.layers or model.prior._penalty is not None:
-                return cls(False, False, has_coef)
-            outline = outline_of(model._problem(prepared, EM(), wide).joint)
-        return cls(outline.extends, outline.coupled and "time" in outline.reads, has_coef)
+            problem = bind(model, with_features(model, tasks))
+            has_coef = not problem.joint.terms.mapped
+            is_wide = choose_solver(problem, EM()) is WIDE
+            if is_wide or isinstance(model.prior, JointSparse):
+                return cls(
+                    scores_tasks=False, follows_time=False, has_coef=has_coef, is_wide=is_wide
+                )
+            analysis = analyse(gram_problem(problem, EM()).joint)
+        return cls(analysis.extends, analysis.coupled and "time" in analysis.reads, has_coef)
 
 
 def usual_split(tasks: Tasks, natures: Iterable[Nature]) -> Over:
     """Return what is held out if the user does not say."""
     natures = list(natures)
-    if tasks._table.row is not None or not all(own.scores_tasks for own in natures):
+    if data_of(tasks).table.row is not None or not all(own.scores_tasks for own in natures):
         return "rows"
     if any(own.follows_time for own in natures):
         return "time"
@@ -69,7 +77,7 @@ def check_settings(folds: int, by: By, over: Over | None, seed: int) -> None:
 
 def trial_for(
     models: list[Model], tasks: Tasks, folds: int, by: By, over: Over | None, seed: int
-) -> Trial:
+) -> Validator:
     """Return the trial that suits all of these models."""
     check_settings(folds, by, over, seed)
     natures = [Nature.of(model, tasks) for model in models]
@@ -78,13 +86,13 @@ def trial_for(
         over = "time"
     for model, nature in zip(models, natures, strict=True):
         if over != "rows" and not nature.scores_tasks:
-            raise Refusal.TASK_SCORES.error(f"The prior is {model.prior}.")
+            raise no_task_scores(model.prior, nature.is_wide)
         if by == "likelihood" and not nature.has_coef:
             raise ValueError(
                 f"by='likelihood' scores coefficients, which {model.prior} does not have. Use "
                 "by='evidence' or by='error'."
             )
-    trial = Trial(tasks, Splits.of(tasks, over, folds, seed), by, seed, _TOLERANCE)
+    trial = Validator(tasks, Splits.of(tasks, over, folds, seed), by, seed, _TOLERANCE)
     if by != "likelihood":
         return trial
     alone = Model(Independent(), models[0].likelihood).fit(tasks, progress=False)
@@ -98,7 +106,7 @@ class Marks(NamedTuple):
     notes: list[str]  # the folds' warnings
 
 
-def run(trial: Trial, model: Model, bar: tqdm) -> Marks:
+def run(trial: Validator, model: Model, bar: tqdm) -> Marks:
     """Fit and score each fold."""
     parts, heard = np.zeros(trial.tasks.num_rows), Counter[str]()
     for split in trial.splits.each():
@@ -116,9 +124,9 @@ def run(trial: Trial, model: Model, bar: tqdm) -> Marks:
     )
 
 
-def by_task(trial: Trial, marks: Marks) -> pd.DataFrame:
+def by_task(trial: Validator, marks: Marks) -> pd.DataFrame:
     """Return the score of each task that was held out, and any fold that it was in."""
-    table, fold = trial.tasks._table, trial.splits.fold
+    table, fold = data_of(trial.tasks).table, trial.splits.fold
     columns: dict[str, Any] = {"score": np.bincount(table.task, marks.parts)}
     folds = fold[np.unique(table.task, return_index=True)[1]]
     if trial.splits.over != "rows":
@@ -126,9 +134,9 @@ def by_task(trial: Trial, marks: Marks) -> pd.DataFrame:
     return pd.DataFrame(columns, trial.tasks.labels)[folds >= 0]
 
 
-def standings(trial: Trial, marks: Mapping[Hashable, Marks]) -> pd.DataFrame:
+def at_modes(trial: Validator, marks: Mapping[Hashable, Marks]) -> pd.DataFrame:
     """Return the mean scores, best first, and each one's paired difference from the best."""
-    table, scored = trial.tasks._table, trial.splits.fold >= 0
+    table, scored = data_of(trial.tasks).table, trial.splits.fold >= 0
     unit = table.task
     if trial.splits.over == "rows":
         unit = np.arange(len(unit)) if table.row is None else table.row

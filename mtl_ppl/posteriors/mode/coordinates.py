@@ -19,7 +19,7 @@ from mtl_ppl.core.draws import pick
 from mtl_ppl.core.joint import Evaluation, Joint, Traced, unconstrained_shape
 from mtl_ppl.families.atoms import Atom, has_atoms
 from mtl_ppl.families.coordinates import is_laplace, is_standardised, laplace_coordinates, place
-from mtl_ppl.families.mixture import Blend, component, over
+from mtl_ppl.families.mixture import FamilyMixture, component, over
 from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.sources import Standard, standard_log_density
 from mtl_ppl.families.structure import Structure
@@ -42,13 +42,13 @@ class SharedPoint(NamedTuple):
         moved, at_kinks = unflatten(point, sites), {}
 
         def value_of(site: Mapping[str, Any]) -> Array:
-            name, law = site["name"], site["fn"]
+            name, distribution = site["name"], site["fn"]
             z = moved.get(name, jnp.zeros(unconstrained_shape(site)))
-            if name in moved and is_laplace(law, z.shape):
-                at_kinks[name] = law.log_prob(place(law, 0 * z).value).sum()
-                return place(law, z).value
+            if name in moved and is_laplace(distribution, z.shape):
+                at_kinks[name] = distribution.log_prob(place(distribution, 0 * z).value).sum()
+                return place(distribution, z).value
             stays = name in held and name not in moved
-            return jnp.asarray(held[name]) if stays else biject_to(law.support)(z)
+            return jnp.asarray(held[name]) if stays else biject_to(distribution.support)(z)
 
         latent = joint.trace_with(value_of).latent(local=False)
         values = {name: site["value"] for name, site in latent.items()}
@@ -62,12 +62,12 @@ def coordinates_of(evaluation: Evaluation, sites: tuple[FreeSite, ...]) -> Array
     """Return the point at which `SharedPoint` has these values."""
     point = dict(evaluation.unconstrained)
     for site in sites:
-        if is_laplace(law := evaluation.laws[site.name], site.shape):
-            point[site.name] = laplace_coordinates(law, evaluation.values[site.name])
+        if is_laplace(distribution := evaluation.distributions[site.name], site.shape):
+            point[site.name] = laplace_coordinates(distribution, evaluation.values[site.name])
     return flatten(point, sites)
 
 
-class Choice(NamedTuple):
+class Assignment(NamedTuple):
     """Each task's component, and the components that no fitted task has."""
 
     chosen: Float[Any, "components tasks"]
@@ -83,18 +83,20 @@ class TaskPoint(NamedTuple):
     local: Values
 
     @classmethod
-    def at(cls, joint: Joint, values: Values, choice: Choice, x: Array) -> "TaskPoint":
+    def at(cls, joint: Joint, values: Values, choice: Assignment, x: Array) -> "TaskPoint":
         traced, smooth, rates = _trace(joint, values, x)
-        blend, rest = traced.shared.blend, x[:, rates.shape[1] :]
+        mixture, rest = traced.shared.mixture, x[:, rates.shape[1] :]
         # A block sees zeros for the tasks of other blocks, whose coordinates mean nothing to it.
-        own = [(rest * chosen.sum(axis=0)[:, None])[None] for chosen in blend.split(choice.chosen)]
+        own = [
+            (rest * chosen.sum(axis=0)[:, None])[None] for chosen in mixture.split(choice.chosen)
+        ]
         own = own if len(own) > 1 else [rest[None]]
-        blocks = blend.map(_place_family, own, blend.split(choice.vacant))
-        coef, density, more = blend.join([block[:3] for block in blocks])
+        blocks = mixture.map(_place_family, own, mixture.split(choice.vacant))
+        coef, density, more = mixture.join([block[:3] for block in blocks])
         coef, density, more = (
-            pick(choice.chosen, each) for each in (coef, density + blend.log_weights, more)
+            pick(choice.chosen, each) for each in (coef, density + mixture.log_weights, more)
         )
-        local = blend.local([block.local for block in blocks], jnp.log(choice.chosen))
+        local = mixture.local([block.local for block in blocks], jnp.log(choice.chosen))
         return cls(coef, smooth + density, jnp.hstack([rates, more]), local | traced.per_task())
 
 
@@ -102,11 +104,11 @@ def width_of(joint: Joint) -> int:
     """Return how many coordinates a task has."""
     traced = joint.trace({})
     local = sum(math.prod(unconstrained_shape(site)) for site in traced.latent(True).values())
-    families = map(component, traced.shared.blend.families)
+    families = map(component, traced.shared.mixture.families)
     return local // joint.num_tasks + max(map(_family_width, families))
 
 
-def with_known_atoms(blend: Blend, vacant: Array) -> Blend:
+def with_known_atoms(mixture: FamilyMixture, vacant: Array) -> FamilyMixture:
     """Make each atom part of its component's mean. A vacant one keeps its prior."""
 
     def known(family: Structure, vacant: Array) -> Structure:
@@ -114,9 +116,9 @@ def with_known_atoms(blend: Blend, vacant: Array) -> Blend:
         mean = family.mean + family.basis @ family.sources.value
         return replace(family, mean=mean, basis=vacant * family.basis, sources=Standard())
 
-    blocks = zip(blend.families, blend.split(vacant), strict=True)
+    blocks = zip(mixture.families, mixture.split(vacant), strict=True)
     families = (over(known, f, own, compact=True) if has_atoms(f) else f for f, own in blocks)
-    return replace(blend, families=tuple(families))
+    return replace(mixture, families=tuple(families))
 
 
 def _trace(joint: Joint, values: Values, x: Array) -> tuple[Traced, Array, Array]:
@@ -149,24 +151,26 @@ def _trace(joint: Joint, values: Values, x: Array) -> tuple[Traced, Array, Array
 
 def _family_width(family: Structure | Opaque) -> int:
     if isinstance(family, Opaque):
-        return biject_to(family.law.support).inverse_shape(family.law.event_shape)[-1]
+        return biject_to(family.distribution.support).inverse_shape(
+            family.distribution.event_shape
+        )[-1]
     return family.factor.shape[-1] + (0 if family.sources is None else family.basis.shape[-1])
 
 
 def _place_family(family: Structure | Opaque, x: Array, vacant: Array) -> TaskPoint:
     """Place one component. Coordinates that it does not need are standard normal."""
-    law: dist.Distribution | None = None
+    distribution: dist.Distribution | None = None
     if isinstance(family, Opaque):
-        law, size = family.law, _family_width(family)
+        distribution, size = family.distribution, _family_width(family)
     else:
         size = _family_width(family) - family.factor.shape[-1]
         if family.sources is not None and not family.sources.exact:
-            law = family.sources.innovation(size)
+            distribution = family.sources.innovation(size)
     z, rest = jnp.split(x, [size], axis=1)
-    if isinstance(family, Opaque) and not is_standardised(family.law, z.shape):
+    if isinstance(family, Opaque) and not is_standardised(family.distribution, z.shape):
         # Standard units suit a first guess, whatever units the law is written in.
         z = family.value_at(z)
-    value, terms, rates = place(law or dist.Normal(), z)
+    value, terms, rates = place(distribution or dist.Normal(), z)
     # A density of all the tasks at once is shared out evenly.
     smooth = terms.reshape(len(x), -1).sum(axis=1) if terms.ndim else terms / len(x)
 

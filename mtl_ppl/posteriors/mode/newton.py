@@ -14,19 +14,19 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.core.analysis import FreeSite, outline_of
+from mtl_ppl.core.analysis import FreeSite, analyse
 from mtl_ppl.core.draws import pick
-from mtl_ppl.core.e_step import Memory, Observed, potential_of
+from mtl_ppl.core.e_step import ObservedData, SufficientStats, potential_of
 from mtl_ppl.core.joint import Joint, Shared
-from mtl_ppl.families.base import Situation
-from mtl_ppl.families.mixture import Blend, component, stacked
+from mtl_ppl.families.base import EStepInputs
+from mtl_ppl.families.mixture import FamilyMixture, component, stacked
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import transform
 from mtl_ppl.kernels.potential import Moments, Potential
 from mtl_ppl.kernels.rows import gram_of_sites
 from mtl_ppl.optimize.lasso import Proposal, Quadratic
 from mtl_ppl.posteriors.mode.coordinates import (
-    Choice,
+    Assignment,
     SharedPoint,
     TaskPoint,
     width_of,
@@ -42,7 +42,7 @@ _HESSIAN_COPIES = 12
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Terrain:
+class ModeShape:
     """What is known of the tasks' density before any number is."""
 
     groups: int
@@ -50,44 +50,48 @@ class Terrain:
     one_peak: bool  # the prior is normal or Laplace
 
 
-def terrain_of(joint: Joint) -> Terrain:
-    return _terrain.eval_shape(joint)
+def mode_shape_of(joint: Joint) -> ModeShape:
+    return _mode_shape.eval_shape(joint)
 
 
 @jax.jit
-def _terrain(joint: Joint) -> Terrain:
-    families = [component(family) for family in joint.shared_at({}).blend.families]
+def _mode_shape(joint: Joint) -> ModeShape:
+    families = [component(family) for family in joint.shared_at({}).mixture.families]
     groups = 1 if any(family.traits.coupled for family in families) else joint.num_tasks
     width = width_of(joint) * joint.num_tasks // groups
-    if not outline_of(joint).exact:
+    if not analyse(joint).exact:
         require_memory(
             _HESSIAN_COPIES * joint.num_tasks * width * width_of(joint),
             f"The mode of {groups * width:,} unknowns, {width:,} at a time,",
             "Use fewer tasks or varying terms, or EM().",
         )
-    laws = [
-        getattr(getattr(f, "sources", None), "law", None) for f in families if not f.traits.exact
+    distributions = [
+        getattr(getattr(f, "sources", None), "distribution", None)
+        for f in families
+        if not f.traits.exact
     ]
-    return Terrain(groups, width, all(type(law) is dist.Laplace for law in laws))
+    return ModeShape(
+        groups, width, all(type(distribution) is dist.Laplace for distribution in distributions)
+    )
 
 
-class Scene(NamedTuple):
+class ModeProblem(NamedTuple):
     """All that stays the same while a mode is sought."""
 
     joint: Joint
     held: Values
-    observed: Observed
-    choice: Choice
+    observed: ObservedData
+    choice: Assignment
 
 
-class Lens(NamedTuple):
+class Smoothing(NamedTuple):
     """Ways to make the density easier, which lead to a start."""
 
     wide: bool = False  # a wide normal prior stands in for the tasks' own
     blur: float = 0.0  # the likelihood is averaged over coefficients of this variance
 
 
-class Found(NamedTuple):
+class ModeEstimate(NamedTuple):
     """The model at the point, in standard units but for `reported` and `local`."""
 
     coef: Any
@@ -97,23 +101,29 @@ class Found(NamedTuple):
     params: Any
     values: Values
     reported: Values
-    memory: Memory
+    sufficient_stats: SufficientStats
 
 
-class Survey(NamedTuple):
+class NewtonState(NamedTuple):
     heights: Float[Any, " groups"]
     base: Any  # what the log density has besides
     sizes: Float[Any, " groups"]  # of the terms that were added up, which decides the rounding
     step: Proposal | Quadratic
     slope: Any  # in the shared coordinates, less their penalty's
     rates: Any  # of those
-    found: Found
+    found: ModeEstimate
 
 
 @partial(jax.jit, static_argnames="sites")
-def survey(sites: tuple[FreeSite, ...], scene: Scene, lens: Lens, point: Array, x: Array) -> Survey:
+def newton_state(
+    sites: tuple[FreeSite, ...],
+    mode_problem: ModeProblem,
+    smoothing: Smoothing,
+    point: Array,
+    x: Array,
+) -> NewtonState:
     """Describe the density at these coordinates of the shared sites and of the groups."""
-    (joint, held, observed, choice), groups = scene, len(x)
+    (joint, held, observed, choice), groups = mode_problem, len(x)
 
     def by_group(values: Array) -> Array:
         return values.reshape(groups, -1).sum(axis=1)
@@ -121,10 +131,10 @@ def survey(sites: tuple[FreeSite, ...], scene: Scene, lens: Lens, point: Array, 
     def tasks_at(values: Values, x: Array) -> TaskPoint:
         own = x.reshape(joint.num_tasks, x.size // joint.num_tasks)
         tasks = TaskPoint.at(joint, values, choice, own)
-        if outline_of(joint).exact:
+        if analyse(joint).exact:
             return tasks
-        smooth = jnp.where(lens.wide, -((own / _WIDE) ** 2).sum(axis=1) / 2, tasks.smooth)
-        return tasks._replace(smooth=smooth, rates=jnp.where(lens.wide, 0.0, tasks.rates))
+        smooth = jnp.where(smoothing.wide, -((own / _WIDE) ** 2).sum(axis=1) / 2, tasks.smooth)
+        return tasks._replace(smooth=smooth, rates=jnp.where(smoothing.wide, 0.0, tasks.rates))
 
     def model(point: Array) -> tuple[Any, Any]:
         at = SharedPoint.at(joint, held, sites, point)
@@ -135,37 +145,39 @@ def survey(sites: tuple[FreeSite, ...], scene: Scene, lens: Lens, point: Array, 
 
     _, pull_back, (values, reported, smooth, rates, tasks) = jax.vjp(model, point, has_aux=True)
     shared = joint.trace(values).shared
-    rows = _Rows.at(joint, shared, observed, tasks.coef, lens.blur)
+    rows = _Rows.at(joint, shared, observed, tasks.coef, smoothing.blur)
     (slope,) = pull_back((*rows.slopes(tasks.coef, shared.common), jnp.ones(())))
 
     def near(x: Array) -> Array:
         tasks = tasks_at(values, x)
         return rows.potential.gain(tasks.coef, shared.common).sum() + tasks.smooth.sum()
 
-    blend = with_known_atoms(shared.blend, choice.vacant)
+    mixture = with_known_atoms(shared.mixture, choice.vacant)
     step: Proposal | Quadratic
-    if outline_of(joint).exact:
-        at = Situation(rows.potential, shared.common)
-        target, promise = _gaussian_step(blend, choice, at, tasks.coef, x)
+    if analyse(joint).exact:
+        at = EStepInputs(rows.potential, shared.common)
+        target, promise = _gaussian_step(mixture, choice, at, tasks.coef, x)
         step = Proposal(target.reshape(x.shape), by_group(promise))
     else:
         step = Quadratic(*_derivatives(near, x), tasks.rates.reshape(x.shape))
 
     log_prior = by_group(tasks.smooth) - (tasks.rates.reshape(x.shape) * jnp.abs(x)).sum(axis=1)
-    local = tasks.local | joint.likelihood.local(shared.params, rows.tally, None)
+    local = tasks.local | joint.likelihood.local(shared.params, rows.local_stats, None)
     means = None
-    if outline_of(joint).learns_average:
-        means = blend.join([family.mean for family in shared.blend.families])
-    memory = Memory(*stacked((rows.potential.gram.tasks, 0 * rows.fits, rows.tally)), None, None)
+    if analyse(joint).learns_average:
+        means = mixture.join([family.mean for family in shared.mixture.families])
+    sufficient_stats = SufficientStats(
+        *stacked((rows.potential.gram.tasks, 0 * rows.fits, rows.local_stats)), None, None
+    )
     described = shared.common, means, shared.params, values, reported
-    return Survey(
+    return NewtonState(
         by_group(rows.fits) + log_prior,
         rows.constant + smooth - rates @ jnp.abs(point),
         by_group(jnp.abs(rows.fits) + 1) + jnp.abs(log_prior),
         step,
         slope,
         rates,
-        Found(tasks.coef, local, *described, memory),
+        ModeEstimate(tasks.coef, local, *described, sufficient_stats),
     )
 
 
@@ -174,28 +186,28 @@ class _Rows(NamedTuple):
 
     fits: Float[Array, " tasks"]
     constant: Array
-    tally: Array
+    local_stats: Array
     potential: Potential
 
     @classmethod
     def at(
-        cls, joint: Joint, shared: Shared, observed: Observed, coef: Array, blur: float
+        cls, joint: Joint, shared: Shared, observed: ObservedData, coef: Array, blur: float
     ) -> "_Rows":
         (K, F), (_, common, params), likelihood = coef.shape, shared, joint.likelihood
         fits, constant, sites = jnp.zeros(K), jnp.zeros(()), None
-        tally = jnp.zeros((K, likelihood.tally_size))
-        tally = tally if observed.tally is None else observed.tally[0]
+        local_stats = jnp.zeros((K, likelihood.local_stats_size))
+        local_stats = local_stats if observed.local_stats is None else observed.local_stats[0]
         if observed.gram is not None:
             earlier = component(potential_of(joint, observed.gram, params))
             fits, constant = earlier.gain(coef, common), earlier.log_at_zero(common)
         if (rows := observed.rows) is not None:
             moments = Moments(coef, blur * jnp.eye(F)[None], common)
-            new = likelihood.expect(rows, params, moments, "quadrature", tally)
+            new = likelihood.expect(rows, params, moments, "quadrature", local_stats)
             assert new.sites is not None
             sites = stacked(gram_of_sites(rows, new.sites, K, F))
-            fits, tally = fits + new.values, tally + new.tally
+            fits, local_stats = fits + new.values, local_stats + new.local_stats
         potential = potential_of(joint, observed.with_sites(sites), params)
-        return cls(fits, constant, tally, component(potential))
+        return cls(fits, constant, local_stats, component(potential))
 
     def slopes(self, coef: Array, common: Array) -> tuple[Array, Array]:
         def total(coef: Array, common: Array) -> Array:
@@ -205,7 +217,7 @@ class _Rows(NamedTuple):
 
 
 def _gaussian_step(
-    blend: Blend, choice: Choice, at: Situation, coef: Array, x: Array
+    mixture: FamilyMixture, choice: Assignment, at: EStepInputs, coef: Array, x: Array
 ) -> tuple[Array, Array]:
     """Return each task's coordinates at its posterior mean, which is its mode, and the gain."""
     x = x.reshape(len(coef), x.size // len(coef))
@@ -214,7 +226,7 @@ def _gaussian_step(
         mean, target = family.mode(at)
         return mean, jnp.pad(target, ((0, 0), (0, x.shape[1] - target.shape[1])))
 
-    mean, target = (pick(choice.chosen, each) for each in blend.join(blend.map(solve)))
+    mean, target = (pick(choice.chosen, each) for each in mixture.join(mixture.map(solve)))
     moved = mean - coef
     bent = at.potential.scale * (moved * transform(at.potential.gram.tasks.square, moved)).sum(1)
     return target, (((target - x) ** 2).sum(axis=1) + jnp.abs(bent)) / 2

@@ -8,15 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import outline_of
-from mtl_ppl.core.e_step import Absorption, Memory, Observed, State, expect
+from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.e_step import (
+    Factorisation,
+    ObservedData,
+    SufficientStats,
+    VariationalState,
+    expect,
+)
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.posteriors.base import Anchor, Posterior, in_double, is_drawn
-from mtl_ppl.posteriors.marginals import Beliefs, Common, Estimate
-from mtl_ppl.posteriors.mode.coordinates import Choice, with_known_atoms
-from mtl_ppl.posteriors.mode.newton import Found, Lens, Scene
+from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn
+from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
+from mtl_ppl.posteriors.mode.coordinates import Assignment, with_known_atoms
+from mtl_ppl.posteriors.mode.newton import ModeEstimate, ModeProblem, Smoothing
 from mtl_ppl.posteriors.mode.task_modes import Peaks
 from mtl_ppl.priors.base import Values
 from mtl_ppl.support.messages import warn
@@ -27,26 +33,26 @@ _ROUNDING = 1e-15
 
 
 @dataclass(frozen=True, eq=False)
-class PointPosterior(Posterior):
+class PointPosterior(GramPosterior):
     """Every component of `tasks` holds the point, and the task's own has all the share."""
 
     vacant: Floats
 
     @classmethod
-    def at(cls, joint: Joint, choice: Choice, found: Found) -> "PointPosterior":
+    def at(cls, joint: Joint, choice: Assignment, found: ModeEstimate) -> "PointPosterior":
         with jax.enable_x64(True):
-            outline = outline_of(joint)
+            analysis = analyse(joint)
         average = found.coef.mean(axis=0)
         if found.means is not None:
             average = choice.chosen.mean(axis=1) @ found.means
         terms = joint.units.coefficients.to_data(np.concatenate([average, found.common]))
         return cls(
             joint,
-            Anchor(outline, found.values, BOUND, None),
-            found.memory,
-            _beliefs(choice, found),
+            EMEstimate(analysis, found.values, BOUND, None),
+            found.sufficient_stats,
+            _marginals(choice, found),
             Common(found.common[None], np.zeros((len(found.common), 0))),
-            jax.tree.map(partial(_repeated, outline.components), found.params),
+            jax.tree.map(partial(_repeated, analysis.components), found.params),
             Estimate(terms, np.zeros_like(terms)),
             found.reported,
             choice.vacant,
@@ -69,49 +75,60 @@ class PointPosterior(Posterior):
         return {name: _repeated(number, value) for name, value in point.items()}
 
     def infer(
-        self, joint: Joint, observed: Observed, state: State, names: Sequence[str]
-    ) -> tuple[Memory, Beliefs]:
+        self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
+    ) -> tuple[SufficientStats, TaskMarginals]:
         chosen = np.ones((1, joint.num_tasks))
-        if self.outline.components > 1:
-            chosen = likeliest(self._expect(joint, observed, state).log_shares)
-        choice = Choice(chosen, self.vacant)
+        if self.analysis.components > 1:
+            chosen = likeliest(self._expect(joint, observed, state).log_responsibilities)
+        choice = Assignment(chosen, self.vacant)
         with jax.enable_x64(True):
-            peaks = Peaks((), Scene(joint, self.anchor.values, observed, choice))
+            peaks = Peaks((), ModeProblem(joint, self.em_estimate.values, observed, choice))
             peak, blurs = peaks.first(np.zeros(0))
             for blur in blurs:
-                peak = peaks.climb(np.zeros(0), peak.x, Lens(blur=blur))
+                peak = peaks.climb(np.zeros(0), peak.x, Smoothing(blur=blur))
         if not peak.converged:
             warn("Finding the tasks' modes from their new rows did not converge.")
-        return peak.survey.found.memory, _beliefs(choice, peak.survey.found)
+        return peak.newton_state.found.sufficient_stats, _marginals(choice, peak.newton_state.found)
 
-    def foresee(self, joint: Joint, observed: Observed, state: State, chosen: Indices) -> Beliefs:
+    def predict_tasks(
+        self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
+    ) -> TaskMarginals:
         return jax.tree.map(lambda part: part[:, chosen], self._expect(joint, observed, state))
 
-    def _expect(self, joint: Joint, observed: Observed, state: State) -> Beliefs:
-        return in_double(_expect, joint, self.anchor.values, self.vacant, observed, state)
+    def _expect(
+        self, joint: Joint, observed: ObservedData, state: VariationalState
+    ) -> TaskMarginals:
+        return in_double(_expect, joint, self.em_estimate.values, self.vacant, observed, state)
 
 
-def likeliest(shares: Any) -> Floats:
+def likeliest(responsibilities: Any) -> Floats:
     """Return a 1 for each task's component of the largest share, and 0 for the others."""
-    return np.eye(len(shares))[:, np.argmax(shares, axis=0)]
+    return np.eye(len(responsibilities))[:, np.argmax(responsibilities, axis=0)]
 
 
 def _repeated(count: int, value: Any) -> Floats:
     return np.broadcast_to(value, (count, *np.shape(value)))
 
 
-def _beliefs(choice: Choice, found: Found) -> Beliefs:
-    log_shares = np.where(choice.chosen > 0, 0.0, -np.inf)
-    coef, tally = (_repeated(len(log_shares), x) for x in (found.coef, found.memory.tally[0]))
+def _marginals(choice: Assignment, found: ModeEstimate) -> TaskMarginals:
+    log_responsibilities = np.where(choice.chosen > 0, 0.0, -np.inf)
+    coef, local_stats = (
+        _repeated(len(log_responsibilities), x)
+        for x in (found.coef, found.sufficient_stats.local_stats[0])
+    )
     local = {name: value[None] for name, value in found.local.items()}
-    return Beliefs(log_shares, coef, None, None, tally, local)
+    return TaskMarginals(log_responsibilities, coef, None, None, local_stats, local)
 
 
 @jax.jit
-def _expect(joint: Joint, values: Values, vacant: Any, observed: Observed, state: State) -> Beliefs:
+def _expect(
+    joint: Joint, values: Values, vacant: Any, observed: ObservedData, state: VariationalState
+) -> TaskMarginals:
     """Return the tasks' posteriors given the shared sites, as EM has them."""
     shared = joint.shared_at(values)
-    shared = shared._replace(blend=with_known_atoms(shared.blend, vacant))
-    expected = expect(joint, shared, observed, Absorption.of(joint, shared, observed, state), BOUND)
+    shared = shared._replace(mixture=with_known_atoms(shared.mixture, vacant))
+    expected = expect(
+        joint, shared, observed, Factorisation.of(joint, shared, observed, state), BOUND
+    )
     mean, cov, _ = expected.moments
-    return Beliefs(expected.log_shares, mean, cov, None, expected.tally, {})
+    return TaskMarginals(expected.log_responsibilities, mean, cov, None, expected.local_stats, {})

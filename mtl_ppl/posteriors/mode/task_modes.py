@@ -9,7 +9,13 @@ import numpy as np
 from mtl_ppl.core.analysis import FreeSite
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.lasso import Proposal, Quadratic, propose
-from mtl_ppl.posteriors.mode.newton import Lens, Scene, Survey, survey, terrain_of
+from mtl_ppl.posteriors.mode.newton import (
+    ModeProblem,
+    NewtonState,
+    Smoothing,
+    mode_shape_of,
+    newton_state,
+)
 
 # The error of a sum, relative to the size of its terms.
 ROUNDING = 2e-14
@@ -27,7 +33,7 @@ _ROUGH_TOLERANCE = 1e-4
 
 class Peak(NamedTuple):
     x: Floats
-    survey: Survey
+    newton_state: NewtonState
     converged: bool
     blur: float
 
@@ -35,9 +41,9 @@ class Peak(NamedTuple):
 class Peaks:
     """Holds the data on the device. The caller has switched float64 on."""
 
-    def __init__(self, sites: tuple[FreeSite, ...], scene: Scene) -> None:
-        self.sites, self.scene = sites, jax.device_put(scene)
-        self.terrain = terrain_of(scene.joint)
+    def __init__(self, sites: tuple[FreeSite, ...], mode_problem: ModeProblem) -> None:
+        self.sites, self.mode_problem = sites, jax.device_put(mode_problem)
+        self.mode_shape = mode_shape_of(mode_problem.joint)
 
     def first(self, point: Floats) -> tuple[Peak, tuple[float, ...]]:
         """Return the modes from no start, and the lesser blurs that have yet to be climbed.
@@ -45,30 +51,36 @@ class Peaks:
         Newton steps fail on a likelihood with a kink, such as Laplace. It is then rounded off,
         and sharpened by stages. If the prior may give a group two modes, it takes the higher.
         """
-        origin = np.zeros((self.terrain.groups, self.terrain.width))
+        origin = np.zeros((self.mode_shape.groups, self.mode_shape.width))
         blurs: tuple[float, ...] = ()
-        near = self.climb(point, origin, Lens(), _FIRST_LOOKS)
+        near = self.climb(point, origin, Smoothing(), _FIRST_LOOKS)
         if not near.converged:
-            near, blurs = self.climb(point, origin, Lens(blur=BLURS[0])), BLURS[1:]
-        if self.terrain.one_peak:
+            near, blurs = self.climb(point, origin, Smoothing(blur=BLURS[0])), BLURS[1:]
+        if self.mode_shape.one_peak:
             return near, blurs
-        lens = Lens(blur=near.blur)
-        far = self.climb(point, self.climb(point, origin, lens._replace(wide=True)).x, lens)
-        is_better = ~(far.survey.heights <= near.survey.heights + NEGLIGIBLE)
-        is_better &= np.isfinite(far.survey.heights)
-        return self.climb(point, np.where(is_better[:, None], far.x, near.x), lens), blurs
+        smoothing = Smoothing(blur=near.blur)
+        far = self.climb(
+            point, self.climb(point, origin, smoothing._replace(wide=True)).x, smoothing
+        )
+        is_better = ~(far.newton_state.heights <= near.newton_state.heights + NEGLIGIBLE)
+        is_better &= np.isfinite(far.newton_state.heights)
+        return self.climb(point, np.where(is_better[:, None], far.x, near.x), smoothing), blurs
 
-    def climb(self, point: Floats, x: Floats, lens: Lens, looks: int = _MOST_LOOKS) -> Peak:
-        def look(x: Floats) -> Survey:
-            return jax.tree.map(np.asarray, survey(self.sites, self.scene, lens, point, x))
+    def climb(
+        self, point: Floats, x: Floats, smoothing: Smoothing, looks: int = _MOST_LOOKS
+    ) -> Peak:
+        def look(x: Floats) -> NewtonState:
+            return jax.tree.map(
+                np.asarray, newton_state(self.sites, self.mode_problem, smoothing, point, x)
+            )
 
-        tolerance = _ROUGH_TOLERANCE if lens.wide else _TOLERANCE
-        return Peak(*_climb(look, x, tolerance, looks), lens.blur)
+        tolerance = _ROUGH_TOLERANCE if smoothing.wide else _TOLERANCE
+        return Peak(*_climb(look, x, tolerance, looks), smoothing.blur)
 
 
 def _climb(
-    look: Callable[[Floats], Survey], x: Floats, tolerance: float, looks: int
-) -> tuple[Floats, Survey, bool]:
+    look: Callable[[Floats], NewtonState], x: Floats, tolerance: float, looks: int
+) -> tuple[Floats, NewtonState, bool]:
     """At each look, a group whose trial held takes a new step, and any other a shorter one."""
     x, trial, target = x.copy(), x, x.copy()
     heights, promise = np.full(len(x), -np.inf), np.full(len(x), np.inf)
@@ -98,11 +110,11 @@ def _largest(rows: Floats) -> Floats:
     return np.abs(rows).max(axis=1, initial=0)
 
 
-def _is_finite(survey: Survey) -> Any:
-    parts = (np.isfinite(part).all(axis=tuple(range(1, part.ndim))) for part in survey.step)
-    return np.logical_and.reduce([np.isfinite(survey.heights), *parts])
+def _is_finite(newton_state: NewtonState) -> Any:
+    parts = (np.isfinite(part).all(axis=tuple(range(1, part.ndim))) for part in newton_state.step)
+    return np.logical_and.reduce([np.isfinite(newton_state.heights), *parts])
 
 
-def _proposal(here: Survey, x: Floats, chosen: Any) -> Proposal:
+def _proposal(here: NewtonState, x: Floats, chosen: Any) -> Proposal:
     own = jax.tree.map(lambda part: part[chosen], here.step)
     return propose(own, x[chosen]) if isinstance(own, Quadratic) else own

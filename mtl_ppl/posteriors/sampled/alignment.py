@@ -6,14 +6,14 @@ Labels are matched by the tasks that they hold (Stephens 2000), and factors by l
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import outline_of
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.posteriors.sampled.symmetries import (
-    Kind,
     Search,
     Strand,
     Symmetry,
+    SymmetryKind,
     gather,
     may_relabel,
     to_sticks,
@@ -31,14 +31,14 @@ def aligned(joint: Joint, draws: Values, reference: Values) -> Values:
     """Return those of the sites, memberships and sources that aligning changes."""
     if not may_relabel(joint):
         return {}
-    outline = outline_of(joint)
-    joint, sticks = jax.device_put(joint), outline.names("sticks")
+    analysis = analyse(joint)
+    joint, sticks = jax.device_put(joint), analysis.names("sticks")
     draws = draws | {name: to_weights(draws[name]) for name in sticks}
     search = Search(joint, {name: values[-1] for name, values in draws.items()})
     if not (symmetries := search.symmetries()):
         return {}
 
-    firm = {*search.names.latent} - {*search.names.local, *outline.names("integrated")}
+    firm = {*search.names.latent} - {*search.names.local, *analysis.names("integrated")}
     guides = [_guide(symmetry, symmetries, firm) for symmetry in symmetries]
     moving = {name for own in symmetries for strand in own.strands for name, _ in strand}
     for _ in range(_ROUNDS):
@@ -62,7 +62,9 @@ def _guide(symmetry: Symmetry, others: list[Symmetry], firm: set[str]) -> tuple[
     """
     if symmetry.membership is not None:
         return [symmetry.membership], False
-    flipping = [strand for own in others if own.kind is Kind.SIGNS for strand in own.strands]
+    flipping = [
+        strand for own in others if own.kind is SymmetryKind.SIGNS for strand in own.strands
+    ]
     signless = [strand for strand in symmetry.strands if strand in flipping]
     strands = signless or list(symmetry.strands)
     return [strand for strand in strands if strand[0][0] in firm] or strands, bool(signless)
@@ -74,13 +76,13 @@ def _overlap(draws: Values, reference: Values, strand: Strand) -> Floats:
     return ours.reshape(len(ours), *theirs.shape).mT @ theirs
 
 
-def _best(kind: Kind, overlap: Floats, signless: bool) -> Floats:
+def _best(kind: SymmetryKind, overlap: Floats, signless: bool) -> Floats:
     """Return the matrix of this kind, for each draw, that gives the greatest overlap."""
     identity = np.eye(overlap.shape[-1])
-    if kind is Kind.ROTATION:
+    if kind is SymmetryKind.ROTATION:
         left, _, right = np.linalg.svd(overlap)
         return left @ right
-    if kind is Kind.SIGNS:
+    if kind is SymmetryKind.SIGNS:
         return np.where(overlap < 0, -identity, identity)
     gains = np.abs(overlap) if signless else overlap
     return identity[[optimize.linear_sum_assignment(own, maximize=True)[1] for own in gains]]

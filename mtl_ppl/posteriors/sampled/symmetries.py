@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions.transforms import biject_to
 
-from mtl_ppl.core.analysis import outline_of
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.atoms import has_atoms
@@ -35,14 +35,14 @@ _NAMED_AXES = ("feature", "feature_2", "common_term")
 Strand = tuple[tuple[str, tuple[Any, ...]], ...]
 
 
-class Kind(Enum):
+class SymmetryKind(Enum):
     ORDER = auto()
     SIGNS = auto()
     ROTATION = auto()
 
 
 class Symmetry(NamedTuple):
-    kind: Kind
+    kind: SymmetryKind
     strands: tuple[Strand, ...]  # that change together
     membership: Strand | None = None  # if it relabels a mixture's components
 
@@ -72,7 +72,7 @@ class _Names:
     local: frozenset[str]
 
 
-class View(NamedTuple):
+class ModelOutputs(NamedTuple):
     """What the model makes of values for all its sites."""
 
     names: _Names
@@ -84,32 +84,32 @@ class View(NamedTuple):
 
 
 @jax.jit
-def view(joint: Joint, values: Values) -> View:
+def view(joint: Joint, values: Values) -> ModelOutputs:
     """Run the model's statements. Local values have tasks first, and sticks come as weights."""
     first = joint.trace({})
     latent, axes = first.latent(local=False) | first.latent(local=True), first.sites.task_axes
-    sticks = outline_of(joint).names("sticks")
+    sticks = analyse(joint).names("sticks")
     given = {n: jnp.moveaxis(values[n], 0, axes[n]) if n in axes else values[n] for n in latent}
     traced = joint.trace(given | {name: to_sticks(values[name]) for name in sticks})
-    blend, common, params = traced.shared
+    mixture, common, params = traced.shared
     sampled = traced.sampled(local=False) | traced.sampled(local=True)
     terms = [
         s["fn"].log_prob(s["value"]).sum() for name, s in sampled.items() if name not in sticks
     ]
 
     probe = np.random.default_rng(0).normal(size=(joint.num_tasks, len(joint.terms.varying)))
-    weights = (blend.log_weights * probe[:, 0]).mean(axis=1, keepdims=True)
-    components = blend.join([over(lambda one: _summary(one, probe), f) for f in blend.families])
+    weights = (mixture.log_weights * probe[:, 0]).mean(axis=1, keepdims=True)
+    components = mixture.join([over(lambda one: _summary(one, probe), f) for f in mixture.families])
     others = [jnp.ravel(leaf) for leaf in jax.tree.leaves((common, params))]
     names = _Names(
-        tuple(path for block in blend.paths for path in block),
+        tuple(path for block in mixture.paths for path in block),
         tuple(latent),
         frozenset(name for name, site in latent.items() if is_real(site["fn"].support)),
         frozenset(axes),
     )
-    bases = {f.shown_as: f.basis for f in blend.families if getattr(f, "shown_as", None)}
+    bases = {f.shown_as: f.basis for f in mixture.families if getattr(f, "shown_as", None)}
     variables = {name: traced.trace[name]["value"] for name in traced.sites.dims}
-    return View(
+    return ModelOutputs(
         names,
         sum(terms, jnp.zeros(())),
         jnp.hstack([weights, components]),
@@ -123,14 +123,14 @@ def _summary(family: Any, probe: Any) -> Array:
     """Return the mean, the noise and the rest of a component, as seen from random directions."""
     rest = jnp.zeros(())
     if isinstance(family, Opaque):
-        rest = family.law.log_prob(biject_to(family.law.support)(probe)).mean()
+        rest = family.distribution.log_prob(biject_to(family.distribution.support)(probe)).mean()
         family = family.given(jnp.ones(probe.shape[1]))
     elif has_atoms(family):
         family = family.given(family.sources.value[None])
     elif family.sources is not None:
-        law = family.sources.innovation(family.basis.shape[-1])
+        distribution = family.sources.innovation(family.basis.shape[-1])
         seen = transform(family.basis.mT, family.sources.from_innovations(jnp.asarray(probe)))
-        rest = law.log_prob(biject_to(law.support)(seen)).mean()
+        rest = distribution.log_prob(biject_to(distribution.support)(seen)).mean()
     noise = (transform(family.factor.mT, probe) ** 2).sum(axis=1).mean()
     return jnp.stack([(family.mean * probe).sum(axis=1).mean(), noise, rest])
 
@@ -147,7 +147,7 @@ def to_weights(sticks: Floats) -> Floats:
 
 def may_turn(joint: Joint) -> bool:
     """Whether the prior may have sources, so that a search for rotations is worth compiling."""
-    return joint.prior._is_custom or _has_axis(joint, "source")
+    return joint.prior.is_custom or _has_axis(joint, "source")
 
 
 def may_relabel(joint: Joint) -> bool:
@@ -155,11 +155,11 @@ def may_relabel(joint: Joint) -> bool:
 
 
 def _has_axis(joint: Joint, name: str) -> bool:
-    return any(dim.rpartition(".")[2] == name for _, own in outline_of(joint).dims for dim in own)
+    return any(dim.rpartition(".")[2] == name for _, own in analyse(joint).dims for dim in own)
 
 
 def symmetries_at(joint: Joint, draw: Values) -> list[Symmetry]:
-    sticks = {name: to_weights(draw[name]) for name in outline_of(joint).names("sticks")}
+    sticks = {name: to_weights(draw[name]) for name in analyse(joint).names("sticks")}
     return Search(joint, draw | sticks).symmetries()
 
 
@@ -181,7 +181,7 @@ class Search:
             found += self._of_sites(names)
         return sorted(found, key=lambda symmetry: symmetry.membership is None)
 
-    def view(self, point: Values) -> View:
+    def view(self, point: Values) -> ModelOutputs:
         return jax.tree.map(np.asarray, view(self.joint, point))
 
     def _matters(self, name: str) -> bool:
@@ -220,16 +220,16 @@ class Search:
                     tuple((f"{scope}{i}.{name}", ()) for i in members) for name, _ in sites
                 )
                 strands += (tuple((scope + "weights", (i,)) for i in members),)
-                if self._holds(strands, *_examples(Kind.ORDER, len(members))):
+                if self._holds(strands, *_examples(SymmetryKind.ORDER, len(members))):
                     membership = tuple((scope + "membership", (i,)) for i in members)
-                    yield Symmetry(Kind.ORDER, (*strands, membership), membership)
+                    yield Symmetry(SymmetryKind.ORDER, (*strands, membership), membership)
 
     def _of_sites(self, names: list[str]) -> Iterator[Symmetry]:
         """Yield the smallest sets of these sites that can change together, for each kind."""
         along: dict[int, dict[str, list[Strand]]] = defaultdict(lambda: defaultdict(list))
         for name in names:
             along[1][name].append(((name, ()),))
-            dims, shape = dict(outline_of(self.joint).dims).get(name), self.point[name].shape
+            dims, shape = dict(analyse(self.joint).dims).get(name), self.point[name].shape
             for axis in range(name in self.names.local, len(shape)):
                 if shape[axis] > 1 and not (dims and dims[axis] in _NAMED_AXES):
                     along[shape[axis]][name].append(_along(name, axis, shape))
@@ -237,8 +237,12 @@ class Search:
         for size, options in sorted(along.items(), reverse=True):
             # The sign of a whole site is nothing new if its parts turn or flip one by one.
             turning = set(flipping) if size == 1 else set()
-            for kind in [Kind.ROTATION, Kind.ORDER, Kind.SIGNS] if size > 1 else [Kind.SIGNS]:
-                usable = [n for n in options if kind is Kind.ORDER or n in self.names.real]
+            for kind in (
+                [SymmetryKind.ROTATION, SymmetryKind.ORDER, SymmetryKind.SIGNS]
+                if size > 1
+                else [SymmetryKind.SIGNS]
+            ):
+                usable = [n for n in options if kind is SymmetryKind.ORDER or n in self.names.real]
                 taken, most = set(turning), len(usable) if size > 1 else _MOST_FLIPPED
                 for strands in islice(
                     _subsets([options[n] for n in usable], most), _MOST_CANDIDATES
@@ -246,11 +250,11 @@ class Search:
                     own = {strand[0][0] for strand in strands}
                     if not own & taken and self._holds(strands, *_examples(kind, size)):
                         taken |= own
-                        turning |= own if kind is Kind.ROTATION else set()
-                        flipping |= set() if kind is Kind.ORDER else own
+                        turning |= own if kind is SymmetryKind.ROTATION else set()
+                        flipping |= set() if kind is SymmetryKind.ORDER else own
                         yield self._completed(kind, strands)
 
-    def _completed(self, kind: Kind, strands: tuple[Strand, ...]) -> Symmetry:
+    def _completed(self, kind: SymmetryKind, strands: tuple[Strand, ...]) -> Symmetry:
         """Add the memberships or sources that change with these sites."""
         size = len(strands[0])
         other = self.view(turned(self.point, strands, _examples(kind, size)[0]))
@@ -279,12 +283,12 @@ def _subsets(options: list[list[Strand]], most: int) -> Iterator[tuple[Strand, .
             yield from product(*chosen)
 
 
-def _examples(kind: Kind, size: int) -> list[Floats]:
+def _examples(kind: SymmetryKind, size: int) -> list[Floats]:
     """Return matrices that, with those of any kind that it implies, generate the group."""
     identity = np.eye(size)
-    if kind is Kind.ORDER:
+    if kind is SymmetryKind.ORDER:
         return [np.roll(identity, 1, axis=0), identity[[1, 0, *range(2, size)]]]
-    if kind is Kind.SIGNS:
+    if kind is SymmetryKind.SIGNS:
         return [identity - 2 * np.diag(row) for row in identity]
     return [np.linalg.qr(np.random.default_rng(0).normal(size=(size, size))).Q]
 

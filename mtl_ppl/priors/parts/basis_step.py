@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.families.expansion import Part
+from mtl_ppl.families.expansion import ComponentPosterior
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import multiply, outer, transform
 from mtl_ppl.runtime.marks import over_all
@@ -33,7 +33,7 @@ class Regression(NamedTuple):
     stiffness: Float[Array, " sources"]  # the total curvature of -log p(s), or 0 for a normal
 
     @classmethod
-    def of(cls, part: Part) -> "Regression":
+    def of(cls, part: ComponentPosterior) -> "Regression":
         family, posterior, (potential, common, _) = part
         assert posterior.sources is not None
         s, cov, _, _, stiffness, _ = posterior.sources
@@ -45,25 +45,27 @@ class Regression(NamedTuple):
         stiffness = jnp.zeros(s.shape[1]) if stiffness is None else part.total(stiffness)
         return cls(target, curvature.reshape(len(target), -1), *part.strain(), stiffness)
 
-    def best(self, basis: Array, law: dist.Distribution | None) -> Array:
+    def best(self, basis: Array, distribution: dist.Distribution | None) -> Array:
         """Return a better basis, under a zero-mean law for its entries or none."""
         current, H = basis.ravel(), self.curvature
         # The ridge acts on the change alone. It holds the basis still along duplicated columns.
         ridge = _RIDGE * jnp.diagonal(H) + 1e-12
         H, target = H + jnp.diag(ridge), self.target + ridge * current
-        if isinstance(law, dist.Laplace):
-            return _soft_threshold(H, target, current, 1 / law.scale).reshape(basis.shape)
-        H += 0 if law is None else jnp.eye(len(H)) / law.scale**2
+        if isinstance(distribution, dist.Laplace):
+            return _soft_threshold(H, target, current, 1 / distribution.scale).reshape(basis.shape)
+        H += 0 if distribution is None else jnp.eye(len(H)) / distribution.scale**2
         return lapack.solve_definite(H, target[:, None]).reshape(basis.shape)
 
-    def rescale(self, basis: Array, law: dist.Distribution | None) -> Array:
+    def rescale(self, basis: Array, distribution: dist.Distribution | None) -> Array:
         """Take a bounded natural-gradient step in a linear change of the sources."""
         identity, count = jnp.eye(basis.shape[1]), self.count + 1e-12
         pull = 0 * identity
-        if law is not None:
-            pull = -basis.T @ jax.grad(lambda basis: law.log_prob(basis).sum())(basis) / count
+        if distribution is not None:
+            pull = (
+                -basis.T @ jax.grad(lambda basis: distribution.log_prob(basis).sum())(basis) / count
+            )
         gradient = (self.strain - self.count * identity) / count - pull
-        if isinstance(law, dist.Laplace):
+        if isinstance(distribution, dist.Laplace):
             gradient *= identity  # anything else would fill in the zeros
         gradient /= 1 + jnp.maximum(self.stiffness.max() / count, 1.0) + 4 * jnp.linalg.norm(pull)
         return basis @ (identity + gradient / jnp.maximum(1.0, 2 * jnp.linalg.norm(gradient)))

@@ -16,7 +16,7 @@ from jax import Array
 from numpyro.distributions.transforms import PowerTransform
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.expansion import Loadings, Penalty, refit_factor
+from mtl_ppl.families.expansion import FactorPrior, Loadings, refit_factor
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import diagonal, from_diagonal
 from mtl_ppl.priors.base import Values
@@ -25,26 +25,26 @@ from mtl_ppl.priors.parts.scales import Scales
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import require_choice
 
-Form = Literal["full", "diagonal", "isotropic"]
+CovarianceForm = Literal["full", "diagonal", "isotropic"]
 
 SITES = ("intercept_scale", "slope_scale", "covariance_shape")
 
 
-def require_form(form: Form) -> None:
-    require_choice("covariance", form, get_args(Form))
+def require_form(form: CovarianceForm) -> None:
+    require_choice("covariance", form, get_args(CovarianceForm))
 
 
 @dataclass(frozen=True)
 class Covariance:
     space: Space
-    asked: Form
+    asked: CovarianceForm
 
     @property
     def _scales(self) -> Scales:
         return Scales.of(self.space)
 
     @property
-    def _form(self) -> Form:
+    def _form(self) -> CovarianceForm:
         """The simplest form that can express the same covariances."""
         size = self.space.num_features
         if len(self._scales.masks) == size and (self.asked == "diagonal" or size == 1):
@@ -67,16 +67,16 @@ class Covariance:
         D = self._scales.per_feature(self._scales.sample(batch))
         match self._form:
             case "full":
-                law = ShapeCholesky(nu, nu, size)
+                distribution = ShapeCholesky(nu, nu, size)
                 return D[..., None] * numpyro.sample(
-                    "covariance_shape", law.expand(batch).to_event(len(batch))
+                    "covariance_shape", distribution.expand(batch).to_event(len(batch))
                 )
             case "diagonal":
                 precision = (
                     dist.Gamma(nu / 2, nu / 2).expand([*batch, size]).to_event(len(batch) + 1)
                 )
-                law = dist.TransformedDistribution(precision, PowerTransform(-0.5))
-                D *= numpyro.sample("covariance_shape", law)
+                distribution = dist.TransformedDistribution(precision, PowerTransform(-0.5))
+                D *= numpyro.sample("covariance_shape", distribution)
         return from_diagonal(D)
 
     def initial_values(self, spread: Floats) -> Values:
@@ -117,7 +117,7 @@ class Covariance:
         return values | {"covariance_shape": shape if form == "full" else diagonal(shape)}
 
 
-def _shape_penalty(nu: float, D: Array, L: Array) -> Penalty:
+def _shape_penalty(nu: float, D: Array, L: Array) -> FactorPrior:
     """Return the shape's log prior as a function of any factor of Σ, for steps near L."""
 
     def log_density(factor: Array) -> Array:
@@ -125,4 +125,4 @@ def _shape_penalty(nu: float, D: Array, L: Array) -> Penalty:
         return -nu * (lapack.log_determinant(shape) + (lapack.inverse(shape) ** 2).sum() / 2)
 
     inverse = lapack.inverse(L)
-    return Penalty(log_density, 2 * nu * inverse.T @ inverse)
+    return FactorPrior(log_density, 2 * nu * inverse.T @ inverse)

@@ -76,8 +76,10 @@ class ShapeCholesky(dist.Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         scale = np.sqrt(self.scale) * np.eye(self.event_shape[0])
-        law = dist.InverseWishartCholesky(self.strength, scale_tril=scale, validate_args=False)
-        return law.sample(key, sample_shape)
+        distribution = dist.InverseWishartCholesky(
+            self.strength, scale_tril=scale, validate_args=False
+        )
+        return distribution.sample(key, sample_shape)
 
     def log_prob(self, value: Array) -> Array:
         nu, size = self.strength, self.event_shape[0]

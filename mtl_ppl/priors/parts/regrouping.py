@@ -4,35 +4,42 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.priors.warm_start import WarmStart
 
 _TRIES = 3
 _SWEEPS = 2
 _MOST_RESEATED = 400
 
 
-def regroupings(shares: Floats, pilot: Pilot) -> list[Floats]:
+def regroupings(responsibilities: Floats, warm_start: WarmStart) -> list[Floats]:
     """Return other shares, groups by tasks, with the largest group first, as the sticks favour."""
-    add, places = pilot.team.sum, pilot.rough.deviations
-    counts, sums = add((shares.sum(axis=1), shares @ places))
+    add, places = warm_start.processes.sum, warm_start.rough.deviations
+    counts, sums = add((responsibilities.sum(axis=1), responsibilities @ places))
     (used,) = np.nonzero(counts > 0.5)
     centres = sums[used] / counts[used, None]
-    proposals = [_reseated(shares, pilot), shares, *_merged(shares, used, centres, counts)]
-    if len(used) < len(shares):
-        proposals += _split(shares, used, centres, pilot, int(counts.argmin()))
+    proposals = [
+        _reseated(responsibilities, warm_start),
+        responsibilities,
+        *_merged(responsibilities, used, centres, counts),
+    ]
+    if len(used) < len(responsibilities):
+        proposals += _split(responsibilities, used, centres, warm_start, int(counts.argmin()))
     return [own[np.argsort(-add(own.sum(axis=1)), kind="stable")] for own in proposals]
 
 
-def _reseated(shares: Floats, pilot: Pilot) -> Floats:
+def _reseated(responsibilities: Floats, warm_start: WarmStart) -> Floats:
     """Move the worst-fitted tasks in turn to the group, or a new one, that predicts them best.
 
     The atoms are integrated out exactly here. EM averages the log-likelihood over an atom
     instead, so it never lets a task start a group, or join one that is still uncertain.
     """
-    rough, members = pilot.rough, shares.argmax(axis=0)
-    prior, seats = np.diag(1 / np.diagonal(rough.covariance)), np.eye(len(shares))[:, members]
-    J, h, team = pilot.gram.tasks.square, rough.slopes, pilot.team
-    groups = team.sum([np.tensordot(seats, J, 1), seats @ h, seats.sum(axis=1)])
+    rough, members = warm_start.rough, responsibilities.argmax(axis=0)
+    prior, seats = (
+        np.diag(1 / np.diagonal(rough.covariance)),
+        np.eye(len(responsibilities))[:, members],
+    )
+    J, h, processes = warm_start.gram.tasks.square, rough.slopes, warm_start.processes
+    groups = processes.sum([np.tensordot(seats, J, 1), seats @ h, seats.sum(axis=1)])
 
     def solve(J: Floats, h: Floats, noise: float) -> Floats:
         return np.linalg.solve(noise * prior + J, h[:, :, None])[:, :, 0]
@@ -40,10 +47,10 @@ def _reseated(shares: Floats, pilot: Pilot) -> Floats:
     def gains_at(centres: Floats) -> Floats:
         return ((h - np.einsum("kfg,kg->kf", J, centres) / 2) * centres).sum(axis=1)
 
-    noise = rough.residual / pilot.gram.count if pilot.noise_unknown else 1.0
+    noise = rough.residual / warm_start.gram.count if warm_start.noise_unknown else 1.0
     gains = gains_at(solve(groups[0], groups[1], noise)[members])
-    if pilot.noise_unknown:
-        noise = max(noise - 2 * team.sum(gains.sum()) / pilot.gram.count, 1e-9 * noise)
+    if warm_start.noise_unknown:
+        noise = max(noise - 2 * processes.sum(gains.sum()) / warm_start.gram.count, 1e-9 * noise)
 
     def evidence(J: Floats, h: Floats) -> Floats:
         explained = (h * solve(J, h, noise)).sum(axis=1) / noise
@@ -64,15 +71,17 @@ def _reseated(shares: Floats, pilot: Pilot) -> Floats:
             move(task, members[task], 1)
 
     # Processes take turns, or they would all start their new groups in the same place.
-    for rank in range(team.size):
-        if rank == team.rank:
+    for rank in range(processes.size):
+        if rank == processes.rank:
             misfits = np.argsort(gains / noise - evidence(J, h))
-            reseat(misfits[: -(-_MOST_RESEATED // team.size)], *groups)
-        groups = team.agreed(groups, rank)
-    return np.eye(len(shares))[:, members]
+            reseat(misfits[: -(-_MOST_RESEATED // processes.size)], *groups)
+        groups = processes.agreed(groups, rank)
+    return np.eye(len(responsibilities))[:, members]
 
 
-def _merged(shares: Floats, used: Indices, centres: Floats, counts: Floats) -> list[Floats]:
+def _merged(
+    responsibilities: Floats, used: Indices, centres: Floats, counts: Floats
+) -> list[Floats]:
     """Join the pairs that would add least to the scatter (Ward's criterion)."""
     first, second = np.triu_indices(len(used), 1)
     inverse = 1 / counts[used]
@@ -81,7 +90,7 @@ def _merged(shares: Floats, used: Indices, centres: Floats, counts: Floats) -> l
     )
     proposals = []
     for pair in np.argsort(costs)[:_TRIES]:
-        own = shares.copy()
+        own = responsibilities.copy()
         own[used[first[pair]]] += own[used[second[pair]]]
         own[used[second[pair]]] = 0.0
         proposals.append(own)
@@ -89,21 +98,24 @@ def _merged(shares: Floats, used: Indices, centres: Floats, counts: Floats) -> l
 
 
 def _split(
-    shares: Floats, used: Indices, centres: Floats, pilot: Pilot, spare: int
+    responsibilities: Floats, used: Indices, centres: Floats, warm_start: WarmStart, spare: int
 ) -> list[Floats]:
     """Give a spare group half of a widely scattered one, or a task that is far from its own."""
-    team, members = pilot.team, shares[used].argmax(axis=0)
-    residuals = pilot.rough.deviations - centres[members]
+    processes, members = warm_start.processes, responsibilities[used].argmax(axis=0)
+    residuals = warm_start.rough.deviations - centres[members]
     distances = (residuals**2).sum(axis=1)
-    farthest = np.sort(team.join(np.sort(distances)[-_TRIES:]))[::-1][:_TRIES]
+    farthest = np.sort(processes.join(np.sort(distances)[-_TRIES:]))[::-1][:_TRIES]
     movers = [distances == distance for distance in farthest]
-    typical = np.median(team.gather(np.median(distances)))
-    sizes, excess = team.sum(
+    typical = np.median(processes.gather(np.median(distances)))
+    sizes, excess = processes.sum(
         [np.bincount(members, x, len(used)) for x in (None, distances - typical)]
     )
     for group in np.argsort(-excess / np.sqrt(sizes + 1))[:_TRIES]:
         if sizes[group] > 1:
             own = residuals[members == group]
-            axis = team.agreed(np.linalg.eigh(team.sum(own.T @ own)).eigenvectors[:, -1])
+            axis = processes.agreed(np.linalg.eigh(processes.sum(own.T @ own)).eigenvectors[:, -1])
             movers.append((members == group) & (residuals @ axis > 0))
-    return [np.where(moved, np.eye(len(shares))[:, [spare]], shares) for moved in movers]
+    return [
+        np.where(moved, np.eye(len(responsibilities))[:, [spare]], responsibilities)
+        for moved in movers
+    ]

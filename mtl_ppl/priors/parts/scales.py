@@ -36,8 +36,8 @@ class Scales:
         return cls({name: mask for name, mask in masks.items() if mask.any()}, space.num_features)
 
     def sample(self, batch: tuple[int, ...] = ()) -> Values:
-        law = dist.HalfNormal(1.0).expand(batch).to_event(len(batch))
-        return {name: numpyro.sample(name, law) for name in self.masks}
+        distribution = dist.HalfNormal(1.0).expand(batch).to_event(len(batch))
+        return {name: numpyro.sample(name, distribution) for name in self.masks}
 
     def per_feature(self, values: Values, otherwise: float = 1.0) -> Array:
         result = jnp.full(self.num_features, otherwise)

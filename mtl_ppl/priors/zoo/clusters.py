@@ -11,12 +11,12 @@ from numpyro.distributions.transforms import ReshapeTransform
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.families.mixture import over
-from mtl_ppl.priors.base import Parts, Prior, Rng, Values
-from mtl_ppl.priors.parts.covariance import SITES, Covariance, Form, require_form
+from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values
+from mtl_ppl.priors.parts.covariance import SITES, Covariance, CovarianceForm, require_form
 from mtl_ppl.priors.parts.weights import best_weights, even_weights, sample_weights
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.support.messages import counted, require_flag, require_whole
 
 # Of a cluster's intercept around the clusters' centre, in standard units.
@@ -38,7 +38,7 @@ class Clusters(Prior):
     """
 
     n: int
-    covariance: Form = "full"
+    covariance: CovarianceForm = "full"
     tied: bool = False
 
     def __post_init__(self) -> None:
@@ -67,18 +67,20 @@ class Clusters(Prior):
     def _batch(self) -> tuple[int, ...]:
         return () if self.tied else (self.n,)
 
-    def _check(self, space: Space) -> None:
+    def check(self, space: Space) -> None:
         require_tasks_for(self.n, space.num_tasks)
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        one = Covariance(space, self.covariance).initial_values(pilot.spread)
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        one = Covariance(space, self.covariance).initial_values(warm_start.spread)
         each = {name: np.broadcast_to(x, self._batch + np.shape(x)) for name, x in one.items()}
         return each | even_weights(self.n)
 
     def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
         return [[name for name in names if name in SITES], ["weights"]]
 
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         (part,), covariance = parts.values(), Covariance(space, self.covariance)
         loadings = over(Loadings.of_noise, part)
         if self.tied:

@@ -12,11 +12,11 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.atoms import Atom
 from mtl_ppl.families.distributions import LatentStructure
 from mtl_ppl.families.mixture import over
-from mtl_ppl.priors.base import Parts, Prior, Rng, Values
-from mtl_ppl.priors.parts.covariance import Covariance, Form
+from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values
+from mtl_ppl.priors.parts.covariance import Covariance, CovarianceForm
 from mtl_ppl.priors.parts.regrouping import regroupings
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.priors.zoo.process import Process
 from mtl_ppl.support.messages import require_whole
 
@@ -51,12 +51,14 @@ class Duplicated(Process):
     def __call__(self, space: Space) -> dist.Distribution:
         report, size = space._sites.report, self.rank or space.num_features
         concentration = numpyro.sample("concentration", dist.Gamma(_SHAPE, _RATE))
-        law = dist.Beta(1.0, concentration).expand([self.truncation - 1]).to_event(1)
-        sticks = numpyro.sample("sticks", law, infer={"hidden": True, "sticks": True})
+        distribution = dist.Beta(1.0, concentration).expand([self.truncation - 1]).to_event(1)
+        sticks = numpyro.sample("sticks", distribution, infer={"hidden": True, "sticks": True})
         weights = jnp.append(sticks, 1.0) * jnp.append(1.0, jnp.cumprod(1 - sticks))
 
-        law = dist.Normal().expand([self.truncation, size]).to_event(2)
-        atoms = numpyro.sample("atoms_std", law, infer={"hidden": True, "integrated": True})
+        distribution = dist.Normal().expand([self.truncation, size]).to_event(2)
+        atoms = numpyro.sample(
+            "atoms_std", distribution, infer={"hidden": True, "integrated": True}
+        )
         mean, factor = space._mean(), Covariance(space, "diagonal").sample()
         if self.rank is None:
             each = LatentStructure(mean, factor, Atom(atoms))
@@ -67,21 +69,27 @@ class Duplicated(Process):
         return space.from_standard(dist.MixtureSameFamily(labels, each))
 
     @property
-    def _form(self) -> Form:
+    def _form(self) -> CovarianceForm:
         return "diagonal"
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
         sticks = {"sticks": 1 / np.arange(self.truncation, 1.0, -1), "concentration": 2.0}
-        return super()._initial_values(space, pilot, rng) | sticks
+        return super()._initial_values(space, warm_start, rng) | sticks
 
-    def _initial_shares(self, pilot: Pilot, number: int, rng: np.random.Generator) -> list[Floats]:
+    def _initial_shares(
+        self, warm_start: WarmStart, number: int, rng: np.random.Generator
+    ) -> list[Floats]:
         sizes = np.geomspace(number - 1, max(1, number // 4), _STARTS).round().astype(int)
-        return [np.pad(pilot.clusters(size, rng), ((0, number - size), (0, 0))) for size in sizes]
+        return [
+            np.pad(warm_start.clusters(size, rng), ((0, number - size), (0, 0))) for size in sizes
+        ]
 
     def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
         return [*super()._closed_forms([name for name in names if name not in _STICKS]), _STICKS]
 
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         update = super()._m_step(space, values, parts, hyperprior)
         if "sticks" not in values:
             return update
@@ -93,8 +101,8 @@ class Duplicated(Process):
             concentration = (len(sticks) + _SHAPE) / (_RATE - jnp.log1p(-sticks).sum())
         return update | {"sticks": sticks, "concentration": concentration}
 
-    def _revisions(self, shares: Floats, pilot: Pilot) -> list[Floats]:
-        return regroupings(shares, pilot)
+    def _revisions(self, responsibilities: Floats, warm_start: WarmStart) -> list[Floats]:
+        return regroupings(responsibilities, warm_start)
 
     def _enlarged(self, counts: Floats) -> Prior | None:
         in_use = (counts > 0.5).all() and self.truncation <= round(counts.sum())

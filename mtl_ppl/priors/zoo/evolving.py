@@ -14,7 +14,7 @@ from mtl_ppl.families.distributions import LatentStructure
 from mtl_ppl.priors.base import Rng, Values
 from mtl_ppl.priors.parts.covariance import Covariance
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.priors.zoo.process import Process
 from mtl_ppl.support.messages import require_flag
 
@@ -55,7 +55,7 @@ class Evolving(Process):
         return space.from_standard(LatentStructure(mean, basis, chain, noise, "sources", per**0.5))
 
     @property
-    def _reads_time(self) -> bool:
+    def reads_time(self) -> bool:
         return True
 
     def _clock(self, space: Space) -> Any:
@@ -67,8 +67,11 @@ class Evolving(Process):
             )
         return space._clock
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        values, (_, time, span) = super()._initial_values(space, pilot, rng), self._clock(space)
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        values, (_, time, span) = (
+            super()._initial_values(space, warm_start, rng),
+            self._clock(space),
+        )
         length = time.max() or 1.0
         if self.reverting:
             return values | {"timescale": span * length / 10}
@@ -78,6 +81,6 @@ class Evolving(Process):
     def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
         return super()._closed_forms([name for name in names if name != "timescale"])
 
-    def _check(self, space: Space) -> None:
+    def check(self, space: Space) -> None:
         self._clock(space)
-        super()._check(space)
+        super().check(space)

@@ -6,14 +6,13 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from mtl_ppl.families.expansion import Loadings
-from mtl_ppl.priors.base import Parts, Prior, Rng, Values, only
+from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values, only
 from mtl_ppl.priors.parts.scales import Scales
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
-from mtl_ppl.priors.wide_form import Law, Layers
+from mtl_ppl.priors.warm_start import WarmStart
 
 # Wide enough to leave each task's level to its own rows, yet finite if its labels all agree.
-_INTERCEPT_SD = 2.5
+INTERCEPT_SD = 2.5
 
 
 @dataclass(frozen=True)
@@ -26,21 +25,19 @@ class Independent(Prior):
 
     def __call__(self, space: Space) -> dist.Distribution:
         scales = Scales.of(space, with_intercept=False)
-        factor = space._factor(lambda: jnp.diag(scales.per_feature(scales.sample(), _INTERCEPT_SD)))
+        factor = space._factor(lambda: jnp.diag(scales.per_feature(scales.sample(), INTERCEPT_SD)))
         zero = jnp.zeros(space.num_features)
         return space.from_standard(dist.MultivariateNormal(zero, scale_tril=factor))
 
     @property
-    def _has_fixed_scale(self) -> bool:
+    def has_fixed_scale(self) -> bool:
         return True
 
-    @property
-    def _layers(self) -> Layers | None:
-        return Layers(own=Law.NORMAL, intercept_sd=_INTERCEPT_SD)
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        return Scales.of(space, with_intercept=False).initial_values(warm_start.spread)
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        return Scales.of(space, with_intercept=False).initial_values(pilot.spread)
-
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         stretch = Loadings.of_noise(only(parts)).stretch()
         return Scales.of(space, with_intercept=False).m_step(values, stretch, hyperprior)

@@ -16,7 +16,6 @@ from numpyro.distributions import constraints
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.priors.space import Space
-from mtl_ppl.solvers.penalised.fitting import Penalty
 
 _LOG_STRENGTH_SD = 1.5
 
@@ -61,10 +60,6 @@ class JointSparse(Prior):
         else:
             strength = space._sites.report("strength", jnp.asarray(self.strength), ())
         return space.from_standard(NormPenalised(strength, self.p, (K, F), space.intercept))
-
-    @property
-    def _penalty(self) -> Penalty:
-        return Penalty(self.p, self.strength)
 
 
 class NormPenalised(dist.Distribution):

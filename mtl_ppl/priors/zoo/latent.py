@@ -12,9 +12,9 @@ from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.opaque import is_real
 from mtl_ppl.families.sources import Sources, Standard
 from mtl_ppl.priors.base import Rng, Values
-from mtl_ppl.priors.parts.covariance import Covariance, Form, require_form
+from mtl_ppl.priors.parts.covariance import Covariance, CovarianceForm, require_form
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.priors.zoo.factored import Factored, is_centred
 from mtl_ppl.support.fingerprint import fingerprint
 from mtl_ppl.support.messages import require_whole
@@ -40,25 +40,31 @@ class Latent(Factored):
     rank: int
     sources: Any = field(default=None, compare=False)
     basis: Any = field(default=None, compare=False)
-    covariance: Form = "diagonal"
-    _laws: Any = field(init=False)  # what the two distributions are compared by
+    covariance: CovarianceForm = "diagonal"
+    _distributions: Any = field(init=False)  # what the two distributions are compared by
 
     def __post_init__(self) -> None:
         require_whole("rank", self.rank, 1)
         require_form(self.covariance)
         for name in ("sources", "basis"):
-            law = getattr(self, name) or dist.Normal(0.0, 1.0)
-            if not isinstance(law, dist.Distribution) or law.shape() or law.is_discrete:
+            distribution = getattr(self, name) or dist.Normal(0.0, 1.0)
+            if (
+                not isinstance(distribution, dist.Distribution)
+                or distribution.shape()
+                or distribution.is_discrete
+            ):
                 raise TypeError(
                     f"{name} must be a continuous NumPyro distribution of one number, such as "
                     "dist.Laplace(0, 1)."
                 )
-            object.__setattr__(self, name, jax.tree.map(lambda x: np.asarray(x, float), law))
-        object.__setattr__(self, "_laws", fingerprint((self.sources, self.basis)))
+            object.__setattr__(
+                self, name, jax.tree.map(lambda x: np.asarray(x, float), distribution)
+            )
+        object.__setattr__(self, "_distributions", fingerprint((self.sources, self.basis)))
 
     def __repr__(self) -> str:
-        laws = f"sources={type(self.sources).__name__}, basis={type(self.basis).__name__}"
-        return f"Latent(rank={self.rank}, {laws}, covariance={self.covariance!r})"
+        distributions = f"sources={type(self.sources).__name__}, basis={type(self.basis).__name__}"
+        return f"Latent(rank={self.rank}, {distributions}, covariance={self.covariance!r})"
 
     def __call__(self, space: Space) -> dist.Distribution:
         mean, basis = space._mean(), self._sample_basis(space)
@@ -68,7 +74,7 @@ class Latent(Factored):
         return space.from_standard(LatentStructure(mean, basis, sources, noise, "sources"))
 
     @property
-    def _noise(self) -> Form:
+    def _noise(self) -> CovarianceForm:
         return self.covariance
 
     @property
@@ -78,8 +84,8 @@ class Latent(Factored):
     def _basis_law(self, num_features: int) -> dist.Distribution:
         return self.basis
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        values = super()._initial_values(space, pilot, rng)
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        values = super()._initial_values(space, warm_start, rng)
         basis = values["basis_std"]
         if not is_real(self.basis.support):
             basis = np.abs(basis)

@@ -11,11 +11,10 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 
 from mtl_ppl.families.mixture import over
-from mtl_ppl.priors.base import Parts, Prior, Rng, Values, as_prior
+from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values, as_prior
 from mtl_ppl.priors.parts.weights import best_weights, even_weights, sample_weights
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
-from mtl_ppl.support.refusals import Refusal
+from mtl_ppl.priors.warm_start import WarmStart
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,41 +42,47 @@ class Mixture(Prior):
         return f"Mixture({list(self.priors)})"
 
     def __call__(self, space: Space) -> dist.Distribution:
-        weights, laws = sample_weights(space, len(self.priors)), []
+        weights, distributions = sample_weights(space, len(self.priors)), []
         for index, prior in enumerate(self.priors):
             with handlers.scope(prefix=str(index), divider=".", hide_types=["plate"]):
-                laws.append(prior(space))
-            if laws[-1].event_dim > 1:
-                raise Refusal.MIXING.error(f"{prior} is in a Mixture.")
-        batch = np.broadcast_shapes(*(law.batch_shape for law in laws))
-        labels, laws = dist.Categorical(weights), [law.expand(batch) for law in laws]
-        return dist.MixtureGeneral(labels, laws, support=constraints.real_vector)
+                distributions.append(prior(space))
+            if distributions[-1].event_dim > 1:
+                raise ValueError(
+                    f"{prior} cannot be part of a mixture: its tasks depend on each other, and a "
+                    f"Mixture draws each task on its own. Use {prior} alone."
+                )
+        batch = np.broadcast_shapes(*(distribution.batch_shape for distribution in distributions))
+        labels, distributions = (
+            dist.Categorical(weights),
+            [distribution.expand(batch) for distribution in distributions],
+        )
+        return dist.MixtureGeneral(labels, distributions, support=constraints.real_vector)
 
     @property
-    def _has_fixed_scale(self) -> bool:
-        return any(prior._has_fixed_scale for prior in self.priors)
+    def has_fixed_scale(self) -> bool:
+        return any(prior.has_fixed_scale for prior in self.priors)
 
     @property
-    def _is_custom(self) -> bool:
-        return any(prior._is_custom for prior in self.priors)
+    def is_custom(self) -> bool:
+        return any(prior.is_custom for prior in self.priors)
 
     @property
-    def _reads_time(self) -> bool:
-        return any(prior._reads_time for prior in self.priors)
+    def reads_time(self) -> bool:
+        return any(prior.reads_time for prior in self.priors)
 
-    def _as_of_now(self) -> Prior:
-        return Mixture([prior._as_of_now() for prior in self.priors])
+    def as_of_now(self) -> Prior:
+        return Mixture([prior.as_of_now() for prior in self.priors])
 
-    def _check(self, space: Space) -> None:
+    def check(self, space: Space) -> None:
         for prior in self.priors:
-            prior._check(space)
+            prior.check(space)
 
     def _gathered(self, ask: Callable[[int, Prior], Values]) -> Values:
         answers = (ask(*member).items() for member in enumerate(self.priors))
         return {f"{index}.{name}": x for index, own in enumerate(answers) for name, x in own}
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        members = self._gathered(lambda _, prior: prior._initial_values(space, pilot, rng))
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        members = self._gathered(lambda _, prior: prior._initial_values(space, warm_start, rng))
         return members | even_weights(len(self.priors))
 
     def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
@@ -87,7 +92,9 @@ class Mixture(Prior):
             groups += [[f"{index}.{name}" for name in group] for group in own]
         return groups
 
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         members = [
             {p[1:]: part for p, part in parts.items() if p[0] == i} for i in range(len(self.priors))
         ]

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpyro.distributions as dist
 
 from mtl_ppl.families.expansion import Loadings
-from mtl_ppl.priors.base import Parts, Prior, Rng, Values, only
-from mtl_ppl.priors.parts.covariance import Covariance, Form, require_form
+from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values, only
+from mtl_ppl.priors.parts.covariance import Covariance, CovarianceForm, require_form
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
-from mtl_ppl.priors.wide_form import Law, Layers
+from mtl_ppl.priors.warm_start import WarmStart
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Noisy(Prior):
             each, and "isotropic" one variance for the intercept and one for all slopes.
     """
 
-    covariance: Form = "full"
+    covariance: CovarianceForm = "full"
 
     def __post_init__(self) -> None:
         require_form(self.covariance)
@@ -34,14 +33,11 @@ class Noisy(Prior):
         mean, factor = space._mean(), Covariance(space, self.covariance).sample()
         return space.from_standard(dist.MultivariateNormal(mean, scale_tril=factor))
 
-    @property
-    def _layers(self) -> Layers | None:
-        own = {"diagonal": Law.VARIED, "isotropic": Law.NORMAL}.get(self.covariance)
-        return own and Layers(Law.NORMAL, own)
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        return Covariance(space, self.covariance).initial_values(warm_start.spread)
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        return Covariance(space, self.covariance).initial_values(pilot.spread)
-
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         loadings = Loadings.of_noise(only(parts))
         return Covariance(space, self.covariance).m_step(values, loadings, hyperprior)

@@ -6,7 +6,6 @@ import numpyro.distributions as dist
 
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.wide_form import Law, Layers
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,3 @@ class Pooled(Prior):
 
     def __call__(self, space: Space) -> dist.Distribution:
         return space.from_standard(dist.Delta(space._mean(), event_dim=1))
-
-    @property
-    def _layers(self) -> Layers | None:
-        return Layers(mean=Law.NORMAL)

@@ -2,10 +2,10 @@
 
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.families.mixture import over
-from mtl_ppl.priors.base import Parts, Rng, Values
-from mtl_ppl.priors.parts.covariance import Covariance, Form
+from mtl_ppl.priors.base import ComponentsByPath, Rng, Values
+from mtl_ppl.priors.parts.covariance import Covariance, CovarianceForm
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.priors.zoo.factored import Factored
 from mtl_ppl.support.messages import require_whole
 
@@ -16,7 +16,7 @@ class Process(Factored):
     rank: int | None
 
     @property
-    def _form(self) -> Form:
+    def _form(self) -> CovarianceForm:
         """The form of L Lᵀ."""
         return "full"
 
@@ -24,16 +24,18 @@ class Process(Factored):
         if self.rank is not None:
             require_whole("rank", self.rank, 1)
 
-    def _check(self, space: Space) -> None:
+    def check(self, space: Space) -> None:
         if self.rank is not None:
-            super()._check(space)
+            super().check(space)
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
         if self.rank is None:
-            return Covariance(space, self._form).initial_values(pilot.spread)
-        return super()._initial_values(space, pilot, rng)
+            return Covariance(space, self._form).initial_values(warm_start.spread)
+        return super()._initial_values(space, warm_start, rng)
 
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         if self.rank is None:
             loadings = over(Loadings.of_sources, *parts.values()).pooled()
             return Covariance(space, self._form).m_step(values, loadings, hyperprior)

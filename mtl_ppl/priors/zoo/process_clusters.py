@@ -1,6 +1,6 @@
 """Tasks that are functions from a mixture of Gaussian processes (thesis 7.2.2)."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from typing import Literal, get_args
@@ -12,19 +12,19 @@ from jax import Array
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import Feature, FeatureMap, Linear, Nystrom, feature_names
 from mtl_ppl.data.table import Mask, Table, Terms
-from mtl_ppl.families.expansion import Loadings, Part
+from mtl_ppl.families.expansion import ComponentPosterior, Loadings
 from mtl_ppl.families.mixture import over
-from mtl_ppl.priors.base import Parts, Prior, Rng, Values, Working
+from mtl_ppl.priors.base import ComponentsByPath, FeaturePrior, Rng, Values, Working
 from mtl_ppl.priors.kernel_fit import LANDMARKS, KernelFit
-from mtl_ppl.priors.parts.covariance import SITES, Covariance, Form, require_form
+from mtl_ppl.priors.parts.covariance import SITES, Covariance, CovarianceForm, require_form
 from mtl_ppl.priors.parts.weights import best_weights, sample_weights
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.priors.zoo.clusters import INTERCEPT_SD, Clusters, require_tasks_for, scattered_means
 from mtl_ppl.support.limits import require_memory, require_room_to_fit
 from mtl_ppl.support.messages import counted, listing, require_whole, warn
-from mtl_ppl.support.refusals import Refusal
+from mtl_ppl.support.refusals import no_coefficients
 
 Kernel = Literal["rbf", "linear", "random_subsets"]
 
@@ -36,7 +36,7 @@ _UNUSED = 1e-6
 
 
 @dataclass(frozen=True, repr=False)
-class ProcessClusters(Prior):
+class ProcessClusters(FeaturePrior):
     """Each task is a function from one of `n` Gaussian processes: fₖ ~ Σ weights[c] · GP(m_c, K_c).
 
     Each cluster learns its mean function m_c, and a covariance function K_c that is drawn toward
@@ -71,7 +71,7 @@ class ProcessClusters(Prior):
     n: int
     kernel: Kernel | Sequence[Kernel] = "rbf"
     _: KW_ONLY
-    covariance: Form | None = None
+    covariance: CovarianceForm | None = None
     rank: int | None = None
     seed: int = 0
 
@@ -122,7 +122,7 @@ class ProcessClusters(Prior):
         return (first, *[self.kernel] * (self.n - 1))
 
     @property
-    def _form(self) -> Form:
+    def _form(self) -> CovarianceForm:
         if self.covariance is None:
             return "diagonal" if "rbf" in self._kernels else "full"
         return self.covariance
@@ -143,33 +143,34 @@ class ProcessClusters(Prior):
 
     def _require_own_features(self, space: Space) -> None:
         if not any(isinstance(name, Feature) for name in space.features):
-            raise Refusal.NESTING.error(f"{self} is inside another prior.")
+            raise ValueError(
+                f"{self} cannot be part of a Mixture or a custom prior, because it replaces the "
+                "columns by features of its own. Use it alone, with a kernel per cluster."
+            )
         if given := sorted(space._sites.overrides.keys() & {"mean", "covariance"}):
-            raise Refusal.COEFFICIENTS.error(f"A value or prior was given for {listing(given)}.")
+            raise no_coefficients(f"{listing(given)} cannot be given")
 
     @property
-    def _has_fixed_scale(self) -> bool:
+    def has_fixed_scale(self) -> bool:
         return True
 
-    def _feature_map(
-        self, table: Table, terms: Terms, working: Callable[[], Working | None]
-    ) -> FeatureMap:
+    def feature_map(self, table: Table, terms: Terms, working: Working | None) -> FeatureMap:
         num_inputs = len(terms.inputs)
         rank = self.rank or (_RANK_OF_A_CURVE if num_inputs == 1 else _RANK)
         is_smooth, is_linear = "rbf" in self._kernels, set(self._kernels) != {"rbf"}
         self._require_room(table, terms, 1 + is_smooth * (rank + 1) + is_linear * num_inputs)
-        pilot = KernelFit.of(table, terms, working())
-        kernels: tuple[Linear | Nystrom, ...] = (pilot.linear(),) if is_linear else ()
+        warm_start = KernelFit.of(table, terms, working)
+        kernels: tuple[Linear | Nystrom, ...] = (warm_start.linear(),) if is_linear else ()
         if is_smooth:
-            kernels += (smooth := pilot.squared_exponential(rank),)
-            if (share := smooth.share_held(pilot.probes)) < _LEAST_SHARE_HELD:
+            kernels += (smooth := warm_start.squared_exponential(rank),)
+            if (share := smooth.share_held(warm_start.probes)) < _LEAST_SHARE_HELD:
                 warn(
                     f"The {counted(rank, 'eigenfunction')} of {self} hold only {share:.0%} of the "
                     "kernel's variance, so its functions are smoother than the data suggest. "
                     "Raise rank=, or let fewer terms vary."
                 )
         return FeatureMap(
-            terms, kernels, pilot.landmarks, self._used(feature_names(terms, kernels))
+            terms, kernels, warm_start.landmarks, self._used(feature_names(terms, kernels))
         )
 
     def _require_room(self, table: Table, terms: Terms, size: int) -> None:
@@ -192,15 +193,17 @@ class ProcessClusters(Prior):
             "Use fewer rows or inputs, or a lower rank.",
         )
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        values = Clusters(self.n, self._form)._initial_values(space, pilot, rng)
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        values = Clusters(self.n, self._form)._initial_values(space, warm_start, rng)
         # The kernel's scale is shared out among its features already.
         return values | {"slope_scale": np.ones(self.n)}
 
     def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
         return Clusters(self.n, self._form)._closed_forms(names)
 
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         (part,), covariance = parts.values(), Covariance(space, self._form)
         loadings = over(_loadings_before, self._gain(space), part)
         own = {name: values[name] for name in SITES if name in values}
@@ -208,7 +211,7 @@ class ProcessClusters(Prior):
         return update | best_weights(values, loadings.count, hyperprior)
 
 
-def _loadings_before(gain: Array, part: Part) -> Loadings:
+def _loadings_before(gain: Array, part: ComponentPosterior) -> Loadings:
     """Return the loadings of L, in a cluster whose factor is diag(gain) L."""
     after, both = Loadings.of_noise(part), gain[:, None] * gain
     return after._replace(

@@ -11,12 +11,11 @@ from jax import Array
 
 from mtl_ppl.families.expansion import Loadings
 from mtl_ppl.kernels.scales import scale_mode
-from mtl_ppl.priors.base import Parts, Prior, Rng, Values, only
+from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values, only
 from mtl_ppl.priors.parts.scales import best_along
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
-from mtl_ppl.priors.wide_form import Law, Layers
+from mtl_ppl.priors.warm_start import WarmStart
 
 
 @dataclass(frozen=True)
@@ -34,18 +33,16 @@ class RelevantDimensions(Prior):
             marks = {"linear": True, "hidden": True}
             level = numpyro.sample("level", dist.Normal(0.0, COEFFICIENT_SD), infer=marks)
             mean = mean.at[space.intercept].set(level)
-        law = dist.HalfNormal(1.0).expand([size]).to_event(1)
-        sd = space._variances("relevance", lambda: numpyro.sample("feature_scale", law))
+        distribution = dist.HalfNormal(1.0).expand([size]).to_event(1)
+        sd = space._variances("relevance", lambda: numpyro.sample("feature_scale", distribution))
         return space.from_standard(dist.Normal(mean, sd).to_event(1))
 
-    @property
-    def _layers(self) -> Layers | None:
-        return Layers(own=Law.VARIED)
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        return {"feature_scale": warm_start.spread / np.sqrt(space.num_features)}
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        return {"feature_scale": pilot.spread / np.sqrt(space.num_features)}
-
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         stretch, sd = (
             Loadings.of_noise(only(parts)).stretch(),
             values["feature_scale"],

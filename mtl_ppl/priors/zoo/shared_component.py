@@ -9,12 +9,11 @@ import numpyro.distributions as dist
 from mtl_ppl.families.distributions import LatentStructure
 from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.expansion import Loadings
-from mtl_ppl.priors.base import Parts, Prior, Rng, Values, only
+from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values, only
 from mtl_ppl.priors.parts.covariance import Covariance
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import Pilot
-from mtl_ppl.priors.wide_form import Law, Layers
+from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.support.messages import require_choice
 
 LawName = Literal["normal", "laplace"]
@@ -56,13 +55,11 @@ class SharedComponent(Prior):
             return space.from_standard(dist.MultivariateNormal(mean, scale_tril=factor))
         return space.from_standard(LatentStructure(mean, factor, Elementwise(_LAWS[self.own](1.0))))
 
-    @property
-    def _layers(self) -> Layers | None:
-        return Layers(Law[self.base.upper()], Law[self.own.upper()])
+    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
+        return Covariance(space, "isotropic").initial_values(warm_start.spread)
 
-    def _initial_values(self, space: Space, pilot: Pilot, rng: Rng) -> Values:
-        return Covariance(space, "isotropic").initial_values(pilot.spread)
-
-    def _m_step(self, space: Space, values: Values, parts: Parts, hyperprior: bool) -> Values:
+    def _m_step(
+        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
+    ) -> Values:
         loadings = Loadings.of_noise if self.own == "normal" else Loadings.of_sources
         return Covariance(space, "isotropic").m_step(values, loadings(only(parts)), hyperprior)

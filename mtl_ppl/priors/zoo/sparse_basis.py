@@ -8,7 +8,6 @@ from mtl_ppl.families.distributions import LatentStructure
 from mtl_ppl.families.sources import Standard
 from mtl_ppl.priors.parts.covariance import Covariance
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.wide_form import Law, Layers
 from mtl_ppl.priors.zoo.factored import Factored
 from mtl_ppl.support.messages import require_whole
 
@@ -37,7 +36,3 @@ class SparseBasis(Factored):
     def _basis_law(self, num_features: int) -> dist.Distribution:
         # Entries of this size would, all together, about explain the response.
         return dist.Laplace(0.0, (num_features * self.rank) ** -0.5)
-
-    @property
-    def _layers(self) -> Layers | None:
-        return Layers(Law.NORMAL, Law.VARIED, Law.LAPLACE, self.rank)

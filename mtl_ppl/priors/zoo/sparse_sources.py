@@ -8,7 +8,6 @@ from mtl_ppl.families.distributions import LatentStructure
 from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.priors.parts.covariance import Covariance
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.wide_form import Law, Layers
 from mtl_ppl.priors.zoo.factored import Factored
 from mtl_ppl.support.messages import require_whole
 
@@ -38,7 +37,3 @@ class SparseSources(Factored):
     @property
     def _gaussian_sources(self) -> bool:
         return False
-
-    @property
-    def _layers(self) -> Layers | None:
-        return Layers(Law.NORMAL, Law.VARIED, Law.NORMAL, self.rank, exponent=1.0)

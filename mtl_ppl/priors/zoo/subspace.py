@@ -12,7 +12,6 @@ from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.sources import Standard
 from mtl_ppl.priors.parts.covariance import Covariance
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.wide_form import Law, Layers
 from mtl_ppl.priors.zoo.factored import Factored
 from mtl_ppl.support.messages import require_whole
 
@@ -49,9 +48,3 @@ class Subspace(Factored):
     @property
     def _gaussian_sources(self) -> bool:
         return self.exponent == 2
-
-    @property
-    def _layers(self) -> Layers | None:
-        if self.exponent is None:
-            return None
-        return Layers(Law.NORMAL, Law.VARIED, Law.NORMAL, self.rank, float(self.exponent))

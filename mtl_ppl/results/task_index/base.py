@@ -21,19 +21,19 @@ Predictor = Callable[[slice], tuple[NormalMixture, Floats]]
 
 
 @dataclass(frozen=True, eq=False)
-class Roster(ABC):
-    posterior: Any  # the kind of `Findings` that the subclass names
+class TaskIndex(ABC):
+    posterior: Any  # the kind of `Posterior` that the subclass names
     context: Context
     labels: pd.Index
     num_fitted: int  # the tasks after these were added by `adapt`
 
     @property
-    def foresees(self) -> bool:
+    def places_in_time(self) -> bool:
         """Whether a new task is placed in time, so that predicting it needs no warning."""
         return False
 
     @property
-    def settled(self) -> "Roster":
+    def settled(self) -> "TaskIndex":
         """The roster whose posterior holds every task, in the order of the labels."""
         return self
 
@@ -41,12 +41,12 @@ class Roster(ABC):
         """Return where `predictor` finds each of these tasks, or -1 if it is new."""
         return locate(labels, self.labels)
 
-    def with_covariates(self, covariates: Any) -> "Roster":
+    def with_covariates(self, covariates: Any) -> "TaskIndex":
         if covariates is None:
             return self
         return replace(self, context=self.context.extended(covariates, self.labels))
 
-    def without_rows(self) -> "Roster":
+    def without_rows(self) -> "TaskIndex":
         """Return a roster that predicts alike, and holds only summaries of the rows."""
         return self
 
@@ -58,5 +58,5 @@ class Roster(ABC):
         """
 
     @abstractmethod
-    def adapted(self, table: Table, y: Floats) -> tuple["Roster", pd.Index]:
+    def adapted(self, table: Table, y: Floats) -> tuple["TaskIndex", pd.Index]:
         """Return the roster that has seen these rows too, and their tasks as it labels them."""

@@ -20,7 +20,7 @@ _BOLDEST = 1.6
 _MEMORY = 8
 
 
-class Quadratic(NamedTuple):
+class LossModel(NamedTuple):
     """The loss around some coefficients, with the free terms at their best for any change."""
 
     design: Design
@@ -61,7 +61,7 @@ class _Extrapolation:
 
 
 def descend(
-    model: Quadratic, coef: Floats, p: float, strength: float, share: float, most: int
+    model: LossModel, coef: Floats, p: float, strength: float, share: float, most: int
 ) -> tuple[Floats, int]:
     """Step until the subgradient is a `share` of the first. Also count the steps.
 

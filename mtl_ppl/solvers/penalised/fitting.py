@@ -1,46 +1,40 @@
 """What `MAP` does for a prior that is a penalty."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.core.joint import Joint
-from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.sparse_rows import Cells
-from mtl_ppl.likelihoods.gaussian import Noise
-from mtl_ppl.posteriors.outcome import Outcome, Run, StopReason
+from mtl_ppl.data.sparse_rows import SparseRows
+from mtl_ppl.likelihoods.gaussian import NoiseParams
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.priors.base import Values
+from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.solvers.penalised.noise import prediction_sd
 from mtl_ppl.solvers.penalised.reading import Reading
 from mtl_ppl.solvers.penalised.solver import MOST_STEPS, Solution, solve
 from mtl_ppl.solvers.penalised.stand_ins import stand_ins
 from mtl_ppl.solvers.penalised.tuning import cross_validated
-from mtl_ppl.solvers.wide.posterior import Point
+from mtl_ppl.solvers.wide.posterior import RowPointPosterior
 from mtl_ppl.solvers.wide.route import is_wide
 from mtl_ppl.support.messages import listing, progress_bar, warn
-from mtl_ppl.support.refusals import Refusal
-
-
-class Penalty(NamedTuple):
-    """strength · Σ ‖θ_f‖ₚ over the features. A strength of None is to be cross-validated."""
-
-    p: float
-    strength: float | None
+from mtl_ppl.support.refusals import no_new_tasks
 
 
 @dataclass(frozen=True, eq=False)
-class Selection(Point):
-    def require_law_for(self, new: pd.Index) -> None:
+class Selection(RowPointPosterior):
+    def require_prior_for(self, new: pd.Index) -> None:
         if len(new):
-            raise Refusal.NEW_TASKS.error(f"The fit has not seen {listing(new)}.")
+            raise no_new_tasks(self.joint.prior, new)
 
-    def adapted(self, cells: Cells, source: Indices, touched: Indices) -> "Selection":
+    def adapted(self, cells: SparseRows, source: Indices, touched: Indices) -> "Selection":
         """Solve again at the same strength. The penalty ties the tasks, so all of them move."""
-        reading = Reading.of(self.joint, cells, self.joint.prior._penalty.p)
+        reading = Reading.of(self.joint, cells, _prior_of(self.joint).p)
         solution = solve(reading.objective, float(self.reported["strength"]))
         for message in _caveats(solution):
             warn(message)
@@ -56,13 +50,13 @@ class Selection(Point):
 
 
 def fit_penalised(
-    problem: WideProblem, seed: int, progress: bool | None, max_steps: int = MOST_STEPS
+    problem: Problem, seed: int, progress: bool | None, max_steps: int = MOST_STEPS
 ) -> Run:
     """Minimise the loss plus the prior's penalty, in at most `max_steps` proximal steps."""
     joint, fixed = problem.joint, _fixed_values(problem.joint)
-    p, strength = joint.prior._penalty
-    reading = Reading.of(joint, problem.cells, p)
-    objective, strength = reading.objective, fixed.get("strength", strength)
+    prior = _prior_of(joint)
+    reading = Reading.of(joint, problem.cells, prior.p)
+    objective, strength = reading.objective, fixed.get("strength", prior.strength)
     with progress_bar("Choosing the strength", None, progress) as bar:
         strength = strength or cross_validated(objective, seed, bar)
     solution = solve(objective, strength, most_steps=max_steps)
@@ -71,7 +65,7 @@ def fit_penalised(
     if joint.likelihood.has_units:
         unit = joint.units.response
         sd = fixed.get("noise_sd") or unit * prediction_sd(objective, strength, solution)
-        reported["noise_sd"], params = np.float64(sd), Noise(np.array([sd]), np.array([unit]))
+        reported["noise_sd"], params = np.float64(sd), NoiseParams(np.array([sd]), np.array([unit]))
     outcome = Outcome(
         StopReason.CONVERGED if solution.converged else StopReason.STEP_LIMIT,
         -np.array(solution.history),
@@ -84,6 +78,11 @@ def fit_penalised(
     )
 
 
+def _prior_of(joint: Joint) -> JointSparse:
+    assert isinstance(joint.prior, JointSparse)
+    return joint.prior
+
+
 def _common(joint: Joint, mean: Floats) -> Values:
     common = joint.units.coefficients.to_data(mean[0])[len(joint.terms.varying) :]
     return {"common": common} if len(common) else {}
@@ -91,7 +90,7 @@ def _common(joint: Joint, mean: Floats) -> Values:
 
 def _fixed_values(joint: Joint) -> dict[str, float]:
     """Return what `priors=` fixes, and refuse whatever the solver would have to ignore."""
-    names = ["strength"] * (joint.prior._penalty.strength is None)
+    names = ["strength"] * (_prior_of(joint).strength is None)
     names += ["noise_sd"] * joint.likelihood.has_units
     for name, value in joint.overrides.items():
         if name not in names or not isinstance(value, np.ndarray) or value.ndim or value <= 0:

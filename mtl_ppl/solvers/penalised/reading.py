@@ -9,7 +9,7 @@ from scipy import sparse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.likelihoods.bernoulli import Bernoulli
 from mtl_ppl.likelihoods.binomial import Binomial
@@ -20,7 +20,6 @@ from mtl_ppl.solvers.penalised.objective import Objective
 from mtl_ppl.solvers.penalised.solver import Solution
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted
-from mtl_ppl.support.refusals import Refusal
 
 _LOSSES = {Gaussian(): Squared(), Bernoulli(): Logistic(), Binomial(): Logistic()}
 # About how many arrays of tasks by terms are alive at once.
@@ -31,7 +30,11 @@ _LEAST_FILL = 0.01
 
 def loss_of(likelihood: BaseLikelihood) -> Loss:
     if likelihood not in _LOSSES:
-        raise Refusal.LOSS.error(f"The likelihood is {likelihood}.")
+        raise ValueError(
+            f"Joint feature selection cannot use {likelihood}: its solver has the squared and the "
+            "logistic loss only. Use Gaussian(), Bernoulli() or Binomial(); or NUTS() on a small "
+            "problem, or RelevantDimensions()."
+        )
     return _LOSSES[likelihood]
 
 
@@ -46,7 +49,7 @@ class Reading:
     level: float
 
     @classmethod
-    def of(cls, joint: Joint, cells: Cells, p: float) -> "Reading":
+    def of(cls, joint: Joint, cells: SparseRows, p: float) -> "Reading":
         loss, terms, count = loss_of(joint.likelihood), joint.terms, cells.num_tasks
         require_memory(
             _COPIES * count * len(terms.names),

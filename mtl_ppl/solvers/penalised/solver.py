@@ -11,7 +11,7 @@ import numpy as np
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.row_norms import conjugate, row_norms
-from mtl_ppl.solvers.penalised.descent import Quadratic, descend, diagonal_of
+from mtl_ppl.solvers.penalised.descent import LossModel, descend, diagonal_of
 from mtl_ppl.solvers.penalised.objective import Free, FreeTerms, Objective
 
 TOLERANCE = 1e-6
@@ -78,7 +78,7 @@ def solve(
         old[np.searchsorted(chosen, features)] = coef
         design, free_terms = objective.design.columns(chosen), FreeTerms(objective, curvature)
         diagonal = diagonal_of(design, curvature, objective.has_intercepts)
-        model = Quadratic(design.roughly(), free_terms, diagonal, -correlation[chosen])
+        model = LossModel(design.roughly(), free_terms, diagonal, -correlation[chosen])
         # There is no use in precision while features are missing, or beyond the tolerance.
         share = (
             min(max(0.3 * tolerance / gap, objective.loss.trusted), _ROUGH) if settled else _ROUGH

@@ -6,14 +6,14 @@ import numpy as np
 from scipy import sparse, special
 
 from mtl_ppl.data.columns import Floats, as_dense
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.solvers.wide.layout import groups
 
 _LEAST_CURVATURE = 1e-12
 
 
-def stand_ins(cells: Cells, coef: Floats, logistic: bool) -> Cells:
+def stand_ins(cells: SparseRows, coef: Floats, logistic: bool) -> SparseRows:
     """Return cells whose loss has the same slope and curvature at `coef`, tasks by terms.
 
     The squared loss is then the same everywhere, but for a constant.

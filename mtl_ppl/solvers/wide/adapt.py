@@ -8,17 +8,17 @@ import numpy as np
 
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.optimize.iteration import State, Step, settle
-from mtl_ppl.priors.wide_form import Law
 from mtl_ppl.solvers.wide import ep_sites as sites
 from mtl_ppl.solvers.wide import route, sources
-from mtl_ppl.solvers.wide.ep_sites import Sites
-from mtl_ppl.solvers.wide.form import Detail, Form, Means, Normal, Spread, over
-from mtl_ppl.solvers.wide.layout import Layout
-from mtl_ppl.solvers.wide.relative import Tally, laplace
+from mtl_ppl.solvers.wide.ep_sites import EPSites
+from mtl_ppl.solvers.wide.form import Detail, Means, Normal, Spread, WideForm, over
+from mtl_ppl.solvers.wide.layers import LayerPrior
+from mtl_ppl.solvers.wide.layout import TaskLayout
+from mtl_ppl.solvers.wide.relative import LocalStats, laplace
 from mtl_ppl.solvers.wide.variances import Variances
 from mtl_ppl.support.messages import warn
 
@@ -34,13 +34,13 @@ class Frozen:
     variances: Variances
     state: State
     spread: Spread
-    sites: Sites
+    sites: EPSites
     typical_precision: float  # of those sites
     shared: Floats  # the columns' means
     own: Floats  # the fitted tasks' means
 
     def without_rows(self) -> "Frozen":
-        nothing = Sites(np.zeros(0), np.zeros(0))
+        nothing = EPSites(np.zeros(0), np.zeros(0))
         return replace(self, spread=self.spread.without_rows(), sites=nothing)
 
     @cached_property
@@ -50,7 +50,7 @@ class Frozen:
         is_mean = np.arange(len(shared)) < len(shared) - self.variances.layers.rank
         return Normal(shared, own, np.ones_like(weights[:1]) * is_mean)
 
-    def foresee(self, design: Design) -> tuple[Floats, Floats]:
+    def predict_tasks(self, design: Design) -> tuple[Floats, Floats]:
         """Return the mean and variance of a new task's predictor. Its sources vary as others do."""
         (_, own, (centre,)), squares = self.typical, (self.spread.prior.weights**2).mean(axis=0)
         on_rows, unknown = design @ self.shared.T, self.spread.columns.variance(design)
@@ -58,7 +58,7 @@ class Frozen:
         return on_rows @ centre, variance
 
 
-def subset(cells: Cells, tasks: Indices) -> tuple[Cells, Indices]:
+def subset(cells: SparseRows, tasks: Indices) -> tuple[SparseRows, Indices]:
     """Return the cells of these tasks, numbered in that order, and their positions among all."""
     place = np.full(cells.num_tasks, -1)
     place[tasks] = np.arange(len(tasks))
@@ -66,7 +66,7 @@ def subset(cells: Cells, tasks: Indices) -> tuple[Cells, Indices]:
     return cells.select(chosen).renumbered(place, len(tasks)), chosen
 
 
-def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats, Floats]:
+def revisit(frozen: Frozen, cells: SparseRows, tasks: Indices) -> tuple[WideForm, Floats, Floats]:
     """Return these tasks' form, own means and weights, given all the cells.
 
     The fitted cells keep their sites, and the fitted tasks their sources.
@@ -75,11 +75,11 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
     layers, (cells, position) = variances.layers, subset(cells, tasks)
     route.require_room(len(tasks), cells.design.shape[1], layers.rank)
     is_old, is_new = position < len(frozen.sites.shift), tasks >= len(fitted.weights)
-    layout, kind = Layout(cells, variances.slopes), route.form_for(cells, layers, 0)
+    layout, kind = TaskLayout(cells, variances.slopes), route.form_for(cells, layers, 0)
     known = np.where(is_new, 0, tasks)
     weights = np.where(is_new[:, None], frozen.typical.weights, fitted.weights[known])
     state: State = {"weights": weights}
-    if layers.own is Law.LAPLACE:
+    if layers.own is LayerPrior.LAPLACE:
         state["own"] = np.where(is_new[:, None], 0.0, frozen.state["own"][known])
     if not likelihood.exact:
         state |= sites.encode(sites.first(likelihood, cells))
@@ -108,8 +108,8 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
             better = sites.refit(likelihood, cells, now, mean, seen.cell_variance, blur)[0]
             proposal |= sites.encode(better)
         if "own" in state:
-            tally = means.own * over(means.own, own), own * seen.own_information
-            slopes = Tally(*(x[:, variances.slopes] for x in tally))
+            local_stats = means.own * over(means.own, own), own * seen.own_information
+            slopes = LocalStats(*(x[:, variances.slopes] for x in local_stats))
             proposal["own"] = laplace(state["own"], slopes).logs
         if layers.rank:
             proposal["weights"] = np.where(
@@ -125,7 +125,7 @@ def revisit(frozen: Frozen, cells: Cells, tasks: Indices) -> tuple[Form, Floats,
     return settled.step.found
 
 
-def _weights(frozen: Frozen, form: Form, means: Means, weights: Floats) -> Floats:
+def _weights(frozen: Frozen, form: WideForm, means: Means, weights: Floats) -> Floats:
     """Return better sources for each task, by a regression on the basis's posterior mean."""
     layers = frozen.variances.layers
     basis, now = frozen.shared[-layers.rank :], weights[:, -layers.rank :]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 
 # Degrees of freedom. The first is that of a diagonal covariance on narrow data.
@@ -19,7 +19,7 @@ _FOLDS = 3
 _ENOUGH = 2000
 
 
-def choose(cells: Cells, fit: Callable[[Cells, float], WidePosterior]) -> float:
+def choose(cells: SparseRows, fit: Callable[[SparseRows, float], WidePosterior]) -> float:
     """Return the degrees of freedom under which `fit` predicts better."""
     # Folds go by a row's content, so that neither its position nor its repeats matter.
     marks = cells.design @ np.sin(1.0 + np.arange(cells.design.shape[1]) ** 2)
@@ -37,7 +37,7 @@ def choose(cells: Cells, fit: Callable[[Cells, float], WidePosterior]) -> float:
     return _HEAVY if lead > 0 else LIGHT
 
 
-def _score(posterior: WidePosterior, held: Cells) -> Any:
+def _score(posterior: WidePosterior, held: SparseRows) -> Any:
     likelihood = posterior.joint.likelihood
     mean, variance = posterior.predictor(held.design, held.row, held.task)
     mean += held.offset

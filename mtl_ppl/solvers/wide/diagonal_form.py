@@ -15,8 +15,8 @@ import numpy as np
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.products import Products
-from mtl_ppl.solvers.wide.form import Assessment, Columns, Detail, Form, Normal, Spread, over
-from mtl_ppl.solvers.wide.layout import Layout, Powers, covariance
+from mtl_ppl.solvers.wide.form import Assessment, Columns, Detail, Normal, Spread, WideForm, over
+from mtl_ppl.solvers.wide.layout import Powers, TaskLayout, covariance
 
 _MOST_SWEEPS = 50
 _TOLERANCE = 1e-4
@@ -75,11 +75,11 @@ class _Messages(NamedTuple):
     log_det: float
 
 
-class DiagonalForm(Form):
+class DiagonalForm(WideForm):
     columns: DiagonalColumns
 
     def __init__(
-        self, layout: Layout, prior: Normal, precision: Floats, last: Form | None = None
+        self, layout: TaskLayout, prior: Normal, precision: Floats, last: WideForm | None = None
     ) -> None:
         super().__init__(layout, prior, precision)
         (shared, own, weights), count = prior, len(prior.shared)

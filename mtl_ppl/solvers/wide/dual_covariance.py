@@ -62,7 +62,7 @@ class RowColumns(Columns):
         return result
 
 
-class View(NamedTuple):
+class TaskDesign(NamedTuple):
     """What one task's own layer makes of the design."""
 
     rows: Indices
@@ -72,7 +72,7 @@ class View(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class RowSpread(Spread):
     columns: RowColumns
-    views: dict[int, View]  # of the tasks that have rows
+    views: dict[int, TaskDesign]  # of the tasks that have rows
 
     @cached_property
     def _blocks(self) -> dict[int, Block]:
@@ -132,7 +132,7 @@ class RowSpread(Spread):
         turned = {}
         for k, (rows, A) in views.items():
             own = turn[reached[k]][:, rows]
-            turned[k] = View(reached[k], own @ A @ own.T)
+            turned[k] = TaskDesign(reached[k], own @ A @ own.T)
         middles = [turn @ R @ turn.T for R in self.columns.middles]
         columns = RowColumns(Block(turn @ whole.design, whole.slopes), self.columns.prior, middles)
         return replace(self, columns=columns, views=turned)

@@ -11,16 +11,16 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.solvers.wide.dual_covariance import RowColumns, RowSpread, View
-from mtl_ppl.solvers.wide.form import Assessment, Detail, Form, Normal, Spread
-from mtl_ppl.solvers.wide.layout import Block, Layout
+from mtl_ppl.solvers.wide.dual_covariance import RowColumns, RowSpread, TaskDesign
+from mtl_ppl.solvers.wide.form import Assessment, Detail, Normal, Spread, WideForm
+from mtl_ppl.solvers.wide.layout import Block, TaskLayout
 
 
-class RowForm(Form):
+class RowForm(WideForm):
     columns: RowColumns
 
     def __init__(
-        self, layout: Layout, prior: Normal, precision: Floats, last: Form | None = None
+        self, layout: TaskLayout, prior: Normal, precision: Floats, last: WideForm | None = None
     ) -> None:
         super().__init__(layout, prior, precision)
         self._log_det, self._own = 0.0, []
@@ -83,5 +83,5 @@ class RowForm(Form):
     def spread(self) -> Spread:
         layout = self.layout
         each = zip(layout.tasks, self._own, strict=True)
-        views = {task: View(layout.cells.row[cells], A) for (task, cells), A in each}
+        views = {task: TaskDesign(layout.cells.row[cells], A) for (task, cells), A in each}
         return RowSpread(self.prior, self.columns, views)

@@ -7,19 +7,20 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mtl_ppl.core.joint import Joint
-from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.optimize.iteration import settle
-from mtl_ppl.posteriors.outcome import Outcome, Run, StopReason
-from mtl_ppl.priors.wide_form import Law
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.solvers.wide import choose_df as tails
 from mtl_ppl.solvers.wide import ep_sites as sites
 from mtl_ppl.solvers.wide import route
 from mtl_ppl.solvers.wide.form import Means
 from mtl_ppl.solvers.wide.gaussian import WideGaussian
 from mtl_ppl.solvers.wide.hyperpriors import Hyperpriors
-from mtl_ppl.solvers.wide.layout import Layout, in_use, widened
+from mtl_ppl.solvers.wide.layers import LayerPrior, layers_of
+from mtl_ppl.solvers.wide.layout import TaskLayout, in_use, widened
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.solvers.wide.step import Stepper
 from mtl_ppl.solvers.wide.variances import Variances
@@ -30,22 +31,23 @@ _STEPS_BEFORE_BASIS = 3
 _TRIAL_STEPS, _TRIAL_TOLERANCE = 25, 4e-4
 
 
-class Settings(NamedTuple):
+class WideSettings(NamedTuple):
     max_steps: int
     tolerance: float  # in nats per row
     hyperprior: bool = True
     at_mode: bool = False  # of the sources
 
 
-def fit_empirical(problem: WideProblem, settings: Settings, progress: bool | None) -> Run:
+def fit_empirical(problem: Problem, settings: WideSettings, progress: bool | None) -> Run:
     """Return the posterior of the coefficients at the estimate of their variances."""
-    joint, layers, cells = problem.joint, problem.layers, problem.cells
+    joint, cells = problem.joint, problem.cells
+    layers = layers_of(joint.prior)
     assert layers is not None
     route.require_room(joint.num_tasks, len(joint.terms.names), layers.rank)
     places = np.arange(len(joint.terms.names))
     intercept = places == joint.terms.varying_intercept
     slopes = (places < len(joint.terms.varying)) & ~intercept
-    hyperpriors = Hyperpriors.of(problem, slopes, not settings.hyperprior)
+    hyperpriors = Hyperpriors.of(problem, layers, slopes, not settings.hyperprior)
     # A row's labels go together for more reasons than its features, and signs are easy to fit.
     # So a basis left free explains them all, at too low a rank to tell the tasks apart.
     capped = cells.shared and not joint.likelihood.exact
@@ -61,22 +63,24 @@ def fit_empirical(problem: WideProblem, settings: Settings, progress: bool | Non
     )
     with progress_bar("EM", None, progress) as bar:
 
-        def trial(some: Cells, df: float) -> WidePosterior:
+        def trial(some: SparseRows, df: float) -> WidePosterior:
             rough = settings._replace(max_steps=_TRIAL_STEPS, tolerance=_TRIAL_TOLERANCE)
             return _estimate(joint, some, replace(variances, df=df), rough, bar)[0]
 
-        if layers.own is Law.VARIED and hyperpriors.df is None:
+        if layers.own is LayerPrior.VARIED and hyperpriors.df is None:
             variances = replace(variances, df=tails.choose(cells, trial))
         return Run(*_estimate(joint, cells, variances, settings, bar))
 
 
 def _estimate(
-    joint: Joint, cells: Cells, whole: Variances, settings: Settings, bar: tqdm
+    joint: Joint, cells: SparseRows, whole: Variances, settings: WideSettings, bar: tqdm
 ) -> tuple[WidePosterior, Outcome]:
     # A feature that no row has keeps its prior, so the iteration leaves it out.
     used, likelihood = in_use(cells.design) | ~whole.slopes, joint.likelihood
     variances = replace(whole, slopes=whole.slopes[used], intercept=whole.intercept[used])
-    layout = Layout(replace(cells, design=cells.design[:, np.flatnonzero(used)]), variances.slopes)
+    layout = TaskLayout(
+        replace(cells, design=cells.design[:, np.flatnonzero(used)]), variances.slopes
+    )
     state = variances.start()
     kind = route.form_for(layout.cells, whole.layers, len(variances.normal(state).shared))
     if not likelihood.exact:
@@ -100,7 +104,7 @@ def _estimate(
     means = Means(*(widened(x, used) for x in form.solve(now.shift, means, tolerance**3)))
     converged &= form.solved
     state = variances.widened(state, used, whole.slopes)
-    form = kind(Layout(cells, whole.slopes), whole.normal(state), now.precision, form)
+    form = kind(TaskLayout(cells, whole.slopes), whole.normal(state), now.precision, form)
     jacobian = cells.weights.sum() * np.log(joint.units.response)
     reason, warnings = StopReason.CONVERGED if converged else StopReason.STEP_LIMIT, []
     if not converged:

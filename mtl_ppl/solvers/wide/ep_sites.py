@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 
@@ -22,7 +22,7 @@ _LEAST_VARIANCE = 1e-10
 _MOST_WIDENING = 1e6
 
 
-class Sites(NamedTuple):
+class EPSites(NamedTuple):
     """exp(shift · η - ½ precision · η²), on a predictor less its offset, with the weight in it."""
 
     precision: Floats
@@ -32,7 +32,7 @@ class Sites(NamedTuple):
         return float((self.shift - self.precision * mean / 2) @ mean)
 
 
-def encode(sites: Sites, scale: float = 1.0) -> dict[str, Floats]:
+def encode(sites: EPSites, scale: float = 1.0) -> dict[str, Floats]:
     """Return the sites in a form that can be extrapolated, for predictors of about this scale.
 
     Where classes can be separated, the sites stretch along with the predictors.
@@ -40,17 +40,17 @@ def encode(sites: Sites, scale: float = 1.0) -> dict[str, Floats]:
     return dict(zip(KEYS, (scale * np.sqrt(sites.precision), scale * sites.shift), strict=True))
 
 
-def decode(state: dict[str, Floats], scale: float = 1.0) -> Sites:
+def decode(state: dict[str, Floats], scale: float = 1.0) -> EPSites:
     root, shift = (state[key] / scale for key in KEYS)
-    return Sites(root**2 + _LEAST_PRECISION / 1000, shift)
+    return EPSites(root**2 + _LEAST_PRECISION / 1000, shift)
 
 
-def of_noise(cells: Cells, log_sd: float) -> Sites:
+def of_noise(cells: SparseRows, log_sd: float) -> EPSites:
     precision = cells.weights * np.exp(-2 * log_sd)
-    return Sites(precision, precision * (cells.y - cells.offset))
+    return EPSites(precision, precision * (cells.y - cells.offset))
 
 
-def first(likelihood: BaseLikelihood, cells: Cells) -> Sites:
+def first(likelihood: BaseLikelihood, cells: SparseRows) -> EPSites:
     """Return the sites of tasks whose predictors are uncertain, around a level fitted to each."""
     nothing, level = np.zeros_like(cells.y), np.zeros(cells.num_tasks)
     for _ in range(_LEVEL_STEPS):
@@ -61,17 +61,19 @@ def first(likelihood: BaseLikelihood, cells: Cells) -> Sites:
             np.bincount(cells.task, cells.weights * x, len(level)) for x in tilt[1:]
         )
         level += (slope - level / COEFFICIENT_SD**2) / (curvature + 1 / COEFFICIENT_SD**2)
-    return refit(likelihood, cells, Sites(nothing, nothing), level[cells.task], nothing + _VAGUE)[0]
+    return refit(likelihood, cells, EPSites(nothing, nothing), level[cells.task], nothing + _VAGUE)[
+        0
+    ]
 
 
 def refit(
     likelihood: BaseLikelihood,
-    cells: Cells,
-    sites: Sites,
+    cells: SparseRows,
+    sites: EPSites,
     mean: Floats,
     variance: Floats,
     blur: Floats | float = 0.0,
-) -> tuple[Sites, float]:
+) -> tuple[EPSites, float]:
     """Return better sites, and the log evidence less that of the present ones as they stand.
 
     `mean` and `variance` are the predictors' under those. `blur` is a further variance of each
@@ -92,4 +94,4 @@ def refit(
     precision = curvature / np.maximum(1 - curvature * spread, 1 / _MOST_WIDENING)
     precision = np.maximum(precision, _LEAST_PRECISION)
     shift = slope + precision * (cavity + spread * slope)
-    return Sites(cells.weights * precision, cells.weights * shift), float(correction)
+    return EPSites(cells.weights * precision, cells.weights * shift), float(correction)

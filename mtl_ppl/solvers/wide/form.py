@@ -18,7 +18,7 @@ from jaxtyping import Float
 
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.solvers.wide.layout import Layout
+from mtl_ppl.solvers.wide.layout import TaskLayout
 
 _MOST_STEPS = 1000
 # In squared posterior standard deviations, a distance from the mean that is none.
@@ -108,12 +108,12 @@ class Spread(ABC):
         return self
 
 
-class Form(ABC):
+class WideForm(ABC):
     columns: Columns
     solved: bool = True  # whether the last `solve` reached its tolerance
 
     def __init__(
-        self, layout: Layout, prior: Normal, precision: Floats, last: "Form | None" = None
+        self, layout: TaskLayout, prior: Normal, precision: Floats, last: "WideForm | None" = None
     ) -> None:
         """`last` is the form of a nearby prior and sites, if there is one to start from."""
         self.layout, self.prior, self.precision = layout, prior, precision

@@ -10,19 +10,19 @@ from scipy import sparse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.products import Products
-from mtl_ppl.likelihoods.gaussian import Noise
+from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.optimize.iteration import State
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.base import Values
-from mtl_ppl.priors.wide_form import Law
 from mtl_ppl.solvers.wide.adapt import Frozen, revisit
 from mtl_ppl.solvers.wide.dual_covariance import RowSpread
-from mtl_ppl.solvers.wide.ep_sites import KEYS, Sites
-from mtl_ppl.solvers.wide.form import Form, Means, Spread
+from mtl_ppl.solvers.wide.ep_sites import KEYS, EPSites
+from mtl_ppl.solvers.wide.form import Means, Spread, WideForm
 from mtl_ppl.solvers.wide.hyperpriors import DF
+from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import groups, in_use
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.solvers.wide.variances import Variances
@@ -55,8 +55,8 @@ class WideGaussian(WidePosterior):
         joint: Joint,
         variances: Variances,
         state: State,
-        form: Form,
-        sites: Sites,
+        form: WideForm,
+        sites: EPSites,
         means: Means,
     ) -> "WideGaussian":
         scales = {name: np.exp(state[name]) for name in variances.hyperpriors.starts}
@@ -67,7 +67,7 @@ class WideGaussian(WidePosterior):
         unit, params = joint.units.response, None
         if "noise_sd" in scales:
             scales["noise_sd"] *= unit
-            params = Noise(np.array([scales["noise_sd"]]), np.array([unit]))
+            params = NoiseParams(np.array([scales["noise_sd"]]), np.array([unit]))
         reported = describe(joint, frozen, means.shared) | scales
         tasks = means.own, form.prior.weights, Homes.all_in(frozen.spread)
         return cls(joint, cells, params, reported, frozen, *tasks, in_use(cells.design))
@@ -132,7 +132,7 @@ class WideGaussian(WidePosterior):
     @property
     def evidence_relation(self) -> str:
         spread, layers = self.frozen.spread, self.frozen.variances.layers
-        normal = Law.LAPLACE not in (layers.mean, layers.own, layers.basis)
+        normal = LayerPrior.LAPLACE not in (layers.mean, layers.own, layers.basis)
         if self.joint.likelihood.exact and isinstance(spread, RowSpread) and normal:
             return ">=" if layers.rank else "="
         return "≈"
@@ -152,7 +152,7 @@ class WideGaussian(WidePosterior):
         mean[known] = Products(design, row[known], task[known], len(self.own)).forward(self.mean)
         variance[known] = self._variance(design, row[known], task[known])
         if not known.all():
-            mean[~known], variance[~known] = self.frozen.foresee(design[row[~known]])
+            mean[~known], variance[~known] = self.frozen.predict_tasks(design[row[~known]])
         return mean, variance
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
@@ -169,7 +169,7 @@ class WideGaussian(WidePosterior):
         points = {name: np.broadcast_to(x, (number, *np.shape(x))) for name, x in points.items()}
         return {"coef": coef} | points | locate(self.joint, frozen, frozen.shared + departures)
 
-    def adapted(self, cells: Cells, source: Indices, touched: Indices) -> "WideGaussian":
+    def adapted(self, cells: SparseRows, source: Indices, touched: Indices) -> "WideGaussian":
         form, own, weights = revisit(self.frozen, cells, touched)
         spreads, home, place = self.homes
 
@@ -213,7 +213,7 @@ def locate(joint: Joint, frozen: Frozen, shared: Floats) -> Values:
 def describe(joint: Joint, frozen: Frozen, shared: Floats) -> Values:
     """Return those, and any variance per feature."""
     layers, found = frozen.variances.layers, locate(joint, frozen, shared)
-    if layers.own is Law.VARIED:
+    if layers.own is LayerPrior.VARIED:
         variance = frozen.spread.prior.own[0] * joint.units.coefficients.gain**2
         found["variance" if layers.mean else "relevance"] = variance[: len(joint.terms.varying)]
         found[DF] = frozen.variances.df

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpyro.distributions as dist
 
-from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Mask
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.priors.sites import COEFFICIENT_SD
-from mtl_ppl.priors.wide_form import Layers
+from mtl_ppl.solvers.wide.layers import Layers
 
 DF = "variance_df"
 # Relative to the response's spread. Repeated rows take the noise to zero, and then rounding wins.
@@ -53,9 +53,8 @@ class Hyperpriors:
     df: float | None  # of the variances per feature, if the user fixed it
 
     @classmethod
-    def of(cls, problem: WideProblem, slopes: Mask, flat: bool) -> "Hyperpriors":
-        joint, layers, cells = problem.joint, problem.layers, problem.cells
-        assert layers is not None
+    def of(cls, problem: Problem, layers: Layers, slopes: Mask, flat: bool) -> "Hyperpriors":
+        joint, cells = problem.joint, problem.cells
         lengths = (cells.design**2 @ slopes.astype(float))[cells.row]
         norm = np.sqrt(np.average(lengths, weights=cells.weights)) or 1.0
         has_noise, unit = joint.likelihood.exact, float(joint.units.response)
@@ -100,16 +99,16 @@ def _log_half_normal(scale: float, log_value: float) -> float:
     return log_value - (np.exp(log_value) / scale) ** 2 / 2
 
 
-def _log_given(law: dist.Distribution, per: float, log_value: float) -> float:
-    return float(in_double(law.log_prob, per * np.exp(log_value))) + log_value
+def _log_given(distribution: dist.Distribution, per: float, log_value: float) -> float:
+    return float(in_double(distribution.log_prob, per * np.exp(log_value))) + log_value
 
 
-def _bounds(name: str, law: dist.Distribution) -> Floats:
+def _bounds(name: str, distribution: dist.Distribution) -> Floats:
     """Return the ends of the law's support, drawn in a little."""
     low, high = (
-        getattr(law.support, "lower_bound", -1.0),
-        getattr(law.support, "upper_bound", np.inf),
+        getattr(distribution.support, "lower_bound", -1.0),
+        getattr(distribution.support, "upper_bound", np.inf),
     )
-    if law.shape() or low < 0:
+    if distribution.shape() or low < 0:
         raise ValueError(f"The distribution given for {name!r} must be of one positive number.")
     return np.array([low * (1 + 1e-9), high * (1 - 1e-9)])

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.products import Products
 
@@ -95,8 +95,8 @@ class Powers(NamedTuple):
     fourths: Products
 
 
-class Layout:
-    def __init__(self, cells: Cells, slopes: Mask) -> None:
+class TaskLayout:
+    def __init__(self, cells: SparseRows, slopes: Mask) -> None:
         self.cells, self.slopes = cells, slopes
         self.products = Products(cells.design, cells.row, cells.task, cells.num_tasks)
         self.tasks = groups(cells.task)

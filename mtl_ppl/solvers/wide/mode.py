@@ -7,35 +7,36 @@ import jax
 import numpy as np
 from jax import Array
 
-from mtl_ppl.core.problem import WideProblem
+from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.optimize.owlqn import Minimum, minimise
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import Estimate
-from mtl_ppl.posteriors.outcome import Outcome, Run, StopReason
+from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.priors.base import Values
-from mtl_ppl.priors.wide_form import Law
 from mtl_ppl.solvers.wide import ep_sites as sites
 from mtl_ppl.solvers.wide.adapt import Frozen, subset
-from mtl_ppl.solvers.wide.empirical import Settings, fit_empirical
+from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
 from mtl_ppl.solvers.wide.form import Means
 from mtl_ppl.solvers.wide.gaussian import WideGaussian, locate
-from mtl_ppl.solvers.wide.layout import Layout, in_use, widened
-from mtl_ppl.solvers.wide.posterior import Point
+from mtl_ppl.solvers.wide.layers import LayerPrior
+from mtl_ppl.solvers.wide.layout import TaskLayout, in_use, widened
+from mtl_ppl.solvers.wide.posterior import RowPointPosterior
 from mtl_ppl.support.messages import warn
 
 _STEPS_FOR_VARIANCES = 2000
 
 
 @dataclass(frozen=True, eq=False)
-class WideMode(Point):
+class WideMode(RowPointPosterior):
     empirical: WideGaussian  # which holds the sources
     frozen: Frozen  # with the columns at their mode
     average: Estimate
-    settings: Settings
+    settings: WideSettings
 
     @property
     def population(self) -> Estimate:  # type: ignore[override]
@@ -49,13 +50,13 @@ class WideMode(Point):
         mean, variance, new = *np.zeros((2, len(row))), task < 0
         mean[~new] = super().predictor(design, row[~new], task[~new])[0]
         if new.any():
-            mean[new], variance[new] = self.frozen.foresee(design[row[new]])
+            mean[new], variance[new] = self.frozen.predict_tasks(design[row[new]])
         return mean, variance
 
-    def adapted(self, cells: Cells, source: Indices, touched: Indices) -> "WideMode":
+    def adapted(self, cells: SparseRows, source: Indices, touched: Indices) -> "WideMode":
         empirical = self.empirical.adapted(cells, source, touched)
         centre, own = empirical.weights[touched] @ self.frozen.shared, subset(cells, touched)[0]
-        offset = Layout(own, self.frozen.variances.slopes).products.forward(centre)
+        offset = TaskLayout(own, self.frozen.variances.slopes).products.forward(centre)
         own, weights = replace(own, offset=own.offset + offset), np.zeros((len(touched), 0))
         means, found = _mode(self.frozen, own, weights, self.settings)
         if not found.converged:
@@ -70,13 +71,13 @@ class WideMode(Point):
         return replace(self, cells=empirical.cells, empirical=empirical, frozen=frozen)
 
 
-def fit_mode(problem: WideProblem, max_steps: int, tolerance: float, progress: bool | None) -> Run:
+def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool | None) -> Run:
     """Return the mode of the mean, the basis and the tasks' own parts."""
     empirical, outcome = fit_empirical(
-        problem, Settings(_STEPS_FOR_VARIANCES, 0.0, at_mode=True), progress
+        problem, WideSettings(_STEPS_FOR_VARIANCES, 0.0, at_mode=True), progress
     )
     assert isinstance(empirical, WideGaussian)
-    joint, settings = problem.joint, Settings(max_steps, tolerance)
+    joint, settings = problem.joint, WideSettings(max_steps, tolerance)
     means, found = _mode(empirical.frozen, problem.cells, empirical.weights, settings)
     frozen, mean = replace(empirical.frozen, shared=means.shared), means.coef(empirical.weights)
     average = means.shared[0] if frozen.variances.layers.mean else mean.mean(axis=0)
@@ -93,25 +94,33 @@ def fit_mode(problem: WideProblem, max_steps: int, tolerance: float, progress: b
 
 
 def _mode(
-    frozen: Frozen, cells: Cells, weights: Floats, settings: Settings
+    frozen: Frozen, cells: SparseRows, weights: Floats, settings: WideSettings
 ) -> tuple[Means, Minimum]:
     """Return the mode of the own parts, and of as many shared columns as there are weights."""
     variances, likelihood, count = frozen.variances, frozen.likelihood, weights.shape[1]
     layers, used = variances.layers, in_use(cells.design)
-    layout = Layout(
+    layout = TaskLayout(
         replace(cells, design=cells.design[:, np.flatnonzero(used)]), variances.slopes[used]
     )
     shared, own, _ = variances.normal(variances.without_laplace(frozen.state))
     scale = np.sqrt(np.vstack([shared[:count], own.repeat(len(weights), axis=0)])[:, used])
-    laws = ([layers.mean] * (len(shared) - layers.rank) + [layers.basis] * layers.rank)[:count]
+    distributions = ([layers.mean] * (len(shared) - layers.rank) + [layers.basis] * layers.rank)[
+        :count
+    ]
     kinked = np.outer(
-        [law is Law.LAPLACE for law in laws + [layers.own] * len(weights)], layout.slopes
+        [
+            distribution is LayerPrior.LAPLACE
+            for distribution in distributions + [layers.own] * len(weights)
+        ],
+        layout.slopes,
     )
     first = sites.of_noise(cells, frozen.state["noise_sd"]) if likelihood.exact else None
 
     def smooth(point: Floats) -> tuple[float, Floats]:
-        white = point.reshape(scale.shape)
-        eta = layout.products.forward(Means(*np.split(scale * white, [count])).coef(weights))
+        standard_normal = point.reshape(scale.shape)
+        eta = layout.products.forward(
+            Means(*np.split(scale * standard_normal, [count])).coef(weights)
+        )
         if first is None:
             loss, slope = in_double(
                 _loss, likelihood, eta + cells.offset, cells.y, cells.weights, cells.trials
@@ -119,7 +128,7 @@ def _mode(
         else:
             slope = first.precision * eta - first.shift
             loss = slope @ (eta + cells.offset - cells.y) / 2
-        by_task, normal = layout.products.backward(slope), np.where(kinked, 0.0, white)
+        by_task, normal = layout.products.backward(slope), np.where(kinked, 0.0, standard_normal)
         gradient = scale * np.vstack([weights.T @ by_task, by_task]) + normal
         return float(loss) + np.vdot(normal, normal) / 2, gradient.ravel()
 

@@ -12,9 +12,9 @@ import pandas as pd
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.sparse_rows import Cells
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
-from mtl_ppl.posteriors.base import Findings
+from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
@@ -29,9 +29,9 @@ _DIMS = {
 
 
 @dataclass(frozen=True, eq=False)
-class WidePosterior(Findings):
+class WidePosterior(Posterior):
     joint: Joint
-    cells: Cells  # all the rows seen
+    cells: SparseRows  # all the rows seen
     params: Any  # the likelihood's, with a leading axis of length 1
     reported: Values  # in the data's units
 
@@ -44,7 +44,7 @@ class WidePosterior(Findings):
         shared = sum(np.size(value) for value in self.reported.values())
         return self.cells.num_tasks * len(self.joint.terms.names) + shared
 
-    def require_law_for(self, new: pd.Index) -> None:
+    def require_prior_for(self, new: pd.Index) -> None:
         """Refuse these new tasks, if the prior says nothing of them."""
         return
 
@@ -53,7 +53,7 @@ class WidePosterior(Findings):
         """Return the mean and variance of each cell's predictor. The task -1 is a new one."""
 
     @abstractmethod
-    def adapted(self, cells: Cells, source: Indices, touched: Indices) -> "WidePosterior":
+    def adapted(self, cells: SparseRows, source: Indices, touched: Indices) -> "WidePosterior":
         """Return the posterior given `cells`, which are all the rows, old and new.
 
         `source` has each of their tasks' position here, or -1. The touched tasks have new rows.
@@ -65,7 +65,7 @@ class WidePosterior(Findings):
 
 
 @dataclass(frozen=True, eq=False)
-class Point(WidePosterior):
+class RowPointPosterior(WidePosterior):
     mean: Floats  # tasks by terms, in standard units, with the common coefficients in every row
 
     @cached_property

@@ -1,15 +1,15 @@
-"""Which problems take the wide path, and which form they get there. Only shapes decide."""
+"""Which data counts as wide, and which form the wide solver gives it. Only shapes decide."""
 
 import numpy as np
 from scipy import sparse
 
 from mtl_ppl.core.joint import Joint
-from mtl_ppl.data.sparse_rows import Cells
-from mtl_ppl.priors.wide_form import Law, Layers
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.solvers.wide.diagonal_form import DiagonalForm
 from mtl_ppl.solvers.wide.dual_form import RowForm
-from mtl_ppl.solvers.wide.form import Form
+from mtl_ppl.solvers.wide.form import WideForm
 from mtl_ppl.solvers.wide.hyperpriors import DF, scale_names
+from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted
 
@@ -26,15 +26,11 @@ def is_wide(joint: Joint, num_rows: int) -> bool:
     return len(joint.terms.varying) > most
 
 
-def layers_for(joint: Joint, num_rows: int) -> Layers | None:
-    """Return the prior's wide form, if the data calls for it and the whole model has one."""
-    layers = joint.prior._layers
-    if not (is_wide(joint, num_rows) and layers and joint.likelihood.suits_wide_data):
-        return None
+def replaceable_sites(joint: Joint, layers: Layers) -> list[str]:
+    """Return the names that `priors=` may have under the wide solver."""
     has_intercept = joint.terms.varying_intercept is not None
-    sites = scale_names(layers, has_intercept, joint.likelihood.exact)
-    sites += [DF] * (layers.own is Law.VARIED)
-    return layers if joint.overrides.keys() <= set(sites) else None
+    names = scale_names(layers, has_intercept, joint.likelihood.exact)
+    return [*names, DF] if layers.own is LayerPrior.VARIED else names
 
 
 def require_room(num_tasks: int, num_terms: int, rank: int) -> None:
@@ -46,16 +42,17 @@ def require_room(num_tasks: int, num_terms: int, rank: int) -> None:
     )
 
 
-def form_for(cells: Cells, layers: Layers, columns: int) -> type[Form]:
+def form_for(cells: SparseRows, layers: Layers, columns: int) -> type[WideForm]:
     """Return the n × n form if a step of it is affordable with so many shared columns."""
     sizes, rows = np.bincount(cells.task).astype(float), float(cells.design.shape[0])
     work = (7 if columns else 3) * (sizes**3).sum() + 9 * columns * rows**3 + _PER_TASK * len(sizes)
     # A layer with a variance per feature needs its kernel anew at each step.
     entries = cells.design.size / rows * (_SPARSE_SLOWDOWN if sparse.issparse(cells.design) else 1)
     squares = rows**2 * min(
-        columns, (layers.mean is Law.LAPLACE) + layers.rank * (layers.basis is Law.LAPLACE)
+        columns,
+        (layers.mean is LayerPrior.LAPLACE) + layers.rank * (layers.basis is LayerPrior.LAPLACE),
     )
-    if layers.own not in (None, Law.NORMAL):
-        alike = layers.own is not Law.LAPLACE and (sizes == rows).all()
+    if layers.own not in (None, LayerPrior.NORMAL):
+        alike = layers.own is not LayerPrior.LAPLACE and (sizes == rows).all()
         squares += rows**2 if alike else (sizes**2).sum()
     return RowForm if work + 4 * entries * squares <= _MOST_WORK else DiagonalForm

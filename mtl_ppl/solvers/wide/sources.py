@@ -6,8 +6,8 @@ from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.lasso import Quadratic, propose
-from mtl_ppl.priors.wide_form import Law, Layers
-from mtl_ppl.solvers.wide.form import Form
+from mtl_ppl.solvers.wide.form import WideForm
+from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 
 _TURNS = 50
 _TINY = 1e-12
@@ -22,7 +22,7 @@ def first(layers: Layers, coef: Float[np.ndarray, "tasks slopes"]) -> Floats:
     sources = axes * np.sqrt(sizes)
     if layers.exponent < 2:
         sources = sources @ _varimax(sources)
-    elif layers.basis is Law.LAPLACE:
+    elif layers.basis is LayerPrior.LAPLACE:
         sources = sources @ _varimax(coef.T @ axes)
     sources *= np.sign((sources**3).sum(axis=0) + _TINY * sources[0])
     return np.pad(sources, ((0, 0), (0, layers.rank - count)))
@@ -40,7 +40,7 @@ def _varimax(columns: Floats) -> Floats:
     return turn
 
 
-def curvature(form: Form, basis: Floats) -> Float[np.ndarray, "tasks sources sources"]:
+def curvature(form: WideForm, basis: Floats) -> Float[np.ndarray, "tasks sources sources"]:
     """Return that of each task's log evidence in its sources, at a known basis."""
     cells = form.layout.cells
     result, on_rows = np.zeros((cells.num_tasks, len(basis), len(basis))), cells.design @ basis.T

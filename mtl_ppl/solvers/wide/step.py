@@ -9,10 +9,10 @@ from tqdm.auto import tqdm
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.optimize.iteration import State, Step
 from mtl_ppl.solvers.wide import ep_sites as sites
-from mtl_ppl.solvers.wide.ep_sites import Sites
-from mtl_ppl.solvers.wide.form import Form, Means, over
-from mtl_ppl.solvers.wide.layout import Layout
-from mtl_ppl.solvers.wide.relative import Tally
+from mtl_ppl.solvers.wide.ep_sites import EPSites
+from mtl_ppl.solvers.wide.form import Means, WideForm, over
+from mtl_ppl.solvers.wide.layout import TaskLayout
+from mtl_ppl.solvers.wide.relative import LocalStats
 from mtl_ppl.solvers.wide.variances import LOGISTIC_VARIANCE, Variances
 
 # Of the distance from the posterior means, the share that a step leaves.
@@ -20,9 +20,9 @@ _ROUGH = 0.1
 _SITE_STEP = 0.8
 
 
-class Found(NamedTuple):
+class WideIterate(NamedTuple):
     means: Means
-    sites: Sites
+    sites: EPSites
     log_evidence: float
 
 
@@ -31,12 +31,12 @@ class Stepper:
     """Takes steps, each starting its inner iterations where the last one's ended."""
 
     likelihood: BaseLikelihood
-    layout: Layout
+    layout: TaskLayout
     variances: Variances
-    kind: type[Form]
+    kind: type[WideForm]
     bar: tqdm
     history: list[float] = field(default_factory=list)
-    form: Form | None = None
+    form: WideForm | None = None
     means: Means | None = None
     standard: Any = np.inf  # each predictor over the spread of its response
 
@@ -56,7 +56,7 @@ class Stepper:
                 cells.weights.sum(),
                 now.precision @ (cells.y - cells.offset - mean) ** 2,
             )
-            noise = Tally(misfit, count - now.precision @ variance)
+            noise = LocalStats(misfit, count - now.precision @ variance)
             of_rows = -misfit / 2 - count * (state["noise_sd"] + np.log(2 * np.pi) / 2)
         else:
             better, correction = sites.refit(self.likelihood, cells, now, mean, variance)
@@ -74,10 +74,10 @@ class Stepper:
         changes = [abs(proposal[name] - state[name]) for name in variances.hyperpriors.learned]
         changes.append(np.sqrt(np.mean((standard - self.standard) ** 2)))
         if not exact:
-            damped = Sites(*(x + _SITE_STEP * (y - x) for x, y in zip(now, better, strict=True)))
+            damped = EPSites(*(x + _SITE_STEP * (y - x) for x, y in zip(now, better, strict=True)))
             proposal = variances.hastened(state, proposal, variance) | sites.encode(damped, scale)
         self.standard = standard
         self.history.append(log_evidence)
         self.bar.update()
         merit = log_evidence + variances.log_prior(state)
-        return Step(proposal, max(changes), Found(means, now, log_evidence), merit)
+        return Step(proposal, max(changes), WideIterate(means, now, log_evidence), merit)

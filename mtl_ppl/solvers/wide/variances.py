@@ -15,12 +15,12 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Mask
 from mtl_ppl.optimize.iteration import State
 from mtl_ppl.priors.sites import COEFFICIENT_SD
-from mtl_ppl.priors.wide_form import Law, Layers
 from mtl_ppl.solvers.wide import sources
-from mtl_ppl.solvers.wide.form import Assessment, Detail, Form, Means, Normal, over
+from mtl_ppl.solvers.wide.form import Assessment, Detail, Means, Normal, WideForm, over
 from mtl_ppl.solvers.wide.hyperpriors import Hyperpriors, Scale
+from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 from mtl_ppl.solvers.wide.layout import widened
-from mtl_ppl.solvers.wide.relative import Tally, laplace, varied
+from mtl_ppl.solvers.wide.relative import LocalStats, laplace, varied
 from mtl_ppl.support.deferred import optimize
 
 LOGISTIC_VARIANCE = np.pi**2 / 3
@@ -29,7 +29,7 @@ LOGISTIC_VARIANCE = np.pi**2 / 3
 _LONGEST_STEP = 3.0
 _STRETCH = 0.2
 _TINY = 1e-100
-_RELATIVE = (Law.LAPLACE, Law.VARIED)
+_RELATIVE = (LayerPrior.LAPLACE, LayerPrior.VARIED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,18 +55,20 @@ class Variances:
 
     @property
     def detail(self) -> Detail:
-        mean, own, basis = (law in _RELATIVE for law in self._laws.values())
+        mean, own, basis = (
+            distribution in _RELATIVE for distribution in self._distributions.values()
+        )
         return Detail(mean or basis, own)
 
     @property
-    def _laws(self) -> dict[str, Law | None]:
+    def _distributions(self) -> dict[str, LayerPrior | None]:
         return {"mean": self.layers.mean, "own": self.layers.own, "basis": self.layers.basis}
 
     def start(self) -> State:
         state: State = {name: np.log(x) for name, x in self.hyperpriors.starts.items()}
-        rows = {"mean": 1, "own": self.num_tasks if self.layers.own is Law.LAPLACE else 1}
-        for name, law in self._laws.items():
-            if law in _RELATIVE:
+        rows = {"mean": 1, "own": self.num_tasks if self.layers.own is LayerPrior.LAPLACE else 1}
+        for name, distribution in self._distributions.items():
+            if distribution in _RELATIVE:
                 state[name] = np.zeros((rows.get(name, self.layers.rank), self.slopes.sum()))
         return state | {"loadings": np.zeros((self.num_tasks, self.layers.rank))}
 
@@ -120,7 +122,11 @@ class Variances:
 
     def without_laplace(self, state: State) -> State:
         """Return the state with ρ = 1 in every Laplace layer."""
-        return {name: x for name, x in state.items() if self._laws.get(name) is not Law.LAPLACE}
+        return {
+            name: x
+            for name, x in state.items()
+            if self._distributions.get(name) is not LayerPrior.LAPLACE
+        }
 
     def scale(self, state: State) -> float:
         """Return about the prior standard deviation of a predictor, with a logistic's noise."""
@@ -134,44 +140,44 @@ class Variances:
         total = sum(
             prior.log_density(state[name]) for name, prior in self.hyperpriors.learned.items()
         )
-        if self.layers.own is Law.VARIED:
+        if self.layers.own is LayerPrior.VARIED:
             total -= self.df / 2 * (state["own"] + np.expm1(-state["own"])).sum()
         more, less = self.hyperpriors.of_loadings(size := _size(state["loadings"]))
         total += (more * np.log(size + _TINY) - less) / 2
         return total + sources.log_density(self.sources(state), self.layers.exponent)
 
     def updated(
-        self, state: State, form: Form, means: Means, seen: Assessment, noise: Tally | None
+        self, state: State, form: WideForm, means: Means, seen: Assessment, noise: LocalStats | None
     ) -> tuple[State, float]:
         """Return the next state, and what the laws of ρ add to the present one's log evidence."""
         (shared, own, _), count = form.prior, int(self._has_mean)
         signal = means.own * over(means.own, own)
         signal = signal if len(own) > 1 else signal.sum(axis=0, keepdims=True)
-        of_own = Tally(signal, own * seen.own_information)
+        of_own = LocalStats(signal, own * seen.own_information)
         of_shared = means.shared * over(means.shared, shared), shared * seen.shared_information
         layers = {
-            "mean": Tally(*(x[:count, self.slopes] for x in of_shared)),
-            "own": Tally(*(x[:, self.slopes] for x in of_own)),
-            "basis": Tally(*(x[count:, self.slopes] for x in of_shared)),
+            "mean": LocalStats(*(x[:count, self.slopes] for x in of_shared)),
+            "own": LocalStats(*(x[:, self.slopes] for x in of_own)),
+            "basis": LocalStats(*(x[count:, self.slopes] for x in of_shared)),
         }
         new, log_evidence = dict(state), 0.0
-        for name, law in self._laws.items():
-            if law is Law.VARIED:
+        for name, distribution in self._distributions.items():
+            if distribution is LayerPrior.VARIED:
                 new[name] = varied(state[name], layers[name], self.df)
-            elif law is Law.LAPLACE:
+            elif distribution is LayerPrior.LAPLACE:
                 new[name], layers[name], gain, freedom = laplace(state[name], layers[name])
                 log_evidence += gain
-                noise = noise and Tally(noise.signal, noise.information - freedom)
+                noise = noise and LocalStats(noise.signal, noise.information - freedom)
         scales = {
-            "mean_scale": Tally(*map(np.sum, layers["mean"])),
-            "slope_scale": Tally(*map(np.sum, layers["own"])),
-            "intercept_scale": Tally(*(x[:, self.intercept].sum() for x in of_own)),
+            "mean_scale": LocalStats(*map(np.sum, layers["mean"])),
+            "slope_scale": LocalStats(*map(np.sum, layers["own"])),
+            "intercept_scale": LocalStats(*(x[:, self.intercept].sum() for x in of_own)),
             "noise_sd": noise,
         }
         if state["loadings"].any():
             new["loadings"], bonus = self._loadings(state, form, means, seen, layers["basis"])
             signal, information = map(np.sum, layers["own"])
-            scales["slope_scale"] = Tally(signal + bonus, information)
+            scales["slope_scale"] = LocalStats(signal + bonus, information)
         for name, prior in self.hyperpriors.learned.items():
             new[name] = _best_scale(state[name], scales[name], prior)
         if self.capped and new["loadings"].any():
@@ -192,7 +198,7 @@ class Variances:
         return new | scales | {"loadings": new["loadings"] * np.exp(step)}
 
     def _loadings(
-        self, state: State, form: Form, means: Means, seen: Assessment, basis: Tally
+        self, state: State, form: WideForm, means: Means, seen: Assessment, basis: LocalStats
     ) -> tuple[Floats, float]:
         """Return new loadings, and the signal that their prior adds to the own parts' scale.
 
@@ -216,7 +222,7 @@ class Variances:
         bonus = strain.sum() * self._square(state, "slope_scale") / (variance * rank)
         return turned * np.sqrt(over(lengths, (turned**2).sum(axis=0))), bonus
 
-    def _within_cap(self, state: State, layers: dict[str, Tally]) -> State:
+    def _within_cap(self, state: State, layers: dict[str, LocalStats]) -> State:
         """Even the basis and the own parts out, moving the less certain of the two further."""
         excess = max(np.log(_size(state["loadings"])) / 2 - state["slope_scale"], 0.0)
         own, basis = (layers[name].information.sum() + _TINY for name in ("own", "basis"))
@@ -228,7 +234,7 @@ class Variances:
 
     def widened(self, state: State, used: Mask, slopes: Mask) -> State:
         """Return a state over the `used` terms as one over all, which have these slopes."""
-        relative = self._laws.keys() & state.keys()
+        relative = self._distributions.keys() & state.keys()
         return state | {name: widened(state[name], used[slopes]) for name in relative}
 
 
@@ -237,8 +243,8 @@ def _size(loadings: Floats) -> float:
     return float((loadings**2).sum() / len(loadings))
 
 
-def _best_scale(log_scale: float, tally: Any, prior: Scale) -> float:
-    signal, information = np.maximum(tally, 0.0)
+def _best_scale(log_scale: float, local_stats: Any, prior: Scale) -> float:
+    signal, information = np.maximum(local_stats, 0.0)
 
     def loss(new: float) -> float:
         step = new - log_scale

@@ -23,7 +23,7 @@ class _Words(dist.Distribution):
         self.concentration, self.length, self.longest = concentration, length, longest
         super().__init__(event_shape=concentration.shape)
 
-    def _law(self) -> dist.Distribution:
+    def _distribution(self) -> dist.Distribution:
         # A batch of one, since NumPyro draws a scalar count as if it were the largest.
         return dist.DirichletMultinomial(
             self.concentration[..., None, :], self.length[..., None], total_count_max=self.longest
@@ -34,10 +34,10 @@ class _Words(dist.Distribution):
         return dist.constraints.multinomial(self.length)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        return self._law().sample(key, sample_shape)[..., 0, :]
+        return self._distribution().sample(key, sample_shape)[..., 0, :]
 
     def log_prob(self, value: Array) -> Array:
-        return self._law().log_prob(value[..., None, :])[..., 0]
+        return self._distribution().log_prob(value[..., None, :])[..., 0]
 
 
 def generate(frequencies: Floats, rules: Rules, counts: Counts, observed: bool) -> None:

@@ -9,7 +9,7 @@ from scipy.special import gammaln
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.unsupervised._counts import Counts
-from mtl_ppl.unsupervised._novelty.postings import Found, Postings
+from mtl_ppl.unsupervised._novelty.postings import Postings, WordEntries
 
 # A soft update skips smaller shares, or every cluster would soon list every word.
 _LEAST_SHARE = 1e-12
@@ -58,7 +58,7 @@ def documents(counts: Counts) -> Iterator[Document]:
         yield Document(counts.indices[order], counts.data[order], len(order) - repeated.sum())
 
 
-class Clusters:
+class StreamClusters:
     """The state of one stream. The frequencies π may leave out words that it will not meet."""
 
     def __init__(self, frequencies: Floats, rules: Rules) -> None:
@@ -96,7 +96,7 @@ class Clusters:
         self._num_added += 1
         return best, log_probabilities[-1]
 
-    def _log_probabilities(self, document: Document, found: Found) -> Floats:
+    def _log_probabilities(self, document: Document, found: WordEntries) -> Floats:
         """Compare each cluster with a new one, from which it differs only in the words it has."""
         words, counts, num_once = document
         base, length, smoothing = self._base[words], counts.sum(), self._rules.smoothing

@@ -21,7 +21,7 @@ from mtl_ppl.support.saving import Savable
 from mtl_ppl.unsupervised._counts import Vocabulary, document_labels, read_labels
 from mtl_ppl.unsupervised._novelty import history
 from mtl_ppl.unsupervised._novelty.arrivals import generate
-from mtl_ppl.unsupervised._novelty.clusters import Clusters, Rate, Rules, documents
+from mtl_ppl.unsupervised._novelty.clusters import Rate, Rules, StreamClusters, documents
 from mtl_ppl.unsupervised._observation import require_room_for_model
 
 
@@ -130,7 +130,7 @@ class Detector(Savable, Shown):
 
     def __init__(self, learned: Learned) -> None:
         self._learned, self._num_seen = learned, 0
-        self._clusters = Clusters(learned.frequencies, learned.rules)
+        self._clusters = StreamClusters(learned.frequencies, learned.rules)
 
     @property
     def frequencies(self) -> pd.Series:

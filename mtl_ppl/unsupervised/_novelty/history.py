@@ -11,7 +11,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.support.messages import progress_bar
 from mtl_ppl.unsupervised._counts import Counts, without_unused_words
-from mtl_ppl.unsupervised._novelty.clusters import Clusters, Rate, Rules, documents
+from mtl_ppl.unsupervised._novelty.clusters import Rate, Rules, StreamClusters, documents
 from mtl_ppl.unsupervised._novelty.detection import detection_cost, first_stories
 
 # A word that the history lacks counts as if this share of a cluster had used it.
@@ -113,7 +113,7 @@ def validate(history: History, rules: Rules, seed: int, progress: bool | None) -
             counts, used = without_unused_words(stream.counts)
             stories, frequencies = list(documents(counts)), learn_base(rest)[0][used]
             for index, smoothing in enumerate(grid):
-                clusters = Clusters(frequencies, rules._replace(smoothing=smoothing))
+                clusters = StreamClusters(frequencies, rules._replace(smoothing=smoothing))
                 cost = detection_cost([clusters.add(story)[1] for story in stories], stream.labels)
                 costs[index] += cost.minimum, cost.at(np.log(0.5))
             bar.update()

@@ -10,7 +10,7 @@ from mtl_ppl.data.labels import Indices
 _LEAST_SCALE = 1e-100
 
 
-class Found(NamedTuple):
+class WordEntries(NamedTuple):
     """The entries of some words, word after word."""
 
     owner: Indices  # which of those words
@@ -32,10 +32,10 @@ class Postings:
         self._clusters, self._counts, self._end = np.zeros(0, np.intp), np.zeros(0), 0
         self._scales = np.ones(0)
 
-    def find(self, words: Indices) -> Found:
+    def find(self, words: Indices) -> WordEntries:
         owner, places = _stretches(self._starts[words], self._sizes[words])
         clusters = self._clusters[places]
-        return Found(owner, places, clusters, self._counts[places] * self._scales[clusters])
+        return WordEntries(owner, places, clusters, self._counts[places] * self._scales[clusters])
 
     def fade(self, factors: Floats) -> None:
         """Multiply each cluster's counts by its factor. One more factor opens a cluster."""
@@ -44,7 +44,7 @@ class Postings:
             self._counts *= self._scales[self._clusters]
             self._scales[:] = 1
 
-    def add(self, words: Indices, counts: Floats, shares: Floats, found: Found) -> None:
+    def add(self, words: Indices, counts: Floats, shares: Floats, found: WordEntries) -> None:
         """Give each cluster its share of the counts of these words, which were just `found`."""
         takes, shares = shares > 0, shares / self._scales
         (takers,), (hit,) = np.nonzero(takes), np.nonzero(takes[found.clusters])

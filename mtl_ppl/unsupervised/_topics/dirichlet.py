@@ -13,7 +13,7 @@ from scipy.special import digamma, gammaln, polygamma
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
-from mtl_ppl.unsupervised._topics.proportions import Proportions, Unwhitened, Update
+from mtl_ppl.unsupervised._topics.proportions import Proportions, ProportionsUpdate, Unwhitened
 from mtl_ppl.unsupervised._topics.simplex import dirichlet_log_density, unwhiten_simplex
 
 _LOG_RANGE = -15.0, 15.0
@@ -47,7 +47,7 @@ class DirichletProportions(Proportions):
 
     def update(
         self, shared: Values, local: Floats, log_weights: Floats, assigned: Floats
-    ) -> Update:
+    ) -> ProportionsUpdate:
         prior, posterior = _concentration(shared), _posterior(shared, local)
         total = posterior.sum(axis=1)
         bound = (
@@ -55,9 +55,9 @@ class DirichletProportions(Proportions):
             - gammaln(total)
             + (total - prior.sum() - assigned.sum(axis=1)) * digamma(total)
         )
-        return Update(bound + gammaln(prior.sum()) - gammaln(prior).sum(), assigned)
+        return ProportionsUpdate(bound + gammaln(prior.sum()) - gammaln(prior).sum(), assigned)
 
-    def m_step(self, shared: Values, update: Update) -> Values:
+    def m_step(self, shared: Values, update: ProportionsUpdate) -> Values:
         """Take a step of Minka's fixed point, which lets the posteriors follow α."""
         prior, assigned = _concentration(shared), update.local
         gains = prior * (digamma(prior + assigned) - digamma(prior)).sum(axis=0)
@@ -90,12 +90,12 @@ class DirichletProportions(Proportions):
         origin = np.log(_concentration(shared))
         return (origin, np.maximum(local, 0)), self.size, self.size
 
-    def unwhiten(self, coordinates: Any, shared: Array, white: Array) -> Unwhitened:
+    def unwhiten(self, coordinates: Any, shared: Array, standard_normal: Array) -> Unwhitened:
         origin, assigned = coordinates
-        scale = (1 + len(white) / 4) ** -0.5
+        scale = (1 + len(standard_normal) / 4) ** -0.5
         prior = jnp.exp(origin + scale * shared)
         log_prior = self._hyperprior().log_prob(prior) + jnp.log(scale * prior).sum()
-        log_proportions, log_volume = unwhiten_simplex(white, prior, assigned)
+        log_proportions, log_volume = unwhiten_simplex(standard_normal, prior, assigned)
         log_densities = dirichlet_log_density(log_proportions, prior) + log_volume
         return Unwhitened({"concentration": prior}, log_proportions, log_prior, log_densities)
 

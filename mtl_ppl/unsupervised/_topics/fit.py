@@ -17,7 +17,7 @@ from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.arviz import SMALL, groups_of_run
 from mtl_ppl.results.labelled import to_arviz
-from mtl_ppl.results.summary import Reported
+from mtl_ppl.results.summary import Reported, RunReport
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.markup import Shown, Summary
 from mtl_ppl.support.messages import counted, require_whole
@@ -68,7 +68,7 @@ class TopicFit(Reported, Savable, Shown):
     def shared(self) -> xr.Dataset:
         """LDA's `concentration`, or the `mean` and `covariance` of the centred log proportions."""
         means = self._posterior.means
-        return self._dataset({name: means[name] for name in self._posterior.law.dims})
+        return self._dataset({name: means[name] for name in self._posterior.distribution.dims})
 
     @property
     def correlations(self) -> pd.DataFrame:
@@ -77,9 +77,9 @@ class TopicFit(Reported, Savable, Shown):
         Proportions sum to 1, so unrelated topics are at about -1 / (n - 1), not 0. That is all
         that `LDA` can express.
         """
-        law = self._posterior.law
-        centring = np.eye(law.size) - 1 / law.size
-        covariance = centring @ law.log_covariance(self._posterior.means) @ centring
+        distribution = self._posterior.distribution
+        centring = np.eye(distribution.size) - 1 / distribution.size
+        covariance = centring @ distribution.log_covariance(self._posterior.means) @ centring
         sd = np.sqrt(np.diagonal(covariance))
         return pd.DataFrame(covariance / np.outer(sd, sd), self._numbers, self._numbers)
 
@@ -135,7 +135,7 @@ class TopicFit(Reported, Savable, Shown):
         sizes = f"{counted(len(self._labels), 'document')}, {len(self._seen):,} words"
         if empty := len(self._labels) - len(self._rows):
             sizes += f"; {counted(empty, 'empty document')} left out"
-        heading = [self._title, f"Data: {sizes}", *self._run_lines(self._engine._name, ">=")]
+        heading = [self._title, f"Data: {sizes}", *self._report().lines(">=")]
         shares = np.average(self.proportions, axis=0, weights=self._lengths)
         top = self.top_words(_WORDS_SHOWN).iloc[:, :_MOST_SHOWN]
         table = pd.DataFrame(
@@ -148,7 +148,10 @@ class TopicFit(Reported, Savable, Shown):
 
     @property
     def _numbers(self) -> pd.Index:
-        return pd.RangeIndex(self._posterior.law.size, name="topic")
+        return pd.RangeIndex(self._posterior.distribution.size, name="topic")
+
+    def _report(self) -> RunReport:
+        return RunReport(self._engine, self._outcome)
 
     def _to_save(self, rows: bool) -> "TopicFit":
         if rows and self._counts is None:
@@ -156,17 +159,19 @@ class TopicFit(Reported, Savable, Shown):
         return self if rows else replace(self, _counts=None)
 
     def _infer(self, counts: Counts) -> Floats:
-        law, means = self._posterior.law, self._posterior.means
+        distribution, means = self._posterior.distribution, self._posterior.means
         require_memory(
-            16 * counts.shape[0] * law.size, "These proportions", "Pass fewer documents at a time."
+            16 * counts.shape[0] * distribution.size,
+            "These proportions",
+            "Pass fewer documents at a time.",
         )
         known = with_values(counts, counts.data * self._seen[counts.indices]).copy()
         known.eliminate_zeros()
-        shared = law.from_report(means)
-        return law.mean(shared, infer(law, shared, known, means["topics"]))
+        shared = distribution.from_report(means)
+        return distribution.mean(shared, infer(distribution, shared, known, means["topics"]))
 
     def _dataset(self, values: Values, leading: Dims = ()) -> xr.Dataset:
-        dims = dims_of(self._posterior.law) | {"counts": ("document", "word")}
+        dims = dims_of(self._posterior.distribution) | {"counts": ("document", "word")}
         result = xr.Dataset({name: (leading + dims[name], x.copy()) for name, x in values.items()})
         named = {"word": self._vocabulary.words, "document": self._labels[np.sort(self._rows)]}
         return result.assign_coords(

@@ -28,7 +28,7 @@ from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.parts.covariance_shape import ShapeCholesky
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.support.limits import require_memory
-from mtl_ppl.unsupervised._topics.proportions import Proportions, Unwhitened, Update
+from mtl_ppl.unsupervised._topics.proportions import Proportions, ProportionsUpdate, Unwhitened
 
 _MEAN_SD = 2.0
 # How far a log share may rise in one step.
@@ -66,8 +66,8 @@ class LogisticNormalProportions(Proportions):
         for name, value in self.report({"mean": mean, "factor": factor}).items():
             numpyro.deterministic(name, value)
         with documents:
-            law = dist.MultivariateNormal(mean, scale_tril=factor)
-            centred = numpyro.sample("contrasts", law) @ self._basis.T
+            distribution = dist.MultivariateNormal(mean, scale_tril=factor)
+            centred = numpyro.sample("contrasts", distribution) @ self._basis.T
             return numpyro.deterministic("proportions", jax.nn.softmax(centred))
 
     def initial_shared(self, assigned: Floats) -> Values:
@@ -94,15 +94,15 @@ class LogisticNormalProportions(Proportions):
 
     def update(
         self, shared: Values, local: Floats, log_weights: Floats, assigned: Floats
-    ) -> Update:
+    ) -> ProportionsUpdate:
         precision, mean = self._precision(shared), self._basis @ shared["mean"]
         bound, moved, scatter = np.empty(len(local)), np.empty_like(local), np.zeros_like(precision)
         for part in self._blocks(len(local)):
             bound[part], moved[part], own = _newton(precision, mean, local[part], assigned[part])
             scatter += own
-        return Update(bound, moved, scatter)
+        return ProportionsUpdate(bound, moved, scatter)
 
-    def m_step(self, shared: Values, update: Update) -> Values:
+    def m_step(self, shared: Values, update: ProportionsUpdate) -> Values:
         basis, identity = self._basis, np.eye(self.size - 1)
         contrasts, covariance = update.local[:, 0] @ basis, shared["factor"] @ shared["factor"].T
         count = len(contrasts)
@@ -151,10 +151,10 @@ class LogisticNormalProportions(Proportions):
         origin = self.from_report(self.report(shared))  # whose factor has a positive diagonal
         return (origin, local[:, 0] @ self._basis, roots), width * (width + 3) // 2, width
 
-    def unwhiten(self, coordinates: Any, shared: Array, white: Array) -> Unwhitened:
+    def unwhiten(self, coordinates: Any, shared: Array, standard_normal: Array) -> Unwhitened:
         origin, centres, roots = coordinates
         (of_mean, of_factor), width = self._hyperpriors(), self.size - 1
-        scale, bijection = (1 + len(white) / 2) ** -0.5, biject_to(of_factor.support)
+        scale, bijection = (1 + len(standard_normal) / 2) ** -0.5, biject_to(of_factor.support)
         mean = origin["mean"] + scale * origin["factor"] @ shared[:width]
         free = bijection.inv(origin["factor"]) + scale * shared[width:]
         factor = bijection(free)
@@ -165,7 +165,7 @@ class LogisticNormalProportions(Proportions):
             + jnp.log(jnp.diagonal(origin["factor"])).sum()
             + len(shared) * jnp.log(scale)
         )
-        contrasts = centres + (roots * white[:, None]).sum(axis=-1)
+        contrasts = centres + (roots * standard_normal[:, None]).sum(axis=-1)
         log_densities = dist.MultivariateNormal(mean, scale_tril=factor).log_prob(contrasts)
         log_densities += jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)).sum(axis=1)
         log_proportions = jax.nn.log_softmax(contrasts @ self._basis.T)
@@ -180,7 +180,7 @@ def _curvature(precision: Floats, shares: Floats, lengths: Floats) -> Floats:
     return result
 
 
-def _newton(precision: Floats, mean: Floats, local: Floats, assigned: Floats) -> Update:
+def _newton(precision: Floats, mean: Floats, local: Floats, assigned: Floats) -> ProportionsUpdate:
     """Return the bound, a step, and the sum of C, for some documents.
 
     The step is Newton's for the two conditions at the optimum, taken together:
@@ -208,7 +208,7 @@ def _newton(precision: Floats, mean: Floats, local: Floats, assigned: Floats) ->
     turn, rise = lag - (feedback @ rise)[..., 0], rise[..., 0]
     excess = np.maximum(1, (rise.max(axis=1) - np.vecdot(rise, a)) / _LONGEST_STEP)
     step = np.stack([rise - turn, turn], axis=1) / excess[:, None, None]
-    return Update(bound, local + step, scatter)
+    return ProportionsUpdate(bound, local + step, scatter)
 
 
 def _log_determinant(matrices: Floats) -> Floats:

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro import primitives
 
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.em.engine import EM
 from mtl_ppl.engines.sampling.nuts import NUTS
 from mtl_ppl.engines.sampling.svi import SVI
-from mtl_ppl.posteriors.outcome import Outcome, StopReason
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.priors.sites import is_traced
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted, progress_bar, require_positive, require_whole, warn
 from mtl_ppl.unsupervised._counts import Counts, Vocabulary, document_labels
@@ -49,7 +50,7 @@ class TopicModel(ABC):
 
     @property
     @abstractmethod
-    def _law(self) -> Proportions: ...
+    def _distribution(self) -> Proportions: ...
 
     def __call__(self, counts: Any, observed: bool = True) -> Any:
         """Run the NumPyro model. With `observed=False` the documents only lend their lengths.
@@ -58,12 +59,12 @@ class TopicModel(ABC):
         """
         matrix = Vocabulary.learn(counts).read(counts)
         require_room_for_model(*matrix.shape)
-        if not primitives._PYRO_STACK:
+        if not is_traced():
             return lambda: self(counts, observed)
         of_topic = dist.Dirichlet(jnp.full(matrix.shape[1], float(self.smoothing)))
         topics = numpyro.sample("topics", of_topic.expand([self.n]).to_event(1))
         documents = numpyro.plate("document", matrix.shape[0])
-        proportions = self._law(documents)
+        proportions = self._distribution(documents)
         with documents:
             return sample_counts(matrix, proportions @ topics, observed)
 
@@ -87,7 +88,7 @@ class TopicModel(ABC):
             progress: Whether to show a progress bar. None shows one if the run is long.
         """
         if isinstance(seed, Engine):
-            raise TypeError(f"Pass the engine by name: fit(counts, engine={seed._name}).")
+            raise TypeError(f"Pass the engine by name: fit(counts, engine={seed.name}).")
         require_whole("seed", seed, 0)
         _require_supported(engine)
         vocabulary = Vocabulary.learn(counts, words)
@@ -108,7 +109,11 @@ class TopicModel(ABC):
     def _run(
         self, counts: Counts, engine: Engine, rng: np.random.Generator, progress: bool | None
     ) -> tuple[TopicPosterior, Outcome]:
-        law, smoothing, (num_documents, num_words) = self._law, float(self.smoothing), counts.shape
+        distribution, smoothing, (num_documents, num_words) = (
+            self._distribution,
+            float(self.smoothing),
+            counts.shape,
+        )
         require_memory(
             _STATE_COPIES * self.n * (2 * num_documents + num_words + self.n) + 8 * counts.nnz,
             f"Fitting {self.n:,} topics to {counted(num_documents, 'document')} and "
@@ -120,29 +125,33 @@ class TopicModel(ABC):
         settings = engine if isinstance(engine, EM) else _DEFAULT_ENGINE
         with progress_bar("EM", None, progress) as bar:
             corpus = Corpus(counts, smoothing, bar)
-            estimate, ascent = find_mode(law, corpus, settings.max_steps, settings.tolerance, rng)
+            estimate, ascent = find_mode(
+                distribution, corpus, settings.max_steps, settings.tolerance, rng
+            )
         if not isinstance(engine, EM):
             with jax.enable_x64(True):
-                target = sampling.TopicTarget.around(estimate, law, counts, smoothing)
+                target = sampling.TopicTarget.around(estimate, distribution, counts, smoothing)
                 chains, outcome = sampling.sample(target, engine, rng, progress)
-            return Sampled(law, chains), outcome
+            return Sampled(distribution, chains), outcome
         reason, warnings = ascent.stop_reason, []
         if reason != StopReason.CONVERGED:
             warnings.append(f"EM did not converge ({reason}). Raise max_steps or tolerance.")
         outcome = Outcome(
             reason, np.array(ascent.history), estimate.log_evidence, warnings=tuple(warnings)
         )
-        return Variational(law, estimate, corpus.lengths), outcome
+        return Variational(distribution, estimate, corpus.lengths), outcome
 
 
 def _require_supported(engine: Engine) -> None:
     if not isinstance(engine, EM | SVI | NUTS):
         raise TypeError(f"A topic model's engine must be EM(), SVI() or NUTS(), not {engine!r}.")
-    if not engine._uses_hyperprior:
+    if not engine.uses_hyperprior:
         raise ValueError(
             "A topic model needs its hyperprior, without which an unseen word would be "
             "impossible. Give the model a small smoothing instead."
         )
+    if isinstance(engine, EM) and engine.solver:
+        raise ValueError("A topic model has one solver, of its own. Leave solver= out.")
     if isinstance(engine, SVI) and (engine.batch_size or engine.guide):
         raise ValueError(
             "A topic model's SVI takes no batch_size or guide. For a large corpus use EM, and "
@@ -169,7 +178,7 @@ class LDA(TopicModel):
     """
 
     @property
-    def _law(self) -> Proportions:
+    def _distribution(self) -> Proportions:
         return DirichletProportions(int(self.n))
 
 
@@ -185,5 +194,5 @@ class CorrelatedTopics(TopicModel):
     """
 
     @property
-    def _law(self) -> Proportions:
+    def _distribution(self) -> Proportions:
         return LogisticNormalProportions(int(self.n))

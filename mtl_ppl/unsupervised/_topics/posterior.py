@@ -12,20 +12,20 @@ from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.arviz import SMALL
 from mtl_ppl.unsupervised._topics.dirichlet import draw_dirichlet
 from mtl_ppl.unsupervised._topics.proportions import Proportions
-from mtl_ppl.unsupervised._topics.variational import Estimate
+from mtl_ppl.unsupervised._topics.variational import TopicEstimate
 
 _FRESH_DRAWS = 10, 1000
 
 
-def dims_of(law: Proportions) -> dict[str, Dims]:
-    return {"topics": ("topic", "word"), "proportions": ("document", "topic"), **law.dims}
+def dims_of(distribution: Proportions) -> dict[str, Dims]:
+    return {"topics": ("topic", "word"), "proportions": ("document", "topic"), **distribution.dims}
 
 
 @dataclass(frozen=True, eq=False)
 class TopicPosterior(ABC):
     """Its documents are those that are not empty, in canonical order."""
 
-    law: Proportions
+    distribution: Proportions
 
     @property
     @abstractmethod
@@ -39,15 +39,15 @@ class TopicPosterior(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Variational(TopicPosterior):
-    estimate: Estimate
+    estimate: TopicEstimate
     lengths: Floats
 
     @cached_property
     def means(self) -> Values:
         shapes, shared, local, _ = self.estimate
         topics = shapes / shapes.sum(axis=1, keepdims=True)
-        own = {"topics": topics, "proportions": self.law.mean(shared, local)}
-        return own | self.law.report(shared)
+        own = {"topics": topics, "proportions": self.distribution.mean(shared, local)}
+        return own | self.distribution.report(shared)
 
     def chains(self, rng: np.random.Generator) -> Values:
         """Draw the topics given their assigned words. The law's shared sites do not vary."""
@@ -57,9 +57,11 @@ class Variational(TopicPosterior):
         )
         draws = {
             "topics": draw_dirichlet(shapes, number, rng),
-            "proportions": self.law.draw(shared, local, self.lengths, number, rng),
+            "proportions": self.distribution.draw(shared, local, self.lengths, number, rng),
         }
-        held = {name: x[None].repeat(number, 0) for name, x in self.law.report(shared).items()}
+        held = {
+            name: x[None].repeat(number, 0) for name, x in self.distribution.report(shared).items()
+        }
         return {name: x[None] for name, x in (draws | held).items()}
 
 

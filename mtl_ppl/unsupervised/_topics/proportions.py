@@ -13,7 +13,7 @@ from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
 
 
-class Update(NamedTuple):
+class ProportionsUpdate(NamedTuple):
     """What a law makes of the words that were assigned to each document's topics."""
 
     bound: Floats  # per document: its bound, less Σ count · log Σₖ weight · topic
@@ -59,10 +59,10 @@ class Proportions(ABC):
     @abstractmethod
     def update(
         self, shared: Values, local: Floats, log_weights: Floats, assigned: Floats
-    ) -> Update: ...
+    ) -> ProportionsUpdate: ...
 
     @abstractmethod
-    def m_step(self, shared: Values, update: Update) -> Values: ...
+    def m_step(self, shared: Values, update: ProportionsUpdate) -> Values: ...
 
     @abstractmethod
     def log_prior(self, shared: Values) -> float:
@@ -94,5 +94,5 @@ class Proportions(ABC):
         """Return what `unwhiten` needs, and how many values it takes: shared, and per document."""
 
     @abstractmethod
-    def unwhiten(self, coordinates: Any, shared: Array, white: Array) -> Unwhitened:
+    def unwhiten(self, coordinates: Any, shared: Array, standard_normal: Array) -> Unwhitened:
         """Map values that are nearly standard normal under the posterior to the sites."""

@@ -21,7 +21,7 @@ from mtl_ppl.unsupervised._observation import log_orderings
 from mtl_ppl.unsupervised._topics.posterior import dims_of
 from mtl_ppl.unsupervised._topics.proportions import Proportions, Unwhitened
 from mtl_ppl.unsupervised._topics.simplex import dirichlet_log_density, unwhiten_simplex
-from mtl_ppl.unsupervised._topics.variational import Estimate
+from mtl_ppl.unsupervised._topics.variational import TopicEstimate
 
 _MOST_UNKNOWNS, _MOST_CELLS = 50_000, 2_000_000
 
@@ -31,7 +31,7 @@ _MOST_UNKNOWNS, _MOST_CELLS = 50_000, 2_000_000
 class TopicTarget:
     """A `Density` with the words' topics summed out, whitened by EM's estimate."""
 
-    law: Proportions = field(metadata={"static": True})
+    distribution: Proportions = field(metadata={"static": True})
     num_shared: int = field(metadata={"static": True})
     width: int = field(metadata={"static": True})
     coordinates: Any
@@ -42,12 +42,14 @@ class TopicTarget:
 
     @classmethod
     def around(
-        cls, estimate: Estimate, law: Proportions, counts: Counts, smoothing: float
+        cls, estimate: TopicEstimate, distribution: Proportions, counts: Counts, smoothing: float
     ) -> "TopicTarget":
         shapes, shared, local, _ = estimate
-        coordinates, own, width = law.coordinates(shared, local, counts.sum(axis=1))
+        coordinates, own, width = distribution.coordinates(shared, local, counts.sum(axis=1))
         data = smoothing, counts.toarray(), log_orderings(counts)
-        return jax.device_put(cls(law, shapes.size + own, width, coordinates, shapes, *data))
+        return jax.device_put(
+            cls(distribution, shapes.size + own, width, coordinates, shapes, *data)
+        )
 
     @property
     def num_tasks(self) -> int:
@@ -60,29 +62,36 @@ class TopicTarget:
     def _split(self, position: Array) -> tuple[Array, Array]:
         return position[: self.num_shared], position[self.num_shared :].reshape(-1, self.width)
 
-    def _unwhiten(self, shared: Array, white: Array) -> tuple[Array, Array, Unwhitened]:
+    def _unwhiten(self, shared: Array, standard_normal: Array) -> tuple[Array, Array, Unwhitened]:
         of_topics, own = jnp.split(shared, [self.shapes.size])
         log_topics, log_volumes = unwhiten_simplex(
             of_topics.reshape(self.shapes.shape), self.smoothing, self.shapes - self.smoothing
         )
-        return log_topics, log_volumes, self.law.unwhiten(self.coordinates, own, white)
+        return (
+            log_topics,
+            log_volumes,
+            self.distribution.unwhiten(self.coordinates, own, standard_normal),
+        )
 
-    def terms(self, shared: Array, white: Array) -> tuple[Array, Array]:
-        log_topics, log_volumes, law = self._unwhiten(shared, white)
+    def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]:
+        log_topics, log_volumes, distribution = self._unwhiten(shared, standard_normal)
         smoothing = jnp.full(log_topics.shape[1], self.smoothing)
-        once = law.log_prior + (dirichlet_log_density(log_topics, smoothing) + log_volumes).sum()
-        probabilities = jnp.exp(law.log_proportions) @ jnp.exp(log_topics)
+        once = (
+            distribution.log_prior
+            + (dirichlet_log_density(log_topics, smoothing) + log_volumes).sum()
+        )
+        probabilities = jnp.exp(distribution.log_proportions) @ jnp.exp(log_topics)
         of_words = self.counts * jnp.log(jnp.where(self.counts > 0, probabilities, 1))
-        return once, law.log_densities + self.orderings + of_words.sum(axis=1)
+        return once, distribution.log_densities + self.orderings + of_words.sum(axis=1)
 
     def log_density(self, position: Array) -> Array:
         once, per_document = self.terms(*self._split(position))
         return once + per_document.sum()
 
     def draw(self, position: Array, key: Array) -> Values:
-        log_topics, _, law = self._unwhiten(*self._split(position))
-        own = {"topics": jnp.exp(log_topics), "proportions": jnp.exp(law.log_proportions)}
-        return own | law.sites
+        log_topics, _, distribution = self._unwhiten(*self._split(position))
+        own = {"topics": jnp.exp(log_topics), "proportions": jnp.exp(distribution.log_proportions)}
+        return own | distribution.sites
 
 
 def require_small(size: int, counts: Counts, engine: Engine) -> None:
@@ -91,11 +100,11 @@ def require_small(size: int, counts: Counts, engine: Engine) -> None:
     unknowns, cells = size * (num_documents + num_words), num_documents * num_words
     if unknowns > _MOST_UNKNOWNS or cells > _MOST_CELLS:
         raise ValueError(
-            f"{engine._name} takes small corpora: topics × (documents + words) up to "
+            f"{engine.name} takes small corpora: topics × (documents + words) up to "
             f"{_MOST_UNKNOWNS:,}, and documents × words up to {_MOST_CELLS:,}. These are "
             f"{unknowns:,} and {cells:,}. Use EM, or fewer documents and words."
         )
-    require_room_to_keep(engine._num_draws, num_documents, unknowns)
+    require_room_to_keep(engine.num_draws, num_documents, unknowns)
 
 
 def sample(
@@ -103,17 +112,17 @@ def sample(
 ) -> tuple[Values, Outcome]:
     """Return aligned draws, which lead with axes of chain and draw, and how the run went."""
     if isinstance(engine, SVI):
-        draws, outcome = engine._approximate(Structured(target, None), rng, progress)
+        draws, outcome = engine.approximate(Structured(target, None), rng, progress)
         return _in_chains(draws, target, 1), outcome
     assert isinstance(engine, NUTS)
-    stats, draws = engine._explore([target], rng, progress)
+    stats, draws = engine.explore([target], rng, progress)
     chains = _in_chains(draws, target, engine.chains)
     return chains, outcome_of_chains(chains, stats, multimodal=True)
 
 
 def _in_chains(draws: Values, target: TopicTarget, num_chains: int) -> Values:
     """Number each draw's topics as EM's, matching them by Hellinger distance."""
-    shapes, dims = np.asarray(target.shapes), dims_of(target.law)
+    shapes, dims = np.asarray(target.shapes), dims_of(target.distribution)
     reference = np.sqrt(shapes / shapes.sum(axis=1, keepdims=True))
     result = {name: np.array(draws[name]) for name in dims}
     for index, topics in enumerate(draws["topics"]):

@@ -11,7 +11,7 @@ _SLOPE = 1.7
 
 
 def unwhiten_simplex(
-    white: Float[Array, "... size"], prior: Array, assigned: Array
+    standard_normal: Float[Array, "... size"], prior: Array, assigned: Array
 ) -> tuple[Array, Array]:
     """Return the log of a point on the simplex, and the log volume that goes with it.
 
@@ -25,9 +25,9 @@ def unwhiten_simplex(
     """
     shape = prior + assigned
     spread = 2 * jnp.sqrt(shape + 1)
-    plateau = jax.nn.log_sigmoid(_SLOPE * (white + 2 * jnp.sqrt(assigned)))
-    log_gamma = jnp.log(shape + 0.5) + 2 * jnp.arcsinh(white / spread) + plateau / prior
-    slope = 2 / jnp.hypot(white, spread) - _SLOPE * jnp.expm1(plateau) / prior
+    plateau = jax.nn.log_sigmoid(_SLOPE * (standard_normal + 2 * jnp.sqrt(assigned)))
+    log_gamma = jnp.log(shape + 0.5) + 2 * jnp.arcsinh(standard_normal / spread) + plateau / prior
+    slope = 2 / jnp.hypot(standard_normal, spread) - _SLOPE * jnp.expm1(plateau) / prior
     log_total, total_shape = jax.nn.logsumexp(log_gamma, axis=-1), shape.sum(axis=-1)
     log_point = log_gamma - log_total[..., None]
     of_total = total_shape * log_total - jnp.exp(log_total) - gammaln(total_shape)

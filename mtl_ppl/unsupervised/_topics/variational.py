@@ -20,13 +20,13 @@ from mtl_ppl.unsupervised._counts import Counts, without_unused_words
 from mtl_ppl.unsupervised._observation import log_orderings, mixed, with_values
 from mtl_ppl.unsupervised._topics import seeding
 from mtl_ppl.unsupervised._topics.dirichlet import DirichletProportions
-from mtl_ppl.unsupervised._topics.proportions import Proportions, Update
+from mtl_ppl.unsupervised._topics.proportions import Proportions, ProportionsUpdate
 
 _ROUGH = 15, 1e-3  # steps, and tolerance
 _SETTLED, _PLAIN_SETTLING, _MOST_SETTLING, _MOMENTUM = 1e-6, 50, 2000, 0.99
 
 
-class Estimate(NamedTuple):
+class TopicEstimate(NamedTuple):
     """EM's result, with the topics in falling order of use."""
 
     shapes: Floats  # topics by words: assigned counts plus the smoothing
@@ -35,8 +35,8 @@ class Estimate(NamedTuple):
     log_evidence: float
 
 
-class Expectation(NamedTuple):
-    update: Update
+class TopicEStep(NamedTuple):
+    update: ProportionsUpdate
     log_likelihood: float  # with `update.bound` and the orderings, a bound on the evidence
     weights: Floats
     ratios: Counts  # each count over its word's unnormalised probability
@@ -44,18 +44,18 @@ class Expectation(NamedTuple):
 
 
 def expect(
-    law: Proportions, shared: Values, local: Floats, counts: Counts, topics: Floats
-) -> Expectation:
+    distribution: Proportions, shared: Values, local: Floats, counts: Counts, topics: Floats
+) -> TopicEStep:
     """Share each word among the topics, which are words by topics, and update the documents."""
-    log_weights = law.log_weights(shared, local)
+    log_weights = distribution.log_weights(shared, local)
     peaks = log_weights.max(axis=1, keepdims=True)
     weights = np.exp(log_weights - peaks)
     probabilities = mixed(counts, weights, topics)
     ratios = with_values(counts, counts.data / probabilities)
     assigned = weights * (ratios @ topics)
     total = (counts.data * np.log(probabilities)).sum() + (peaks * assigned).sum()
-    update = law.update(shared, local, log_weights, assigned)
-    return Expectation(update, float(total), weights, ratios, assigned)
+    update = distribution.update(shared, local, log_weights, assigned)
+    return TopicEStep(update, float(total), weights, ratios, assigned)
 
 
 class _Extras(NamedTuple):
@@ -71,64 +71,83 @@ class Corpus:
         self.num_words, self.smoothing, self.bar = counts.shape[1], smoothing, bar
         self.lengths, self.constant = counts.sum(axis=1), log_orderings(counts).sum()
 
-    def step(self, law: Proportions, state: Any) -> Step:
+    def step(self, distribution: Proportions, state: Any) -> Step:
         (usage, shared), local = state
         num_unused = self.num_words - len(self.used)
         topics = np.maximum(usage, 0) + self.smoothing
         totals = topics.sum(axis=0) + num_unused * self.smoothing
         topics /= totals
-        found = expect(law, shared, local, self.counts, topics)
+        found = expect(distribution, shared, local, self.counts, topics)
         log_evidence = self.constant + found.log_likelihood + found.update.bound.sum()
         log_topics = np.log(topics).sum() + num_unused * np.log(self.smoothing / totals).sum()
-        objective = log_evidence + self.smoothing * log_topics + law.log_prior(shared)
+        objective = log_evidence + self.smoothing * log_topics + distribution.log_prior(shared)
         usage = topics * (found.ratios.T @ found.weights)
-        proposal = (usage, law.m_step(shared, found.update)), found.update.local
+        proposal = (usage, distribution.m_step(shared, found.update)), found.update.local
         self.bar.update()
         rounding = 10 * ROUNDING * (abs(found.log_likelihood) + self.constant)
         return Step(objective, rounding, proposal, _Extras(log_evidence, found.assigned))
 
     def climb(
-        self, law: Proportions, usage: Floats, assigned: Floats, max_steps: int, tolerance: float
+        self,
+        distribution: Proportions,
+        usage: Floats,
+        assigned: Floats,
+        max_steps: int,
+        tolerance: float,
     ) -> Ascent:
-        shared = law.initial_shared(assigned)
-        start = (usage, shared), law.initial_local(shared, assigned)
+        shared = distribution.initial_shared(assigned)
+        start = (usage, shared), distribution.initial_local(shared, assigned)
         nats = tolerance * self.lengths.sum()
-        return ascend(lambda state: self.step(law, state), start, max_steps, nats, Momentum)
+        return ascend(
+            lambda state: self.step(distribution, state), start, max_steps, nats, Momentum
+        )
 
 
 def find_mode(
-    law: Proportions, corpus: Corpus, max_steps: int, tolerance: float, rng: np.random.Generator
-) -> tuple[Estimate, Ascent]:
+    distribution: Proportions,
+    corpus: Corpus,
+    max_steps: int,
+    tolerance: float,
+    rng: np.random.Generator,
+) -> tuple[TopicEstimate, Ascent]:
     """Climb from a short run of LDA, whose steps are the cheapest."""
-    proportions = seeding.rough_proportions(corpus.counts, law.size, rng)
+    proportions = seeding.rough_proportions(corpus.counts, distribution.size, rng)
     start = corpus.counts.T @ proportions, proportions * corpus.lengths[:, None]
-    rough = corpus.climb(DirichletProportions(law.size), *start, *_ROUGH).step
-    ascent = corpus.climb(law, rough.proposal[0][0], rough.extras.assigned, max_steps, tolerance)
+    rough = corpus.climb(DirichletProportions(distribution.size), *start, *_ROUGH).step
+    ascent = corpus.climb(
+        distribution, rough.proposal[0][0], rough.extras.assigned, max_steps, tolerance
+    )
     (usage, shared), local = ascent.state
     order = np.argsort(-ascent.step.extras.assigned.sum(axis=0), kind="stable")
-    shapes = np.full((law.size, corpus.num_words), corpus.smoothing)
+    shapes = np.full((distribution.size, corpus.num_words), corpus.smoothing)
     shapes[:, corpus.used] += np.maximum(usage, 0).T[order]
-    reported = {name: x[np.ix_(*[order] * x.ndim)] for name, x in law.report(shared).items()}
+    reported = {
+        name: x[np.ix_(*[order] * x.ndim)] for name, x in distribution.report(shared).items()
+    }
     log_evidence = float(ascent.step.extras.log_evidence)
-    return Estimate(shapes, law.from_report(reported), local[..., order], log_evidence), ascent
+    return TopicEstimate(
+        shapes, distribution.from_report(reported), local[..., order], log_evidence
+    ), ascent
 
 
-def infer(law: Proportions, shared: Values, counts: Counts, topics: Floats) -> Floats:
+def infer(distribution: Proportions, shared: Values, counts: Counts, topics: Floats) -> Floats:
     """Return each document's state under fixed topics. Each stops when it has settled itself.
 
     A long document moves between similar topics very slowly, so those that last gain momentum.
     """
     topics, active = np.ascontiguousarray(topics.T), np.arange(counts.shape[0])
-    local = law.initial_local(shared, counts.sum(axis=1)[:, None] / law.size + np.zeros(law.size))
-    means, move = law.mean(shared, local), np.zeros_like(local)
+    local = distribution.initial_local(
+        shared, counts.sum(axis=1)[:, None] / distribution.size + np.zeros(distribution.size)
+    )
+    means, move = distribution.mean(shared, local), np.zeros_like(local)
     own_axes = tuple(range(1, local.ndim))
     for step in range(_MOST_SETTLING):
         ahead = local[active] + move
-        landed = expect(law, shared, ahead, counts, topics).update.local
+        landed = expect(distribution, shared, ahead, counts, topics).update.local
         if step >= _PLAIN_SETTLING:
             move = landed - local[active]
             move *= _MOMENTUM * ((move * (landed - ahead)).sum(own_axes, keepdims=True) > 0)
-        local[active], latest = landed, law.mean(shared, landed)
+        local[active], latest = landed, distribution.mean(shared, landed)
         moving = np.abs(latest - means).max(axis=1) > _SETTLED
         active, counts, means, move = (x[moving] for x in (active, counts, latest, move))
         if not len(active):

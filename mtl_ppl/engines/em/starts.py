@@ -1,0 +1,53 @@
+"""The values that EM starts from."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.distributions.transforms import biject_to
+
+from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.joint import Joint, unconstrained_shape
+from mtl_ppl.families.recognise import core_of
+from mtl_ppl.priors.base import Values
+
+_DRAWS = 101
+
+
+@jax.jit
+def default_quantities(joint: Joint, starts: Values, key: Any) -> Values:
+    """Return a start for every site, replaced or not."""
+    if joint.prior.is_custom:
+        starts = _typical_values(joint, starts, key)
+    else:
+        joint = replace(joint, overrides={})
+    evaluation = joint.evaluate(starts)
+    return evaluation.values | evaluation.reported
+
+
+def _typical_values(joint: Joint, starts: Values, key: Any) -> Values:
+    """Return each site near the median of its prior, which is in the units that it was written in.
+
+    The median is that of some draws, and its error breaks any symmetry about zero.
+    """
+    linear, keys = analyse(joint).names("linear"), itertools.count()
+
+    def typical(site: Any) -> Any:
+        name, distribution = site["name"], site["fn"]
+        bijection, shape = biject_to(distribution.support), site["kwargs"].get("sample_shape", ())
+        if name in starts:
+            return jnp.asarray(starts[name])
+        if name in linear and hasattr(core_of(distribution), "loc"):
+            return jnp.broadcast_to(core_of(distribution).loc, distribution.shape(shape)).astype(
+                float
+            )
+        try:
+            draws = distribution.sample(jax.random.fold_in(key, next(keys)), (_DRAWS, *shape))
+        except NotImplementedError:  # an improper prior
+            return bijection(jnp.zeros(unconstrained_shape(site)))
+        return bijection(jnp.median(bijection.inv(draws), axis=0))
+
+    latent = joint.trace_with(typical).latent(local=False)
+    return {name: site["value"] for name, site in latent.items()}

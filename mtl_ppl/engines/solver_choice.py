@@ -1,0 +1,172 @@
+"""The three solvers, and the one place where a fit's solver is chosen.
+
+An engine says what is estimated, and a solver how the data is held while that is done.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+from mtl_ppl.core.analysis import is_exchangeable
+from mtl_ppl.core.problem import Problem
+from mtl_ppl.core.ties import with_ties
+from mtl_ppl.engines import checks
+from mtl_ppl.engines.base import Engine
+from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.gram_problem import gram_problem
+from mtl_ppl.engines.map.engine import MAP
+from mtl_ppl.posteriors.base import GramPosterior, Posterior
+from mtl_ppl.posteriors.outcome import Run
+from mtl_ppl.priors.zoo.joint_sparse import JointSparse
+from mtl_ppl.solvers.penalised.fitting import fit_penalised
+from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
+from mtl_ppl.solvers.wide.layers import layers_of
+from mtl_ppl.solvers.wide.mode import fit_mode
+from mtl_ppl.solvers.wide.route import is_wide, replaceable_sites
+from mtl_ppl.support.messages import listing
+
+# A proximal step costs far less than one of MAP's others.
+_PROXIMAL_STEPS_PER_STEP = 10
+
+
+class FitOptions(NamedTuple):
+    """The arguments of `Model.fit` that are not the tasks or the engine."""
+
+    seed: int = 0
+    progress: bool | None = None
+    init: Posterior | None = None
+    distributed: bool = False
+
+
+class Solver(ABC):
+    name: ClassVar[str]
+    description: ClassVar[str]  # printed with the fit
+
+    @abstractmethod
+    def obstacle(self, problem: Problem, engine: Engine) -> str | None:
+        """Return why this solver cannot fit the model with this engine, or None if it can."""
+
+    def check(self, problem: Problem, engine: Engine, options: FitOptions) -> None:
+        """Refuse the options that this solver would have to ignore."""
+        subject = f"{problem.joint.prior} is fitted here by the {self.name} solver"
+        if options.distributed:
+            raise ValueError(
+                f"{subject}, which runs in one process, so distributed=True is refused. Leave "
+                "it out."
+            )
+        if options.init is not None:
+            raise ValueError(
+                f"{subject}, which always takes its own start, so init= is refused. Leave it out."
+            )
+
+    @abstractmethod
+    def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
+        """Fit the problem. The caller has switched float64 on."""
+
+
+class GramSolver(Solver):
+    name = "gram"
+    description = "a matrix of terms by terms for each task"
+
+    def obstacle(self, problem: Problem, engine: Engine) -> str | None:
+        if isinstance(problem.joint.prior, JointSparse) and isinstance(engine, MAP):
+            return "its mode is the minimum of a penalised loss"
+        return None
+
+    def check(self, problem: Problem, engine: Engine, options: FitOptions) -> None:
+        prior = problem.joint.prior
+        if options.distributed and not is_exchangeable(with_ties(problem.joint)):
+            raise ValueError(
+                f"Under {prior} a task depends on the other tasks, or on its time or covariates, "
+                "and processes share only sums over tasks. So distributed=True is refused. Fit it "
+                "in one process."
+            )
+        if isinstance(prior, JointSparse):
+            if isinstance(engine, EM):
+                raise ValueError(
+                    f"{prior} has no evidence that EM could compute. Use MAP(), or NUTS() on a "
+                    "small problem."
+                )
+            if options.init is not None:
+                raise ValueError(
+                    f"{prior} always takes its own start, so init= is refused. Leave it out."
+                )
+        if not isinstance(options.init, GramPosterior | None):
+            raise ValueError(
+                "The earlier fit was not made by the gram solver, and lacks the shared quantities "
+                "that it starts from, so init= is refused. Leave it out."
+            )
+
+    def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
+        assert isinstance(options.init, GramPosterior | None)
+        progress = options.progress if problem.processes.rank == 0 else False
+        return engine.run(gram_problem(problem, engine, options.init), options.seed, progress)
+
+
+class WideSolver(Solver):
+    name = "wide"
+    description = "works on the rows, and integrates the mean out"
+
+    def obstacle(self, problem: Problem, engine: Engine) -> str | None:
+        joint = problem.joint
+        if not isinstance(engine, EM | MAP):
+            return "it runs only under EM() and MAP()"
+        if (layers := layers_of(joint.prior)) is None:
+            return 'it needs a built-in prior with independent entries, such as Noisy("diagonal")'
+        if not joint.likelihood.suits_wide_data:
+            return f"it has no step for {joint.likelihood}"
+        if isinstance(engine, EM) and joint.likelihood.is_logistic and engine.bound != "quadrature":
+            return f"it does not have bound={engine.bound!r}"
+        allowed = replaceable_sites(joint, layers)
+        if others := sorted(joint.overrides.keys() - set(allowed)):
+            return f"it takes priors= only for {listing(allowed)}, and not for {listing(others)}"
+        return None
+
+    def check(self, problem: Problem, engine: Engine, options: FitOptions) -> None:
+        super().check(problem, engine, options)
+        if isinstance(engine, EM) and engine.dtype != "float64":
+            raise ValueError("Wide data is fitted in float64 only. Leave dtype out.")
+
+    def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
+        checks.warn_of_units(problem, engine.uses_hyperprior)
+        checks.warn_of_collinear_columns(problem.cells, problem.joint.terms)
+        if isinstance(engine, MAP):
+            return fit_mode(problem, engine.max_steps, engine.tolerance, options.progress)
+        assert isinstance(engine, EM)
+        settings = WideSettings(engine.max_steps, engine.tolerance, bool(engine.hyperprior))
+        return fit_empirical(problem, settings, options.progress)
+
+
+class PenalisedSolver(Solver):
+    name = "penalised"
+    description = "proximal steps on the loss plus the penalty"
+
+    def obstacle(self, problem: Problem, engine: Engine) -> str | None:
+        if isinstance(problem.joint.prior, JointSparse) and isinstance(engine, MAP):
+            return None
+        return "it fits only JointSparse, under MAP()"
+
+    def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
+        assert isinstance(engine, MAP)
+        steps = _PROXIMAL_STEPS_PER_STEP * engine.max_steps
+        return fit_penalised(problem, options.seed, options.progress, steps)
+
+
+GRAM, WIDE, PENALISED = GramSolver(), WideSolver(), PenalisedSolver()
+SOLVERS = {solver.name: solver for solver in (GRAM, WIDE, PENALISED)}
+
+
+def choose_solver(problem: Problem, engine: Engine) -> Solver:
+    """Return the solver that the engine names, or else the one that suits the problem."""
+    if isinstance(engine, EM | MAP) and engine.solver is not None:
+        solver = SOLVERS[engine.solver]
+        if reason := solver.obstacle(problem, engine):
+            raise ValueError(
+                f"The {solver.name} solver cannot fit this model of {problem.joint.prior}: "
+                f"{reason}. Leave solver= out."
+            )
+        return solver
+    if not PENALISED.obstacle(problem, engine):
+        return PENALISED
+    if is_wide(problem.joint, len(problem.y)) and not WIDE.obstacle(problem, engine):
+        return WIDE
+    return GRAM

@@ -1,0 +1,68 @@
+"""What a `Fit` holds."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.context import Context
+from mtl_ppl.data.features import features_of
+from mtl_ppl.data.table import Reader, Table
+from mtl_ppl.engines.base import Engine
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
+from mtl_ppl.posteriors.base import GramPosterior, Posterior
+from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.results.labelled import Axes
+from mtl_ppl.results.task_index.base import TaskIndex
+from mtl_ppl.results.task_index.gram import GramTaskIndex
+from mtl_ppl.results.task_index.rows import RowTaskIndex
+from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.solvers.wide.posterior import WidePosterior
+from mtl_ppl.support.refusals import no_coefficients
+
+
+@dataclass(frozen=True, eq=False)
+class FitState:
+    """A fit as the library's other packages see it. `Fit` is what users see of it."""
+
+    title: str  # the model, as it prints
+    engine: Engine
+    solver: str
+    reader: Reader
+    classes: Classes
+    task_index: TaskIndex
+    outcome: Outcome
+    training_rows: TrainingRows
+
+    @property
+    def posterior(self) -> Posterior:
+        """The posterior of every task, in the order of the labels."""
+        return self.task_index.settled.posterior
+
+    @property
+    def likelihood(self) -> BaseLikelihood:
+        return self.task_index.posterior.joint.likelihood
+
+    @property
+    def axes(self) -> Axes:
+        reader = self.reader
+        return Axes(self.task_index.labels, reader.terms, self.posterior.dims, features_of(reader))
+
+    def require_coefficients(self, asked: str) -> None:
+        if self.reader.terms.mapped:
+            raise no_coefficients(f"this fit has no {asked}")
+
+    def coded_response(self, table: Table) -> Floats:
+        """Return the response of new rows, coded as the fitted one was."""
+        if table.y is None:
+            raise ValueError("This needs the response too: pass it after X.")
+        self.likelihood.check_trials(table.trials)
+        return self.likelihood.encode(table.y, self.classes, table.trials)
+
+
+def index_of(posterior: Posterior, context: Context, labels: pd.Index) -> TaskIndex:
+    """Return the index of a new fit's tasks."""
+    if isinstance(posterior, GramPosterior):
+        return GramTaskIndex(posterior, context, labels, num_fitted=len(labels))
+    assert isinstance(posterior, WidePosterior)
+    return RowTaskIndex(posterior, context, labels, num_fitted=len(labels))
