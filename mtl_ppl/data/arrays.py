@@ -1,8 +1,7 @@
-"""Read matrices: a row per observation, or one design shared by all tasks."""
+"""Readers for array input: one row per observation, or one design shared by all tasks."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import (
     Design,
+    MatrixLike,
     as_column,
     as_dense,
     as_frame,
@@ -34,26 +34,32 @@ from mtl_ppl.data.table import (
 
 
 def _terms(x: Matrix, common: Matrix | None, intercept: bool) -> Terms:
+    """Return the terms: any intercept and the columns of X vary, and those of `common` do not."""
     varying = ((INTERCEPT,) if intercept else ()) + x.names
     if not varying:
         raise ValueError("Nothing varies by task: X has no columns and intercept=False.")
     names = varying + (common.names if common else ())
     require_distinct(names, "The intercept and the columns of X and common")
-    return Terms(varying, names[len(varying) :], 0 if intercept else None, tuple(range(len(names))))
+    return Terms(
+        varying=varying,
+        common=names[len(varying) :],
+        intercept=0 if intercept else None,
+        display_order=tuple(range(len(names))),
+    )
 
 
 def _design(terms: Terms, matrices: list[Design], kept: Mask) -> Design:
     """Return the intercept's column and the matrices side by side, sparse if X is."""
-    parts = [matrix if kept.all() else matrix[kept] for matrix in matrices]
+    selected = [matrix if kept.all() else matrix[kept] for matrix in matrices]
     ones = np.ones((kept.sum(), int(terms.intercept is not None)))
-    if sparse.issparse(parts[0]):
-        return sparse.hstack([sparse.csr_array(part) for part in (ones, *parts)], format="csr")
-    return np.hstack([ones, *map(as_dense, parts)])
+    if sparse.issparse(selected[0]):
+        return sparse.hstack([sparse.csr_array(x) for x in (ones, *selected)], format="csr")
+    return np.hstack([ones, *map(as_dense, selected)])
 
 
 @dataclass(frozen=True)
 class ArrayReader(Reader):
-    """Reads `X, y, task=labels`."""
+    """Reads `X, y, task=labels`, where each row is one observation of one task."""
 
     terms: Terms
     x: Matrix
@@ -64,40 +70,50 @@ class ArrayReader(Reader):
 
     @classmethod
     def learn(
-        cls, given: Given, intercept: bool, features: Sequence[Hashable] | None
+        cls, arguments: Given, intercept: bool, features: Sequence[Hashable] | None
     ) -> "ArrayReader":
-        x = Matrix.learn(given.data, "X", "x", features)
-        common = None if given.common is None else Matrix.learn(given.common, "common", "z")
-        terms = _terms(x, common, intercept)
-        return cls(terms, x, common, given.offset is not None, given.trials is not None)
+        """Return a reader for data with the same columns as this training data."""
+        x = Matrix.learn(arguments.data, "X", "x", features)
+        common = None if arguments.common is None else Matrix.learn(arguments.common, "common", "z")
+        return cls(
+            terms=_terms(x, common, intercept),
+            x=x,
+            common=common,
+            has_offset=arguments.offset is not None,
+            has_trials=arguments.trials is not None,
+        )
 
-    def read(self, given: Given, purpose: Purpose) -> Table:
-        if given.task is None:
+    def read(self, arguments: Given, purpose: Purpose) -> Table:
+        if arguments.task is None:
             raise ValueError("Pass task=, with the task label of each row.")
-        had = {"common": bool(self.common), "offset": self.has_offset, "trials": self.has_trials}
-        optional = "trials" if purpose is Purpose.PREDICT else None
-        for name, needed in had.items():
-            if not needed:
-                given.refuse(name, because="the tasks were built without it")
-            elif getattr(given, name) is None and name != optional:
-                raise ValueError(f"The tasks were built with {name}=, so pass it here too.")
-        require_same_order(X=given.data, **dict(zip(given._fields[1:], given[1:], strict=True)))
+        self._require_same_arguments(arguments, purpose)
+        require_same_order(
+            X=arguments.data,
+            y=arguments.y,
+            task=arguments.task,
+            common=arguments.common,
+            offset=arguments.offset,
+            weights=arguments.weights,
+            trials=arguments.trials,
+        )
 
-        x, missing = self.x.read(given.data)
-        matrices, num_rows = [x], x.shape[0]
+        x, missing = self.x.read(arguments.data)
+        matrices = [x]
+        num_rows = x.shape[0]
         if self.common is not None:
-            z, of_common = self.common.read(given.common)
-            matrices, missing = [x, z], missing | of_common
+            z, missing_in_common = self.common.read(arguments.common)
+            matrices.append(z)
+            missing |= missing_in_common
             if z.shape[0] != num_rows:
                 raise ValueError(f"common has {z.shape[0]:,} rows, but X has {num_rows:,}.")
-        task = as_column(given.task, "task", num_rows)
-        y = None if given.y is None else as_column(given.y, "y", num_rows)
-        weights = read_numbers(given.weights, "weights", num_rows, 1.0)
-        offset = read_numbers(given.offset, "offset", num_rows, 0.0)
-        trials = read_trials(given.trials, "trials", num_rows)
+        task = as_column(arguments.task, "task", num_rows)
+        y = None if arguments.y is None else as_column(arguments.y, "y", num_rows)
+        weights = read_numbers(arguments.weights, "weights", num_rows, 1.0)
+        offset = read_numbers(arguments.offset, "offset", num_rows, 0.0)
+        trials = read_trials(arguments.trials, "trials", num_rows)
 
         others = {"y": y, "task": task, "weights": pd.Series(weights), "offset": pd.Series(offset)}
-        if trials is not None and not optional:
+        if trials is not None and purpose is not Purpose.PREDICT:
             others["trials"] = pd.Series(trials)
         for name, column in others.items():
             if column is not None:
@@ -116,6 +132,21 @@ class ArrayReader(Reader):
             levels=ordered_levels(task),
         )
 
+    def _require_same_arguments(self, arguments: Given, purpose: Purpose) -> None:
+        """Raise unless new data has the same optional arguments as the training data."""
+        used_in_training = {
+            "common": bool(self.common),
+            "offset": self.has_offset,
+            "trials": self.has_trials,
+        }
+        for name, was_used in used_in_training.items():
+            # A predicted probability does not depend on the number of trials.
+            is_optional = name == "trials" and purpose is Purpose.PREDICT
+            if not was_used:
+                arguments.refuse(name, because="the tasks were built without it")
+            elif getattr(arguments, name) is None and not is_optional:
+                raise ValueError(f"The tasks were built with {name}=, so pass it here too.")
+
 
 @dataclass(frozen=True, eq=False)
 class MultiOutputReader(Reader):
@@ -128,21 +159,23 @@ class MultiOutputReader(Reader):
 
     @classmethod
     def learn(
-        cls, given: Given, intercept: bool, features: Sequence[Hashable] | None
+        cls, arguments: Given, intercept: bool, features: Sequence[Hashable] | None
     ) -> "MultiOutputReader":
-        x = Matrix.learn(given.data, "X", "x", features)
-        return cls(_terms(x, None, intercept), x, _outputs(as_frame(given.y, "Y")))
+        """Return a reader for data with the same columns as this training data."""
+        x = Matrix.learn(arguments.data, "X", "x", features)
+        return cls(_terms(x, None, intercept), x, _outputs(as_frame(arguments.y, "Y")))
 
-    def read(self, given: Given, purpose: Purpose) -> Table:
+    def read(self, arguments: Given, purpose: Purpose) -> Table:
         per_row = "task", "common", "offset", "weights", "trials"
-        given.refuse(*per_row, because="the tasks are multi-output")
-        require_same_order(X=given.data, Y=given.y)
-        x, missing = self.x.read(given.data)
+        arguments.refuse(*per_row, because="the tasks are multi-output")
+        require_same_order(X=arguments.data, Y=arguments.y)
+        x, missing = self.x.read(arguments.data)
         num_rows = x.shape[0]
-        labels, y = self.outputs, None
+        labels = self.outputs
+        y = None
         observed = np.ones((num_rows, len(labels)), dtype=bool)
-        if given.y is not None:
-            labels, y, observed = self._responses(given.y, num_rows)
+        if arguments.y is not None:
+            labels, y, observed = self._responses(arguments.y, num_rows)
 
         complete = usable_rows(missing, np.ones(num_rows), purpose)
         kept = observed & complete[:, None]
@@ -153,7 +186,7 @@ class MultiOutputReader(Reader):
             design=_design(self.terms, [x], complete),
             task=task,
             labels=labels,
-            y=None if y is None else pd.Series(y[kept], dtype=_shared_categories(given.y)),
+            y=None if y is None else pd.Series(y[kept], dtype=_shared_categories(arguments.y)),
             weights=np.broadcast_to(1.0, task.shape),
             offset=np.broadcast_to(0.0, task.shape),
             kept=kept,
@@ -164,7 +197,8 @@ class MultiOutputReader(Reader):
     def with_tasks(self, labels: pd.Index) -> Reader:
         return replace(self, outputs=labels)
 
-    def _responses(self, values: Any, num_rows: int) -> tuple[pd.Index, Any, Mask]:
+    def _responses(self, values: MatrixLike, num_rows: int) -> tuple[pd.Index, np.ndarray, Mask]:
+        """Return the task labels, the values of Y, and a mask of the observed ones."""
         frame = as_frame(values, "Y")
         if len(frame) != num_rows:
             raise ValueError(f"Y has {len(frame):,} rows, but X has {num_rows:,}.")
@@ -178,14 +212,15 @@ class MultiOutputReader(Reader):
         return _outputs(frame) if named else self.outputs, frame.to_numpy(), ~missing
 
 
-def _shared_categories(values: Any) -> pd.CategoricalDtype | None:
-    """Return the categorical type that all of a frame's columns have, which keeps their order."""
+def _shared_categories(values: object) -> pd.CategoricalDtype | None:
+    """Return the categorical dtype that all columns share, if any, so that its order is kept."""
     first, *others = values.dtypes if isinstance(values, pd.DataFrame) else [None]
     shared = isinstance(first, pd.CategoricalDtype) and all(other == first for other in others)
     return first if shared else None
 
 
 def _outputs(frame: pd.DataFrame) -> pd.Index:
+    """Return the column names of Y as task labels."""
     if frame.shape[1] == 0:
         raise ValueError("Y has no columns, so there are no tasks.")
     return frame.columns.to_flat_index().rename("task")

@@ -1,22 +1,26 @@
-"""Turn what users pass into plain columns, or say why it cannot be done."""
+"""Convert array-like arguments to pandas columns and frames, with clear errors for bad input."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.support.messages import listing
 
 Floats = NDArray[np.float64]
-# Rows by columns: an array, or a `scipy.sparse.csr_array`.
+# A design matrix, rows by terms: a NumPy array or a `scipy.sparse.csr_array`. A union would not
+# type-check, because `sparse.issparse` does not narrow it.
 Design = Any
+# What a user may pass for a matrix, and for one value per row. Polars objects are `ArrayLike`.
+MatrixLike: TypeAlias = ArrayLike | pd.DataFrame | sparse.sparray | sparse.spmatrix
+ColumnLike: TypeAlias = ArrayLike | pd.Series | Sequence[Hashable]
 
 _NUMBER_KINDS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
-MAX_DENSE_CELLS = 250_000_000
+MAX_DENSE_VALUES = 250_000_000
 
 
 def holds_numbers(column: pd.Series) -> bool:
@@ -40,7 +44,8 @@ def as_floats(column: pd.Series, name: Hashable, advice: str = "Convert it first
     return values
 
 
-def infinite_error(name: Hashable, row: Any) -> ValueError:
+def infinite_error(name: Hashable, row: int | np.integer) -> ValueError:
+    """Return the error for a column that holds an infinite value."""
     return ValueError(
         f"{name!r} is infinite at row position {row}. "
         "Remove such rows, or set the values to NaN to have them dropped."
@@ -48,14 +53,15 @@ def infinite_error(name: Hashable, row: Any) -> ValueError:
 
 
 def _least_numeric(column: pd.Series) -> pd.Series:
+    """Return a few values to show in an error, preferring those that do not parse as numbers."""
     distinct = column.dropna().drop_duplicates().astype(object)
-    odd = distinct[pd.to_numeric(distinct.astype(str), errors="coerce").isna()]
-    return (odd if len(odd) else distinct).head(3)
+    not_numbers = distinct[pd.to_numeric(distinct.astype(str), errors="coerce").isna()]
+    return (not_numbers if len(not_numbers) else distinct).head(3)
 
 
-def as_column(values: Any, name: str, num_rows: int) -> pd.Series:
-    """Return one value per row, matched by position."""
-    values = in_pandas(values)
+def as_column(column_like: ColumnLike, name: str, num_rows: int) -> pd.Series:
+    """Return a series with one value per row. A scalar is repeated, and any index is dropped."""
+    values = in_pandas(column_like)
     if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
         values = values.iloc[:, 0]
     elif isinstance(values, np.ndarray) and values.shape[1:] == (1,):
@@ -73,25 +79,26 @@ def as_column(values: Any, name: str, num_rows: int) -> pd.Series:
     return column
 
 
-def as_dense(values: Any) -> Any:
+def as_dense(values: Design) -> Floats:
     """Return a sparse matrix as an array, and anything else as it is."""
     if not sparse.issparse(values):
         return values
-    if values.shape[0] * values.shape[-1] > MAX_DENSE_CELLS:
+    if values.shape[0] * values.shape[-1] > MAX_DENSE_VALUES:
         raise ValueError(
             f"A sparse matrix of shape {values.shape} would have to be made dense here, which is "
-            f"limited to {MAX_DENSE_CELLS:,} cells. Pass fewer rows or columns at a time."
+            f"limited to {MAX_DENSE_VALUES:,} values. Pass fewer rows or columns at a time."
         )
     return values.toarray()
 
 
 def stack_rows(first: Design, second: Design) -> Design:
+    """Return the rows of `first` followed by those of `second`, sparse if `first` is."""
     if sparse.issparse(first):
         return sparse.vstack([first, second], format="csr")
     return np.vstack([first, second])
 
 
-def as_frame(values: Any, name: str) -> pd.DataFrame:
+def as_frame(values: MatrixLike, name: str) -> pd.DataFrame:
     """Return a matrix, a vector or a frame as a frame with distinct column names."""
     values = as_dense(values)
     if not isinstance(values, pd.DataFrame | pd.Series):
@@ -109,7 +116,7 @@ def as_frame(values: Any, name: str) -> pd.DataFrame:
 
 
 def require_distinct(names: Iterable[Hashable], what: str) -> None:
-    """Refuse repeated names."""
+    """Raise if a name is repeated. `what` is the subject of the error message."""
     index = pd.Index(list(names), dtype=object)
     if index.has_duplicates:
         repeated = listing(index[index.duplicated()].unique())
@@ -117,7 +124,7 @@ def require_distinct(names: Iterable[Hashable], what: str) -> None:
 
 
 def require_columns(frame: pd.DataFrame, names: Iterable[Hashable]) -> None:
-    """Refuse a frame that lacks one of these columns, or has it twice."""
+    """Raise if the frame lacks one of these columns, or has it twice."""
     names = list(dict.fromkeys(names))
     if absent := [name for name in names if name not in frame.columns]:
         raise ValueError(
@@ -127,8 +134,11 @@ def require_columns(frame: pd.DataFrame, names: Iterable[Hashable]) -> None:
         require_distinct(frame.columns[frame.columns.isin(names)], "The columns in use")
 
 
-def require_same_order(**arguments: Any) -> None:
-    """Refuse pandas objects whose indexes hold the same rows in different orders."""
+def require_same_order(**arguments: object) -> None:
+    """Raise if two pandas arguments have the same index values in different orders.
+
+    Rows are matched by position, which would silently pair the wrong ones.
+    """
     indexes = [
         (name, value.index)
         for name, value in arguments.items()

@@ -1,4 +1,4 @@
-"""What is known of a task besides its rows: its time, and its covariates."""
+"""Task-level inputs: each task's time, which is read from its label, and its covariates."""
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats, as_floats, require_columns, require_distinct
 from mtl_ppl.data.frames import in_pandas
@@ -13,40 +14,44 @@ from mtl_ppl.data.labels import kind_of, locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import is_constant
 from mtl_ppl.support.messages import counted, listing
+from mtl_ppl.support.types import AnyArray
 
 _DAY = pd.Timedelta(days=1)
 
 
 class Clock(NamedTuple):
-    time: Any  # per task
-    elapsed: Any  # since the first fitted task, in spans
-    span: Any
+    """The times of some tasks. Dates are counted in days."""
+
+    time: Float[Any, " tasks"]
+    elapsed: Float[Any, " tasks"]  # since the first fitted task, as a fraction of `span`
+    span: Float[AnyArray, ""] | float  # from the first fitted task to the last
 
 
 class Facts(NamedTuple):
-    """The context of some tasks, as arrays."""
+    """The times and standardised covariates of some tasks, where the prior uses them."""
 
     clock: Clock | None = None
-    covariates: Any = None
+    covariates: Float[AnyArray, "tasks covariates"] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Context:
-    """Remembers the fitted tasks' first time, span and units, to describe any task alike."""
+    """Gives any task's time and covariates on the scale that the fitted tasks set."""
 
-    levels: pd.Index | None
-    period: tuple[float, float] | None  # None if the labels are not times
-    covariates: pd.DataFrame | None  # as given, with any rows for tasks still to come
-    centre: Any = 0.0
-    scale: Any = 1.0
+    levels: pd.Index | None  # all the categories, if the labels are an ordered categorical
+    period: tuple[float, float] | None  # the first time and the span, if the labels are times
+    covariates: pd.DataFrame | None  # unscaled, and may have rows for tasks that are not fitted
+    centre: Floats | float = 0.0  # of each covariate
+    scale: Floats | float = 1.0
 
     @classmethod
-    def learn(cls, table: Table, covariates: Any) -> "Context":
+    def learn(cls, table: Table, covariates: object) -> "Context":
+        """Measure the time span of the table's tasks, and standardise their covariates."""
         time = _times(table.labels, table.levels)
         period = None if time is None else (time.min(), np.ptp(time) or 1.0)
         if covariates is None:
             return cls(table.levels, period, None)
-        context = cls(table.levels, period, _read(covariates, table.labels))
+        context = cls(table.levels, period, _read_covariates(covariates, table.labels))
         values = context._covariates_of(table.labels)
         scale = [1.0 if is_constant(column) else column.std() for column in values.T]
         return replace(context, centre=values.mean(axis=0), scale=np.array(scale))
@@ -56,34 +61,37 @@ class Context:
         return None if self.covariates is None else tuple(self.covariates.columns)
 
     def in_plain_time(self) -> "Context":
-        """Return the context with time in its own units, whatever span the tasks cover."""
+        """Return a context that does not divide times by the span of the fitted tasks."""
         return replace(self, period=self.period and (self.period[0], 1.0))
 
-    def extended(self, covariates: Any, labels: pd.Index) -> "Context":
-        """Return the context that also has these covariates, given the fitted tasks."""
+    def extended(self, covariates: object, labels: pd.Index) -> "Context":
+        """Return a context that also holds these covariates. `labels` are the fitted tasks."""
         if covariates is None:
             return self
         if self.covariates is None:
             raise ValueError("covariates= has no meaning here: the tasks were built without it.")
-        new = _read(covariates, labels)
+        new = _read_covariates(covariates, labels)
         require_columns(new, self.covariates.columns)
         new = new[self.covariates.columns]
-        old = locate(new.index, self.covariates.index)
+        old_position = locate(new.index, self.covariates.index)
         fitted = locate(new.index, labels) >= 0
-        differs = ~np.isclose(new[fitted], self.covariates.iloc[old[fitted]], atol=0).all(axis=1)
+        differs = ~np.isclose(new[fitted], self.covariates.iloc[old_position[fitted]], atol=0).all(
+            axis=1
+        )
         if differs.any():
             raise ValueError(
                 f"The covariates of {listing(new.index[fitted][differs])} differ from those that "
                 "were fitted. A task has one set of covariates; refit to change them."
             )
-        others = np.delete(np.arange(len(self.covariates)), old[old >= 0])
+        others = np.delete(np.arange(len(self.covariates)), old_position[old_position >= 0])
         return replace(self, covariates=pd.concat([self.covariates.iloc[others], new]))
 
     def facts(self, labels: pd.Index, wanted: Collection[str]) -> Facts:
-        """Describe these tasks, by their "time", their "covariates", both or neither."""
+        """Return the inputs of these tasks. `wanted` may hold "time", "covariates" or both."""
         clock = covariates = None
         if "time" in wanted and self.period is not None:
-            time, (first, span) = _times(labels, self.levels), self.period
+            first, span = self.period
+            time = _times(labels, self.levels)
             if time is None:
                 known = "" if self.levels is None else f" The categories: {listing(self.levels)}."
                 raise ValueError(f"Not all of the tasks {listing(labels)} have a time.{known}")
@@ -93,6 +101,7 @@ class Context:
         return Facts(clock, covariates)
 
     def _covariates_of(self, labels: pd.Index) -> Floats:
+        """Return the unscaled covariates of these tasks, all of which must be present."""
         assert self.covariates is not None
         rows = locate(labels, self.covariates.index)
         values = self.covariates.to_numpy()[rows]
@@ -104,7 +113,8 @@ class Context:
         return values
 
 
-def _read(covariates: Any, labels: pd.Index) -> pd.DataFrame:
+def _read_covariates(covariates: object, labels: pd.Index) -> pd.DataFrame:
+    """Check the user's covariates, and return them as a float frame indexed by task."""
     if (converted := in_pandas(covariates)) is not covariates:
         require_columns(converted := pd.DataFrame(converted), [labels.name])
         covariates = converted.set_index(labels.name)

@@ -3,12 +3,13 @@
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import (
+    ColumnLike,
     Floats,
     as_floats,
     holds_numbers,
@@ -16,7 +17,7 @@ from mtl_ppl.data.columns import (
     require_distinct,
     require_same_order,
 )
-from mtl_ppl.data.encoding import Encoding, columns_of, terms_of
+from mtl_ppl.data.encoding import Encoding, EncodingState, columns_of, terms_of
 from mtl_ppl.data.labels import code_labels, ordered_levels
 from mtl_ppl.data.syntax import ParsedFormula, column_name, parse
 from mtl_ppl.data.table import (
@@ -41,30 +42,39 @@ class FormulaReader(Reader):
 
     formula: str
     terms: Terms
-    groups: tuple[str, ...]
-    features: Encoding
-    offsets: tuple[Encoding, ...]
-    response: Encoding | str | None  # an expression, or a column as it stands
+    groups: tuple[str, ...]  # the columns after the bar, which identify the task
+    features: Encoding  # of the terms outside the bar, which include those inside it
+    offsets: tuple[Encoding, ...]  # one for each offset() in the formula
+    response: Encoding | str | None  # an expression, or the name of a column
     weights_column: str | None
     offset_column: str | None
-    needs_offset_array: bool
-    failures: Encoding | None  # the second part of cbind()
+    needs_offset_array: bool  # whether offset= was an array, so that new data needs one too
+    failures: Encoding | None  # the second argument of cbind()
     trials_column: str | None
     needs_trials_array: bool
 
     @classmethod
-    def learn(cls, formula: str, given: Given) -> tuple["FormulaReader", Table]:
-        """Return the reader, and the training rows."""
+    def learn(cls, formula: str, arguments: Given) -> tuple["FormulaReader", Table]:
+        """Learn the encodings from the training frame, and return the reader and its rows."""
         parsed = parse(formula)
-        frame = _require_frame(given.data)
+        frame = _require_frame(arguments.data)
         response = parsed.response and column_name(parsed.response)
-        computed, failures, offsets = _expressions(parsed)
-        if failures:
-            given.refuse("trials", because="cbind() already gives them")
+        expressions = _expressions(parsed)
+        if expressions.failures:
+            arguments.refuse("trials", because="cbind() already gives them")
         columns = [response] if response else []
-        for text in [*computed, *failures, parsed.outer, *offsets]:
+        for text in [
+            *expressions.response,
+            *expressions.failures,
+            parsed.outer,
+            *expressions.offsets,
+        ]:
             columns += columns_of(text, frame)
-        rows = _Rows.select(given, [*columns, *parsed.groups], Purpose.FIT)
+        rows = _Rows.select(arguments, [*columns, *parsed.groups], Purpose.FIT)
+
+        def encode(text: str) -> Encoding:
+            encoding, _ = Encoding.learn(text, rows.frame)
+            return encoding
 
         features, matrix = Encoding.learn(parsed.outer, rows.frame)
         reader = cls(
@@ -72,14 +82,16 @@ class FormulaReader(Reader):
             terms=_split_terms(parsed, features, rows.frame),
             groups=parsed.groups,
             features=features,
-            offsets=tuple(Encoding.learn(text, rows.frame)[0] for text in offsets),
-            response=Encoding.learn(computed[0], rows.frame)[0] if computed else response,
-            weights_column=given.weights if isinstance(given.weights, str) else None,
-            offset_column=given.offset if isinstance(given.offset, str) else None,
-            needs_offset_array=given.offset is not None and not isinstance(given.offset, str),
-            failures=Encoding.learn(failures[0], rows.frame)[0] if failures else None,
-            trials_column=given.trials if isinstance(given.trials, str) else None,
-            needs_trials_array=given.trials is not None and not isinstance(given.trials, str),
+            offsets=tuple(encode(text) for text in expressions.offsets),
+            response=encode(expressions.response[0]) if expressions.response else response,
+            weights_column=arguments.weights if isinstance(arguments.weights, str) else None,
+            offset_column=arguments.offset if isinstance(arguments.offset, str) else None,
+            needs_offset_array=arguments.offset is not None
+            and not isinstance(arguments.offset, str),
+            failures=encode(expressions.failures[0]) if expressions.failures else None,
+            trials_column=arguments.trials if isinstance(arguments.trials, str) else None,
+            needs_trials_array=arguments.trials is not None
+            and not isinstance(arguments.trials, str),
         )
         return reader, reader._table(rows, matrix, Purpose.FIT)
 
@@ -87,57 +99,72 @@ class FormulaReader(Reader):
     def description(self) -> str:  # type: ignore[override]
         return " ".join(self.formula.split())
 
-    def read(self, given: Given, purpose: Purpose) -> Table:
-        frame = _require_frame(given.data)
-        given.refuse("y", "task", "common", because="the formula finds it in the frame")
-        if given.offset is None:
+    def read(self, arguments: Given, purpose: Purpose) -> Table:
+        frame = _require_frame(arguments.data)
+        arguments.refuse("y", "task", "common", because="the formula finds it in the frame")
+        if arguments.offset is None:
             if self.needs_offset_array:
                 raise ValueError("The fit used an offset, so pass offset= for these rows too.")
-            given = given._replace(offset=self.offset_column)
+            arguments = arguments._replace(offset=self.offset_column)
         elif not (self.needs_offset_array or self.offset_column):
-            given.refuse("offset", because="the tasks were built without offset=")
-        if purpose is Purpose.FIT and given.weights is None and self.weights_column in frame:
-            given = given._replace(weights=self.weights_column)
+            arguments.refuse("offset", because="the tasks were built without offset=")
+        if purpose is Purpose.FIT and arguments.weights is None and self.weights_column in frame:
+            arguments = arguments._replace(weights=self.weights_column)
 
-        columns = [name for part in (self.features, *self.offsets) for name in part.numeric]
+        columns = [name for encoding in (self.features, *self.offsets) for name in encoding.numeric]
         if purpose is not Purpose.PREDICT:
             columns += self._response_columns
-        given = given._replace(trials=self._find_trials(given, purpose))
-        rows = _Rows.select(given, [*columns, *self.groups], purpose)
+        arguments = arguments._replace(trials=self._find_trials(arguments, purpose))
+        rows = _Rows.select(arguments, [*columns, *self.groups], purpose)
         return self._table(rows, self.features.matrix(rows.frame), purpose)
 
     @property
-    def learned(self) -> Any:
-        parts = (self.features, *self.offsets, self.response, self.failures)
-        return [part.learned for part in parts if isinstance(part, Encoding)]
+    def learned(self) -> list[EncodingState | None]:
+        encodings = (self.features, *self.offsets, self.response, self.failures)
+        return [encoding.learned for encoding in encodings if isinstance(encoding, Encoding)]
 
     @property
     def _response_columns(self) -> list[str]:
-        parts = filter(None, (self.response, self.failures))
-        return [name for p in parts for name in ([p] if isinstance(p, str) else p.numeric)]
+        encodings = filter(None, (self.response, self.failures))
+        return [
+            name
+            for encoding in encodings
+            for name in ([encoding] if isinstance(encoding, str) else encoding.numeric)
+        ]
 
-    def _find_trials(self, given: Given, purpose: Purpose) -> Any:
-        """Return the trials of new rows, or their column's name, unless cbind() will add them."""
+    def _find_trials(self, arguments: Given, purpose: Purpose) -> ColumnLike | None:
+        """Return the trials of new rows, or the name of their column.
+
+        The result is None if there are none, or if `_table` will compute them from cbind().
+        """
         if not (self.failures or self.trials_column or self.needs_trials_array):
-            given.refuse("trials", because="the tasks were built without trials")
+            arguments.refuse("trials", because="the tasks were built without trials")
             return None
         if purpose is Purpose.PREDICT:
-            return self._trials_at_hand(given.data) if given.trials is None else given.trials
+            return (
+                self._available_trials(arguments.data)
+                if arguments.trials is None
+                else arguments.trials
+            )
         if self.failures:
-            given.refuse("trials", because="cbind() already gives them")
-        elif given.trials is None and self.needs_trials_array:
+            arguments.refuse("trials", because="cbind() already gives them")
+        elif arguments.trials is None and self.needs_trials_array:
             raise ValueError("The tasks were built with trials=, so pass it for these rows too.")
-        return self.trials_column if given.trials is None else given.trials
+        return self.trials_column if arguments.trials is None else arguments.trials
 
-    def _trials_at_hand(self, frame: pd.DataFrame) -> Floats | None:
-        """Return what trials the frame holds. A mean needs none, so nothing here is an error."""
+    def _available_trials(self, frame: pd.DataFrame) -> Floats | None:
+        """Return the trials that the frame holds, with NaN where they are missing or invalid.
+
+        Predicting a probability needs no trials, so nothing here is an error.
+        """
         columns = [self.trials_column] if self.trials_column else self._response_columns
         if self.needs_trials_array or not all(
             c in frame and holds_numbers(frame[c]) for c in columns
         ):
             return None
         complete = frame[columns].notna().all(axis=1).to_numpy()
-        trials, known = np.full(len(frame), np.nan), frame.loc[complete, list(set(columns))]
+        trials = np.full(len(frame), np.nan)
+        known = frame.loc[complete, list(set(columns))]
         with suppress(ValueError):
             if self.failures:
                 trials[complete] = self._successes(known) + _single_column(self.failures, known)
@@ -151,6 +178,7 @@ class FormulaReader(Reader):
         return as_floats(frame[self.response], self.response, "cbind() takes two counts.")
 
     def _table(self, rows: "_Rows", matrix: Floats, purpose: Purpose) -> Table:
+        """Assemble the table from the usable rows and their design matrix, in formula order."""
         if purpose is Purpose.PREDICT or self.response is None:
             y = None
         elif isinstance(self.response, str):
@@ -164,14 +192,17 @@ class FormulaReader(Reader):
             failures = _single_column(self.failures, rows.frame)
             trials = trials + require_counts(failures, "The failures", advice)
         groups = [rows.frame[name] for name in self.groups]
-        (task, labels), order = code_labels(groups), np.argsort(self.terms.display_order)
+        task, labels = code_labels(groups)
+        order = np.argsort(self.terms.display_order)
         return Table(
             design=matrix if (np.diff(order) > 0).all() else matrix.T[order].T,
             task=task,
             labels=labels.rename(":".join(self.groups)),
             y=y,
             weights=rows.weights,
-            offset=sum((_single_column(part, rows.frame) for part in self.offsets), rows.offset),
+            offset=sum(
+                (_single_column(encoding, rows.frame) for encoding in self.offsets), rows.offset
+            ),
             kept=rows.kept,
             trials=trials,
             levels=ordered_levels(*groups),
@@ -189,15 +220,18 @@ class _Rows:
     kept: Mask
 
     @classmethod
-    def select(cls, given: Given, columns: list[str], purpose: Purpose) -> "_Rows":
-        frame = given.data
+    def select(cls, arguments: Given, columns: list[str], purpose: Purpose) -> "_Rows":
+        """Keep the rows that are complete in these columns and have a positive weight."""
+        frame: pd.DataFrame = arguments.data
         require_same_order(
-            frame=frame, weights=given.weights, offset=given.offset, trials=given.trials
+            frame=frame, weights=arguments.weights, offset=arguments.offset, trials=arguments.trials
         )
         require_columns(frame, columns)
         missing: dict[Hashable, Mask] = {c: missing_values(frame[c], c) for c in columns}
 
-        def per_row(values: Any, name: str, default: float, needed: bool = True) -> Floats:
+        def per_row(
+            values: ColumnLike | None, name: str, default: float, needed: bool = True
+        ) -> Floats:
             if isinstance(values, str):
                 require_columns(frame, [values])
                 name, values = values, frame[values]
@@ -205,22 +239,27 @@ class _Rows:
             missing[name] = missing.get(name, False) | (np.isnan(numbers) & needed)
             return numbers
 
-        weights = per_row(given.weights, "weights", 1.0)
-        offset = per_row(given.offset, "offset", 0.0)
+        weights = per_row(arguments.weights, "weights", 1.0)
+        offset = per_row(arguments.offset, "offset", 0.0)
         trials = None
-        if given.trials is not None:
-            trials = per_row(given.trials, "trials", 1.0, purpose is not Purpose.PREDICT)
+        if arguments.trials is not None:
+            trials = per_row(arguments.trials, "trials", 1.0, purpose is not Purpose.PREDICT)
             require_counts(trials, "trials")
         kept = usable_rows(missing, weights, purpose)
         if not kept.all():
             frame = frame.loc[kept, list(dict.fromkeys(columns))]
-        # What the user gave is copied in any case, since it may be changed later.
-        weights = weights[: kept.sum()] if given.weights is None else weights[kept]
-        offset = offset[: kept.sum()] if given.offset is None else offset[kept]
-        return cls(frame, weights, offset, None if trials is None else trials[kept], kept)
+        # The user's arrays are copied by the mask, since they may be changed later. The defaults
+        # are constant, so a slice of them is enough.
+        return cls(
+            frame=frame,
+            weights=weights[: kept.sum()] if arguments.weights is None else weights[kept],
+            offset=offset[: kept.sum()] if arguments.offset is None else offset[kept],
+            trials=None if trials is None else trials[kept],
+            kept=kept,
+        )
 
 
-def _require_frame(data: Any) -> pd.DataFrame:
+def _require_frame(data: object) -> pd.DataFrame:
     if not isinstance(data, pd.DataFrame):
         raise TypeError(
             f"With a formula, the data must be a pandas or Polars frame, not {type(data).__name__}."
@@ -229,19 +268,29 @@ def _require_frame(data: Any) -> pd.DataFrame:
 
 
 def texts_of(formula: str) -> list[str]:
-    """Return the bar-free formulas that a reader of this one evaluates."""
+    """Return every bar-free formula that a reader of this formula evaluates."""
     parsed = parse(formula)
     return [parsed.outer, *(text for texts in _expressions(parsed) for text in texts)]
 
 
-def _expressions(parsed: ParsedFormula) -> list[list[str]]:
-    """Return the formulas of any computed response, any failures, and the offsets."""
+class _Expressions(NamedTuple):
+    """A one-column formula for each expression that is not a term of the design."""
+
+    response: list[str]  # empty if the response is absent or a plain column
+    failures: list[str]  # empty without cbind()
+    offsets: list[str]
+
+
+def _expressions(parsed: ParsedFormula) -> _Expressions:
     computed = None if column_name(parsed.response or "") else parsed.response
-    parts = [computed], [parsed.failures], parsed.offsets
-    return [[_expression(text) for text in texts if text] for texts in parts]
+    return _Expressions(
+        response=[_one_column_formula(computed)] if computed else [],
+        failures=[_one_column_formula(parsed.failures)] if parsed.failures else [],
+        offsets=[_one_column_formula(text) for text in parsed.offsets if text],
+    )
 
 
-def _expression(text: str) -> str:
+def _one_column_formula(text: str) -> str:
     """Return a formula whose one column is this arithmetic expression."""
     name = column_name(text)
     return f"0 + `{name}`" if name else f"0 + I({text})"
@@ -254,7 +303,7 @@ def _single_column(encoding: Encoding, frame: pd.DataFrame) -> Floats:
 
 
 def _split_terms(parsed: ParsedFormula, outer: Encoding, frame: pd.DataFrame) -> Terms:
-    """Find the bar's terms among the outer ones."""
+    """Split the design's columns into the varying ones, which are in the bar, and the rest."""
     require_distinct(outer.names, "The formula's terms")
     columns = outer.term_columns
     bar = terms_of(parsed.varying)
@@ -273,8 +322,9 @@ def _split_terms(parsed: ParsedFormula, outer: Encoding, frame: pd.DataFrame) ->
             )
     if any(factor.expr in outer.levels for term in bar for factor in term.factors):
         with gathering():  # the outer terms have warned already
-            alone = Encoding.learn(parsed.varying, frame)[0].term_columns
-        if clash := [term for term in bar if len(alone[term]) != len(columns[term])]:
+            bar_encoding, _ = Encoding.learn(parsed.varying, frame)
+        bar_columns = bar_encoding.term_columns
+        if clash := [term for term in bar if len(bar_columns[term]) != len(columns[term])]:
             raise ValueError(
                 f"'{clash[0]}' is coded with different columns inside and outside the bar. Give "
                 "both the same intercept and lower-order terms: '0 +' in both or in neither."

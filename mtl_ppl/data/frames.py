@@ -1,13 +1,14 @@
-"""Bring the frames and series of Polars, and of whatever else narwhals reads, into pandas."""
+"""Convert frames and series from Polars, or any library that narwhals reads, to pandas."""
 
 from typing import Any
 
+import narwhals
 import narwhals.stable.v2 as nw
 import pandas as pd
 
 
-def in_pandas(values: Any) -> Any:
-    """Return another library's frame or series as pandas's, and anything else as it is."""
+def in_pandas(values: object) -> Any:
+    """Convert another library's frame or series to pandas, and return anything else unchanged."""
     if values is None or isinstance(values, pd.DataFrame | pd.Series | pd.Index):
         return values
     wrapped = nw.from_native(values, pass_through=True, allow_series=True)
@@ -18,20 +19,28 @@ def in_pandas(values: Any) -> Any:
     return _column(wrapped) if isinstance(wrapped, nw.Series) else values
 
 
-def _column(column: Any) -> pd.Series:
+def _column(column: narwhals.Series) -> pd.Series:
     """Convert one column.
 
-    `to_pandas` would round long identifiers that have gaps, and order a categorical's classes by
-    whichever row came first.
+    `to_pandas` is avoided for two reasons. It turns integers with missing values into floats, which
+    rounds long identifiers, and it orders a categorical's levels by their first appearance.
     """
-    kind, name = column.dtype, column.name or None
-    if isinstance(kind, nw.Enum):
-        ordered = pd.CategoricalDtype(kind.categories, ordered=True)
+    column_type, name = column.dtype, column.name or None
+    if isinstance(column_type, nw.Enum):
+        ordered = pd.CategoricalDtype(column_type.categories, ordered=True)
         return pd.Series(column.to_list(), dtype=ordered, name=name)
-    if isinstance(kind, nw.Datetime) and kind.time_zone:
+    if isinstance(column_type, nw.Datetime) and column_type.time_zone:
         instants = _column(column.dt.convert_time_zone("UTC").dt.replace_time_zone(None))
-        return instants.dt.tz_localize("UTC").dt.tz_convert(kind.time_zone)
-    is_whole = kind.is_integer() and not column.null_count() and kind not in (nw.Int128, nw.UInt128)
-    if is_whole or kind.is_float() or kind in (nw.Date, nw.Datetime, nw.Duration):
+        return instants.dt.tz_localize("UTC").dt.tz_convert(column_type.time_zone)
+    is_plain_integer = (
+        column_type.is_integer()
+        and not column.null_count()
+        and column_type not in (nw.Int128, nw.UInt128)
+    )
+    if (
+        is_plain_integer
+        or column_type.is_float()
+        or column_type in (nw.Date, nw.Datetime, nw.Duration)
+    ):
         return pd.Series(column.to_numpy(), name=name)
     return pd.Series(column.to_list(), dtype=object, name=name)

@@ -19,7 +19,7 @@ _KINDS = {
 
 
 def code_labels(columns: Sequence[pd.Series]) -> tuple[Indices, pd.Index]:
-    """Return each row's task and the labels, sorted or in category order.
+    """Return each row's task as an integer, and the labels, sorted or in category order.
 
     Several columns give labels of the form "a:b", as in lme4.
     """
@@ -40,15 +40,16 @@ def code_labels(columns: Sequence[pd.Series]) -> tuple[Indices, pd.Index]:
 def _code_column(column: pd.Series) -> tuple[Indices, pd.Index]:
     if column.dtype == object and pd.api.types.infer_dtype(column) in ("mixed", "mixed-integer"):
         examples = {type(label).__name__: label for label in column}
-        found = ", ".join(f"{name} ({listing([label])})" for name, label in examples.items())
+        description = ", ".join(f"{kind} ({listing([label])})" for kind, label in examples.items())
         if list(examples) != ["UUID"]:
             raise ValueError(
-                f"Task labels must be all numbers, all text or all dates, but they are {found}."
+                "Task labels must be all numbers, all text or all dates, but they are "
+                f"{description}."
             )
     if isinstance(column.dtype, pd.ArrowDtype):
-        # pandas cannot tell what an index of Arrow's zoned times or dictionaries holds.
-        codes, found_labels = pd.factorize(column)
-        order, labels = _code_column(pd.Series(found_labels.tolist()))
+        # pandas cannot infer the type of an Arrow index of time-zoned dates or of dictionaries.
+        codes, arrow_labels = pd.factorize(column)
+        order, labels = _code_column(pd.Series(arrow_labels.tolist()))
         return order[codes], labels
     codes, labels = pd.factorize(column, sort=True)
     if isinstance(labels, pd.CategoricalIndex):
@@ -100,27 +101,34 @@ def _describe(labels: pd.Index) -> str:
 
 
 def extend(
-    labels: pd.Index, num_fixed: int, given: pd.Index, known: Indices, in_order: bool
+    labels: pd.Index, num_fixed: int, incoming: pd.Index, known: Indices, in_order: bool
 ) -> tuple[pd.Index, Indices, Indices]:
-    """Add the given labels that are not known, after the first `num_fixed`.
+    """Add the new labels among `incoming` to `labels`.
 
-    Unless `in_order`, all later labels are sorted, so the result does not depend on the order of
-    arrival. Returns the labels, the old position of each (0 if it is new), and the new position
-    of each given label.
+    `known` is each incoming label's position in `labels`, or -1 if it is new. The first `num_fixed`
+    labels keep their positions. Unless `in_order`, all later ones are sorted, so that the result
+    does not depend on the order in which tasks arrived.
+
+    Returns the extended labels, the old position of each (0 if it is new), and the new position of
+    each incoming label.
     """
-    (fresh,) = np.nonzero(known < 0)
-    if len(fresh) == 0:
+    (new,) = np.nonzero(known < 0)
+    if len(new) == 0:
         return labels, np.arange(len(labels)), known
-    joined, later = appended(labels, num_fixed, given[fresh], in_order)
-    order, position = np.concatenate([np.arange(num_fixed), later]), known.copy()
-    position[fresh] = len(labels) + np.arange(len(fresh))
+    joined, later = appended(labels, num_fixed, incoming[new], in_order)
+    order = np.concatenate([np.arange(num_fixed), later])
+    position = known.copy()
+    position[new] = len(labels) + np.arange(len(new))
     return joined, np.where(order < len(labels), order, 0), np.argsort(order)[position]
 
 
 def appended(
     labels: pd.Index, num_fixed: int, added: pd.Index, in_order: bool
 ) -> tuple[pd.Index, Indices]:
-    """Return `extend`'s labels, and where each after the fixed ones was before any sorting."""
+    """Append `added` to `labels`, and unless `in_order` sort all but the first `num_fixed`.
+
+    Also returns, for each label after the fixed ones, its position before the sorting.
+    """
     if kind_of(labels) == "dates":
         added = pd.to_datetime(added)
         added = pd.Index(added.date) if labels.inferred_type == "date" else added

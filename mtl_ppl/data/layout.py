@@ -1,4 +1,4 @@
-"""Lay ragged tasks out as equal chunks of rows, in memory proportional to the rows."""
+"""Arrange tasks of unequal size as equal chunks of rows, in memory proportional to the rows."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 from mtl_ppl.data.columns import Floats, as_dense
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
 
@@ -17,8 +18,9 @@ _ROWS_AT_ONCE = 1 << 12
 class ChunkedRows(NamedTuple):
     """Observations in standard units, cut into chunks that each belong to one task.
 
-    Chunks are sorted by task, and unused slots have weight 0. A design shared by all tasks has
-    no chunk axis, and then each task is one chunk.
+    Every chunk has the same number of slots, so that compiled code sees rectangular arrays. Chunks
+    are sorted by task, and unused slots have weight 0. A design shared by all tasks has no chunk
+    axis, and then each task is one chunk.
     """
 
     design: Float[Any, "*chunks slots terms"]
@@ -37,11 +39,13 @@ def round_up(size: int) -> int:
 def lay_out(
     table: Table, y: Floats, units: Units, compiled: bool, rounded: bool = False, room: int = 0
 ) -> ChunkedRows:
-    """Return the table's rows as chunks.
+    """Standardise the table's rows and cut them into chunks.
 
-    If they are for `compiled` code, the shapes depend only on the numbers of rows, tasks and
-    terms, not on how the rows are shared out, so new data of the same size never recompiles.
-    With `rounded`, those numbers are first rounded up. `room` is a number of rows to allow for.
+    Args:
+        compiled: Make the shapes depend only on the numbers of rows, tasks and terms, and not on
+            how the rows divide among tasks, so that new data of the same size never recompiles.
+        rounded: Round the numbers of rows and tasks up to powers of two first.
+        room: With `compiled`, make the shapes large enough for at least this many rows.
     """
     design = units.standard_design(as_dense(table.design))
     num_rows, num_tasks = len(design), len(table.labels)
@@ -50,60 +54,73 @@ def lay_out(
     if rounded:
         num_rows, num_tasks = round_up(num_rows), round_up(num_tasks)
 
+    slot: Indices | None
     if table.row is not None:
         shape = (num_tasks, num_rows)
-        slot, owner = table.task * num_rows + table.row, np.arange(num_tasks)
+        slot = table.task * num_rows + table.row
+        chunk_task = np.arange(num_tasks)
         design = np.pad(design, ((0, num_rows - len(design)), (0, 0)))
     else:
         size = max(1, -(-num_rows // num_tasks))
         if compiled:
-            # Room for the worst case costs a chunk per task, and each chunk a Gram matrix.
+            # The worst case wastes a chunk per task, which favours small chunks. But each chunk
+            # costs a Gram matrix, which favours large ones.
             size = min(size, max(math.isqrt(size), design.shape[1]))
-        slot, owner = _assign_slots(table.task, size)
+        slot, chunk_task = _assign_slots(table.task, size)
         if compiled:
             worst_case = (num_rows + num_tasks * (size - 1)) // size
-            owner = np.pad(owner, (0, worst_case - len(owner)), mode="edge")
-        shape = (len(owner), size)
+            chunk_task = np.pad(chunk_task, (0, worst_case - len(chunk_task)), mode="edge")
+        shape = (len(chunk_task), size)
         design = _scatter(design, slot, shape)
 
     y = (y - units.coefficients.level) / units.response
-    per_row = (
-        y,
-        table.weights,
-        table.offset / units.response if table.offset.any() else table.offset,
+    offset = table.offset / units.response if table.offset.any() else table.offset
+    return ChunkedRows(
+        design=design,
+        y=_scatter(y, slot, shape),
+        weights=_scatter(table.weights, slot, shape),
+        offset=_scatter(offset, slot, shape),
+        task=chunk_task,
+        trials=None if table.trials is None else _scatter(table.trials, slot, shape),
     )
-    y, weights, offset = (_scatter(values, slot, shape) for values in per_row)
-    trials = None if table.trials is None else _scatter(table.trials, slot, shape)
-    return ChunkedRows(design, y, weights, offset, owner, trials)
 
 
-def _assign_slots(task: Any, size: int) -> tuple[Any, Any]:
-    """Return the flat slot of each row, or None if that is its position, and each chunk's task."""
+def _assign_slots(task: Indices, size: int) -> tuple[Indices | None, Indices]:
+    """Return each row's position in the flattened chunks, and each chunk's task.
+
+    The positions are None if every row is already in place.
+    """
     counts = np.bincount(task)
     chunks = -(-counts // size)
-    owner, in_order = np.repeat(np.arange(len(counts)), chunks), (task[:-1] <= task[1:]).all()
-    gap = (np.cumsum(chunks) - chunks) * size - (np.cumsum(counts) - counts)
-    if in_order and not gap.any():
-        return None, owner
-    slot = np.arange(len(task)) + np.repeat(gap, counts)
+    chunk_task = np.repeat(np.arange(len(counts)), chunks)
+    in_order = (task[:-1] <= task[1:]).all()
+    padding_before = (np.cumsum(chunks) - chunks) * size - (np.cumsum(counts) - counts)
+    if in_order and not padding_before.any():
+        return None, chunk_task
+    slot = np.arange(len(task)) + np.repeat(padding_before, counts)
     if not in_order:
-        slot[_by_task(task)] = slot.copy()
-    return slot, owner
+        slot[_argsort_tasks(task)] = slot.copy()
+    return slot, chunk_task
 
 
-def _by_task(task: Any) -> Any:
-    """Sort stably by counting, as SciPy does to compress a matrix. NumPy's is five times slower."""
-    cells = np.ones(len(task), bool), (task, np.arange(len(task)))
-    return sparse.coo_array(cells).tocsr().indices
+def _argsort_tasks(task: Indices) -> Indices:
+    """Return the stable argsort of the tasks.
+
+    SciPy's conversion to CSR is a counting sort, and is five times faster than NumPy's argsort.
+    """
+    entries = np.ones(len(task), bool), (task, np.arange(len(task)))
+    return sparse.coo_array(entries).tocsr().indices
 
 
-def _scatter(values: Floats, slot: Any, shape: tuple[int, int]) -> Floats:
-    cells, own = shape[0] * shape[1], values.shape[1:]
-    if slot is None and len(values) == cells:
-        return values.reshape(shape + own)
-    result = np.zeros((cells, *own))
-    # Each row is written once, from columns that stay in the cache.
+def _scatter(values: Floats, slot: Indices | None, shape: tuple[int, int]) -> Floats:
+    """Put each row's values in its slot of an array of chunks by slots, with zeros elsewhere."""
+    num_slots = math.prod(shape)
+    row_shape = values.shape[1:]
+    if slot is None and len(values) == num_slots:
+        return values.reshape(shape + row_shape)
+    result = np.zeros((num_slots, *row_shape))
+    # A batch of rows is small enough to stay in the cache while it is made contiguous.
     for start in range(0, len(values), _ROWS_AT_ONCE):
         rows = slice(start, min(start + _ROWS_AT_ONCE, len(values)))
         result[rows if slot is None else slot[rows]] = np.ascontiguousarray(values[rows])
-    return result.reshape(shape + own)
+    return result.reshape(shape + row_shape)

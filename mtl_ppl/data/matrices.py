@@ -1,8 +1,7 @@
-"""Read a matrix argument, dense or sparse, in time proportional to what it stores."""
+"""Read a dense or sparse matrix argument, in time proportional to its stored entries."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import (
     Design,
+    MatrixLike,
     as_dense,
     as_floats,
     as_frame,
@@ -23,23 +23,24 @@ _ADVICE = "Encode it as numbers, or use Tasks.from_formula, which codes categori
 
 @dataclass(frozen=True)
 class Matrix:
-    """One matrix argument, whose columns are found by name if it was a frame."""
+    """Remembers the columns of one matrix argument, to read new data in the same way."""
 
-    argument: str
-    names: tuple[Hashable, ...]
-    source: tuple[Hashable, ...] | None
+    argument: str  # its name in error messages, such as "X"
+    names: tuple[Hashable, ...]  # of the terms that its columns become
+    source: tuple[Hashable, ...] | None  # the training frame's columns, matched by name later
     is_sparse: bool
-    advice: str = _ADVICE  # for a column that is not numbers
+    advice: str = _ADVICE  # ends the error for a column that is not numeric
 
     @classmethod
     def learn(
         cls,
-        values: Any,
+        values: MatrixLike,
         argument: str,
         prefix: str,
         names: Sequence[Hashable] | None = None,
         advice: str = _ADVICE,
     ) -> "Matrix":
+        """Record the training columns. Unnamed ones are called `prefix` and their position."""
         is_sparse = sparse.issparse(values)
         columns = (
             range(_as_csr(values, argument).shape[1])
@@ -53,8 +54,8 @@ class Matrix:
             raise ValueError(f"features must list a name for each of the {len(columns)} columns.")
         return cls(argument, tuple(names), source, is_sparse, advice)
 
-    def read(self, values: Any) -> tuple[Design, dict[Hashable, Mask]]:
-        """Return the values, sparse if they were in training, and each column's missing rows."""
+    def read(self, values: MatrixLike) -> tuple[Design, dict[Hashable, Mask]]:
+        """Return the matrix, sparse if it was in training, and a mask of missing rows by column."""
         if sparse.issparse(values):
             matrix = _as_csr(values, self.argument)
             self._require_width(matrix.shape[1], values)
@@ -63,7 +64,8 @@ class Matrix:
         missing = self._missing(matrix)
         return sparse.csr_array(matrix) if self.is_sparse else as_dense(matrix), missing
 
-    def _read_frame(self, values: Any) -> Design:
+    def _read_frame(self, values: MatrixLike) -> Design:
+        """Return dense input as floats, with a frame's columns in the training order."""
         frame = as_frame(values, self.argument)
         if isinstance(values, pd.DataFrame):
             if self.source is not None:
@@ -80,7 +82,7 @@ class Matrix:
             [as_floats(column, name, self.advice) for name, (_, column) in columns]
         )
 
-    def _require_width(self, width: int, values: Any) -> None:
+    def _require_width(self, width: int, values: MatrixLike) -> None:
         if width != len(self.names):
             raise ValueError(
                 f"{self.argument} must have {len(self.names)} columns, as in training, but has "
@@ -88,6 +90,7 @@ class Matrix:
             )
 
     def _missing(self, matrix: Design) -> dict[Hashable, Mask]:
+        """Return a mask of missing rows for each column that has any, and raise for infinities."""
         if np.isfinite(matrix.data if sparse.issparse(matrix) else matrix).all():
             return {}
         entries = sparse.coo_array(matrix)
@@ -98,12 +101,12 @@ class Matrix:
         return {self.names[c]: np.bincount(r, minlength=matrix.shape[0]) > 0 for c, r in rows}
 
 
-def is_named(values: Any) -> bool:
+def is_named(values: object) -> bool:
     """Whether the user named the columns, as in a frame or a named series."""
     return isinstance(values, pd.DataFrame) or getattr(values, "name", None) is not None
 
 
-def _as_csr(values: Any, name: str) -> sparse.csr_array:
+def _as_csr(values: sparse.sparray, name: str) -> sparse.csr_array:
     """Return a float64 copy with no repeated entries and no stored zeros."""
     if values.dtype.kind not in "biuf" or values.ndim > 2:
         raise ValueError(

@@ -1,23 +1,26 @@
-"""Observations as cells of a table of rows by tasks, over a design that may be sparse."""
+"""The wide solver's form of the data: a design that may be sparse, and a list of observations."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from mtl_ppl.data.columns import Design, Floats, stack_rows
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.table import Table
+from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.data.units import Units
 
-_PER_CELL = ("row", "task", "y", "weights", "offset", "trials")
+_PER_OBSERVATION = ("row", "task", "y", "weights", "offset", "trials")
 
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
-    """Everything is in standard units. No row is seen twice by one task."""
+    """Observations in standard units, each of which pairs a row of the design with a task.
 
-    design: Design  # rows by terms, the intercept's ones included and the common terms last
+    Several tasks may share a row, but no task has the same row twice. All arrays but the design
+    have one entry per observation.
+    """
+
+    design: Design  # rows by terms, with the intercept's column, and the common terms last
     row: Indices
     task: Indices
     y: Floats
@@ -28,36 +31,39 @@ class SparseRows:
 
     @classmethod
     def of(cls, table: Table, y: Floats, units: Units) -> "SparseRows":
+        """Return the table's observations, with the numeric response `y`, in standard units."""
         return cls(
-            units.standard_design(table.design),
-            np.arange(len(y)) if table.row is None else table.row,
-            table.task,
-            (y - units.coefficients.level) / units.response,
-            np.asarray(table.weights),
-            table.offset / units.response,
-            table.trials,
-            len(table.labels),
+            design=units.standard_design(table.design),
+            row=np.arange(len(y)) if table.row is None else table.row,
+            task=table.task,
+            y=(y - units.coefficients.level) / units.response,
+            weights=np.asarray(table.weights),
+            offset=table.offset / units.response,
+            trials=table.trials,
+            num_tasks=len(table.labels),
         )
 
     @property
     def shared(self) -> bool:
-        """Whether some row serves several tasks."""
+        """Whether any row of the design is used by more than one task."""
         return bool(np.bincount(self.row, minlength=1).max() > 1)
 
-    def select(self, chosen: Any) -> "SparseRows":
-        """Return these cells, by a mask or by positions, with only the rows that they use."""
-        own = {name: x[chosen] for name in _PER_CELL if (x := getattr(self, name)) is not None}
-        used, own["row"] = np.unique(own["row"], return_inverse=True)
-        whole = len(used) == self.design.shape[0]
-        return replace(self, design=self.design if whole else self.design[used], **own)
+    def select(self, chosen: Mask | Indices | slice) -> "SparseRows":
+        """Return the chosen observations, with only the rows of the design that they use."""
+        arrays = {
+            name: x[chosen] for name in _PER_OBSERVATION if (x := getattr(self, name)) is not None
+        }
+        used, arrays["row"] = np.unique(arrays["row"], return_inverse=True)
+        uses_all_rows = len(used) == self.design.shape[0]
+        return replace(self, design=self.design if uses_all_rows else self.design[used], **arrays)
 
     def renumbered(self, position: Indices, num_tasks: int) -> "SparseRows":
-        """Return the cells with each task moved to its position among so many."""
+        """Return the same observations with task k renumbered to `position[k]`, of `num_tasks`."""
         return replace(self, task=position[self.task], num_tasks=num_tasks)
 
     def joined(self, later: "SparseRows") -> "SparseRows":
-        """Return the cells of both, whose tasks are numbered alike."""
+        """Return these observations followed by `later`, which must number its tasks the same."""
         later = replace(later, row=later.row + self.design.shape[0])
-        parts = {name: (getattr(self, name), getattr(later, name)) for name in _PER_CELL}
-        both = {name: np.concatenate(pair) for name, pair in parts.items() if pair[0] is not None}
+        pairs = {name: (getattr(self, name), getattr(later, name)) for name in _PER_OBSERVATION}
+        both = {name: np.concatenate(pair) for name, pair in pairs.items() if pair[0] is not None}
         return replace(self, design=stack_rows(self.design, later.design), **both)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Split an lme4-style formula into parts that have no bar."""
+"""Split an lme4-style formula into pieces that formulaic can read, which have no bar."""
 
 import re
 from typing import NamedTuple
@@ -9,7 +9,7 @@ _EXAMPLE = "'y ~ x + (x | task)'"
 
 
 class ParsedFormula(NamedTuple):
-    """The parts of `response ~ outer + offset(...) + (varying | groups)`, as text.
+    """The pieces of `response ~ outer + offset(...) + (varying | groups)`, as text.
 
     For `cbind(successes, failures)`, the response is the successes.
     """
@@ -23,7 +23,7 @@ class ParsedFormula(NamedTuple):
 
 
 def parse(formula: str) -> ParsedFormula:
-    """Split a formula, or say what to write instead."""
+    """Split a formula into its pieces. The error for unsupported syntax says what to write."""
     if not isinstance(formula, str):
         raise TypeError(f"The formula must be a string such as {_EXAMPLE}, not {type(formula)}.")
     sides = _split(" ".join(formula.splitlines()), "~")
@@ -51,12 +51,19 @@ def parse(formula: str) -> ParsedFormula:
             "common term, 'factor(group)', or make each pair a task, '(x | a:b)'."
         )
     varying, groups = _parse_bar(bars[0])
+    response, failures = _parse_response(left)
     return ParsedFormula(
-        *_parse_response(left), " + ".join(outer) or "1", varying, groups, tuple(offsets)
+        response=response,
+        failures=failures,
+        outer=" + ".join(outer) or "1",
+        varying=varying,
+        groups=groups,
+        offsets=tuple(offsets),
     )
 
 
 def _parse_response(left: str) -> tuple[str | None, str | None]:
+    """Return the response, and the failures if the left side is a cbind()."""
     if (inside := _enclosed(left, "cbind")) is None:
         return left or None, None
     parts = _split(inside, ",")
@@ -65,10 +72,12 @@ def _parse_response(left: str) -> tuple[str | None, str | None]:
             f"Cannot read {left!r}: write cbind(successes, failures), as in 'cbind(y, n - y)'. "
             "For several responses, use Tasks.from_multioutput."
         )
-    return parts[0], parts[1]
+    successes, failures = parts
+    return successes, failures
 
 
 def _parse_bar(bar: str) -> tuple[str, tuple[str, ...]]:
+    """Return the varying terms and the grouping columns of `varying | groups`."""
     varying, *rest = _split(bar, "|")
     if len(rest) == 2 and not rest[0]:
         raise ValueError(
@@ -103,9 +112,10 @@ def names_in(expression: str) -> list[str]:
     return [quoted or plain for quoted, plain in re.findall(pattern, expression) if quoted or plain]
 
 
-def _analysis(text: str) -> str:
-    """Blank out whatever is quoted or inside brackets, keeping every position."""
-    depth, result = 0, []
+def _mask_nested(text: str) -> str:
+    """Replace whatever is quoted or inside brackets by underscores, keeping the text's length."""
+    depth = 0
+    result = []
     for character in _QUOTED.sub(lambda match: "_" * len(match[0]), text):
         depth -= character in ")]}"
         if depth < 0:
@@ -118,11 +128,12 @@ def _analysis(text: str) -> str:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    cuts = [i for i, character in enumerate(_analysis(text)) if character == separator]
+    """Split the text at each separator that is outside all quotes and brackets."""
+    cuts = [i for i, character in enumerate(_mask_nested(text)) if character == separator]
     return [text[a + 1 : b].strip() for a, b in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
 
 
 def _enclosed(term: str, function: str) -> str | None:
     """Return x if the term is `function(x)`."""
-    match = re.fullmatch(rf"{function}\s*\((_*)\)", _analysis(term))
+    match = re.fullmatch(rf"{function}\s*\((_*)\)", _mask_nested(term))
     return term[match.start(1) : match.end(1)].strip() if match else None

@@ -1,16 +1,25 @@
-"""The one form that every kind of input is read into."""
+"""`Table`, the common form of all input, and `Reader`, the interface that produces it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mtl_ppl.data.columns import Design, Floats, as_column, as_dense, as_floats, holds_numbers
+from mtl_ppl.data.columns import (
+    ColumnLike,
+    Design,
+    Floats,
+    MatrixLike,
+    as_column,
+    as_dense,
+    as_floats,
+    holds_numbers,
+)
 from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.support.messages import counted, listing, warn
@@ -23,26 +32,26 @@ Mask = NDArray[np.bool_]
 class Purpose(Enum):
     """Why rows are read, which decides what they must hold."""
 
-    PREDICT = auto()  # no response, and trials if at hand; an incomplete row gives NaN
-    SCORE = auto()  # a response; an incomplete row gives NaN
-    FIT = auto()  # a response and weights; an incomplete row is dropped with a warning
+    PREDICT = auto()  # needs no response or trials; an incomplete row gives NaN
+    SCORE = auto()  # needs a response; an incomplete row gives NaN
+    FIT = auto()  # needs a response and uses weights; an incomplete row is dropped with a warning
 
 
 class Given(NamedTuple):
     """The data arguments of a public call, as the user passed them."""
 
-    data: Any
-    y: Any = None
-    task: Any = None
-    common: Any = None
-    offset: Any = None
-    weights: Any = None
-    trials: Any = None
+    data: MatrixLike  # X, or the frame of a formula
+    y: ColumnLike | MatrixLike | None = None
+    task: ColumnLike | None = None
+    common: MatrixLike | None = None
+    offset: ColumnLike | None = None
+    weights: ColumnLike | None = None
+    trials: ColumnLike | None = None
 
     @classmethod
-    def of(cls, *arguments: Any, **named: Any) -> "Given":
-        """Take them with any frames and series in pandas."""
-        return cls._make(map(in_pandas, cls(*arguments, **named)))
+    def of(cls, *positional: object, **named: object) -> "Given":
+        """Collect the arguments, converting other libraries' frames and series to pandas."""
+        return cls._make(map(in_pandas, cls(*positional, **named)))
 
     def refuse(self, *names: str, because: str) -> None:
         """Raise if one of these arguments was passed, since it would be ignored."""
@@ -57,9 +66,9 @@ class Terms:
 
     varying: tuple[Hashable, ...]
     common: tuple[Hashable, ...]
-    intercept: int | None
-    display_order: tuple[int, ...]
-    mapped: bool = False  # whether the varying ones are a prior's features of the user's columns
+    intercept: int | None  # its position among `names`
+    display_order: tuple[int, ...]  # positions among `names`, in the order that the user wrote
+    mapped: bool = False  # whether the varying terms are kernel features of the user's columns
 
     @property
     def names(self) -> tuple[Hashable, ...]:
@@ -72,36 +81,36 @@ class Terms:
 
     @property
     def inputs(self) -> list[int]:
-        """The positions of the varying terms but for the intercept."""
-        return [place for place in range(len(self.varying)) if place != self.intercept]
+        """The positions of the varying terms other than the intercept."""
+        return [position for position in range(len(self.varying)) if position != self.intercept]
 
     @property
     def common_places(self) -> list[int]:
+        """The positions of the common terms."""
         return list(range(len(self.varying), len(self.names)))
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Complete observations, in the order given.
+    """The observations that have no missing values, in the order that the user gave them.
 
-    `kept` marks them among the rows given, or for multi-output data among rows by tasks.
-    There the design is stored once, and `row` holds each observation's row in it.
+    For multi-output data, all tasks share the rows of the design, which is stored once.
     """
 
-    design: Design
-    task: Indices
+    design: Design  # rows by terms, in the data's units
+    task: Indices  # each observation's position in `labels`
     labels: pd.Index
     y: pd.Series | None
     weights: Floats
     offset: Floats
-    kept: Mask
-    row: Indices | None = None
+    kept: Mask  # which input rows are here; for multi-output data, rows by tasks
+    row: Indices | None = None  # for multi-output data, each observation's row of the design
     trials: Floats | None = None  # may hold NaN in rows that are only predicted
-    levels: pd.Index | None = None  # all the categories, if the labels were ordered ones
-    whole: "Table | None" = None  # that `only` cut this one from
+    levels: pd.Index | None = None  # all the categories, if the labels are an ordered categorical
+    whole: "Table | None" = None  # the full table, if this one is a subset made by `only`
 
     def only(self, chosen: Mask) -> "Table":
-        """Return these observations. Every task keeps its place, even if it has none of them."""
+        """Return the chosen observations. Every task keeps its label, even if it has none left."""
         kept = np.zeros_like(self.kept)
         kept[self.kept] = chosen
         return replace(
@@ -122,7 +131,7 @@ class Table:
         return as_dense(self.design[observations if self.row is None else self.row[observations]])
 
     def as_given(self, values: Floats) -> Floats:
-        """Lay values per observation (last axis) out as the data was, with NaN elsewhere."""
+        """Arrange a value per observation (last axis) like the input, with NaN for dropped rows."""
         result = np.full(values.shape[:-1] + self.kept.shape, np.nan)
         result[..., self.kept] = values
         return result
@@ -135,16 +144,16 @@ class Reader(ABC):
     description: str
 
     @abstractmethod
-    def read(self, given: Given, purpose: Purpose) -> Table:
+    def read(self, arguments: Given, purpose: Purpose) -> Table:
         """Return the usable rows."""
 
     @property
-    def learned(self) -> Any:
-        """Whatever besides the terms the training rows decided, as plain data."""
+    def learned(self) -> object:
+        """What the reader learned from the training rows besides the terms, as plain data."""
         return None
 
     def mapped(self, table: Table) -> Table:
-        """Return rows that were read for `Tasks`, in the features that this reader gives."""
+        """Apply this reader's feature map, if it has one, to a table that was read without it."""
         return table
 
     def with_tasks(self, labels: pd.Index) -> "Reader":
@@ -152,7 +161,7 @@ class Reader(ABC):
         return self
 
 
-def read_numbers(values: Any, name: str, num_rows: int, default: float) -> Floats:
+def read_numbers(values: ColumnLike | None, name: str, num_rows: int, default: float) -> Floats:
     """Read an optional argument that has a number per row."""
     if values is None:
         # Zeros take no memory until they are written.
@@ -176,7 +185,7 @@ def require_counts(values: Floats, name: str, advice: str = "") -> Floats:
     return values
 
 
-def read_trials(values: Any, name: str, num_rows: int) -> Floats | None:
+def read_trials(values: ColumnLike | None, name: str, num_rows: int) -> Floats | None:
     """Read the number of trials of each row, if it was given."""
     if values is None:
         return None

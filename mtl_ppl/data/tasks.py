@@ -1,11 +1,12 @@
 """The public container for the data of many related tasks."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
 from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
+from mtl_ppl.data.columns import ColumnLike, MatrixLike
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.features import FeatureMap, MappedReader
 from mtl_ppl.data.formula import FormulaReader
@@ -15,7 +16,7 @@ from mtl_ppl.support.messages import counted, listing, warn
 
 
 class TaskData(NamedTuple):
-    """What a `Tasks` holds."""
+    """The contents of a `Tasks`: how its data was read, its rows, and its task-level inputs."""
 
     reader: Reader
     table: Table
@@ -38,7 +39,8 @@ class Tasks:
     and `from_multioutput` when all tasks share the same rows.
 
     Args:
-        X: An array, a pandas or Polars frame, or a SciPy sparse matrix. Every column varies.
+        X: An array, a pandas or Polars frame, or a SciPy sparse matrix. Each task has its own
+            coefficient for every column.
         y: The response, or None for tasks that are only simulated.
         task: The task label of each row.
         intercept: Whether to put a varying `Intercept` before the columns of `X`.
@@ -48,37 +50,39 @@ class Tasks:
         offset: A known part of each row's linear predictor.
         trials: For `Binomial`, the number of trials that each response is out of.
         covariates: A numeric data frame indexed by task, for a custom prior to read.
-            A Polars frame has the task's column instead.
+            A Polars frame has no index, so it needs a column of task labels.
     """
 
     def __init__(
         self,
-        X: Any,
-        y: Any = None,
-        task: Any = None,
+        X: MatrixLike,
+        y: ColumnLike | None = None,
+        task: ColumnLike | None = None,
         intercept: bool = True,
         *,
-        common: Any = None,
+        common: MatrixLike | None = None,
         features: Sequence[Hashable] | None = None,
-        weights: Any = None,
-        offset: Any = None,
-        trials: Any = None,
-        covariates: Any = None,
+        weights: ColumnLike | None = None,
+        offset: ColumnLike | None = None,
+        trials: ColumnLike | None = None,
+        covariates: MatrixLike | None = None,
     ) -> None:
-        given = Given.of(X, y, task, common, offset, weights, trials)
-        reader = ArrayReader.learn(given, intercept, features)
-        self._hold(reader, reader.read(given, Purpose.FIT), covariates)
+        arguments = Given.of(
+            X, y, task, common=common, offset=offset, weights=weights, trials=trials
+        )
+        reader = ArrayReader.learn(arguments, intercept, features)
+        self._set_data(reader, reader.read(arguments, Purpose.FIT), covariates)
 
     @classmethod
     def from_formula(
         cls,
         formula: str,
-        frame: Any,
+        frame: MatrixLike,
         *,
-        weights: Any = None,
-        offset: Any = None,
-        trials: Any = None,
-        covariates: Any = None,
+        weights: ColumnLike | None = None,
+        offset: ColumnLike | None = None,
+        trials: ColumnLike | None = None,
+        covariates: MatrixLike | None = None,
     ) -> "Tasks":
         """Build tasks from an lme4-style formula with one bar, such as `y ~ x + z + (x | task)`.
 
@@ -88,38 +92,40 @@ class Tasks:
 
         A formula is Python code: use only formulas that you trust.
         """
-        given = Given.of(frame, offset=offset, weights=weights, trials=trials)
-        reader, table = FormulaReader.learn(formula, given)
+        arguments = Given.of(frame, offset=offset, weights=weights, trials=trials)
+        reader, table = FormulaReader.learn(formula, arguments)
         tasks = cls.__new__(cls)
-        tasks._hold(reader, table, covariates)
+        tasks._set_data(reader, table, covariates)
         return tasks
 
     @classmethod
     def from_multioutput(
         cls,
-        X: Any,
-        Y: Any,
+        X: MatrixLike,
+        Y: MatrixLike,
         intercept: bool = True,
         *,
         features: Sequence[Hashable] | None = None,
-        covariates: Any = None,
+        covariates: MatrixLike | None = None,
     ) -> "Tasks":
         """Build one task per column of `Y`, in that order, all on the rows of `X`.
 
-        NaN in `Y` is unobserved; in a sparse `Y`, an absent entry is 0. `X` is stored once.
+        NaN in `Y` marks a value that was not observed. In a sparse `Y`, an absent entry is an
+        observed 0. `X` is stored once, however many tasks there are.
         """
-        given = Given.of(X, Y)
-        reader = MultiOutputReader.learn(given, intercept, features)
+        arguments = Given.of(X, Y)
+        reader = MultiOutputReader.learn(arguments, intercept, features)
         tasks = cls.__new__(cls)
-        tasks._hold(reader, reader.read(given, Purpose.FIT), covariates)
+        tasks._set_data(reader, reader.read(arguments, Purpose.FIT), covariates)
         return tasks
 
-    def _hold(self, reader: Reader, table: Table, covariates: Any) -> None:
+    def _set_data(self, reader: Reader, table: Table, covariates: MatrixLike | None) -> None:
         warn_of_lookalikes(table.labels)
         if table.weights.max() < 1 and table.weights.sum() < len(table.labels) + 1e-6:
             warn(
                 f"The weights add up to {table.weights.sum():.3g}, so the data counts as that many "
-                "rows. Weights are frequencies: if these are shares, scale them to average 1."
+                "rows. Weights are frequencies: "
+                "if these are proportions, scale them to average 1."
             )
         self._data = TaskData(reader, table, Context.learn(table, covariates))
 
@@ -160,7 +166,7 @@ def data_of(tasks: Tasks) -> TaskData:
 
 
 def tasks_of(data: TaskData) -> Tasks:
-    """Undo `data_of`."""
+    """Wrap the contents as a `Tasks`. This is the inverse of `data_of`."""
     tasks = Tasks.__new__(Tasks)
     tasks._data = data
     return tasks

@@ -8,64 +8,72 @@ on NumPy arrays and inside traced JAX code alike.
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
-from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.data.table import Mask, Table, Terms
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.runtime.threads import in_threads
+from mtl_ppl.support.types import AnyArray, ArrayT
 
-_CELLS_AT_ONCE = 1 << 17
+_VALUES_AT_ONCE = 1 << 17
 
 
 class CoefficientMap(NamedTuple):
-    """Takes coefficients (last axis) from standard units to the data's.
+    """The affine map of coefficients (last axis) from standard units to the data's units.
 
-    Each is multiplied by its `gain`. The intercept, marked by the one-hot `pivot`, then gains
-    `level` and loses what centring the columns at `centre` had moved into it.
+    Each coefficient is multiplied by its `gain`. The intercept then has the response's `level`
+    added, and `coefficients @ centre` subtracted, which undoes the centring of the columns.
     """
 
-    gain: Any
-    centre: Any
-    pivot: Any
-    level: Any
+    # The fields are traced inside compiled code, and NumPy arrays or scalars elsewhere.
+    gain: Float[Any, " terms"]  # the response's scale over the column's
+    centre: Float[Any, " terms"]  # of each column
+    pivot: Float[Any, " terms"]  # 1 at the intercept and 0 elsewhere
+    level: Float[Any, ""]  # the centre of the response
 
-    def to_data(self, standard: Any) -> Any:
+    def to_data(self, standard: ArrayT) -> ArrayT:
         scaled = standard * self.gain
         return scaled + self._correction(scaled)
 
-    def to_standard(self, coefficients: Any) -> Any:
+    def to_standard(self, coefficients: ArrayT) -> ArrayT:
         return (coefficients - self._correction(coefficients)) / self.gain
 
-    def _correction(self, coefficients: Any) -> Any:
+    def _correction(self, coefficients: ArrayT) -> ArrayT:
+        """Return what centring adds to the intercept, with zeros for the other terms."""
         return self.pivot * (self.level - coefficients @ self.centre)[..., None]
 
     @property
-    def matrix(self) -> Any:
+    def matrix(self) -> Float[Any, "terms terms"]:
         """The Jacobian of `to_data`."""
         return (np.eye(len(self.gain)) - self.pivot[:, None] * self.centre) * self.gain
 
     @property
-    def inverse_matrix(self) -> Any:
+    def inverse_matrix(self) -> Float[Any, "terms terms"]:
+        """The Jacobian of `to_standard`."""
         return (np.eye(len(self.gain)) + self.pivot[:, None] * self.centre) / self.gain[:, None]
 
-    def differences(self, per: Any = 1.0) -> "CoefficientMap":
+    def differences(self, per: AnyArray | float = 1.0) -> "CoefficientMap":
         """Return the map of differences between coefficients, divided by `per`."""
         return self._replace(gain=self.gain / per, level=0 * self.level)
 
     def part(self, columns: slice) -> "CoefficientMap":
-        gain, centre, pivot, level = self
-        return CoefficientMap(gain[columns], centre[columns], pivot[columns], level)
+        """Return the map of these coefficients alone."""
+        return self._replace(
+            gain=self.gain[columns], centre=self.centre[columns], pivot=self.pivot[columns]
+        )
 
 
 class Units(NamedTuple):
-    """The map of all coefficients, varying then common, and the response's unit."""
+    """The standardisation of a model: of all its coefficients, and of the response."""
 
-    coefficients: CoefficientMap
-    response: Any
+    coefficients: CoefficientMap  # the varying terms, then the common ones
+    response: Float[Any, ""]  # the response's scale
 
     @classmethod
     def identity(cls, num_terms: int) -> "Units":
+        """Return units that leave the data as it is."""
         zeros = np.zeros(num_terms)
         return cls(CoefficientMap(zeros + 1, zeros, zeros, np.float64(0)), np.float64(1))
 
@@ -73,10 +81,11 @@ class Units(NamedTuple):
     def measure(
         cls, table: Table, terms: Terms, y: Floats | None, processes: ProcessGroup = ProcessGroup()
     ) -> "Units":
-        """Centre and scale the columns, except sparse or mapped varying ones, and any `y`.
+        """Find the centre and scale of each column, and of the response if `y` is given.
 
-        A column is centred only if an intercept can absorb the shift: a varying one for a
-        varying column, and any for a common column or the response.
+        Varying columns that are sparse or are kernel features are left as they are. A column is
+        centred only if an intercept can absorb the shift: a varying intercept for a varying column,
+        and any intercept for a common column or the response.
         """
         num_varying, num_terms = len(terms.varying), len(terms.names)
         has_intercept = terms.intercept is not None
@@ -87,93 +96,119 @@ class Units(NamedTuple):
         used = slice(None) if weights.all() else weights > 0
         weights = weights[used] / processes.sum(weights.sum())
 
-        centre, scale = np.zeros(num_terms), np.ones(num_terms)
+        centre = np.zeros(num_terms)
+        scale = np.ones(num_terms)
         centred = np.where(np.arange(num_terms) < num_varying, intercept_varies, has_intercept)
-        own = slice(num_varying if terms.mapped or sparse.issparse(table.design) else 0, None)
-        columns = as_dense(table.design[:, own])[used]
-        centre[own], scale[own] = centre_and_scale(columns, weights, centred[own], processes)
+        skip_varying = terms.mapped or sparse.issparse(table.design)
+        measured = slice(num_varying if skip_varying else 0, None)
+        columns = as_dense(table.design[:, measured])[used]
+        centre[measured], scale[measured] = centre_and_scale(
+            columns, weights, centred[measured], processes
+        )
         pivot = (np.arange(num_terms) == terms.intercept).astype(float)
         centre[pivot > 0], scale[pivot > 0] = 0.0, 1.0
         level, unit = 0.0, 1.0
         if y is not None:
-            shares = table.weights / processes.sum(table.weights.sum())
+            row_weights = table.weights / processes.sum(table.weights.sum())
             response = (y - table.offset)[:, None]
-            (level,), (unit,), _ = _measure(response, shares, has_intercept, processes)
-        return cls(CoefficientMap(unit / scale, centre, pivot, np.float64(level)), np.float64(unit))
+            summary = _measure(response, row_weights, has_intercept, processes)
+            level, unit = summary.centre[0], summary.spread[0]
+        coefficients = CoefficientMap(
+            gain=unit / scale, centre=centre, pivot=pivot, level=np.float64(level)
+        )
+        return cls(coefficients, np.float64(unit))
 
     def common(self, num_varying: int) -> CoefficientMap:
         """Return the map of the common coefficients."""
         return self.coefficients.part(slice(num_varying, None))
 
-    def varying(self, common: Any) -> CoefficientMap:
+    def varying(self, common: AnyArray) -> CoefficientMap:
         """Return the map of a task's coefficients, given the common ones in standard units."""
-        gain, centre, _, level = self.coefficients
-        split = len(gain) - common.shape[-1]
-        moved = (common * gain[split:]) @ centre[split:]
-        return self.coefficients.part(slice(split))._replace(level=level - moved)
+        full = self.coefficients
+        split = len(full.gain) - common.shape[-1]
+        # Centring the common columns also moves the intercept.
+        shift = (common * full.gain[split:]) @ full.centre[split:]
+        return full.part(slice(split))._replace(level=full.level - shift)
 
     def standard_design(self, design: Design) -> Design:
-        gain, centre = self.coefficients.gain / self.response, self.coefficients.centre
+        """Return the design with its columns centred and scaled."""
+        gain = self.coefficients.gain / self.response
+        centre = self.coefficients.centre
         if sparse.issparse(design):
-            # Only common columns are centred, so only they fill in.
+            # Only common columns are centred, so the varying ones stay sparse.
             centres = sparse.csr_array(np.ones((design.shape[0], 1))) @ sparse.csr_array([centre])
             return (design - centres) @ sparse.diags_array(gain, format="csr")
         standard = design - centre
         standard *= gain
         return standard
 
-    def predictor_to_data(self, standard: Any) -> Any:
+    def predictor_to_data(self, standard: ArrayT) -> ArrayT:
+        """Convert a linear predictor from standard units to the data's units."""
         return self.coefficients.level + self.response * standard
 
 
-def is_constant(columns: Floats) -> Any:
+def is_constant(columns: Floats) -> Mask:
     """Whether each column's values differ by no more than their own rounding."""
     return _coincide(columns.min(axis=0), columns.max(axis=0))
 
 
-def _coincide(low: Floats, high: Floats) -> Any:
+def _coincide(low: Floats, high: Floats) -> Mask:
     return high - low <= 4 * np.spacing(np.maximum(np.abs(low), np.abs(high)))
 
 
 def centre_and_scale(
-    columns: Floats, shares: Floats, centred: Any, processes: ProcessGroup = ProcessGroup()
+    columns: Floats,
+    row_weights: Floats,
+    centred: Mask | bool,
+    processes: ProcessGroup = ProcessGroup(),
 ) -> tuple[Floats, Floats]:
-    """Return what takes each column to standard units, given its rows' shares of the data.
+    """Return each column's centre and scale, under row weights that add up to 1.
 
-    A rare dummy has a tiny standard deviation, and scaling by that would inflate its prior. So a
-    column with two values is scaled by their range.
+    The centre is 0 where `centred` is False. A rare dummy has a tiny standard deviation, and
+    scaling by that would inflate its prior. So a column with two values is scaled by their range.
     """
-    centre, spread, two_valued = _measure(columns, shares, centred, processes)
-    return centre, np.where(two_valued > 0, two_valued, spread)
+    summary = _measure(columns, row_weights, centred, processes)
+    return summary.centre, np.where(summary.binary_range > 0, summary.binary_range, summary.spread)
+
+
+class _ColumnSummary(NamedTuple):
+    centre: Floats
+    spread: Floats  # the root mean square around the centre
+    binary_range: Floats  # the range of a column with two values, and 0 for any other
 
 
 def _measure(
-    columns: Floats, shares: Floats, centred: Any, processes: ProcessGroup
-) -> tuple[Floats, Floats, Floats]:
-    """Return each column's centre, its spread, and its range if it has two values or else 0."""
-    step = max(1, _CELLS_AT_ONCE // max(columns.shape[1], 1))
-    pieces = [slice(start, start + step) for start in range(0, len(columns), step)]
+    columns: Floats, row_weights: Floats, centred: Mask | bool, processes: ProcessGroup
+) -> _ColumnSummary:
+    """Summarise the columns in two passes over batches of rows, across threads and processes."""
+    step = max(1, _VALUES_AT_ONCE // max(columns.shape[1], 1))
+    row_batches = [slice(start, start + step) for start in range(0, len(columns), step)]
 
-    def located(rows: slice) -> list[Floats]:
+    def extremes_and_sum(rows: slice) -> list[Floats]:
         part = np.asfortranarray(columns[rows]) if step > columns.shape[1] else columns[rows]
-        return [part.min(axis=0), part.max(axis=0), np.einsum("n,nf->f", shares[rows], part)]
+        return [part.min(axis=0), part.max(axis=0), np.einsum("n,nf->f", row_weights[rows], part)]
 
-    def combined(each: Any) -> Floats:
-        return np.array([each[:, 0].min(axis=0), each[:, 1].max(axis=0), each[:, 2].sum(axis=0)])
+    def combine(batches: Floats) -> Floats:
+        lows, highs, sums = batches.swapaxes(0, 1)
+        return np.array([lows.min(axis=0), highs.max(axis=0), sums.sum(axis=0)])
 
-    low, high, mean = combined(processes.gather(combined(np.array(in_threads(located, pieces)))))
+    low, high, mean = combine(
+        processes.gather(combine(np.array(in_threads(extremes_and_sum, row_batches))))
+    )
     constant = _coincide(low, high)
     centre = np.where(constant, low, mean) * centred
     # Dividing by the peak keeps the squares from overflowing.
     peak = np.where(constant, np.abs(low) + (low == 0), np.maximum(high - centre, centre - low))
 
-    def scattered(rows: slice) -> list[Floats]:
+    def squares_and_levels(rows: slice) -> list[Floats]:
         part = columns[rows]
         deviation = (part - centre) / peak
-        others = ((part != low) & (part != high)).any(axis=0)
-        return [np.einsum("n,nf,nf->f", shares[rows], deviation, deviation), others]
+        has_third_value = ((part != low) & (part != high)).any(axis=0)
+        return [np.einsum("n,nf,nf->f", row_weights[rows], deviation, deviation), has_third_value]
 
-    squares, others = processes.sum(np.sum(in_threads(scattered, pieces), axis=0))
+    squares, has_third_value = processes.sum(
+        np.sum(in_threads(squares_and_levels, row_batches), axis=0)
+    )
     size = np.where(centred, high - low, np.max([high - low, np.abs(low), np.abs(high)], axis=0))
     spread = peak * np.where(constant, 1.0, np.sqrt(squares))
-    return centre, spread, np.where((others == 0) & ~constant, size, 0.0)
+    return _ColumnSummary(centre, spread, np.where((has_third_value == 0) & ~constant, size, 0.0))

@@ -1,4 +1,4 @@
-"""Libraries that most fits do without. They are imported when first used, so ours imports fast."""
+"""Lazy imports of libraries that most fits do not need, which keep `import mtl_ppl` fast."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 __all__ = ["elementwise", "optax", "optimize", "stats", "xr"]
 
 
-class _Deferred:
+class _LazyModule:
+    """A proxy that imports a module when one of its attributes is first read."""
+
     def __init__(self, module: str) -> None:
         self._module = module
 
@@ -22,5 +24,5 @@ if TYPE_CHECKING:
     from scipy import optimize, stats
     from scipy.optimize import elementwise
 else:
-    optax, stats, xr = _Deferred("optax"), _Deferred("scipy.stats"), _Deferred("xarray")
-    optimize, elementwise = _Deferred("scipy.optimize"), _Deferred("scipy.optimize.elementwise")
+    optax, stats, xr = _LazyModule("optax"), _LazyModule("scipy.stats"), _LazyModule("xarray")
+    optimize, elementwise = _LazyModule("scipy.optimize"), _LazyModule("scipy.optimize.elementwise")

@@ -1,7 +1,8 @@
 """A key for a user's function, under which its compiled code can be cached.
 
-JAX bakes in whatever a function reads from its closure or its module. A notebook user who changes
-such a value and fits again would get the old model back if the key were the function's identity.
+JAX compiles whatever a function reads from its closure or its module into constants. If the key
+were the function's identity, a notebook user who changed such a value and fitted again would get
+the old model back. So the key covers the function's code and every value that the code reads.
 """
 
 import dis
@@ -18,28 +19,35 @@ import jax
 import numpy as np
 import pandas as pd
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-# States that a function reached by its own doing, as by counting its calls, and its first one.
-_FIRST_STATE: dict[int, int] = {}
+from mtl_ppl.support.types import AnyArray
+
+_LIBRARY_PATHS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# A function may change its own fingerprint when it runs, as by counting its calls. That does not
+# make it another model, so each such fingerprint is mapped to the one that the function started at.
+_ORIGINAL_KEY: dict[int, int] = {}
 
 
 class Watched:
-    """A user's function, equal to another if both would compute the same."""
+    """A user's function, compared and hashed by its fingerprint.
+
+    Two are equal if they would compute the same thing. Calling one raises an error if a value that
+    it reads has changed since it was wrapped.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._key = self._state()
+        self._key = self._current_key()
 
-    def _state(self) -> int:
-        state = hash(fingerprint(self.function))
-        return _FIRST_STATE.get(state, state)
+    def _current_key(self) -> int:
+        key = hash(fingerprint(self.function))
+        return _ORIGINAL_KEY.get(key, key)
 
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
-    def __call__(self, *args: Any) -> Any:
-        if self._state() != self._key:
+    def __call__(self, *args: object) -> Any:
+        if self._current_key() != self._key:
             raise ValueError(
                 f"A variable that {self.name} reads has changed since the fit, so it is no longer "
                 "the fitted model. Fit again, or bind the value with functools.partial."
@@ -47,8 +55,8 @@ class Watched:
         try:
             return self.function(*args)
         finally:
-            if (state := self._state()) != self._key:
-                _FIRST_STATE[state] = self._key
+            if (key := self._current_key()) != self._key:
+                _ORIGINAL_KEY[key] = self._key
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Watched) and self._key == other._key
@@ -56,12 +64,15 @@ class Watched:
     def __hash__(self) -> int:
         return self._key
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Watched"], tuple[object, ...]]:
         return Watched, (self.function,)
 
 
-def fingerprint(value: Any, _path: tuple[int, ...] = ()) -> Hashable:
-    """Return a key that changes when the value, or anything that its code reads, does."""
+def fingerprint(value: object, _path: tuple[int, ...] = ()) -> Hashable:
+    """Return a key that changes when the value changes, or anything that its code reads.
+
+    `_path` holds the ids of the objects that contain this one, which stops the recursion at cycles.
+    """
     if isinstance(value, str | bytes | int | float | complex | ModuleType | None):
         return repr(value)
     if isinstance(value, jax.core.Tracer):
@@ -74,20 +85,20 @@ def fingerprint(value: Any, _path: tuple[int, ...] = ()) -> Hashable:
     if isinstance(value, np.ndarray | np.generic | jax.Array) and _holds_numbers(value):
         digest = hashlib.sha256(np.ascontiguousarray(value).tobytes()).digest()
         return value.shape, str(value.dtype), digest
-    parts = _parts(value)
-    if parts is None:
+    contents = _contents(value)
+    if contents is None:
         return value if isinstance(value, Hashable) else id(value)
-    return type(value), *(fingerprint(part, (*_path, id(value))) for part in parts)
+    return type(value), *(fingerprint(item, (*_path, id(value))) for item in contents)
 
 
-def _holds_numbers(array: Any) -> bool:
+def _holds_numbers(array: AnyArray | np.generic) -> bool:
     return getattr(array.dtype, "kind", "O") != "O"
 
 
-def _parts(value: Any) -> list[Any] | None:
-    """Return what a value is made of, or None if it stands for itself."""
+def _contents(value: object) -> list[object] | None:
+    """Return the objects that a value is made of, or None if it is not to be looked into."""
     if isinstance(value, FunctionType):
-        return None if _is_installed(value) else [value.__code__, *_inputs(value)]
+        return None if _is_installed(value) else [value.__code__, *_captured_values(value)]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, partial):
@@ -107,22 +118,25 @@ def _parts(value: Any) -> list[Any] | None:
     return [vars(value), *(x for x in vars(type(value)).values() if isinstance(x, FunctionType))]
 
 
-def _is_installed(definition: Any) -> bool:
+def _is_installed(definition: type | FunctionType) -> bool:
+    """Whether a class or function comes from an installed library, and so will not change."""
     file = getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
-    return file.startswith(_INSTALLED)
+    return file.startswith(_LIBRARY_PATHS)
 
 
-def _inputs(function: FunctionType) -> Iterator[Any]:
+def _captured_values(function: FunctionType) -> Iterator[object]:
+    """Yield what a function reads besides its arguments: defaults, closure and globals."""
     yield from (function.__defaults__, function.__kwdefaults__)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that is not assigned yet
             yield cell.cell_contents
-    yield from (function.__globals__.get(name) for name in _names(function.__code__))
+    yield from (function.__globals__.get(name) for name in _global_names(function.__code__))
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Yield the global names that the code loads, including those in nested functions."""
     loads = (step for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     yield from (step.argval for step in loads)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _global_names(constant)

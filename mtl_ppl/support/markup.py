@@ -1,4 +1,4 @@
-"""One summary of a result, as text for a terminal and as HTML for a notebook."""
+"""Render the summary of a result as text for a terminal, or as HTML for a notebook."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,13 +12,16 @@ _OPENING = '<div class="tex2jax_ignore mathjax_ignore">'
 
 
 class Summary(NamedTuple):
-    """Every part is plain text, and may hold users' names."""
+    """What a result prints: a heading, a table and notes.
+
+    All of it is plain text. It may hold names from the user's data, so the HTML is escaped.
+    """
 
     heading: Sequence[str]  # a title, then any other lines
     table: pd.DataFrame | None = None
-    rest: str = ""  # says what the table leaves out
+    rest: str = ""  # a line under the table that says what it leaves out
     notes: Sequence[str] = ()
-    prose: str | None = None  # the table's last column, if it is to be aligned on the left
+    prose: str | None = None  # the name of the table's last column, if it is left-aligned text
 
     def text(self) -> str:
         lines = []
@@ -27,8 +30,10 @@ class Summary(NamedTuple):
         elif self.table is not None:
             left = self.table.drop(columns=self.prose).to_string().splitlines()
             lines = list(map("{}  {}".format, left, [self.prose, *self.table[self.prose]]))
-        parts = self.heading, lines + [self.rest] * bool(self.rest), self.notes
-        return "\n\n".join("\n".join(map(str.rstrip, part)) for part in parts if part)
+        if self.rest:
+            lines.append(self.rest)
+        sections = self.heading, lines, self.notes
+        return "\n\n".join("\n".join(map(str.rstrip, section)) for section in sections if section)
 
     def html(self) -> str:
         title, *lines = map(escape, self.heading)
@@ -43,7 +48,7 @@ def _paragraph(lines: list[str]) -> str:
 
 
 class Shown(ABC):
-    """Prints as its summary, in a terminal and in a notebook."""
+    """A base class for results that print as their `Summary`, in a terminal or a notebook."""
 
     @abstractmethod
     def _summary(self) -> Summary: ...

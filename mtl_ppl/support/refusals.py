@@ -1,4 +1,4 @@
-"""The refusals that more than one package has to make."""
+"""Errors for unsupported requests that more than one package has to raise."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,10 @@ from mtl_ppl.support.messages import listing
 
 
 class NoCoefficientsError(ValueError, AttributeError):
-    """Being an `AttributeError` too makes `hasattr(fit, "coef")` false."""
+    """Raised when coefficients are asked of a fit that has none.
+
+    It is also an `AttributeError`, so that `hasattr(fit, "coef")` is False.
+    """
 
 
 def no_coefficients(consequence: str) -> NoCoefficientsError:
@@ -28,7 +31,7 @@ def no_new_tasks(prior: object, labels: Iterable[object]) -> ValueError:
 
 
 def no_task_scores(prior: object, is_wide: bool) -> ValueError:
-    """Return the error for scoring whole held-out tasks where they have no evidence."""
+    """Return the error for scoring held-out tasks whose marginal likelihood is not available."""
     reason = (
         "the wide solver does not compute the evidence of a new task"
         if is_wide
