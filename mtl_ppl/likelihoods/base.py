@@ -1,4 +1,4 @@
-"""What the engines and a fit need from a likelihood."""
+"""The interface between a likelihood and the rest of the library."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
@@ -10,7 +10,8 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
+from numpy.typing import ArrayLike
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
@@ -25,17 +26,17 @@ Classes = tuple[Hashable, ...]
 
 
 class Expectation(NamedTuple):
-    """What the rows make of a belief about the coefficients."""
+    """The expected log-likelihood of some rows, under a normal posterior of the coefficients."""
 
-    values: Float[Array, " tasks"]  # the expected log-likelihood, or a bound on it
-    sites: RowSites | None  # its derivatives, unless the likelihood is exact
-    local_stats: Float[Array, "tasks statistics"]
+    values: Float[Array, " tasks"]  # summed by task; may be a lower bound
+    sites: RowSites | None  # each row's Gaussian site, which matches the derivatives of `values`
+    local_stats: Float[Array, "tasks statistics"]  # see `BaseLikelihood`
 
 
 class RowContext(NamedTuple):
-    """What a new response depends on besides its predictor."""
+    """What the distribution of a new response depends on, besides its linear predictor."""
 
-    params: Any  # with a leading axis of components
+    params: PyTree  # each leaf has a leading axis for the components of the predictor's mixture
     trials: Float[np.ndarray, " rows"] | None
     local_stats: Float[np.ndarray, "components rows statistics"]  # of each row's task
 
@@ -43,12 +44,16 @@ class RowContext(NamedTuple):
 class BaseLikelihood(ABC):
     """The distribution of a response given its linear predictor.
 
-    Subclasses are frozen dataclasses, because compiled code is cached under them. `params` is
-    whatever `sample_shared` returns. `ChunkedRows` are in standard units, but log-likelihoods are those
-    of the response as given, and `distribution` and the predictive methods use the data's units.
+    Subclasses are frozen dataclasses, because they are keys of the compilation cache. In every
+    method, `params` is the pytree that `sample_shared` returns.
 
-    A likelihood may have a site of its own per task, which it integrates out itself. A task's
-    tally is the sums over its rows that decide that site's posterior; zeros give its prior.
+    `ChunkedRows` are in standard units, but log-likelihoods are those of the response as the user
+    gave it. `distribution` and the predictive methods work in the data's units. The predictive
+    methods take the posterior of each row's predictor as a mixture of normals.
+
+    A likelihood may have a parameter of its own for each task, such as a noise level, which it
+    integrates out itself. `local_stats` are the sufficient statistics for that parameter: sums over
+    the task's rows, which are all zero for a task with no rows.
     """
 
     @property
@@ -58,21 +63,25 @@ class BaseLikelihood(ABC):
 
     @property
     def exact(self) -> bool:
-        """Whether `summarise` holds all that the rows say, so that they are never read again."""
+        """Whether the Gram matrices from `summarise` are sufficient statistics of the rows."""
         return False
 
     @property
     def suits_wide_data(self) -> bool:
-        """Whether it has a `tilt` and no shared sites, or is normal with one `noise_sd`."""
+        """Whether the wide solver supports it.
+
+        It must have a `tilt` and no shared sites, or be normal with a single `noise_sd`.
+        """
         return False
 
     @property
     def is_logistic(self) -> bool:
-        """Whether `EM(bound=)` applies to it."""
+        """Whether it has a logistic link, so that `EM(bound=)` applies."""
         return False
 
     @property
     def local_stats_size(self) -> int:
+        """The number of sufficient statistics per task in `local_stats`."""
         return 0
 
     def classes(self, y: pd.Series) -> Classes:
@@ -80,74 +89,87 @@ class BaseLikelihood(ABC):
         return ()
 
     def bound_to(self, classes: Classes, terms: Terms) -> "BaseLikelihood":
-        """Return the likelihood for this response; a simulation may have no classes."""
+        """Return the likelihood specialised to these classes and terms.
+
+        `classes` may be empty for tasks that are only simulated.
+        """
         return self
 
     def check_trials(self, trials: Floats | None) -> None:
-        """Refuse trials that would be ignored, or their absence where they are needed."""
+        """Raise if trials are given but would be ignored, or are needed but absent."""
         if trials is not None:
             raise ValueError(f"The data has trials, which {self} would ignore. Use Binomial().")
 
     @abstractmethod
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
-        """Return the response as numbers."""
+        """Check the response, and return it as numbers."""
 
-    def decode(self, y: Any) -> Any:
-        """Return draws from `distribution` on the scale of the predictions."""
+    def decode(self, y: Floats) -> Floats:
+        """Convert draws from `distribution` to the scale that predictions are reported on."""
         return y
 
-    def sample_shared(self, unit: Array) -> Any:
+    def sample_shared(self, unit: Array) -> PyTree:
         """Sample the likelihood's shared NumPyro sites, for a response measured in `unit`."""
         return None
 
-    def sample_local(self, plate: numpyro.plate, params: Any, task: Array) -> Any:
-        """Sample any site per task, and return `params` for rows of these tasks."""
+    def sample_local(self, plate: numpyro.plate, params: PyTree, task: Array) -> PyTree:
+        """Sample any per-task NumPyro sites, and return `params` for rows of these tasks."""
         return params
 
-    def local(self, params: Any, local_stats: Array, key: Array | None) -> dict[str, Array]:
-        """Return each site per task: a posterior draw, or with no key the posterior mean."""
+    def local(self, params: PyTree, local_stats: Array, key: Array | None) -> dict[str, Array]:
+        """Return each per-task parameter: a posterior draw, or the mean if `key` is None."""
         return {}
 
     @abstractmethod
-    def distribution(self, predictor: Array, params: Any, trials: Any) -> dist.Distribution:
+    def distribution(self, predictor: Array, params: PyTree, trials: Any) -> dist.Distribution:
         """Return the distribution of the response."""
 
-    def start(self, rows: ChunkedRows) -> tuple[Any, Floats]:
-        """Return a rough precision and value of each row's predictor, from its response."""
+    def start(self, rows: ChunkedRows) -> tuple[Floats | float, Floats]:
+        """Return a precision and a mean for each row's predictor, guessed from its response.
+
+        They define the weighted least-squares problem that a fit starts from.
+        """
         return 1.0, rows.y
 
     @abstractmethod
     def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
-        """Return the rows' Gram form: final if the likelihood is exact, else a safe start."""
+        """Reduce the rows to Gram matrices.
 
-    def potential(self, gram: Gram, params: Any) -> Potential:
-        """Return the potential that a Gram form stands for under these parameters."""
+        They are final for an exact likelihood, and otherwise a starting approximation.
+        """
+
+    def potential(self, gram: Gram, params: PyTree) -> Potential:
+        """Return the Gaussian potential on the coefficients that these Gram matrices define."""
         return Potential(gram)
 
     def expect(
-        self, rows: ChunkedRows, params: Any, moments: Moments, bound: str, earlier: Array
+        self, rows: ChunkedRows, params: PyTree, moments: Moments, bound: str, earlier: Array
     ) -> Expectation:
-        """Return what these rows add to tasks whose `earlier` rows left that tally.
+        """Return the expected log-likelihood of these rows, given the coefficients' moments.
 
-        The values are differentiable in `params` and `moments`, and the tally is of these rows
-        alone. An exact likelihood is never asked.
+        `earlier` holds the `local_stats` of rows that the tasks had before, and the result holds
+        those of these rows alone. The values are differentiable in `params` and `moments`. This is
+        never called on an exact likelihood.
         """
-        raise TypeError(f"{self} is exact, so its potential says it all.")
+        raise TypeError(f"{self} is exact, so use its potential and not expect().")
 
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> Tilt:
-        """Return each row's evidence under a normal predictor, and its derivatives, in NumPy."""
+        """Return each row's marginal likelihood under a normal predictor, with its derivatives.
+
+        Expectation propagation calls this, with NumPy arrays.
+        """
         raise TypeError(f"{self} is not fitted by expectation propagation.")
 
     def log_likelihood(
-        self, rows: ChunkedRows, params: Any, coef: Array, common: Array
+        self, rows: ChunkedRows, params: PyTree, coef: Array, common: Array
     ) -> Expectation:
-        """Return each task's exact log-likelihood at known coefficients, with no sites."""
+        """Return each task's exact log-likelihood at known coefficients, without Gaussian sites."""
         distribution = self.distribution(predictor(rows, coef, common), params, rows.trials)
         values = sum_by_task(rows, distribution.log_prob(rows.y), len(coef))
         return Expectation(values, None, jnp.zeros((len(coef), 0)))
 
-    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
-        """Return a start for any of the shared sites, given the response's spread."""
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, ArrayLike]:
+        """Return starting values for any of the shared sites, given the response's spread."""
         return {}
 
     @property
@@ -155,48 +177,50 @@ class BaseLikelihood(ABC):
         """The sites that `m_step` updates. EM takes gradient steps in the others."""
         return ()
 
-    def m_step(self, gram: Gram, params: Any, expected: Array, hyperprior: bool) -> dict[str, Any]:
-        """Return those sites' best values, given the expected log-likelihood of all rows."""
+    def m_step(
+        self, gram: Gram, params: PyTree, expected: Array, hyperprior: bool
+    ) -> dict[str, ArrayLike]:
+        """Return the best values of the `closed_forms`, given the expected log-likelihood."""
         return {}
 
-    def caveat(self, gram: Gram, params: Any, log_evidence: float) -> str | None:
-        """Return what a user should be warned of at this estimate, if anything."""
+    def caveat(self, gram: Gram, params: PyTree, log_evidence: float) -> str | None:
+        """Return a warning about this estimate for the user, or None."""
         return None
 
     @abstractmethod
     def mean_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
-        """Return a quantile of the quantity whose average is `predictive_mean`."""
+        """Return a posterior quantile of the expected response, or of a success probability."""
 
     @abstractmethod
-    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
         """Return the mean of a new response, or the probability of a success."""
 
     @abstractmethod
     def predictive_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         """Return a quantile of a new response."""
 
     @abstractmethod
-    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
-        """Return the log density of new responses, each on its own."""
+    def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
+        """Return the log predictive density of each new response, taken separately."""
 
     def class_probabilities(
-        self, predictor: NormalMixture, given: RowContext, count: int
+        self, predictor: NormalMixture, context: RowContext, count: int
     ) -> Floats:
         """Return the probability of each class (first axis) for each row."""
         codes = np.broadcast_to(np.arange(count)[:, None], (count, predictor.mean.shape[1]))
-        return np.exp([self.log_predictive(predictor, given, y) for y in codes])
+        return np.exp([self.log_predictive(predictor, context, y) for y in codes])
 
 
 def code_classes(y: pd.Series, classes: Classes) -> Floats:
     """Return the position of each response among the classes."""
-    codes, found = pd.factorize(y)
-    if unknown := [value for value in found.tolist() if value not in classes]:
+    codes, distinct = pd.factorize(y)
+    if unknown := [value for value in distinct.tolist() if value not in classes]:
         raise ValueError(
             f"The response has the value {listing(unknown)}, but the fitted classes are "
             f"{listing(classes)}."
         )
-    return np.array([classes.index(value) for value in found.tolist()], dtype=float)[codes]
+    return np.array([classes.index(value) for value in distinct.tolist()], dtype=float)[codes]

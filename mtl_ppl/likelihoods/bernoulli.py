@@ -75,28 +75,28 @@ class Bernoulli(BaseLikelihood):
         return tilts.logistic(2 * y - 1, mean, variance)
 
     def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
-        return separation_caveat(gram, log_evidence)
+        return separation_warning(gram, log_evidence)
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         return special.expit(predictor.quantile(probability))
 
-    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
         return np.exp(predictor.log_expectation(special.log_expit))
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
-        return (1 - self.predictive_mean(predictor, given) < probability).astype(float)
+        return (1 - self.predictive_mean(predictor, context) < probability).astype(float)
 
-    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
         signed = predictor._replace(mean=(2 * y - 1) * predictor.mean)
         return signed.log_expectation(special.log_expit)
 
 
-def separation_caveat(gram: Gram, log_evidence: float) -> str | None:
-    """Return a warning if every label is predicted with certainty."""
+def separation_warning(gram: Gram, log_evidence: float) -> str | None:
+    """Return a warning if the classes are perfectly separated, and otherwise None."""
     if log_evidence < -1e-6 * gram.count:
         return None
     return (

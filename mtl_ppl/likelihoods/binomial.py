@@ -1,7 +1,6 @@
 """Successes out of a known number of trials."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,11 +17,12 @@ from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.kernels.rows import RowSites
 from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.base import Classes, RowContext
-from mtl_ppl.likelihoods.bernoulli import separation_caveat
+from mtl_ppl.likelihoods.bernoulli import separation_warning
 from mtl_ppl.likelihoods.counts import Counts
 from mtl_ppl.support.messages import counted
+from mtl_ppl.support.types import AnyArray, ArrayT
 
-_HOW = "pass trials=, or write cbind(successes, failures) in the formula"
+_HOW_TO_GIVE_TRIALS = "pass trials=, or write cbind(successes, failures) in the formula"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Binomial(Counts):
     def check_trials(self, trials: Floats | None) -> None:
         if trials is None:
             raise ValueError(
-                f"Binomial() needs each row's number of trials: {_HOW}. "
+                f"Binomial() needs each row's number of trials: {_HOW_TO_GIVE_TRIALS}. "
                 "For one trial per row, use Bernoulli()."
             )
 
@@ -61,23 +61,24 @@ class Binomial(Counts):
             )
         return successes
 
-    def distribution(self, predictor: Array, params: None, trials: Any) -> dist.Distribution:
-        # NumPyro's own check fails on a NumPy response with traced trials, and `encode` made it.
+    def distribution(self, predictor: Array, params: None, trials: AnyArray) -> dist.Distribution:
+        # NumPyro's validation fails on a NumPy response with traced trials. It is not needed,
+        # since `encode` has checked the response.
         count = jnp.asarray(trials).astype(int)
         return dist.Binomial(count, logits=predictor, validate_args=False)
 
-    def extra(self, given: RowContext) -> Floats:
-        if given.trials is None:
+    def extra(self, context: RowContext) -> Floats:
+        if context.trials is None:
             raise ValueError(
                 "The number of successes depends on the number of trials, so pass trials=. "
                 "An interval for the probability, of='mean', needs none."
             )
-        return given.trials[None]
+        return context.trials[None]
 
-    def typical(self, eta: Floats, given: RowContext) -> Floats:
-        return self.extra(given)[0] * expit(eta)
+    def expected_count(self, eta: Floats, context: RowContext) -> Floats:
+        return self.extra(context)[0] * expit(eta)
 
-    def log_mass(self, eta: Any, y: Any, extra: Any) -> Any:
+    def log_mass(self, eta: ArrayT, y: ArrayT, extra: ArrayT) -> ArrayT:
         xp, _ = backend(eta, y, extra)
         tail = xp.log1p(xp.exp(-xp.abs(eta)))
         return xp.where(eta >= 0, y - extra, y) * eta - extra * tail + _log_choose(extra, y)
@@ -96,23 +97,24 @@ class Binomial(Counts):
     def expect_rows(
         self, mean: Array, variance: Array, y: Array, params: None, trials: Array, bound: str
     ) -> tuple[Array, RowSites]:
-        # Both bounds are linear in the label, so the trials act as one row with their average.
-        values, (precision, shift) = BOUNDS[bound](y / jnp.maximum(trials, 1), mean, variance)
-        sites = RowSites(trials * precision, trials * shift)
+        # Both bounds are linear in the label, so a row's trials count as copies of their mean.
+        values, per_trial = BOUNDS[bound](y / jnp.maximum(trials, 1), mean, variance)
+        sites = RowSites(trials * per_trial.precision, trials * per_trial.shift)
         return trials * values + _log_choose(trials, y), sites
 
     def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
-        return separation_caveat(gram, log_evidence)
+        return separation_warning(gram, log_evidence)
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         return expit(predictor.quantile(probability))
 
-    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
         return np.exp(predictor.log_expectation(log_expit))
 
 
-def _log_choose(n: Any, k: Any) -> Any:
-    gammaln = backend(n, k)[1].gammaln
+def _log_choose(n: ArrayT, k: ArrayT) -> ArrayT:
+    _, special = backend(n, k)
+    gammaln = special.gammaln
     return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)

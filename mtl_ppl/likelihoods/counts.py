@@ -1,43 +1,45 @@
-"""What the likelihoods for counts share: their checks, and prediction."""
+"""The base class of the likelihoods for counts, with their input checks and predictions."""
 
 from abc import abstractmethod
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from mtl_ppl.data.columns import Floats, as_floats
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows
-from mtl_ppl.data.table import require_counts
+from mtl_ppl.data.table import Mask, require_counts
 from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, least_count, log_average
 from mtl_ppl.likelihoods.base import Classes, RowContext
 from mtl_ppl.likelihoods.rowwise import RowWise
+from mtl_ppl.support.types import ArrayT
 
 
 class Counts(RowWise):
-    """A response of 0, 1, 2, ..., whose law has at most one number besides the predictor.
+    """A response of 0, 1, 2, ..., with at most one parameter besides the predictor.
 
-    That number is the `extra`. The link is the logarithm, unless a subclass says otherwise.
+    That parameter is called `extra`: the number of trials for `Binomial`, and the concentration for
+    `NegativeBinomial`. The link is the logarithm, unless a subclass overrides it.
     """
 
     _advice = "For a rate, give the count as the response and log(exposure) as the offset."
 
     @abstractmethod
-    def log_mass(self, eta: Any, y: Any, extra: Any) -> Any:
-        """Return log P(Y = y), in JAX or in NumPy as the arguments are."""
+    def log_mass(self, eta: ArrayT, y: ArrayT, extra: ArrayT) -> ArrayT:
+        """Return log P(Y = y), computed in JAX or in NumPy to match the arguments."""
 
     @abstractmethod
     def cdf(self, eta: Floats, y: Floats, extra: Floats) -> Floats:
         """Return P(Y ≤ y)."""
 
-    def extra(self, given: RowContext) -> Floats:
-        """Return the extra number, in a shape that broadcasts to components by rows."""
+    def extra(self, context: RowContext) -> Floats:
+        """Return the extra parameter, in a shape that broadcasts to components by rows."""
         return np.zeros((1, 1))
 
-    def typical(self, eta: Floats, given: RowContext) -> Floats:
+    def expected_count(self, eta: Floats, context: RowContext) -> Floats:
         """Return the expected count at one predictor per row."""
         return _exp(eta)
 
@@ -51,33 +53,36 @@ class Counts(RowWise):
         )
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         return _exp(predictor.quantile(probability))
 
-    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
         terms = predictor.log_weights + predictor.mean + predictor.variance / 2
         return _exp(special.logsumexp(terms, axis=0))
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
-        extra = np.broadcast_to(self.extra(given), predictor.mean.shape)
+        extra = np.broadcast_to(self.extra(context), predictor.mean.shape)
 
-        def reaches(count: Floats, rows: Any) -> Any:
-            part = predictor.select(rows)
-            return average(part, self.cdf, self.log_mass, count, extra[:, rows]) >= probability
+        def cdf_reaches(count: Floats, rows: Indices) -> Mask:
+            selected = predictor.select(rows)
+            return average(selected, self.cdf, self.log_mass, count, extra[:, rows]) >= probability
 
-        return least_count(reaches, self.typical(predictor.quantile(probability), given))
+        return least_count(
+            cdf_reaches, self.expected_count(predictor.quantile(probability), context)
+        )
 
-    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
-        return log_average(predictor, self.log_mass, y, self.extra(given))
+    def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
+        return log_average(predictor, self.log_mass, y, self.extra(context))
 
 
 def rough_rates(rows: ChunkedRows) -> Floats:
-    """Return each row's count, moved off zero by no more than the overall rate would give it.
+    """Return a positive starting rate for each row: its count plus a small amount.
 
-    A fixed half, as in most GLM software, would be a huge rate for a row of little exposure.
+    The amount is the count that the overall rate predicts for the row, up to a half. A fixed half,
+    as in most GLM software, would be a huge rate for a row with little exposure.
     """
     used = rows.weights > 0
     log_exposure = special.logsumexp(rows.offset[used], b=rows.weights[used])
@@ -86,5 +91,6 @@ def rough_rates(rows: ChunkedRows) -> Floats:
 
 
 def _exp(values: Floats) -> Floats:
+    """Return exp(values), which overflows to infinity without a warning."""
     with np.errstate(over="ignore"):
         return np.exp(values)

@@ -1,7 +1,5 @@
 """The default prior of an ordinal response's cutpoints."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
@@ -12,9 +10,10 @@ _SCALE = 5.0
 
 
 class _Centred(constraints.ParameterFreeConstraint):
-    """Increasing vectors, of which the engines reach only those with mean zero.
+    """The constraint on increasing vectors with mean zero.
 
-    The test leaves the mean out, so that users may fix the cutpoints at any increasing values.
+    Its transform only produces vectors with mean zero. Its check ignores the mean, so that users
+    may fix the cutpoints at any increasing values.
     """
 
     event_dim = 1
@@ -27,7 +26,10 @@ class _Centred(constraints.ParameterFreeConstraint):
 
 
 class _FromLogGaps(transforms.ParameterFreeTransform):
-    """Takes the logarithms of the gaps to centred cutpoints. Densities are those of the gaps."""
+    """Maps the logarithms of the gaps between cutpoints to centred cutpoints.
+
+    The Jacobian is that of the gaps, since the prior's density is defined on them.
+    """
 
     domain = constraints.real_vector
     codomain = _Centred()
@@ -38,7 +40,7 @@ class _FromLogGaps(transforms.ParameterFreeTransform):
     def _inverse(self, y: Array) -> Array:
         return jnp.log(jnp.diff(y))
 
-    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: Any = None) -> Array:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         return x.sum(axis=-1)
 
     def forward_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -74,5 +76,6 @@ class Cutpoints(dist.Distribution):
 
 
 def _from_gaps(gaps: Array) -> Array:
+    """Return the points with these gaps between them and a mean of zero."""
     points = jnp.cumulative_sum(gaps, axis=-1, include_initial=True)
     return points - points.mean(axis=-1, keepdims=True)

@@ -1,7 +1,7 @@
 """Regression with normal noise."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
+from numpy.typing import ArrayLike
 
 from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.layout import ChunkedRows
@@ -19,14 +20,17 @@ from mtl_ppl.kernels.rows import least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
 from mtl_ppl.likelihoods.task_noise import TaskNoise
+from mtl_ppl.support.types import AnyArray
 
 # A Gram matrix holds squares, so noise this far below the response's size is lost to rounding.
-_LEAST_NOISE = 3e-7
+_MIN_RELATIVE_NOISE = 3e-7
 
 
 class NoiseParams(NamedTuple):
-    sd: Any  # in the data's units
-    unit: Any  # of the response
+    """The parameters of `Gaussian()`."""
+
+    sd: AnyArray  # in the data's units
+    unit: AnyArray  # the response's scale
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,9 +42,10 @@ class Gaussian(BaseLikelihood):
 
     Args:
         per_task: Whether each task has a noise level of its own, `task_noise_sd`. The levels are
-            pooled: their squares are scaled inverse chi-squared around the typical `noise_sd`,
-            with `noise_df` degrees of freedom, which are learned and are large if tasks are
-            alike. The fit then reads the rows at every step, and its evidence is a lower bound.
+            partially pooled: their squares are scaled inverse chi-squared around the typical
+            `noise_sd`, with `noise_df` degrees of freedom. `noise_df` is learned, and is large if
+            the tasks' levels are similar. The fit then reads the rows at every step, and its
+            `log_evidence` is a lower bound.
     """
 
     per_task: bool = False
@@ -88,7 +93,7 @@ class Gaussian(BaseLikelihood):
         constant = -gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
         return Potential(gram, (params.unit / params.sd) ** 2, constant)
 
-    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, ArrayLike]:
         return {"noise_sd": 0.5 * spread}
 
     @property
@@ -97,15 +102,15 @@ class Gaussian(BaseLikelihood):
 
     def m_step(
         self, gram: Gram, params: NoiseParams, expected: Array, hyperprior: bool
-    ) -> dict[str, Any]:
-        _, scale, constant = self.potential(gram, params)
-        residual = 2 * (constant - expected) / scale
-        residual = jnp.maximum(residual, _LEAST_NOISE**2 * gram.total[-1, -1])
-        return {"noise_sd": params.unit * scale_mode(residual, gram.count, hyperprior)}
+    ) -> dict[str, ArrayLike]:
+        potential = self.potential(gram, params)
+        sum_of_squares = 2 * (potential.constant - expected) / potential.scale
+        sum_of_squares = jnp.maximum(sum_of_squares, _MIN_RELATIVE_NOISE**2 * gram.total[-1, -1])
+        return {"noise_sd": params.unit * scale_mode(sum_of_squares, gram.count, hyperprior)}
 
     def caveat(self, gram: Gram, params: NoiseParams, log_evidence: float) -> str | None:
         size = params.unit * np.sqrt(gram.total[-1, -1] / gram.count)
-        if params.sd > 3 * _LEAST_NOISE * size:
+        if params.sd > 3 * _MIN_RELATIVE_NOISE * size:
             return None
         return (
             "The terms explain the response almost exactly, so noise_sd, the intervals and "
@@ -114,21 +119,22 @@ class Gaussian(BaseLikelihood):
         )
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         return predictor.quantile(probability)
 
-    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
         return predictor.average(predictor.mean)
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
-        return _with_noise(predictor, given.params).quantile(probability)
+        return _with_noise(predictor, context.params).quantile(probability)
 
-    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
-        return _with_noise(predictor, given.params).log_density(y)
+    def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
+        return _with_noise(predictor, context.params).log_density(y)
 
 
 def _with_noise(predictor: NormalMixture, params: NoiseParams) -> NormalMixture:
+    """Return the distribution of a new response, which is its predictor plus noise."""
     return predictor._replace(variance=predictor.variance + params.sd[:, None] ** 2)

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
+from numpy.typing import ArrayLike
 from scipy import special
 
 from mtl_ppl.data.columns import Floats, holds_numbers, require_distinct
@@ -19,22 +19,23 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.base import Classes, RowContext, code_classes
 from mtl_ppl.likelihoods.cutpoints import Cutpoints
-from mtl_ppl.likelihoods.rowwise import Coded, RowWise
+from mtl_ppl.likelihoods.rowwise import CodedCategorical, RowWise
 from mtl_ppl.support.messages import listing
+from mtl_ppl.support.types import ArrayT
 
-_MOST_CLASSES = 101
-# Stands for the infinite ends of the scale, whose gradients would be NaN.
-_FAR = 1e6
+_MAX_CLASSES = 101
+# The outer edges of the first and last class. Infinite ones would give NaN gradients.
+_OUTER_EDGE = 1e6
 
 
 @dataclass(frozen=True, repr=False)
 class Ordinal(RowWise):
     """Ordered classes with proportional odds, P(y ≤ class c) = 1 / (1 + exp(η - cutpointsᶜ)).
 
-    The site `cutpoints` is shared by all tasks. If the model has an intercept, that places the
-    scale, and the cutpoints average zero. `predict_proba` gives each class's probability.
-    `predict` and the intervals are on the scale of the classes if those are numbers, and
-    otherwise on that of their positions, 0, 1, 2, ...
+    The site `cutpoints` is shared by all tasks. If the model has an intercept, the cutpoints
+    are constrained to average zero, so that both are identified. `predict_proba` gives each
+    class's probability. `predict` and the intervals use the classes' own values if those are
+    numbers, and otherwise their positions, 0, 1, 2, ...
 
     Args:
         levels: The classes, from lowest to highest. By default they are the categories of an
@@ -64,16 +65,17 @@ class Ordinal(RowWise):
         name = y.name or "y"
         if isinstance(y.dtype, pd.CategoricalDtype) and y.dtype.ordered:
             classes = y.dtype.categories.tolist()
-        elif holds_numbers(found := pd.Series(y.drop_duplicates().tolist())):
-            classes = sorted(found.tolist())
+        elif holds_numbers(distinct := pd.Series(y.drop_duplicates().tolist())):
+            classes = sorted(distinct.tolist())
         else:
             raise ValueError(
-                f"Ordinal() cannot tell the order of {name!r}, which holds {listing(found)}. List "
-                "them from lowest to highest, in Ordinal(levels=[...]) or an ordered categorical."
+                f"Ordinal() cannot tell the order of {name!r}, which holds {listing(distinct)}. "
+                "List them from lowest to highest, in Ordinal(levels=[...]) or an ordered "
+                "categorical."
             )
-        if not 2 <= len(classes) <= _MOST_CLASSES:
+        if not 2 <= len(classes) <= _MAX_CLASSES:
             raise ValueError(
-                f"Ordinal() needs from 2 to {_MOST_CLASSES} classes, but {name!r} has "
+                f"Ordinal() needs from 2 to {_MAX_CLASSES} classes, but {name!r} has "
                 f"{len(classes):,}: {listing(classes)}. For a measurement, use Gaussian()."
             )
         return tuple(classes)
@@ -88,7 +90,7 @@ class Ordinal(RowWise):
 
     @property
     def _scores(self) -> Floats:
-        """The number that stands for each class."""
+        """The number reported for each class: its own value, or else its position."""
         levels = pd.Series(self.levels)
         if holds_numbers(levels) and (
             levels.is_monotonic_increasing or levels.is_monotonic_decreasing
@@ -103,7 +105,7 @@ class Ordinal(RowWise):
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return code_classes(y, classes)
 
-    def decode(self, y: Any) -> Any:
+    def decode(self, y: Floats) -> Floats:
         return np.where(np.isnan(y), np.nan, self._scores[np.nan_to_num(y).astype(int)])
 
     def sample_shared(self, unit: Array) -> Array:
@@ -114,25 +116,30 @@ class Ordinal(RowWise):
 
     def distribution(self, predictor: Array, params: Array, trials: None) -> dist.Distribution:
         edges = _edges(jnp.asarray(params))
-        return Coded(_log_between(jnp.asarray(predictor)[..., None], edges[:-1], edges[1:]))
+        return CodedCategorical(
+            _log_between(jnp.asarray(predictor)[..., None], edges[:-1], edges[1:])
+        )
 
     def log_density(self, eta: Array, y: Array, params: Array, trials: None) -> Array:
-        edges, code = _edges(jnp.asarray(params)), y.astype(int)
+        edges = _edges(jnp.asarray(params))
+        code = y.astype(int)
         return _log_between(eta, edges[code], edges[code + 1])
 
     def start(self, rows: ChunkedRows) -> tuple[float, Floats]:
-        # One scoring step from the predictor that gives the overall shares of the classes.
+        # One Fisher scoring step from the predictor that gives the classes' overall frequencies.
         cutpoints, centre = self._marginal_cutpoints(rows)
-        below, code = special.expit(_edges(cutpoints - centre)), rows.y.astype(int)
+        below = special.expit(_edges(cutpoints - centre))
+        code = rows.y.astype(int)
         return 1 / 3, centre + 3 * (below[code] + below[code + 1] - 1)
 
-    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, ArrayLike]:
         if self._centred and self._num_cutpoints == 1:
             return {}
-        return {"cutpoints": self._marginal_cutpoints(rows)[0]}
+        cutpoints, _ = self._marginal_cutpoints(rows)
+        return {"cutpoints": cutpoints}
 
     def _marginal_cutpoints(self, rows: ChunkedRows) -> tuple[Floats, float]:
-        """Return cutpoints and a predictor that give the overall shares of the classes."""
+        """Return cutpoints and a constant predictor that give the classes' overall frequencies."""
         code = rows.y.astype(int).ravel()
         counts = np.bincount(code, rows.weights.ravel(), self._num_cutpoints + 1) + 0.5
         cutpoints = special.logit(np.cumsum(counts)[:-1] / counts.sum())
@@ -140,42 +147,44 @@ class Ordinal(RowWise):
         return cutpoints + centre, centre
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         def expected(eta: Floats) -> Floats:
-            steps = zip(np.diff(self._scores), given.params.T, strict=True)
+            steps = zip(np.diff(self._scores), context.params.T, strict=True)
             return self._scores[0] + sum(s * special.expit(eta - c[:, None]) for s, c in steps)
 
         return predictor.quantile_of(expected, probability)
 
-    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
-        return self._scores[0] + np.diff(self._scores) @ _above(predictor, given.params)
+    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
+        return self._scores[0] + np.diff(self._scores) @ _above(predictor, context.params)
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         scores = self._scores
-        share = probability if scores[0] < scores[-1] else 1 - probability
-        return scores[(1 - _above(predictor, given.params) < share).sum(axis=0)]
+        level = probability if scores[0] < scores[-1] else 1 - probability
+        return scores[(1 - _above(predictor, context.params) < level).sum(axis=0)]
 
-    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
-        edges, code = _edges(given.params), y.astype(int)
+    def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
+        edges = _edges(context.params)
+        code = y.astype(int)
         return predictor.log_expectation(_log_between, edges[:, code], edges[:, code + 1])
 
 
-def _edges(cutpoints: Any) -> Any:
+def _edges(cutpoints: ArrayT) -> ArrayT:
+    """Return the cutpoints with the two outer edges added."""
     xp, _ = backend(cutpoints)
-    far = xp.full((*cutpoints.shape[:-1], 1), _FAR)
+    far = xp.full((*cutpoints.shape[:-1], 1), _OUTER_EDGE)
     return xp.concatenate([-far, cutpoints, far], axis=-1)
 
 
-def _log_between(eta: Any, low: Any, high: Any) -> Any:
-    """Return log(σ(high - η) - σ(low - η)), as a product that cannot cancel."""
+def _log_between(eta: ArrayT, low: ArrayT, high: ArrayT) -> ArrayT:
+    """Return log(σ(high - η) - σ(low - η)), written as a product to avoid cancellation."""
     xp, _ = backend(eta, low)
     return xp.log(-xp.expm1(low - high)) - xp.logaddexp(0, eta - high) - xp.logaddexp(0, low - eta)
 
 
 def _above(predictor: NormalMixture, cutpoints: Floats) -> Floats:
-    """Return the probability of passing each cutpoint (first axis), for each row."""
+    """Return the probability of exceeding each cutpoint (first axis), for each row."""
     shifted = (predictor._replace(mean=predictor.mean - c[:, None]) for c in cutpoints.T)
     return np.exp([eta.log_expectation(special.log_expit) for eta in shifted])

@@ -1,7 +1,6 @@
 """Counts whose variance is their mean."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +13,7 @@ from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.rows import RowSites
 from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.counts import Counts, rough_rates
+from mtl_ppl.support.types import ArrayT
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Poisson(Counts):
     def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:
         return dist.Poisson(jnp.exp(predictor))
 
-    def log_mass(self, eta: Any, y: Any, extra: Any) -> Any:
-        # Measured from η = log y, so that the rounding of a large count's terms, which all but
-        # cancel, is the same at every η and cannot look like progress to an optimiser.
+    def log_mass(self, eta: ArrayT, y: ArrayT, extra: ArrayT | None = None) -> ArrayT:
+        # For a large count, y η, exp η and log y! nearly cancel. Expanding around η = log y puts
+        # their rounding error in a constant, where an optimiser cannot mistake it for progress.
         xp, special = backend(eta, y)
         size = xp.maximum(y, 1.0)
         gap = eta - xp.log(size)
@@ -44,7 +44,7 @@ class Poisson(Counts):
         return pdtr(y, np.exp(eta))
 
     def log_density(self, eta: Array, y: Array, params: None, trials: None) -> Array:
-        return self.log_mass(eta, y, None)
+        return self.log_mass(eta, y)
 
     def start(self, rows: ChunkedRows) -> tuple[Floats, Floats]:
         rate = rough_rates(rows)
@@ -55,5 +55,5 @@ class Poisson(Counts):
     ) -> tuple[Array, RowSites]:
         log_rate = mean + variance / 2
         rate = jnp.exp(log_rate)
-        values = self.log_mass(log_rate, y, None) - y * variance / 2
+        values = self.log_mass(log_rate, y) - y * variance / 2
         return values, RowSites(rate, y - rate + rate * mean)

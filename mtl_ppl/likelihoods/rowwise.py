@@ -1,4 +1,4 @@
-"""Likelihoods whose rows are independent given their predictors, and that are not conjugate."""
+"""The base class of non-conjugate likelihoods whose rows are independent given the predictor."""
 
 from abc import abstractmethod
 from functools import partial
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
@@ -21,26 +22,28 @@ from mtl_ppl.kernels.rows import (
     sum_by_task,
 )
 from mtl_ppl.likelihoods.base import BaseLikelihood, Expectation
+from mtl_ppl.support.types import AnyArray
 
 
 class RowWise(BaseLikelihood):
-    """Gives EM, SVI and NUTS all that they need from a row's `log_density` and a `start`.
+    """A likelihood that is defined by the log density of one row.
 
-    Expectations are taken by quadrature, unless a subclass has a better `expect_rows`.
+    A subclass gives `log_density` and `start`, and this class derives what EM, SVI and NUTS need.
+    Expectations are taken by quadrature, unless the subclass overrides `expect_rows`.
     """
 
     @abstractmethod
-    def log_density(self, eta: Array, y: Array, params: Any, trials: Any) -> Array:
+    def log_density(self, eta: Array, y: Array, params: PyTree, trials: Any) -> Array:
         """Return log p(y | η) for each row."""
 
     @abstractmethod
-    def start(self, rows: ChunkedRows) -> tuple[Any, Floats]:
-        """Return a rough precision and value of each row's predictor, from its response."""
+    def start(self, rows: ChunkedRows) -> tuple[Floats | float, Floats]:
+        """Return a precision and a mean for each row's predictor, guessed from its response."""
 
     def expect_rows(
-        self, mean: Array, variance: Array, y: Array, params: Any, trials: Any, bound: str
+        self, mean: Array, variance: Array, y: Array, params: PyTree, trials: Any, bound: str
     ) -> tuple[Array, RowSites]:
-        """Return each row's expected log-likelihood, or a bound on it, and its site."""
+        """Return each row's expected log-likelihood, or a bound on it, and its Gaussian site."""
         log_density = partial(self.log_density, y=y, params=params, trials=trials)
         return with_sites(partial(gauss_hermite, log_density), mean, variance)
 
@@ -48,24 +51,24 @@ class RowWise(BaseLikelihood):
         return starting_gram(rows, *self.start(rows), num_tasks, num_features)
 
     def expect(
-        self, rows: ChunkedRows, params: Any, moments: Moments, bound: str, earlier: Array
+        self, rows: ChunkedRows, params: PyTree, moments: Moments, bound: str, earlier: Array
     ) -> Expectation:
         mean = predictor(rows, moments.mean, moments.common)
         variance = predictor_variance(rows, moments)
-        mean, variance, y, trials = _filled(rows, mean, variance, rows.y, rows.trials)
+        mean, variance, y, trials = _fill_unused(rows, mean, variance, rows.y, rows.trials)
         values, sites = self.expect_rows(mean, variance, y, params, trials, bound)
         return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
 
     def log_likelihood(
-        self, rows: ChunkedRows, params: Any, coef: Array, common: Array
+        self, rows: ChunkedRows, params: PyTree, coef: Array, common: Array
     ) -> Expectation:
-        eta, y, trials = _filled(rows, predictor(rows, coef, common), rows.y, rows.trials)
+        eta, y, trials = _fill_unused(rows, predictor(rows, coef, common), rows.y, rows.trials)
         values = sum_by_task(rows, self.log_density(eta, y, params, trials), len(coef))
         return Expectation(values, None, jnp.zeros((len(coef), 0)))
 
 
-class Coded(dist.CategoricalLogits):
-    """A categorical distribution that reads codes held as floats, and has their mean."""
+class CodedCategorical(dist.CategoricalLogits):
+    """A categorical distribution that accepts class codes stored as floats, and has a mean."""
 
     def log_prob(self, value: Array) -> Array:
         return super().log_prob(jnp.asarray(value).astype(int))
@@ -76,9 +79,12 @@ class Coded(dist.CategoricalLogits):
 
 
 def starting_gram(
-    rows: ChunkedRows, precision: Any, target: Floats, num_tasks: int, num_features: int
+    rows: ChunkedRows, precision: Floats | float, target: Floats, num_tasks: int, num_features: int
 ) -> Gram:
-    """Return the Gram form of sites with these precisions and centres, up to a constant."""
+    """Return the Gram matrices of Gaussian sites with these precisions and means.
+
+    The constant term is left out.
+    """
     weighted = rows._replace(weights=rows.weights * precision)
     gram = least_squares_gram(weighted, target - rows.offset, num_tasks, num_features)
     gram.total[-1, -1] = 0.0
@@ -92,7 +98,8 @@ def response_variance(rows: ChunkedRows) -> float:
     return float(np.average(residual**2, weights=rows.weights)) or 1.0
 
 
-def _filled(rows: ChunkedRows, *arrays: Any) -> list[Any]:
-    """Copy a real row into the unused slots: a weight of 0 would not cancel a NaN there."""
-    used, real = rows.weights > 0, jnp.argmax(rows.weights)
-    return [x if x is None else jnp.where(used, x, jnp.ravel(x)[real]) for x in arrays]
+def _fill_unused(rows: ChunkedRows, *arrays: AnyArray | None) -> list[Any]:
+    """Copy a real row's values into the unused slots, where a weight of 0 would not cancel NaN."""
+    used = rows.weights > 0
+    real_row = jnp.argmax(rows.weights)
+    return [x if x is None else jnp.where(used, x, jnp.ravel(x)[real_row]) for x in arrays]

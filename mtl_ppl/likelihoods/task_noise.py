@@ -1,8 +1,9 @@
-"""Normal noise whose level differs between tasks: what `Gaussian(per_task=True)` stands for.
+"""Normal noise whose level differs between tasks, which implements `Gaussian(per_task=True)`.
 
-A task's noise precision is λ ~ Gamma(ν/2, rate ν s²/2), with s = noise_sd and ν = noise_df. It is
-conjugate, so n rows with a sum S of squared residuals, the task's tally, turn ν into ν + n and
-ν s² into ν s² + S. The evidence is convex in S, so putting in E[S] gives a lower bound.
+A task's noise precision is λ ~ Gamma(ν/2, rate ν s²/2), with s = noise_sd and ν = noise_df. This
+prior is conjugate. The sufficient statistics are the task's number of rows n and its sum of squared
+residuals S, which update ν to ν + n and ν s² to ν s² + S. The log marginal likelihood is convex in
+S, so replacing S by its expectation gives a lower bound.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 from scipy import special
 
 from mtl_ppl.data.columns import Floats, as_floats
@@ -27,20 +30,22 @@ from mtl_ppl.kernels.rows import RowSites, predictor, predictor_variance, sum_by
 from mtl_ppl.kernels.special import backend, log_rising_ratio
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, Expectation, RowContext
 from mtl_ppl.likelihoods.rowwise import response_variance, starting_gram
+from mtl_ppl.support.types import AnyArray, ArrayT
 
-# With this many draws, one noise level for each is as good as the draws themselves.
+# From this many posterior draws on, one noise level per draw is accurate enough for a quantile.
+# With fewer components, each is expanded over quadrature nodes of the noise level.
 _MANY_COMPONENTS = 400
 
 
 class Pool(NamedTuple):
-    """The law of the tasks' noise levels."""
+    """A distribution of noise levels: their squares are scaled inverse chi-squared."""
 
-    sd: Any  # in the data's units
-    df: Any
-    unit: Any  # of the response
+    sd: Float[Any, "..."]  # the typical level, in the data's units
+    df: Float[Any, "..."]
+    unit: AnyArray | float  # the response's scale
 
-    def after(self, local_stats: Any) -> "Pool":
-        """Return the posterior of tasks with these tallies."""
+    def after(self, local_stats: AnyArray) -> "Pool":
+        """Return the posterior of each task's noise level, given its sufficient statistics."""
         df = self.df + local_stats[..., 0]
         squares = self.df * self.sd**2 + self.unit**2 * local_stats[..., 1]
         return Pool((squares / df) ** 0.5, df, self.unit)
@@ -75,7 +80,8 @@ class TaskNoise(BaseLikelihood):
             return params._replace(sd=numpyro.sample("task_noise_sd", distribution)[task])
 
     def local(self, params: Pool, local_stats: Array, key: Array | None) -> dict[str, Array]:
-        sd, df, _ = params.after(local_stats)
+        posterior = params.after(local_stats)
+        sd, df = posterior.sd, posterior.df
         if key is not None:
             return {"task_noise_sd": sd * jnp.sqrt(df / 2 / jax.random.gamma(key, df / 2))}
         # The mean is infinite at one degree of freedom, which only a task with no rows can have.
@@ -88,7 +94,7 @@ class TaskNoise(BaseLikelihood):
     def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
         return starting_gram(rows, 4 / response_variance(rows), rows.y, num_tasks, num_features)
 
-    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, Any]:
+    def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, ArrayLike]:
         return {"noise_sd": 0.5 * spread, "noise_df": 10.0}
 
     def expect(
@@ -99,8 +105,8 @@ class TaskNoise(BaseLikelihood):
             rows, residual**2 + predictor_variance(rows, moments), len(moments.mean)
         )
         before = params.after(earlier)
-        by_task = (params.unit / before.after(local_stats).sd) ** 2
-        precision = jnp.broadcast_to(by_task[rows.task, None], residual.shape)
+        task_precision = (params.unit / before.after(local_stats).sd) ** 2
+        precision = jnp.broadcast_to(task_precision[rows.task, None], residual.shape)
         values = _log_evidence(before, local_stats[:, 0], params.unit**2 * local_stats[:, 1])
         return Expectation(values, RowSites(precision, precision * rows.y), local_stats)
 
@@ -112,41 +118,52 @@ class TaskNoise(BaseLikelihood):
         return Expectation(values, None, local_stats)
 
     def mean_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         return predictor.quantile(probability)
 
-    def predictive_mean(self, predictor: NormalMixture, given: RowContext) -> Floats:
+    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
         return predictor.average(predictor.mean)
 
     def predictive_quantile(
-        self, predictor: NormalMixture, given: RowContext, probability: float
+        self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
         # Student's t is a mixture of normals, so each component becomes several.
-        sd, df, _ = _by_row(given)
-        mean, variance, log_weights, sd, df = np.broadcast_arrays(*predictor, sd, df)
+        levels = _noise_by_row(context)
+        mean, variance, log_weights, sd, df = np.broadcast_arrays(
+            predictor.mean, predictor.variance, predictor.log_weights, levels.sd, levels.df
+        )
         if len(mean) < _MANY_COMPONENTS:
-            shares, weights = special.ndtr(NODES[2:-2, None, None]), WEIGHTS[2:-2, None, None]
+            quantiles, weights = special.ndtr(NODES[2:-2, None, None]), WEIGHTS[2:-2, None, None]
         else:
             evenly = np.random.default_rng(0).permutation(len(mean)) + 0.5
-            shares, weights = evenly[None, :, None] / len(mean), np.ones((1, 1, 1))
-        noise = sd**2 * (df / 2) / np.maximum(special.gammaincinv(df / 2, shares), 1e-100)
-        parts = np.broadcast_arrays(mean, variance + noise, log_weights + np.log(weights))
-        return NormalMixture(*map(np.concatenate, parts)).quantile(probability)
+            quantiles, weights = evenly[None, :, None] / len(mean), np.ones((1, 1, 1))
+        noise = sd**2 * (df / 2) / np.maximum(special.gammaincinv(df / 2, quantiles), 1e-100)
+        mean, variance, log_weights = np.broadcast_arrays(
+            mean, variance + noise, log_weights + np.log(weights)
+        )
+        expanded = NormalMixture(
+            mean=np.concatenate(mean),
+            variance=np.concatenate(variance),
+            log_weights=np.concatenate(log_weights),
+        )
+        return expanded.quantile(probability)
 
-    def log_predictive(self, predictor: NormalMixture, given: RowContext, y: Floats) -> Floats:
+    def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
         def log_density(eta: Floats, y: Floats, sd: Floats, df: Floats) -> Floats:
             return _log_evidence(Pool(sd, df, 1.0), 1.0, (y - eta) ** 2)
 
-        return log_average(predictor, log_density, y, *_by_row(given)[:2])
+        levels = _noise_by_row(context)
+        return log_average(predictor, log_density, y, levels.sd, levels.df)
 
 
 def _local_stats(rows: ChunkedRows, squares: Array, num_tasks: int) -> Array:
+    """Return each task's weighted number of rows and sum of `squares`."""
     sums = [sum_by_task(rows, values, num_tasks) for values in (jnp.ones_like(squares), squares)]
     return jnp.stack(sums, axis=1)
 
 
-def _log_evidence(pool: Pool, count: Any, squares: Any) -> Any:
+def _log_evidence(pool: Pool, count: ArrayT | float, squares: ArrayT) -> ArrayT:
     """Return the log density of `count` residuals with this sum of squares, in the data's units."""
     xp, _ = backend(pool.sd, squares)
     normal = -count * (np.log(2 * np.pi) / 2 + xp.log(pool.sd))
@@ -154,5 +171,8 @@ def _log_evidence(pool: Pool, count: Any, squares: Any) -> Any:
     return normal + log_rising_ratio(pool.df / 2, count / 2) - misfit
 
 
-def _by_row(given: RowContext) -> Pool:
-    return Pool(*(values[:, None] for values in given.params)).after(given.local_stats)
+def _noise_by_row(context: RowContext) -> Pool:
+    """Return the posterior of the noise level of each row's task, as components by rows."""
+    params = context.params
+    prior = Pool(sd=params.sd[:, None], df=params.df[:, None], unit=params.unit[:, None])
+    return prior.after(context.local_stats)
