@@ -1,17 +1,18 @@
-"""What the regressor and the classifier have in common."""
+"""The base class of the regressor and the classifier."""
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import NamedTuple, TypeAlias, TypeVar, get_args
 
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from mtl_ppl.data.columns import Floats, as_frame, require_same_order
+from mtl_ppl.data.columns import Floats, MatrixLike, as_frame, require_same_order
 from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.engines.base import Engine
@@ -36,14 +37,17 @@ from mtl_ppl.support.messages import (
     warn,
 )
 
+Item = TypeVar("Item")
 T = TypeVar("T")
+# A checked response: an array of one or two dimensions, or a frame if it names its columns.
+Response: TypeAlias = np.ndarray | pd.DataFrame
 
 
 class Training(NamedTuple):
-    """The arguments of `fit`, with `X` and the weights checked."""
+    """The checked arguments of `fit`."""
 
     inputs: Inputs
-    y: Any  # an array of one or two dimensions, or a frame
+    y: Response
     weights: Floats | None
 
 
@@ -58,7 +62,7 @@ class MultiTaskEstimator(BaseEstimator):
         common: Column | Sequence[Column] | None = None,
         fit_intercept: bool = True,
         likelihood: BaseLikelihood | None = None,
-        priors: Mapping[str, Any] | None = None,
+        priors: Mapping[str, dist.Distribution | ArrayLike] | None = None,
         standardize: bool = True,
         engine: Engine | None = None,
         new_tasks: NewTasks = "warn",
@@ -84,49 +88,57 @@ class MultiTaskEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "fit_")
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> Training:
-        # A refit that fails must not leave the old fit behind the new columns.
+    def _read(self, X: MatrixLike, y: MatrixLike, sample_weight: ArrayLike | None) -> Training:
+        """Check the settings and the arguments of `fit`, and learn the role of each column."""
+        # A refit that fails must not leave the old fit in place, with the new columns' roles.
         self.__dict__.pop("fit_", None)
         require_flag("fit_intercept", self.fit_intercept)
         require_flag("standardize", self.standardize)
         require_choice("new_tasks", self.new_tasks, get_args(NewTasks))
         require_same_order(X=X, y=y, sample_weight=sample_weight)
-        X = as_table(X, self)
-        validate_data(self, X, y, skip_check_array=True)
-        if X.shape[0] == 1:
+        table = as_table(X, self)
+        validate_data(self, table, y, skip_check_array=True)
+        if table.shape[0] == 1:
             raise ValueError("X has 1 sample, and a fit needs at least 2.")
-        self._layout = ColumnRoles.learn(X, self.task, self.common)
-        inputs, y = self._layout.read(X, self), _as_response(y)
-        check_consistent_length(X, y)
+        self._roles = ColumnRoles.learn(table, self.task, self.common)
+        inputs = self._roles.read(table, self)
+        response = _as_response(y)
+        check_consistent_length(table, response)
         if inputs.task is not None:
             by_position = not isinstance(self.task, str)
             check_labels(inputs.task, by_position, isinstance(self.prior, Evolving))
-            if y.ndim == 2 and y.shape[1] > 1:
+            if response.ndim == 2 and response.shape[1] > 1:
                 raise ValueError(
-                    f"task={self.task!r} makes tasks of the rows, but the {y.shape[1]} columns of "
-                    "y would be tasks too. Leave task out, or fit one column of y at a time."
+                    f"task={self.task!r} makes tasks of the rows, but the {response.shape[1]} "
+                    "columns of y would be tasks too. Leave task out, or fit one column of y at a "
+                    "time."
                 )
-        return Training(inputs, y, _weights(sample_weight, inputs.num_rows))
+        return Training(inputs, response, _weights(sample_weight, inputs.num_rows))
 
     def _model(self, default: BaseLikelihood) -> Model:
         prior = Noisy() if self.prior is None else self.prior
         likelihood = default if self.likelihood is None else self.likelihood
         return Model(prior, likelihood, self.priors, self.standardize)
 
-    def _fit(self, model: Model, data: Training, responses: Sequence[Any]) -> None:
+    def _fit(
+        self, model: Model, data: Training, responses: Sequence[pd.DataFrame | np.ndarray]
+    ) -> None:
         """Fit the model to each response: a vector, or a frame with a column per task."""
         default = MAP() if isinstance(model.prior, JointSparse) else EM()
-        engine, seed = default if self.engine is None else self.engine, self._seed()
-        self._by_output = responses[0].ndim == 2
-        # `Tasks.from_multioutput` takes neither weights nor common columns.
-        self._stacked = self._by_output and not (
+        engine = default if self.engine is None else self.engine
+        seed = self._seed()
+        self._is_multioutput = responses[0].ndim == 2
+        # `Tasks.from_multioutput` takes neither weights nor common columns. With either, the data
+        # is stacked into one row per observed value of `y`.
+        self._is_stacked = self._is_multioutput and not (
             data.weights is None and data.inputs.common is None
         )
         tasks = _for_each(lambda y: self._tasks(data._replace(y=y)), responses)
-        fits = _for_each(lambda each: model.fit(each, engine, seed, progress=False), tasks)
-        self._labels = responses[0].columns if self._by_output else tasks[0].labels
+        fits = _for_each(lambda item: model.fit(item, engine, seed, progress=False), tasks)
+        first: pd.DataFrame = responses[0]
+        self._labels = first.columns if self._is_multioutput else tasks[0].labels
         self.tasks_ = self._labels.to_numpy(copy=True)
-        self.fit_: Any = fits if len(fits) > 1 else fits[0]
+        self.fit_: Fit | list[Fit] = fits if len(fits) > 1 else fits[0]
 
     def _seed(self) -> int:
         if isinstance(self.random_state, Integral):
@@ -135,12 +147,20 @@ class MultiTaskEstimator(BaseEstimator):
         return int(check_random_state(self.random_state).randint(2**31 - 1))
 
     def _tasks(self, data: Training) -> Tasks:
-        names, intercept = self._layout.varying_names, self.fit_intercept
-        if self._by_output and not self._stacked:
+        names = self._roles.varying_names
+        intercept = self.fit_intercept
+        if self._is_multioutput and not self._is_stacked:
             return Tasks.from_multioutput(data.inputs.varying, data.y, intercept, features=names)
-        (varying, common, task), y, weights = _stack(data) if self._stacked else data
-        labels = 0 if task is None else task
-        return Tasks(varying, y, labels, intercept, common=common, features=names, weights=weights)
+        data = _stack(data) if self._is_stacked else data
+        return Tasks(
+            data.inputs.varying,
+            data.y,
+            task=0 if data.inputs.task is None else data.inputs.task,
+            intercept=intercept,
+            common=data.inputs.common,
+            features=names,
+            weights=data.weights,
+        )
 
     @property
     def _fits(self) -> list[Fit]:
@@ -149,61 +169,76 @@ class MultiTaskEstimator(BaseEstimator):
 
     @property
     def _has_tasks(self) -> bool:
-        return self._by_output or self._layout.task is not None
+        return self._is_multioutput or self._roles.task is not None
 
-    def _predict(self, method: Callable[..., Floats], X: Any) -> list[Floats]:
+    def _predict(self, method: Callable[..., Floats], X: MatrixLike) -> list[Floats]:
         """Call a method of each fit on these rows."""
-        fits, X = self._fits, as_table(X, self)
-        validate_data(self, X, reset=False, skip_check_array=True)
-        inputs = self._layout.read(X, self)
-        varying, common, task = inputs.stacked(self._labels) if self._stacked else inputs
-        given = {"task": task if self._has_tasks else 0, "common": common}
-        results = _for_each(
-            lambda fit: method(fit, varying, new_tasks=self.new_tasks, **given), fits
-        )
-        if not self._stacked:
+        fits = self._fits
+        table = as_table(X, self)
+        validate_data(self, table, reset=False, skip_check_array=True)
+        inputs = self._roles.read(table, self)
+        rows = inputs.stacked(self._labels) if self._is_stacked else inputs
+        task = rows.task if self._has_tasks else 0
+
+        def predict(fit: Fit) -> Floats:
+            return method(
+                fit, rows.varying, task=task, common=rows.common, new_tasks=self.new_tasks
+            )
+
+        results = _for_each(predict, fits)
+        if not self._is_stacked:
             return results
-        return [each.reshape(inputs.num_rows, -1, *each.shape[1:]) for each in results]
+        return [values.reshape(inputs.num_rows, -1, *values.shape[1:]) for values in results]
 
     def _coefficients(self) -> tuple[Floats, Floats]:
-        """Return the intercepts, fits by tasks, and the slopes, fits by tasks by features."""
-        fits, is_common = self._fits, self._layout.is_common
-        order = fits[0].coef.index.get_indexer(self._labels) if self._stacked else slice(None)
+        """Return the intercepts (fits by tasks) and the slopes (fits by tasks by features)."""
+        fits = self._fits
+        is_common = self._roles.is_common
+        order = fits[0].coef.index.get_indexer(self._labels) if self._is_stacked else slice(None)
         varying = np.stack([fit.coef.to_numpy()[order] for fit in fits])
-        first = varying.shape[-1] - (~is_common).sum()
+        first_slope = varying.shape[-1] - (~is_common).sum()  # 1 with an intercept, or else 0
         slopes = np.empty((*varying.shape[:2], len(is_common)))
-        slopes[..., ~is_common] = varying[..., first:]
-        names = self._layout.features[is_common]
+        slopes[..., ~is_common] = varying[..., first_slope:]
+        names = self._roles.features[is_common]
         slopes[..., is_common] = [[fit.population["mean"].loc[names].to_numpy()] for fit in fits]
-        return varying[..., :first].sum(axis=-1), slopes
+        return varying[..., :first_slope].sum(axis=-1), slopes
 
     def _observed(
-        self, X: Any, y: Any, sample_weight: Any
+        self, X: MatrixLike, y: MatrixLike, sample_weight: ArrayLike | None
     ) -> tuple[pd.DataFrame, pd.DataFrame, Floats]:
-        """Return a column per task of `y` and of its predictions, and each row's weight."""
-        predicted, y = pd.DataFrame(self.predict(X), columns=self._labels), _as_response(y)
-        frame = pd.DataFrame(y).reset_index(drop=True)
+        """Return multi-output `y` and its predictions as matching frames, and the rows' weights."""
+        predicted = pd.DataFrame(self.predict(X), columns=self._labels)
+        response = _as_response(y)
+        frame = pd.DataFrame(response).reset_index(drop=True)
         if frame.shape != predicted.shape:
-            raise ValueError(f"y must have shape {predicted.shape}, but has shape {y.shape}.")
-        if isinstance(y, pd.DataFrame) and set(y.columns) == set(self._labels):
+            raise ValueError(
+                f"y must have shape {predicted.shape}, but has shape {response.shape}."
+            )
+        if isinstance(response, pd.DataFrame) and set(frame.columns) == set(self._labels):
             frame = frame[self._labels]
         weights = _weights(sample_weight, len(frame))
         weights = np.ones(len(frame)) if weights is None else weights
         return frame.set_axis(self._labels, axis=1), predicted, weights
 
 
-def _as_response(y: Any) -> Any:
+def _as_response(y: MatrixLike) -> Response:
     """Return `y` as a dense array, or as a frame if it names its columns. Values may be missing."""
-    y = in_pandas(y)
-    if isinstance(y, pd.DataFrame):
-        return as_frame(y, "y").infer_objects()
-    y = y.infer_objects() if isinstance(y, pd.Series) else y
-    y = check_array(y, True, dtype=None, ensure_2d=False, ensure_all_finite=False, input_name="y")
-    return y if isinstance(y, np.ndarray) else y.toarray()
+    values = in_pandas(y)
+    if isinstance(values, pd.DataFrame):
+        return as_frame(values, "y").infer_objects()
+    values = check_array(
+        values.infer_objects() if isinstance(values, pd.Series) else values,
+        accept_sparse=True,
+        dtype=None,
+        ensure_2d=False,
+        ensure_all_finite=False,
+        input_name="y",
+    )
+    return values if isinstance(values, np.ndarray) else values.toarray()
 
 
-def _for_each(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Map a call over several fits of the same rows, and give their warnings once."""
+def _for_each(call: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
+    """Call a function on each item, and issue each distinct warning only once."""
     with gathering() as messages:
         results = [call(item) for item in items]
     for message in dict.fromkeys(messages):
@@ -211,7 +246,8 @@ def _for_each(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     return results
 
 
-def _weights(sample_weight: Any, num_rows: int) -> Floats | None:
+def _weights(sample_weight: ArrayLike | None, num_rows: int) -> Floats | None:
+    """Check `sample_weight`, and return one weight per row, or None if it was not given."""
     if sample_weight is None:
         return None
     if pd.api.types.is_scalar(sample_weight):
@@ -232,13 +268,18 @@ def _weights(sample_weight: Any, num_rows: int) -> Floats | None:
 
 def _stack(data: Training) -> Training:
     """Return multi-output data with a row for each observed value of `y`."""
-    inputs, frame, weights = data
-    weights = np.ones(inputs.num_rows) if weights is None else weights
+    inputs = data.inputs
+    frame: pd.DataFrame = data.y
+    weights = np.ones(inputs.num_rows) if data.weights is None else data.weights
     observed = frame.notna().to_numpy() & (weights > 0)[:, None]
     if len(empty := frame.columns[~observed.any(axis=0)]):
         raise ValueError(
             f"With sample_weight or common, every column of y needs an observed value, but "
             f"{listing(empty)} has none. Leave it out."
         )
-    stacked = inputs.stacked(frame.columns, observed)
-    return Training(stacked, frame.to_numpy()[observed], weights[observed.nonzero()[0]])
+    rows, _ = observed.nonzero()
+    return Training(
+        inputs=inputs.stacked(frame.columns, observed),
+        y=frame.to_numpy()[observed],
+        weights=weights[rows],
+    )

@@ -1,17 +1,18 @@
 """Multi-task classification as a scikit-learn estimator."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags, assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted
 
-from mtl_ppl.data.columns import Floats, holds_numbers
+from mtl_ppl.data.columns import Floats, MatrixLike, holds_numbers
 from mtl_ppl.data.frames import in_pandas
+from mtl_ppl.data.table import Mask
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.bernoulli import Bernoulli
 from mtl_ppl.likelihoods.ordinal import Ordinal
@@ -25,11 +26,11 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
 
     The tasks are the values of the column `task` of `X`, or else the labels of a multilabel `y`,
     in which NaN is unobserved. With neither, all rows are one task. Three or more classes are
-    fitted one against the rest, unless the likelihood is `Ordinal`.
+    fitted one-vs-rest, unless the likelihood is `Ordinal`.
 
     Args:
-        prior: How the tasks are related: one of the zoo, or a NumPyro function of `space`. None
-            is `Noisy()`.
+        prior: How the tasks are related: a built-in prior, or a NumPyro function of `space`.
+            None is `Noisy()`.
         task: The name or position of the column of `X` that holds each row's task.
         common: The names or positions of columns with one coefficient for all tasks. The others
             vary by task.
@@ -44,8 +45,8 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
         random_state: The engine's seed, or a `RandomState` or None to draw one.
 
     Attributes:
-        classes_: The sorted classes, or for a multilabel `y` a row with the two values per label.
-        fit_: The underlying `Fit`, or for one against the rest a list with one per class.
+        classes_: The sorted classes, or for a multilabel `y` each label's two values, as rows.
+        fit_: The underlying `Fit`, or for one-vs-rest a list with one per class.
         tasks_: The task labels, in the order of `coef_`.
         n_features_in_: The number of columns of `X`, the task's included.
         feature_names_in_: Their names, if `X` had names.
@@ -56,15 +57,17 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
         tags.classifier_tags.multi_label = self.task is None
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: MatrixLike, y: MatrixLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit all the tasks, and return the estimator.
 
         Args:
             X: An array, a pandas or Polars frame, or a sparse matrix, with no missing values.
-            y: A class per row, or with no `task`, rows by labels with two values, such as 0 and 1.
+            y: A class per row. With no `task`, it may be a multilabel matrix of rows by labels,
+                which holds two values such as 0 and 1.
             sample_weight: Frequencies: 2 counts a row twice, and 0 leaves it out.
         """
-        data, model = self._read(X, y, sample_weight), self._model(Bernoulli())
+        data = self._read(X, y, sample_weight)
+        model = self._model(Bernoulli())
         likelihood = model.likelihood
         if not isinstance(likelihood, Bernoulli | Ordinal):
             raise ValueError(
@@ -80,23 +83,26 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
         return self
 
     def _fit_labels(self, model: Model, data: Training) -> None:
+        """Fit a multilabel `y`, with a task for each of its columns."""
         if isinstance(model.likelihood, Ordinal):
             raise ValueError("Ordinal() takes one column of y. Put the tasks in a column of X.")
         frame = pd.DataFrame(data.y)
-        # As plain values, or a categorical's own order would choose the positive one.
+        # Drop any categorical dtype, whose order would otherwise decide which value is positive.
         values = frame.to_numpy()
         used = values[_in_use(data)]
-        self._values = _classes(pd.Series(used[pd.notna(used)]).infer_objects().to_numpy())
-        if len(self._values) > 2:
+        self._class_values = _classes(pd.Series(used[pd.notna(used)]).infer_objects().to_numpy())
+        if len(self._class_values) > 2:
             raise ValueError(
                 "A y with several columns must hold the same two values in all, such as 0 and 1, "
-                f"but has {listing(self._values)}. For more classes, fit one column at a time."
+                f"but has {listing(self._class_values)}. For more classes, fit one column at a "
+                "time."
             )
-        # Were these the labels' positions, scorers would take two labels for two classes.
-        self.classes_ = np.tile(self._values, (frame.shape[1], 1))
+        # If `classes_` held the labels' positions, scorers would take two labels for two classes.
+        self.classes_ = np.tile(self._class_values, (frame.shape[1], 1))
         self._fit(model, data, [pd.DataFrame(values, columns=frame.columns)])
 
     def _fit_classes(self, model: Model, data: Training) -> None:
+        """Fit a `y` with one class per row, in one model or one-vs-rest."""
         y = column_or_1d(data.y, warn=True)
         if pd.isna(y).any():
             raise ValueError(
@@ -106,46 +112,49 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
         classes = _classes(y[_in_use(data)])
         is_ordinal = isinstance(model.likelihood, Ordinal)
         levels = np.array(getattr(model.likelihood, "levels", None) or classes)
-        self._order = np.argsort(levels)
-        self._values = self.classes_ = levels[self._order]
-        at_once = is_ordinal or len(classes) == 2
-        self._fit(model, data, [y] if at_once else [y == each for each in classes])
+        self._class_order = np.argsort(levels)
+        self._class_values = self.classes_ = levels[self._class_order]
+        is_one_model = is_ordinal or len(classes) == 2
+        self._fit(model, data, [y] if is_one_model else [y == value for value in classes])
 
-    def predict_proba(self, X: Any) -> Floats:
-        """Return probabilities: rows by `classes_`, or for multilabel data rows by labels.
+    def predict_proba(self, X: MatrixLike) -> Floats:
+        """Return probabilities, as rows by `classes_`, or rows by labels for multilabel data.
 
-        A label's probability is that of its second value. All average over the posterior. One
-        against the rest, they are then scaled to add up to 1.
+        A label's probability is that of its second value. Probabilities are averaged over the
+        posterior. Those of a one-vs-rest fit are then scaled to add up to 1.
         """
         first, *others = self._predict(Fit.predict_proba, X)
         if not others:
-            return first[..., 1] if self._by_output else first[:, self._order]
+            return first[..., 1] if self._is_multioutput else first[:, self._class_order]
         # Far from the data, every class's probability can underflow.
-        shares = np.column_stack([each[:, 1] for each in (first, *others)]) + np.finfo(float).tiny
-        return shares / shares.sum(axis=1, keepdims=True)
+        unnormalised = np.column_stack([binary[:, 1] for binary in (first, *others)])
+        unnormalised += np.finfo(float).tiny
+        return unnormalised / unnormalised.sum(axis=1, keepdims=True)
 
-    def predict(self, X: Any) -> NDArray[Any]:
-        """Return each row's likeliest class, or rows by labels in the two values that `y` had."""
+    def predict(self, X: MatrixLike) -> NDArray[np.generic]:
+        """Return each row's most probable class, or for multilabel data a value per label."""
         probabilities = self.predict_proba(X)
-        chosen = probabilities > 0.5 if self._by_output else probabilities.argmax(axis=1)
-        return self._values[chosen.astype(np.intp)]
+        chosen = probabilities > 0.5 if self._is_multioutput else probabilities.argmax(axis=1)
+        return self._class_values[chosen.astype(np.intp)]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the accuracy: for multilabel data, the share of rows with no wrong label.
+    def score(self, X: MatrixLike, y: MatrixLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the accuracy: for multilabel data, the fraction of rows with no wrong label.
 
         An unobserved label is never wrong, and a row with none observed is left out.
         """
         check_is_fitted(self)
-        if not self._by_output:
+        if not self._is_multioutput:
             return super().score(X, y, sample_weight)
-        y, predicted, weights = self._observed(X, y, sample_weight)
-        observed = y.notna().to_numpy()
-        weights, values = weights * observed.any(axis=1), y.to_numpy()[observed]
+        actual, predicted, weights = self._observed(X, y, sample_weight)
+        observed = actual.notna().to_numpy()
+        weights = weights * observed.any(axis=1)
+        values = actual.to_numpy()[observed]
         if not weights.any():
             raise ValueError("y has no observed values to score.")
-        if unknown := set(values.tolist()) - set(self._values.tolist()):
+        if unknown := set(values.tolist()) - set(self._class_values.tolist()):
             raise ValueError(
-                f"y holds {listing(unknown)}, but the fitted values are {listing(self._values)}."
+                f"y holds {listing(unknown)}, but the fitted values are "
+                f"{listing(self._class_values)}."
             )
         wrong = np.zeros_like(observed)
         wrong[observed] = values != predicted.to_numpy()[observed]
@@ -155,37 +164,43 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
     def coef_(self) -> Floats:
         """The posterior mean slopes: tasks by the columns of `X` other than the task's.
 
-        One against the rest, an axis of classes comes first. With a one-dimensional `y` and no
+        A one-vs-rest fit has an axis of classes first. With a one-dimensional `y` and no
         `task`, the shape is that of `LogisticRegression`.
         """
-        return self._shaped(self._coefficients()[1])
+        _, slopes = self._coefficients()
+        return self._shaped(slopes)
 
     @property
     def intercept_(self) -> Floats:
         """The posterior mean intercept for each row of `coef_`, or zero without `fit_intercept`."""
-        return self._shaped(self._coefficients()[0])
+        intercepts, _ = self._coefficients()
+        return self._shaped(intercepts)
 
     def _shaped(self, values: Floats) -> Floats:
+        """Drop the axis of tasks if there are none, or else that of fits if there is only one."""
         if not self._has_tasks:
             return values[:, 0]
         return values if len(values) > 1 else values[0]
 
 
-def _in_use(data: Training) -> Any:
+def _in_use(data: Training) -> slice | Mask:
+    """Return an index of the rows that have a positive weight."""
     return slice(None) if data.weights is None else data.weights > 0
 
 
-def _classes(y: NDArray[Any]) -> NDArray[Any]:
+def _classes(y: NDArray[np.generic]) -> NDArray[np.generic]:
     assert_all_finite(y, input_name="y")
     check_classification_targets(y)
     classes = unique_labels(y)
     if len(classes) < 2:
-        found = f"one class, {listing(classes)}" if len(classes) else "no observed value"
-        raise ValueError(f"y must have at least two classes in the rows in use, but has {found}.")
+        description = f"one class, {listing(classes)}" if len(classes) else "no observed value"
+        raise ValueError(
+            f"y must have at least two classes in the rows in use, but has {description}."
+        )
     return classes
 
 
-def _require_plain_numbers(y: Any) -> None:
+def _require_plain_numbers(y: MatrixLike) -> None:
     frame = pd.DataFrame(in_pandas(y))
     if not all(holds_numbers(column) for _, column in frame.items()):
         raise ValueError(

@@ -1,34 +1,40 @@
-"""Split scikit-learn's one `X` into task labels, varying columns and common ones.
+"""Split scikit-learn's single `X` into task labels, varying columns and common columns.
 
-A pipeline may rescale, move or rename the task column on its way here, and the result is still a
-valid table. So whatever does not look like task labels is reported.
+An earlier step of a pipeline may rescale, move or rename the task column, and the result is still a
+valid table. So a task column that does not look like labels gives a warning or an error.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 
-from mtl_ppl.data.columns import Design, Floats, as_dense, as_floats, require_distinct
+from mtl_ppl.data.columns import Design, Floats, MatrixLike, as_dense, as_floats, require_distinct
 from mtl_ppl.data.frames import in_pandas
+from mtl_ppl.data.table import Mask
 from mtl_ppl.support.messages import counted, listing, warn
 
 Column = str | int
+# `X` after `as_table`: a frame, an array or a CSR matrix.
+InputTable: TypeAlias = pd.DataFrame | np.ndarray | sparse.csr_array
 
-_ENCODE = "Encode it as numbers in an earlier step, or give it as task= if it holds the tasks."
-_PASS_THROUGH = (
+_ENCODE_ADVICE = (
+    "Encode it as numbers in an earlier step, or give it as task= if it holds the tasks."
+)
+_PIPELINE_ADVICE = (
     "In a Pipeline, pass the task column through unchanged, call set_output(transform='pandas'), "
     "and give task= as its name."
 )
 
 
 class Inputs(NamedTuple):
-    """The rows of `X`, in the parts that `Tasks` takes."""
+    """The columns of `X`, split into the arguments that `Tasks` takes."""
 
     varying: Design
     common: pd.DataFrame | None
@@ -38,8 +44,8 @@ class Inputs(NamedTuple):
     def num_rows(self) -> int:
         return self.varying.shape[0]
 
-    def stacked(self, labels: pd.Index, wanted: Any = True) -> "Inputs":
-        """Return a row for each wanted cell of a table of rows by these tasks, row by row."""
+    def stacked(self, labels: pd.Index, wanted: Mask | bool = True) -> "Inputs":
+        """Repeat each row once per task. `wanted`, a mask of rows by tasks, selects the pairs."""
         row, task = np.broadcast_to(wanted, (self.num_rows, len(labels))).nonzero()
         common = None if self.common is None else self.common.iloc[row].reset_index(drop=True)
         return Inputs(self.varying[row], common, pd.Series(labels[task]))
@@ -47,36 +53,41 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ColumnRoles:
-    """The part that each column of `X` plays."""
+    """Which column of `X` holds the task, and which of the others are common."""
 
-    task: int | None
+    task: int | None  # the position of the task column
     task_name: str
     features: pd.Index  # the names of the other columns
-    is_common: Any  # for each of those
+    is_common: Mask  # for each of `features`
 
     @classmethod
     def learn(
-        cls, X: Any, task: Column | None, common: Column | Sequence[Column] | None
+        cls, X: InputTable, task: Column | None, common: Column | Sequence[Column] | None
     ) -> "ColumnRoles":
         width = X.shape[1]
-        names = list(X.columns) if _has_names(X) else [f"x{place}" for place in range(width)]
+        names = _column_names(X) or [f"x{position}" for position in range(width)]
         require_distinct(names, "The columns of X")
-        place = None if task is None else _locate(X, task, "task")
+        position = None if task is None else _locate(X, task, "task")
         listed: Any = [] if common is None else common
-        listed = listed if pd.api.types.is_list_like(listed) else [listed]
-        shared = [_locate(X, column, "common") for column in listed]
-        if place in shared:
+        columns = listed if pd.api.types.is_list_like(listed) else [listed]
+        common_positions = [_locate(X, column, "common") for column in columns]
+        if position in common_positions:
             raise ValueError(f"The task column, {task!r}, cannot also be in common.")
-        others = np.flatnonzero(np.arange(width) != place)
-        task_name = "task" if place is None else names[place]
-        return cls(place, task_name, pd.Index(names)[others], np.isin(others, shared))
+        others = np.flatnonzero(np.arange(width) != position)
+        task_name = "task" if position is None else names[position]
+        return cls(
+            task=position,
+            task_name=task_name,
+            features=pd.Index(names)[others],
+            is_common=np.isin(others, common_positions),
+        )
 
     @property
     def varying_names(self) -> list[str]:
         return self.features[~self.is_common].tolist()
 
-    def read(self, X: Any, estimator: Any) -> Inputs:
-        """Return the parts of a table of the fitted width. Nothing in it may be missing."""
+    def read(self, X: InputTable, estimator: BaseEstimator) -> Inputs:
+        """Split a table that has the training data's columns. No value may be missing."""
         task = None
         if self.task is not None:
             task = _labels(X, self.task).rename(self.task_name)
@@ -90,58 +101,68 @@ class ColumnRoles:
         return Inputs(values[:, ~self.is_common], frame, task)
 
 
-def as_table(X: Any, estimator: Any) -> Any:
+def as_table(X: MatrixLike, estimator: BaseEstimator) -> InputTable:
     """Return a pandas frame, an array or a CSR matrix, with each value's type kept."""
     X = in_pandas(X)
     if isinstance(X, pd.DataFrame) and X.size:
         return X
     if isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U":
-        X = np.array(X, dtype=object)  # or text labels would turn the numbers into text too
+        X = np.array(X, dtype=object)  # otherwise text labels would turn the numbers into text
     return check_array(
         X, "csr", dtype=None, ensure_all_finite=False, estimator=estimator, input_name="X"
     )
 
 
 def check_labels(task: pd.Series, by_position: bool, are_times: bool) -> None:
-    """Report training labels that are more likely a feature, or that rounding has merged."""
+    """Warn or raise if float labels look like a feature, or may have been merged by rounding.
+
+    `by_position` says that the column was given by its position and not its name. `are_times` says
+    that the prior reads the labels as times, which may be fractions.
+    """
     if task.dtype.kind != "f":
         return
     labels = np.unique(task.to_numpy())
-    fractions, column = labels[labels % 1 != 0], f"The task column, {task.name!r},"
+    fractions = labels[labels % 1 != 0]
+    column = f"The task column, {task.name!r},"
     if np.spacing(largest := np.abs(labels).max()) > 1 and not are_times:
         raise ValueError(
             f"{column} holds numbers such as {largest:.3g}, which {labels.dtype} rounds, so "
-            f"different tasks may have been merged. {_PASS_THROUGH}"
+            f"different tasks may have been merged. {_PIPELINE_ADVICE}"
         )
     if are_times or not len(fractions):
         return
-    found = f"{column} holds fractions such as {listing(fractions[:3].round(3))}"
-    advice = f"{_PASS_THROUGH} If these are the labels, convert them to text."
+    finding = f"{column} holds fractions such as {listing(fractions[:3].round(3))}"
+    advice = f"{_PIPELINE_ADVICE} If these are the labels, convert them to text."
     if 2 * len(labels) > len(task):
         raise ValueError(
-            f"{found}, with {len(labels):,} values in {counted(len(task), 'row')}: it looks like a "
-            f"feature. {advice}"
+            f"{finding}, with {len(labels):,} values in {counted(len(task), 'row')}: it looks "
+            f"like a feature. {advice}"
         )
-    # A name cannot have moved to another column, and rescaled codes stay on a grid.
+    # A named column cannot have been swapped with another, and integer codes that were only
+    # rescaled are still evenly spaced. If both hold, the labels are probably right.
     if by_position or not _on_a_grid(labels):
         warn(
-            f"{found}. An earlier step may have rescaled it, which is harmless, or mixed or "
+            f"{finding}. An earlier step may have rescaled it, which is harmless, or mixed or "
             f"swapped it with a feature. {advice}"
         )
 
 
 def _on_a_grid(labels: Floats) -> bool:
+    """Whether every gap between the sorted labels is a multiple of the smallest gap."""
     gaps = np.diff(labels)
     steps = gaps / gaps.min(initial=np.inf)
     return np.allclose(steps, steps.round(), rtol=0, atol=1e-2)
 
 
-def _has_names(X: Any) -> bool:
-    return isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns)
+def _column_names(X: InputTable) -> list[str] | None:
+    """Return a frame's column names if they are all text, which is scikit-learn's rule."""
+    if isinstance(X, pd.DataFrame) and all(isinstance(name, str) for name in X.columns):
+        return list(X.columns)
+    return None
 
 
-def _locate(X: Any, column: Any, argument: str) -> int:
-    """Return a column's position. As in `ColumnTransformer`, an integer is one already."""
+def _locate(X: InputTable, column: object, argument: str) -> int:
+    """Return a column's position. As in `ColumnTransformer`, an integer is a position."""
     if isinstance(column, str):
         return _locate_name(X, column, argument)
     if not isinstance(column, Integral) or isinstance(column, bool):
@@ -150,21 +171,22 @@ def _locate(X: Any, column: Any, argument: str) -> int:
             f"{type(column).__name__}. The values themselves belong in X, where cross-validation "
             "splits them with the rows."
         )
-    width, place = X.shape[1], int(column)
-    if not -width <= place < width:
+    width = X.shape[1]
+    position = int(column)
+    if not -width <= position < width:
         raise ValueError(
-            f"{argument} is at position {place}, but X has {counted(width, 'column')}."
+            f"{argument} is at position {position}, but X has {counted(width, 'column')}."
         )
-    if isinstance(X, pd.DataFrame) and place in X.columns and X.columns[place] != place:
+    if isinstance(X, pd.DataFrame) and position in X.columns and X.columns[position] != position:
         raise ValueError(
-            f"{argument} is at position {place}, but another column of X is labelled {place}. "
-            "Give the columns text names, and use one of those."
+            f"{argument} is at position {position}, but another column of X is labelled "
+            f"{position}. Give the columns text names, and use one of those."
         )
-    return place % width
+    return position % width
 
 
-def _locate_name(X: Any, name: str, argument: str) -> int:
-    if not _has_names(X):
+def _locate_name(X: pd.DataFrame, name: str, argument: str) -> int:
+    if _column_names(X) is None:
         raise ValueError(
             f"{argument} names the column {name!r}, but X has no column names. Pass a data frame, "
             "or the column's position. In a Pipeline, set_output(transform='pandas') keeps names."
@@ -180,11 +202,12 @@ def _locate_name(X: Any, name: str, argument: str) -> int:
     raise ValueError(f"{argument} names the column {name!r}, which X lacks. {advice}")
 
 
-def _labels(X: Any, place: int) -> pd.Series:
+def _labels(X: InputTable, position: int) -> pd.Series:
+    """Return the task column, or raise if a label is missing."""
     if isinstance(X, pd.DataFrame):
-        labels = X.iloc[:, place].reset_index(drop=True)
+        labels = X.iloc[:, position].reset_index(drop=True)
     else:
-        labels = pd.Series(as_dense(X[:, [place]])[:, 0])
+        labels = pd.Series(as_dense(X[:, [position]])[:, 0])
     labels = labels.infer_objects()
     missing = labels.isna() | (np.isinf(labels) if labels.dtype.kind == "f" else False)
     if missing.any():
@@ -195,7 +218,7 @@ def _labels(X: Any, place: int) -> pd.Series:
     return labels
 
 
-def _numbers(X: Any, names: pd.Index, estimator: Any) -> Design:
+def _numbers(X: InputTable, names: pd.Index, estimator: BaseEstimator) -> Design:
     """Return finite float64 values. `check_array` alone would read dates and codes as numbers."""
     if not len(names):
         return np.empty(X.shape)
@@ -203,7 +226,7 @@ def _numbers(X: Any, names: pd.Index, estimator: Any) -> Design:
         X = pd.DataFrame(X).set_axis(names, axis=1)
         for name in names[[dtype.kind not in "biufc" for dtype in X.dtypes]]:
             if not _holds_objects(X[name]):
-                X[name] = as_floats(X[name], name, _ENCODE)
+                X[name] = as_floats(X[name], name, _ENCODE_ADVICE)
     return check_array(X, "csr", dtype=np.float64, estimator=estimator, input_name="X")
 
 

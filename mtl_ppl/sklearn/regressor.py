@@ -1,15 +1,16 @@
 """Multi-task regression as a scikit-learn estimator."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from mtl_ppl.data.columns import Floats, as_floats
+from mtl_ppl.data.columns import Floats, MatrixLike, as_floats
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.binomial import Binomial
 from mtl_ppl.likelihoods.gaussian import Gaussian
@@ -23,8 +24,8 @@ class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
     `y`, in which NaN is unobserved. With neither, all rows are one task.
 
     Args:
-        prior: How the tasks are related: one of the zoo, or a NumPyro function of `space`. None
-            is `Noisy()`.
+        prior: How the tasks are related: a built-in prior, or a NumPyro function of `space`.
+            None is `Noisy()`.
         task: The name or position of the column of `X` that holds each row's task.
         common: The names or positions of columns with one coefficient for all tasks. The others
             vary by task.
@@ -54,45 +55,46 @@ class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
         array([2., 2., 2., 2., 2., 2.])
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: MatrixLike, y: MatrixLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit all the tasks, and return the estimator.
 
         Args:
             X: An array, a pandas or Polars frame, or a sparse matrix, with no missing values.
-            y: A response per row, or with no `task`, rows by tasks.
+            y: A response per row. With no `task`, it may be a matrix of rows by tasks.
             sample_weight: Frequencies: 2 counts a row twice, and 0 leaves it out.
         """
-        data, model = self._read(X, y, sample_weight), self._model(Gaussian())
+        data = self._read(X, y, sample_weight)
+        model = self._model(Gaussian())
         if isinstance(model.likelihood, Binomial):
             raise ValueError(
                 "Binomial() needs trials, which an estimator cannot be given. Use "
                 "MultiTaskClassifier, with the successes and the failures as weighted rows."
             )
         if data.y.ndim == 2 and self.task is None:
-            columns = {name: as_floats(each, name) for name, each in pd.DataFrame(data.y).items()}
-            y = pd.DataFrame(columns)
+            columns = pd.DataFrame(data.y).items()
+            response = pd.DataFrame({name: as_floats(column, name) for name, column in columns})
         else:
-            y = as_floats(pd.Series(column_or_1d(data.y, warn=True)), "y")
-            assert_all_finite(y, input_name="y")
-        self._fit(model, data, [y])
+            response = as_floats(pd.Series(column_or_1d(data.y, warn=True)), "y")
+            assert_all_finite(response, input_name="y")
+        self._fit(model, data, [response])
         return self
 
-    def predict(self, X: Any) -> Floats:
+    def predict(self, X: MatrixLike) -> Floats:
         """Return each row's predictive mean, or rows by tasks if `y` had a column per task."""
         return self._predict(Fit.predict, X)[0]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return R², or for a column per task the columns' average R² on their observed rows.
+    def score(self, X: MatrixLike, y: MatrixLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return R². If `y` has a column per task, return the average of the columns' R².
 
-        A column with fewer than two observed rows has no R², and is left out.
+        Each column is scored on its observed rows. One with fewer than two of them is left out.
         """
         check_is_fitted(self)
-        if not self._by_output:
+        if not self._is_multioutput:
             return super().score(X, y, sample_weight)
-        y, predicted, weights = self._observed(X, y, sample_weight)
+        actual, predicted, weights = self._observed(X, y, sample_weight)
         scores = [
             r2_score(column[rows], predicted[name][rows], sample_weight=weights[rows])
-            for name, column in y.items()
+            for name, column in actual.items()
             if (rows := column.notna().to_numpy() & (weights > 0)).sum() > 1
         ]
         if not scores:
@@ -105,12 +107,15 @@ class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
 
         With a one-dimensional `y` and no `task`, there is no axis of tasks.
         """
-        return self._shaped(self._coefficients()[1])
+        _, slopes = self._coefficients()
+        return self._shaped(slopes)
 
     @property
     def intercept_(self) -> Floats:
         """Each task's posterior mean intercept, or zero without `fit_intercept`."""
-        return self._shaped(self._coefficients()[0])
+        intercepts, _ = self._coefficients()
+        return self._shaped(intercepts)
 
     def _shaped(self, values: Floats) -> Floats:
+        """Drop the axis of fits, and that of tasks if there are none."""
         return values[0] if self._has_tasks else values[0, 0]
