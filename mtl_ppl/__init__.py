@@ -1,7 +1,7 @@
 """Bayesian multi-task learning on NumPyro and JAX.
 
 The names in `__init__.pyi` are the public interface, and most are imported on first use. Every
-submodule is private but `plots`, `sklearn` and `unsupervised`.
+submodule is private but `parts`, `plots`, `sklearn` and `unsupervised`.
 """
 
 # Every use needs these, and they take most of the time, which would seem part of the first fit.
@@ -14,4 +14,4 @@ __version__ = "0.1.0"
 
 __getattr__, __dir__, _names = _attach_stub(__name__, __file__)
 # A star import would otherwise need scikit-learn, and hide it.
-__all__ = sorted(set(_names) - {"plots", "sklearn", "unsupervised"})  # noqa: PLE0605
+__all__ = sorted(set(_names) - {"parts", "plots", "sklearn", "unsupervised"})  # noqa: PLE0605

@@ -1,3 +1,4 @@
+from . import parts as parts
 from . import plots as plots
 from . import sklearn as sklearn
 from . import unsupervised as unsupervised

@@ -9,6 +9,7 @@ import pytest
 from scipy import special
 
 import mtl_ppl as mtl
+from mtl_ppl.core.parameters import site_values
 from mtl_ppl.fit import state_of
 
 FORMULA = "y ~ x1 + x2 + z + (x1 + x2 | g)"
@@ -93,6 +94,12 @@ def assert_same_quartiles(ours, theirs, share):
         theirs, [0.25, 0.5, 0.75], axis=0
     )
     assert (np.abs(gap) <= share * theirs.std(axis=0) + 1e-9).all()
+
+
+def sites_of(fit):
+    """Return the estimate of each shared site of the NumPyro model."""
+    posterior = state_of(fit).posterior
+    return site_values(posterior.joint, posterior.em_estimate.values)
 
 
 def with_state(fit, **changes):

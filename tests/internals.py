@@ -11,25 +11,27 @@ from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.e_step import Factorisation, expect, first_state
 from mtl_ppl.engines.em import objective as flat
 from mtl_ppl.engines.em.plan import make_plan
-from mtl_ppl.engines.em.restarts import find_mode
+from mtl_ppl.engines.em.restarts import find_mode, warm_start_of
 from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
+from mtl_ppl.engines.em.starts import starts_of_parts
 from mtl_ppl.engines.em.step import iterate
 from mtl_ppl.engines.gram_problem import gram_problem
-from mtl_ppl.priors.warm_start import WarmStart
 
 
-def set_up(prior, likelihood, seed=0):
+def set_up(prior, likelihood, seed=0, priors=None):
     frame = examples.simulate(likelihood, seed)
-    model, tasks = mtl.Model(prior, likelihood), mtl.Tasks.from_formula(examples.FORMULA, frame)
+    model, tasks = (
+        mtl.Model(prior, likelihood, priors),
+        mtl.Tasks.from_formula(examples.FORMULA, frame),
+    )
     return frame, model, tasks, gram_problem(bind(model, with_features(model, tasks)), mtl.EM())
 
 
 def runner(problem, hyperprior, bound="quadrature"):
     """Return EM's climber, and the prior's first values."""
-    warm_start = WarmStart(problem.gram, problem.spread, problem.rows is None)
-    starts = problem.joint.prior._initial_values(problem.joint.space(np.zeros(1)), warm_start, None)
+    starts = starts_of_parts(problem.joint, warm_start_of(problem), None)
     settings = EMSettings(hyperprior, bound, 1, 0.0)
-    plan = make_plan(settings.hyperprior, settings.bound, problem, starts)
+    plan = make_plan(settings.hyperprior, settings.bound, problem)
     return EMRunner(plan, problem, tqdm(disable=True), settings), starts
 
 

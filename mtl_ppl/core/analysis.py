@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,46 +11,71 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from mtl_ppl.core.joint import Joint, Ties, Traced, unconstrained_shape
+from mtl_ppl.core.placement import Watched, placements
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Clock, Facts
 from mtl_ppl.families.conditional import Conditional
 from mtl_ppl.families.coordinates import is_laplace
-from mtl_ppl.families.mixture import component
+from mtl_ppl.families.distributions import core_of
+from mtl_ppl.families.mixture import Path, component
 from mtl_ppl.families.opaque import is_real
-from mtl_ppl.families.recognise import core_of
+from mtl_ppl.families.slots import Placement
 from mtl_ppl.priors.base import Values
+from mtl_ppl.priors.part import Part
 from mtl_ppl.priors.sites import Dims
 
 _SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
 
 
 class FreeSite(NamedTuple):
+    """A shared site that is learned."""
+
     name: str
     shape: tuple[int, ...]  # in unconstrained space
-    linear: bool = False
+    value_shape: tuple[int, ...] = ()
+    of_prior: bool = False  # and not of the likelihood, or the common coefficients
+    linear: bool = False  # it moves only means and common coefficients, and those linearly
     solvable: bool = False  # linear, and its prior is normal or Laplace
     kinked: bool = False  # solvable, and Laplace
-    integrated: bool = False
-    sticks: bool = False
+    integrated: bool = False  # it holds a Dirichlet process's atoms, which EM integrates out
+    sticks: bool = False  # it holds that process's stick fractions
     laplace: bool = False  # in any role, and under any transform
 
 
 @dataclass(frozen=True)
-class ModelAnalysis:
-    free: tuple[FreeSite, ...]
+class ModelTraits:
+    """What a finished fit needs to know of its model, without running the prior's function."""
+
     dims: tuple[tuple[str, Dims], ...]
     reads: frozenset[str]  # the facts of the tasks that the prior asks for
     components: int
     copies: int  # of each task's matrices that are alive at once
     generic: bool  # some component has no kernel of its own
     exact: bool  # every component is Gaussian
-    by_task: bool  # the law, or the weights, may differ from task to task
+    by_task: bool  # the distribution, or the weights, may differ from task to task
     coupled: bool  # a task's posterior depends on other tasks' rows, or on their number
-    paddable: bool
+    paddable: bool  # tasks with no rows may be added without changing the others
     extends: bool  # to new tasks
     learns_average: bool  # the prior's mean is learned, and the tasks scatter around it
+    has_atoms: bool  # of a Dirichlet process, which EM integrates out
+
+
+@dataclass(frozen=True)
+class ModelAnalysis(ModelTraits):
+    """The traits, and what the engines need to know besides."""
+
+    free: tuple[FreeSite, ...]
+    fixed: tuple[tuple[str, tuple[int, ...]], ...]  # the sites that `priors=` fixes, with shapes
+    parts: tuple[tuple[Part, Placement], ...]
+    paths: tuple[Path, ...]  # to each component
+    exchangeable: bool  # any of the tasks have the same model in any order, and without the others
+
+    @property
+    def traits(self) -> ModelTraits:
+        return ModelTraits(**{own.name: getattr(self, own.name) for own in fields(ModelTraits)})
 
     def sites(self, mark: str) -> tuple[FreeSite, ...]:
         return tuple(site for site in self.free if getattr(site, mark))
@@ -78,32 +103,36 @@ def size_of(sites: tuple[FreeSite, ...]) -> int:
     return sum(math.prod(site.shape) for site in sites)
 
 
-def analyse(joint: Joint) -> ModelAnalysis:
-    """Describe the model. This traces it once per shape."""
-    return _examined(*_form_of(joint))[0]
-
-
 def is_exchangeable(joint: Joint) -> bool:
     """Whether any of the tasks have the same model in any order, and without the others."""
-    return _examined(*_form_of(joint))[1]
+    return analyse(joint).exchangeable
 
 
-def _form_of(joint: Joint) -> tuple[Any, Any]:
+def analyse(joint: Joint) -> ModelAnalysis:
+    """Describe the model. This traces it once per shape."""
     leaves, structure = jax.tree.flatten(joint)
-    return structure, tuple(map(np.shape, leaves))
+    return _examined(structure, tuple(map(np.shape, leaves)))
 
 
 @lru_cache(maxsize=1024)
-def _examined(structure: Any, shapes: Any) -> tuple[ModelAnalysis, bool]:
+def _examined(structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...]) -> ModelAnalysis:
     found = []
-    joint = structure.unflatten([jax.ShapeDtypeStruct(shape, float) for shape in shapes])
+
+    def run(joint: Joint) -> Watched:
+        traced = joint.trace({})
+        found.append((traced, _analysis(joint, traced)))
+        return Watched.of(traced)
+
+    joint = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(shape, float) for shape in shapes])
     with jax.enable_x64(True):
-        jax.eval_shape(lambda joint: found.append(_analysis(joint)), joint)
-    return found[0]
+        graph, watched = jax.make_jaxpr(run, return_shape=True)(joint)
+    ((traced, analysis),) = found
+    nodes = jax.tree.structure(watched).unflatten(map(id, graph.outvars))
+    return replace(analysis, parts=placements(traced, nodes, graph.eqns))
 
 
-def _analysis(joint: Joint) -> tuple[ModelAnalysis, bool]:
-    traced = joint.trace({})
+def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
+    """Return all but the parts' places, which are known only when the trace has ended."""
     mixture = joint.shared_at({}).mixture
     families = [component(family) for family in mixture.families]
     traits = [family.traits for family in families]
@@ -122,9 +151,21 @@ def _analysis(joint: Joint) -> tuple[ModelAnalysis, bool]:
         integrated = marks.get("integrated", False) and not has_local
         is_linear = name in linear and not integrated
         solvable = is_linear and not generic and kind in _SOLVABLE
-        roles = is_linear, solvable, solvable and kind is dist.Laplace, integrated
-        shape, sticks = unconstrained_shape(site), marks.get("sticks", False)
-        free.append(FreeSite(name, shape, *roles, sticks, is_laplace(site["fn"], shape)))
+        shape = unconstrained_shape(site)
+        free.append(
+            FreeSite(
+                name,
+                shape,
+                value_shape=jnp.shape(site["value"]),
+                of_prior=name in traced.sites.of_prior,
+                linear=is_linear,
+                solvable=solvable,
+                kinked=solvable and kind is dist.Laplace,
+                integrated=integrated,
+                sticks=marks.get("sticks", False),
+                laplace=is_laplace(site["fn"], shape),
+            )
+        )
 
     coupled, paths = any(t.coupled for t in traits), traced.shared.mixture.paths
     separable = any_number and joint.ties is Ties.NONE
@@ -132,8 +173,14 @@ def _analysis(joint: Joint) -> tuple[ModelAnalysis, bool]:
     if joint.prior.is_custom:
         has_mean |= any(name not in ("common", "common_std") for name in linear)
     paddable = separable and all(t.paddable for t in traits)
-    analysis = ModelAnalysis(
+    fixed = [name for name in joint.overrides if name not in latent]
+    return ModelAnalysis(
         free=tuple(free),
+        fixed=tuple((name, jnp.shape(traced.trace[name]["value"])) for name in fixed),
+        parts=(),
+        paths=tuple(path for stack in paths for path in stack),
+        exchangeable=paddable and not (coupled or traced.sites.reads or traced.sites.counts_tasks),
+        has_atoms=any(site.integrated for site in free),
         dims=tuple(traced.sites.dims.items()),
         reads=frozenset(traced.sites.reads),
         components=sum(map(len, paths)),
@@ -146,7 +193,6 @@ def _analysis(joint: Joint) -> tuple[ModelAnalysis, bool]:
         extends=any_number and not (coupled and generic),
         learns_average=has_mean and all(t.centred for t in traits),
     )
-    return analysis, paddable and not (coupled or traced.sites.reads or traced.sites.counts_tasks)
 
 
 def _kind_of(distribution: dist.Distribution) -> type:
@@ -255,7 +301,7 @@ def _overrides_in_support(joint: Joint) -> dict[str, Array]:
     valid = dict.fromkeys(joint.overrides, jnp.array(True))
     for probe in (-3.0, 3.0):
         point = {site.name: jnp.full(site.shape, probe) for site in analyse(joint).free}
-        _, sites, trace = joint.trace({}, point)
-        for name, support in sites.supports.items():
-            valid[name] &= support(trace[name]["value"]).all()
+        traced = joint.trace({}, point)
+        for name, support in traced.sites.supports.items():
+            valid[name] &= support(traced.trace[name]["value"]).all()
     return valid

@@ -22,7 +22,7 @@ from mtl_ppl.families.mixture import component, over
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.potential import Gram, Moments, Potential, TaskGram
 from mtl_ppl.kernels.rows import gram_of_sites
-from mtl_ppl.priors.base import ComponentsByPath
+from mtl_ppl.priors.part import ComponentsByPath
 from mtl_ppl.runtime.marks import PerTask, over_all
 
 
@@ -250,8 +250,8 @@ def component_posteriors(
         for own in mixture.split(state.responsibilities)
     )
     e_step_inputs = map(EStepInputs, mixture.split(potential), repeat(common), settings)
-    parts = map(ComponentPosterior, mixture.families, expected.posteriors, e_step_inputs)
-    return {paths[0]: part for paths, part in zip(mixture.paths, parts, strict=True)}
+    stacks = map(ComponentPosterior, mixture.families, expected.posteriors, e_step_inputs)
+    return dict(zip(mixture.paths, stacks, strict=True))
 
 
 def remember(

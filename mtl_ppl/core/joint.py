@@ -24,13 +24,15 @@ from mtl_ppl.data.units import Units
 from mtl_ppl.families.conditional import Conditional, Conditioned
 from mtl_ppl.families.mixture import FamilyMixture, component, stacked
 from mtl_ppl.families.opaque import explicit, has_kernel
-from mtl_ppl.families.recognise import read
+from mtl_ppl.families.recognise import recognise
+from mtl_ppl.families.slots import Slot
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.priors.base import Prior, Values
 from mtl_ppl.priors.sites import COEFFICIENT_SD, SiteHandler, is_variable, tasks_first
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import listing
+from mtl_ppl.support.refusals import no_coefficients
 
 _RESERVED = frozenset(
     {"coef", "coef_raw", "sources_raw", "pick", "y", "common", "membership"}
@@ -59,8 +61,8 @@ class Evaluation(NamedTuple):
 
     shared: Shared
     log_priors: Values  # of each site, in unconstrained space, Jacobian included
-    values: Values  # of the free sites
-    unconstrained: Values  # the same, in unconstrained space
+    values: Values  # of the free sites, and of any learned quantities that were given
+    unconstrained: Values  # of the free sites, in unconstrained space
     reported: Values  # the quantities that users see, in the data's units
     per_task: Values  # those in the plate over tasks that the shared sites determine
     distributions: dict[str, dist.Distribution]  # of the free sites
@@ -69,9 +71,20 @@ class Evaluation(NamedTuple):
         return sum((x for name, x in self.log_priors.items() if name not in without), jnp.zeros(()))
 
 
-class Traced(NamedTuple):
+class Statements(NamedTuple):
+    """The outcome of running the NumPyro statements of the prior and the likelihood."""
+
     shared: Shared
     sites: SiteHandler
+    slots: tuple[Slot, ...]
+
+
+class Traced(NamedTuple):
+    """The same, with NumPyro's trace of the statements."""
+
+    shared: Shared
+    sites: SiteHandler
+    slots: tuple[Slot, ...]
     trace: Mapping[str, Any]
 
     def sampled(self, local: bool) -> dict[str, Any]:
@@ -107,23 +120,37 @@ class Joint:
 
     def space(self, common: Any, sites: SiteHandler | None = None) -> Space:
         """Return what the prior is told, given the common coefficients."""
-        terms, units = self.terms, self.units.varying(common)
-        told = terms.varying, terms.varying_intercept, self.covariate_names, self.facts
-        return Space(self.num_tasks, *told, units, sites or SiteHandler({}))
+        return Space(
+            num_tasks=self.num_tasks,
+            features=self.terms.varying,
+            intercept=self.terms.varying_intercept,
+            covariate_names=self.covariate_names,
+            facts=self.facts,
+            units=self.units.varying(common),
+            sites=sites or SiteHandler({}, truncations=dict(self.truncations)),
+        )
 
-    def sample_shared(self) -> tuple[Shared, SiteHandler]:
-        """Run the NumPyro statements of the prior, and of every other shared site."""
-        sites = SiteHandler(self.overrides)
+    def sample_shared(self, parameters: Values | None = None) -> Statements:
+        """Run the NumPyro statements of the prior, and of every other shared site.
+
+        Any learned quantity in `parameters` takes the place of the sites that it is built from.
+        """
+        given = sorted(self.overrides.keys() & {"mean", "covariance"})
+        if self.terms.mapped and given:
+            raise no_coefficients(f"{listing(given)} cannot be given")
+        sites = SiteHandler(self.overrides, parameters, dict(self.truncations))
         with sites:
             common = jnp.zeros(0)
             if self.terms.common:
                 units = self.units.common(len(self.terms.varying))
                 distribution = dist.Normal(0.0, COEFFICIENT_SD).expand([len(self.terms.common)])
                 common = sites.coefficients("common", ("common_term",), units, distribution)
-            space, sites.reserved = self.space(common, sites), _RESERVED
+            space, before = self.space(common, sites), set(sites.dims)
+            sites.reserved |= _RESERVED
             # NumPyro checks arguments eagerly, which compiles a program for each step of a check.
             with nullcontext() if self.prior.is_custom else validation_enabled(False):
                 distribution = self.prior(space)
+            sites.of_prior = sites.dims.keys() - before
             params = self.likelihood.sample_shared(self.units.response)
         if unknown := sorted(self.overrides.keys() - sites.replaceable):
             names = [name for name in sites.dims if name in sites.replaceable]
@@ -131,7 +158,8 @@ class Joint:
                 f"This model has no site {listing(unknown)} that can be replaced. Those that can: "
                 f"{listing(names, 20)}."
             )
-        return Shared(read(distribution, space._units), common, params), sites
+        recognised = recognise(distribution, self.units.varying(common))
+        return Statements(Shared(recognised.mixture, common, params), sites, recognised.slots)
 
     def trace(self, values: Values, unconstrained: Values | None = None) -> Traced:
         """Set each site from `unconstrained`, else `values`, else unconstrained zero."""
@@ -144,9 +172,11 @@ class Joint:
             origin = jnp.zeros(unconstrained_shape(site))
             return biject_to(site["fn"].support)(unconstrained.get(name, origin))
 
-        return self.trace_with(value_of)
+        return self.trace_with(value_of, values)
 
-    def trace_with(self, value_of: Callable[[Mapping[str, Any]], Any]) -> Traced:
+    def trace_with(
+        self, value_of: Callable[[Mapping[str, Any]], Any], parameters: Values | None = None
+    ) -> Traced:
         def substitute(site: Mapping[str, Any]) -> Any:
             return value_of(site) if site["type"] == "sample" and not site["is_observed"] else None
 
@@ -155,7 +185,8 @@ class Joint:
             handlers.trace() as trace,
             handlers.substitute(substitute_fn=substitute),
         ):
-            return Traced(*self.sample_shared(), trace)
+            statements = self.sample_shared(parameters)
+        return Traced(statements.shared, statements.sites, statements.slots, trace)
 
     def shared_at(self, values: Values, unconstrained: Values | None = None) -> Shared:
         """Return `evaluate(...).shared`, without the time that tracing the densities takes."""
@@ -179,7 +210,7 @@ class Joint:
         return Evaluation(
             self._shared(traced),
             log_priors,
-            free,
+            free | sites.learned,
             inverse,
             {name: traced.trace[name]["value"] for name in shown},
             {} if traced.sampled(local=True) else traced.per_task(),
@@ -190,6 +221,7 @@ class Joint:
         """Give each component that has no kernel of its own the generic one."""
         mixture, has_local = traced.shared.mixture, bool(traced.sampled(local=True))
         free = {name: site["value"] for name, site in traced.latent(local=False).items()}
+        free |= traced.sites.learned
         families, paths = [], []
         for block, (family, own) in enumerate(zip(mixture.families, mixture.paths, strict=True)):
             if not has_local and has_kernel(component(family)):

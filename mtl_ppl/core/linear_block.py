@@ -20,7 +20,7 @@ from mtl_ppl.core.analysis import FreeSite, analyse, unflatten
 from mtl_ppl.core.e_step import Factorisation
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
 from mtl_ppl.families.base import EStepInputs, Family
-from mtl_ppl.families.recognise import core_of
+from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.linalg import covariance_root, multiply, transform
 from mtl_ppl.priors.base import Values

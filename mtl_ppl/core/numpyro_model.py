@@ -40,7 +40,7 @@ class Observations(NamedTuple):
 def generate(joint: Joint, observations: Observations, y: Any, held: Any = None) -> None:
     """Run the generative model. `held` fixes the coefficients, in the data's units."""
     design, task, offset, weights, trials = observations
-    (mixture, common, params), _ = joint.sample_shared()
+    mixture, common, params = joint.sample_shared().shared
     plate, units = numpyro.plate(TASK_PLATE, joint.num_tasks), joint.units.varying(common)
     params = joint.likelihood.sample_local(plate, params, task)
     x, z = jnp.split(design, [len(joint.terms.varying)], axis=1)
@@ -78,7 +78,7 @@ def draw_from_prior(joint: Joint, keys: Array) -> Values:
     """
 
     def model() -> None:
-        (mixture, common, params), _ = joint.sample_shared()
+        mixture, common, params = joint.sample_shared().shared
         plate = numpyro.plate(TASK_PLATE, joint.num_tasks)
         joint.likelihood.sample_local(plate, params, jnp.arange(joint.num_tasks))
         coef, local = _sample_tasks(mixture, plate, None)

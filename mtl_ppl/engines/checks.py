@@ -13,6 +13,9 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.base import cells_per_draw
+from mtl_ppl.priors.base import FeaturePrior, Prior
+from mtl_ppl.priors.zoo.independent import Independent
+from mtl_ppl.priors.zoo.mixture import Mixture
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted, listing, warn
 
@@ -59,13 +62,20 @@ def warn_of_units(problem: Problem, uses_hyperprior: bool) -> None:
     joint, natural = problem.joint, problem.natural
     size = np.hypot(natural.coefficients.level, natural.response)
     on_defaults = not (joint.overrides or joint.prior.is_custom) and (
-        uses_hyperprior or joint.prior.has_fixed_scale
+        uses_hyperprior or _has_fixed_scale(joint.prior)
     )
     if on_defaults and not problem.standardized and size > _LARGEST_RAW_RESPONSE:
         warn(
             f"With standardize=False the default priors expect a response of about 1, but "
             f"this one is about {size:.3g}. Rescale it, or set priors= in its units."
         )
+
+
+def _has_fixed_scale(prior: Prior) -> bool:
+    """Whether the prior assumes standard units even under maximum likelihood."""
+    if isinstance(prior, Mixture):
+        return any(map(_has_fixed_scale, prior.priors))
+    return isinstance(prior, Independent | FeaturePrior)
 
 
 def refuse_covariates(joint: Joint) -> None:

@@ -1,5 +1,6 @@
 """Summarise a problem's rows by Gram matrices, after the checks that have to come first."""
 
+from mtl_ppl.core.parameters import site_values
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.core.ties import with_ties
 from mtl_ppl.data.layout import lay_out
@@ -31,7 +32,8 @@ def gram_problem(
     checks.warn_of_collinearity(gram, terms)
 
     start = joint.likelihood.initial_values(rows, problem.natural.response)
-    start, init = processes.agreed((start, None if earlier is None else earlier.em_estimate.values))
+    init = None if earlier is None else site_values(joint, earlier.em_estimate.values)
+    start, init = processes.agreed((start, init))
     summarised = GramProblem(
         joint=joint,
         gram=gram,

@@ -19,6 +19,7 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.draws import log_normalisers, widths
 from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.parameters import site_values
 from mtl_ppl.data.columns import Floats, holds_numbers
 from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
 from mtl_ppl.engines.gram_problem import gram_problem
@@ -69,7 +70,8 @@ def check_prior(prior: Any, tasks: Tasks | None = None) -> pd.Series:
         warnings.simplefilter("ignore", UserWarning)
         tasks = with_features(model, tasks)
         fit = model.fit(tasks, progress=False)
-    analysis = state_of(fit).task_index.settled.posterior.em_estimate.analysis
+    with jax.enable_x64(True):
+        analysis = analyse(state_of(fit).posterior.joint)
     found = {
         "shapes and sites": f"shared: {len(analysis.free)}; local: {len(fit.local)}",
         "path": "generic variational step" if analysis.generic else "fast kernels",
@@ -118,7 +120,8 @@ def _few_rows(tasks: Tasks) -> Tasks:
 
 def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
     posterior, rng = state_of(fit).task_index.settled.posterior, np.random.default_rng(0)
-    joint, (analysis, values, *_) = posterior.joint, posterior.em_estimate
+    joint, analysis = posterior.joint, posterior.analysis
+    values = site_values(joint, posterior.em_estimate.values)
     if analysis.coupled and not analysis.exact:
         return {"densities agree": "not checked: the tasks are tied, and not Gaussian"}
     with jax.enable_x64(True):
@@ -153,7 +156,7 @@ def _compare_evidence(model: Model, tasks: Tasks, fit: Fit) -> dict[str, str]:
         "draws. Check that every distribution's log_prob is normalised and matches its sample",
     )
     found = {"densities agree": f"to {gap:+.3f} ± {error:.3f} nats"}
-    if analysis.coupled or analysis.sites("integrated"):
+    if analysis.coupled or analysis.has_atoms:
         return found
     assert fit.log_evidence is not None
     excess = fit.log_evidence - constant - truth.value.sum()
@@ -173,12 +176,12 @@ def _gains_of_prior_draws(
     def gain(key: Array) -> Array:
         own, other = jax.random.split(key)
         with handlers.block(), handlers.seed(rng_seed=own), handlers.substitute(data=values):
-            distribution = joint.prior(space := joint.space(common))
+            distribution = joint.prior(joint.space(common))
         coef = distribution.sample(
             other,
             () if distribution.batch_shape or distribution.event_dim > 1 else (joint.num_tasks,),
         )
-        return potential.gain(space._units.to_standard(coef), common)
+        return potential.gain(joint.units.varying(common).to_standard(coef), common)
 
     return jax.vmap(gain)(keys)
 

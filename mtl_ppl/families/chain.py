@@ -40,6 +40,7 @@ class Chain(Sources):
     order: Int[Array, " tasks"]
     decay: Float[Array, " tasks"]  # a
     step: Float[Array, " tasks"]  # √q
+    unit: Array | float = 1.0  # what the sources are multiplied by when they are reported
 
     coupled = True
 
@@ -59,6 +60,9 @@ class Chain(Sources):
         gap = jnp.diff(jnp.asarray(time)[order]) / timescale
         step = jnp.sqrt(-jnp.expm1(-2 * jnp.maximum(gap, 1e-30)))
         return cls(order, jnp.append(0.0, jnp.exp(-gap)), jnp.append(1.0, step))
+
+    def reported(self, sources: Array) -> Array:
+        return sources * self.unit
 
     def factorise(self, A: Array, state: None) -> _Filtered:
         def back(later: Array, task: tuple[Array, Array, Array]) -> tuple[Array, _Filtered]:

@@ -14,9 +14,8 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import biject_to
 
-from mtl_ppl.families.distributions import GeneralisedNormal
+from mtl_ppl.families.distributions import GeneralisedNormal, core_of
 from mtl_ppl.families.opaque import is_real
-from mtl_ppl.families.recognise import core_of
 
 _SHIFTED_AND_SCALED = (
     *(dist.Cauchy, dist.Gumbel, dist.Logistic),

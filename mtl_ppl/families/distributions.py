@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln
@@ -12,8 +13,12 @@ from numpyro.distributions.transforms import Transform
 
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.atoms import Atom
+from mtl_ppl.families.chain import Chain
+from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.sources import Sources, Standard
 from mtl_ppl.kernels.linalg import transform
+
+_SYMMETRIC = (dist.Cauchy, dist.Laplace, dist.Logistic, dist.Normal, dist.StudentT)
 
 
 class ToDataUnits(Transform):
@@ -38,32 +43,47 @@ class ToDataUnits(Transform):
 
 
 class LatentStructure(dist.Distribution):
-    """θ = basis · s + mean + e, where e is normal with the Cholesky factor `noise`, or absent.
+    """The distribution of θ = basis · s + mean + e, the thesis's structure (Zhang 2006, 3.1).
 
-    A fit lists s in `local` under the name `shown_as`, multiplied by any `unit`.
+    The engines integrate the normal noise e out exactly, and fit each task's sources s. It has no
+    `log_prob` unless the sources are standard normal.
+
+    Args:
+        mean: A coefficient for each varying term, or a row of them for each task.
+        basis: A matrix of varying terms by sources.
+        sources: The distribution of each source, such as `dist.StudentT(4)`, or a walk such as
+            `random_walk(space)`. One on the whole real line has a fast kernel.
+        noise: The Cholesky factor of the covariance of e, or None for no noise.
+        name: The sources' name in `fit.local`, or None to leave them out.
     """
 
     support = constraints.real_vector
-    pytree_data_fields = ("loc", "basis", "sources", "noise", "unit")
+    pytree_data_fields = ("loc", "basis", "sources", "noise")
     pytree_aux_fields = ("shown_as",)
 
     def __init__(
         self,
         mean: Array,
         basis: Array,
-        sources: Sources,
+        sources: dist.Distribution | Sources,
         noise: Array | None = None,
-        shown_as: str | None = None,
-        unit: Any = None,
+        *,
+        name: str | None = "sources",
     ) -> None:
-        self.loc, self.basis, self.shown_as = mean, basis, shown_as
-        self.sources, self.unit = sources, unit
-        self.noise = jnp.zeros((len(basis), 0)) if noise is None else noise
-        batch = self.sources.value.shape[:-1] if isinstance(self.sources, Atom) else ()
-        tasks = (len(jax.tree.leaves(self.sources)[0]),) if self.sources.coupled else ()
-        if tasks:
+        _require_shapes(
+            jnp.shape(mean), jnp.shape(basis), None if noise is None else jnp.shape(noise)
+        )
+        size, rank = jnp.shape(basis)
+        self.loc, self.basis, self.shown_as = jnp.asarray(mean), jnp.asarray(basis), name
+        self.sources = sources if isinstance(sources, Sources) else _sources_of(sources, rank)
+        self.noise = jnp.zeros((size, 0)) if noise is None else jnp.asarray(noise)
+        if isinstance(self.sources, Chain):
             self.support = constraints.independent(constraints.real, 2)
-        super().__init__(batch, (*tasks, len(basis)))
+            super().__init__((), (len(self.sources.order), size))
+        elif isinstance(self.sources, Atom):
+            super().__init__(self.sources.value.shape[:-1], (size,))
+        else:
+            super().__init__(self.loc.shape[:-1], (size,))
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         own, other = jax.random.split(key)
@@ -86,13 +106,17 @@ class LatentStructure(dist.Distribution):
 
 
 class GeneralisedNormal(dist.Distribution):
-    """The density proportional to exp(-|s / a|^exponent), with a set to give unit variance."""
+    """The density proportional to exp(-|s / a|^exponent), with a set to give unit variance.
+
+    Args:
+        exponent: 2 gives a normal distribution, and 1 a Laplace one.
+    """
 
     support = constraints.real
     arg_constraints = {"exponent": constraints.positive}  # noqa: RUF012 (NumPyro's convention)
 
-    def __init__(self, exponent: Any) -> None:
-        self.exponent = exponent
+    def __init__(self, exponent: Array | float) -> None:
+        self.exponent: Any = exponent
         super().__init__()
 
     @property
@@ -107,3 +131,51 @@ class GeneralisedNormal(dist.Distribution):
         normaliser = jnp.log(2.0) + gammaln(1 + 1 / self.exponent) + self._log_scale
         size = jnp.maximum(jnp.abs(value), 1e-30) / jnp.exp(self._log_scale)
         return -(size**self.exponent) - normaliser
+
+
+def core_of(distribution: dist.Distribution) -> dist.Distribution:
+    """Return the distribution without the wrappers of `expand` and `to_event`."""
+    while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def is_centred(distribution: dist.Distribution, kinds: tuple[type, ...]) -> bool:
+    """Whether it is of one of these kinds, with a location that is the constant zero."""
+    return type(distribution) in kinds and _is_constant(distribution.loc, 0.0)
+
+
+def _is_constant(parameter: Array | float, value: float) -> bool:
+    return not isinstance(parameter, jax.core.Tracer) and bool(
+        np.all(np.asarray(parameter) == value)
+    )
+
+
+def _sources_of(distribution: object, rank: int) -> Sources:
+    """Return independent sources that each have this distribution."""
+    each = core_of(distribution)
+    if not isinstance(each, dist.Distribution) or each.is_discrete or each.event_shape:
+        raise TypeError(
+            "The sources of a LatentStructure must be a continuous NumPyro distribution of one "
+            f"number, such as dist.StudentT(4), or a walk, not {type(each).__name__}."
+        )
+    if tuple(each.batch_shape) not in [(), (1,), (rank,)]:
+        raise ValueError(
+            f"The basis has {rank} columns, but the sources' distribution has the shape "
+            f"{tuple(each.batch_shape)}. Give one distribution for all sources, or one for each."
+        )
+    if is_centred(each, (dist.Normal,)) and _is_constant(each.scale, 1.0):
+        return Standard()
+    return Elementwise(each, type(each) is GeneralisedNormal or is_centred(each, _SYMMETRIC))
+
+
+def _require_shapes(
+    mean: tuple[int, ...], basis: tuple[int, ...], noise: tuple[int, ...] | None
+) -> None:
+    size = basis[0] if len(basis) == 2 else None
+    if len(mean) not in (1, 2) or mean[-1] != size or noise not in (None, (size, size)):
+        raise ValueError(
+            "With F varying terms, a LatentStructure needs a mean of shape (F,) or (tasks, F), a "
+            "basis of shape (F, sources) and noise of shape (F, F) or None. They have the shapes "
+            f"{mean}, {basis} and {noise}."
+        )

@@ -165,6 +165,10 @@ class Sources(ABC):
     def from_innovations(self, innovations: Array) -> Array:
         return innovations
 
+    def reported(self, sources: Array) -> Array:
+        """Return the sources in the units that `fit.local` has them in."""
+        return sources
+
 
 class Inverse(NamedTuple):
     cov: Float[Array, "tasks n n"]

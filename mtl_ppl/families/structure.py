@@ -60,7 +60,6 @@ class Structure(Family):
     basis: Any = None
     sources: Sources | None = None
     shown_as: str | None = field(default=None, metadata={"static": True})  # the sources' name
-    unit: Any = None  # that they are shown in
 
     @property
     def traits(self) -> FamilyTraits:
@@ -84,11 +83,9 @@ class Structure(Family):
         return Structure(self.mean + transform(self.basis, sources), self.factor)
 
     def shown(self, sources: Array) -> dict[str, Array]:
-        return (
-            {self.shown_as: sources * (1 if self.unit is None else self.unit)}
-            if self.shown_as
-            else {}
-        )
+        if self.sources is None or not self.shown_as:
+            return {}
+        return {self.shown_as: self.sources.reported(sources)}
 
     def start(self, num_tasks: int) -> Any:
         return self.sources and self.sources.start(num_tasks, self.basis.shape[-1])

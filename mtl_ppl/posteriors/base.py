@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import ModelAnalysis
+from mtl_ppl.core.analysis import ModelTraits
 from mtl_ppl.core.e_step import ObservedData, SufficientStats, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
@@ -26,8 +26,8 @@ _CHAINS = (4, 250)
 class EMEstimate(NamedTuple):
     """EM's mode, where the variational parameters of later rows are fitted under any engine."""
 
-    analysis: ModelAnalysis
-    values: Values
+    analysis: ModelTraits
+    values: Values  # the learned quantities; see `core.parameters`
     bound: str
     frozen_sites: Any  # for a new task
 
@@ -64,7 +64,7 @@ class Posterior(ABC):
     def cells_per_draw(self) -> int: ...
 
     @property
-    def analysis(self) -> ModelAnalysis | None:
+    def analysis(self) -> ModelTraits | None:
         """What tracing the model revealed, if the engine traced it."""
         return None
 
@@ -113,13 +113,13 @@ class GramPosterior(Posterior):
         return cells_per_draw(*self.tasks.mean.shape[1:])
 
     @property
-    def analysis(self) -> ModelAnalysis:
+    def analysis(self) -> ModelTraits:
         return self.em_estimate.analysis
 
     @property
     def evidence_relation(self) -> str:
         exact = self.joint.likelihood.exact and self.analysis.exact
-        return "=" if exact and not self.analysis.sites("integrated") else ">="
+        return "=" if exact and not self.analysis.has_atoms else ">="
 
     def recall(self, source: Indices) -> SufficientStats:
         """Return the memory of the tasks at these positions; -1 is a task with no rows."""

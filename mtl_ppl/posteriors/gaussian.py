@@ -30,6 +30,7 @@ from mtl_ppl.core.e_step import (
 )
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.linear_block import Directions, Linearised, widths_at
+from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import EStepInputs, Family
@@ -63,7 +64,7 @@ class GaussianPosterior(GramPosterior):
         with jax.enable_x64(True):
             analysis = analyse(joint)
             end = blocks.run(_conclude, (hyperprior, bound), values, state.marked)
-        if analysis.sites("integrated"):
+        if analysis.has_atoms:
             # In EM a task pulls its atom toward itself, and then trusts it too well. Weighed
             # against what the other tasks alone say of each atom, it can doubt, or stand apart.
             given = (
@@ -78,7 +79,7 @@ class GaussianPosterior(GramPosterior):
         variance = ((units.matrix @ loading) ** 2).sum(axis=1) + ((own @ scatter) * own).sum(axis=1)
         return cls(
             joint,
-            EMEstimate(analysis, end.values, bound, end.frozen_sites),
+            EMEstimate(analysis.traits, parameters_of(joint, end.values), bound, end.frozen_sites),
             end.sufficient_stats,
             end.marginals,
             Common(average[None, len(scatter) :], loading[len(scatter) :]),

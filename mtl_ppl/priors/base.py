@@ -2,58 +2,42 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 import numpyro.distributions as dist
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import FeatureMap
 from mtl_ppl.data.table import Table, Terms
-from mtl_ppl.families.expansion import ComponentPosterior
-from mtl_ppl.families.mixture import Path, component
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.support.fingerprint import Watched
+from mtl_ppl.support.types import Values as Values  # noqa: PLC0414
 
-_K_MEANS_STARTS = 6
 _HOW_TO_GIVE = {
     "covariates": "Build the tasks with covariates=, a data frame indexed by task.",
     "time": "Label the tasks with numbers, dates or ordered categories.",
 }
 
-Values = dict[str, Any]
-# What the E-step found for each block, under the path to its first component.
-ComponentsByPath = dict[Path, ComponentPosterior]
-# The first start gets none, and is the same for any seed.
-Rng = np.random.Generator | None
-
 
 class Working(NamedTuple):
-    """Each row as a rough normal measurement of its predictor less offset, in standard units."""
+    """The working response, as in iteratively reweighted least squares, in standard units."""
 
-    target: Floats
+    target: Floats  # a rough normal measurement of each row's predictor less its offset
     precision: Floats
 
 
 class Prior(ABC):
-    """A NumPyro function that says how tasks are related, with an optional closed-form M-step.
+    """A NumPyro function that says how tasks are related.
 
-    Subclasses are frozen dataclasses, because compiled code is cached under them. The call
-    alone defines the model. Everything else is a faster or surer way to the same optimum.
+    The call alone defines the model, and the parts that it uses tell EM how to fit it quickly.
+    Subclasses are frozen dataclasses, because compiled code is cached under them.
     """
 
     @abstractmethod
     def __call__(self, space: Space) -> dist.Distribution:
         """Sample what the tasks share, and return the distribution of a task's coefficients."""
-
-    @property
-    def has_fixed_scale(self) -> bool:
-        """Whether the prior assumes standard units even under maximum likelihood."""
-        return False
 
     @property
     def is_custom(self) -> bool:
@@ -62,51 +46,16 @@ class Prior(ABC):
 
     @property
     def reads_time(self) -> bool:
+        """Whether it may need the tasks' labels as times."""
         return self.is_custom
 
-    @property
-    def _num_starts(self) -> int:
-        """How many starts to try at least. A mixture also gets one for each of its first shares."""
-        return 1
-
     def as_of_now(self) -> "Prior":
-        """Return the prior with a fresh look at whatever a user's function reads."""
+        """Return the prior with the present values of the variables that its function reads."""
         return self
 
     def check(self, space: Space) -> None:
-        """Refuse tasks that the prior cannot be fitted to."""
+        """Refuse settings that make no sense for the tasks that are about to be fitted."""
         return
-
-    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
-        """Return a start for each site that `_m_step` updates."""
-        return {}
-
-    def _initial_shares(
-        self, warm_start: WarmStart, number: int, rng: np.random.Generator
-    ) -> list[Floats]:
-        """Return ways to share the tasks among a mixture's components, one for each start."""
-        by_place = [warm_start.clusters(number, rng) for _ in range(_K_MEANS_STARTS)]
-        by_size = warm_start.rings(number)
-        # Components that differ in kind may suit a group in either order.
-        return [*by_place, by_place[0][::-1], by_size, by_size[::-1], 0 * by_size + 1 / number]
-
-    def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
-        """Group those sites. EM uses a group's closed form if the user replaced none of it."""
-        return [names]
-
-    def _m_step(
-        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
-    ) -> Values:
-        """Return values of the sites given that do not lower the EM objective."""
-        return {}
-
-    def _revisions(self, responsibilities: Floats, warm_start: WarmStart) -> list[Floats]:
-        """Return other shares, components by tasks, that may lead to a better optimum."""
-        return []
-
-    def _enlarged(self, counts: Floats) -> "Prior | None":
-        """Return the prior with more components, if their counts of tasks call for that."""
-        return None
 
 
 class FeaturePrior(Prior):
@@ -119,6 +68,8 @@ class FeaturePrior(Prior):
 
 @dataclass(frozen=True, repr=False)
 class CustomPrior(Prior):
+    """A user's function, whose common mistakes get errors that say what to change."""
+
     function: Watched
 
     @property
@@ -152,13 +103,7 @@ class CustomPrior(Prior):
         return distribution
 
 
-def only(parts: ComponentsByPath) -> ComponentPosterior:
-    """Return the part of a prior that is no mixture."""
-    (part,) = parts.values()
-    return component(part)
-
-
-def as_prior(prior: Any) -> Prior:
+def as_prior(prior: object) -> Prior:
     """Return a zoo prior as it is, and wrap a user's function."""
     if isinstance(prior, type) and issubclass(prior, Prior):
         raise TypeError(f"prior must be an instance: write {prior.__name__}(), with parentheses.")

@@ -1,9 +1,10 @@
 """Shared sites: how users replace them, and how they are reported in the data's units."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,8 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger, apply_stack
 
 from mtl_ppl.data.units import CoefficientMap
-from mtl_ppl.kernels.linalg import semidefinite_cholesky
+from mtl_ppl.priors.part import Part
+from mtl_ppl.support.types import Values
 
 # The prior standard deviation of an average or common coefficient, in standard units.
 COEFFICIENT_SD = 5.0
@@ -23,20 +25,7 @@ TASK_PLATE = "task"
 
 Dims = tuple[str, ...]
 # What `priors=` gives for a site: a distribution that replaces its prior, or a value that fixes it.
-Override = dist.Distribution | np.ndarray
-
-
-class _Covariance(constraints.Constraint):
-    """Positive semidefinite up to rounding, as a maximum-likelihood estimate may be."""
-
-    event_dim = 2
-
-    def __call__(self, value: Array) -> Array:
-        symmetric = jnp.isclose(value, value.mT, atol=0)
-        return (symmetric & jnp.isfinite(semidefinite_cholesky(value))).all(axis=(-2, -1))
-
-    def tree_flatten(self) -> Any:
-        return (), ((), {})
+Override: TypeAlias = dist.Distribution | np.ndarray
 
 
 class Quantity(NamedTuple):
@@ -62,9 +51,17 @@ class SiteHandler(Messenger):
     - `hidden`: it is in standard units, and is not reported.
     """
 
-    def __init__(self, overrides: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        overrides: Mapping[str, Override],
+        parameters: Values | None = None,
+        truncations: Mapping[str, int] | None = None,
+    ) -> None:
         super().__init__()
         self.overrides = overrides
+        self.parameters = parameters or {}  # of a finished fit; see `quantity`
+        self.learned: Values = {}  # those of them that took the place of their ingredients
+        self.truncations = truncations or {}  # see `Joint.truncations`
         self.dims: dict[str, Dims] = {}  # every shared site
         self.replaceable: set[str] = set()
         self.ingredients: set[str] = set()  # sites in standard units, which are not reported
@@ -73,6 +70,30 @@ class SiteHandler(Messenger):
         self.reads: set[str] = set()  # the facts of the tasks that the prior asked for
         self.counts_tasks = False  # whether it asked for their number
         self.reserved: frozenset[str] = frozenset()
+        self.parts: dict[Part, Array] = {}  # each with the value that it returned
+        self.of_parts: set[str] = set()  # the sites that the library's parts sampled
+        self.of_prior: set[str] = set()  # the shared sites of the prior, with or without parts
+        self._in_part = False
+
+    @contextmanager
+    def sampling_part(self) -> Iterator[None]:
+        """Mark the sites inside as those of one of the library's parts."""
+        outer, self._in_part = self._in_part, True
+        try:
+            # NumPyro checks arguments eagerly, which compiles a program for each step of a check.
+            with numpyro.validation_enabled(False):
+                yield
+        finally:
+            self._in_part = outer
+
+    def ingredient_prefix(self, name: str, ingredients: Iterable[str]) -> str:
+        """Return what to put before the names of a quantity's ingredients, to keep them unique.
+
+        The first part of its kind in a prior has the plain names, such as `slope_scale`.
+        """
+        in_use = {site for part in self.parts for site in part.sites}
+        is_first = in_use.isdisjoint(map(full_name, ingredients))
+        return "" if is_first else f"{name}_"
 
     def process_message(self, msg: dict[str, Any]) -> None:
         name, kind = msg.get("name"), msg["type"]
@@ -87,6 +108,14 @@ class SiteHandler(Messenger):
         if kind not in ("sample", "deterministic") or name is None:
             return
         self._require_new(name)
+        if self._in_part:
+            if msg.get("cond_indep_stack"):
+                raise ValueError(
+                    f"The site {name!r} belongs to a part, which all tasks share, but is inside a "
+                    "plate. Call the part, or the zoo's prior, outside it. For a value per "
+                    "cluster, give the part clusters=."
+                )
+            self.of_parts.add(name)
         latent = kind == "sample" and not msg["is_observed"]
         if latent and msg["fn"].is_discrete:
             raise ValueError(
@@ -131,30 +160,39 @@ class SiteHandler(Messenger):
 
         `default` samples its ingredients. It is not called if the user replaced the quantity.
         Going only from standard units to the data's avoids an ill-conditioned round trip.
+
+        A finished fit keeps the quantity itself, under `parameter_name`, and not its ingredients.
         """
-        full_name = _full_name(name)
-        if full_name in self.overrides:
-            stand_in = dist.ImproperUniform(kind.support, (), kind.shape)
-            infer = {"dims": kind.dims, **kind.marks}
-            return kind.to_standard(numpyro.sample(name, stand_in, infer=infer))
-        before = set(self.dims)
-        value = default()
-        self.ingredients |= set(self.dims) - before
-        self.report(name, kind.to_data(value), kind.dims)
-        self.replaceable.add(full_name)
+        own_name = full_name(name)
+        with self.sampling_part():
+            if own_name in self.overrides:
+                placeholder = dist.ImproperUniform(kind.support, (), kind.shape)
+                infer = {"dims": kind.dims, **kind.marks}
+                return kind.to_standard(numpyro.sample(name, placeholder, infer=infer))
+            before = set(self.dims)
+            value = default()
+            ingredients = set(self.dims) - before
+            self.ingredients |= ingredients
+            if (kept := parameter_name(own_name)) not in ingredients:
+                self._require_new(kept)
+                self.reserved |= {kept}
+                if kept in self.parameters:
+                    value = self.learned[kept] = jnp.asarray(self.parameters[kept])
+            self.report(name, kind.to_data(value), kind.dims)
+        self.replaceable.add(own_name)
         return value
 
     def report(self, name: str, value: Array, dims: Dims) -> Array:
         """Record a deterministic site that has these dimensions."""
-        full_name = _full_name(name)
+        own_name = full_name(name)
         numpyro.deterministic(name, value)
-        self.dims[full_name] = _scoped(full_name, dims)
+        self.dims[own_name] = _scoped(own_name, dims)
         return value
 
     def coefficients(
         self, name: str, dims: Dims, units: CoefficientMap, distribution: dist.Distribution
     ) -> Array:
-        """Return coefficients that tasks share, drawn from a law in standard units."""
+        """Return coefficients that tasks share, drawn from a distribution in standard units."""
         marks = {"linear": True}
         support = constraints.independent(constraints.real, len(dims))
         kind = Quantity(
@@ -165,27 +203,13 @@ class SiteHandler(Messenger):
             {"dims": dims, **marks},
         )
         return self.quantity(
-            name, kind, lambda: numpyro.sample(f"{name}_std", distribution, infer=infer)
+            name, kind, lambda: numpyro.sample(parameter_name(name), distribution, infer=infer)
         )
 
-    def covariance_factor(
-        self, name: str, units: CoefficientMap, default: Callable[[], Array], batch: tuple[int, ...]
-    ) -> Array:
-        """Return the Cholesky factor of a covariance between tasks, or one per cluster."""
 
-        def to_data(factor: Array) -> Array:
-            factor = units.matrix @ factor
-            return factor @ factor.mT
-
-        def to_standard(covariance: Array) -> Array:
-            inverse = units.inverse_matrix
-            return semidefinite_cholesky(inverse @ covariance @ inverse.T)
-
-        dims = ("cluster",) * len(batch) + ("feature", "feature_2")
-        shape = batch + (len(units.gain),) * 2
-        return self.quantity(
-            name, Quantity(dims, shape, _Covariance(), to_data, to_standard), default
-        )
+def parameter_name(quantity: str) -> str:
+    """Return the name of a quantity's value in standard units."""
+    return f"{quantity}_std"
 
 
 def is_traced() -> bool:
@@ -193,7 +217,7 @@ def is_traced() -> bool:
     return bool(numpyro.primitives._PYRO_STACK)
 
 
-def _full_name(name: str) -> str:
+def full_name(name: str) -> str:
     """Return the name as the enclosing scopes make it. They rename any message that passes."""
     return apply_stack({"type": "full_name", "name": name, "value": name})["value"]
 

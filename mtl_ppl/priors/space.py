@@ -1,26 +1,23 @@
 """What a prior is told about the tasks."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable
 
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions import constraints
 
 from mtl_ppl.data.context import Clock, Facts
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.distributions import ToDataUnits
-from mtl_ppl.priors.sites import COEFFICIENT_SD, TASK_PLATE, Quantity, SiteHandler
+from mtl_ppl.priors.sites import TASK_PLATE, SiteHandler
+from mtl_ppl.support.messages import counted, listing
 
 
-@dataclass(frozen=True, eq=False)
 class Space:
     """The coefficients that a prior has to describe.
 
-    Its arrays are traced by JAX, so compute on them with `jax.numpy`. Members that begin with
-    an underscore serve the zoo.
+    Its arrays are traced by JAX, so compute on them with `jax.numpy`.
 
     Attributes:
         features: The names of the varying terms.
@@ -28,17 +25,31 @@ class Space:
         covariate_names: The names of the tasks' covariates, or None.
     """
 
-    _num_tasks: int
-    features: tuple[Hashable, ...]
-    intercept: int | None
-    covariate_names: tuple[Hashable, ...] | None
-    _facts: Facts = field(repr=False)
-    _units: CoefficientMap = field(repr=False)
-    _sites: SiteHandler = field(repr=False)
+    def __init__(
+        self,
+        *,
+        num_tasks: int,
+        features: tuple[Hashable, ...],
+        intercept: int | None,
+        covariate_names: tuple[Hashable, ...] | None,
+        facts: Facts,
+        units: CoefficientMap,
+        sites: SiteHandler,
+    ) -> None:
+        self.features = features
+        self.intercept = intercept
+        self.covariate_names = covariate_names
+        self._num_tasks = num_tasks
+        self._facts = facts
+        self._units = units
+        self._sites = sites
+
+    def __repr__(self) -> str:
+        return f"Space({counted(self._num_tasks, 'task')}; varying: {listing(self.features)})"
 
     @property
     def num_tasks(self) -> int:
-        """The number of tasks, which is another when new ones are predicted."""
+        """The number of tasks. It changes when the prior is called again for new tasks."""
         self._sites.counts_tasks = True
         return self._num_tasks
 
@@ -116,47 +127,3 @@ class Space:
     def _clock(self) -> Clock | None:
         self._sites.reads.add("time")
         return self._facts.clock
-
-    def _mean(self, distribution: dist.Distribution | None = None) -> Array:
-        """Sample a coefficient per feature in standard units, by default under a wide prior.
-
-        It is reported as `mean`. A law with two axes gives one per cluster.
-        """
-        distribution = distribution or dist.Normal(0.0, COEFFICIENT_SD).expand([self.num_features])
-        dims = ("cluster", "feature")[-len(distribution.shape()) :]
-        return self._sites.coefficients("mean", dims, self._units, distribution)
-
-    def _factor(
-        self,
-        default: Callable[[], Array],
-        name: str = "covariance",
-        batch: tuple[int, ...] = (),
-        per: Array | float = 1.0,
-    ) -> Array:
-        """Sample a Cholesky factor in standard units, and report its covariance over `per`."""
-        return self._sites.covariance_factor(
-            name, self._units.differences(per**0.5), default, batch
-        )
-
-    def _basis(self, rank: int, default: Callable[[], Array], per: Array | float = 1.0) -> Array:
-        """Sample a matrix of features by sources in standard units, and report it as `basis`."""
-        units = self._units.differences(per**0.5)
-        kind = Quantity(
-            ("feature", "source"),
-            (self.num_features, rank),
-            constraints.real_matrix,
-            lambda basis: units.matrix @ basis,
-            lambda basis: units.inverse_matrix @ basis,
-        )
-        return self._sites.quantity("basis", kind, default)
-
-    def _variances(self, name: str, default: Callable[[], Array]) -> Array:
-        """Sample a standard deviation per feature in standard units, and report its square.
-
-        An intercept's is that of the prediction where the columns are at their centres.
-        """
-        gain, positive = self._units.gain, constraints.independent(constraints.nonnegative, 1)
-        maps = (lambda sd: (sd * gain) ** 2), (lambda variance: jnp.sqrt(variance) / gain)
-        return self._sites.quantity(
-            name, Quantity(("feature",), gain.shape, positive, *maps), default
-        )

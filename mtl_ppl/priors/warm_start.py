@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.context import Clock
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.runtime.processes import ProcessGroup
 
@@ -37,6 +38,13 @@ class WarmStart:
     spread: Floats  # a size of each coefficient that would explain the response
     noise_unknown: bool  # whether the Gram form is still to be divided by a noise variance
     processes: ProcessGroup = ProcessGroup()
+    clock: Clock | None = None  # of the tasks, if the prior reads their times
+
+    @property
+    def duration(self) -> float:
+        """The time from the first task to the last, in standard units."""
+        assert self.clock is not None
+        return float(self.clock.elapsed.max()) or 1.0
 
     @cached_property
     def rough(self) -> Rough:

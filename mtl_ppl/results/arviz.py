@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.numpyro_model import draw_from_prior
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines import checks
@@ -117,7 +118,7 @@ class Exporter:
         joint, analysis = self.posterior.joint, self.posterior.analysis
         if analysis is None:
             raise NotImplementedError("a fit to wide data, or of a penalty, has no prior draws")
-        if analysis.free and not self.engine.uses_hyperprior:
+        if not self.engine.uses_hyperprior and analyse(joint).free:
             raise NotImplementedError(f"{self.engine.name} makes the shared priors improper")
         # As many as the posterior has, so that both are served by one compilation.
         keys = random_keys(rng, len(self._draws["coef"]))

@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core.joint import Joint, unconstrained_shape
-from mtl_ppl.families.recognise import core_of
+from mtl_ppl.families.distributions import core_of
 from mtl_ppl.likelihoods.custom import Likelihood
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.priors.base import Prior, Values

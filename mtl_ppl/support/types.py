@@ -1,6 +1,6 @@
 """Type aliases that every package uses."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -9,3 +9,5 @@ import numpy as np
 AnyArray = jax.Array | np.ndarray
 # For a function that computes in JAX or in NumPy, and returns the kind of array that it was given.
 ArrayT = TypeVar("ArrayT", jax.Array, np.ndarray)
+# Arrays by the name of their site. Some are traced, some are NumPy's, and some plain numbers.
+Values = dict[str, Any]

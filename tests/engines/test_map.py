@@ -18,7 +18,6 @@ from scipy import optimize, special, stats
 from sklearn.linear_model import Lasso, LogisticRegression
 
 import mtl_ppl as mtl
-from mtl_ppl.fit import state_of
 
 slow = pytest.mark.slow
 
@@ -72,9 +71,7 @@ def scipy_mode(model, tasks, fit, locating):
 
     A Laplace site is the difference of two parts that are not negative, and each pays its penalty.
     """
-    held = {
-        n: x for n, x in state_of(fit).posterior.em_estimate.values.items() if n not in locating
-    }
+    held = {name: x for name, x in examples.sites_of(fit).items() if name not in locating}
     given = handlers.substitute(lambda: model(tasks), held)
     start, kinked = {}, {}
 

@@ -13,7 +13,6 @@ from numpyro import infer
 from scipy import special
 
 import mtl_ppl as mtl
-from mtl_ppl.fit import state_of
 
 pytestmark = pytest.mark.slow
 FORMULA = "y ~ x + z + (x | g)"
@@ -81,7 +80,7 @@ def test_full_bayes_is_near_em_and_adapts(prior, likelihood, engine):
 )
 def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, x64):
     model, tasks = mtl.Model(prior, GAUSSIAN), tasks_of(prior, two_groups(GAUSSIAN, 12, 6))
-    start = infer.init_to_value(values=state_of(model.fit(tasks)).posterior.em_estimate.values)
+    start = infer.init_to_value(values=examples.sites_of(model.fit(tasks)))
     kernel = infer.NUTS(model, target_accept_prob=0.9, init_strategy=start)
     plain = infer.MCMC(kernel, num_warmup=700, num_samples=4000, progress_bar=False)
     plain.run(jax.random.key(0), tasks)

@@ -44,7 +44,8 @@ def test_the_engines_see_the_evidence_of_the_function_and_bounds_lie_below_it(pr
 
 def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
     posterior, model = state_of(fitted(prior)).posterior, mtl.Model(prior, GAUSSIAN)
-    values, common = posterior.em_estimate.values, posterior.common.mean[0]
+    values = examples.sites_of(fitted(prior))
+    common = posterior.common.mean[0]
 
     @jax.jit
     @jax.vmap

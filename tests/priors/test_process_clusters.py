@@ -4,6 +4,7 @@ import pickle
 from functools import cache
 
 import curves
+import examples
 import internals
 import jax
 import numpy as np
@@ -326,7 +327,7 @@ def test_simulated_tasks_have_the_scales_given():
 @pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_it_is_a_numpyro_model_of_the_same_features():
-    values = state_of(fitted()).posterior.em_estimate.values
+    values = examples.sites_of(fitted())
 
     @jax.jit
     def mean(key):

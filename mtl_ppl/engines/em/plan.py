@@ -1,13 +1,14 @@
 """Which update each shared site gets in an iteration of EM."""
 
-from typing import Any, NamedTuple
-
-import jax.numpy as jnp
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import GramProblem
-from mtl_ppl.priors.base import ComponentsByPath, Values
+from mtl_ppl.families.slots import Role
+from mtl_ppl.priors.part import ComponentsByPath
+from mtl_ppl.support.types import Values
 
 
 class Plan(NamedTuple):
@@ -16,7 +17,7 @@ class Plan(NamedTuple):
     hyperprior: bool
     bound: str
     solved: tuple[FreeSite, ...]  # linear: generalised least squares
-    by_prior: tuple[str, ...]  # the prior's M-step
+    by_prior: tuple[str, ...]  # the closed forms of the prior's parts
     by_likelihood: tuple[str, ...]  # the likelihood's M-step
     searched: tuple[FreeSite, ...]  # no closed form: gradient steps, outside the iteration
 
@@ -34,17 +35,19 @@ def unidentified(problem: GramProblem) -> Values:
     return {name: problem.likelihood_start[name] for name in names}
 
 
-def make_plan(hyperprior: bool, bound: str, problem: GramProblem, prior_start: Values) -> Plan:
+def make_plan(hyperprior: bool, bound: str, problem: GramProblem) -> Plan:
+    """Give each free site the quickest update that is right for it."""
     joint, analysis = problem.joint, analyse(problem.joint)
     apart = {*unidentified(problem), *analysis.names("integrated")}
     free = tuple(site for site in analysis.free if site.name not in apart)
     untouched = {site.name for site in free} - joint.overrides.keys()
 
-    def usable(groups: Any) -> tuple[str, ...]:
+    def usable(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
         # A closed form is derived for all of its sites under their default priors, or for none.
         return tuple(name for group in groups if set(group) <= untouched for name in group)
 
-    by_prior = () if analysis.generic else usable(joint.prior._closed_forms(list(prior_start)))
+    closed = (part.sites for part, place in analysis.parts if part.has_closed_form(place))
+    by_prior = () if analysis.generic else usable(closed)
     by_likelihood = usable([joint.likelihood.closed_forms])
     solved = tuple(site for site in free if site.solvable and site.name not in by_prior)
     covered = {*by_prior, *by_likelihood, *(site.name for site in solved)}
@@ -54,6 +57,11 @@ def make_plan(hyperprior: bool, bound: str, problem: GramProblem, prior_start: V
 
 def update_parts(plan: Plan, joint: Joint, values: Values, components: ComponentsByPath) -> Values:
     """Return new values of the sites in `plan.by_prior`, by their closed forms."""
-    own = {name: values[name] for name in plan.by_prior}
-    space = joint.space(jnp.zeros(len(joint.terms.common)))
-    return joint.prior._m_step(space, own, components, plan.hyperprior)
+    update: Values = {}
+    # A basis goes first, because the noise around it is fitted to what it leaves.
+    parts = sorted(analyse(joint).parts, key=lambda placed: placed[1].role is not Role.BASIS)
+    for part, placement in parts:
+        if not set(part.sites).isdisjoint(plan.by_prior):
+            step = part.m_step(values, components, placement, plan.hyperprior)
+            update, components = update | step.values, step.components
+    return update

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from heapq import nlargest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -14,16 +14,17 @@ from mtl_ppl.core.e_step import VariationalState, first_state
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
+from mtl_ppl.engines.em import grouping
 from mtl_ppl.engines.em.laplace_sites import land
 from mtl_ppl.engines.em.plan import make_plan
 from mtl_ppl.engines.em.resume import resumed
 from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
+from mtl_ppl.engines.em.starts import num_starts, starts_of_parts
 from mtl_ppl.optimize.fixed_point import Ascent
 from mtl_ppl.posteriors.base import random_keys
-from mtl_ppl.priors.base import Prior, Values
 from mtl_ppl.priors.warm_start import WarmStart
-from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.messages import progress_bar
+from mtl_ppl.support.types import Values
 
 _HOLDING_STEPS = 3
 _FIRST_STEPS = 6
@@ -31,14 +32,16 @@ _FINALISTS = 3
 _FURTHER_STEPS = 20
 _SCREENING_TOLERANCE = 1e-6
 _MOST_REVISIONS = 100
-# A gain in nats that is not just a longer climb up the same hill.
+# A gain in nats that is too large to come from more steps toward the same optimum.
 _WORTHWHILE = 0.1
-# A mode this many nats below another holds no share of the posterior that a sampler could see.
+# A mode this many nats below another has too little of the posterior for a sampler to see.
 _NEGLIGIBLE = 10.0
 
 
 class Mode(NamedTuple):
-    joint: Joint  # with more components, if the prior asked for them
+    """Where EM stopped."""
+
+    joint: Joint  # with more atoms, if a Dirichlet process needed them
     values: Values
     state: VariationalState
     ascent: Ascent
@@ -47,15 +50,22 @@ class Mode(NamedTuple):
 
 def find_mode(settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None) -> Mode:
     """Maximise over the shared sites and the variational parameters."""
-    warm_start = WarmStart(
-        problem.gram, problem.spread, problem.joint.likelihood.exact, problem.processes
-    )
-    rng = np.random.default_rng(seed)
+    warm_start, rng = warm_start_of(problem), np.random.default_rng(seed)
     with progress_bar("EM", None, progress) as bar:
-        while isinstance(found := _attempt(settings, problem, warm_start, rng, bar), Prior):
-            problem = problem._replace(joint=replace(problem.joint, prior=found))
+        while isinstance(found := _attempt(settings, problem, warm_start, rng, bar), Joint):
+            problem = problem._replace(joint=found)
             problem.require_room()
     return found
+
+
+def warm_start_of(problem: GramProblem) -> WarmStart:
+    return WarmStart(
+        gram=problem.gram,
+        spread=problem.spread,
+        noise_unknown=problem.joint.likelihood.exact,
+        processes=problem.processes,
+        clock=problem.joint.facts.clock,
+    )
 
 
 def find_modes(
@@ -73,13 +83,24 @@ def find_modes(
                 find_mode(settings, problem._replace(joint=joint, init=None), int(own), progress)
             )
     modes.sort(key=lambda mode: -mode.ascent.history[-1])
-    floor, prior = modes[0].ascent.history[-1] - _NEGLIGIBLE, modes[0].joint.prior
-    return [m for m in modes if m.ascent.history[-1] >= floor and m.joint.prior == prior]
+    best = modes[0]
+    return [
+        mode
+        for mode in modes
+        if mode.ascent.history[-1] >= best.ascent.history[-1] - _NEGLIGIBLE
+        and mode.joint.truncations == best.joint.truncations
+    ]
 
 
 def has_local_optima(joint: Joint) -> bool:
     """Whether searches from other seeds may end elsewhere."""
-    return joint.prior._num_starts > 1 or joint.prior.is_custom or analyse(joint).components > 1
+    analysis = analyse(joint)
+    if num_starts(joint) > 1 or analysis.components > 1:
+        return True
+    # Nothing is known of a user's own sites, or of a part that a user's function changes.
+    placed = {name for part, placement in analysis.parts if placement.role for name in part.sites}
+    unknown = [s for s in analysis.free if s.of_prior and not s.linear and s.name not in placed]
+    return joint.prior.is_custom and (analysis.generic or bool(unknown))
 
 
 def _attempt(
@@ -88,23 +109,17 @@ def _attempt(
     warm_start: WarmStart,
     rng: np.random.Generator,
     bar: tqdm,
-) -> Mode | Prior:
-    """Return the mode, or a larger prior if this one has too few components."""
-    joint, prior = problem.joint, problem.joint.prior
-    space, number = joint.space(np.zeros(len(joint.terms.common))), analyse(joint).components
-    is_fresh = problem.init is None
-    responsibilities: list[Any] = [None]
-    if is_fresh and number > 1:
-        responsibilities = _distinct(
-            prior._initial_shares(warm_start, number, rng), problem.processes
-        )
-    starts = [
-        prior._initial_values(space, warm_start, rng if index else None)
-        for index in range(max(prior._num_starts, len(responsibilities)) if is_fresh else 1)
-    ]
-    runner = EMRunner(
-        make_plan(settings.hyperprior, settings.bound, problem, starts[0]), problem, bar, settings
-    )
+) -> Mode | Joint:
+    """Return the mode, or a larger model if a Dirichlet process has too few atoms."""
+    joint, analysis = problem.joint, analyse(problem.joint)
+    is_fresh, is_mixture = problem.init is None, analysis.components > 1
+    responsibilities: list[Floats | None] = [None]
+    if is_fresh and is_mixture:
+        responsibilities = [*grouping.first_responsibilities(analysis, warm_start, rng)]
+    count = max(num_starts(joint), len(responsibilities)) if is_fresh else 0
+    starts = [starts_of_parts(joint, warm_start, rng if index else None) for index in range(count)]
+    plan = make_plan(settings.hyperprior, settings.bound, problem)
+    runner = EMRunner(plan, problem, bar, settings)
     sites = None if problem.rows is None else problem.gram
     points = (
         runner.point(
@@ -117,27 +132,22 @@ def _attempt(
     earlier: list[float] = []
     if problem.init is not None:
         point = resumed(runner, settings, problem.init, first_state(joint, None, sites))
-    elif len(starts) == 1 and number == 1:
+    elif count == 1 and not is_mixture:
         point = next(points)
     else:
         best = _best_of(runner, settings, points)
-        if number > 1:
+        if is_mixture:
             best = _revise(runner, settings, best, warm_start)
-            if larger := prior._enlarged(problem.processes.sum(best.responsibilities.sum(axis=1))):
-                return larger
+            counts = problem.processes.sum(best.responsibilities.sum(axis=1))
+            if larger := grouping.larger_truncations(analysis, counts):
+                truncations = sorted((dict(joint.truncations) | larger).items())
+                return replace(joint, truncations=tuple(truncations))
         point, earlier = best.point, best.ascent.history
     finish = land if settings.exact_zeros else EMRunner.climb
     ascent = finish(runner, point, settings).ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
     ascent = ascent._replace(history=history)
     return Mode(joint, ascent.step.extras.values, ascent.state[1], ascent, runner.blocks)
-
-
-def _distinct(responsibilities: list[Floats], processes: ProcessGroup) -> list[Floats]:
-    differs = processes.sum(
-        np.array([[not np.array_equal(a, b) for b in responsibilities] for a in responsibilities])
-    )
-    return [own for index, own in enumerate(responsibilities) if differs[index, :index].all()]
 
 
 def _briefly(
@@ -154,11 +164,11 @@ def _height(result: EMResult) -> float:
 
 
 def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) -> EMResult:
-    """Climb a little from each point, and further from the best few."""
+    """Run EM briefly from each point, and for longer from the best few."""
 
     def first_leg(point: EMPoint) -> EMResult:
         if point.state.responsibilities is not None:
-            # The components start wide, and would blur the shares before they fitted them.
+            # The components start wide, and would blur the first groups before they fitted them.
             point = _briefly(runner, settings, point, _HOLDING_STEPS, hold=True).point
         return _briefly(runner, settings, point, _FIRST_STEPS)
 
@@ -171,9 +181,10 @@ def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) 
 def _revise(
     runner: EMRunner, settings: EMSettings, best: EMResult, warm_start: WarmStart
 ) -> EMResult:
-    """Take the prior's proposals for other shares, for as long as one of them gains."""
+    """Try other groupings of the tasks, for as long as one of them gains."""
+    analysis = analyse(runner.problem.joint)
     for _ in range(_MOST_REVISIONS):
-        for responsibilities in runner.joint.prior._revisions(best.responsibilities, warm_start):
+        for responsibilities in grouping.proposals(analysis, best.responsibilities, warm_start):
             point = best.point._replace(
                 state=best.point.state._replace(responsibilities=responsibilities)
             )

@@ -10,6 +10,7 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import widths_at
+from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.engines.em import objective as flat
 from mtl_ppl.engines.em.adapt import step_at
 from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
@@ -30,9 +31,12 @@ def matched(joint: Joint, earlier: GramPosterior) -> Joint:
             f"init has the terms {listing(earlier.joint.terms.names)}, but these tasks have "
             f"{listing(joint.terms.names)}."
         )
-    if not joint.prior.is_custom and repr(joint.prior) == repr(earlier.joint.prior):
-        joint = replace(joint, prior=earlier.joint.prior)
-    own, theirs = ({s[:2] for s in one.free} for one in (analyse(joint), earlier.analysis))
+    joint = replace(joint, truncations=earlier.joint.truncations)
+    example = {site.name: np.ones(site.value_shape) for site in analyse(joint).free}
+    own, theirs = (
+        {(name, np.shape(value)) for name, value in parameters.items()}
+        for parameters in (parameters_of(joint, example), earlier.em_estimate.values)
+    )
     if own != theirs:
         raise ValueError(
             "init must be a fit of the same model, but it differs in the sites "
@@ -44,7 +48,7 @@ def matched(joint: Joint, earlier: GramPosterior) -> Joint:
 def resumed(
     runner: EMRunner, settings: EMSettings, values: Values, state: VariationalState
 ) -> EMPoint:
-    """Return the point with these values, given a first state that has no shares."""
+    """Return the point with these values, given a first state that has no responsibilities."""
     plan, blocks = runner.plan, runner.blocks
     kinked = tuple(site.name for site in plan.solved if site.kinked and plan.hyperprior)
 
@@ -57,7 +61,7 @@ def resumed(
 
     state, (responsibilities, widths) = settled(state)
     if len(responsibilities) > 1:
-        # The rows' total is weighed by the shares, so it takes a step to follow them.
+        # The rows' total is weighed by the responsibilities, so it takes a step to follow them.
         state = settled(
             step_from(((), state._replace(responsibilities=responsibilities))).proposal[1]
         )[0]

@@ -6,14 +6,29 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint, unconstrained_shape
-from mtl_ppl.families.recognise import core_of
-from mtl_ppl.priors.base import Values
+from mtl_ppl.families.distributions import core_of
+from mtl_ppl.priors.warm_start import WarmStart
+from mtl_ppl.support.types import Values
 
 _DRAWS = 101
+
+
+def num_starts(joint: Joint) -> int:
+    """Return how many starts the prior's parts ask for."""
+    return max((part.num_starts(placement) for part, placement in analyse(joint).parts), default=1)
+
+
+def starts_of_parts(joint: Joint, warm_start: WarmStart, rng: np.random.Generator | None) -> Values:
+    """Return a first value for each site of the prior's parts. With no `rng` it is not random."""
+    starts: Values = {}
+    for part, placement in analyse(joint).parts:
+        starts |= part.start(placement, warm_start, rng)
+    return starts
 
 
 @jax.jit

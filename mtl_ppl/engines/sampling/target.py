@@ -22,8 +22,8 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.sampling.gauge import Gauge
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Draw, EStepInputs
+from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import component, over
-from mtl_ppl.families.recognise import core_of
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.potential import Gram, Potential

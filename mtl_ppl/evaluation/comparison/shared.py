@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.evaluation.comparison.marginals import contrast, visible
 from mtl_ppl.fit import Fit, state_of
@@ -164,7 +165,7 @@ def _is_identified(
     by_term = pair[0].shape[1:] == (len(terms[0]),) and terms[0] == terms[1]
     relabelled = any((match.ours != match.theirs).any() for match in matches.values())
     positive = all((moments.values[0] >= 0).all() for moments in pair)
-    linear = posterior.analysis.names("linear") if posterior.analysis else ()
+    linear = analyse(posterior.joint).names("linear") if posterior.analysis else ()
     signed = positive or name in linear
     return (by_term or not kinds) and signed and not relabelled
 

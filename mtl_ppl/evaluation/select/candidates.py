@@ -5,8 +5,11 @@ from dataclasses import MISSING, dataclass, fields
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from mtl_ppl.data.columns import Floats
+import numpyro.distributions as dist
+
+from mtl_ppl.priors import parts
 from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.space import Space
 from mtl_ppl.priors.zoo.clusters import Clusters
 from mtl_ppl.priors.zoo.duplicated import Duplicated
 from mtl_ppl.priors.zoo.evolving import Evolving
@@ -52,8 +55,10 @@ class Scope(NamedTuple):
 class _FewAtoms(Duplicated):
     """Tasks that all differ would ask for an atom each, and for most of the search's time."""
 
-    def _enlarged(self, shares: Floats) -> Prior | None:
-        return super()._enlarged(shares) if self.truncation < _MOST_ATOMS else None
+    def __call__(self, space: Space) -> dist.Distribution:
+        mean, spread = parts.mean(space), parts.covariance(space, "diagonal")
+        process = parts.dirichlet_process(space, mean, spread, max_truncation=_MOST_ATOMS)
+        return space.from_standard(process)
 
 
 def search(judge: Judge, scope: Scope) -> None:

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import special
 
 from mtl_ppl.core.e_step import VariationalState
+from mtl_ppl.core.parameters import site_values
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import lay_out
 from mtl_ppl.evaluation.validation.evidence import (
@@ -94,12 +95,14 @@ def _at_mode(fit: Fit, posterior: GramPosterior) -> FitAtMode:
     gram, responsibilities = sufficient_stats.observed().gram, None
     assert gram is not None
     if (
-        posterior.em_estimate.analysis.sites("integrated")
+        posterior.em_estimate.analysis.has_atoms
         and posterior.tasks.log_responsibilities is not None
     ):
         responsibilities = np.exp(posterior.tasks.log_responsibilities)
     return FitAtMode(
-        FoldEstimate(joint, posterior.em_estimate.values, gram, responsibilities),
+        FoldEstimate(
+            joint, site_values(joint, posterior.em_estimate.values), gram, responsibilities
+        ),
         Responses.of(joint, lay_out(table, y, joint.units, compiled=True)),
         VariationalState(None, None if joint.likelihood.exact else gram, sufficient_stats.families),
     )

@@ -17,6 +17,7 @@ from mtl_ppl.core.e_step import (
     expect,
 )
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn
@@ -48,7 +49,7 @@ class PointPosterior(GramPosterior):
         terms = joint.units.coefficients.to_data(np.concatenate([average, found.common]))
         return cls(
             joint,
-            EMEstimate(analysis, found.values, BOUND, None),
+            EMEstimate(analysis.traits, parameters_of(joint, found.values), BOUND, None),
             found.sufficient_stats,
             _marginals(choice, found),
             Common(found.common[None], np.zeros((len(found.common), 0))),

@@ -23,6 +23,7 @@ from mtl_ppl.core.e_step import (
     remember,
 )
 from mtl_ppl.core.joint import Evaluation, Joint
+from mtl_ppl.core.parameters import parameters_of, site_values
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.mixture import choose
 from mtl_ppl.posteriors.base import GramPosterior, in_double, is_drawn, random_keys
@@ -65,7 +66,8 @@ class SampledPosterior(GramPosterior):
                 "guide, is proper and has a density for every value of its sites."
             )
         joint, groups = mode.joint, (shared.values, sample.reported, sample.local)
-        reference = mode.em_estimate.values | {name: x[0] for name, x in mode.tasks.local.items()}
+        reference = site_values(joint, mode.em_estimate.values)
+        reference |= {name: x[0] for name, x in mode.tasks.local.items()}
         with jax.enable_x64(True):
             turned = aligned(joint, groups[0] | groups[1] | groups[2], reference)
         values, reported, local = ({n: turned.get(n, x) for n, x in own.items()} for own in groups)
@@ -79,7 +81,7 @@ class SampledPosterior(GramPosterior):
             shared.params,
             Estimate(terms.mean(axis=0), terms.std(axis=0)),
             jax.tree.map(lambda draws: draws.mean(axis=0), reported),
-            values,
+            parameters_of(joint, values),
             reported,
             num_chains,
             seed,

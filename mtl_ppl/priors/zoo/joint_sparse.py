@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,10 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from mtl_ppl.priors.base import Prior
-from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.priors.space import Space
 
 _LOG_STRENGTH_SD = 1.5
+_INTERCEPT_SD = 5.0  # in standard units
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class JointSparse(Prior):
             median = K ** (1 - 1 / self.p) * math.sqrt(F)
             strength = numpyro.sample("strength", dist.LogNormal(np.log(median), _LOG_STRENGTH_SD))
         else:
-            strength = space._sites.report("strength", jnp.asarray(self.strength), ())
+            strength = numpyro.deterministic("strength", jnp.asarray(self.strength))
         return space.from_standard(NormPenalised(strength, self.p, (K, F), space.intercept))
 
 
@@ -72,12 +71,12 @@ class NormPenalised(dist.Distribution):
     pytree_data_fields = ("strength",)
     pytree_aux_fields = ("p", "intercept")
 
-    def __init__(self, strength: Any, p: float, shape: tuple[int, int], intercept: int | None):
+    def __init__(self, strength: Array, p: float, shape: tuple[int, int], intercept: int | None):
         self.strength, self.p, self.intercept = strength, p, intercept
         super().__init__((), shape)
 
     @property
-    def _penalised(self) -> Any:
+    def _penalised(self) -> np.ndarray:
         return np.arange(self.event_shape[1]) != self.intercept
 
     def _norms(self, value: Array) -> Array:
@@ -94,18 +93,16 @@ class NormPenalised(dist.Distribution):
         entries *= jax.random.uniform(keys[1], shape, minval=-1)
         norms = jax.random.gamma(keys[2], K, (*sample_shape, F)) / self.strength
         slopes = entries * (norms / self._norms(entries))[..., None, :]
-        return jnp.where(
-            self._penalised, slopes, COEFFICIENT_SD * jax.random.normal(keys[3], shape)
-        )
+        return jnp.where(self._penalised, slopes, _INTERCEPT_SD * jax.random.normal(keys[3], shape))
 
     def log_prob(self, value: Array) -> Array:
         K, inverse = self.event_shape[0], 1 / self.p
         log_ball = K * (math.log(2) + math.lgamma(1 + inverse)) - math.lgamma(1 + K * inverse)
         constant = K * jnp.log(self.strength) - math.lgamma(K + 1) - log_ball
         slopes = constant - self.strength * self._norms(value)
-        intercepts = dist.Normal(0.0, COEFFICIENT_SD).log_prob(value).sum(axis=-2)
+        intercepts = dist.Normal(0.0, _INTERCEPT_SD).log_prob(value).sum(axis=-2)
         return jnp.where(self._penalised, slopes, intercepts).sum(axis=-1)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)

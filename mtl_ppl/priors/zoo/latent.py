@@ -1,29 +1,24 @@
-"""The thesis's general structure, with any laws for its sources and basis (3.1)."""
+"""The thesis's general structure, with any distributions for its sources and basis (3.1)."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from mtl_ppl.families.distributions import LatentStructure
-from mtl_ppl.families.elementwise import Elementwise
-from mtl_ppl.families.opaque import is_real
-from mtl_ppl.families.sources import Sources, Standard
-from mtl_ppl.priors.base import Rng, Values
-from mtl_ppl.priors.parts.covariance import Covariance, CovarianceForm, require_form
+from mtl_ppl.priors import parts
+from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.parts.covariance_prior import CovarianceForm
+from mtl_ppl.priors.parts.covariances import require_form
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import WarmStart
-from mtl_ppl.priors.zoo.factored import Factored, is_centred
+from mtl_ppl.priors.zoo.checks import require_terms_for
 from mtl_ppl.support.fingerprint import fingerprint
 from mtl_ppl.support.messages import require_whole
 
-_SYMMETRIC = (dist.Cauchy, dist.Laplace, dist.Logistic, dist.Normal, dist.StudentT)
-
 
 @dataclass(frozen=True, repr=False)
-class Latent(Factored):
+class Latent(Prior):
     """Each task mixes a few basis tasks: θₖ = basis · sₖ + mean + eₖ, with normal noise eₖ.
 
     `Subspace`, `SparseSources` and `SparseBasis` are its named cases (Zhang 2006, 3.1).
@@ -38,10 +33,10 @@ class Latent(Factored):
     """
 
     rank: int
-    sources: Any = field(default=None, compare=False)
-    basis: Any = field(default=None, compare=False)
+    sources: dist.Distribution | None = field(default=None, compare=False)
+    basis: dist.Distribution | None = field(default=None, compare=False)
     covariance: CovarianceForm = "diagonal"
-    _distributions: Any = field(init=False)  # what the two distributions are compared by
+    _distributions: Hashable = field(init=False)  # what the two distributions are compared by
 
     def __post_init__(self) -> None:
         require_whole("rank", self.rank, 1)
@@ -67,26 +62,12 @@ class Latent(Factored):
         return f"Latent(rank={self.rank}, {distributions}, covariance={self.covariance!r})"
 
     def __call__(self, space: Space) -> dist.Distribution:
-        mean, basis = space._mean(), self._sample_basis(space)
-        noise = Covariance(space, self.covariance).sample()
-        sources: Sources = Elementwise(self.sources, is_centred(self.sources, _SYMMETRIC))
-        sources = Standard() if self._gaussian_sources else sources
-        return space.from_standard(LatentStructure(mean, basis, sources, noise, "sources"))
+        mean = parts.mean(space)
+        basis = parts.basis(space, self.rank, self.basis)
+        noise = parts.covariance(space, self.covariance)
+        return space.from_standard(parts.LatentStructure(mean, basis, self.sources, noise))
 
-    @property
-    def _noise(self) -> CovarianceForm:
-        return self.covariance
-
-    @property
-    def _gaussian_sources(self) -> bool:
-        return is_centred(self.sources, (dist.Normal,)) and bool(self.sources.scale == 1)
-
-    def _basis_law(self, num_features: int) -> dist.Distribution:
-        return self.basis
-
-    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
-        values = super()._initial_values(space, warm_start, rng)
-        basis = values["basis_std"]
-        if not is_real(self.basis.support):
-            basis = np.abs(basis)
-        return values | {"basis_std": basis}
+    def check(self, space: Space) -> None:
+        both = self.sources, self.basis
+        if all(isinstance(each, dist.Normal) and each.loc == 0 for each in both):
+            require_terms_for(self.rank, space.num_features)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpyro.distributions as dist
 
-from mtl_ppl.families.expansion import Loadings
-from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values, only
-from mtl_ppl.priors.parts.covariance import Covariance, CovarianceForm, require_form
+from mtl_ppl.priors import parts
+from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.parts.covariance_prior import CovarianceForm
+from mtl_ppl.priors.parts.covariances import require_form
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import WarmStart
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,6 @@ class Noisy(Prior):
         require_form(self.covariance)
 
     def __call__(self, space: Space) -> dist.Distribution:
-        mean, factor = space._mean(), Covariance(space, self.covariance).sample()
-        return space.from_standard(dist.MultivariateNormal(mean, scale_tril=factor))
-
-    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
-        return Covariance(space, self.covariance).initial_values(warm_start.spread)
-
-    def _m_step(
-        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
-    ) -> Values:
-        loadings = Loadings.of_noise(only(parts))
-        return Covariance(space, self.covariance).m_step(values, loadings, hyperprior)
+        mean = parts.mean(space)
+        scale_tril = parts.covariance(space, self.covariance)
+        return space.from_standard(dist.MultivariateNormal(mean, scale_tril=scale_tril))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpyro.distributions as dist
 
+from mtl_ppl.priors import parts
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
 
@@ -17,4 +18,4 @@ class Pooled(Prior):
     """
 
     def __call__(self, space: Space) -> dist.Distribution:
-        return space.from_standard(dist.Delta(space._mean(), event_dim=1))
+        return space.from_standard(dist.Delta(parts.mean(space), event_dim=1))

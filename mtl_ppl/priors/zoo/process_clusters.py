@@ -2,36 +2,29 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array
 
-from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import Feature, FeatureMap, Linear, Nystrom, feature_names
 from mtl_ppl.data.table import Mask, Table, Terms
-from mtl_ppl.families.expansion import ComponentPosterior, Loadings
-from mtl_ppl.families.mixture import over
-from mtl_ppl.priors.base import ComponentsByPath, FeaturePrior, Rng, Values, Working
+from mtl_ppl.priors import parts
+from mtl_ppl.priors.base import FeaturePrior, Working
 from mtl_ppl.priors.kernel_fit import LANDMARKS, KernelFit
-from mtl_ppl.priors.parts.covariance import SITES, Covariance, CovarianceForm, require_form
-from mtl_ppl.priors.parts.weights import best_weights, sample_weights
-from mtl_ppl.priors.sites import COEFFICIENT_SD
+from mtl_ppl.priors.parts.covariance_prior import CovarianceForm
+from mtl_ppl.priors.parts.covariances import require_form
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import WarmStart
-from mtl_ppl.priors.zoo.clusters import INTERCEPT_SD, Clusters, require_tasks_for, scattered_means
+from mtl_ppl.priors.zoo.checks import require_tasks_for
 from mtl_ppl.support.limits import require_memory, require_room_to_fit
 from mtl_ppl.support.messages import counted, listing, require_whole, warn
-from mtl_ppl.support.refusals import no_coefficients
 
 Kernel = Literal["rbf", "linear", "random_subsets"]
 
 _RANK_OF_A_CURVE, _RANK = 20, 40
 _MOST_INPUTS = 1000
 _LEAST_SHARE_HELD = 0.75
-# What is left of a feature that a cluster does not use. At 0 its law would have no density.
+# What is left of a feature that a cluster does not use. At 0 it would have no density.
 _UNUSED = 1e-6
 
 
@@ -104,14 +97,18 @@ class ProcessClusters(FeaturePrior):
         return f"ProcessClusters(n={self.n}, kernel={kernel!r}{settings})"
 
     def __call__(self, space: Space) -> dist.Distribution:
-        self._require_own_features(space)
-        weights, gain = sample_weights(space, self.n), self._gain(space)
+        if not any(isinstance(name, Feature) for name in space.features):
+            raise ValueError(
+                f"{self} cannot be part of a Mixture or a custom prior, because it replaces the "
+                "columns by features of its own. Use it alone, with a kernel per cluster."
+            )
+        in_use = np.where(self._used(space.features), 1.0, _UNUSED)
+        weights = parts.weights(space, self.n)
         # The features carry the amplitude, so weights of 1 give functions of the size seen.
-        is_intercept = np.arange(space.num_features) == space.intercept
-        own = np.where(is_intercept, INTERCEPT_SD, np.sqrt(0.5))
-        means = space._mean(scattered_means(self.n, own, np.where(is_intercept, COEFFICIENT_SD, 1)))
-        factors = Covariance(space, self._form).sample(batch=(self.n,))
-        clusters = dist.MultivariateNormal(gain * means, scale_tril=gain[..., None] * factors)
+        of_means = parts.cluster_prior(space, self.n, slope_sd=1.0, between_sd=0.5**0.5)
+        means = parts.mean(space, of_means, clusters=self.n)
+        scale_tril = parts.covariance(space, self._form, clusters=self.n, multipliers=in_use)
+        clusters = dist.MultivariateNormal(in_use * means, scale_tril=scale_tril)
         return space.from_standard(dist.MixtureSameFamily(dist.Categorical(weights), clusters))
 
     @property
@@ -138,39 +135,23 @@ class ProcessClusters(FeaturePrior):
             used[cluster] = own | (kinds == "")
         return used
 
-    def _gain(self, space: Space) -> Floats:
-        return np.where(self._used(space.features), 1.0, _UNUSED)
-
-    def _require_own_features(self, space: Space) -> None:
-        if not any(isinstance(name, Feature) for name in space.features):
-            raise ValueError(
-                f"{self} cannot be part of a Mixture or a custom prior, because it replaces the "
-                "columns by features of its own. Use it alone, with a kernel per cluster."
-            )
-        if given := sorted(space._sites.overrides.keys() & {"mean", "covariance"}):
-            raise no_coefficients(f"{listing(given)} cannot be given")
-
-    @property
-    def has_fixed_scale(self) -> bool:
-        return True
-
     def feature_map(self, table: Table, terms: Terms, working: Working | None) -> FeatureMap:
         num_inputs = len(terms.inputs)
         rank = self.rank or (_RANK_OF_A_CURVE if num_inputs == 1 else _RANK)
         is_smooth, is_linear = "rbf" in self._kernels, set(self._kernels) != {"rbf"}
         self._require_room(table, terms, 1 + is_smooth * (rank + 1) + is_linear * num_inputs)
-        warm_start = KernelFit.of(table, terms, working)
-        kernels: tuple[Linear | Nystrom, ...] = (warm_start.linear(),) if is_linear else ()
+        kernel_fit = KernelFit.of(table, terms, working)
+        kernels: tuple[Linear | Nystrom, ...] = (kernel_fit.linear(),) if is_linear else ()
         if is_smooth:
-            kernels += (smooth := warm_start.squared_exponential(rank),)
-            if (share := smooth.share_held(warm_start.probes)) < _LEAST_SHARE_HELD:
+            kernels += (smooth := kernel_fit.squared_exponential(rank),)
+            if (share := smooth.share_held(kernel_fit.probes)) < _LEAST_SHARE_HELD:
                 warn(
                     f"The {counted(rank, 'eigenfunction')} of {self} hold only {share:.0%} of the "
                     "kernel's variance, so its functions are smoother than the data suggest. "
                     "Raise rank=, or let fewer terms vary."
                 )
         return FeatureMap(
-            terms, kernels, warm_start.landmarks, self._used(feature_names(terms, kernels))
+            terms, kernels, kernel_fit.landmarks, self._used(feature_names(terms, kernels))
         )
 
     def _require_room(self, table: Table, terms: Terms, size: int) -> None:
@@ -192,31 +173,3 @@ class ProcessClusters(FeaturePrior):
             f"Mapping {counted(table.design.shape[0], 'row')} to {counted(size, 'feature')}",
             "Use fewer rows or inputs, or a lower rank.",
         )
-
-    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
-        values = Clusters(self.n, self._form)._initial_values(space, warm_start, rng)
-        # The kernel's scale is shared out among its features already.
-        return values | {"slope_scale": np.ones(self.n)}
-
-    def _closed_forms(self, names: Sequence[str]) -> list[Sequence[str]]:
-        return Clusters(self.n, self._form)._closed_forms(names)
-
-    def _m_step(
-        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
-    ) -> Values:
-        (part,), covariance = parts.values(), Covariance(space, self._form)
-        loadings = over(_loadings_before, self._gain(space), part)
-        own = {name: values[name] for name in SITES if name in values}
-        update = over(partial(covariance.m_step, hyperprior=hyperprior), own, loadings)
-        return update | best_weights(values, loadings.count, hyperprior)
-
-
-def _loadings_before(gain: Array, part: ComponentPosterior) -> Loadings:
-    """Return the loadings of L, in a cluster whose factor is diag(gain) L."""
-    after, both = Loadings.of_noise(part), gain[:, None] * gain
-    return after._replace(
-        factor=after.factor / gain[:, None],
-        target=after.target * gain[:, None],
-        square=after.square * both,
-        total_square=after.total_square * both,
-    )

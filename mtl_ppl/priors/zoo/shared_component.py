@@ -6,20 +6,16 @@ from typing import Literal
 import numpy as np
 import numpyro.distributions as dist
 
-from mtl_ppl.families.distributions import LatentStructure
-from mtl_ppl.families.elementwise import Elementwise
-from mtl_ppl.families.expansion import Loadings
-from mtl_ppl.priors.base import ComponentsByPath, Prior, Rng, Values, only
-from mtl_ppl.priors.parts.covariance import Covariance
-from mtl_ppl.priors.sites import COEFFICIENT_SD
+from mtl_ppl.priors import parts
+from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.support.messages import require_choice
 
-LawName = Literal["normal", "laplace"]
+Tails = Literal["normal", "laplace"]
 
-# Each law at a standard deviation.
-_LAWS = {
+_INTERCEPT_SD = 5.0  # of the base, in standard units
+# Each distribution, given its standard deviation.
+_WITH_SD = {
     "normal": lambda sd: dist.Normal(0.0, sd),
     "laplace": lambda sd: dist.Laplace(0.0, sd / 2**0.5),
 }
@@ -33,33 +29,24 @@ class SharedComponent(Prior):
     units the base's slopes have variance 1 / F, the size at which they would explain the response.
 
     Args:
-        base: The law of the base's entries. "laplace" expects most of them to be near zero.
-        own: The law of each task's own entries. "laplace" expects a task to depart from the base
-            in a few features.
+        base: The distribution of the base's entries. "laplace" expects most to be near zero.
+        own: The distribution of each task's own entries. "laplace" expects a task to depart from
+            the base in a few features.
     """
 
-    base: LawName = "normal"
-    own: LawName = "normal"
+    base: Tails = "normal"
+    own: Tails = "normal"
 
     def __post_init__(self) -> None:
-        require_choice("base", self.base, tuple(_LAWS))
-        require_choice("own", self.own, tuple(_LAWS))
+        require_choice("base", self.base, tuple(_WITH_SD))
+        require_choice("own", self.own, tuple(_WITH_SD))
 
     def __call__(self, space: Space) -> dist.Distribution:
         is_intercept = np.arange(space.num_features) == space.intercept
-        mean = space._mean(
-            _LAWS[self.base](np.where(is_intercept, COEFFICIENT_SD, space.num_features**-0.5))
-        )
-        factor = Covariance(space, "isotropic").sample()
+        base_sd = np.where(is_intercept, _INTERCEPT_SD, space.num_features**-0.5)
+        mean = parts.mean(space, _WITH_SD[self.base](base_sd))
+        scale_tril = parts.covariance(space, "isotropic")
         if self.own == "normal":
-            return space.from_standard(dist.MultivariateNormal(mean, scale_tril=factor))
-        return space.from_standard(LatentStructure(mean, factor, Elementwise(_LAWS[self.own](1.0))))
-
-    def _initial_values(self, space: Space, warm_start: WarmStart, rng: Rng) -> Values:
-        return Covariance(space, "isotropic").initial_values(warm_start.spread)
-
-    def _m_step(
-        self, space: Space, values: Values, parts: ComponentsByPath, hyperprior: bool
-    ) -> Values:
-        loadings = Loadings.of_noise if self.own == "normal" else Loadings.of_sources
-        return Covariance(space, "isotropic").m_step(values, loadings(only(parts)), hyperprior)
+            return space.from_standard(dist.MultivariateNormal(mean, scale_tril=scale_tril))
+        own = _WITH_SD[self.own](1.0)
+        return space.from_standard(parts.LatentStructure(mean, scale_tril, own, name=None))

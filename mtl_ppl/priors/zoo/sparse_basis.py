@@ -4,16 +4,14 @@ from dataclasses import dataclass
 
 import numpyro.distributions as dist
 
-from mtl_ppl.families.distributions import LatentStructure
-from mtl_ppl.families.sources import Standard
-from mtl_ppl.priors.parts.covariance import Covariance
+from mtl_ppl.priors import parts
+from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.zoo.factored import Factored
 from mtl_ppl.support.messages import require_whole
 
 
 @dataclass(frozen=True)
-class SparseBasis(Factored):
+class SparseBasis(Prior):
     """Each basis task uses few features: θₖ = basis · sₖ + mean + eₖ, with a Laplace basis.
 
     The sources are standard normal (Zhang 2006, 3.2.5). Of all the bases that span the tasks'
@@ -29,10 +27,9 @@ class SparseBasis(Factored):
         require_whole("rank", self.rank, 1)
 
     def __call__(self, space: Space) -> dist.Distribution:
-        mean, basis = space._mean(), self._sample_basis(space)
-        noise = Covariance(space, "diagonal").sample()
-        return space.from_standard(LatentStructure(mean, basis, Standard(), noise, "sources"))
-
-    def _basis_law(self, num_features: int) -> dist.Distribution:
         # Entries of this size would, all together, about explain the response.
-        return dist.Laplace(0.0, (num_features * self.rank) ** -0.5)
+        entry = dist.Laplace(0.0, (space.num_features * self.rank) ** -0.5)
+        mean = parts.mean(space)
+        basis = parts.basis(space, self.rank, entry)
+        noise = parts.covariance(space, "diagonal")
+        return space.from_standard(parts.LatentStructure(mean, basis, dist.Normal(), noise))

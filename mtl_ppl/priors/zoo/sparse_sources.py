@@ -4,16 +4,14 @@ from dataclasses import dataclass
 
 import numpyro.distributions as dist
 
-from mtl_ppl.families.distributions import LatentStructure
-from mtl_ppl.families.elementwise import Elementwise
-from mtl_ppl.priors.parts.covariance import Covariance
+from mtl_ppl.priors import parts
+from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.zoo.factored import Factored
 from mtl_ppl.support.messages import require_whole
 
 
 @dataclass(frozen=True)
-class SparseSources(Factored):
+class SparseSources(Prior):
     """Each task uses few of the basis tasks: θₖ = basis · sₖ + mean + eₖ, with Laplace sₖ.
 
     This is the thesis's latent independent component analysis (Zhang 2006, 3.2.5). Unlike
@@ -29,11 +27,8 @@ class SparseSources(Factored):
         require_whole("rank", self.rank, 1)
 
     def __call__(self, space: Space) -> dist.Distribution:
-        mean, basis = space._mean(), self._sample_basis(space)
-        noise = Covariance(space, "diagonal").sample()
-        sources = Elementwise(dist.Laplace(0.0, 0.5**0.5))  # of unit variance
-        return space.from_standard(LatentStructure(mean, basis, sources, noise, "sources"))
-
-    @property
-    def _gaussian_sources(self) -> bool:
-        return False
+        mean = parts.mean(space)
+        basis = parts.basis(space, self.rank)
+        noise = parts.covariance(space, "diagonal")
+        sources = dist.Laplace(0.0, 0.5**0.5)  # of unit variance
+        return space.from_standard(parts.LatentStructure(mean, basis, sources, noise))

@@ -7,17 +7,15 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from mtl_ppl.families.distributions import GeneralisedNormal, LatentStructure
-from mtl_ppl.families.elementwise import Elementwise
-from mtl_ppl.families.sources import Standard
-from mtl_ppl.priors.parts.covariance import Covariance
+from mtl_ppl.priors import parts
+from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
-from mtl_ppl.priors.zoo.factored import Factored
+from mtl_ppl.priors.zoo.checks import require_terms_for
 from mtl_ppl.support.messages import require_whole
 
 
 @dataclass(frozen=True)
-class Subspace(Factored):
+class Subspace(Prior):
     """Tasks lie near a subspace: θₖ = basis · sₖ + mean + eₖ, with p(s) ∝ exp(-|s / a|^exponent).
 
     The sources have unit variance, and the noise a diagonal covariance (Zhang 2006, 3.2.4). With
@@ -39,12 +37,13 @@ class Subspace(Factored):
             raise ValueError(f"exponent must be a positive number or None, not {exponent!r}.")
 
     def __call__(self, space: Space) -> dist.Distribution:
-        mean, basis = space._mean(), self._sample_basis(space)
-        noise = Covariance(space, "diagonal").sample()
+        mean = parts.mean(space)
+        basis = parts.basis(space, self.rank)
+        noise = parts.covariance(space, "diagonal")
         exponent = self.exponent or numpyro.sample("exponent", dist.Uniform(0.7, 4.0))
-        sources = Standard() if self.exponent == 2 else Elementwise(GeneralisedNormal(exponent))
-        return space.from_standard(LatentStructure(mean, basis, sources, noise, "sources"))
+        sources = dist.Normal() if self.exponent == 2 else parts.GeneralisedNormal(exponent)
+        return space.from_standard(parts.LatentStructure(mean, basis, sources, noise))
 
-    @property
-    def _gaussian_sources(self) -> bool:
-        return self.exponent == 2
+    def check(self, space: Space) -> None:
+        if self.exponent == 2:
+            require_terms_for(self.rank, space.num_features)

@@ -9,15 +9,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.expansion import Stretch
 from mtl_ppl.kernels.scales import positive_root, scale_mode
-from mtl_ppl.priors.base import Values
-from mtl_ppl.priors.space import Space
+from mtl_ppl.support.types import AnyArray, Values
 
 _TINY = 1e-100
 
@@ -27,22 +24,22 @@ class Scales:
     """For each scale's site, a 0/1 mask of the features that it governs."""
 
     masks: dict[str, Floats]
-    num_features: int
+    fixed: Floats  # the scale of each feature that has no site, and 0 for the others
 
     @classmethod
-    def of(cls, space: Space, with_intercept: bool = True) -> "Scales":
-        intercept = (np.arange(space.num_features) == space.intercept).astype(float)
-        masks = {"intercept_scale": intercept * with_intercept, "slope_scale": 1 - intercept}
-        return cls({name: mask for name, mask in masks.items() if mask.any()}, space.num_features)
+    def of(cls, num_features: int, intercept: int | None, intercept_sd: float | None) -> "Scales":
+        is_intercept = (np.arange(num_features) == intercept).astype(float)
+        masks = {"slope_scale": 1 - is_intercept}
+        if intercept_sd is None:
+            masks = {"intercept_scale": is_intercept} | masks
+        fixed = is_intercept * (intercept_sd or 0.0)
+        return cls({name: mask for name, mask in masks.items() if mask.any()}, fixed)
 
-    def sample(self, batch: tuple[int, ...] = ()) -> Values:
-        distribution = dist.HalfNormal(1.0).expand(batch).to_event(len(batch))
-        return {name: numpyro.sample(name, distribution) for name in self.masks}
-
-    def per_feature(self, values: Values, otherwise: float = 1.0) -> Array:
-        result = jnp.full(self.num_features, otherwise)
+    def per_feature(self, values: Values) -> Any:
+        """Return each feature's scale, in NumPy if the values are. They may have leading axes."""
+        result = self.fixed
         for name, mask in self.masks.items():
-            result = jnp.where(mask, jnp.asarray(values[name])[..., None], result)
+            result = result + values[name][..., None] * mask
         return result
 
     def initial_values(self, spread: Floats) -> Values:
@@ -59,7 +56,7 @@ class Scales:
 
     def best_stretch(self, values: Values, stretch: Stretch, hyperprior: bool) -> Array:
         """Return the factor on each feature after stretching each scale in turn."""
-        a = jnp.ones(self.num_features)
+        a = jnp.ones(len(self.fixed))
         for name, mask in self.masks.items():
             a = best_along(stretch, a, mask, values[name], hyperprior)
         return a
@@ -72,15 +69,15 @@ class Scales:
             for name, mask in self.masks.items()
         }
 
-    def fit_to_precision(self, precision_diagonal: Array, strength: float) -> Values:
+    def fit_to_precision(self, precision_diagonal: AnyArray, strength: float) -> Values:
         """Return the best scales D for a given Σ = D Σ₀ D, where Σ₀ is inverse Wishart."""
         return {
-            name: jnp.sqrt((strength * mask.sum() + 1) / (strength * mask @ precision_diagonal + 1))
+            name: ((strength * mask.sum() + 1) / (strength * mask @ precision_diagonal + 1)) ** 0.5
             for name, mask in self.masks.items()
         }
 
 
-def best_along(stretch: Stretch, a: Array, mask: Any, scale: Array, hyperprior: bool) -> Array:
+def best_along(stretch: Stretch, a: Array, mask: AnyArray, scale: Array, hyperprior: bool) -> Array:
     """Return the factors `a`, with the best one for the masked features, which have this scale."""
     slope = (stretch.slope - stretch.curvature @ (a * (1 - mask))) @ mask
     curvature = stretch.curvature @ mask @ mask

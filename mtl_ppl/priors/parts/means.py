@@ -1,0 +1,105 @@
+"""The tasks' average coefficients. EM solves for them, and reports their uncertainty."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions.transforms import ReshapeTransform
+
+from mtl_ppl.priors.sites import COEFFICIENT_SD
+from mtl_ppl.priors.space import Space
+from mtl_ppl.support.messages import require_whole
+
+# Of a cluster's intercept around the clusters' centre, in standard units.
+_INTERCEPT_SD = 2.5
+
+
+def mean(
+    space: Space,
+    prior: dist.Distribution | None = None,
+    *,
+    clusters: int | None = None,
+    name: str = "mean",
+) -> Array:
+    """Sample a coefficient for each varying term, or a row of them for each cluster.
+
+    Args:
+        space: The prior's argument.
+        prior: Their distribution in standard units, of the result's shape or of one entry. The
+            default is Normal(0, 5), and for clusters `cluster_prior(space, clusters)`.
+        clusters: The number of clusters, if each has a mean of its own.
+        name: The name in `fit.shared` and in `priors=`.
+    """
+    shape: tuple[int, ...] = (space.num_features,)
+    dims: tuple[str, ...] = ("feature",)
+    if clusters is not None:
+        require_whole("clusters", clusters, 1)
+        shape, dims = (clusters, *shape), ("cluster", *dims)
+    if prior is None:
+        prior = (
+            dist.Normal(0.0, COEFFICIENT_SD) if clusters is None else cluster_prior(space, clusters)
+        )
+    return space._sites.coefficients(name, dims, space._units, expanded(prior, shape, name))
+
+
+def cluster_prior(
+    space: Space, clusters: int, slope_sd: float = COEFFICIENT_SD, between_sd: float | None = None
+) -> dist.Distribution:
+    """Return a prior for `mean` under which the clusters' means scatter around one centre.
+
+    With unrelated means, a small cluster would fit its rare features to noise. The centre is
+    integrated out.
+
+    Args:
+        space: The prior's argument.
+        clusters: The number of clusters.
+        slope_sd: The standard deviation of any one cluster's slope, in standard units.
+        between_sd: That of a cluster's slope around the centre's. With F terms, slopes of 1 / √F
+            would explain the whole response, and the default is twice that.
+    """
+    size = space.num_features
+    between_sd = 2 / np.sqrt(size) if between_sd is None else between_sd
+    if not 0 < between_sd < slope_sd:
+        raise ValueError(
+            f"between_sd must be positive and less than slope_sd, but they are {between_sd} and "
+            f"{slope_sd}."
+        )
+    is_intercept = np.arange(size) == space.intercept
+    between = np.where(is_intercept, _INTERCEPT_SD, between_sd)
+    total = np.where(is_intercept, COEFFICIENT_SD, slope_sd)
+    centre = np.tile(np.diag(np.sqrt(total**2 - between**2)), (clusters, 1))
+    variances = np.tile(between**2, clusters)
+    flat = dist.LowRankMultivariateNormal(
+        np.zeros_like(variances), centre, variances, validate_args=False
+    )
+    return dist.TransformedDistribution(flat, ReshapeTransform((clusters, size), flat.shape()))
+
+
+def level(space: Space, *, name: str = "level") -> Array:
+    """Return a mean whose slopes are zero, and whose intercept is sampled from Normal(0, 5).
+
+    Args:
+        space: The prior's argument.
+        name: The intercept's name in `priors=`. It is in standard units, and is not reported.
+    """
+    zeros = jnp.zeros(space.num_features)
+    if space.intercept is None:
+        return zeros
+    with space._sites.sampling_part():
+        marks = {"linear": True, "hidden": True}
+        intercept = numpyro.sample(name, dist.Normal(0.0, COEFFICIENT_SD), infer=marks)
+    return zeros.at[space.intercept].set(intercept)
+
+
+def expanded(prior: object, shape: tuple[int, ...], name: str) -> dist.Distribution:
+    """Return the prior that a user gave for a part, repeated to the part's shape."""
+    if not isinstance(prior, dist.Distribution) or prior.is_discrete:
+        raise TypeError(
+            f"The prior of {name!r} must be a continuous NumPyro distribution, such as "
+            f"dist.Laplace(0, 1), not {type(prior).__name__}."
+        )
+    given = tuple(prior.shape())
+    if given != shape[len(shape) - len(given) :]:
+        raise ValueError(f"{name!r} has shape {shape}, but its prior has shape {given}.")
+    return prior if given == shape else prior.expand(shape[: len(shape) - prior.event_dim])
