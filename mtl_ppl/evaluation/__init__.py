@@ -1,1 +1,1 @@
-"""Checks and comparisons that run whole models."""
+"""Validating, comparing and checking models: the functions that run or examine whole fits."""

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.numpyro_model import draw_from_prior
@@ -18,6 +19,7 @@ from mtl_ppl.engines.base import Engine
 from mtl_ppl.posteriors.base import Posterior, in_double, random_keys
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.priors.base import Values
+from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.labelled import Axes
 from mtl_ppl.results.pointwise import Pointwise
 from mtl_ppl.results.training_rows import TrainingRows
@@ -25,11 +27,11 @@ from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted
 
-# The most cells in a group that is built unasked: 80 MB.
+# An optional group is built by default if it has at most this many values, which take 80 MB.
 SMALL = 10_000_000
-# What `chains` returns for an engine that keeps no draws.
+# How many draws `Posterior.chains` makes for an engine that keeps none.
 _FRESH_DRAWS = 1000
-_LARGEST_COUNT = 2.0**62
+_LARGEST_COUNT = 2.0**62  # that is safe to convert to int64
 _SAMPLE_DIMS = ("chain", "draw")
 
 Groups = dict[str, "xr.Dataset"]
@@ -50,68 +52,74 @@ class Exporter:
     posterior: Posterior
     engine: Engine
     outcome: Outcome
-    record: TrainingRows
+    training_rows: TrainingRows
     axes: Axes
 
     def groups(self, wanted: Wanted, seed: int) -> Groups:
         """Return the groups by ArviZ's names for them."""
-        chosen = self._choose(wanted)
-        # A stream each, so that no group's draws depend on which others are built.
-        for_posterior, for_prior = np.random.default_rng(seed).spawn(2)
+        chosen = self._choose_groups(wanted)
+        # Each has its own random stream, so that no group's draws depend on which others are built.
+        posterior_rng, prior_rng = np.random.default_rng(seed).spawn(2)
         builders: dict[str, Callable[[], Groups]] = {
-            "prior": lambda: self._prior(for_prior),
-            "posterior_predictive": lambda: self._posterior_predictive(for_posterior),
+            "prior": lambda: self._prior(prior_rng),
+            "posterior_predictive": lambda: self._posterior_predictive(posterior_rng),
             "log_likelihood": self._log_likelihood,
         }
         optional: Groups = {}
-        for name in filter(chosen.__contains__, builders):
+        for name, build in builders.items():
+            if name not in chosen:
+                continue
             try:
-                optional |= builders[name]()
-            except NotImplementedError as error:  # NumPyro's word for a law with no sampler
+                optional |= build()
+            except NotImplementedError as error:
+                # NumPyro raises this for a distribution that cannot be sampled. The group is then
+                # left out, unless the user asked for it.
                 if getattr(wanted, name):
                     reason = str(error) or "a distribution in the model has no sample method"
                     raise ValueError(
                         f"{name}=True needs draws that cannot be made: {reason}. Leave the "
                         "argument out, or refit with proper distributions that can be sampled."
                     ) from None
-        return self._basics() | optional
+        return self._required_groups() | optional
 
-    def _choose(self, wanted: Wanted) -> list[str]:
+    def _choose_groups(self, wanted: Wanted) -> list[str]:
         """Return the optional groups to build, having refused any that would not fit in memory."""
-        of_sites, num_rows = self.posterior.cells_per_draw, len(self.record)
+        values_per_draw = self.posterior.cells_per_draw
+        num_rows = len(self.training_rows)
         num_draws = self.engine.num_draws or _FRESH_DRAWS
-        checks.require_room_to_keep(num_draws, len(self.axes.labels), of_sites)
-        cells = {}
+        checks.require_room_to_keep(num_draws, len(self.axes.labels), values_per_draw)
+        sizes = {}
         for name, choice in wanted._asdict().items():
             if not isinstance(choice, bool | np.bool_ | None):
                 raise ValueError(f"{name} must be True, False or None, not {choice!r}.")
             if choice and name != "prior":
-                self.record.require_rows(f"{name}=True")
-            size = num_draws * (max(num_rows, of_sites) if name == "prior" else num_rows)
-            if choice or (choice is None and size <= SMALL and not self.record.forgotten):
-                cells[name] = size
+                self.training_rows.require_rows(f"{name}=True")
+            size = num_draws * (max(num_rows, values_per_draw) if name == "prior" else num_rows)
+            by_default = size <= SMALL and not self.training_rows.forgotten
+            if choice or (choice is None and by_default):
+                sizes[name] = size
         # One group at a time is copied, if it turns out to hold integers.
         require_memory(
-            sum(cells.values()) + max(cells.values(), default=0) + 2 * num_draws * of_sites,
-            f"Building {' and '.join(cells) or 'the posterior'} for "
+            sum(sizes.values()) + max(sizes.values(), default=0) + 2 * num_draws * values_per_draw,
+            f"Building {' and '.join(sizes) or 'the posterior'} for "
             f"{counted(num_draws, 'draw')} of {counted(num_rows, 'row')}",
             "Ask for fewer groups, or use log_predictive and predict_interval on some of the rows.",
         )
-        return list(cells)
+        return list(sizes)
 
-    def _basics(self) -> Groups:
-        record, decode = self.record, self.posterior.joint.likelihood.decode
+    def _required_groups(self) -> Groups:
         posterior = self.axes.dataset(self._chains, _SAMPLE_DIMS)
         groups = groups_of_run(posterior, self.engine, self.outcome)
-        if not record.forgotten:
-            groups["observed_data"] = self._by_row(self._typed(decode(record.y)))
+        if not self.training_rows.forgotten:
+            y = self.posterior.joint.likelihood.decode(self.training_rows.y)
+            groups["observed_data"] = self._by_row(self._as_integers_if_discrete(y))
         return groups
 
     def _log_likelihood(self) -> Groups:
         return {"log_likelihood": self._by_row(self._in_chains(self._pointwise.log_likelihood()))}
 
     def _posterior_predictive(self, rng: np.random.Generator) -> Groups:
-        y = self._typed(self._pointwise.responses(rng))
+        y = self._as_integers_if_discrete(self._pointwise.responses(rng))
         return {"posterior_predictive": self._by_row(self._in_chains(y))}
 
     def _prior(self, rng: np.random.Generator) -> Groups:
@@ -124,9 +132,11 @@ class Exporter:
         keys = random_keys(rng, len(self._draws["coef"]))
         sites = in_double(draw_from_prior, joint, keys)
         shown = {name: sites[name] for name in self._draws if name in sites}
-        groups = {"prior": self.axes.dataset({n: x[None] for n, x in shown.items()}, _SAMPLE_DIMS)}
-        if not self.record.forgotten:
-            y = self._typed(Pointwise(joint, self.record, self.axes.labels, shown).responses(rng))
+        one_chain = {name: x[None] for name, x in shown.items()}
+        groups = {"prior": self.axes.dataset(one_chain, _SAMPLE_DIMS)}
+        if not self.training_rows.forgotten:
+            pointwise = Pointwise(joint, self.training_rows, self.axes.labels, shown)
+            y = self._as_integers_if_discrete(pointwise.responses(rng))
             groups["prior_predictive"] = self._by_row(y[None])
         return groups
 
@@ -142,24 +152,28 @@ class Exporter:
 
     @cached_property
     def _pointwise(self) -> Pointwise:
-        return Pointwise(self.posterior.joint, self.record, self.axes.labels, self._draws)
+        return Pointwise(self.posterior.joint, self.training_rows, self.axes.labels, self._draws)
 
-    def _in_chains(self, values: Floats) -> Floats:
+    def _in_chains(self, values: NDArray[np.number]) -> NDArray[np.number]:
+        """Reshape draws by rows to chains by draws by rows."""
         return values.reshape(*self._chains["coef"].shape[:2], -1)
 
-    def _typed(self, y: Floats) -> Any:
+    def _as_integers_if_discrete(self, y: Floats) -> NDArray[np.number]:
         """Return discrete responses as integers, which is how ArviZ knows to draw them as bars."""
-        # Ordinal's classes may be fractions, and a wide prior's counts may be past any integer.
-        if self._pointwise.discrete and all((part % 1 == 0).all() for part in np.atleast_2d(y)):
+        # Ordinal's classes may be fractions. Counts drawn from a vague prior may overflow int64.
+        if self._pointwise.discrete and all((draw % 1 == 0).all() for draw in np.atleast_2d(y)):
             return np.minimum(y, _LARGEST_COUNT, out=y).astype(np.int64)
         return y
 
-    def _by_row(self, y: Any) -> xr.Dataset:
+    def _by_row(self, y: NDArray[np.number]) -> xr.Dataset:
         """Label values whose last axis runs over the rows, after any chains and draws."""
         dims = (*_SAMPLE_DIMS, "row")[-y.ndim :]
-        coords: dict[str, Any] = {d: np.arange(n) for d, n in zip(dims, y.shape, strict=True)}
-        coords["row_task"] = "row", self.axes.labels.to_numpy()[self.record.task(self.axes.labels)]
-        coords["row_position"] = "row", self.record.position
+        labels = self.axes.labels
+        coords: dict[str, tuple[Dims, ArrayLike]] = {
+            dim: ((dim,), np.arange(size)) for dim, size in zip(dims, y.shape, strict=True)
+        }
+        coords["row_task"] = ("row",), labels.to_numpy()[self.training_rows.task(labels)]
+        coords["row_position"] = ("row",), self.training_rows.position
         return xr.Dataset({"y": (dims, y)}, coords)
 
 
@@ -179,4 +193,5 @@ def groups_of_run(posterior: xr.Dataset, engine: Engine, outcome: Outcome) -> Gr
 
 
 def _netcdf_name(name: str) -> str:
+    """Return a diagnostic's name in lower case with underscores, which netCDF can store."""
     return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,10 @@ from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.kernel_report import mean_functions
 from mtl_ppl.support.deferred import xr
 
-# The second axis of the local quantities that the library names itself.
+if TYPE_CHECKING:
+    from arviz import InferenceData
+
+# The name of the second axis, for the quantities per task whose meaning the library knows.
 _LOCAL_DIMS = {"coef": "feature", "sources": "source", "membership": "cluster"}
 
 
@@ -24,23 +27,25 @@ _LOCAL_DIMS = {"coef": "feature", "sources": "source", "membership": "cluster"}
 class Axes:
     """The dimensions of each site, and the labels along them."""
 
-    labels: pd.Index
+    labels: pd.Index  # of the tasks
     terms: Terms
-    shared: Mapping[str, Dims]
-    features: FeatureMap | None = None  # if the varying terms are a prior's own
+    shared: Mapping[str, Dims]  # the dimensions of each shared site
+    features: FeatureMap | None = None  # if the varying terms are features that the prior made
 
-    def _dims(self, name: str, count: int) -> Dims:
-        if name in self.shared or count == 0:
+    def _dims(self, name: str, ndim: int) -> Dims:
+        """Return the dimensions of a site. One that is not shared has the tasks first."""
+        if name in self.shared or ndim == 0:
             return self.shared.get(name, ())
-        scope, dot, own = name.rpartition(".")
-        if own in _LOCAL_DIMS and count == 2:
-            return "task", scope + dot + _LOCAL_DIMS[own]
-        return "task", *(f"{name}_dim_{axis}" for axis in range(count - 1))
+        scope, dot, base_name = name.rpartition(".")
+        if base_name in _LOCAL_DIMS and ndim == 2:
+            return "task", scope + dot + _LOCAL_DIMS[base_name]
+        return "task", *(f"{name}_dim_{axis}" for axis in range(ndim - 1))
 
     def dataset(self, values: Values, leading: Dims = ()) -> xr.Dataset:
         """Label a copy of each value, whose first axes are `leading`.
 
-        Weights on a prior's own features are left out, but the mean's are shown as functions.
+        Coefficients of features that the prior made mean nothing to a user, so they are left out.
+        Those of the mean are shown instead as each cluster's function at some points.
         """
         dims = {name: self._dims(name, np.ndim(x) - len(leading)) for name, x in values.items()}
         if self.features is not None:
@@ -69,8 +74,8 @@ class Axes:
         return self.dataset(sites, ("draw",)).assign(y=(dims, np.array(y)))
 
 
-def to_arviz(groups: Mapping[str, xr.Dataset]) -> Any:
-    """Wrap the groups as the installed ArviZ expects; no one constructor suits 0.23 and 1.x."""
+def to_arviz(groups: Mapping[str, xr.Dataset]) -> InferenceData | xr.DataTree:
+    """Return the groups as an `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x."""
     import arviz  # noqa: PLC0415 (it takes seconds to import)
 
     if arviz.__version__.startswith("0."):

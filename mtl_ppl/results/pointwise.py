@@ -1,12 +1,13 @@
 """Each row's log-likelihood, or a new response for it, under each of some given draws.
 
-The draws are those that users see, by name and in the data's units. Putting them back into the
-likelihood's own NumPyro statements serves every likelihood, and the prior's draws too.
+The draws are those that users see, by name and in the data's units. They are substituted into the
+likelihood's own NumPyro statements, so the same code serves every likelihood, and serves draws from
+the prior as well as from the posterior.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
+from jaxtyping import Float, Int
 from numpyro import handlers
 
 from mtl_ppl.core.joint import Joint
@@ -25,115 +27,154 @@ from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import TASK_PLATE
 from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.support.types import AnyArray
 
-_CELLS_AT_ONCE = 1 << 21
+_VALUES_AT_ONCE = 1 << 21
 
 
-class _Block(NamedTuple):
+class _Rows(NamedTuple):
     """Some rows, in the data's units."""
 
-    design: Any
-    task: Any
-    offset: Any
-    y: Any
-    trials: Any
+    design: Float[AnyArray, "rows terms"]
+    task: Int[AnyArray, " rows"]
+    offset: Float[AnyArray, " rows"]
+    y: Float[AnyArray, " rows"]
+    trials: Float[AnyArray, " rows"] | None
+
+
+class LikelihoodTrace(NamedTuple):
+    """What running a likelihood's NumPyro statements shows."""
+
+    sites: list[str]
+    is_discrete: bool
 
 
 class Pointwise:
-    """The likelihood of a record's rows under `draws`, whose first axis runs over the draws.
+    """The likelihood of a fit's training rows under `draws`, whose first axis is the draws.
 
     Attributes:
         discrete: Whether the likelihood's responses are whole numbers.
     """
 
-    def __init__(self, joint: Joint, record: TrainingRows, labels: pd.Index, draws: Values) -> None:
-        self._record, self._task = record, record.task(labels)
-        self._model = joint.likelihood, joint.units.response
-        self._shape = len(draws["coef"]), len(record)
-        widest = max(len(draws["coef"]), len(joint.terms.names))
-        self._step = min(round_up(len(record)), max(1, _CELLS_AT_ONCE // widest))
-        sites, self.discrete = examine_likelihood(joint, {n: x[0] for n, x in draws.items()})
+    def __init__(
+        self, joint: Joint, training_rows: TrainingRows, labels: pd.Index, draws: Values
+    ) -> None:
+        self._likelihood = joint.likelihood
+        self._response_unit = joint.units.response
+        self._training_rows = training_rows
+        self._task = training_rows.task(labels)
+        self._num_draws = len(draws["coef"])
+        values_per_row = max(self._num_draws, len(joint.terms.names))
+        self._rows_at_once = min(
+            round_up(len(training_rows)), max(1, _VALUES_AT_ONCE // values_per_row)
+        )
+        trace = trace_likelihood(joint, {name: x[0] for name, x in draws.items()})
+        self.discrete = trace.is_discrete
         # Without the prior's sites, fits under different priors share their compilations.
-        self._draws = {n: x for n, x in draws.items() if n in ("coef", "common", *sites)}
+        needed = ("coef", "common", *trace.sites)
+        self._draws = {name: x for name, x in draws.items() if name in needed}
 
     def log_likelihood(self) -> Floats:
         """Return draws by rows. A row of weight w counts w times, as it did in the fit."""
-        values = self._by_block(_log_likelihood, None)
-        values *= self._record.weights
+        values = self._evaluate(
+            partial(in_double, _log_likelihood, self._likelihood, self._response_unit)
+        )
+        values *= self._training_rows.weights
         return values
 
     def responses(self, rng: np.random.Generator) -> Floats:
         """Return one new response per draw and row, on the scale of the predictions."""
-        return self._by_block(_responses, rng)
 
-    def _by_block(self, function: Any, rng: np.random.Generator | None) -> Floats:
-        result, draws = np.empty(self._shape), self._on_device()
-        for start, block in self._blocks():
-            keys = () if rng is None else (random_keys(rng, len(result)),)
-            part = in_double(function, *self._model, draws, block, *keys)
-            part = part if rng is None else self._model[0].decode(part)
-            result[:, start : start + self._step] = part[:, : result.shape[1] - start]
+        def simulate(draws: Values, rows: _Rows) -> Floats:
+            keys = random_keys(rng, self._num_draws)
+            coded = in_double(_responses, self._likelihood, self._response_unit, draws, rows, keys)
+            return self._likelihood.decode(np.asarray(coded))
+
+        return self._evaluate(simulate)
+
+    def _evaluate(self, function: Callable[[Values, _Rows], AnyArray]) -> Floats:
+        """Return draws by rows, from a function of all the draws and a few rows."""
+        num_rows = len(self._training_rows)
+        result = np.empty((self._num_draws, num_rows))
+        with jax.enable_x64(True):
+            draws = jax.device_put(self._draws)
+        for start, rows in self._batches():
+            values = function(draws, rows)
+            result[:, start : start + self._rows_at_once] = values[:, : num_rows - start]
         return result
 
-    def _on_device(self) -> Values:
-        with jax.enable_x64(True):
-            return jax.device_put(self._draws)
+    def _batches(self) -> Iterator[tuple[int, _Rows]]:
+        """Yield each batch of rows, with the position of its first.
 
-    def _blocks(self) -> Iterator[tuple[int, _Block]]:
-        """Yield blocks of one size, so that one compilation serves. The last repeats a row."""
-        record = self._record
-        columns = self._task, record.offset, record.y, record.trials
-        for start in range(0, len(record), self._step):
-            design = record.design(start, start + self._step)
-            rows = np.minimum(np.arange(self._step), len(design) - 1)
-            others = (None if column is None else column[start + rows] for column in columns)
-            yield start, _Block(design[rows], *others)
+        The last batch is padded by repeating a row, so that all share one compilation.
+        """
+        training_rows, size = self._training_rows, self._rows_at_once
+        offset, y, trials = training_rows.offset, training_rows.y, training_rows.trials
+        for start in range(0, len(training_rows), size):
+            design = training_rows.design(start, start + size)
+            within_batch = np.minimum(np.arange(size), len(design) - 1)
+            chosen = start + within_batch
+            rows = _Rows(
+                design=design[within_batch],
+                task=self._task[chosen],
+                offset=offset[chosen],
+                y=y[chosen],
+                trials=None if trials is None else trials[chosen],
+            )
+            yield start, rows
 
 
-def examine_likelihood(joint: Joint, draw: Values) -> tuple[list[str], bool]:
-    """Return the likelihood's sites, and whether it is discrete. This compiles nothing."""
-    found, one = [], np.ones(1)
+def trace_likelihood(joint: Joint, draw: Values) -> LikelihoodTrace:
+    """Run the likelihood's statements on one abstract row, which compiles nothing."""
+    traces = []
 
-    def run(draw: Values, block: _Block) -> None:
+    def run(draw: Values, rows: _Rows) -> None:
         with handlers.block(), handlers.trace() as trace:
-            distribution = _distribution(joint.likelihood, joint.units.response, draw, block)
-        found.append((list(trace), bool(distribution.is_discrete)))
+            distribution = _distribution(joint.likelihood, joint.units.response, draw, rows)
+        traces.append(LikelihoodTrace(list(trace), bool(distribution.is_discrete)))
 
-    row = _Block(np.ones((1, len(joint.terms.names))), np.zeros(1, int), one, one, one)
+    one = np.ones(1)
+    design = np.ones((1, len(joint.terms.names)))
+    row = _Rows(design=design, task=np.zeros(1, int), offset=one, y=one, trials=one)
     with jax.enable_x64(True):
         jax.eval_shape(run, draw, row)
-    return found[0]
+    return traces[0]
 
 
 def _distribution(
-    likelihood: BaseLikelihood, unit: Array, draw: Values, rows: _Block
+    likelihood: BaseLikelihood, response_unit: Array, draw: Values, rows: _Rows
 ) -> dist.Distribution:
+    """Return the distribution of the rows' responses under one draw."""
     coef = draw["coef"]
-    x, z = jnp.split(rows.design, [coef.shape[1]], axis=1)
-    predictor = (x * coef[rows.task]).sum(axis=1) + z @ draw.get("common", jnp.zeros(0))
+    task = jnp.asarray(rows.task)
+    varying, common = jnp.split(rows.design, [coef.shape[1]], axis=1)
+    predictor = (varying * coef[task]).sum(axis=1) + common @ draw.get("common", jnp.zeros(0))
     with handlers.substitute(data=draw):
-        params = likelihood.sample_shared(unit)
-        params = likelihood.sample_local(numpyro.plate(TASK_PLATE, len(coef)), params, rows.task)
+        params = likelihood.sample_shared(response_unit)
+        params = likelihood.sample_local(numpyro.plate(TASK_PLATE, len(coef)), params, task)
     return likelihood.distribution(predictor + rows.offset, params, rows.trials)
 
 
 @partial(jax.jit, static_argnames="likelihood")
-def _log_likelihood(likelihood: BaseLikelihood, unit: Array, draws: Values, rows: _Block) -> Array:
-    def score(draw: Values) -> Array:
-        distribution = _distribution(likelihood, unit, draw, rows)
+def _log_likelihood(
+    likelihood: BaseLikelihood, response_unit: Array, draws: Values, rows: _Rows
+) -> Array:
+    def log_prob(draw: Values) -> Array:
+        distribution = _distribution(likelihood, response_unit, draw, rows)
         # Some discrete distributions index by the value, and so need integers.
         return distribution.log_prob(rows.y.astype(int) if distribution.is_discrete else rows.y)
 
     with handlers.block():
-        return jax.lax.map(score, draws)
+        return jax.lax.map(log_prob, draws)
 
 
 @partial(jax.jit, static_argnames="likelihood")
 def _responses(
-    likelihood: BaseLikelihood, unit: Array, draws: Values, rows: _Block, keys: Array
+    likelihood: BaseLikelihood, response_unit: Array, draws: Values, rows: _Rows, keys: Array
 ) -> Array:
-    def respond(given: tuple[Values, Array]) -> Array:
-        return _distribution(likelihood, unit, given[0], rows).sample(given[1])
+    def sample(draw_and_key: tuple[Values, Array]) -> Array:
+        draw, key = draw_and_key
+        return _distribution(likelihood, response_unit, draw, rows).sample(key)
 
     with handlers.block():
-        return jax.lax.map(respond, (draws, keys))
+        return jax.lax.map(sample, (draws, keys))

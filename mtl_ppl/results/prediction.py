@@ -8,6 +8,7 @@ import pandas as pd
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Table
+from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import RowContext
 from mtl_ppl.results.task_index.base import TaskIndex
@@ -15,7 +16,7 @@ from mtl_ppl.support.messages import counted, listing, require_choice, warn
 
 NewTasks = Literal["warn", "prior", "error"]
 
-_CELLS_AT_ONCE = 1 << 23
+_VALUES_AT_ONCE = 1 << 23
 
 
 def per_row(
@@ -24,31 +25,49 @@ def per_row(
     new_tasks: NewTasks,
     statistic: Callable[[NormalMixture, RowContext, slice], Floats],
 ) -> Floats:
-    """Apply a statistic to the predictor, a bounded number of rows at a time."""
+    """Return a statistic of each row's predictive distribution, laid out as the data was given.
+
+    The rows are taken a few at a time, to bound the memory. `statistic` is given their linear
+    predictor in the data's units, their context, and their slice of the table. It returns an array
+    whose last axis is those rows.
+    """
     require_choice("new_tasks", new_tasks, get_args(NewTasks))
-    posterior, position = task_index.posterior, task_index.position_of(table.labels)
-    units, unseen = posterior.joint.units, table.labels[position < 0]
+    posterior = task_index.posterior
+    position = task_index.position_of(table.labels)
+    unseen = table.labels[position < 0]
     if len(unseen) and new_tasks == "error":
-        raise ValueError(f"{_unseen(unseen)} Add rows with adapt, or pass new_tasks='prior'.")
-    predictor, cells_per_row = task_index.predictor(table, position)
+        raise ValueError(f"{_describe(unseen)} Add rows with adapt, or pass new_tasks='prior'.")
+    predictor = task_index.predictor(table, position)
     if len(unseen) and new_tasks == "warn" and not task_index.places_in_time:
         warn(
-            f"{_unseen(unseen)} New tasks are predicted from the prior; "
+            f"{_describe(unseen)} New tasks are predicted from the prior; "
             "new_tasks='prior' silences this."
         )
 
-    step, parts = max(1, _CELLS_AT_ONCE // cells_per_row), []
-    for start in range(0, max(len(table.task), 1), step):
-        rows = slice(start, start + step)
-        (mean, variance, log_weights), local_stats = predictor(rows)
-        mean = units.predictor_to_data(mean) + table.offset[rows]
-        given = RowContext(
-            posterior.params, None if table.trials is None else table.trials[rows], local_stats
+    rows_at_once = max(1, _VALUES_AT_ONCE // predictor.values_per_row)
+    results = []
+    # An empty table still makes one pass, which gives the result its shape.
+    for start in range(0, max(len(table.task), 1), rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        predicted = predictor.of_rows(rows)
+        eta = in_data_units(predicted.eta, posterior.joint.units, table.offset[rows])
+        context = RowContext(
+            params=posterior.params,
+            trials=None if table.trials is None else table.trials[rows],
+            local_stats=predicted.local_stats,
         )
-        eta = NormalMixture(mean, variance * units.response**2, log_weights)
-        parts.append(statistic(eta, given, rows))
-    return table.as_given(np.concatenate(parts, axis=-1))
+        results.append(statistic(eta, context, rows))
+    return table.as_given(np.concatenate(results, axis=-1))
 
 
-def _unseen(labels: pd.Index) -> str:
-    return f"The fit has not seen {counted(len(labels), 'task')}: {listing(labels)}."
+def in_data_units(eta: NormalMixture, units: Units, offset: Floats) -> NormalMixture:
+    """Convert some rows' linear predictor from standard units, and add their offset."""
+    return NormalMixture(
+        mean=units.predictor_to_data(eta.mean) + offset,
+        variance=eta.variance * units.response**2,
+        log_weights=eta.log_weights,
+    )
+
+
+def _describe(unseen: pd.Index) -> str:
+    return f"The fit has not seen {counted(len(unseen), 'task')}: {listing(unseen)}."

@@ -1,4 +1,4 @@
-"""How a run ended, and the few lines that sum a fit up."""
+"""The printed summary of a fit, and what every kind of fit reports about its engine's run."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.markup import Summary
 
-_MOST_TERMS = 20
-_MOST_CORRELATED = 6
-_MOST_WEIGHTS = 12
+_MAX_TERMS = 20
+# Correlations are shown only if there are at most this many varying terms.
+_MAX_CORRELATED_TERMS = 6
+# The most entries of a vector that are printed.
+_MAX_ENTRIES = 12
 
 
 class RunReport(NamedTuple):
@@ -28,6 +30,7 @@ class RunReport(NamedTuple):
 
     @property
     def verdict(self) -> str:
+        """Why the engine stopped, in words that stand out unless it converged."""
         reason = self.outcome.stop_reason
         return reason.value if reason == StopReason.CONVERGED else f"NOT CONVERGED, {reason.value}"
 
@@ -40,7 +43,10 @@ class RunReport(NamedTuple):
         )
 
     def lines(self, evidence_relation: str) -> list[str]:
-        """Return the lines of a printed fit that describe the run."""
+        """Return the lines of a printed fit that describe the run.
+
+        `evidence_relation` is "=" if the engine's log evidence is exact, and ">=" if it is a bound.
+        """
         line = f"Engine: {self.engine.name}; {self.verdict}"
         if self.outcome.log_evidence is not None:
             line += f"; log evidence {evidence_relation} {self.outcome.log_evidence:.2f}"
@@ -80,41 +86,62 @@ def report_of(fit: Reported) -> RunReport:
 
 
 def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> Summary:
-    """Return the heading, a table of the terms, and the scalar shared quantities."""
-    table = population.map(_number)
+    """Return the heading, a table of the terms, and a line for each small shared quantity."""
+    table = population.map(_format_number)
     if "covariance" in shared and shared["covariance"].dims == ("feature", "feature_2"):
-        features, covariance = list(shared["feature"].values), shared["covariance"].values
-        sd = np.sqrt(np.diagonal(covariance))
-        table["between-task sd"] = pd.Series(sd, index=features).map(_number)
-        if len(sd) <= _MOST_CORRELATED:
-            # A correlation means nothing once either variance has vanished.
-            visible = sd > 1e-3 * population["sd"].loc[features].to_numpy()
-            for j in range(len(sd) - 1):
-                below = {
-                    features[i]: f"{covariance[i, j] / sd[i] / sd[j]:.2f}"
-                    for i in range(j + 1, len(sd))
-                    if visible[i] and visible[j] and covariance[i, j] != 0
-                }
-                if below:
-                    table[f"corr. with {features[j]}"] = pd.Series(below)
-    more, table = len(table) - _MOST_TERMS, table.head(_MOST_TERMS).fillna("").rename_axis(None)
-    rest = f"... and {more:,} more terms in .population" if more > 0 else ""
-    scalars = [f"{name}: {_number(float(x))}" for name, x in shared.items() if x.ndim == 0]
+        for title, column in _covariance_columns(shared["covariance"], population["sd"]).items():
+            table[title] = column
+    num_hidden = len(table) - _MAX_TERMS
+    table = table.head(_MAX_TERMS).fillna("").rename_axis(None)
+    return Summary(
+        heading=heading,
+        table=None if table.empty else table,
+        rest=f"... and {num_hidden:,} more terms in .population" if num_hidden > 0 else "",
+        notes=_shared_lines(shared),
+    )
+
+
+def _covariance_columns(labelled: xr.DataArray, population_sd: pd.Series) -> dict[str, pd.Series]:
+    """Return the between-task standard deviations and correlations, as lme4 prints them."""
+    features, covariance = list(labelled["feature"].values), labelled.values
+    sd = np.sqrt(np.diagonal(covariance))
+    columns = {"between-task sd": pd.Series(sd, index=features).map(_format_number)}
+    if len(sd) > _MAX_CORRELATED_TERMS:
+        return columns
+    # A correlation means nothing once either variance has vanished.
+    varies = sd > 1e-3 * population_sd.loc[features].to_numpy()
+    for j in range(len(sd) - 1):
+        correlations = {
+            features[i]: f"{covariance[i, j] / sd[i] / sd[j]:.2f}"
+            for i in range(j + 1, len(sd))
+            if varies[i] and varies[j] and covariance[i, j] != 0
+        }
+        if correlations:
+            columns[f"corr. with {features[j]}"] = pd.Series(correlations)
+    return columns
+
+
+def _shared_lines(shared: xr.Dataset) -> list[str]:
+    """Return a line for each scalar, and for the few vectors whose meaning is known."""
+    lines = []
     if "weights" in shared and shared["weights"].ndim == 1:
-        scalars.insert(0, f"weights: {_weights(shared['weights'].values)}")
+        lines.append(f"weights: {_format_vector(shared['weights'].values)}")
+    lines += [f"{name}: {_format_number(float(x))}" for name, x in shared.items() if x.ndim == 0]
     if "lengthscale" in shared and shared["lengthscale"].dims == ("input",):
         lengths = shared["lengthscale"].to_series()
-        shown = [f"{name} {_number(x)}" for name, x in lengths.head(_MOST_WEIGHTS).items()]
-        scalars.append(f"lengthscale: {', '.join(shown + ['...'] * (len(lengths) > len(shown)))}")
+        shown = [f"{name} {_format_number(x)}" for name, x in lengths.head(_MAX_ENTRIES).items()]
+        if len(lengths) > _MAX_ENTRIES:
+            shown.append("...")
+        lines.append(f"lengthscale: {', '.join(shown)}")
     if "cutpoints" in shared and shared["cutpoints"].ndim == 1:
-        scalars.append(f"cutpoints: {_weights(shared['cutpoints'].values)}")
-    return Summary(heading, None if table.empty else table, rest, scalars)
+        lines.append(f"cutpoints: {_format_vector(shared['cutpoints'].values)}")
+    return lines
 
 
-def _weights(values: np.ndarray) -> str:
-    shown = " ".join(f"{value:.3f}" for value in values[:_MOST_WEIGHTS])
-    return shown + (" ..." if len(values) > _MOST_WEIGHTS else "")
+def _format_vector(values: Floats) -> str:
+    shown = " ".join(f"{value:.3f}" for value in values[:_MAX_ENTRIES])
+    return shown + (" ..." if len(values) > _MAX_ENTRIES else "")
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{value:.4g}"

@@ -10,22 +10,27 @@ from mtl_ppl.support.messages import require_choice
 
 RankedBy = Literal["own", "coef"]
 
-# A difference this small beside the coefficient is rounding.
+# A difference this small, relative to the coefficient, is rounding error.
 _ROUNDING = 1e-12
 
 
 def top_features(posterior: Posterior, labels: pd.Index, n: int, of: RankedBy) -> pd.DataFrame:
-    """Return names, ranks by the shared part and the tasks. The intercept is not a feature."""
+    """Return the features' names, with a row per rank and a column for "shared" and each task.
+
+    Features are ranked by their coefficients in standard units. The intercept is not a feature.
+    """
     require_choice("of", of, get_args(RankedBy))
     terms = posterior.joint.terms
     slopes = np.flatnonzero(np.arange(len(terms.varying)) != terms.varying_intercept)
     gain = posterior.joint.units.coefficients.gain[slopes]
-    own = coef = posterior.coef_mean[:, slopes] / gain
-    shared = np.sqrt((coef**2).mean(axis=0))
+    coef = posterior.coef_mean[:, slopes] / gain
     if posterior.dims.get("mean") == ("feature",):
         shared = posterior.reported["mean"][slopes] / gain
-        own = np.where(np.abs(coef - shared) > _ROUNDING * np.abs(shared), coef - shared, 0.0)
-    sizes = np.abs(np.vstack([shared, own if of == "own" else coef]))
+        deviation = np.where(np.abs(coef - shared) > _ROUNDING * np.abs(shared), coef - shared, 0.0)
+    else:
+        shared = np.sqrt((coef**2).mean(axis=0))
+        deviation = coef
+    sizes = np.abs(np.vstack([shared, deviation if of == "own" else coef]))
     order = np.argsort(-sizes, axis=1, kind="stable")[:, :n]
     names = np.fromiter(terms.varying, object, len(terms.varying))[slopes[order]]
     names[np.take_along_axis(sizes, order, axis=1) == 0] = None

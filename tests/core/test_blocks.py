@@ -16,7 +16,7 @@ from mtl_ppl.core import blocks
 from mtl_ppl.core.analysis import is_exchangeable
 from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.fit import state_of
-from mtl_ppl.results.task_index import gram as narrow
+from mtl_ppl.results.task_index import gram
 from mtl_ppl.runtime.processes import ProcessGroup
 
 FRAME = examples.simulate()
@@ -201,7 +201,7 @@ def test_only_em_is_distributed():
 
 
 def test_adapting_shares_the_other_tasks_and_settles_now_and_then(monkeypatch):
-    monkeypatch.setattr(narrow, "_MOST_AMENDMENTS", 4)
+    monkeypatch.setattr(gram, "_MAX_AMENDMENTS", 4)
     first = fit = MODEL.fit(TASKS)
     rows = examples.simulate(None, 5, [8] * 9)
     rows = rows.assign(g=np.array([40, 3, 20, 0, 40, 7, -5, 3, 30])[rows["g"]])

@@ -16,7 +16,7 @@ from scipy import signal, stats
 
 import mtl_ppl as mtl
 from mtl_ppl.evaluation.comparison.marginals import Marginals, coverage
-from mtl_ppl.evaluation.comparison.shared import Side, compare_shared
+from mtl_ppl.evaluation.comparison.shared import ComparedFit, compare_shared
 from mtl_ppl.evaluation.comparison.verdict import Finding
 from mtl_ppl.fit import state_of
 from mtl_ppl.optimize.stopping import StopReason
@@ -166,7 +166,7 @@ class Mixed:
     """Stands for a fit of a mixture of two members, each with two clusters and a basis."""
 
     def __init__(self, fit, members=(0, 1), clusters=(0, 1), turn=((1, 0), (0, 1))):
-        rng, self._posterior = np.random.default_rng(0), state_of(fit).posterior
+        rng, self._state = np.random.default_rng(0), state_of(fit)
         bases, means = rng.normal(size=(2, 3, 2)), rng.normal(size=(2, 2, 3))
         shares, members, clusters = np.eye(2)[[0, 0, 0, 1, 1]], list(members), list(clusters)
         shared = {"weights": ("cluster", np.array([0.6, 0.4])[members])}
@@ -177,7 +177,7 @@ class Mixed:
             shared[f"{place}.mean"] = (cluster, "feature"), means[member][clusters]
             local[f"{place}.membership"] = ("task", cluster), shares[::-1, clusters]
         self.shared, self.local = xr.Dataset(shared, {"feature": list("abc")}), xr.Dataset(local)
-        self.side = Side(self, self.shared.expand_dims(draw=range(4)), np.arange(5))
+        self.side = ComparedFit(self, self.shared.expand_dims(draw=range(4)), np.arange(5))
 
 
 def test_relabelling_and_rotating_are_no_disagreement(fit):

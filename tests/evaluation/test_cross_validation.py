@@ -60,7 +60,7 @@ def test_likelihood_is_the_priors_density_at_the_separate_estimate():
 
 def test_error_predicts_each_row_from_the_tasks_other_rows():
     scores = validate(NOISY, by="error")
-    inner = pd.Series(Splits.of(TASKS, "tasks", 3, 0).turn % 3)
+    inner = pd.Series(Splits.of(TASKS, "tasks", 3, 0).shuffled_rank % 3)
     for fit, label, rows in refits(NOISY, scores):
         (mean, cov), part = marginal(fit.shared, rows), inner[rows.index].to_numpy()
         residual, errors = rows["y"].to_numpy() - mean, []

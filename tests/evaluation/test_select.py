@@ -1,4 +1,4 @@
-"""The search over the zoo, its rule for choosing, and its picture."""
+"""The search over the zoo, its rule for choosing, and its plot."""
 
 import io
 
@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 import mtl_ppl as mtl
 from mtl_ppl.data.tasks import data_of
-from mtl_ppl.evaluation.select import entries
+from mtl_ppl.evaluation.select import leaderboard
 from mtl_ppl.evaluation.select.candidates import name_of
 from mtl_ppl.evaluation.select.normality import least_gaussian
-from mtl_ppl.evaluation.validation.trials import Marks
+from mtl_ppl.evaluation.validation.scores import Scores
 
 FRAME = simulate(sizes=[6] * 60)
 NAMED = FRAME.assign(g="$_{" + FRAME["g"].astype(str))
@@ -24,16 +24,16 @@ def scripted(monkeypatch):
     """Return a `select` whose candidates score as told per task, give or take some noise."""
 
     def select(scores, frame=NAMED, errors=None, **settings):
-        def run(trial, model, bar):
+        def score_folds(validator, model, bar):
             name = name_of(model.prior)
-            told = errors if errors and trial.by == "error" else scores
+            told = errors if errors and validator.by == "error" else scores
             if isinstance(score := told.get(name, -50.0), Exception):
                 raise score
             noise = np.random.default_rng(list(name.encode())).normal(size=60)
             per_task = score + (noise - noise.mean()) / noise.std()
-            return Marks(per_task[data_of(trial.tasks).table.task] / 6, [])
+            return Scores(per_task[data_of(validator.tasks).table.task] / 6, [])
 
-        monkeypatch.setattr(entries, "run", run)
+        monkeypatch.setattr(leaderboard, "score_folds", score_folds)
         tasks = mtl.Tasks.from_formula(FORMULA, frame)
         return mtl.select(tasks, mtl.Gaussian(), **{"progress": False} | settings)
 
@@ -115,10 +115,11 @@ def test_a_fault_in_the_data_is_raised_at_once():
 def test_the_least_gaussian_direction_shows_groups_and_only_groups(gap):
     frame = FRAME.assign(y=FRAME["y"] + gap * FRAME["x1"] * (FRAME["g"] % 2))
     fit = mtl.Model(mtl.Noisy(), mtl.Gaussian()).fit(mtl.Tasks.from_formula(FORMULA, frame))
-    places, _, lower, upper = least_gaussian(fit)
-    outside = ((places < lower) | (places > upper)).mean()
+    quantiles = least_gaussian(fit)
+    projections = quantiles.projections
+    outside = ((projections < quantiles.lower) | (projections > quantiles.upper)).mean()
     assert outside > 0.2 if gap else outside < 0.1
-    assert (len(set(places.index[:30] % 2)) == 1) == bool(gap)
+    assert (len(set(projections.index[:30] % 2)) == 1) == bool(gap)
 
 
 @pytest.mark.slow

@@ -23,7 +23,6 @@ from mtl_ppl.binding import coded_response, joint_of
 from mtl_ppl.core.numpyro_model import draw_from_prior
 from mtl_ppl.data.tasks import data_of
 from mtl_ppl.fit import state_of
-from mtl_ppl.results import arviz as groups
 from mtl_ppl.results import pointwise
 from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.support import limits
@@ -82,7 +81,7 @@ def test_weights_offsets_dropped_rows_and_adapted_batches(monkeypatch):
     # The second new task is listed before the first, which so changes its position.
     first, second = old[-8:].assign(g=99), old[-16:-8].assign(g=51)
     fit = fit.adapt(first, weights="w").adapt(second, weights="w")
-    monkeypatch.setattr(pointwise, "_CELLS_AT_ONCE", 50_000)  # blocks that straddle the batches
+    monkeypatch.setattr(pointwise, "_VALUES_AT_ONCE", 50_000)  # slices that span the batches
 
     data, rows = fit.to_arviz(prior=False), pd.concat([old[2:], first, second])
     distribution = normal(data.posterior, rows, rows["o"].values)
@@ -231,7 +230,7 @@ def test_arviz_reads_it(fit):
 
 def test_large_groups_are_built_only_when_asked_for(fit, monkeypatch):
     assert not names(fit.to_arviz(**NONE)) & OPTIONAL
-    monkeypatch.setattr(groups, "SMALL", 140 * 1000 - 1)
+    monkeypatch.setattr("mtl_ppl.results.arviz.SMALL", 140 * 1000 - 1)
     assert not names(fit.to_arviz()) & OPTIONAL
     assert names(fit.to_arviz(log_likelihood=True)) & OPTIONAL == {"log_likelihood"}
     monkeypatch.setattr(limits, "MEMORY_LIMIT_GB", 0.002)

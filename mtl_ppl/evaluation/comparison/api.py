@@ -1,7 +1,10 @@
 """Compare two fits' posteriors: was the quick one good enough, or did the prior matter?"""
 
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,11 +12,15 @@ import pandas as pd
 from mtl_ppl.data.labels import Indices, kind_of, locate
 from mtl_ppl.evaluation.comparison.marginals import Marginals, contrast, draws_of, population_draws
 from mtl_ppl.evaluation.comparison.plot import draw_comparison
-from mtl_ppl.evaluation.comparison.shared import Side, compare_shared, tabulate
-from mtl_ppl.evaluation.comparison.verdict import Finding, pronounce
+from mtl_ppl.evaluation.comparison.shared import ComparedFit, compare_shared, tabulate
+from mtl_ppl.evaluation.comparison.verdict import Finding, write_verdict
 from mtl_ppl.fit import Fit, state_of
+from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.support.markup import Shown, Summary
 from mtl_ppl.support.messages import counted, listing
+
+if TYPE_CHECKING:
+    from mtl_ppl.evaluation.drawing import AxesPair
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,12 +44,12 @@ class Comparison(Shown):
     coverage: pd.DataFrame
     agrees: bool
     verdict: str
-    _population: pd.DataFrame  # by term
+    _population: pd.DataFrame  # the population terms' rows of `shared`, indexed by term
 
     def _summary(self) -> Summary:
         return Summary(self.verdict.split("\n"))
 
-    def plot(self, axes: Any = None) -> Any:
+    def plot(self, axes: AxesPair | None = None) -> AxesPair:
         """Draw each term's shifts and sd ratios, with a dot per task, and return the two axes.
 
         Args:
@@ -64,64 +71,82 @@ def compare_posteriors(a: Fit, b: Fit) -> Comparison:
                 f"{name} must be a Fit, as model.fit(tasks) returns, not {type(fit).__name__}."
             )
         state_of(fit).require_coefficients("coefficients to compare")
-    varying = [pd.Index(state_of(fit).reader.terms.varying, tupleize_cols=False) for fit in (a, b)]
-    names = [pd.Index(state_of(fit).reader.terms.names, tupleize_cols=False) for fit in (a, b)]
-    tasks, task_note = _in_both(
-        "task", state_of(a).task_index.labels, state_of(b).task_index.labels
-    )
-    features, feature_note = _in_both("varying term", *varying)
-    terms, term_note = _in_both("population term", *names)
-    sides = [Side(fit, draws_of(fit), own) for fit, own in zip((a, b), tasks, strict=True)]
+    state_a, state_b = state_of(a), state_of(b)
+    terms_a, terms_b = state_a.reader.terms, state_b.reader.terms
+    tasks = _match_labels("task", state_a.task_index.labels, state_b.task_index.labels)
+    features = _match_terms("varying term", terms_a.varying, terms_b.varying)
+    terms = _match_terms("population term", terms_a.names, terms_b.names)
+    compared_a = ComparedFit(a, draws_of(a), tasks.in_a)
+    compared_b = ComparedFit(b, draws_of(b), tasks.in_b)
 
-    coef, population = list(map(_coef, sides, features)), list(map(_population, sides, terms))
-    by_term = names[0][terms[0]].rename("term")
-    by_task = pd.MultiIndex.from_product(
-        [state_of(a).task_index.labels[tasks[0]], varying[0][features[0]]], names=["task", "term"]
-    )
+    coef_a = _coef_marginals(compared_a, features.in_a)
+    coef_b = _coef_marginals(compared_b, features.in_b)
+    population_a = _population_marginals(compared_a, terms.in_a)
+    population_b = _population_marginals(compared_b, terms.in_b)
+    coef_index = pd.MultiIndex.from_product([tasks.labels, features.labels], names=["task", "term"])
+    term_index = terms.labels.rename("term")
     findings = [
-        Finding.of("Tasks' coefficients", by_task, *coef),
-        Finding.of("Population terms", by_term, *population),
+        Finding.of("Tasks' coefficients", coef_index, coef_a, coef_b),
+        Finding.of("Population terms", term_index, population_a, population_b),
     ]
-    averages = tabulate([f"population[{term}]" for term in by_term], *_moments(population))
-    shared = compare_shared(sides[0], sides[1], averages)
-    notes = [note for note in (task_note, feature_note, term_note) if note]
+    population = tabulate(
+        [f"population[{term}]" for term in term_index], population_a.estimate, population_b.estimate
+    )
+    shared = compare_shared(compared_a, compared_b, population)
+    notes = [matched.note for matched in (tasks, features, terms) if matched.note]
     return Comparison(
-        table=pd.DataFrame(contrast(*_moments(coef)), by_task),
+        table=pd.DataFrame(contrast(coef_a.estimate, coef_b.estimate)._asdict(), coef_index),
         shared=shared.table,
-        coverage=pd.DataFrame([each.coverage for each in findings], ["coefficients", "population"]),
+        coverage=pd.DataFrame(
+            [finding.coverage for finding in findings], ["coefficients", "population"]
+        ),
         agrees=all(finding.agrees for finding in findings),
-        verdict=pronounce(a, b, findings, shared, notes),
-        _population=averages.set_axis(by_term),
+        verdict=write_verdict(a, b, findings, shared, notes),
+        _population=population.set_axis(term_index),
     )
 
 
-def _in_both(noun: str, ours: pd.Index, theirs: pd.Index) -> tuple[list[Indices], str]:
-    """Return where each fit has the labels that both have, and a note of any others."""
-    are_dates = kind_of(ours) == kind_of(theirs) == "dates"
-    place = locate(ours, theirs) if are_dates else theirs.astype(object).get_indexer(ours)
-    positions = [np.flatnonzero(place >= 0), place[place >= 0]]
-    if not len(positions[0]):
+class _MatchedLabels(NamedTuple):
+    """The labels that both fits have, in a's order, and their positions in each fit."""
+
+    labels: pd.Index
+    in_a: Indices
+    in_b: Indices
+    note: str  # names the labels that only one fit has; empty if there are none
+
+
+def _match_terms(noun: str, a: Sequence[Hashable], b: Sequence[Hashable]) -> _MatchedLabels:
+    return _match_labels(noun, pd.Index(a, tupleize_cols=False), pd.Index(b, tupleize_cols=False))
+
+
+def _match_labels(noun: str, a: pd.Index, b: pd.Index) -> _MatchedLabels:
+    """Match two fits' labels, and refuse if they have none in common."""
+    are_dates = kind_of(a) == kind_of(b) == "dates"
+    position = locate(a, b) if are_dates else b.astype(object).get_indexer(a)
+    in_a, in_b = np.flatnonzero(position >= 0), position[position >= 0]
+    if not len(in_a):
         raise ValueError(
-            f"The fits have no {noun} in common: a has {listing(ours, 3)}, and b has "
-            f"{listing(theirs, 3)}. They are matched by label, so give both the same labels."
+            f"The fits have no {noun} in common: a has {listing(a, 3)}, and b has "
+            f"{listing(b, 3)}. They are matched by label, so give both the same labels."
         )
-    others = {"a": ours.delete(positions[0]), "b": theirs.delete(positions[1])}
-    only = [f"only {fit} has {listing(labels, 4)}" for fit, labels in others.items() if len(labels)]
-    note = f"This compares the {counted(len(positions[0]), noun)} in both fits; {'; '.join(only)}."
-    return positions, note if only else ""
+    unmatched = [
+        f"only {letter} has {listing(labels, 4)}"
+        for letter, labels in (("a", a.delete(in_a)), ("b", b.delete(in_b)))
+        if len(labels)
+    ]
+    note = f"This compares the {counted(len(in_a), noun)} in both fits; {'; '.join(unmatched)}."
+    return _MatchedLabels(labels=a[in_a], in_a=in_a, in_b=in_b, note=note if unmatched else "")
 
 
-def _coef(side: Side, features: Indices) -> Marginals:
-    cells = np.ix_(side.tasks, features)
-    (mean, sd), draws = state_of(side.fit).posterior.coef, side.draws["coef"].values
-    return Marginals.of(side.fit, mean[cells], sd[cells], draws[:, cells[0], cells[1]])
+def _coef_marginals(compared: ComparedFit, features: Indices) -> Marginals:
+    rows, columns = np.ix_(compared.tasks, features)
+    coef = state_of(compared.fit).posterior.coef
+    estimate = Estimate(coef.mean[rows, columns], coef.sd[rows, columns])
+    return Marginals.of(compared.fit, estimate, compared.draws["coef"].values[:, rows, columns])
 
 
-def _population(side: Side, terms: Indices) -> Marginals:
-    mean, sd = state_of(side.fit).posterior.population
-    draws = population_draws(side.fit, side.draws)
-    return Marginals.of(side.fit, mean[terms], sd[terms], draws[:, terms])
-
-
-def _moments(pair: list[Marginals]) -> list[Any]:
-    return [moment for each in pair for moment in (each.mean, each.sd)]
+def _population_marginals(compared: ComparedFit, terms: Indices) -> Marginals:
+    population = state_of(compared.fit).posterior.population
+    estimate = Estimate(population.mean[terms], population.sd[terms])
+    draws = population_draws(compared.fit, compared.draws)
+    return Marginals.of(compared.fit, estimate, draws[:, terms])

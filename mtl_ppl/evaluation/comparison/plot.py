@@ -1,56 +1,62 @@
-"""The picture of a comparison: a row per term, a dot per task, and a diamond for the population."""
+"""The plot of a comparison: a row per term, a dot per task, and a diamond for the population."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.evaluation.comparison.verdict import LARGE_SHIFT
+from mtl_ppl.evaluation.drawing import AS_TEXT, RASTER_FROM, brief, require_axes_pair
 
-_MOST_TERMS = 20
-RASTER_FROM = 2000
-_GOLDEN = (np.sqrt(5) - 1) / 2
-# Users' labels are not TeX, whatever they hold.
-AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from mtl_ppl.evaluation.drawing import AxesPair
+
+_MAX_TERMS = 20
+_GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
 
 
-def draw_comparison(table: pd.DataFrame, population: pd.DataFrame, axes: Any) -> Any:
+class _Dots(NamedTuple):
+    """How the tasks' dots are drawn, which is the same in both panels."""
+
+    heights: Floats
+    size: float
+    alpha: float
+
+
+def draw_comparison(
+    table: pd.DataFrame, population: pd.DataFrame, axes: AxesPair | None
+) -> AxesPair:
     """Draw the shifts on the first axes and the sd ratios on the second, and return both."""
-    terms = _chosen_terms(table, population)
+    terms = _terms_to_show(table, population)
     if axes is None:
         import matplotlib.pyplot as plt  # noqa: PLC0415 (it is slow to import)
 
-        size = (8.0, 1.6 + 0.4 * len(terms))
-        _, axes = plt.subplots(1, 2, figsize=size, sharey=True, layout="constrained")
-    if np.shape(axes) != (2,):
-        raise ValueError("axes must be a pair of matplotlib axes, as from plt.subplots(1, 2).")
-    left, right = axes
+        figure = plt.figure(figsize=(8.0, 1.6 + 0.4 * len(terms)), layout="constrained")
+        axes = figure.subplots(1, 2, sharey=True, squeeze=False).ravel()
+    left, right = require_axes_pair(axes)
 
     row = terms.get_indexer(table.index.get_level_values("term"))
-    task = pd.factorize(table.index.get_level_values("task"))[0]
+    task, _ = pd.factorize(table.index.get_level_values("task"))
+    num_tasks = task.max() + 1
     # Multiples of the golden ratio spread any number of tasks evenly across a row.
-    height = (row + 0.6 * ((0.5 + _GOLDEN * task) % 1 - 0.5))[row >= 0]
-    table, shown = table[row >= 0], population.loc[terms]
-    crowd = task.max() + 1
-    dots = {
-        "s": np.clip(150 / np.sqrt(crowd), 3, 25),
-        "alpha": np.clip(8 / np.sqrt(crowd), 0.2, 0.8),
-        "rasterized": len(table) > RASTER_FROM,
-    }
+    jitter = 0.6 * ((0.5 + _GOLDEN_RATIO * task) % 1 - 0.5)
+    dots = _Dots(
+        heights=(row + jitter)[row >= 0],
+        size=np.clip(150 / np.sqrt(num_tasks), 3, 25),
+        alpha=np.clip(8 / np.sqrt(num_tasks), 0.2, 0.8),
+    )
+    shown_tasks, shown_population = table[row >= 0], population.loc[terms]
+    _draw_shifts(left, shown_tasks["shift"].to_numpy(), shown_population["shift"].to_numpy(), dots)
+    _draw_sd_ratios(
+        right, shown_tasks["sd_ratio"].to_numpy(), shown_population["sd_ratio"].to_numpy(), dots
+    )
 
-    shifts = table["shift"].to_numpy(), shown["shift"].to_numpy()
-    with np.errstate(divide="ignore"):
-        doublings = np.log2(table["sd_ratio"].to_numpy()), np.log2(shown["sd_ratio"].to_numpy())
-    _panel(left, *shifts, height, 1.5 * LARGE_SHIFT, dots)
-    left.axvspan(-LARGE_SHIFT, LARGE_SHIFT, color="0.5", alpha=0.12, linewidth=0, zorder=0)
-    left.set_xlabel("shift: a's mean less b's, in b's sd")
-    reach = _panel(right, *doublings, height, 0.7, dots)
-    ticks = np.log2([2 / 3, 0.8, 1, 1.25, 1.5]) if reach < 1.05 else _whole_ticks(reach)
-    right.set_xticks(ticks, [f"{2**tick:.{2 if tick < 0 else 4}g}" for tick in ticks])
-    right.set_xlabel("sd ratio: a's over b's")
-
-    for ax in axes:
+    for ax in (left, right):
         ax.set_yticks(range(len(terms)), [brief(term) for term in terms], **AS_TEXT)
         ax.set_ylim(len(terms) - 0.5, -0.5)
     right.tick_params(labelleft=False)
@@ -60,42 +66,74 @@ def draw_comparison(table: pd.DataFrame, population: pd.DataFrame, axes: Any) ->
     legend = right.legend(
         loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize="small"
     )
-    legend.legend_handles[0].set(alpha=0.8, sizes=[25])
+    # Among many tasks the dots are too small and faint to be seen in the legend.
+    task_handle = legend.legend_handles[0]
+    assert task_handle is not None
+    task_handle.set(alpha=0.8, sizes=[25])
     return axes
 
 
-def _chosen_terms(table: pd.DataFrame, population: pd.DataFrame) -> pd.Index:
-    """Return the terms in their order, or of too many, those with the largest shifts."""
-    of_tasks = table["shift"].abs().groupby(level="term", sort=False).max()
-    size = np.fmax(of_tasks.reindex(population.index), population["shift"].abs())
-    return population.index[np.sort(np.argsort(-size.to_numpy(), kind="stable")[:_MOST_TERMS])]
+def _terms_to_show(table: pd.DataFrame, population: pd.DataFrame) -> pd.Index:
+    """Return the terms in their order. Of too many, keep those with the largest shifts."""
+    among_tasks = table["shift"].abs().groupby(level="term", sort=False).max()
+    largest = np.fmax(among_tasks.reindex(population.index), population["shift"].abs())
+    return population.index[np.sort(np.argsort(-largest.to_numpy(), kind="stable")[:_MAX_TERMS])]
 
 
-def _panel(
-    ax: Any, tasks: Floats, population: Floats, height: Floats, least: float, dots: dict[str, Any]
+def _draw_shifts(ax: Axes, tasks: Floats, population: Floats, dots: _Dots) -> None:
+    _draw_panel(ax, tasks, population, dots, min_limit=1.5 * LARGE_SHIFT)
+    ax.axvspan(-LARGE_SHIFT, LARGE_SHIFT, color="0.5", alpha=0.12, linewidth=0, zorder=0)
+    ax.set_xlabel("shift: a's mean less b's, in b's sd")
+
+
+def _draw_sd_ratios(ax: Axes, tasks: Floats, population: Floats, dots: _Dots) -> None:
+    """Draw the ratios on a scale of powers of two."""
+    with np.errstate(divide="ignore"):
+        log_tasks, log_population = np.log2(tasks), np.log2(population)
+    limit = _draw_panel(ax, log_tasks, log_population, dots, min_limit=0.7)
+    ticks = np.log2([2 / 3, 0.8, 1, 1.25, 1.5]) if limit < 1.05 else _whole_ticks(limit)
+    ax.set_xticks(ticks, [f"{2**tick:.{2 if tick < 0 else 4}g}" for tick in ticks])
+    ax.set_xlabel("sd ratio: a's over b's")
+
+
+def _draw_panel(
+    ax: Axes, tasks: Floats, population: Floats, dots: _Dots, min_limit: float
 ) -> float:
-    """Draw values around 0, with infinite ones at the edges, and return how far the axis goes."""
-    values, heights = np.append(tasks, population), np.append(height, np.arange(len(population)))
-    reach = max(least, 1.1 * np.abs(values[np.isfinite(values)]).max(initial=0.0))
+    """Draw values around 0, with infinite ones at the edges, and return the axis's upper limit."""
+    rows = np.arange(len(population))
+    values = np.append(tasks, population)
+    heights = np.append(dots.heights, rows)
+    limit = max(min_limit, 1.1 * np.abs(values[np.isfinite(values)]).max(initial=0.0))
     ax.axvline(0, color="0.4", linewidth=0.8, zorder=1)
-    ax.scatter(tasks, height, color="C0", linewidths=0, label="task", **dots)
-    diamonds = {"marker": "D", "s": 40, "color": "C1", "edgecolors": "black", "zorder": 3}
-    ax.scatter(population, np.arange(len(population)), label="population", **diamonds)
+    ax.scatter(
+        tasks,
+        dots.heights,
+        s=dots.size,
+        alpha=dots.alpha,
+        color="C0",
+        linewidths=0,
+        label="task",
+        rasterized=len(tasks) > RASTER_FROM,
+    )
+    ax.scatter(
+        population,
+        rows,
+        s=40,
+        marker="D",
+        color="C1",
+        edgecolors="black",
+        label="population",
+        zorder=3,
+    )
     for sign, marker in ((-1, "<"), (1, ">")):
-        if len(beyond := heights[values == sign * np.inf]):
-            edge = np.full(len(beyond), 0.97 * sign * reach)
-            ax.scatter(edge, beyond, marker=marker, color="C3", label="off the scale")
-    ax.set_xlim(-reach, reach)
-    return reach
+        if len(off_scale := heights[values == sign * np.inf]):
+            edge = np.full(len(off_scale), 0.97 * sign * limit)
+            ax.scatter(edge, off_scale, marker=marker, color="C3", label="off the scale")
+    ax.set_xlim(-limit, limit)
+    return limit
 
 
-def _whole_ticks(reach: float) -> Floats:
-    step = np.ceil(np.floor(reach) / 3)
-    return step * np.arange(-(reach // step), reach // step + 1)
-
-
-def brief(name: Any, most: int = 30) -> str:
-    """Return a name on one line. A long one keeps both ends, since either may tell it apart."""
-    text = " ".join(str(name).splitlines())
-    tail = most // 3
-    return text if len(text) <= most else f"{text[: most - tail - 1]}…{text[-tail:]}"
+def _whole_ticks(limit: float) -> Floats:
+    """Return evenly spaced whole numbers within the limit, at most three on each side of 0."""
+    step = np.ceil(np.floor(limit) / 3)
+    return step * np.arange(-(limit // step), limit // step + 1)

@@ -1,31 +1,36 @@
-"""Two fits' shared quantities side by side, free of what is arbitrary in each.
+"""Two fits' shared quantities side by side, without what is arbitrary in each fit.
 
-Clusters are matched by the tasks that they hold. A basis Λ is compared as Λ Λᵀ, which no change
-of its sources' signs, order or rotation alters.
+Clusters are matched by the tasks that they hold. A basis Λ is compared as Λ Λᵀ, which does not
+change with the signs, order or rotation of its sources.
+
+The sites of a `Mixture`'s member have names such as "1.mean". The prefix "1." is called a scope.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.evaluation.comparison.marginals import contrast, visible
+from mtl_ppl.evaluation.comparison.marginals import contrast, without_rounding
 from mtl_ppl.fit import Fit, state_of
-from mtl_ppl.results.pointwise import examine_likelihood
+from mtl_ppl.posteriors.marginals import Estimate
+from mtl_ppl.results.pointwise import trace_likelihood
 from mtl_ppl.support.deferred import optimize, xr
 
-_HELD = np.array(["", "a point in a", "a point in b", "a point in both"])
+_POINT_IN_A = "a point in a"
+_POINT_IN_B = "a point in b"
+# Two runs never stop at quite the same optimum, so points this close, relatively, count as equal.
 _SAME_POINT = 1e-3
 _TERM_DIMS = ("feature", "feature_2", "common_term")
 
 
-class Side(NamedTuple):
+class ComparedFit(NamedTuple):
     """A fit, its draws, and the positions in it of the tasks that are compared."""
 
     fit: Fit
@@ -34,56 +39,89 @@ class Side(NamedTuple):
 
 
 class SharedTable(NamedTuple):
+    """The table of shared quantities, and the names that the verdict has to mention."""
+
     table: pd.DataFrame
-    points: tuple[list[str], list[str]]  # the quantities that only a, or only b, holds at a point
-    left_out: list[str]  # those that both have, but that cannot be matched
+    points_in_a: list[str]  # the quantities that a holds at a point, and b does not
+    points_in_b: list[str]
+    left_out: list[str]  # those that both fits have, but that cannot be matched
 
 
-class _Match(NamedTuple):
-    """A mixture's scope in b, and the positions of its matched clusters in each fit."""
+class _ClusterMatch(NamedTuple):
+    """One mixture's scope in b, and the positions of its matched clusters in each fit."""
 
-    scope: str
-    ours: Indices
-    theirs: Indices
+    scope_in_b: str
+    in_a: Indices
+    in_b: Indices
 
 
-def tabulate(labels: Any, mean_a: Any, sd_a: Any, mean_b: Any, sd_b: Any) -> pd.DataFrame:
+class _MomentPair(NamedTuple):
+    """One quantity in both fits, with matching entries in the same positions.
+
+    The first axis of each array has the mean, then the standard deviation.
+    """
+
+    a: xr.DataArray
+    b: xr.DataArray
+
+
+# By the mixture's scope in a.
+_Matches = dict[str, _ClusterMatch]
+
+
+def tabulate(labels: Sequence[str], a: Estimate, b: Estimate) -> pd.DataFrame:
     """Return rows of the table of shared quantities."""
-    sd_a, sd_b = visible(sd_a, mean_a), visible(sd_b, mean_b)
-    columns = {"mean_a": mean_a, "mean_b": mean_b, **contrast(mean_a, sd_a, mean_b, sd_b)}
-    # Two runs never stop at quite the same optimum, and that is no infinite shift.
-    same = (sd_a == 0) & (sd_b == 0) & np.isclose(mean_a, mean_b, rtol=_SAME_POINT, atol=0)
-    columns["shift"][same] = 0.0
-    columns["note"] = _HELD[(sd_a == 0) + 2 * (sd_b == 0)]
+    a = a._replace(sd=without_rounding(a.sd, a.mean))
+    b = b._replace(sd=without_rounding(b.sd, b.mean))
+    difference = contrast(a, b)
+    a_is_point, b_is_point = a.sd == 0, b.sd == 0
+    both_are_points = a_is_point & b_is_point
+    is_same_point = both_are_points & np.isclose(a.mean, b.mean, rtol=_SAME_POINT, atol=0)
+    note = np.select(
+        [both_are_points, a_is_point, b_is_point], ["a point in both", _POINT_IN_A, _POINT_IN_B], ""
+    )
+    columns = {
+        "mean_a": a.mean,
+        "mean_b": b.mean,
+        "shift": np.where(is_same_point, 0.0, difference.shift),
+        "sd_ratio": difference.sd_ratio,
+        "note": note,
+    }
     return pd.DataFrame(columns, pd.Index(labels, name="quantity"))
 
 
-def compare_shared(a: Side, b: Side, population: pd.DataFrame) -> SharedTable:
+def compare_shared(a: ComparedFit, b: ComparedFit, population: pd.DataFrame) -> SharedTable:
     """Return the population's rows, then one for each entry of the quantities that both have."""
-    matches = dict(_match_clusters(a, b, "", ""))
-    ours, theirs = _moments(a), _moments(b)
-    parts, left_out = [population], []
-    points: tuple[list[str], list[str]] = [], []
-    for name, own in ours.items():
-        other = theirs.get(_name_in_b(name, matches) or "")
-        if other is None or _kinds(own) != _kinds(other) or name == "common":
+    matches = dict(_match_clusters(a, b, scope_a="", scope_b=""))
+    moments_in_b = _moments(b)
+    tables = [population]
+    points_in_a, points_in_b, left_out = [], [], []
+    for name, in_a in _moments(a).items():
+        in_b = moments_in_b.get(_name_in_b(name, matches) or "")
+        # The common coefficients are among the population's rows already.
+        if in_b is None or _unscoped_dims(in_a) != _unscoped_dims(in_b) or name == "common":
             continue
-        pair = _paired(own, other, matches)
+        pair = _align(in_a, in_b, matches)
         if pair is None or not _is_identified(name, pair, a, b, matches):
             left_out.append(name)
             continue
-        parts.append(rows := _rows(name, *pair))
-        for names, note in zip(points, _HELD[1:3], strict=True):
-            names += [name] * bool((rows["note"] == note).any())
-    return SharedTable(pd.concat(parts), points, left_out)
+        rows = _rows(name, pair)
+        tables.append(rows)
+        if (rows["note"] == _POINT_IN_A).any():
+            points_in_a.append(name)
+        if (rows["note"] == _POINT_IN_B).any():
+            points_in_b.append(name)
+    return SharedTable(
+        table=pd.concat(tables), points_in_a=points_in_a, points_in_b=points_in_b, left_out=left_out
+    )
 
 
-def _moments(side: Side) -> dict[str, xr.DataArray]:
+def _moments(compared: ComparedFit) -> dict[str, xr.DataArray]:
     """Return each quantity's mean and standard deviation, along a first axis."""
     moments = {}
-    for key, mean in side.fit.shared.items():
-        name, draws = str(key), side.draws[key]
-        if _kinds(mean) == ("feature", "source"):
+    for key, mean in compared.fit.shared.items():
+        name, draws = str(key), compared.draws[key]
+        if _unscoped_dims(mean) == ("feature", "source"):  # a basis
             terms = draws["feature"].values
             coords = {"draw": draws["draw"].values, "feature": terms, "feature_2": terms}
             draws = xr.DataArray(draws.values @ draws.values.mT, coords, tuple(coords))
@@ -94,88 +132,105 @@ def _moments(side: Side) -> dict[str, xr.DataArray]:
     return moments
 
 
-def _match_clusters(a: Side, b: Side, ours: str, theirs: str) -> Iterator[tuple[str, _Match]]:
-    """Yield the match of the mixtures in these scopes, and of those among their members."""
-    shares = [side.fit.local.get(f"{scope}membership") for side, scope in [(a, ours), (b, theirs)]]
-    if shares[0] is None or shares[1] is None:
+def _match_clusters(
+    a: ComparedFit, b: ComparedFit, scope_a: str, scope_b: str
+) -> Iterator[tuple[str, _ClusterMatch]]:
+    """Yield the match of the mixtures in these scopes, and of any mixtures among their members."""
+    membership_a = a.fit.local.get(f"{scope_a}membership")
+    membership_b = b.fit.local.get(f"{scope_b}membership")
+    if membership_a is None or membership_b is None:
         return
-    left, right = shares[0].values[a.tasks], shares[1].values[b.tasks]
-    rows, columns = optimize.linear_sum_assignment(left.T @ right, maximize=True)
-    # An empty cluster has nothing to be known by.
-    used = np.minimum(left.sum(axis=0)[rows], right.sum(axis=0)[columns]) >= 0.5
-    yield ours, _Match(theirs, rows[used], columns[used])
-    for row, column in zip(rows[used], columns[used], strict=True):
-        yield from _match_clusters(a, b, f"{ours}{row}.", f"{theirs}{column}.")
+    responsibilities_a = membership_a.values[a.tasks]
+    responsibilities_b = membership_b.values[b.tasks]
+    overlap = responsibilities_a.T @ responsibilities_b
+    in_a, in_b = optimize.linear_sum_assignment(overlap, maximize=True)
+    # An empty cluster has no tasks by which to recognise it.
+    sizes = np.minimum(responsibilities_a.sum(axis=0)[in_a], responsibilities_b.sum(axis=0)[in_b])
+    match = _ClusterMatch(scope_b, in_a=in_a[sizes >= 0.5], in_b=in_b[sizes >= 0.5])
+    yield scope_a, match
+    for member_a, member_b in zip(match.in_a, match.in_b, strict=True):
+        yield from _match_clusters(a, b, f"{scope_a}{member_a}.", f"{scope_b}{member_b}.")
 
 
-def _name_in_b(name: str, matches: dict[str, _Match]) -> str | None:
-    """Return a site's name in b, where a `Mixture`'s members may have changed places."""
-    *members, own = name.split(".")
-    scope = renamed = ""
-    for member in members:
-        other = member
-        if member.isdigit() and (match := matches.get(scope)) is not None:
-            if int(member) not in match.ours:
+def _name_in_b(name: str, matches: _Matches) -> str | None:
+    """Return a site's name in b, where a `Mixture`'s members may be in another order.
+
+    A site of a member that has no match has no name in b.
+    """
+    *members, base_name = name.split(".")
+    scope_a = scope_b = ""
+    for member_a in members:
+        member_b = member_a
+        if member_a.isdigit() and (match := matches.get(scope_a)) is not None:
+            if int(member_a) not in match.in_a:
                 return None
-            other = str(match.theirs[match.ours == int(member)][0])
-        scope, renamed = f"{scope}{member}.", f"{renamed}{other}."
-    return renamed + own
+            member_b = str(match.in_b[match.in_a == int(member_a)][0])
+        scope_a += f"{member_a}."
+        scope_b += f"{member_b}."
+    return scope_b + base_name
 
 
-def _kinds(values: xr.DataArray) -> tuple[str, ...]:
-    """Return the dimensions without their scopes."""
+def _unscoped_dims(values: xr.DataArray) -> tuple[str, ...]:
     return tuple(str(dim).rpartition(".")[2] for dim in values.dims)
 
 
-def _paired(
-    ours: xr.DataArray, theirs: xr.DataArray, matches: dict[str, _Match]
-) -> tuple[xr.DataArray, xr.DataArray] | None:
-    """Return both with matching entries in the same places, or None if that cannot be done."""
-    for dim, other, kind in zip(ours.dims, theirs.dims, _kinds(ours), strict=True):
+def _align(a: xr.DataArray, b: xr.DataArray, matches: _Matches) -> _MomentPair | None:
+    """Put matching entries in the same positions, or return None if that cannot be done."""
+    for dim_a, dim_b, kind in zip(a.dims, b.dims, _unscoped_dims(a), strict=True):
         if kind in _TERM_DIMS:
-            place = theirs.get_index(other).get_indexer(ours.get_index(dim))
-            ours, theirs = ours.isel({dim: place >= 0}), theirs.isel({other: place[place >= 0]})
-        elif kind == "cluster" and (match := matches.get(str(dim).removesuffix(kind))):
-            ours = ours.assign_coords({dim: np.arange(ours.sizes[dim])}).isel({dim: match.ours})
-            theirs = theirs.isel({other: match.theirs})
-        elif ours.sizes[dim] != theirs.sizes[other] or (
-            kind in ("cluster", "source") and ours.sizes[dim] > 1
-        ):
-            return None
-    return ours, theirs
+            position = b.get_index(dim_b).get_indexer(a.get_index(dim_a))
+            a = a.isel({dim_a: position >= 0})
+            b = b.isel({dim_b: position[position >= 0]})
+        elif kind == "cluster" and (match := matches.get(str(dim_a).removesuffix(kind))):
+            # The table's rows keep the clusters' numbers in a.
+            a = a.assign_coords({dim_a: np.arange(a.sizes[dim_a])}).isel({dim_a: match.in_a})
+            b = b.isel({dim_b: match.in_b})
+        else:
+            order_is_arbitrary = kind in ("cluster", "source") and a.sizes[dim_a] > 1
+            if order_is_arbitrary or a.sizes[dim_a] != b.sizes[dim_b]:
+                return None
+    return _MomentPair(a, b)
 
 
 def _is_identified(
-    name: str, pair: tuple[xr.DataArray, xr.DataArray], a: Side, b: Side, matches: dict[str, _Match]
+    name: str, pair: _MomentPair, a: ComparedFit, b: ComparedFit, matches: _Matches
 ) -> bool:
     """Whether a site surely means the same in both fits.
 
     A custom prior does not say which of its axes are clusters or factors. So its own sites count
-    only if they are single numbers or one per term, and cannot have changed sign or place.
+    only if they are single numbers or one per term, and cannot have changed sign or position.
     """
-    posterior, kinds = state_of(a.fit).posterior, _kinds(pair[0])[1:]
-    if not any(state_of(side.fit).posterior.joint.prior.is_custom for side in (a, b)):
+    state_a, state_b = state_of(a.fit), state_of(b.fit)
+    posterior = state_a.posterior
+    if not (posterior.joint.prior.is_custom or state_b.posterior.joint.prior.is_custom):
         return True
-    if kinds and set(kinds) <= {*_TERM_DIMS, "cluster"}:
+    dims = _unscoped_dims(pair.a)[1:]
+    if dims and set(dims) <= {*_TERM_DIMS, "cluster"}:
         return True
-    draw = {str(key): values.values[0] for key, values in a.draws.items()}
-    if name in examine_likelihood(posterior.joint, draw)[0]:
+    first_draw = {str(key): values.values[0] for key, values in a.draws.items()}
+    if name in trace_likelihood(posterior.joint, first_draw).sites:
         return True
-    terms = [state_of(side.fit).reader.terms.varying for side in (a, b)]
-    by_term = pair[0].shape[1:] == (len(terms[0]),) and terms[0] == terms[1]
-    relabelled = any((match.ours != match.theirs).any() for match in matches.values())
-    positive = all((moments.values[0] >= 0).all() for moments in pair)
+    terms = state_a.reader.terms.varying
+    is_per_term = pair.a.shape[1:] == (len(terms),) and terms == state_b.reader.terms.varying
+    is_relabelled = any((match.in_a != match.in_b).any() for match in matches.values())
+    is_positive = all((moments.values[0] >= 0).all() for moments in pair)
     linear = analyse(posterior.joint).names("linear") if posterior.analysis else ()
-    signed = positive or name in linear
-    return (by_term or not kinds) and signed and not relabelled
+    has_fixed_sign = is_positive or name in linear
+    return (is_per_term or not dims) and has_fixed_sign and not is_relabelled
 
 
-def _rows(name: str, ours: xr.DataArray, theirs: xr.DataArray) -> pd.DataFrame:
-    places = product(*(ours.get_index(dim) for dim in ours.dims[1:]))
-    labels = [f"{name}[{', '.join(map(str, place))}]" if place else name for place in places]
-    rows = tabulate(labels, *ours.values.reshape(2, -1), *theirs.values.reshape(2, -1))
-    if _kinds(ours)[-2:] != ("feature", "feature_2"):
+def _rows(name: str, pair: _MomentPair) -> pd.DataFrame:
+    """Return a row of the table for each entry of one quantity."""
+    entries = product(*(pair.a.get_index(dim) for dim in pair.a.dims[1:]))
+    labels = [f"{name}[{', '.join(map(str, entry))}]" if entry else name for entry in entries]
+    rows = tabulate(labels, _flattened(pair.a), _flattened(pair.b))
+    if _unscoped_dims(pair.a)[-2:] != ("feature", "feature_2"):
         return rows
-    # Of a symmetric matrix, show one triangle, less what is zero by construction.
-    lower = np.broadcast_to(np.tri(ours.shape[-1], dtype=bool), ours.shape[1:]).ravel()
+    # Of a symmetric matrix, show one triangle, without the entries that are zero in both fits.
+    lower = np.broadcast_to(np.tri(pair.a.shape[-1], dtype=bool), pair.a.shape[1:]).ravel()
     return rows[lower & rows[["mean_a", "mean_b"]].to_numpy().any(axis=1)]
+
+
+def _flattened(moments: xr.DataArray) -> Estimate:
+    mean, sd = moments.values.reshape(2, -1)
+    return Estimate(mean, sd)

@@ -1,4 +1,4 @@
-"""Whether two posteriors agree, and the words that say so."""
+"""Decide whether two posteriors agree, and write the verdict that users read."""
 
 import textwrap
 from dataclasses import dataclass
@@ -14,153 +14,170 @@ from mtl_ppl.evaluation.comparison.marginals import (
     Marginals,
     contrast,
     coverage,
-    sure_shift,
+    shift_lower_bound,
 )
 from mtl_ppl.evaluation.comparison.shared import SharedTable
 from mtl_ppl.fit import Fit, state_of
+from mtl_ppl.results.state import FitState
 from mtl_ppl.support.messages import listing
 
-# How far the intervals' coverage may be from their level.
-TOLERANCE = 0.03
 # How far one mean may move, in standard deviations. This alone takes 90% coverage to 86%.
 LARGE_SHIFT = 0.5
+# How far the intervals' coverage may be from their level.
+_COVERAGE_TOLERANCE = 0.03
 # A difference counts only if it is so many Monte Carlo standard errors in size.
-_ERRORS = 3.0
-_WIDTH = 100
+_STANDARD_ERRORS = 3.0
+_LINE_WIDTH = 100
 
 
 @dataclass(frozen=True)
 class Finding:
-    """How one group of quantities differs between the fits."""
+    """How one group of quantities differs between the fits. It prints as a paragraph."""
 
     subject: str
     coverage: Coverage
     sd_ratio: float  # the median
-    num_shifted: int
-    count: int
+    num_shifted: int  # by more than `LARGE_SHIFT`, Monte Carlo error aside
+    num_quantities: int
     largest_shift: float
-    most_shifted: str
+    most_shifted: str  # the name of the quantity that has that shift
 
     @classmethod
     def of(cls, subject: str, index: pd.Index, a: Marginals, b: Marginals) -> "Finding":
         """Compare the quantities, which `index` labels by term, or by task and term."""
-        shift, sd_ratio = contrast(a.mean, a.sd, b.mean, b.sd).values()
-        shifted = sure_shift(a, b, _ERRORS) > LARGE_SHIFT
-        worst = np.lexsort([np.abs(shift), shifted])[-1]
+        difference = contrast(a.estimate, b.estimate)
+        is_shifted = shift_lower_bound(a, b, _STANDARD_ERRORS) > LARGE_SHIFT
+        # A shift that is beyond Monte Carlo error is reported before a larger one that is not.
+        worst = np.lexsort([np.abs(difference.shift), is_shifted])[-1]
         if isinstance(index, pd.MultiIndex):
-            where = f"{listing(index[worst][1:])} of task {listing(index[worst][:1])}"
+            task, term = index[worst]
+            most_shifted = f"{listing([term])} of task {listing([task])}"
         else:
-            where = listing([index[worst]])
-        median = float(np.median(sd_ratio))
-        return cls(subject, coverage(a, b), median, shifted.sum(), len(shift), shift[worst], where)
+            most_shifted = listing([index[worst]])
+        return cls(
+            subject=subject,
+            coverage=coverage(a, b),
+            sd_ratio=float(np.median(difference.sd_ratio)),
+            num_shifted=is_shifted.sum(),
+            num_quantities=len(difference.shift),
+            largest_shift=difference.shift[worst],
+            most_shifted=most_shifted,
+        )
 
     @property
-    def _gap(self) -> float:
+    def _coverage_gap(self) -> float:
         return abs(self.coverage.value - LEVEL)
 
     @property
     def miscovers(self) -> bool:
-        return self._gap > max(TOLERANCE, _ERRORS * self.coverage.error)
+        """Whether the coverage is off by more than both the tolerance and Monte Carlo error."""
+        return self._coverage_gap > max(_COVERAGE_TOLERANCE, _STANDARD_ERRORS * self.coverage.error)
 
     @property
     def agrees(self) -> bool:
         return not (self.miscovers or self.num_shifted)
 
     def __str__(self) -> str:
-        value, error = self.coverage
+        return (
+            f"{self.subject}: a's {LEVEL:.0%} intervals hold {self.coverage.value:.1%} "
+            f"(± {100 * self.coverage.error:.1f}) of b's posterior: {self._describe_intervals()}. "
+            f"The median sd ratio is {self.sd_ratio:.2f}. {self._describe_means()}"
+        )
+
+    def _describe_intervals(self) -> str:
+        if self.miscovers and self.coverage.value > LEVEL:
+            return "too wide"
         if self.miscovers:
-            fault = "too wide" if value > LEVEL else "too narrow"
-            judgement = fault if value > LEVEL or self.sd_ratio < 0.95 else "misplaced"
-        elif self._gap > TOLERANCE:
-            judgement = "within Monte Carlo error, so more draws would tell"
-        else:
-            judgement = "close enough"
-        shift = f"{self.largest_shift:+.2f} sd, for {self.most_shifted}"
+            return "too narrow" if self.sd_ratio < 0.95 else "misplaced"
+        if self._coverage_gap > _COVERAGE_TOLERANCE:
+            return "within Monte Carlo error, so more draws would tell"
+        return "close enough"
+
+    def _describe_means(self) -> str:
         if np.isinf(self.largest_shift):
             shift = f"for {self.most_shifted}, which b holds at a point"
-        means = f"The largest shift of a mean is {shift}."
-        if self.num_shifted:
-            means = (
-                f"Means more than {LARGE_SHIFT} sd apart: {self.num_shifted:,} of {self.count:,}. "
-                f"The largest shift is {shift}."
-            )
+        else:
+            shift = f"{self.largest_shift:+.2f} sd, for {self.most_shifted}"
+        if not self.num_shifted:
+            return f"The largest shift of a mean is {shift}."
         return (
-            f"{self.subject}: a's {LEVEL:.0%} intervals hold {value:.1%} (± {100 * error:.1f}) of "
-            f"b's posterior: {judgement}. The median sd ratio is {self.sd_ratio:.2f}. {means}"
+            f"Means more than {LARGE_SHIFT} sd apart: {self.num_shifted:,} of "
+            f"{self.num_quantities:,}. The largest shift is {shift}."
         )
 
 
-def pronounce(
+def write_verdict(
     a: Fit, b: Fit, findings: list[Finding], shared: SharedTable, notes: list[str]
 ) -> str:
-    """Return the verdict: what differs and by how much, any caveats, and what to do."""
-    agrees, fits = all(finding.agrees for finding in findings), {"a": a, "b": b}
+    """Return the verdict: what differs and by how much, any notes, and what to do."""
+    agrees = all(finding.agrees for finding in findings)
+    states = {"a": state_of(a), "b": state_of(b)}
     notes = list(notes)
-    for (letter, fit), names in zip(fits.items(), shared.points, strict=True):
+    for letter, names in (("a", shared.points_in_a), ("b", shared.points_in_b)):
         if names:
+            engine = type(states[letter].engine).__name__
             notes.append(
-                f"{letter} ({type(state_of(fit).engine).__name__}) holds {listing(names)} at a point, so "
+                f"{letter} ({engine}) holds {listing(names)} at a point, so "
                 "its intervals leave that uncertainty out."
             )
     if shared.left_out:
         notes.append(f"Not in .shared, since they cannot be matched: {listing(shared.left_out)}.")
-    points = [f"- {text}" for text in [*findings, *notes]]
-    lines = [textwrap.fill(text, _WIDTH, subsequent_indent="  ") for text in points]
-    return "\n".join(
-        [
-            f"The posteriors {'agree' if agrees else 'differ'}.",
-            *(
-                f"  {letter}: {state_of(fit).engine.name} on {state_of(fit).title}"
-                for letter, fit in fits.items()
-            ),
-            *lines,
-            textwrap.fill(_advice(fits, agrees), _WIDTH),
-        ]
-    )
+
+    lines = [f"The posteriors {'agree' if agrees else 'differ'}."]
+    for letter, state in states.items():
+        lines.append(f"  {letter}: {state.engine.name} on {state.title}")
+    for item in [*findings, *notes]:
+        lines.append(textwrap.fill(f"- {item}", _LINE_WIDTH, subsequent_indent="  "))
+    lines.append(textwrap.fill(_advice(a, b, agrees), _LINE_WIDTH))
+    return "\n".join(lines)
 
 
-def _advice(fits: dict[str, Fit], agrees: bool) -> str:
-    if failed := [
+def _advice(a: Fit, b: Fit, agrees: bool) -> str:
+    """Return what to do next, given the likeliest reason for any disagreement."""
+    failures = [
         f"{letter} did not converge ({fit.stop_reason})"
-        for letter, fit in fits.items()
+        for letter, fit in (("a", a), ("b", b))
         if not fit.converged
-    ]:
-        return f"But {' and '.join(failed)}, so do not rely on this. Refit, and compare again."
+    ]
+    if failures:
+        return f"But {' and '.join(failures)}, so do not rely on this. Refit, and compare again."
     if agrees:
         return "Either fit will do for the coefficients and the population terms."
-    a, b = fits.values()
-    if not state_of(b).posterior.coef.sd.any():
+    state_a, state_b = state_of(a), state_of(b)
+    if not state_b.posterior.coef.sd.any():
         return (
             "b is a point estimate, so any shift from it is infinite. Make b a fit that has "
             "uncertainty, as from EM(), or compare the two fits' coef directly."
         )
-    if not state_of(a).posterior.coef.sd.any():
+    if not state_a.posterior.coef.sd.any():
         return (
             "a is a point estimate, so it has no intervals, and only the shifts say how good it "
             "is. Use b wherever uncertainty matters."
         )
-    if state_of(a).training_rows.differs_from(state_of(b).training_rows):
+    if state_a.training_rows.differs_from(state_b.training_rows):
         return "The fits saw different rows. To compare engines or priors, fit the same tasks."
-    if not _same_model(a, b):
+    if not _is_same_model(state_a, state_b):
         return (
             "The models differ, so the answer depends on which you assume. Choose between them "
             "by az.compare on their to_arviz(), or report both."
         )
-    exact = [letter for letter, fit in fits.items() if isinstance(state_of(fit).engine, NUTS)]
-    if len(exact) == 1:
-        return f"Use {exact[0]}, the NUTS fit: the other's approximation is too rough on this data."
-    if exact:
+    a_is_nuts, b_is_nuts = isinstance(state_a.engine, NUTS), isinstance(state_b.engine, NUTS)
+    if a_is_nuts and b_is_nuts:
         return "Both should sample one posterior. Run more and longer chains, and see the traces."
+    if a_is_nuts or b_is_nuts:
+        letter = "a" if a_is_nuts else "b"
+        return f"Use {letter}, the NUTS fit: the other's approximation is too rough on this data."
     return "Both are approximations. Fit with NUTS() to learn which is nearer the posterior."
 
 
-def _same_model(a: Fit, b: Fit) -> bool:
-    ours, theirs = (state_of(fit).posterior.joint for fit in (a, b))
-    terms = [(set(joint.terms.varying), set(joint.terms.common)) for joint in (ours, theirs)]
-    (left, left_form), (right, right_form) = (jax.tree.flatten(j.overrides) for j in (ours, theirs))
-    same_form = (state_of(a).title, terms[0], left_form) == (
-        state_of(b).title,
-        terms[1],
-        right_form,
+def _is_same_model(a: FitState, b: FitState) -> bool:
+    """Whether the fits have the same prior, likelihood, terms and replaced sites."""
+    joint_a, joint_b = a.posterior.joint, b.posterior.joint
+    leaves_a, structure_a = jax.tree.flatten(joint_a.overrides)
+    leaves_b, structure_b = jax.tree.flatten(joint_b.overrides)
+    return (
+        (a.title, structure_a) == (b.title, structure_b)
+        and set(joint_a.terms.varying) == set(joint_b.terms.varying)
+        and set(joint_a.terms.common) == set(joint_b.terms.common)
+        and all(map(np.array_equal, leaves_a, leaves_b))
     )
-    return same_form and all(map(np.array_equal, left, right))

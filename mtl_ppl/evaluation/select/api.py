@@ -1,7 +1,9 @@
 """Let the data choose among the zoo's priors."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -9,18 +11,23 @@ import pandas as pd
 
 from mtl_ppl.binding import bind
 from mtl_ppl.core.problem import Problem
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import kind_of
 from mtl_ppl.data.tasks import Tasks, data_of
 from mtl_ppl.engines.em.engine import EM
 from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.solver_choice import WIDE, choose_solver
-from mtl_ppl.evaluation.select.candidates import Scope, search
-from mtl_ppl.evaluation.select.entries import Entries
+from mtl_ppl.evaluation.select.candidates import SearchLimits, search
+from mtl_ppl.evaluation.select.leaderboard import Leaderboard
 from mtl_ppl.evaluation.select.normality import least_gaussian
 from mtl_ppl.evaluation.select.plot import draw_choice
 from mtl_ppl.evaluation.validation.folds import By
+from mtl_ppl.evaluation.validation.planning import (
+    MIN_TASKS_TO_HOLD_OUT,
+    check_settings,
+    validator_for,
+)
 from mtl_ppl.evaluation.validation.splits import Over
-from mtl_ppl.evaluation.validation.trials import FEW_TASKS, check_settings, trial_for
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.model import Model, require_tasks
@@ -30,10 +37,13 @@ from mtl_ppl.priors.zoo.noisy import Noisy
 from mtl_ppl.support.markup import Shown, Summary
 from mtl_ppl.support.messages import counted, gathering, listing, progress_bar, warn
 
+if TYPE_CHECKING:
+    from mtl_ppl.evaluation.drawing import AxesPair
+
 # EM's tolerance in the folds, in nats per row. It is far below any score's standard error.
-_TOLERANCE = 1e-7
-# Numbered tasks count as times if neighbours are alike by this many standard deviations.
-_ALIKE = 2.5
+_EM_TOLERANCE = 1e-7
+# Numeric labels may be times if the serial correlation of the tasks has at least this z-score.
+_MIN_SERIAL_Z = 2.5
 _MEASURES = {"evidence": "log evidence", "likelihood": "log likelihood", "error": "negative error"}
 _HELD_OUT = {"tasks": "held-out tasks", "rows": "held-out rows", "time": "later tasks"}
 
@@ -54,26 +64,28 @@ class Choice(Shown):
 
     best: Fit
     leaderboard: pd.DataFrame
-    _measure: str
-    _plain: Model
+    _measure: str  # what the scores are, in words
+    _gaussian_model: Model  # whose fit the Q-Q plot examines
     _tasks: Tasks
 
-    def plot(self, axes: Any = None) -> Any:
+    def plot(self, axes: AxesPair | None = None) -> AxesPair:
         """Draw the leaderboard and a Q-Q plot of the tasks, and return that pair of axes.
 
         The Q-Q plot is along the direction in which the tasks are least Gaussian (Zhang 2006,
         Figure 7.2). Steps mean clusters and steep ends mean outliers or sparse sources. The band
         is what the same search finds among Gaussian tasks.
         """
-        with gathering():  # the leaderboard has this model's warnings
-            quantiles = least_gaussian(self._plain.fit(self._tasks, progress=False))
+        with gathering():  # the leaderboard already has this model's warnings
+            quantiles = least_gaussian(self._gaussian_model.fit(self._tasks, progress=False))
         return draw_choice(self.leaderboard, self._measure, quantiles, axes)
 
     def _summary(self) -> Summary:
         board = self.leaderboard
         table = board[["score", "difference", "se", "parameters"]].rename_axis(None)
-        noted = int((board["note"] != "").sum())
-        rest = f"See leaderboard['note'] for {counted(noted, 'candidate')}." if noted else ""
+        num_noted = int((board["note"] != "").sum())
+        rest = ""
+        if num_noted:
+            rest = f"See leaderboard['note'] for {counted(num_noted, 'candidate')}."
         return Summary([f"Chose {board['chosen'].idxmax()}, by {self._measure}"], table, rest)
 
 
@@ -102,52 +114,71 @@ def select(
     check_settings(folds, by, over, seed)
     if tasks.num_tasks < 2:
         raise ValueError("There is one task, so there is no way of relating tasks to choose.")
-    plain = Model(Noisy("diagonal"), likelihood)
+    # Every solver can fit this model, so it serves to check the data and to choose the splits.
+    diagonal_model = Model(Noisy("diagonal"), likelihood)
     with jax.enable_x64(True), gathering():
-        problem = bind(plain, tasks)
+        problem = bind(diagonal_model, tasks)
         is_wide = choose_solver(problem, EM()) is WIDE
-        timings = [False] if is_wide else _timings(tasks, problem, over)
-    many = tasks.num_tasks >= FEW_TASKS and data_of(tasks).table.row is None
+        time_hypotheses = [False] if is_wide else _time_hypotheses(tasks, problem, over)
+    is_multi_output = data_of(tasks).table.row is not None
+    has_many_tasks = tasks.num_tasks >= MIN_TASKS_TO_HOLD_OUT and not is_multi_output
+    holds_out_tasks = over == "tasks" or (over is None and has_many_tasks)
     # With two classes the mean is the whole distribution, so evidence cannot favour a worse one.
     checks_errors = by != "error" and len(problem.classes) != 2
 
     with progress_bar("Select", None, progress, "fold") as bar:
-        for timed in timings:
-            forward = timed and (over == "tasks" or (over is None and many))
-            trial = trial_for([plain], tasks, folds, by, "time" if forward else over, seed)
-            entries = Entries(trial._replace(tolerance=_TOLERANCE), likelihood, bar, checks_errors)
-            search(entries, Scope(tasks.num_tasks, tasks.num_features, is_wide, timed))
-            board = entries.leaderboard()
-            name = board["chosen"].idxmax()
-            if not forward or isinstance(entries.candidates[name].prior, Evolving):
+        for labels_are_times in time_hypotheses:
+            is_forward = labels_are_times and holds_out_tasks
+            validator = validator_for(
+                [diagonal_model], tasks, folds, by, "time" if is_forward else over, seed
+            )._replace(tolerance=_EM_TOLERANCE)
+            leaderboard = Leaderboard(validator, likelihood, bar, checks_errors)
+            limits = SearchLimits(
+                num_tasks=tasks.num_tasks,
+                num_features=tasks.num_features,
+                is_wide=is_wide,
+                labels_are_times=labels_are_times,
+            )
+            search(leaderboard, limits)
+            table = leaderboard.table()
+            name = table["chosen"].idxmax()
+            prior = leaderboard.candidates[name].prior
+            # If `Evolving` lost and the labels may not be times, search again as if they are not.
+            if not is_forward or isinstance(prior, Evolving):
                 break
         bar.set_postfix_str(f"chose {name}")
-    best = Model(entries.candidates[name].prior, likelihood).fit(tasks, seed=seed, progress=False)
-    for note in entries.marks[name].notes:
-        warn(f"{name}: {note}")
-    if len(failed := board.index[board["score"].isna()]):
+    best = Model(prior, likelihood).fit(tasks, seed=seed, progress=False)
+    for message in leaderboard.scores[name].warnings:
+        warn(f"{name}: {message}")
+    if len(failed := table.index[table["score"].isna()]):
         warn(f"These candidates failed; the leaderboard's note says why: {listing(failed)}.")
-    measure = f"{_MEASURES[by]} of {_HELD_OUT[trial.splits.over]}"
-    return Choice(best, board, measure, plain if is_wide else Model(Noisy(), likelihood), tasks)
+    return Choice(
+        best=best,
+        leaderboard=table,
+        _measure=f"{_MEASURES[by]} of {_HELD_OUT[validator.splits.over]}",
+        _gaussian_model=diagonal_model if is_wide else Model(Noisy(), likelihood),
+        _tasks=tasks,
+    )
 
 
-def _timings(tasks: Tasks, problem: Problem, over: Over | None) -> list[bool]:
-    """Return whether the labels are times: both answers, in the order to try, if in doubt."""
-    labels = data_of(tasks).table.labels
-    clock = data_of(tasks).context.facts(labels, ["time"]).clock
+def _time_hypotheses(tasks: Tasks, problem: Problem, over: Over | None) -> list[bool]:
+    """Return whether the labels are times. If in doubt, return both answers in the order to try."""
+    data = data_of(tasks)
+    labels = data.table.labels
+    clock = data.context.facts(labels, ["time"]).clock
     if clock is None:
         return [False]
-    if over == "time" or data_of(tasks).context.levels is not None or kind_of(labels) != "numbers":
+    if over == "time" or data.context.levels is not None or kind_of(labels) != "numbers":
         return [True]
-    pilot = WarmStart(
-        gram_problem(problem, EM()).gram, problem.spread, problem.joint.likelihood.exact
-    )
-    alike = _likeness(pilot.rough.deviations[np.argsort(clock.time)]) > _ALIKE
-    return [True, False] if alike else [False]
+    # Plain numbers may be mere identifiers, so see whether neighbouring tasks are alike.
+    gram = gram_problem(problem, EM()).gram
+    warm_start = WarmStart(gram, problem.spread, problem.joint.likelihood.exact)
+    deviations = warm_start.rough.deviations[np.argsort(clock.time)]
+    return [True, False] if _serial_z_score(deviations) > _MIN_SERIAL_Z else [False]
 
 
-def _likeness(deviations: Any) -> float:
-    """Return how alike consecutive rows are, as a standard normal value in a random order."""
-    products = deviations[1:].T @ deviations[:-1]
-    spread = deviations.T @ deviations
-    return float(np.trace(products) * np.sqrt(len(deviations) / ((spread**2).sum() + 1e-300)))
+def _serial_z_score(deviations: Floats) -> float:
+    """Return the rows' lag-1 autocovariance, scaled to be standard normal under a random order."""
+    lagged = deviations[1:].T @ deviations[:-1]
+    scatter = deviations.T @ deviations
+    return float(np.trace(lagged) * np.sqrt(len(deviations) / ((scatter**2).sum() + 1e-300)))

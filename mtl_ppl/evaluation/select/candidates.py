@@ -1,9 +1,9 @@
 """The zoo's priors that `select` tries, and the order in which it tries their sizes."""
 
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpyro.distributions as dist
 
@@ -24,96 +24,130 @@ from mtl_ppl.priors.zoo.subspace import Subspace
 
 BASELINES = Independent(), Pooled()
 _SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
-_TASKS_PER_CLUSTER = 4
-_MOST_ATOMS = 32
+_MIN_TASKS_PER_CLUSTER = 4
+_MAX_ATOMS = 32
 
 
 class Candidate(NamedTuple):
+    """A prior that `select` may choose."""
+
     prior: Prior
-    parameters: int  # how many numbers it learns that tasks share
-    stand_in: Prior | None = None  # that the folds fit in its place
+    num_parameters: int  # how many shared values it learns
+    fold_prior: Prior | None = None  # a cheaper version of it, which the folds fit instead
 
 
-class Judge(Protocol):
-    def enter(self, candidate: Candidate) -> None:
-        """Cross-validate a candidate."""
+class Scorer(Protocol):
+    """What the search reports its candidates to, and asks about their scores."""
 
-    def lead(self, candidate: Candidate, rival: Candidate) -> float:
-        """Return by how many standard errors the first is ahead: -inf if it failed."""
+    def score(self, candidate: Candidate) -> None:
+        """Cross-validate a candidate, and record the result."""
+
+    def advantage(self, candidate: Candidate, rival: Candidate) -> float:
+        """Return by how many standard errors the candidate beats the rival: -inf if it failed."""
 
 
-class Scope(NamedTuple):
-    """What limits the search."""
+class SearchLimits(NamedTuple):
+    """The facts about the data that decide which priors and sizes are tried."""
 
     num_tasks: int
     num_features: int
-    wide: bool
-    timed: bool
+    is_wide: bool
+    labels_are_times: bool
+
+
+class _BestSize(NamedTuple):
+    """Where a search over one prior's sizes ended."""
+
+    size: int | None  # None if even the first size was far behind the rival
+    candidate: Candidate  # of that size, or else the rival
 
 
 @dataclass(frozen=True)
 class _FewAtoms(Duplicated):
-    """Tasks that all differ would ask for an atom each, and for most of the search's time."""
+    """`Duplicated` with a limit on its number of atoms.
+
+    Without the limit, tasks that all differ would get an atom each, and this one candidate would
+    take most of the search's time.
+    """
 
     def __call__(self, space: Space) -> dist.Distribution:
         mean, spread = parts.mean(space), parts.covariance(space, "diagonal")
-        process = parts.dirichlet_process(space, mean, spread, max_truncation=_MOST_ATOMS)
+        process = parts.dirichlet_process(space, mean, spread, max_truncation=_MAX_ATOMS)
         return space.from_standard(process)
 
 
-def search(judge: Judge, scope: Scope) -> None:
-    """Try each scenario, and larger sizes of it for as long as each gains a standard error."""
-    K, F = scope.num_tasks, scope.num_features
-    full = F + F * (F + 1) // 2  # a mean and a covariance
+def search(scorer: Scorer, limits: SearchLimits) -> None:
+    """Score each of the zoo's priors, at larger sizes for as long as each gains a standard error.
 
-    def enter(prior: Prior, parameters: int, stand_in: Prior | None = None) -> Candidate:
-        judge.enter(candidate := Candidate(prior, parameters, stand_in))
+    Symbols: K = number of tasks, F = number of features.
+    """
+    K, F = limits.num_tasks, limits.num_features
+    gaussian_parameters = F + F * (F + 1) // 2  # a mean and a full covariance
+
+    def score(prior: Prior, num_parameters: int, fold_prior: Prior | None = None) -> Candidate:
+        candidate = Candidate(prior, num_parameters, fold_prior)
+        scorer.score(candidate)
         return candidate
 
-    def grow(enter_size: Callable[[int], Candidate], sizes: list[int], rival: Candidate) -> Any:
-        """Return the best size and its candidate. A first size far behind the rival ends it."""
-        best = None
-        for size in sizes:
-            if judge.lead(candidate := enter_size(size), rival) <= (1 if best else -1):
-                break
-            best, rival = size, candidate
-        return best, rival
+    def score_low_rank(prior_of_rank: Callable[[int], Prior], rank: int) -> Candidate:
+        return score(prior_of_rank(rank), (2 + rank) * F)
 
-    def factored(kind: Any, rank: int) -> Candidate:
-        return enter(kind(rank), (2 + rank) * F)
+    def score_clusters(count: int, tied: bool) -> Candidate:
+        num_weights = count - 1
+        of_clusters = gaussian_parameters + (count - 1) * F if tied else count * gaussian_parameters
+        return score(Clusters(count, tied=tied), num_weights + of_clusters)
 
-    def clusters(tied: bool, n: int) -> Candidate:
-        return enter(Clusters(n, tied=tied), n - 1 + (full + (n - 1) * F if tied else n * full))
-
-    for baseline, parameters in zip(BASELINES, (2, F), strict=True):
-        enter(baseline, parameters)
-    enter(RelevantDimensions(), F + 1)
-    enter(SharedComponent(own="laplace"), F + 2)
+    for baseline, num_parameters in zip(BASELINES, (2, F), strict=True):
+        score(baseline, num_parameters)
+    score(RelevantDimensions(), F + 1)
+    score(SharedComponent(own="laplace"), F + 2)
     if F > 1:
+        diagonal = score(Noisy("diagonal"), 2 * F)
         ranks = [rank for rank in _SIZES if rank < min(F, K)]
-        rank, subspace = grow(partial(factored, Subspace), ranks, enter(Noisy("diagonal"), 2 * F))
-        factored(SparseBasis, rank or 1)
+        subspace = _grow(scorer, partial(score_low_rank, Subspace), ranks, diagonal)
+        best_rank = subspace.size or 1
+        score_low_rank(SparseBasis, best_rank)
         # Sparse sources can tell apart more directions than there are terms.
-        ranks = [size for size in _SIZES if (rank or 1) <= size < min(2 * F + 1, K)]
-        grow(partial(factored, SparseSources), ranks, subspace)
-    if scope.wide:
+        ranks = [rank for rank in _SIZES if best_rank <= rank < min(2 * F + 1, K)]
+        _grow(scorer, partial(score_low_rank, SparseSources), ranks, subspace.candidate)
+    if limits.is_wide:
         return
 
-    noisy = enter(Noisy(), full)
-    numbers = [n for n in _SIZES[1:] if n <= max(2, K // _TASKS_PER_CLUSTER)]
-    if number := grow(partial(clusters, False), numbers, noisy)[0]:
-        grow(partial(clusters, True), [n for n in numbers if n >= number], noisy)
-    enter(Duplicated(), 2 * F + Duplicated.truncation * (F + 1), _FewAtoms())
-    if scope.timed:
-        enter(Evolving(), full)
-        enter(Evolving(reverting=True), full + 1)
+    noisy = score(Noisy(), gaussian_parameters)
+    counts = [count for count in _SIZES if 2 <= count <= max(2, K // _MIN_TASKS_PER_CLUSTER)]
+    untied = _grow(scorer, partial(score_clusters, tied=False), counts, noisy)
+    if untied.size:
+        counts = [count for count in counts if count >= untied.size]
+        _grow(scorer, partial(score_clusters, tied=True), counts, noisy)
+    score(Duplicated(), 2 * F + Duplicated.truncation * (F + 1), _FewAtoms())
+    if limits.labels_are_times:
+        score(Evolving(), gaussian_parameters)
+        score(Evolving(reverting=True), gaussian_parameters + 1)
 
 
-def name_of(prior: Any) -> str:
-    """Return a prior as it would be typed."""
-    settings = [
-        repr(value) if own.default is MISSING else f"{own.name}={value!r}"
-        for own in fields(prior)
-        if (value := getattr(prior, own.name)) != own.default
+def _grow(
+    scorer: Scorer, score_size: Callable[[int], Candidate], sizes: list[int], rival: Candidate
+) -> _BestSize:
+    """Score the sizes in turn, until one fails to beat the last by a standard error.
+
+    The first size need only be less than a standard error behind the rival.
+    """
+    best = _BestSize(None, rival)
+    for size in sizes:
+        candidate = score_size(size)
+        needed = 1 if best.size else -1
+        if scorer.advantage(candidate, best.candidate) <= needed:
+            break
+        best = _BestSize(size, candidate)
+    return best
+
+
+def name_of(prior: Prior) -> str:
+    """Return one of the zoo's priors as a user would type it, without its default arguments."""
+    assert is_dataclass(prior)
+    arguments = [
+        repr(value) if field.default is MISSING else f"{field.name}={value!r}"
+        for field in fields(prior)
+        if (value := getattr(prior, field.name)) != field.default
     ]
-    return f"{type(prior).__name__}({', '.join(settings)})"
+    return f"{type(prior).__name__}({', '.join(arguments)})"

@@ -1,14 +1,14 @@
 """Cross-validation of one model, and of several on the same splits."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import pandas as pd
 
 from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.evaluation.validation.folds import By
+from mtl_ppl.evaluation.validation.planning import validator_for
+from mtl_ppl.evaluation.validation.scores import rank_models, score_folds, scores_by_task
 from mtl_ppl.evaluation.validation.splits import Over
-from mtl_ppl.evaluation.validation.trials import at_modes, by_task, run, trial_for
 from mtl_ppl.likelihoods.custom import Likelihood
 from mtl_ppl.model import Model, require_tasks
 from mtl_ppl.support.messages import progress_bar, warn
@@ -35,7 +35,7 @@ def cross_validate(
         folds: The number of fits.
         by: "evidence" is the log probability of the held-out rows, exact or by importance
             sampling. "likelihood" is the prior's log density at the task's own estimate (8.6).
-            "error" is minus the mean squared error, or minus the share of mistakes for two
+            "error" is minus the mean squared error, or minus the error rate for two
             classes, with each row predicted from the task's other rows (8.7).
         over: "tasks" holds whole tasks out, and "rows" some rows of every task. "time" scores the
             later half of the tasks from earlier ones alone, and lists only those; a prior in
@@ -46,12 +46,12 @@ def cross_validate(
     """
     _require_model("model", model)
     require_tasks(tasks)
-    trial = trial_for([model], tasks, folds, by, over, seed)
+    validator = validator_for([model], tasks, folds, by, over, seed)
     with progress_bar("Cross-validation", folds, progress, "fold") as bar:
-        marks = run(trial, model, bar)
-    for note in marks.notes:
-        warn(note)
-    return by_task(trial, marks)
+        scores = score_folds(validator, model, bar)
+    for message in scores.warnings:
+        warn(message)
+    return scores_by_task(validator, scores)
 
 
 def compare_models(
@@ -76,22 +76,28 @@ def compare_models(
     for name, model in models.items():
         _require_model(f"models[{name!r}]", model)
     require_tasks(tasks)
-    trial, marks = trial_for(list(models.values()), tasks, folds, by, over, seed), {}
-    known = [m.likelihood for m in models.values() if not isinstance(m.likelihood, Likelihood)]
-    if by == "evidence" and len({likelihood.has_units for likelihood in known}) > 1:
+    validator = validator_for(list(models.values()), tasks, folds, by, over, seed)
+    # Whether a custom likelihood's response is real or discrete is not known here.
+    has_real_response = {
+        model.likelihood.has_units
+        for model in models.values()
+        if not isinstance(model.likelihood, Likelihood)
+    }
+    if by == "evidence" and len(has_real_response) > 1:
         warn(
             "These scores mix densities of a real response with probabilities of a discrete one. "
             "They are comparable only if its values lie 1 apart; by='error' always is."
         )
+    scores = {}
     with progress_bar("Comparison", folds * len(models), progress, "fold") as bar:
         for name, model in models.items():
-            marks[name] = run(trial, model, bar)
-            for note in marks[name].notes:
-                warn(f"{name}: {note}")
-    return at_modes(trial, marks)
+            scores[name] = score_folds(validator, model, bar)
+            for message in scores[name].warnings:
+                warn(f"{name}: {message}")
+    return rank_models(validator, scores)
 
 
-def _require_model(name: str, value: Any) -> None:
+def _require_model(name: str, value: object) -> None:
     if not isinstance(value, Model):
         raise TypeError(
             f"{name} must be a Model, such as Model(Noisy(), Gaussian()), not "

@@ -1,18 +1,19 @@
-"""Each task's evidence, log p(yₖ | what the other tasks taught), never a bound on it.
+"""Each task's evidence, log p(yₖ | what was learned from the other tasks).
 
-It is in closed form if the likelihood and every component are Gaussian. Otherwise the variational
-posterior becomes the proposal of an importance sampler, on one fixed set of points.
+Unlike EM's objective, this is never a lower bound. It is in closed form if the likelihood and
+every component of the prior are Gaussian. Otherwise it is estimated by importance sampling on one
+fixed set of points, with the variational posterior as the proposal.
 """
 
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.draws import densities, density_width
@@ -35,132 +36,174 @@ from mtl_ppl.optimize.fixed_point import Step, ascend
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import TaskMarginals
 from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import AnyArray
 
 BOUND = "quadrature"
-# The state only shapes a proposal, so it need not settle. The tolerance is in nats per task.
-_MAX_STEPS, _TOLERANCE = 200, 1e-6
-_POINTS = 256
+# An estimate whose effective sample size is below this may be off by half a nat.
+MIN_EFFECTIVE_SIZE = 5.0
+
+# The variational state only shapes a proposal, so it need not converge fully.
+_MAX_STEPS = 200
+_TOLERANCE = 1e-6  # in nats per task
+_NUM_POINTS = 256
 # A variational posterior has thin tails, so a fifth of the points lie this much further out.
-_WIDER = 2.0
-_CELLS_AT_ONCE = 1 << 20
-# An estimate that rests on fewer points than this, in effect, may be off by half a nat.
-FEWEST_EFFECTIVE = 5.0
+_TAIL_SCALE = 2.0
+_VALUES_AT_ONCE = 1 << 20
 
 
 class Evidence(NamedTuple):
-    log: Float[Any, " tasks"]
-    effective: Float[Any, " tasks"]  # the number of points that it rests on; infinite if exact
+    """Each task's log evidence, and the importance sampler's effective sample size for it."""
+
+    log_evidence: Float[AnyArray, " tasks"]
+    effective_size: Float[AnyArray, " tasks"]  # infinite if the evidence is exact
+
+
+class HeldOutPosterior(NamedTuple):
+    """What is needed to predict more rows of the held-out tasks."""
+
+    tasks: TaskMarginals
+    common: Float[AnyArray, " common"]
+    params: PyTree  # the likelihood's, repeated for each component
 
 
 class FoldEstimate(NamedTuple):
-    """An estimate of what tasks share, and the rows that gave it."""
+    """EM's estimate of the shared quantities in one fold, and a summary of the rows it fitted."""
 
     joint: Joint
     values: Values
-    gram: Gram  # per component
-    responsibilities: Any = None  # of the tasks in the components, if atoms are integrated out
-    since: Gram | None = None  # of later tasks' rows, which a chain takes in one by one
+    gram: Gram  # of the fitted rows, per component
+    # These are needed only if the prior's atoms are integrated out.
+    responsibilities: Float[AnyArray, "components tasks"] | None = None
+    # The rows of the tasks after the fitted ones, which a prior in time absorbs one task at a time.
+    later_gram: Gram | None = None
 
     def alone(self, shared: Shared | None = None) -> Shared:
-        """Return the shared part with independent tasks, each given the other tasks' rows."""
-        joint, analysis = self.joint, analyse(self.joint)
+        """Return a prior of independent tasks, each distributed as it is given the others' rows.
+
+        If the model's tasks are independent already, this returns `shared` itself, which by
+        default is the model at `values`.
+        """
+        joint = self.joint
+        analysis = analyse(joint)
         shared = shared or joint.shared_at(self.values)
         if not (analysis.coupled or analysis.sites("integrated")):
             return shared
-        known = ObservedData(self.gram), VariationalState(self.responsibilities, None, None)
-        mixture, e_step_inputs = (
-            shared.mixture,
-            Factorisation.pending(joint, shared, *known).e_step_inputs(shared),
+        mixture = shared.mixture
+        state = VariationalState(responsibilities=self.responsibilities, gram=None, families=None)
+        factorisation = Factorisation.pending(joint, shared, ObservedData(self.gram), state)
+        e_step_inputs = factorisation.e_step_inputs(shared)
+        later_potential = self.later_gram and potential_of(joint, self.later_gram, shared.params)
+        families = mixture.map(
+            lambda family, inputs, later: family.alone(inputs, later),
+            e_step_inputs,
+            mixture.split(later_potential),
         )
-        since = mixture.split(self.since and potential_of(joint, self.since, shared.params))
-        families = mixture.map(lambda family, *given: family.alone(*given), e_step_inputs, since)
         return shared._replace(mixture=replace(mixture, families=tuple(families)))
 
     def forward_through(self, later: Responses) -> "FoldEstimate":
-        """Return the background in which each of these later tasks follows the ones before it."""
+        """Return the estimate that predicts each of these later tasks from all earlier ones."""
         if not analyse(self.joint).coupled:
             return self
-        since = jax.tree.map(lambda part: np.asarray(part)[None], later.gram)
-        nothing = self._replace(since=jax.tree.map(np.zeros_like, since))
-        return self._replace(since=nothing.settle(later).gram or since)
+        gram = jax.tree.map(lambda array: np.asarray(array)[None], later.gram)
+        # Under an inexact likelihood, the later rows' Gaussian sites have to be fitted first.
+        without_later_rows = self._replace(later_gram=jax.tree.map(np.zeros_like, gram))
+        return self._replace(later_gram=without_later_rows.variational_state(later).gram or gram)
 
-    def settle(self, held_out_data: HeldOutData) -> VariationalState:
-        """Return the variational state of tasks of which this is known."""
-        state = first_state(self.joint, None, held_out_data.first_sites(self.joint))
-        if not jax.tree.leaves(state):
-            return state
-        fixed, tolerance = jax.device_put((self, held_out_data)), _TOLERANCE * self.joint.num_tasks
-        ascent = ascend(lambda both: _step(*fixed, both[1]), ((), state), _MAX_STEPS, tolerance)
-        return ascent.state[1]
+    def variational_state(self, held_out: HeldOutData) -> VariationalState:
+        """Fit the held-out tasks' variational parameters, with the shared quantities fixed."""
+        start = first_state(self.joint, None, held_out.initial_gram(self.joint))
+        if not jax.tree.leaves(start):
+            return start
+        estimate, held_out = jax.device_put((self, held_out))
 
-    def evidence(self, held_out_data: HeldOutData) -> Evidence:
-        return in_double(evidence_at, self, held_out_data, self.settle(held_out_data))
+        # `ascend` iterates on shared values and a variational state. Here there are no values.
+        def step(iterate: tuple[tuple[()], VariationalState]) -> Step:
+            _, state = iterate
+            return _variational_step(estimate, held_out, state)
 
-    def marginals(self, responses: Responses) -> tuple[TaskMarginals, Floats, Any]:
-        """Return the tasks' posteriors, the common coefficients and the likelihood's `params`."""
-        return in_double(_marginals, self, responses, self.settle(responses))
+        _, state = ascend(step, ((), start), _MAX_STEPS, _TOLERANCE * self.joint.num_tasks).state
+        return state
+
+    def evidence(self, held_out: HeldOutData) -> Evidence:
+        """Return the evidence of each held-out task."""
+        return in_double(evidence_at, self, held_out, self.variational_state(held_out))
+
+    def posterior(self, responses: Responses) -> HeldOutPosterior:
+        """Return the held-out tasks' posterior, given these rows of theirs."""
+        return in_double(_posterior_at, self, responses, self.variational_state(responses))
 
 
 @jax.jit
-def _step(fold_estimate: FoldEstimate, held_out_data: HeldOutData, state: VariationalState) -> Step:
-    joint, shared = fold_estimate.joint, fold_estimate.alone()
-    return step_at(BOUND, joint, shared, held_out_data.observed(joint, shared), state)
+def _variational_step(
+    estimate: FoldEstimate, held_out: HeldOutData, state: VariationalState
+) -> Step:
+    joint, shared = estimate.joint, estimate.alone()
+    return step_at(BOUND, joint, shared, held_out.observed(joint, shared), state)
 
 
 @jax.jit
-def _marginals(fold_estimate: FoldEstimate, responses: Responses, state: VariationalState) -> Any:
-    joint, shared = fold_estimate.joint, fold_estimate.alone()
+def _posterior_at(
+    estimate: FoldEstimate, responses: Responses, state: VariationalState
+) -> HeldOutPosterior:
+    joint, shared = estimate.joint, estimate.alone()
     observed = responses.observed(joint, shared)
-    found = expect(joint, shared, observed, Factorisation.of(joint, shared, observed, state), BOUND)
-    (mean, cov, _), size = found.moments, shared.mixture.size
-    params = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *jnp.shape(x))), shared.params)
-    return (
-        TaskMarginals(found.log_responsibilities, mean, cov, None, found.local_stats, {}),
-        shared.common,
-        params,
+    factorisation = Factorisation.of(joint, shared, observed, state)
+    expected = expect(joint, shared, observed, factorisation, BOUND)
+    marginals = TaskMarginals(
+        log_responsibilities=expected.log_responsibilities,
+        mean=expected.moments.mean,
+        cov=expected.moments.cov,
+        with_common=None,
+        local_stats=expected.local_stats,
+        local={},
     )
+    params = jax.tree.map(
+        lambda array: jnp.broadcast_to(array, (shared.mixture.size, *jnp.shape(array))),
+        shared.params,
+    )
+    return HeldOutPosterior(tasks=marginals, common=shared.common, params=params)
 
 
-@partial(jax.jit, static_argnames="points")
+@partial(jax.jit, static_argnames="num_points")
 def evidence_at(
-    fold_estimate: FoldEstimate,
-    held_out_data: HeldOutData,
+    estimate: FoldEstimate,
+    held_out: HeldOutData,
     state: VariationalState,
-    points: int = _POINTS,
+    num_points: int = _NUM_POINTS,
 ) -> Evidence:
-    """Return the evidence, with this state for a proposal."""
-    joint, shared = fold_estimate.joint, fold_estimate.alone()
-    observed, constant = (
-        held_out_data.observed(joint, shared),
-        held_out_data.constant(joint, shared),
-    )
+    """Return each task's evidence, with this variational state as the sampler's proposal."""
+    joint, shared = estimate.joint, estimate.alone()
+    observed = held_out.observed(joint, shared)
+    constant = held_out.constant(joint, shared)
     e_step_inputs = Factorisation.pending(joint, shared, observed, state).e_step_inputs(shared)
+    # The number of values per task that cannot be integrated out in closed form.
     width = density_width(shared.mixture, e_step_inputs, observed.rows)
 
-    def log_density(standard_normal: Array) -> Array:
-        standard_normal = jnp.broadcast_to(standard_normal, (joint.num_tasks, width))
+    def log_density(point: Array) -> Array:
+        standard_normal = jnp.broadcast_to(point, (joint.num_tasks, width))
         log_odds = densities(joint, shared, e_step_inputs, observed.rows, standard_normal)[0]
         return jax.nn.logsumexp(log_odds, axis=0) + constant
 
     if not width:
         return Evidence(log_density(jnp.zeros(0)), jnp.full(joint.num_tasks, jnp.inf))
-    standard_normal, log_weights = _weighted_points(width, points)
-    cells = joint.num_tasks * width + (0 if observed.rows is None else observed.rows.y.size)
+    points, log_weights = _weighted_points(width, num_points)
+    num_responses = 0 if observed.rows is None else observed.rows.y.size
+    values_per_point = (joint.num_tasks * width + num_responses) * shared.mixture.size
     # A batch that divides the points evenly leaves no remainder to compile.
-    batch = np.gcd(
-        len(standard_normal), 1 << (_CELLS_AT_ONCE // (cells * shared.mixture.size)).bit_length()
-    )
-    terms = jax.lax.map(log_density, standard_normal, batch_size=int(batch)) + log_weights[:, None]
-    total = jax.nn.logsumexp(terms, axis=0)
-    return Evidence(total, jnp.exp(2 * total - jax.nn.logsumexp(2 * terms, axis=0)))
+    batch_size = int(np.gcd(len(points), 1 << (_VALUES_AT_ONCE // values_per_point).bit_length()))
+    log_terms = jax.lax.map(log_density, points, batch_size=batch_size) + log_weights[:, None]
+    log_evidence = jax.nn.logsumexp(log_terms, axis=0)
+    effective_size = jnp.exp(2 * log_evidence - jax.nn.logsumexp(2 * log_terms, axis=0))
+    return Evidence(log_evidence, effective_size)
 
 
 @cache
 def _weighted_points(width: int, count: int) -> tuple[Floats, Floats]:
     """Return points, and log weights under which the standard normal integrates to exactly 1."""
-    near, far = even_points(width, count), _WIDER * even_points(width, count // 4)
-    standard_normal = np.vstack([near, far])
-    narrow = standard_log_density(standard_normal)
-    wide = standard_log_density(standard_normal / _WIDER) - width * np.log(_WIDER)
-    proposal = np.logaddexp(narrow + np.log(len(near)), wide + np.log(len(far)))
-    return standard_normal, -proposal - np.logaddexp.reduce(narrow - proposal)
+    central = even_points(width, count)
+    tail = _TAIL_SCALE * even_points(width, count // 4)
+    points = np.vstack([central, tail])
+    log_central = standard_log_density(points)
+    log_tail = standard_log_density(points / _TAIL_SCALE) - width * np.log(_TAIL_SCALE)
+    log_proposal = np.logaddexp(log_central + np.log(len(central)), log_tail + np.log(len(tail)))
+    return points, -log_proposal - np.logaddexp.reduce(log_central - log_proposal)

@@ -8,7 +8,7 @@ from mtl_ppl.binding import bind, with_features
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import lay_out
-from mtl_ppl.data.table import Mask, Table
+from mtl_ppl.data.table import Mask, Reader, Table
 from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.em.engine import EM
@@ -16,8 +16,8 @@ from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.map.engine import MAP
-from mtl_ppl.evaluation.validation.evidence import BOUND, FEWEST_EFFECTIVE, FoldEstimate
-from mtl_ppl.evaluation.validation.held_out import HeldOutData, Points, Responses
+from mtl_ppl.evaluation.validation.evidence import BOUND, MIN_EFFECTIVE_SIZE, FoldEstimate
+from mtl_ppl.evaluation.validation.held_out import HeldOutData, PointEstimates, Responses
 from mtl_ppl.evaluation.validation.splits import Split, Splits
 from mtl_ppl.fit import state_of
 from mtl_ppl.kernels.mixtures import NormalMixture
@@ -26,7 +26,7 @@ from mtl_ppl.model import Model
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.marginals import Common
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
-from mtl_ppl.results.prediction import per_row
+from mtl_ppl.results.prediction import in_data_units, per_row
 from mtl_ppl.support.messages import warn
 
 By = Literal["evidence", "likelihood", "error"]
@@ -35,126 +35,160 @@ _ROWS_AT_ONCE = 4096
 
 
 class Validator(NamedTuple):
-    """One way to score any model on some tasks. Its methods run in float64."""
+    """Some tasks, their splits and a measure, by which any model can be scored.
+
+    The caller of `score` has switched float64 on.
+    """
 
     tasks: Tasks
     splits: Splits
     by: By
     seed: int
     tolerance: float  # EM's
-    points: Points | None = None  # that stand for the tasks, if they are scored by likelihood
+    point_estimates: PointEstimates | None = None  # what is scored if `by` is "likelihood"
 
     def score(self, model: Model, split: Split) -> Floats:
         """Return what each scored observation adds to its task's score."""
-        table = data_of(self.tasks).table
-        task, weights = table.task[split.scored], table.weights[split.scored]
-        share = weights / np.bincount(table.task, table.weights)[task]
-        training = with_features(model, tasks_of(data_of(self.tasks).only(split.fitted)))
+        data = data_of(self.tasks)
+        table = data.table
+        task = table.task[split.scored]
+        weights = table.weights[split.scored]
+        fraction_of_task = weights / np.bincount(table.task, table.weights)[task]
+        training = with_features(model, tasks_of(data.only(split.fitted)))
         if self.splits.over == "rows":
-            return self._of_rows(model, training, split) * (
-                share if self.by == "error" else weights
-            )
+            # A task's error is a mean over its rows, and its log probability is a sum.
+            scores = self._score_rows(model, training, split)
+            return scores * (fraction_of_task if self.by == "error" else weights)
 
-        fold = self._fit(model, training)
+        fold = self._fit_fold(model, training)
         if self.splits.over == "time":
-            fold = fold._replace(
-                fold_estimate=fold.fold_estimate.forward_through(fold.read(split.scored))
-            )
+            later = fold.responses(split.scored)
+            fold = fold._replace(estimate=fold.estimate.forward_through(later))
         if self.by == "error":
-            return -share * self._errors(fold, split.scored)
-        return share * fold.evidence(self.points or fold.read(split.scored), task)
+            return -fraction_of_task * self._losses_within_tasks(fold, split.scored)
+        held_out = self.point_estimates or fold.responses(split.scored)
+        return fraction_of_task * fold.log_evidence(held_out, task)
 
-    def engine(self, model: Model) -> Engine:
+    def _engine_for(self, model: Model) -> Engine:
         return MAP() if isinstance(model.prior, JointSparse) else EM(tolerance=self.tolerance)
 
-    def _of_rows(self, model: Model, training: Tasks, split: Split) -> Floats:
-        fit = model.fit(training, self.engine(model), self.seed, progress=False)
-        held = state_of(fit).reader.mapped(data_of(self.tasks).table.only(split.scored))
-        y, likelihood = state_of(fit).coded_response(held), state_of(fit).likelihood
+    def _score_rows(self, model: Model, training: Tasks, split: Split) -> Floats:
+        """Fit the training rows, and return the unweighted score of each held-out row."""
+        state = state_of(model.fit(training, self._engine_for(model), self.seed, progress=False))
+        held_out = state.reader.mapped(data_of(self.tasks).table.only(split.scored))
+        y = state.coded_response(held_out)
 
-        def statistic(eta: NormalMixture, given: RowContext, rows: slice) -> Floats:
+        def statistic(eta: NormalMixture, context: RowContext, rows: slice) -> Floats:
             if self.by == "error":
-                return -_loss(likelihood, state_of(fit).classes, eta, given, y[rows])
-            return likelihood.log_predictive(eta, given, y[rows])
+                return -_loss(state.likelihood, state.classes, eta, context, y[rows])
+            return state.likelihood.log_predictive(eta, context, y[rows])
 
-        return per_row(state_of(fit).task_index, held, "prior", statistic)[held.kept]
+        return per_row(state.task_index, held_out, "prior", statistic)[held_out.kept]
 
-    def _fit(self, model: Model, training: Tasks) -> "_Fold":
-        engine, bound = EM(tolerance=self.tolerance), bind(model, training)
-        problem = gram_problem(bound, engine)
-        settings = EMSettings(True, BOUND, engine.max_steps, engine.tolerance)
-        joint, values, state, ascent, _ = find_mode(settings, problem, self.seed, False)
-        if ascent.stop_reason != StopReason.CONVERGED:
-            warn(f"EM did not converge ({ascent.stop_reason}).")
-        gram = problem.observed.with_sites(state.gram)
-        room = max(int(split.scored.sum()) for split in self.splits.each())
-        fold_estimate = FoldEstimate(joint, values, gram, state.responsibilities)
-        return _Fold(fold_estimate, data_of(self.tasks).table, training, bound.classes, room)
+    def _fit_fold(self, model: Model, training: Tasks) -> "_FittedFold":
+        """Estimate the shared quantities alone. The fitted tasks' posteriors are not needed."""
+        engine = EM(tolerance=self.tolerance)
+        problem = bind(model, training)
+        summarised = gram_problem(problem, engine)
+        settings = EMSettings(
+            hyperprior=True, bound=BOUND, max_steps=engine.max_steps, tolerance=engine.tolerance
+        )
+        mode = find_mode(settings, summarised, self.seed, progress=False)
+        if mode.ascent.stop_reason != StopReason.CONVERGED:
+            warn(f"EM did not converge ({mode.ascent.stop_reason}).")
+        estimate = FoldEstimate(
+            joint=mode.joint,
+            values=mode.values,
+            gram=summarised.observed.with_sites(mode.state.gram),
+            responsibilities=mode.state.responsibilities,
+        )
+        return _FittedFold(
+            estimate=estimate,
+            table=data_of(self.tasks).table,
+            reader=data_of(training).reader,
+            classes=problem.classes,
+            max_rows=max(int(split.scored.sum()) for split in self.splits.each()),
+        )
 
-    def _errors(self, fold: "_Fold", scored: Mask) -> Floats:
-        """Predict each held-out task's rows from its other rows (thesis 8.7)."""
-        errors, count = np.zeros(len(scored)), self.splits.folds
-        for index in range(count):
-            if (own := scored & (self.splits.turn % count == index)).any():
-                errors[own] = fold.losses(scored & ~own, own)
-        return errors[scored]
+    def _losses_within_tasks(self, fold: "_FittedFold", scored: Mask) -> Floats:
+        """Return the loss of each scored row, predicted from its task's other rows (thesis 8.7)."""
+        losses = np.zeros(len(scored))
+        num_folds = self.splits.num_folds
+        inner_fold = self.splits.shuffled_rank % num_folds
+        for index in range(num_folds):
+            predicted = scored & (inner_fold == index)
+            if predicted.any():
+                losses[predicted] = fold.losses(known=scored & ~predicted, predicted=predicted)
+        return losses[scored]
 
 
-class _Fold(NamedTuple):
-    """A fold's estimate, and how it reads the observations of other tasks."""
+class _FittedFold(NamedTuple):
+    """A fold's estimate, and what it needs to read the observations of the held-out tasks."""
 
-    fold_estimate: FoldEstimate
-    whole: Table
-    training: Tasks
+    estimate: FoldEstimate
+    table: Table  # of all the tasks; the methods' masks choose among its observations
+    reader: Reader  # of the training tasks, with any features that the prior made from them
     classes: Classes
-    room: int  # for as many rows as any fold scores, so that all share a compilation
+    max_rows: int  # that any fold scores. All are padded to it, and so share one compilation.
 
-    def read(self, chosen: Mask) -> Responses:
-        joint, (table, y) = self.fold_estimate.joint, self._table(chosen)
-        return Responses.of(joint, lay_out(table, y, joint.units, compiled=True, room=self.room))
+    def responses(self, chosen: Mask) -> Responses:
+        """Return the chosen observations, laid out for compiled code."""
+        joint = self.estimate.joint
+        table, y = self._read(chosen)
+        rows = lay_out(table, y, joint.units, compiled=True, room=self.max_rows)
+        return Responses.of(joint, rows)
 
-    def evidence(self, held_out_data: HeldOutData, task: Indices) -> Floats:
-        log, effective = self.fold_estimate.evidence(held_out_data)
-        if effective[task].min() < FEWEST_EFFECTIVE:
+    def log_evidence(self, held_out: HeldOutData, task: Indices) -> Floats:
+        """Return the log evidence of the tasks at these positions."""
+        evidence = self.estimate.evidence(held_out)
+        if evidence.effective_size[task].min() < MIN_EFFECTIVE_SIZE:
             warn(
                 "Some tasks' posteriors are so far from Gaussian that importance sampling may "
                 "understate their evidence. Check the ranking with over='rows'."
             )
-        return log[task]
+        return np.asarray(evidence.log_evidence)[task]
 
-    def losses(self, known: Mask, unknown: Mask) -> Floats:
-        joint, (table, y) = self.fold_estimate.joint, self._table(unknown)
-        marginals, common, params = self.fold_estimate.marginals(self.read(known))
-        fixed, units, losses = Common(common[None], np.zeros((len(common), 0))), joint.units, []
+    def losses(self, known: Mask, predicted: Mask) -> Floats:
+        """Return the loss of each `predicted` observation, given the `known` ones."""
+        joint = self.estimate.joint
+        table, y = self._read(predicted)
+        posterior = self.estimate.posterior(self.responses(known))
+        # The common coefficients are held at the fold's estimate, with no uncertainty.
+        common = Common(mean=posterior.common[None], root=np.zeros((len(posterior.common), 0)))
+        losses = []
         for start in range(0, len(y), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            task, design = table.task[rows], units.standard_design(table.design_of(rows))
-            mean, variance, log_weights = marginals.predictor(fixed, design, task)
-            mean = units.predictor_to_data(mean) + table.offset[rows]
-            eta = NormalMixture(mean, variance * units.response**2, log_weights)
-            trials = None if table.trials is None else table.trials[rows]
-            given = RowContext(params, trials, marginals.local_stats[:, task])
-            losses.append(_loss(joint.likelihood, self.classes, eta, given, y[rows]))
+            task = table.task[rows]
+            design = joint.units.standard_design(table.design_of(rows))
+            standard_eta = posterior.tasks.predictor(common, design, task)
+            eta = in_data_units(standard_eta, joint.units, table.offset[rows])
+            context = RowContext(
+                params=posterior.params,
+                trials=None if table.trials is None else table.trials[rows],
+                local_stats=posterior.tasks.local_stats[:, task],
+            )
+            losses.append(_loss(joint.likelihood, self.classes, eta, context, y[rows]))
         return np.concatenate(losses)
 
-    def _table(self, chosen: Mask) -> tuple[Table, Floats]:
-        table = data_of(self.training).reader.mapped(self.whole.only(chosen))
-        return table, self.fold_estimate.joint.likelihood.encode(
-            table.y, self.classes, table.trials
-        )
+    def _read(self, chosen: Mask) -> tuple[Table, Floats]:
+        """Return the chosen observations, and their response as the likelihood codes it."""
+        table = self.reader.mapped(self.table.only(chosen))
+        likelihood = self.estimate.joint.likelihood
+        return table, likelihood.encode(table.y, self.classes, table.trials)
 
 
 def _loss(
     likelihood: BaseLikelihood,
     classes: Classes,
     eta: NormalMixture,
-    given: RowContext,
-    y: Floats,
+    context: RowContext,
+    coded_y: Floats,
 ) -> Floats:
-    """Return whether each of two classes is mistaken, or else the squared error."""
-    mean = likelihood.predictive_mean(eta, given)
-    y = likelihood.decode(y)
+    """Return each row's squared error, or for two classes, 1 if it is misclassified and else 0."""
+    mean = likelihood.predictive_mean(eta, context)
+    y = likelihood.decode(coded_y)
     if len(classes) == 2:
         low, high = likelihood.decode(np.arange(2.0))
         return (np.abs(mean - y) >= abs(high - low) / 2).astype(float)
-    return ((mean if given.trials is None else mean * given.trials) - y) ** 2
+    prediction = mean if context.trials is None else mean * context.trials
+    return (prediction - y) ** 2

@@ -1,10 +1,11 @@
-"""What is known of tasks that are to be scored: their rows, or a point estimate of each.
+"""The data of the tasks that are to be scored: their rows, or a point estimate of each.
 
-Each kind gives the E-step its `ObservedData`, and adds per task the constant that a potential keeps
-only in total.
+Both kinds have the same three methods. `observed` gives the E-step its input, and
+`initial_gram` its start. A potential keeps its constant term only as a sum over the tasks, so
+`constant` supplies each task's own, which the evidence of a single task needs.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,76 +19,82 @@ from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.families.mixture import stacked
 from mtl_ppl.kernels.potential import Gram, TaskGram
 from mtl_ppl.kernels.rows import predictor, sum_by_task
+from mtl_ppl.support.types import AnyArray
 
-# The variance, in standard units, of the normal that stands in for a point.
-_BLUR = 1e-6
+# A point estimate is treated as a normal observation with this variance, in standard units.
+_POINT_VARIANCE = 1e-6
 
 
 class Responses(NamedTuple):
-    """The tasks' rows."""
+    """The rows of the tasks that are scored."""
 
-    gram: Gram  # final if the likelihood is exact, else a start for the rows' sites
+    gram: Gram  # final if the likelihood is exact; otherwise a start for the rows' Gaussian sites
     rows: ChunkedRows  # with only the common columns if the likelihood is exact
 
     @classmethod
     def of(cls, joint: Joint, rows: ChunkedRows) -> "Responses":
-        size = len(joint.terms.varying)
-        gram = joint.likelihood.summarise(rows, joint.num_tasks, size)
+        num_features = len(joint.terms.varying)
+        gram = joint.likelihood.summarise(rows, joint.num_tasks, num_features)
         if joint.likelihood.exact:
-            rows = rows._replace(design=rows.design[..., size:])
+            rows = rows._replace(design=rows.design[..., num_features:])
         return cls(gram, rows)
 
-    def first_sites(self, joint: Joint) -> Gram | None:
+    def initial_gram(self, joint: Joint) -> Gram | None:
         return None if joint.likelihood.exact else self.gram
 
     def observed(self, joint: Joint, shared: Shared) -> ObservedData:
-        return (
-            ObservedData(stacked(self.gram))
-            if joint.likelihood.exact
-            else ObservedData(None, self.rows)
-        )
+        if joint.likelihood.exact:
+            return ObservedData(gram=stacked(self.gram))
+        return ObservedData(gram=None, rows=self.rows)
 
-    def constant(self, joint: Joint, shared: Shared) -> Any:
+    def constant(self, joint: Joint, shared: Shared) -> Array | float:
         """Return each task's log-likelihood at θ = 0, if the potential leaves it out."""
         if not joint.likelihood.exact:
             return 0.0
         rows, num_tasks = self.rows, joint.num_tasks
         residual = rows.y - predictor(rows, jnp.zeros((num_tasks, 0)), shared.common)
 
-        def at_zero(squares: Array, count: Array) -> Array:
-            gram = Gram(self.gram.tasks, squares[None, None], count)
+        def log_likelihood_at_zero(sum_of_squares: Array, count: Array) -> Array:
+            gram = Gram(tasks=self.gram.tasks, total=sum_of_squares[None, None], count=count)
             return joint.likelihood.potential(gram, shared.params).log_at_zero(jnp.zeros(0))
 
-        sums = (sum_by_task(rows, values, num_tasks) for values in (residual**2, jnp.ones(())))
-        return jax.vmap(at_zero)(*sums)
+        sums_of_squares = sum_by_task(rows, residual**2, num_tasks)
+        counts = sum_by_task(rows, jnp.ones(()), num_tasks)
+        return jax.vmap(log_likelihood_at_zero)(sums_of_squares, counts)
 
 
-class Points(NamedTuple):
+class PointEstimates(NamedTuple):
     """An estimate of each task's coefficients, in the data's units (thesis 8.6).
 
-    Their evidence is the prior's density there, which a tight potential gives for any family.
+    The evidence of a point is the prior's density there. Treating the point as a very precise
+    observation of the coefficients gives that density under any prior, by the usual E-step.
     """
 
-    coef: Float[Any, "tasks features"]
+    coef: Float[AnyArray, "tasks features"]
 
-    def first_sites(self, joint: Joint) -> None:
+    def initial_gram(self, joint: Joint) -> None:
         return None
 
     def observed(self, joint: Joint, shared: Shared) -> ObservedData:
-        (num_tasks, size), others = self.coef.shape, len(shared.common)
-        square = jnp.broadcast_to(jnp.eye(size), (num_tasks, size, size))
-        cross = jnp.pad(self._standard(joint, shared)[:, :, None], ((0, 0), (0, 0), (others, 0)))
-        gram = Gram(TaskGram(square, cross), jnp.zeros((size + others + 1,) * 2), 0.0)
-        tight = 1 / (_BLUR * joint.likelihood.potential(gram, shared.params).scale)
-        return ObservedData(stacked(jax.tree.map(lambda part: tight * part, gram)))
+        num_tasks, num_features = self.coef.shape
+        num_common = len(shared.common)
+        # The design is the identity, the common columns are zero, and the response is the point.
+        square = jnp.broadcast_to(jnp.eye(num_features), (num_tasks, num_features, num_features))
+        response = self._in_standard_units(joint, shared)[:, :, None]
+        cross = jnp.pad(response, ((0, 0), (0, 0), (num_common, 0)))
+        width = num_features + num_common + 1
+        gram = Gram(tasks=TaskGram(square, cross), total=jnp.zeros((width, width)), count=0.0)
+        weight = 1 / (_POINT_VARIANCE * joint.likelihood.potential(gram, shared.params).scale)
+        return ObservedData(gram=stacked(jax.tree.map(lambda array: weight * array, gram)))
 
     def constant(self, joint: Joint, shared: Shared) -> Array:
-        squares = self._standard(joint, shared) ** 2 / _BLUR
-        jacobian = jnp.log(joint.units.varying(shared.common).gain)
-        return -((squares + np.log(2 * np.pi * _BLUR)) / 2 + jacobian).sum(axis=1)
+        """Return the log density of each point at θ = 0, in the data's units."""
+        squares = self._in_standard_units(joint, shared) ** 2 / _POINT_VARIANCE
+        log_jacobian = jnp.log(joint.units.varying(shared.common).gain)
+        return -((squares + np.log(2 * np.pi * _POINT_VARIANCE)) / 2 + log_jacobian).sum(axis=1)
 
-    def _standard(self, joint: Joint, shared: Shared) -> Array:
-        return joint.units.varying(shared.common).to_standard(self.coef)
+    def _in_standard_units(self, joint: Joint, shared: Shared) -> Array:
+        return joint.units.varying(shared.common).to_standard(jnp.asarray(self.coef))
 
 
-HeldOutData = Responses | Points
+HeldOutData = Responses | PointEstimates

@@ -1,7 +1,7 @@
-"""Each task's evidence under a fit to all the others, from the one fit to all."""
+"""Each task's evidence under a fit to all the other tasks, estimated without refitting."""
 
 import warnings
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,8 +12,9 @@ from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.core.parameters import site_values
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import lay_out
+from mtl_ppl.data.table import Mask
 from mtl_ppl.evaluation.validation.evidence import (
-    FEWEST_EFFECTIVE,
+    MIN_EFFECTIVE_SIZE,
     Evidence,
     FoldEstimate,
     evidence_at,
@@ -27,14 +28,27 @@ from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.results.labelled import to_arviz
+from mtl_ppl.results.state import FitState
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.refusals import no_task_scores
 
-# Under EM a task is flagged if its influence exceeds both: so many nats, and so many medians.
-_LARGE, _UNUSUAL = 1.0, 5.0
-_LARGEST_PARETO_K = 0.7
-# If each draw needs an importance sampler: how many draws, and half as many points as it has.
-_MOST_DRAWS, _POINTS = 1000, 32
+# Under EM, a task is flagged if its influence exceeds both this many nats and this many medians.
+_LARGE_INFLUENCE = 1.0
+_LARGE_INFLUENCE_IN_MEDIANS = 5.0
+_MAX_PARETO_K = 0.7
+# If the evidence at each draw needs importance sampling, the draws are thinned to this many, and
+# the sampler takes fewer points than usual.
+_MAX_DRAWS = 1000
+_POINTS_PER_DRAW = 32
+
+
+class _TaskScores(NamedTuple):
+    """The columns of the result."""
+
+    score: Floats
+    influence: Floats
+    unreliable: Mask
+    pareto_k: Floats | None = None
 
 
 def leave_one_task_out(fit: Fit) -> pd.DataFrame:
@@ -50,104 +64,124 @@ def leave_one_task_out(fit: Fit) -> pd.DataFrame:
         score is rough, because they move the fit so much: these are the ones that do not belong.
         After NUTS or SVI there is also `pareto_k`.
     """
-    posterior = _require_posterior(fit)
-    with jax.enable_x64(True):
-        at_mode = _at_mode(fit, posterior)
-        if isinstance(posterior, SampledPosterior):
-            columns = _by_reweighting(at_mode, posterior.values)
-        else:
-            columns = _by_newton(
-                at_mode, state_of(fit).engine.uses_hyperprior, posterior.em_estimate.bound
-            )
-    columns["unreliable"] |= ~np.isfinite(columns["score"])
-    return pd.DataFrame(columns, state_of(fit).task_index.labels.copy())
-
-
-def _require_posterior(fit: Any) -> GramPosterior:
     if not isinstance(fit, Fit):
         raise TypeError(f"fit must be a Fit, from model.fit(tasks), not {type(fit).__name__}.")
-    posterior = state_of(fit).posterior
-    is_selection = isinstance(posterior.joint.prior, JointSparse)
-    if is_selection or not (posterior.analysis and posterior.analysis.extends):
-        raise no_task_scores(posterior.joint.prior, is_wide=fit.solver == "wide")
+    state = state_of(fit)
+    posterior = _require_posterior(state)
+    with jax.enable_x64(True):
+        at_mode = _at_mode(state, posterior)
+        if isinstance(posterior, SampledPosterior):
+            scores = _by_reweighting(at_mode, posterior.values)
+        else:
+            scores = _by_newton(at_mode, state.engine.uses_hyperprior, posterior.em_estimate.bound)
+    scores = scores._replace(unreliable=scores.unreliable | ~np.isfinite(scores.score))
+    columns = {name: column for name, column in scores._asdict().items() if column is not None}
+    return pd.DataFrame(columns, state.task_index.labels.copy())
+
+
+def _require_posterior(state: FitState) -> GramPosterior:
+    """Return the fit's posterior, or refuse a fit that no task can be left out of."""
+    posterior = state.posterior
+    prior = posterior.joint.prior
+    if isinstance(prior, JointSparse) or not (posterior.analysis and posterior.analysis.extends):
+        raise no_task_scores(prior, is_wide=state.solver == "wide")
     if not isinstance(posterior, GaussianPosterior | SampledPosterior):
         raise ValueError(
-            f"{state_of(fit).engine.name} does not integrate the tasks' coefficients out, so its fit has "
+            f"{state.engine.name} does not integrate the tasks' coefficients out, so its fit has "
             "no evidence to leave a task out of. Fit by EM() or NUTS()."
         )
-    state_of(fit).training_rows.require_rows("leave_one_task_out")
-    if state_of(fit).training_rows.num_added:
+    state.training_rows.require_rows("leave_one_task_out")
+    if state.training_rows.num_added:
         raise ValueError(
             "This fit has rows from adapt, which the shared quantities have not seen. Pass the "
             "fit from before adapt, or refit to all the rows."
         )
-    if len(state_of(fit).task_index.labels) < 2:
+    if len(state.task_index.labels) < 2:
         raise ValueError("The fit has one task, so there is no other to learn from.")
     return posterior
 
 
-def _at_mode(fit: Fit, posterior: GramPosterior) -> FitAtMode:
-    joint, sufficient_stats, ((table, y),) = (
-        posterior.joint,
-        posterior.sufficient_stats,
-        state_of(fit).training_rows.batches,
-    )
-    gram, responsibilities = sufficient_stats.observed().gram, None
+def _at_mode(state: FitState, posterior: GramPosterior) -> FitAtMode:
+    """Return EM's estimate, which a fit keeps under any engine, with the rows that it fitted."""
+    joint, sufficient_stats = posterior.joint, posterior.sufficient_stats
+    (batch,) = state.training_rows.batches
+    gram = sufficient_stats.observed().gram
     assert gram is not None
-    if (
-        posterior.em_estimate.analysis.has_atoms
-        and posterior.tasks.log_responsibilities is not None
-    ):
-        responsibilities = np.exp(posterior.tasks.log_responsibilities)
+    log_responsibilities = posterior.tasks.log_responsibilities
+    responsibilities = None
+    if posterior.analysis.has_atoms and log_responsibilities is not None:
+        responsibilities = np.exp(log_responsibilities)
+    values = site_values(joint, posterior.em_estimate.values)
     return FitAtMode(
-        FoldEstimate(
-            joint, site_values(joint, posterior.em_estimate.values), gram, responsibilities
+        fold_estimate=FoldEstimate(joint, values, gram, responsibilities),
+        responses=Responses.of(joint, lay_out(batch.table, batch.y, joint.units, compiled=True)),
+        state=VariationalState(
+            responsibilities=None,
+            gram=None if joint.likelihood.exact else gram,
+            families=sufficient_stats.families,
         ),
-        Responses.of(joint, lay_out(table, y, joint.units, compiled=True)),
-        VariationalState(None, None if joint.likelihood.exact else gram, sufficient_stats.families),
     )
 
 
-def _by_newton(at_mode: FitAtMode, hyperprior: bool, bound: str) -> dict[str, Any]:
-    fall, settled = pulls(at_mode, hyperprior, bound)
-    log, effective = in_double(evidence_at, *at_mode)
-    unusual = fall > max(_LARGE, _UNUSUAL * np.median(fall))
-    unreliable = unusual | ~settled | (effective < FEWEST_EFFECTIVE)
-    return {"score": log - fall, "influence": fall, "unreliable": unreliable}
+def _fitted_evidence(at_mode: FitAtMode) -> Evidence:
+    """Return each task's evidence at the estimate from all the tasks, itself included."""
+    return in_double(evidence_at, at_mode.fold_estimate, at_mode.responses, at_mode.state)
 
 
-def _by_reweighting(at_mode: FitAtMode, draws: Values) -> dict[str, Any]:
-    fitted, count = in_double(evidence_at, *at_mode), max(map(len, draws.values()), default=0)
-    if not count:
-        return _by_newton(at_mode, False, "") | {"pareto_k": 0.0}  # every shared site is fixed
-    step = 1 if np.isinf(fitted.effective).all() else -(-count // _MOST_DRAWS)
-    log, effective = in_double(_at_draws, at_mode, {n: x[::step] for n, x in draws.items()})
-    score, pareto_k = _smoothed(log)
-    return {
-        "score": score,
-        "influence": special.logsumexp(log, axis=0) - np.log(len(log)) - score,
-        "unreliable": ~(pareto_k <= _LARGEST_PARETO_K)
-        | (np.median(effective, axis=0) < FEWEST_EFFECTIVE),
-        "pareto_k": pareto_k,
-    }
+def _by_newton(at_mode: FitAtMode, hyperprior: bool, bound: str) -> _TaskScores:
+    """Score each task at the estimate that Newton steps reach when it is left out."""
+    influence, converged = pulls(at_mode, hyperprior, bound)
+    fitted = _fitted_evidence(at_mode)
+    threshold = max(_LARGE_INFLUENCE, _LARGE_INFLUENCE_IN_MEDIANS * np.median(influence))
+    is_noisy = np.asarray(fitted.effective_size) < MIN_EFFECTIVE_SIZE
+    return _TaskScores(
+        score=np.asarray(fitted.log_evidence) - influence,
+        influence=influence,
+        unreliable=(influence > threshold) | ~converged | is_noisy,
+    )
+
+
+def _by_reweighting(at_mode: FitAtMode, draws: Values) -> _TaskScores:
+    """Score each task by reweighting the draws of the shared sites, as if it had been left out."""
+    num_draws = max(map(len, draws.values()), default=0)
+    if not num_draws:  # every shared site is fixed, so leaving a task out changes nothing
+        scores = _by_newton(at_mode, hyperprior=False, bound="")
+        return scores._replace(pareto_k=np.zeros(len(scores.score)))
+    is_exact = np.isinf(_fitted_evidence(at_mode).effective_size).all()
+    stride = 1 if is_exact else -(-num_draws // _MAX_DRAWS)
+    thinned = {name: values[::stride] for name, values in draws.items()}
+    at_draws = in_double(_evidence_at_draws, at_mode, thinned)
+    log_evidence = np.asarray(at_draws.log_evidence)
+    score, pareto_k = _pareto_smoothed_loo(log_evidence)
+    in_sample = special.logsumexp(log_evidence, axis=0) - np.log(len(log_evidence))
+    is_noisy = np.median(at_draws.effective_size, axis=0) < MIN_EFFECTIVE_SIZE
+    return _TaskScores(
+        score=score,
+        influence=in_sample - score,
+        unreliable=~(pareto_k <= _MAX_PARETO_K) | is_noisy,  # a k that is NaN is flagged too
+        pareto_k=pareto_k,
+    )
 
 
 @jax.jit
-def _at_draws(at_mode: FitAtMode, draws: Values) -> Evidence:
-    fold_estimate, *rest = at_mode
-    return jax.lax.map(
-        lambda values: evidence_at(fold_estimate._replace(values=values), *rest, _POINTS), draws
-    )
+def _evidence_at_draws(at_mode: FitAtMode, draws: Values) -> Evidence:
+    """Return the evidence at each draw, as draws by tasks."""
+
+    def at_draw(values: Values) -> Evidence:
+        estimate = at_mode.fold_estimate._replace(values=values)
+        return evidence_at(estimate, at_mode.responses, at_mode.state, _POINTS_PER_DRAW)
+
+    return jax.lax.map(at_draw, draws)
 
 
-def _smoothed(log_evidence: Floats) -> tuple[Floats, Floats]:
-    """Return ArviZ's leave-one-out scores and Pareto k, from draws by tasks."""
+def _pareto_smoothed_loo(log_evidence: Floats) -> tuple[Floats, Floats]:
+    """Return ArviZ's leave-one-out score and Pareto k of each task, from draws by tasks."""
     import arviz  # noqa: PLC0415 (it takes seconds to import)
 
     group = xr.Dataset({"y": (("chain", "draw", "task"), log_evidence[None])})
     with warnings.catch_warnings():
         # The frame says which tasks have a large k.
         warnings.filterwarnings("ignore", "Estimated shape parameter")
-        found = arviz.loo(to_arviz({"log_likelihood": group}), pointwise=True, reff=1.0)
-    scores = found.loo_i if arviz.__version__.startswith("0.") else found.elpd_i
-    return np.asarray(scores), np.asarray(found.pareto_k)
+        loo = arviz.loo(to_arviz({"log_likelihood": group}), pointwise=True, reff=1.0)
+    scores = loo.loo_i if arviz.__version__.startswith("0.") else loo.elpd_i
+    return np.asarray(scores), np.asarray(loo.pareto_k)

@@ -1,10 +1,14 @@
-"""Which observations each fold fits, and which it scores. No split depends on the rows' order."""
+"""Which observations each fold fits, and which it scores.
 
-from typing import Any, Literal, NamedTuple
+The splits depend on the data's values and on the seed, and never on the order of the rows.
+"""
+
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.data.tasks import Tasks, data_of
@@ -14,94 +18,118 @@ Over = Literal["tasks", "rows", "time"]
 
 
 class Split(NamedTuple):
+    """The observations that one fold fits, and those that it scores."""
+
     fitted: Mask
     scored: Mask
 
 
 class Splits(NamedTuple):
-    """Each observation's fold. In time, a fold fits only earlier ones, and -1 is never scored."""
+    """The fold that scores each observation.
+
+    A fold fits all the other observations, except over "time". There it fits only those of earlier
+    folds, and the earliest tasks are in fold -1, which is always fitted and never scored.
+    """
 
     over: Over
-    folds: int
+    num_folds: int
     fold: Indices
-    turn: Indices  # each observation's place in a shuffled order, which keeps a task's together
+    # Each observation's position in a random order that keeps a task's observations together.
+    # Taken modulo a number, it divides every task evenly.
+    shuffled_rank: Indices
 
     @classmethod
-    def of(cls, tasks: Tasks, over: Over, count: int, seed: int) -> "Splits":
-        table, rng = data_of(tasks).table, np.random.default_rng(seed)
+    def of(cls, tasks: Tasks, over: Over, num_folds: int, seed: int) -> "Splits":
+        table = data_of(tasks).table
+        rng = np.random.default_rng(seed)
         order = _canonical_order(table)
-        first = np.unique(table.task[order], return_index=True)[1]
-        place = rng.permutation(len(first))[_ranks(first)]
+        _, first_of_task = np.unique(table.task[order], return_index=True)
+        task_rank = rng.permutation(len(first_of_task))[_ranks(first_of_task)]
         shuffled = order[rng.permutation(len(order))]
-        turn = _ranks_of(shuffled[np.argsort(place[table.task[shuffled]], kind="stable")])
+        grouped = shuffled[np.argsort(task_rank[table.task[shuffled]], kind="stable")]
+        shuffled_rank = _ranks_from_order(grouped)
+
         if over == "tasks":
-            _require(count, len(place), "task")
-            return cls(over, count, place[table.task] % count, turn)
-        if over == "time":
-            return cls(over, count, _periods(tasks, count)[table.task], turn)
-        if table.row is None:
-            _require(count, len(turn), "row")
-            return cls(over, count, turn % count, turn)
-        # All the outputs of a new row are unknown together.
-        _, first, row = np.unique(table.row[order], return_index=True, return_inverse=True)
-        _require(count, len(first), "row")
-        fold = rng.permutation(len(first))[_ranks(first)][row] % count
-        return cls(over, count, fold[_ranks_of(order)], turn)
+            _require_enough(num_folds, len(task_rank), "task")
+            fold = task_rank[table.task] % num_folds
+        elif over == "time":
+            fold = _folds_in_time(tasks, num_folds)[table.task]
+        elif table.row is None:
+            _require_enough(num_folds, len(shuffled_rank), "row")
+            fold = shuffled_rank % num_folds
+        else:
+            # In multi-output data all the outputs of a new row are unknown, so they share a fold.
+            _, first_of_row, row = np.unique(
+                table.row[order], return_index=True, return_inverse=True
+            )
+            _require_enough(num_folds, len(first_of_row), "row")
+            row_rank = rng.permutation(len(first_of_row))[_ranks(first_of_row)]
+            fold = (row_rank[row] % num_folds)[_ranks_from_order(order)]
+        return cls(over=over, num_folds=num_folds, fold=fold, shuffled_rank=shuffled_rank)
 
     def each(self) -> list[Split]:
-        fold = self.fold
+        """Return the split of each fold."""
         return [
-            Split(fold < index if self.over == "time" else fold != index, fold == index)
-            for index in range(self.folds)
+            Split(
+                fitted=self.fold < index if self.over == "time" else self.fold != index,
+                scored=self.fold == index,
+            )
+            for index in range(self.num_folds)
         ]
 
 
-def _periods(tasks: Tasks, count: int) -> Indices:
-    """Return each task's fold: the later half of the times is cut into `count` periods."""
-    clock = data_of(tasks).context.facts(data_of(tasks).table.labels, ["time"]).clock
+def _folds_in_time(tasks: Tasks, num_folds: int) -> Indices:
+    """Return each task's fold: the later half of the tasks is cut into consecutive periods."""
+    data = data_of(tasks)
+    clock = data.context.facts(data.table.labels, ["time"]).clock
     if clock is None:
         raise ValueError(
             "Validating forward in time needs task labels that are times: numbers, dates or "
             "ordered categories."
         )
-    _require(count, tasks.num_tasks, "task", spare=2)
-    scored = max(count, tasks.num_tasks // 2)
-    position = _ranks(clock.time) - (tasks.num_tasks - scored)
-    return np.maximum(position * count // scored, -1)
+    _require_enough(num_folds, tasks.num_tasks, "task", unscored=2)
+    num_scored = max(num_folds, tasks.num_tasks // 2)
+    rank_among_scored = _ranks(clock.time) - (tasks.num_tasks - num_scored)
+    return np.maximum(rank_among_scored * num_folds // num_scored, -1)
 
 
-def _require(count: int, available: int, noun: str, spare: int = 0) -> None:
-    if available < count + spare:
+def _require_enough(num_folds: int, available: int, noun: str, unscored: int = 0) -> None:
+    """Refuse unless there is a task or row for each fold, besides the `unscored` ones."""
+    needed = num_folds + unscored
+    if available < needed:
         otherwise = "" if noun == "row" else ", or use over='rows'"
         raise ValueError(
-            f"{count} folds need at least {counted(count + spare, noun)}, but the data has "
+            f"{num_folds} folds need at least {counted(needed, noun)}, but the data has "
             f"{available:,}. Ask for fewer folds{otherwise}."
         )
 
 
 def _canonical_order(table: Table) -> Indices:
-    """Return the observations in an order that their values decide, in any units."""
-    keys = [table.task, table.offset, table.weights, _codes(table)]
+    """Return the observations sorted by their values, so that the given order does not matter."""
+    assert table.y is not None
+    response_key, _ = table.y.factorize(sort=True)
     design = table.design
     if sparse.issparse(design):
-        summary = design @ np.random.default_rng(0).random(design.shape[1])
+        # Sorting by every column would make the design dense. A random projection tells rows apart.
+        design_key = design @ np.random.default_rng(0).random(design.shape[1])
     else:
-        summary = _ranks_of(np.lexsort(design.T[::-1]), ties=design)
-    return np.lexsort([*keys, summary if table.row is None else summary[table.row]])
+        design_key = _ranks_from_order(np.lexsort(design.T[::-1]), tied_by=design)
+    if table.row is not None:
+        design_key = design_key[table.row]
+    return np.lexsort([table.task, table.offset, table.weights, response_key, design_key])
 
 
-def _codes(table: Table) -> Indices:
-    assert table.y is not None
-    return table.y.factorize(sort=True)[0]
+def _ranks(values: Floats | Indices) -> Indices:
+    """Return each value's position among the sorted values."""
+    return _ranks_from_order(np.argsort(values, kind="stable"))
 
 
-def _ranks(values: Any) -> Indices:
-    return _ranks_of(np.argsort(values, kind="stable"))
-
-
-def _ranks_of(order: Indices, ties: Any = None) -> Indices:
-    """Invert an order. Equal rows of `ties` get one rank."""
+def _ranks_from_order(order: Indices, tied_by: Floats | None = None) -> Indices:
+    """Invert a sorting permutation. Equal rows of `tied_by` get the same rank."""
+    # Whether each element, after the first, has a higher rank than the one before it.
+    steps = np.ones(len(order) - 1, dtype=bool)
+    if tied_by is not None:
+        steps[:] = np.diff(tied_by[order], axis=0).any(axis=1)
     ranks = np.empty_like(order)
-    steps = np.ones(len(order) - 1) if ties is None else np.diff(ties[order], axis=0).any(axis=1)
     ranks[order] = np.append(0, np.cumsum(steps))
     return ranks

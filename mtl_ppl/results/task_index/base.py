@@ -1,9 +1,13 @@
-"""What a fit needs of its tasks, whatever the posterior keeps of their rows."""
+"""The interface of a task index: a posterior, with the label of each of its tasks.
+
+A fit uses its task index to find a task by label, to predict rows of known or new tasks, and to
+take in more rows. How that is done depends on what the posterior keeps of the rows.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -12,51 +16,63 @@ from mtl_ppl.data.context import Context
 from mtl_ppl.data.labels import Indices, locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.posteriors.base import Posterior
 
-# About how many values a likelihood holds to average over one normal predictor.
-QUADRATURE_CELLS = 160
+# About how many values a likelihood holds in memory to average over one normal predictor.
+QUADRATURE_VALUES = 160
 
-# From some of a table's observations: their predictor in standard units, and their tasks' tallies.
-Predictor = Callable[[slice], tuple[NormalMixture, Floats]]
+
+class PredictedRows(NamedTuple):
+    """What a posterior says about some observations."""
+
+    eta: NormalMixture  # their linear predictor, in standard units and without any offset
+    local_stats: Floats  # of each one's task: components by observations by statistics
+
+
+class Predictor(NamedTuple):
+    """Predicts a table's observations, a slice at a time."""
+
+    of_rows: Callable[[slice], PredictedRows]
+    values_per_row: int  # about how many are held in memory for each observation in the slice
 
 
 @dataclass(frozen=True, eq=False)
 class TaskIndex(ABC):
-    posterior: Any  # the kind of `Posterior` that the subclass names
+    """A posterior and the labels of its tasks. It is immutable: `adapted` returns a new one."""
+
+    posterior: Posterior
     context: Context
     labels: pd.Index
     num_fitted: int  # the tasks after these were added by `adapt`
 
     @property
     def places_in_time(self) -> bool:
-        """Whether a new task is placed in time, so that predicting it needs no warning."""
+        """Whether a new task is interpolated or forecast in time, and so needs no warning."""
         return False
 
     @property
     def settled(self) -> "TaskIndex":
-        """The roster whose posterior holds every task, in the order of the labels."""
+        """An equivalent index whose posterior holds every task, in the order of the labels."""
         return self
 
     def position_of(self, labels: pd.Index) -> Indices:
         """Return where `predictor` finds each of these tasks, or -1 if it is new."""
         return locate(labels, self.labels)
 
-    def with_covariates(self, covariates: Any) -> "TaskIndex":
+    def with_covariates(self, covariates: object) -> "TaskIndex":
+        """Return an index that also knows these covariates, which are as the user gave them."""
         if covariates is None:
             return self
         return replace(self, context=self.context.extended(covariates, self.labels))
 
     def without_rows(self) -> "TaskIndex":
-        """Return a roster that predicts alike, and holds only summaries of the rows."""
+        """Return an index that makes the same predictions, but holds only summaries of the rows."""
         return self
 
     @abstractmethod
-    def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
-        """Return the table's predictor, and about how many values it holds per observation.
-
-        `position` is `position_of` the table's labels.
-        """
+    def predictor(self, table: Table, position: Indices) -> Predictor:
+        """Return the predictor of a table's observations, given `position_of` its labels."""
 
     @abstractmethod
     def adapted(self, table: Table, y: Floats) -> tuple["TaskIndex", pd.Index]:
-        """Return the roster that has seen these rows too, and their tasks as it labels them."""
+        """Return an index that has seen these rows too, and its labels for the table's tasks."""

@@ -1,8 +1,9 @@
-"""The roster of a posterior that keeps a Gram matrix for each task."""
+"""The task index of a posterior that keeps a Gram matrix for each task."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,97 +18,122 @@ from mtl_ppl.engines.em.adapt import revisit
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.marginals import TaskMarginals
-from mtl_ppl.results.task_index.base import QUADRATURE_CELLS, Predictor, TaskIndex
+from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
 from mtl_ppl.support.limits import require_room_to_fit
 from mtl_ppl.support.refusals import no_new_tasks
 
-# With more, copying them at each `adapt` would cost more than settling them now and then.
-_MOST_AMENDMENTS = 1000
+# With more amended tasks than this, copying them at each `adapt` would cost more than merging them
+# into the posterior now and then.
+_MAX_AMENDMENTS = 1000
+
+
+class _Lookup(NamedTuple):
+    """Marginal posteriors of some tasks, and where the tasks that were asked for are among them."""
+
+    marginals: TaskMarginals
+    position: Indices  # negative for a task that is not among them
 
 
 @dataclass(frozen=True, eq=False)
 class GramTaskIndex(TaskIndex):
+    """Adapts by adding the new rows to the tasks' sufficient statistics."""
+
     posterior: GramPosterior
 
     @property
     def places_in_time(self) -> bool:
-        analysis = self.posterior.em_estimate.analysis
+        analysis = self.posterior.analysis
         return analysis.coupled and "time" in analysis.reads
 
-    def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
-        posterior, is_new, sources = self.posterior, position < 0, self._sources(position)
+    def predictor(self, table: Table, position: Indices) -> Predictor:
+        posterior = self.posterior
+        lookups = self._known_tasks(position)
+        is_new = position < 0
         if is_new.any():
-            place = np.full(len(position), -1)
-            fresh, place[is_new] = self._newcomers(table.labels[is_new])
-            sources.append((fresh, place))
-        width, components = table.design.shape[1], len(posterior.tasks.mean)
+            new = self._new_tasks(table.labels[is_new])
+            among_new = np.full(len(position), -1)
+            among_new[is_new] = new.position
+            lookups.append(_Lookup(new.marginals, among_new))
+        num_components = len(posterior.tasks.mean)
+        num_stats = posterior.tasks.local_stats.shape[2]
 
-        def of_rows(rows: slice) -> tuple[NormalMixture, Floats]:
+        def of_rows(rows: slice) -> PredictedRows:
             design = posterior.joint.units.standard_design(table.design_of(rows))
             task = table.task[rows]
-            eta = np.empty((3, components, len(task)))
-            local_stats = np.empty((components, len(task), posterior.tasks.local_stats.shape[2]))
-            for marginals, place in sources:
-                if (own := place[task] >= 0).any():
-                    chosen = place[task[own]]
-                    eta[:, :, own] = marginals.predictor(posterior.common, design[own], chosen)
-                    local_stats[:, own] = marginals.local_stats[:, chosen]
-            return NormalMixture(*eta), local_stats
+            eta = np.empty((len(NormalMixture._fields), num_components, len(task)))
+            local_stats = np.empty((num_components, len(task), num_stats))
+            for lookup in lookups:
+                marginals = lookup.marginals
+                found = lookup.position[task] >= 0
+                if found.any():
+                    chosen = lookup.position[task[found]]
+                    eta[:, :, found] = marginals.predictor(posterior.common, design[found], chosen)
+                    local_stats[:, found] = marginals.local_stats[:, chosen]
+            return PredictedRows(NormalMixture._make(eta), local_stats)
 
+        num_terms = table.design.shape[1]
         has_cov = is_new.any() or posterior.tasks.cov is not None
-        return of_rows, components * max(2 * width**2 if has_cov else width, QUADRATURE_CELLS)
+        per_component = max(2 * num_terms**2 if has_cov else num_terms, QUADRATURE_VALUES)
+        return Predictor(of_rows, values_per_row=num_components * per_component)
 
-    def _sources(self, position: Indices) -> list[tuple[TaskMarginals, Indices]]:
-        """Return the beliefs that are kept, each with these tasks' places in it or -1."""
-        return [(self.posterior.tasks, position)]
+    def _known_tasks(self, position: Indices) -> list[_Lookup]:
+        """Return where to find the tasks at these positions, which came from `position_of`."""
+        return [_Lookup(self.posterior.tasks, position)]
 
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
-        if self.posterior.em_estimate.analysis.coupled:
-            return self._rewritten(table, y)
-        own = self.posterior, self.context, self.labels, self.num_fitted
-        return AmendedTaskIndex(*own, earlier=self, amendments=self._first).adapted(table, y)
+        if self.posterior.analysis.coupled:  # new rows then change every task
+            return self._adapted_by_copying(table, y)
+        amended = AmendedTaskIndex(
+            posterior=self.posterior,
+            context=self.context,
+            labels=self.labels,
+            num_fitted=self.num_fitted,
+            earlier=self,
+            amendments=self._first_task,
+        )
+        return amended.adapted(table, y)
 
     @cached_property
-    def _first(self) -> "GramTaskIndex":
-        """The first task stands in any amendments from the start, so that they are never empty."""
-        return self._only(np.zeros(1, int))
+    def _first_task(self) -> "GramTaskIndex":
+        """The amendments start as a copy of the first task, so that they are never empty."""
+        return self._subset(np.zeros(1, int))
 
-    def _only(self, chosen: Indices) -> "GramTaskIndex":
-        posterior = self._holding(lambda part: part[:, chosen])
-        return GramTaskIndex(posterior, self.context, self.labels[chosen], len(chosen))
+    def _subset(self, chosen: Indices) -> "GramTaskIndex":
+        posterior = _map_task_arrays(lambda array: array[:, chosen], self.posterior)
+        return GramTaskIndex(posterior, self.context, self.labels[chosen], num_fitted=len(chosen))
 
-    def _holding(self, function: Callable[..., Floats], *others: "GramTaskIndex") -> GramPosterior:
-        """Return the posterior with this function of each array per task, and of the others'."""
-        arrays = [(own.posterior.sufficient_stats, own.posterior.tasks) for own in (self, *others)]
-        sufficient_stats, tasks = jax.tree.map(function, *arrays)
-        return replace(self.posterior, sufficient_stats=sufficient_stats, tasks=tasks)
-
-    def _rewritten(self, table: Table, y: Floats) -> tuple["GramTaskIndex", pd.Index]:
-        """Adapt by copying every task's arrays."""
-        posterior, analysis = self.posterior, self.posterior.em_estimate.analysis
+    def _adapted_by_copying(self, table: Table, y: Floats) -> tuple["GramTaskIndex", pd.Index]:
+        """Infer the tasks that the rows affect, and copy the arrays of all the others."""
+        posterior = self.posterior
+        analysis = posterior.analysis
         known = locate(table.labels, self.labels)
         self._require_prior_for(table.labels[known < 0])
-        labels, source, given = extend(
+        labels, old_position, in_table = extend(
             self.labels, self.num_fitted, table.labels, known, table.row is not None
         )
-        touched, before = given, known
+        # `affected` holds positions among the new labels. `source` holds the same tasks' positions
+        # in the old posterior, or -1.
+        affected, source = in_table, known
         if analysis.coupled:
-            touched, before = np.arange(len(labels)), source.copy()
-            before[given] = known
-            table = replace(table, task=given[table.task], labels=labels)
+            affected, source = np.arange(len(labels)), old_position.copy()
+            source[in_table] = known
+            table = replace(table, task=in_table[table.task], labels=labels)
 
-        touched_labels = labels[touched]
-        joint, before = self._padded(touched_labels, before)
+        affected_labels = labels[affected]
+        joint, source = self._padded(affected_labels, source)
         terms, exact = joint.terms, joint.likelihood.exact
-        sizes = joint.num_tasks, len(terms.varying), len(terms.names)
-        require_room_to_fit(*sizes, 0 if exact else len(y), analysis.copies)
-        rows = lay_out(table, y, joint.units, not exact, rounded=analysis.paddable)
-        names = [label_text(label) for label in touched_labels]
-        inferred = posterior.infer(joint, *revisit(posterior, joint, before, rows), names)
+        num_kept_rows = 0 if exact else len(y)
+        require_room_to_fit(
+            joint.num_tasks, len(terms.varying), len(terms.names), num_kept_rows, analysis.copies
+        )
+        rows = lay_out(table, y, joint.units, compiled=not exact, rounded=analysis.paddable)
+        observed, state = revisit(posterior, joint, source, rows)
+        names = [label_text(label) for label in affected_labels]
+        inferred = posterior.infer(joint, observed, state, names)
 
         def merge(old: Floats, new: Floats) -> Floats:
-            merged = old.take(source, axis=1)
-            merged[:, touched] = new[:, : len(touched)]
+            merged = old.take(old_position, axis=1)
+            merged[:, affected] = new[:, : len(affected)]  # the rest are padding
             return merged
 
         sufficient_stats, tasks = jax.tree.map(
@@ -116,58 +142,66 @@ class GramTaskIndex(TaskIndex):
         posterior = replace(
             posterior, joint=self._joint(labels), sufficient_stats=sufficient_stats, tasks=tasks
         )
-        return replace(self, posterior=posterior, labels=labels), labels[given]
+        return replace(self, posterior=posterior, labels=labels), labels[in_table]
 
-    def _newcomers(self, labels: pd.Index) -> tuple[TaskMarginals, Indices]:
-        """Return beliefs about tasks with no rows, and each label's position among them."""
+    def _new_tasks(self, labels: pd.Index) -> _Lookup:
+        """Return the distributions of tasks that have no rows."""
         self._require_prior_for(labels)
-        analysis, count = self.posterior.em_estimate.analysis, len(labels)
+        analysis, count = self.posterior.analysis, len(labels)
         if not (analysis.coupled or analysis.reads):
-            return self._any_newcomer, np.zeros(count, dtype=np.intp)
+            return _Lookup(self._exchangeable_new_task, np.zeros(count, dtype=np.intp))
         source = np.full(count, -1)
+        position = np.arange(count)
         if analysis.coupled:
+            # A new task then depends on the known ones, so they are inferred together.
             labels, _, position = extend(self.labels, len(self.labels), labels, source, True)
             source = np.append(np.arange(len(self.labels)), source)
-        else:
-            position = np.arange(count)
-        return self._predict_tasks(labels, source, np.resize(position, round_up(count))), np.arange(
-            count
-        )
+        padded_position = np.resize(position, round_up(count))
+        return _Lookup(self._predict_tasks(labels, source, padded_position), np.arange(count))
 
     @cached_property
-    def _any_newcomer(self) -> TaskMarginals:
+    def _exchangeable_new_task(self) -> TaskMarginals:
+        """The one distribution of all new tasks, if the prior has no way to tell them apart."""
         return self._predict_tasks(self.labels.take([0]), np.array([-1]), np.array([0]))
 
     def _predict_tasks(self, labels: pd.Index, source: Indices, chosen: Indices) -> TaskMarginals:
+        """Return the marginals of the `chosen` ones among these tasks.
+
+        `source` is each task's position in the posterior, or -1 if it is new.
+        """
         joint, source = self._padded(labels, source)
-        return self.posterior.predict_tasks(
-            joint, *revisit(self.posterior, joint, source, None), chosen
-        )
+        observed, state = revisit(self.posterior, joint, source, None)
+        return self.posterior.predict_tasks(joint, observed, state, chosen)
 
     def _require_prior_for(self, new: pd.Index) -> None:
-        if len(new) and not self.posterior.em_estimate.analysis.extends:
+        if len(new) and not self.posterior.analysis.extends:
             raise no_new_tasks(self.posterior.joint.prior, new)
 
     def _joint(self, labels: pd.Index) -> Joint:
-        facts = self.context.facts(labels, self.posterior.em_estimate.analysis.reads)
+        """Return the fitted model, bound to these tasks in place of its own."""
+        facts = self.context.facts(labels, self.posterior.analysis.reads)
         return replace(self.posterior.joint, num_tasks=len(labels), facts=facts)
 
     def _padded(self, labels: pd.Index, source: Indices) -> tuple[Joint, Indices]:
-        """Repeat the last task, with no rows, up to a number that others will share."""
+        """Return the model and `source` for these tasks, with their number rounded up if allowed.
+
+        Calls with similar numbers of tasks then share a compilation. The extra tasks repeat the
+        last label, and have no rows.
+        """
         count = len(labels)
-        size = round_up(count) if self.posterior.em_estimate.analysis.paddable else count
-        joint = self._joint(
-            labels[np.minimum(np.arange(size), count - 1)] if size > count else labels
-        )
-        return joint, np.pad(source, (0, size - count), constant_values=-1)
+        size = round_up(count) if self.posterior.analysis.paddable else count
+        if size > count:
+            labels = labels[np.minimum(np.arange(size), count - 1)]
+        return self._joint(labels), np.pad(source, (0, size - count), constant_values=-1)
 
 
 @dataclass(frozen=True, eq=False)
 class AmendedTaskIndex(GramTaskIndex):
-    """A roster as an earlier one and the tasks that `adapt` has touched since.
+    """An earlier index, plus a small one of the tasks that `adapt` has changed or added since.
 
-    So adapting and predicting take no longer for the tasks that they leave alone. `posterior` is
-    the earlier roster's, and right only in what the tasks share.
+    Keeping the two apart means that the time to adapt and predict does not grow with the number of
+    tasks that are left alone. `posterior` is the earlier index's, so only its shared quantities
+    are up to date. `settled` merges the two.
     """
 
     earlier: GramTaskIndex
@@ -175,38 +209,66 @@ class AmendedTaskIndex(GramTaskIndex):
 
     @cached_property
     def settled(self) -> GramTaskIndex:
-        source = np.maximum(locate(self.labels, self.earlier.labels), 0)
-        places = locate(self.amendments.labels, self.labels)
+        # A task that is not among the earlier ones is overwritten, so any position will do for it.
+        old_position = np.maximum(locate(self.labels, self.earlier.labels), 0)
+        amended = locate(self.amendments.labels, self.labels)
 
         def merge(old: Floats, new: Floats) -> Floats:
-            merged = old.take(source, axis=1)
-            merged[:, places] = new
+            merged = old.take(old_position, axis=1)
+            merged[:, amended] = new
             return merged
 
-        posterior = self.earlier._holding(merge, self.amendments)
+        posterior = _map_task_arrays(merge, self.earlier.posterior, self.amendments.posterior)
         posterior = replace(posterior, joint=self._joint(self.labels))
         return GramTaskIndex(posterior, self.context, self.labels, self.num_fitted)
 
     def position_of(self, labels: pd.Index) -> Indices:
-        """The amendments are numbered after the earlier tasks."""
+        """Return positions in which the amended tasks are numbered after all the earlier ones."""
         amended = locate(labels, self.amendments.labels)
         earlier = locate(labels, self.earlier.labels)
         return np.where(amended >= 0, len(self.earlier.labels) + amended, earlier)
 
-    def _sources(self, position: Indices) -> list[tuple[TaskMarginals, Indices]]:
-        count, amended = len(self.earlier.labels), self.amendments.posterior.tasks
-        earlier = np.where(position < count, position, -1)
-        return [(self.posterior.tasks, earlier), (amended, position - count)]
+    def _known_tasks(self, position: Indices) -> list[_Lookup]:
+        num_earlier = len(self.earlier.labels)
+        return [
+            _Lookup(self.posterior.tasks, np.where(position < num_earlier, position, -1)),
+            _Lookup(self.amendments.posterior.tasks, position - num_earlier),
+        ]
 
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
-        position, own, labels = self.position_of(table.labels), self.amendments, self.labels
-        if len(known := position[(position >= 0) & (position < len(self.earlier.labels))]):
-            more = self.earlier._only(known)
-            posterior = own._holding(lambda *parts: np.concatenate(parts, axis=1), more)
-            own = replace(own, posterior=posterior, labels=own.labels.append(more.labels))
-        own = replace(own, context=self.context, num_fitted=len(own.labels))
-        own, touched = own._rewritten(table, y)
+        position = self.position_of(table.labels)
+        amendments = self.amendments
+        # An earlier task is copied into the amendments when it first gets new rows.
+        not_yet_amended = position[(position >= 0) & (position < len(self.earlier.labels))]
+        if len(not_yet_amended):
+            copied = self.earlier._subset(not_yet_amended)
+            posterior = _map_task_arrays(
+                lambda *arrays: np.concatenate(arrays, axis=1),
+                amendments.posterior,
+                copied.posterior,
+            )
+            amendments = replace(
+                amendments, posterior=posterior, labels=amendments.labels.append(copied.labels)
+            )
+        amendments = replace(amendments, context=self.context, num_fitted=len(amendments.labels))
+        amendments, table_labels = amendments._adapted_by_copying(table, y)
+
+        labels = self.labels
         if len(new := table.labels[position < 0]):
-            labels = appended(labels, self.num_fitted, new, table.row is not None)[0]
-        task_index = replace(self, labels=labels, amendments=own)
-        return task_index.settled if len(own.labels) > _MOST_AMENDMENTS else task_index, touched
+            labels, _ = appended(labels, self.num_fitted, new, table.row is not None)
+        task_index = replace(self, labels=labels, amendments=amendments)
+        if len(amendments.labels) > _MAX_AMENDMENTS:
+            return task_index.settled, table_labels
+        return task_index, table_labels
+
+
+def _map_task_arrays(
+    function: Callable[..., Floats], posterior: GramPosterior, *others: GramPosterior
+) -> GramPosterior:
+    """Return the posterior with a function applied to each array whose second axis is the tasks.
+
+    The function is also given the same array of each other posterior.
+    """
+    arrays = [(each.sufficient_stats, each.tasks) for each in (posterior, *others)]
+    sufficient_stats, tasks = jax.tree.map(function, *arrays)
+    return replace(posterior, sufficient_stats=sufficient_stats, tasks=tasks)

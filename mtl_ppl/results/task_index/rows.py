@@ -1,4 +1,4 @@
-"""The roster of a posterior that keeps the rows themselves."""
+"""The task index of a posterior that keeps the rows themselves, as the wide solver's does."""
 
 from dataclasses import dataclass, replace
 
@@ -10,36 +10,41 @@ from mtl_ppl.data.labels import Indices, extend, locate
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Table
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.results.task_index.base import QUADRATURE_CELLS, Predictor, TaskIndex
+from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.support.messages import listing
 
 
 @dataclass(frozen=True, eq=False)
 class RowTaskIndex(TaskIndex):
+    """Adapts by adding the new rows to the old, and solving again for the tasks that have any."""
+
     posterior: WidePosterior
-    forgotten: pd.Index | None = None  # the tasks whose rows are gone
+    forgotten: pd.Index | None = None  # the tasks whose rows were left out of a saved file
 
     def without_rows(self) -> TaskIndex:
         posterior = self.posterior.without_rows()
         forgotten = None if len(posterior.cells.y) else self.labels
         return replace(self, posterior=posterior, forgotten=forgotten)
 
-    def predictor(self, table: Table, position: Indices) -> tuple[Predictor, int]:
+    def predictor(self, table: Table, position: Indices) -> Predictor:
         self._require_prior_for(table, position)
-        every_row = np.arange(len(table.task)) if table.row is None else table.row
+        design_row = np.arange(len(table.task)) if table.row is None else table.row
 
-        def of_rows(rows: slice) -> tuple[NormalMixture, Floats]:
-            used, row = np.unique(every_row[rows], return_inverse=True)
-            design = self.posterior.joint.units.standard_design(table.design[used])
+        def of_rows(rows: slice) -> PredictedRows:
+            # In multi-output data, many observations have the same row of the design.
+            distinct, row = np.unique(design_row[rows], return_inverse=True)
+            design = self.posterior.joint.units.standard_design(table.design[distinct])
             mean, variance = self.posterior.predictor(design, row, position[table.task[rows]])
-            eta = NormalMixture(mean[None], variance[None], np.zeros((1, len(row))))
-            return eta, np.zeros((1, len(row), 0))
+            eta = NormalMixture(mean[None], variance[None], log_weights=np.zeros((1, len(row))))
+            return PredictedRows(eta, local_stats=np.zeros((1, len(row), 0)))
 
-        return of_rows, max(QUADRATURE_CELLS, table.design.size // max(len(table.task), 1))
+        entries_per_row = table.design.size // max(len(table.task), 1)
+        return Predictor(of_rows, values_per_row=max(QUADRATURE_VALUES, entries_per_row))
 
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
-        posterior, known = self.posterior, locate(table.labels, self.labels)
+        posterior = self.posterior
+        known = locate(table.labels, self.labels)
         self._require_prior_for(table, known)
         if self.forgotten is not None:
             gone = table.labels[locate(table.labels, self.forgotten) >= 0]
@@ -48,15 +53,16 @@ class RowTaskIndex(TaskIndex):
                     f"The fit was saved without the rows of {listing(gone)}, and on wide data a "
                     "task's new rows have to be weighed with its old ones. Save with rows=True."
                 )
-        labels, source, given = extend(
+        labels, old_position, touched = extend(
             self.labels, self.num_fitted, table.labels, known, table.row is not None
         )
-        source[given] = known
-        moved = np.flatnonzero(source >= 0)[np.argsort(source[source >= 0])]
-        new = SparseRows.of(table, y, posterior.joint.units).renumbered(given, len(labels))
-        cells = posterior.cells.renumbered(moved, len(labels)).joined(new)
-        posterior = posterior.adapted(cells, source, np.sort(given))
-        return replace(self, posterior=posterior, labels=labels), labels[given]
+        old_position[touched] = known  # which marks the new tasks with -1
+        is_old = old_position >= 0
+        new_position = np.flatnonzero(is_old)[np.argsort(old_position[is_old])]
+        new_rows = SparseRows.of(table, y, posterior.joint.units).renumbered(touched, len(labels))
+        all_rows = posterior.cells.renumbered(new_position, len(labels)).joined(new_rows)
+        posterior = posterior.adapted(all_rows, old_position, np.sort(touched))
+        return replace(self, posterior=posterior, labels=labels), labels[touched]
 
     def _require_prior_for(self, table: Table, position: Indices) -> None:
         if len(new := table.labels[position < 0]):

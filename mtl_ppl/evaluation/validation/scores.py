@@ -1,0 +1,87 @@
+"""Run a model through every fold, and tabulate the scores by task or by model."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.tasks import data_of
+from mtl_ppl.evaluation.validation.folds import Validator
+from mtl_ppl.model import Model
+from mtl_ppl.support.messages import gathering
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+class Scores(NamedTuple):
+    """The result of cross-validating one model."""
+
+    by_observation: Floats  # what each adds to its task's score; 0 if it is never held out
+    warnings: list[str]  # each distinct warning, with the number of folds that gave it
+
+
+def score_folds(validator: Validator, model: Model, bar: tqdm) -> Scores:
+    """Fit and score each fold, and advance the progress bar after each."""
+    by_observation = np.zeros(validator.tasks.num_rows)
+    folds_by_warning = Counter[str]()
+    for split in validator.splits.each():
+        with jax.enable_x64(True), gathering() as messages:
+            by_observation[split.scored] = validator.score(model, split)
+        folds_by_warning.update(dict.fromkeys(messages, 1))
+        bar.update()
+    if np.isnan(by_observation).any():
+        raise FloatingPointError(
+            f"Some held-out scores of {model} are not numbers. Check that its prior and "
+            "likelihood have a density for all of the data."
+        )
+    warnings = [
+        f"In {count} of {validator.splits.num_folds} folds: {message}"
+        for message, count in folds_by_warning.items()
+    ]
+    return Scores(by_observation, warnings)
+
+
+def scores_by_task(validator: Validator, scores: Scores) -> pd.DataFrame:
+    """Return the score of each task that was held out, and its fold if it was held out whole."""
+    task = data_of(validator.tasks).table.task
+    _, first_of_task = np.unique(task, return_index=True)
+    fold = validator.splits.fold[first_of_task]
+    frame = pd.DataFrame(
+        {"score": np.bincount(task, scores.by_observation)}, validator.tasks.labels
+    )
+    if validator.splits.over != "rows":
+        frame["fold"] = fold
+    return frame[fold >= 0]
+
+
+def rank_models(validator: Validator, scores: Mapping[Name, Scores]) -> pd.DataFrame:
+    """Return the models' mean scores, best first, and each one's paired difference from the best.
+
+    The standard error of a difference treats what was held out, tasks or rows, as independent.
+    """
+    table = data_of(validator.tasks).table
+    scored = validator.splits.fold >= 0
+    if validator.splits.over != "rows":
+        sampling_unit = table.task
+    else:
+        sampling_unit = np.arange(len(table.task)) if table.row is None else table.row
+    _, sampling_unit = np.unique(sampling_unit[scored], return_inverse=True)
+    num_scored_tasks = len(set(table.task[scored]))
+
+    # Models by sampling units: what each unit adds to the model's mean score per task.
+    totals = [np.bincount(sampling_unit, each.by_observation[scored]) for each in scores.values()]
+    contributions = np.array(totals) / num_scored_tasks
+    means = contributions.sum(axis=1)
+    differences = contributions - contributions[means.argmax()]
+    columns = {
+        "score": means,
+        "difference": means - means.max(),
+        "se": np.sqrt(differences.shape[1] * differences.var(axis=1, ddof=1)),
+    }
+    names = pd.Index(list(scores), name="model", tupleize_cols=False)
+    return pd.DataFrame(columns, names).sort_values("score", ascending=False, kind="stable")
