@@ -18,6 +18,7 @@ from mtl_ppl.priors.parts.regrouping import regroupings
 from mtl_ppl.priors.warm_start import WarmStart
 
 _K_MEANS_STARTS = 6
+_RECRUITMENTS = 3
 
 
 class _Process(NamedTuple):
@@ -81,6 +82,22 @@ def proposals(
             proposal = responsibilities.copy()
             proposal[process.rows] = regrouped
             yield proposal
+        if len(process.rows) < analysis.components:
+            yield from _recruitments(process.rows, responsibilities, warm_start)
+
+
+def _recruitments(rows: Indices, responsibilities: Floats, warm_start: WarmStart) -> Iterator[Floats]:
+    """Give an empty atom a group of similar tasks that other members of the mixture have."""
+    add, inside = warm_start.processes.sum, responsibilities[rows]
+    counts, is_outside = add(inside.sum(axis=1)), inside.sum(axis=0) < 0.5
+    if counts.min() > 0.5:
+        return
+    in_spare = np.eye(len(responsibilities))[:, rows[[counts.argmin()]]]
+    groups = (warm_start.clusters(2 * len(rows), np.random.default_rng(0)) > 0.5) & is_outside
+    sizes = add(groups.sum(axis=1))
+    for group in np.argsort(-sizes, kind="stable")[:_RECRUITMENTS]:
+        if sizes[group] > 1:
+            yield np.where(groups[group], in_spare, responsibilities)
 
 
 def larger_truncations(analysis: ModelAnalysis, counts: Floats) -> dict[str, int]:
