@@ -1,125 +1,365 @@
-"""Run a fixed-point iteration that raises an objective: accelerated, and never downhill.
+"""Run a fixed-point iteration, such as EM, with acceleration.
 
-The loop is on the host, around one compiled step. That keeps the compiled program small, and
-lets a long fit show progress and be interrupted.
+One loop flattens the state to a vector, extrapolates from recent steps, and asks a rule whether to
+accept the result. There are two rules:
+
+- `ascend` is for an iteration with an exact objective, and never accepts a fall in it.
+- `settle` is for one whose objective is only approximate, such as expectation propagation. It
+  accepts a step by the length of the residual, which is the proposed state less the present one.
+
+The loop runs in Python, around one compiled step. That keeps the compiled program small, and lets
+a long fit show progress and be interrupted.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.optimize.anderson import MEMORY, Anderson
-from mtl_ppl.optimize.momentum import Momentum
+from mtl_ppl.optimize.acceleration import MEMORY, Accelerator, Anderson, Momentum
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.runtime.processes import ProcessGroup
+from mtl_ppl.support.types import AnyArray
 
 # The error of a long float64 sum, relative to the size of its terms.
 ROUNDING = 2e-15
-# The generic family's steps converge more slowly, and its cubature is far less exact than this.
-GENERIC_TOLERANCE = 1e-8
 
-_LEAST_DAMPING = 1e-4
+# `ascend` gives up once it has had to damp its steps to less than this.
+_STALLED_DAMPING = 1e-4
+# `ascend` has converged only if the change before the last was within this many tolerances.
+_EARLIER_CHANGE = 300
+
+# The plain steps that `settle` takes at the start, and after it has rejected an extrapolation.
+_FIRST_PLAIN_STEPS, _LATER_PLAIN_STEPS = 4, 2
+# It compares the objective's averages over the last two windows of this many steps.
+_WINDOW = 6
+# It extrapolates no further than this, or than the residual's length if that is more.
+_MAX_MOVE = 0.5
+# It lets an extrapolation lengthen the residual by this factor.
+_MAX_RESIDUAL_GROWTH = 1.5
+_MIN_DAMPING = 0.2
+
+# Arrays and plain numbers, by name.
+State = dict[str, Any]
+Extras = TypeVar("Extras")
 
 
-class Step(NamedTuple):
-    """One iteration from a state, which is a pair of pytrees: (shared values, sites)."""
+class SplitState(NamedTuple):
+    """The state of `ascend`. Its two halves are damped differently."""
 
-    objective: Any  # at that state
-    rounding: Any  # a change in the objective that is too small to trust
-    proposal: Any  # the next state
-    extras: Any
+    shared: PyTree  # the parameters that the M-step sets
+    variational: PyTree  # those that the E-step sets
 
 
-class Ascent(NamedTuple):
-    state: Any
-    step: Step  # from that state
-    history: list[float]
+class Step(NamedTuple, Generic[Extras]):
+    """One iteration of `ascend`, from some state."""
+
+    objective: AnyArray | float  # at that state
+    rounding: AnyArray | float  # a change in the objective that is too small to trust
+    proposal: PyTree  # the next state
+    extras: Extras  # whatever else the caller wants to know of that state
+
+
+class Ascent(NamedTuple, Generic[Extras]):
+    """The result of `ascend`."""
+
+    state: SplitState
+    step: Step[Extras]  # from that state
+    history: list[float]  # the objective at the start, and after each accepted step
     stop_reason: StopReason
 
 
+class ApproximateStep(NamedTuple, Generic[Extras]):
+    """One iteration of `settle`, from some state."""
+
+    proposal: State  # the next state
+    change: float  # how far the fit still moves, on a scale where 1 is large
+    found: Extras  # whatever else the caller wants to know of that state
+    objective: float = 0.0  # roughly what the fixed point maximises, if that is known
+
+
+class FixedPoint(NamedTuple, Generic[Extras]):
+    """The result of `settle`."""
+
+    state: State
+    step: ApproximateStep[Extras]  # from that state
+    converged: bool
+
+
 def ascend(
-    step_from: Callable[[Any], Step],
-    start: tuple[Any, Any],
+    step_from: Callable[[SplitState], Step[Extras]],
+    start: tuple[PyTree, PyTree],
     max_steps: int,
     tolerance: float,
     acceleration: type[Anderson | Momentum] = Anderson,
     processes: ProcessGroup = ProcessGroup(),
-    is_own: Sequence[bool] = (),
-) -> Ascent:
-    """Iterate until a step changes the objective by under `tolerance`, and the last one nearly.
+    is_local: Sequence[bool] = (),
+) -> Ascent[Extras]:
+    """Iterate until the objective stops rising. It never falls.
 
-    An extrapolation that lowers the objective is dropped for a plain step. A plain step can
-    lower it too, when sites overshoot; it is then damped for a while. The sites' share of a damped
-    step is a natural gradient, which is sure to go uphill, so the shared values' shrinks faster.
+    Args:
+        step_from: Takes one iteration from a state.
+        start: The two halves of the first `SplitState`.
+        max_steps: The most iterations, not counting the one that evaluates the start.
+        tolerance: The change in the objective that counts as none.
+        acceleration: How to extrapolate.
+        processes: The processes that run this iteration together.
+        is_local: With several processes, whether each leaf of the state differs between them.
 
-    In a team, `is_own` marks the leaves of the state that each process has its own part of.
+    Raises:
+        FloatingPointError: If the objective is not finite at the start.
     """
-    leaves, structure = jax.tree.flatten(start)
+    state = SplitState._make(start)
     # Measuring each leaf by its starting size makes the path the same in any units.
-    sizes = processes.gather(np.array([np.abs(leaf).max(initial=0) for leaf in leaves])).max(axis=0)
-    sizes = np.where(sizes > 0, sizes, 1.0)
+    largest = np.array([np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(state)])
+    scales = processes.gather(largest).max(axis=0)
+    scales = np.where(scales > 0, scales, 1.0)
     if processes.size > 1:
-        # What every process holds then counts once in a sum over them.
-        sizes *= np.where(is_own, 1.0, processes.size**0.5)
-    ends = np.cumsum([0] + [np.size(leaf) for leaf in leaves])
-    is_shared = np.arange(ends[-1]) < ends[len(jax.tree.leaves(start[0]))]
+        # A leaf that every process holds then counts once in a sum over the processes.
+        scales *= np.where(is_local, 1.0, processes.size**0.5)
+    flattener = _Flattener(state, scales)
 
-    def flatten(state: Any) -> Floats:
-        parts = zip(jax.tree.leaves(state), sizes, strict=True)
-        return np.concatenate([np.empty(0), *(np.ravel(np.asarray(x)) / size for x, size in parts)])
+    num_shared = sum(np.size(leaf) for leaf in jax.tree.leaves(state.shared))
+    is_shared = np.arange(flattener.size) < num_shared
+    rule = _ByObjective(acceleration(flattener.size, processes), tolerance, is_shared, processes)
+    state, step, stop_reason = _iterate(step_from, state, flattener, rule, max_steps)
+    step = step._replace(objective=rule.history[-1], rounding=rule.rounding)
+    return Ascent(state, step, rule.history, stop_reason)
 
-    def unflatten(point: Floats) -> Any:
-        parts = zip(leaves, sizes, ends[:-1], ends[1:], strict=True)
-        return jax.tree.unflatten(
-            structure, [(point[a:b] * s).reshape(np.shape(x)) for x, s, a, b in parts]
-        )
 
-    def visit(point: Floats) -> tuple[Step, Floats, bool]:
-        step = step_from(unflatten(point))
-        residual = flatten(step.proposal) - point
-        # The team's verdict on a step is its first member's, so that all take the same turns.
-        heights = np.array([step.objective, step.rounding]) if processes.rank == 0 else np.zeros(2)
-        (objective, rounding), faults = processes.sum((heights, not np.isfinite(residual).all()))
-        return step._replace(objective=objective, rounding=rounding), residual, not faults
+def settle(
+    step_from: Callable[[State], ApproximateStep[Extras]],
+    start: State,
+    units: dict[str, float],
+    max_steps: int,
+    tolerance: float,
+    min_gain: float = 0.0,
+) -> FixedPoint[Extras]:
+    """Iterate to a stable fixed point, where the objective is too rough to check each step by.
 
-    point = flatten(start)
-    step, residual, _ = visit(point)
-    history = [float(step.objective)]
-    if not np.isfinite(history[0]):
-        raise FloatingPointError(
-            "The objective is not finite at the start of the fit. Check that the values and "
-            "distributions in priors= suit the data's units, or use standardize=True."
-        )
-    accelerator, damping, last_change = acceleration(len(point), processes), 1.0, np.inf
-    stop_reason = StopReason.STEP_LIMIT
+    Args:
+        step_from: Takes one iteration from a state.
+        start: The first state.
+        units: The typical size of each array of the state, or 1 if it is not listed. Every array
+            counts equally in the residual's length, by its root mean square in these units.
+        max_steps: The most iterations, not counting the one that evaluates the start.
+        tolerance: The `change` of a step that counts as none.
+        min_gain: The iteration also stops once recent steps gain less than this on average.
+    """
+    scales = {name: units.get(name, 1.0) * max(np.size(x), 1) ** 0.5 for name, x in start.items()}
+    flattener = _Flattener(start, np.array(jax.tree.leaves(scales)))
+    rule = _ByResidual(Anderson(flattener.size), tolerance, min_gain)
+    state, step, stop_reason = _iterate(step_from, start, flattener, rule, max_steps)
+    return FixedPoint(state, step, stop_reason == StopReason.CONVERGED)
 
+
+class _Flattener:
+    """Turns a pytree into one vector and back. In the vector, each leaf is divided by its scale."""
+
+    def __init__(self, example: PyTree, scales: Floats) -> None:
+        leaves, self._structure = jax.tree.flatten(example)
+        self._scales = scales
+        self._shapes = [np.shape(leaf) for leaf in leaves]
+        ends = np.cumsum([0, *map(np.size, leaves)])
+        self._slices = list(map(slice, ends[:-1], ends[1:]))
+        self.size = int(ends[-1])
+
+    def flatten(self, tree: PyTree) -> Floats:
+        leaves = zip(jax.tree.leaves(tree), self._scales, strict=True)
+        segments = [np.asarray(leaf).ravel() / scale for leaf, scale in leaves]
+        return np.concatenate([np.empty(0), *segments])
+
+    def unflatten(self, point: Floats) -> PyTree:
+        layout = zip(self._slices, self._scales, self._shapes, strict=True)
+        leaves = [(point[where] * scale).reshape(shape) for where, scale, shape in layout]
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+AnyStep = TypeVar("AnyStep", bound=Step | ApproximateStep)
+
+
+class _Iterate(NamedTuple, Generic[AnyStep]):
+    point: Floats
+    step: AnyStep  # from that point
+    residual: Floats
+
+
+class _Rule(Protocol[AnyStep]):
+    """Decides which move to try, whether to accept it, and when to stop."""
+
+    accelerator: Accelerator
+
+    def begin(self, start: _Iterate[AnyStep]) -> None: ...
+
+    def move(self, current: _Iterate[AnyStep]) -> Floats: ...
+
+    def accepts(self, current: _Iterate[AnyStep], trial: _Iterate[AnyStep]) -> bool: ...
+
+    def stop_reason(self, current: _Iterate[AnyStep]) -> StopReason | None: ...
+
+
+def _iterate(
+    step_from: Callable[[PyTree], AnyStep],
+    start: PyTree,
+    flattener: _Flattener,
+    rule: _Rule[AnyStep],
+    max_steps: int,
+) -> tuple[PyTree, AnyStep, StopReason]:
+    """Return the last state that the rule accepted, the step from it, and why the loop ended."""
+
+    def evaluate(point: Floats) -> _Iterate[AnyStep]:
+        step = step_from(flattener.unflatten(point))
+        return _Iterate(point, step, flattener.flatten(step.proposal) - point)
+
+    current = evaluate(flattener.flatten(start))
+    rule.begin(current)
     for _ in range(max_steps):
-        extrapolating = accelerator.count > 0
-        move = accelerator.direction(residual, np.where(is_shared, damping**2, damping))
-        trial, new, is_finite = visit(point + move)
-        gain = float(trial.objective) - history[-1]
+        if rule.stop_reason(current):
+            break
+        move = rule.move(current)
+        trial = evaluate(current.point + move)
+        if rule.accepts(current, trial):
+            rule.accelerator.record(move, trial.residual - current.residual)
+            current = trial
+    stop_reason = rule.stop_reason(current) or StopReason.STEP_LIMIT
+    return flattener.unflatten(current.point), current.step, stop_reason
 
-        negligible = max(tolerance * damping, float(step.rounding))
+
+class _ByObjective:
+    """Accepts a step if the objective does not fall.
+
+    After a rejected extrapolation comes a plain step. That can lower the objective too, when the
+    variational parameters overshoot, and steps are then damped for a while. The variational half
+    of a damped step is a natural gradient, which is sure to raise the objective. The shared half
+    has no such guarantee, so it is damped twice over.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        tolerance: float,
+        is_shared: np.ndarray,
+        processes: ProcessGroup,
+    ) -> None:
+        self.accelerator = accelerator
+        self.history: list[float] = []
+        self.rounding = 0.0  # of the last value in the history
+        self._tolerance = tolerance
+        self._is_shared = is_shared
+        self._processes = processes
+        self._damping = 1.0
+        self._last_change = np.inf
+        self._converged = False
+
+    def begin(self, start: _Iterate[Step]) -> None:
+        objective, self.rounding, _ = self._agreed(start)
+        if not np.isfinite(objective):
+            raise FloatingPointError(
+                "The objective is not finite at the start of the fit. Check that the values and "
+                "distributions in priors= suit the data's units, or use standardize=True."
+            )
+        self.history.append(objective)
+
+    def move(self, current: _Iterate[Step]) -> Floats:
+        damping = np.where(self._is_shared, self._damping**2, self._damping)
+        return self.accelerator.direction(current.residual, damping)
+
+    def accepts(self, current: _Iterate[Step], trial: _Iterate[Step]) -> bool:
+        objective, rounding, is_finite = self._agreed(trial)
+        gain = objective - self.history[-1]
+        negligible = max(self._tolerance * self._damping, self.rounding)
+        is_flat = abs(gain) <= negligible
+        # One small change alone could be an extrapolation that happened to follow a contour.
+        self._converged = is_flat and self._last_change <= _EARLIER_CHANGE * negligible
+        self._last_change = abs(gain)
+
         if gain >= 0 and is_finite:
-            accelerator.record(move, new - residual)
-            point, residual, step = point + move, new, trial
-            history.append(float(trial.objective))
-            if len(history) % MEMORY == 0:
-                damping = min(1.0, 2 * damping)
-        elif extrapolating:
-            accelerator.count = 0
-        elif not abs(gain) <= negligible:
-            damping /= 2
+            self.history.append(objective)
+            self.rounding = rounding
+            if len(self.history) % MEMORY == 0:
+                self._damping = min(1.0, 2 * self._damping)
+            return True
+        if self.accelerator.count:
+            self.accelerator.reset()
+        elif not is_flat:
+            self._damping /= 2
+        return False
 
-        # One small change alone could be an extrapolation that happened to go sideways.
-        if abs(gain) <= negligible and last_change <= 300 * negligible:
-            stop_reason = StopReason.CONVERGED
-            break
-        if damping < _LEAST_DAMPING:
-            stop_reason = StopReason.STALLED
-            break
-        last_change = abs(gain)
-    return Ascent(unflatten(point), step, history, stop_reason)
+    def stop_reason(self, current: _Iterate[Step]) -> StopReason | None:
+        if self._converged:
+            return StopReason.CONVERGED
+        return StopReason.STALLED if self._damping < _STALLED_DAMPING else None
+
+    def _agreed(self, iterate: _Iterate[Step]) -> tuple[float, float, bool]:
+        """Return the objective, its rounding, and whether every process has a finite residual.
+
+        All the processes use the first one's numbers, so that they make the same decisions.
+        """
+        step, is_first = iterate.step, self._processes.rank == 0
+        numbers = np.array([step.objective, step.rounding]) if is_first else np.zeros(2)
+        is_faulty = not np.isfinite(iterate.residual).all()
+        (objective, rounding), num_faulty = self._processes.sum((numbers, is_faulty))
+        return float(objective), float(rounding), not num_faulty
+
+
+class _ByResidual:
+    """Accepts every plain step, and an extrapolation unless it looks worse in two ways at once.
+
+    Those are a much longer residual, and no gain in the approximate objective.
+    """
+
+    def __init__(self, accelerator: Accelerator, tolerance: float, min_gain: float) -> None:
+        self.accelerator = accelerator
+        self._tolerance = tolerance
+        self._min_gain = min_gain
+        self._history: list[float] = []
+        self._damping = 1.0
+        self._plain_steps_left = _FIRST_PLAIN_STEPS
+
+    def begin(self, start: _Iterate[ApproximateStep]) -> None:
+        self._history.append(start.step.objective)
+
+    def move(self, current: _Iterate[ApproximateStep]) -> Floats:
+        residual = current.residual
+        move = self._damping * residual
+        if not self._plain_steps_left:
+            extrapolated = self.accelerator.direction(residual, self._damping)
+            # One that opposes the plain step is heading for an unstable fixed point.
+            if not extrapolated @ residual <= 0:
+                move = extrapolated
+        move *= min(1.0, max(_MAX_MOVE, _length(residual)) / _length(move))
+        return move
+
+    def accepts(self, current: _Iterate[ApproximateStep], trial: _Iterate[ApproximateStep]) -> bool:
+        before, after = current.residual, trial.residual
+        if self._plain_steps_left:
+            self._plain_steps_left -= 1
+            if after @ before < -0.5 * (before @ before):  # the iteration oscillates
+                self._damping = max(0.7 * self._damping, _MIN_DAMPING)
+        elif not (
+            _length(after) <= _MAX_RESIDUAL_GROWTH * _length(before)
+            or trial.step.objective > current.step.objective
+        ):
+            self.accelerator.reset()
+            self._plain_steps_left = _LATER_PLAIN_STEPS
+            return False
+        self._history.append(trial.step.objective)
+        return True
+
+    def stop_reason(self, current: _Iterate[ApproximateStep]) -> StopReason | None:
+        is_done = current.step.change <= self._tolerance or self._has_plateaued()
+        return StopReason.CONVERGED if is_done else None
+
+    def _has_plateaued(self) -> bool:
+        if len(self._history) < 2 * _WINDOW:
+            return False
+        earlier, recent = np.reshape(self._history[-2 * _WINDOW :], (2, -1)).mean(axis=1)
+        # The last value must not be a dip either, since it is the one that would be returned.
+        return max(abs(recent - earlier), recent - self._history[-1]) < _WINDOW * self._min_gain
+
+
+def _length(vector: Floats) -> float:
+    return float(np.linalg.norm(vector)) + 1e-300

@@ -1,27 +1,32 @@
 """Minimise smooth(x) + Σ rates · |x| by limited-memory BFGS, with exact zeros.
 
 Within an orthant the objective is smooth, so each step stays in one, and a variable that would
-cross zero stops there (Andrew and Gao 2007). Only the variables that are free to move enter the
-quasi-Newton model, so once the zeros have settled this is plain L-BFGS on the others.
+cross zero stops there (OWL-QN; Andrew and Gao 2007). Only the variables that are free to move enter
+the quasi-Newton model, so once the zeros stop changing this is plain L-BFGS on the others.
+
+It suits very many variables and cheap evaluations. For the opposite case, use `quasi_newton`.
 """
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import blas
 
 from mtl_ppl.data.columns import Floats
 
-Smooth = Callable[[Floats], tuple[Any, Floats]]
+Smooth = Callable[[Floats], tuple[float, Floats]]
 
-_FEWEST_PAIRS, _MOST_PAIRS = 6, 30
-_CELLS_IN_PAIRS = 1 << 22
-# Below this share of free variables, gathering them is faster than reading them all.
+# L-BFGS keeps as many pairs as would hold this many values, within these limits.
+_VALUES_IN_PAIRS = 1 << 22
+_MIN_PAIRS, _MAX_PAIRS = 6, 30
+# Below this fraction of free variables, gathering them is faster than reading them all.
 _SPARSE = 0.15
+# A step must achieve this fraction of the fall that its slope predicts (Armijo's condition).
 _SUFFICIENT = 1e-4
-_MOST_TRIALS = 40
+_MAX_TRIALS = 40
+# The error of the objective, relative to its size.
 _ROUNDING = 1e-14
 
 
@@ -31,51 +36,55 @@ class Minimum(NamedTuple):
     converged: bool
 
 
-class _Visit(NamedTuple):
+class _Iterate(NamedTuple):
     point: Floats
     value: float  # with the penalty
-    gradient: Floats  # of the smooth part
+    gradient: Floats  # of the smooth term
 
 
 class _Pair(NamedTuple):
     """A step and the change in the gradient, at the variables that were free."""
 
-    where: Any
+    where: np.ndarray | slice
     step: Floats
     change: Floats
     product: float
 
     def add(self, target: Floats, factor: float, values: Floats) -> None:
+        """Add a multiple of `values` to those variables of `target`, in place."""
         if isinstance(self.where, slice):
             blas.daxpy(values, target, a=factor)
         else:
             target[self.where] += factor * values
 
 
-class _Metric:
-    """The inverse Hessian, as a multiple of a diagonal guess that the last steps correct."""
+class _InverseHessian:
+    """A multiple of a diagonal guess, corrected by the last few steps."""
 
     def __init__(self, diagonal: Floats) -> None:
-        count = np.clip(_CELLS_IN_PAIRS // max(len(diagonal), 1), _FEWEST_PAIRS, _MOST_PAIRS)
+        count = np.clip(_VALUES_IN_PAIRS // max(len(diagonal), 1), _MIN_PAIRS, _MAX_PAIRS)
         self.pairs: deque[_Pair] = deque(maxlen=int(count))
-        self.diagonal, self.multiple = diagonal, 1.0
+        self.diagonal = diagonal
+        self.multiple = 1.0
 
-    def learn(self, before: _Visit, after: _Visit, free: Any) -> None:
-        sparse = free is not None and np.count_nonzero(free) < _SPARSE * len(free)
-        where: Any = np.flatnonzero(free) if sparse else slice(None)
+    def update(self, before: _Iterate, after: _Iterate, free: np.ndarray | None) -> None:
+        where: np.ndarray | slice = slice(None)
+        if free is not None and np.count_nonzero(free) < _SPARSE * len(free):
+            where = np.flatnonzero(free)
         step = after.point[where] - before.point[where]
         change = after.gradient[where] - before.gradient[where]
-        if free is not None and not sparse:
+        if free is not None and isinstance(where, slice):
             change *= free
-        product, size = step @ change, (change * self.diagonal[where]) @ change
-        if product > 1e-12 * size:
+        product = float(step @ change)
+        squared_change = float((change * self.diagonal[where]) @ change)
+        if product > 1e-12 * squared_change:
             self.pairs.append(_Pair(where, step, change, product))
-            self.multiple = product / size
+            self.multiple = product / squared_change
         else:
             self.multiple *= 2  # the objective is straight or concave along this step
 
     def times(self, vector: Floats) -> Floats:
-        """Multiply a vector in place."""
+        """Multiply a vector in place, by the two-loop recursion."""
         weights = []
         for pair in reversed(self.pairs):
             weights.append(pair.step @ vector[pair.where] / pair.product)
@@ -87,13 +96,13 @@ class _Metric:
         return vector
 
 
-class _Course(NamedTuple):
-    """Where to go from a point."""
+class _Descent(NamedTuple):
+    """The direction of the next step. The last two fields are None if nothing is penalised."""
 
     slope: Floats  # the subgradient nearest to zero
     direction: Floats
-    orthant: Floats | None  # any array with its signs, which is 0 where there is no penalty
-    free: Any
+    orthant: Floats | None  # has the signs that the step must keep, and 0 where there is no penalty
+    free: np.ndarray | None  # whether each variable may move
 
 
 def minimise(
@@ -112,48 +121,51 @@ def minimise(
         start: A flat array, which is not changed.
         rates: Each variable's penalty, or one for all. Zero leaves a variable unpenalised.
         curvature: A positive guess at the Hessian's diagonal.
-        max_steps: The most steps. A run that fails in fewer found no way down.
+        max_steps: The most steps. A run that fails in fewer found no step that lowers the
+            objective.
         tolerance: A fall in the objective that counts as none. The run has converged when the
-            last step fell by no more, and the next is expected to fall by no more.
+            last step fell by no more, and the next is predicted to fall by no more.
     """
     point = np.array(start, dtype=float)
     penalties = np.broadcast_to(rates, point.shape).astype(float) if np.any(rates) else None
-    metric = _Metric(1 / np.broadcast_to(curvature, point.shape))
+    inverse = _InverseHessian(1 / np.broadcast_to(curvature, point.shape))
 
-    def visit(point: Floats) -> _Visit:
+    def evaluate(point: Floats) -> _Iterate:
         value, gradient = smooth(point)
         penalty = 0.0 if penalties is None else penalties @ np.abs(point)
-        return _Visit(point, float(value + penalty), np.asarray(gradient, dtype=float))
+        return _Iterate(point, float(value + penalty), np.asarray(gradient, dtype=float))
 
-    here, fall = visit(point), 0.0
-    history = [here.value]
-    while np.isfinite(here.value):
-        course = _course(here, penalties, metric)
-        by_guess = float((course.slope * metric.diagonal) @ course.slope) * min(metric.multiple, 1)
-        expected = max(-float(course.slope @ course.direction), by_guess) / 2
-        rounding = _ROUNDING * abs(here.value)
-        if expected == 0 or max(expected, fall) <= max(tolerance, rounding):
-            return Minimum(here.point, np.array(history), True)
+    current, fall = evaluate(point), 0.0
+    history = [current.value]
+    while np.isfinite(current.value):
+        descent = _descent(current, penalties, inverse)
+        slope = descent.slope
+        # The pairs alone could hide a direction that they have not explored.
+        by_diagonal = float((slope * inverse.diagonal) @ slope) * min(inverse.multiple, 1)
+        predicted = max(-float(slope @ descent.direction), by_diagonal) / 2
+        rounding = _ROUNDING * abs(current.value)
+        if predicted == 0 or max(predicted, fall) <= max(tolerance, rounding):
+            return Minimum(current.point, np.array(history), True)
         if len(history) > max_steps:
             break
-        there = _search(visit, here, course)
-        if there is not None:
-            metric.learn(here, there, course.free)
-            here, fall = there, here.value - there.value
-            history.append(here.value)
-        elif metric.pairs and expected > max(tolerance, 100 * rounding):
-            metric.pairs.clear()
+        trial = _projected_search(evaluate, current, descent)
+        if trial is not None:
+            inverse.update(current, trial, descent.free)
+            fall = current.value - trial.value
+            current = trial
+            history.append(current.value)
+        elif inverse.pairs and predicted > max(tolerance, 100 * rounding):
+            inverse.pairs.clear()
         else:
-            return Minimum(
-                here.point, np.array(history), expected <= max(tolerance, 1e4 * rounding)
-            )
-    return Minimum(here.point, np.array(history), False)
+            converged = predicted <= max(tolerance, 1e4 * rounding)
+            return Minimum(current.point, np.array(history), converged)
+    return Minimum(current.point, np.array(history), False)
 
 
-def _course(here: _Visit, rates: Floats | None, metric: _Metric) -> _Course:
-    point, _, gradient = here
+def _descent(current: _Iterate, rates: Floats | None, inverse: _InverseHessian) -> _Descent:
+    point, gradient = current.point, current.gradient
     if rates is None:
-        return _Course(gradient, metric.times(-gradient), None, None)
+        return _Descent(gradient, inverse.times(-gradient), None, None)
     at_zero, penalised = point == 0, rates > 0
     slope = np.where(at_zero, -np.clip(gradient, -rates, rates), np.copysign(rates, point))
     slope += gradient
@@ -161,35 +173,39 @@ def _course(here: _Visit, rates: Floats | None, metric: _Metric) -> _Course:
     orthant *= penalised
     free = (orthant != 0) | ~penalised
 
-    # A variable on the brink of zero would cut short any step that counted on its moving further.
-    plain = slope * metric.diagonal
-    plain *= -metric.multiple
-    moving = free & ((point + plain) * orthant >= 0)
-    direction = metric.times(-slope * moving)
-    direction *= moving & (~at_zero | (direction * orthant >= 0))
-    np.copyto(direction, -point, where=free & ~moving)
-    return _Course(slope, direction, orthant, free)
+    # A variable that a diagonal step would take across zero is sent straight to zero. Left in the
+    # model, it would cut short any step that relied on its moving further.
+    diagonal_step = slope * inverse.diagonal
+    diagonal_step *= -inverse.multiple
+    modelled = free & ((point + diagonal_step) * orthant >= 0)
+    direction = inverse.times(-slope * modelled)
+    direction *= modelled & (~at_zero | (direction * orthant >= 0))
+    np.copyto(direction, -point, where=free & ~modelled)
+    return _Descent(slope, direction, orthant, free)
 
 
-def _search(visit: Callable[[Floats], _Visit], here: _Visit, course: _Course) -> _Visit | None:
-    """Shorten the step until the objective falls by enough."""
+def _projected_search(
+    evaluate: Callable[[Floats], _Iterate], start: _Iterate, descent: _Descent
+) -> _Iterate | None:
+    """Shorten the step, projected onto its orthant, until the objective falls by enough."""
     length = 1.0
-    for _ in range(_MOST_TRIALS):
-        point = here.point + length * course.direction
-        if course.orthant is not None:
-            point[point * course.orthant < 0] = 0.0
-        promise = float(course.slope @ (point - here.point))
-        if promise >= 0:
+    for _ in range(_MAX_TRIALS):
+        point = start.point + length * descent.direction
+        if descent.orthant is not None:
+            point[point * descent.orthant < 0] = 0.0
+        predicted = float(descent.slope @ (point - start.point))
+        if predicted >= 0:
             length /= 2
             continue
-        there = visit(point)
-        change = there.value - here.value
-        if not (np.isfinite(change) and np.isfinite(there.gradient).all()):
+        trial = evaluate(point)
+        change = trial.value - start.value
+        if not (np.isfinite(change) and np.isfinite(trial.gradient).all()):
             length /= 10
-        elif change <= _SUFFICIENT * promise:
-            return there
-        elif -promise <= _ROUNDING * abs(here.value):
+        elif change <= _SUFFICIENT * predicted:
+            return trial
+        elif -predicted <= _ROUNDING * abs(start.value):
             break
         else:
-            length *= min(max(promise / (promise - change) / 2, 0.1), 0.5)
+            # The minimum of the parabola through what is known, within safe limits.
+            length *= min(max(predicted / (predicted - change) / 2, 0.1), 0.5)
     return None

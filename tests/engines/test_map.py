@@ -188,7 +188,7 @@ def test_a_custom_priors_laplace_sites_have_exact_zeros():
 
 
 @slow
-def test_a_laplace_law_in_standard_units_has_zero_slopes_and_a_scale_that_stays():
+def test_a_laplace_distribution_in_standard_units_has_zero_slopes_and_a_scale_that_stays():
     fit = assert_is_the_mode(standard_lasso)
     assert 0 < (fit.coef[["x1", "x2"]].values == 0).mean() < 1
     assert fit.shared["size"] > 0.1

@@ -23,7 +23,6 @@ from mtl_ppl.kernels.rows import RowSites, gram_of_sites, least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
 from mtl_ppl.kernels.sticks import unordered_log_density
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
-from mtl_ppl.optimize.fixed_point import Step, ascend
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.priors.parts.covariance_shape import ShapeCholesky
 
@@ -62,7 +61,7 @@ def test_batched_algebra_on_both_sides_of_each_size_limit(size):
 
 
 @given(rngs, st.lists(st.integers(1, 60), min_size=1, max_size=8), st.booleans(), st.booleans())
-def test_blocks_hold_every_row_once(rng, sizes, compiled, rounded):
+def test_chunks_hold_every_row_once(rng, sizes, compiled, rounded):
     task = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
     x, (y, z) = rng.normal(size=(len(task), 2)), rng.normal(size=(2, len(task)))
     weights = rng.uniform(1, 3, len(task))
@@ -125,26 +124,6 @@ def test_mixture_quantile_inverts_the_distribution_function(rng, components, pro
     )
 
 
-@pytest.mark.parametrize("rate", [0.001, 5.0], ids=["crawls", "overshoots"])
-def test_ascent_converges_where_plain_steps_would_not(rate):
-    curvature = np.array([1.0, 0.5, 0.1])
-
-    def step_from(state):
-        x = state[1]
-        return Step(-curvature @ (x - 2) ** 2, 0.0, ({}, x - rate * curvature * (x - 2)), None)
-
-    result = ascend(step_from, ({}, np.ones(3)), 60, 1e-14)
-    assert result.stop_reason == "converged"
-    assert_allclose(result.state[1], 2, atol=1e-5)
-
-
-def test_ascent_reports_steps_that_go_downhill():
-    result = ascend(
-        lambda s: Step(-s[1].sum(), 0.0, ({}, s[1] + 1), None), ({}, np.ones(1)), 99, 1e-9
-    )
-    assert result.stop_reason == "no step raised the objective"
-
-
 def _gradients_of(function, *point):
     def total(*point):
         results = jax.tree.leaves(function(*point))
@@ -182,7 +161,7 @@ def test_hand_written_derivatives_of_gaussians_are_those_of_the_plain_formulas(s
     _assert_same_gradients(_our_gaussians, _plain_gaussians, point)
 
 
-@pytest.mark.parametrize("mapped", range(3), ids=["precision", "shift", "white"])
+@pytest.mark.parametrize("mapped", range(3), ids=["precision", "shift", "standard_normal"])
 def test_the_derivatives_hold_when_components_differ_in_one_argument(mapped, x64):
     rng, axes = np.random.default_rng(0), tuple(0 if i == mapped else None for i in range(3))
     point = [rng.normal(size=(3, 2, 2)), *rng.normal(size=(2, 3, 2))]

@@ -1,4 +1,4 @@
-"""Empirical Bayes by EM."""
+"""The `EM` engine: its settings, and the run that turns a mode into a posterior with warnings."""
 
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -19,8 +19,9 @@ from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.support.messages import counted, require_choice, require_flag, require_whole
 
+# With fewer tasks than this, a point estimate of what they share deserves a warning.
 _FEWEST_TASKS = 5
-# In nats per row, the error of float32 above which it may have misled the fit.
+# In nats per row. If float32 misjudges the log evidence by more, it may have misled the fit.
 _SINGLE_ERROR = 1e-5
 _ADVICE = {
     StopReason.STEP_LIMIT: "Raise max_steps, keep the hyperprior, or let fewer terms vary.",
@@ -77,40 +78,54 @@ class EM(Engine):
         return True
 
     def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
-        settings = EMSettings(bool(self.hyperprior), self.bound, self.max_steps, self.tolerance)
-        ahead = partial(GaussianPosterior.prepare, *settings[:2])
-        settings = settings._replace(dtype=self.dtype, ahead=ahead)
-        joint, values, state, ascent, blocks = find_mode(settings, problem, seed, progress)
-        log_evidence = rough = float(ascent.step.extras.log_evidence)
+        hyperprior = bool(self.hyperprior)
+        settings = EMSettings(
+            hyperprior=hyperprior,
+            bound=self.bound,
+            max_steps=self.max_steps,
+            tolerance=self.tolerance,
+            dtype=self.dtype,
+            precompile=partial(GaussianPosterior.prepare, hyperprior, self.bound),
+        )
+        mode = find_mode(settings, problem, seed, progress)
+        joint, blocks, stop_reason = mode.joint, mode.blocks, mode.ascent.stop_reason
+        log_evidence = as_iterated = float(mode.ascent.step.extras.log_evidence)
         if blocks.is_single:
             blocks = Blocks.of(joint, problem.observed, problem.processes)
-            log_evidence = float(blocks.run(log_evidence_at, self.bound, values, state.marked))
-        posterior = GaussianPosterior.at(joint, values, blocks, state, *settings[:2])
-        warnings = [
-            joint.likelihood.caveat(problem.gram, component(posterior.params), log_evidence)
-        ]
-        if not abs(log_evidence - rough) <= _SINGLE_ERROR * problem.gram.count:
+            in_double = blocks.run(log_evidence_at, self.bound, mode.values, mode.state.marked)
+            log_evidence = float(in_double)
+        posterior = GaussianPosterior.at(
+            joint, mode.values, blocks, mode.state, hyperprior, self.bound
+        )
+
+        params = component(posterior.params)
+        warnings = [joint.likelihood.caveat(problem.gram, params, log_evidence)]
+        if not (error := abs(log_evidence - as_iterated)) <= _SINGLE_ERROR * problem.gram.count:
             warnings.append(
                 "float32 is too coarse for this data: it misjudges the log evidence by "
-                f"{abs(log_evidence - rough):.3g}, so the estimate may be poor. Leave dtype out."
+                f"{error:.3g}, so the estimate may be poor. Leave dtype out."
             )
-        if ascent.stop_reason != StopReason.CONVERGED:
-            reason = ascent.stop_reason
-            warnings.append(f"EM did not converge ({reason}). {_ADVICE[reason]}")
-        for name, value in unidentified(problem).items():
-            warnings.append(
-                f"There are no more rows than terms, so EM cannot estimate {name} and holds it at "
-                f"{value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
-            )
+        if stop_reason != StopReason.CONVERGED:
+            warnings.append(f"EM did not converge ({stop_reason}). {_ADVICE[stop_reason]}")
+        warnings += unidentified_warnings("EM", problem)
         if (num_tasks := int(problem.processes.sum(joint.num_tasks))) < _FEWEST_TASKS:
             warnings.append(
                 f"With only {counted(num_tasks, 'task')}, EM's estimate of what tasks share "
                 "is weak, and its intervals ignore that. NUTS() accounts for it."
             )
         outcome = Outcome(
-            ascent.stop_reason,
-            np.array(ascent.history),
+            stop_reason,
+            np.array(mode.ascent.history),
             log_evidence=log_evidence,
             warnings=tuple(filter(None, warnings)),
         )
         return Run(posterior, outcome)
+
+
+def unidentified_warnings(engine_name: str, problem: GramProblem) -> list[str]:
+    """Return a warning for each site that was held fixed because the rows cannot determine it."""
+    return [
+        f"There are no more rows than terms, so {engine_name} cannot estimate {name} and holds it "
+        f"at {value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
+        for name, value in unidentified(problem).items()
+    ]

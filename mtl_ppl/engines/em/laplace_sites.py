@@ -1,9 +1,10 @@
-"""EM for the Laplace sites that it does not solve for, such as a basis, with exact zeros.
+"""EM with exact zeros in the Laplace sites outside the linear block, such as a sparse basis.
 
-A gradient search stalls beside a kink, and an extrapolated closed form stops a hair away from it.
+Plain EM does not give those zeros. Its gradient search stalls beside a kink, and its extrapolated
+closed forms stop very near the kink but not on it.
 """
 
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 
 import jax
@@ -12,125 +13,149 @@ import numpy as np
 from jax import Array
 
 from mtl_ppl.core.analysis import FreeSite, flatten
-from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, expect
+from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.em import objective as flat
+from mtl_ppl.engines.em.objective import Objective
 from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
-from mtl_ppl.optimize.fixed_point import Ascent
-from mtl_ppl.optimize.proximal import Limits, Spot, ascend_to_kinks
+from mtl_ppl.optimize.curvature import curvature_matrix
+from mtl_ppl.optimize.quasi_newton import (
+    BACKTRACKING,
+    SearchSettings,
+    Trial,
+    maximise_with_restarts,
+)
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.mode.coordinates import SharedPoint, coordinates_of
-from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import Values
 
-# Turning a basis leaves its zeros within this many scales of the kink.
+# Rotating a basis leaves its zeros within this many Laplace scales of the kink.
 _ROUNDING = 1e-10
-# The slope is taken where the inner iteration stopped, so it may promise this much in vain.
+# In nats. The gradient is taken where EM stopped, short of its limit, so it may predict a gain of
+# this size that is not there.
 _NEGLIGIBLE = 1e-3
 _STEPS_PER_CURVATURE = 12
+# The fraction of the penalty under which a second start is found.
 _RELAXED = 0.01
 
 
 def land(runner: EMRunner, start: EMPoint, settings: EMSettings) -> EMResult:
-    """Climb, and put every such site on its kink if that is where its mode lies."""
-    plan = runner.plan
-    if any(site.laplace for site in plan.searched):
-        rough = settings._replace(max_steps=min(settings.max_steps, _STEPS_PER_CURVATURE))
-        starts = [runner.climb(start, rough)]
-        if any(site.laplace and not site.linear for site in plan.searched):
-            # A basis of zeros is always a local mode, and a start near it would fall in.
-            first = EMResult(start, runner.iterate(start, rough))
-            starts.append(_search(runner, rough, first, _RELAXED))
-        ends = [_search(runner, settings, own) for own in starts]
-        result = max(ends, key=attrgetter("objective"))
-    else:
-        result = runner.climb(start, settings)
-    stepped = tuple(site for site in runner.analysis.sites("laplace") if site.name in plan.by_prior)
-    if not stepped:
+    """Maximise the objective, and put each Laplace value on its kink if its mode lies there."""
+    searched = [site for site in runner.plan.searched if site.laplace]
+    if not searched:
+        return _with_exact_zeros(runner, runner.climb(start, settings))
+    brief = settings._replace(max_steps=min(settings.max_steps, _STEPS_PER_CURVATURE))
+    starts = [runner.climb(start, brief)]
+    if not all(site.linear for site in searched):
+        # A basis of zeros is always a local mode, and the full penalty draws nearby starts to it.
+        first = EMResult(start, runner.iterate(start, brief))
+        starts.append(_penalised_search(runner, brief, first, _RELAXED, min_gain=np.inf))
+    ends = [_penalised_search(runner, settings, result) for result in starts]
+    return _with_exact_zeros(runner, max(ends, key=attrgetter("objective")))
+
+
+def _with_exact_zeros(runner: EMRunner, result: EMResult) -> EMResult:
+    """Give each Laplace site that has a closed form its last plain update, which has the zeros."""
+    laplace = runner.analysis.sites("laplace")
+    sites = tuple(site for site in laplace if site.name in runner.plan.by_prior)
+    if not sites:
         return result
     step = result.ascent.step
-    plain = {site.name: step.proposal[0].values[site.name] for site in stepped}
-    values = _rounded(stepped, runner.joint, step.extras.values | plain)
-    extras = step.extras._replace(values=values)
-    return result._replace(ascent=result.ascent._replace(step=step._replace(extras=extras)))
+    updates = {site.name: step.proposal.shared.values[site.name] for site in sites}
+    values = _rounded(sites, runner.joint, step.extras.values | updates)
+    step = step._replace(extras=step.extras._replace(values=values))
+    return result._replace(ascent=result.ascent._replace(step=step))
 
 
-def _search(
-    runner: EMRunner, settings: EMSettings, result: EMResult, share: float = 1.0
+def _penalised_search(
+    runner: EMRunner,
+    settings: EMSettings,
+    start: EMResult,
+    strength: float = 1.0,
+    min_gain: float = _NEGLIGIBLE,
 ) -> EMResult:
-    """Climb with this share of the Laplace sites' penalty."""
-    sites, joint, tolerance = (
-        runner.plan.searched,
-        runner.problem.joint,
-        runner.tolerance(settings),
-    )
-    fixed = sites, settings.bound, *jax.device_put((joint, runner.problem.observed))
-    held = result.ascent.step.extras.values
-    point, rates = map(np.asarray, _coordinates(sites, joint, held))
+    """Search over the sites with no closed form, treating Laplace priors as an l1 penalty.
 
-    def slope(ascent: Ascent, point: Floats) -> Floats:
-        return np.asarray(_slope(*fixed, ascent.step.extras.values, ascent.state[1], point))
+    The penalty is multiplied by `strength`. The search restarts from a fresh curvature until a run
+    gains no more than `min_gain`. Its points are in the coordinates of `SharedPoint`.
+    """
+    sites, joint = runner.plan.searched, runner.problem.joint
+    tolerance = runner.tolerance(settings)
+    objective = Objective(hyperprior=True, bound=settings.bound)
+    on_device = jax.device_put((joint, runner.problem.observed))
+    held = start.ascent.step.extras.values
+    origin, rates = map(np.asarray, _coordinates(sites, joint, held))
 
-    def visit(point: Floats, previous: Spot | None) -> Spot:
+    def gradient_after(result: EMResult, point: Floats) -> Floats:
+        values, state = result.ascent.step.extras.values, result.point.state
+        return np.asarray(_smooth_gradient(objective, sites, *on_device, values, state, point))
+
+    def trial_at(point: Floats, earlier: EMResult) -> Trial[EMResult]:
         searched = np.asarray(_unconstrained(sites, joint, held, point))
-        earlier = (previous.inner if previous else result).point
-        ascent = runner.iterate(earlier._replace(searched=searched), settings)
-        own = EMResult(EMPoint(searched, *ascent.state), ascent)
-        rounding = max(float(own.ascent.step.rounding), tolerance)
-        height = own.objective + (1 - share) * float(rates @ np.abs(point))
-        return Spot(point, height, rounding, slope(own.ascent, point), own)
+        ascent = runner.iterate(earlier.point._replace(searched=searched), settings)
+        result = EMResult.of(searched, ascent)
+        return Trial(
+            point=point,
+            value=result.objective + (1 - strength) * float(rates @ np.abs(point)),
+            rounding=max(float(ascent.step.rounding), tolerance),
+            gradient=cache(lambda: gradient_after(result, point)),
+            inner=result,
+        )
 
-    end, reason = visit(point, None), StopReason.STEP_LIMIT
-    history, limits = [end.height], Limits(_STEPS_PER_CURVATURE, tolerance, _NEGLIGIBLE)
-    for _ in range(0, settings.max_steps, _STEPS_PER_CURVATURE):
-        inverse = np.linalg.inv(flat.curvature_root(partial(slope, end.inner.ascent), end.point))
-        end, heights, last = ascend_to_kinks(visit, end, inverse.T @ inverse, share * rates, limits)
-        history += heights[1:]
-        gain = heights[-1] - heights[0]
-        if last != StopReason.STEP_LIMIT and gain <= max(tolerance, _NEGLIGIBLE):
-            reason = last
-            break
-    # The inner iteration often ends in a stall if local sites have kinks too, and is then done.
-    if (ascent := end.inner.ascent).stop_reason == StopReason.STEP_LIMIT:
-        reason = StopReason.STEP_LIMIT
-    return end.inner._replace(ascent=ascent._replace(history=history, stop_reason=reason))
+    maximum = maximise_with_restarts(
+        lambda point, nearby, _: trial_at(point, nearby.inner),
+        trial_at(origin, start),
+        lambda trial: curvature_matrix(partial(gradient_after, trial.inner), trial.point),
+        SearchSettings(BACKTRACKING, settings.max_steps, tolerance, _NEGLIGIBLE),
+        strength * rates,
+        steps_per_run=_STEPS_PER_CURVATURE,
+        min_gain=max(tolerance, min_gain),
+    )
+    result, stop_reason = maximum.end.inner, maximum.stop_reason
+    # EM often ends in a stall if local sites have kinks too, and has then gone as far as it can.
+    # So only its step limit counts against the search.
+    if result.ascent.stop_reason == StopReason.STEP_LIMIT:
+        stop_reason = StopReason.STEP_LIMIT
+    ascent = result.ascent._replace(history=maximum.history, stop_reason=stop_reason)
+    return result._replace(ascent=ascent)
 
 
 @partial(jax.jit, static_argnames="sites")
 def _coordinates(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> tuple[Array, Array]:
+    """Return the point that has these values, and the rate of the penalty on each coordinate."""
     point = coordinates_of(joint.evaluate(values), sites)
     return point, SharedPoint.at(joint, values, sites, point).rates
 
 
 @partial(jax.jit, static_argnames="sites")
 def _unconstrained(sites: tuple[FreeSite, ...], joint: Joint, held: Values, point: Array) -> Array:
+    """Convert a point from the coordinates of `SharedPoint` to those of `EMPoint.searched`."""
     return flatten(SharedPoint.at(joint, held, sites, point).evaluation.unconstrained, sites)
 
 
 @partial(jax.jit, static_argnames="sites")
 def _rounded(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> Values:
+    """Return the values, with those that are within rounding of a kink put on it."""
     point = coordinates_of(joint.evaluate(values), sites)
     point = jnp.where(jnp.abs(point) > _ROUNDING, point, 0.0)
     return SharedPoint.at(joint, values, sites, point).evaluation.values
 
 
-@partial(jax.jit, static_argnames=("sites", "bound"))
-def _slope(
+@partial(jax.jit, static_argnames=("objective", "sites"))
+def _smooth_gradient(
+    objective: Objective,
     sites: tuple[FreeSite, ...],
-    bound: str,
     joint: Joint,
     observed: ObservedData,
     values: Values,
     state: VariationalState,
     point: Array,
 ) -> Array:
-    """Return the gradient of EM's objective less its kinks, with the variational state held."""
+    """Return the objective's gradient without the l1 penalty, with the variational state held."""
 
-    def objective(point: Array) -> Array:
-        evaluation, smooth, _ = SharedPoint.at(joint, values, sites, point)
-        factorisation = Factorisation.of(joint, evaluation.shared, observed, state)
-        return (
-            smooth + expect(joint, evaluation.shared, observed, factorisation, bound).log_evidence
-        )
+    def value_at(point: Array) -> Array:
+        unpenalised = SharedPoint.at(joint, values, sites, point).evaluation
+        value, _ = objective.evaluate(joint, unpenalised, observed, state)
+        return value
 
-    return jax.grad(objective)(point)
+    return jax.grad(value_at)(point)

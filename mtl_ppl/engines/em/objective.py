@@ -1,32 +1,79 @@
-"""The shared sites as one unconstrained vector, and the objective as a function of it."""
+"""EM's objective, with its gradient and curvature in the shared sites.
+
+The objective is the log evidence, or a lower bound on it, plus the log prior of the shared sites in
+unconstrained space. Its derivatives hold the variational state fixed. Where EM has converged in
+that state, the gradient is also that of the objective with the state maximised out.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from mtl_ppl.core.analysis import FreeSite, analyse, flatten, unflatten
 from mtl_ppl.core.blocks import Blocks
-from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, expect
-from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.e_step import EStepResult, Factorisation, ObservedData, VariationalState, expect
+from mtl_ppl.core.joint import Evaluation, Joint, Shared
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.priors.base import Values
+from mtl_ppl.optimize.curvature import Gradient, curvature_root, shortened
 from mtl_ppl.runtime.marks import gradient_over_all
+from mtl_ppl.support.types import Values
+
+
+class Objective(NamedTuple):
+    """The settings that define the objective. They are hashable, so compiled code can take them."""
+
+    hyperprior: bool  # whether the shared sites' prior counts
+    bound: str  # on a logistic likelihood
+
+    def evaluate(
+        self,
+        joint: Joint,
+        evaluation: Evaluation,
+        observed: ObservedData,
+        state: VariationalState | Factorisation,
+        hold_responsibilities: bool = False,
+    ) -> tuple[Array, EStepResult]:
+        """Return the objective at these shared sites, and the E-step that gave it.
+
+        A caller that has already factorised the variational state may pass that in its place.
+        """
+        shared = evaluation.shared
+        expected = e_step(joint, shared, observed, state, self.bound, hold_responsibilities)
+        if not self.hyperprior:
+            return expected.log_evidence, expected
+        # The evidence already includes the prior of the sites that it integrates out.
+        log_prior = evaluation.log_prior(without=analyse(joint).names("integrated"))
+        return expected.log_evidence + log_prior, expected
+
+
+def e_step(
+    joint: Joint,
+    shared: Shared,
+    observed: ObservedData,
+    state: VariationalState | Factorisation,
+    bound: str,
+    hold_responsibilities: bool = False,
+) -> EStepResult:
+    """Return the tasks' posteriors and the log evidence, which is the objective less the prior."""
+    if not isinstance(state, Factorisation):
+        state = Factorisation.of(joint, shared, observed, state)
+    return expect(joint, shared, observed, state, bound, hold_responsibilities)
 
 
 @partial(jax.jit, static_argnames="sites")
 def to_point(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> Array:
-    """Return the vector of these sites; a value outside its support becomes zero."""
+    """Return these sites as one unconstrained vector. A value outside its support becomes zero."""
     point = flatten(joint.evaluate(values).unconstrained, sites)
     return jnp.where(jnp.isfinite(point), point, 0.0)
 
 
 @partial(jax.jit, static_argnames="sites")
 def to_values(sites: tuple[FreeSite, ...], joint: Joint, point: Array) -> Values:
-    """Return the constrained values of these sites."""
+    """Return the constrained values of these sites. This is the inverse of `to_point`."""
     values = joint.evaluate({}, unflatten(point, sites)).values
     return {site.name: values[site.name] for site in sites}
 
@@ -40,13 +87,22 @@ def gradient(
     state: VariationalState,
     hold_responsibilities: bool,
 ) -> Callable[[Floats], Floats]:
-    """Return the gradient of EM's objective in these sites, with the variational state held."""
-    given = values, blocks.sweep.hold_marked(state.marked), hold_responsibilities
-    return partial(blocks.run, _gradient, (sites, hyperprior, bound), *given)
+    """Return the gradient as a function of these sites' vector. Other sites keep their `values`."""
+    static = Objective(hyperprior, bound), sites
+    on_device = blocks.sweep.hold_marked(state.marked)
+    return partial(blocks.run, _gradient, static, values, on_device, hold_responsibilities)
+
+
+def standard_axes(gradient: Gradient, point: Floats, max_drop: float) -> Floats:
+    """Return axes, as columns, along which the objective is about a standard normal's log density.
+
+    They are shortened where one unit along them would lower the objective by over `max_drop` nats.
+    """
+    return shortened(gradient, point, curvature_root(gradient, point), max_drop)
 
 
 def _gradient(
-    settings: tuple[tuple[FreeSite, ...], bool, str],
+    static: tuple[Objective, tuple[FreeSite, ...]],
     joint: Joint,
     observed: ObservedData,
     values: Values,
@@ -54,58 +110,11 @@ def _gradient(
     hold_responsibilities: bool,
     point: Array,
 ) -> Array:
-    sites, hyperprior, bound = settings
+    objective, sites = static
 
-    def objective(point: Array) -> Array:
+    def value_at(point: Array) -> Array:
         evaluation = joint.evaluate(values, unflatten(point, sites))
-        factorisation = Factorisation.of(joint, evaluation.shared, observed, state)
-        total = expect(
-            joint, evaluation.shared, observed, factorisation, bound, hold_responsibilities
-        ).log_evidence
-        integrated = () if state.responsibilities is None else analyse(joint).names("integrated")
-        return total + evaluation.log_prior(integrated) if hyperprior else total
+        value, _ = objective.evaluate(joint, evaluation, observed, state, hold_responsibilities)
+        return value
 
-    return gradient_over_all(objective, point)
-
-
-def curvature_root(gradient: Callable[[Floats], Array | Floats], point: Floats) -> Floats:
-    """Return R with R Rᵀ the inverse of the absolute Hessian, by differences of the gradient.
-
-    A replaced site is in the data's units, so each coordinate searches for its own step: one
-    that is a small fraction of its posterior standard deviation.
-    """
-    hessian, steps = np.zeros((len(point), len(point))), np.full(len(point), 0.01)
-    for index, axis in enumerate(np.eye(len(point))):
-        step = steps[index]
-        for _ in range(12):
-            below, above = (np.asarray(gradient(point + s * axis)) for s in (-step, step))
-            if not (np.isfinite(below).all() and np.isfinite(above).all()):
-                step /= 30
-                continue
-            hessian[index], steps[index] = (below - above) / (2 * step), step
-            drop = abs(hessian[index, index]) * step**2
-            if 1e-5 < drop < 1 or drop == 0:
-                break
-            step *= np.clip(np.sqrt(0.01 / drop), 1e-3, 1e3)
-    diagonal = np.abs(np.diagonal(hessian))
-    scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, steps**-2))
-    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
-    return scale[:, None] * axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-8))
-
-
-def shortened(
-    gradient: Callable[[Floats], Array | Floats], point: Floats, root: Floats, drop: float
-) -> Floats:
-    """Shorten each axis along which the objective falls by more than about `drop`.
-
-    An axis may have no curvature at the mode and yet be steep, as where it touches a ring of
-    equally good rotations.
-    """
-    root = root.copy()
-    for axis in root.T:
-        for _ in range(40):
-            below, above = (np.asarray(gradient(point + side * axis)) for side in (-1, 1))
-            if (below - above) @ axis / 4 <= drop:
-                break
-            axis /= 2
-    return root
+    return gradient_over_all(value_at, point)

@@ -1,31 +1,40 @@
-"""Climb from one start: EM for the sites with closed forms, inside a search over the others."""
+"""Run EM from one start.
+
+The sites that have closed-form updates are iterated to convergence. If there are other sites, that
+iteration runs inside a quasi-Newton search over them.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
-from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.analysis import ModelAnalysis, analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
-from mtl_ppl.engines.em import objective as flat
+from mtl_ppl.engines.em.objective import gradient, to_point, to_values
 from mtl_ppl.engines.em.plan import Plan, unidentified
-from mtl_ppl.engines.em.search import Trial, search
+from mtl_ppl.engines.em.search import EMAscent, search
 from mtl_ppl.engines.em.starts import default_quantities
-from mtl_ppl.engines.em.step import Iterated, iterate
-from mtl_ppl.optimize.fixed_point import GENERIC_TOLERANCE, ROUNDING, Ascent, Step, ascend
-from mtl_ppl.priors.base import Values
+from mtl_ppl.engines.em.step import EMExtras, Iterated, iterate
+from mtl_ppl.optimize.fixed_point import ROUNDING, Ascent, SplitState, Step, ascend
 from mtl_ppl.runtime.marks import marks_of
+from mtl_ppl.support.types import AnyArray, Values
 
+# The least tolerance for a prior in the generic family. Its steps converge more slowly, and its
+# numerical integration is far less exact than this.
+GENERIC_TOLERANCE = 1e-8
 # The error of a block's sum in float32, relative to the size of its terms.
 _SINGLE_ROUNDING = 3e-8
 
-# Starts compiling what will follow the climb, given the forms of the values and of the state.
-Ahead = Callable[[Blocks, Values, VariationalState], None]
+Extras = TypeVar("Extras")
+# Starts compiling what will follow EM, given the shapes of the values and of the state.
+Precompile = Callable[[Blocks, Values, VariationalState], None]
 
 
 class EMSettings(NamedTuple):
@@ -33,24 +42,29 @@ class EMSettings(NamedTuple):
     bound: str
     max_steps: int
     tolerance: float  # in nats per row
-    exact_zeros: bool = False
+    exact_zeros: bool = False  # whether Laplace sites are to end exactly on their kinks
     dtype: str = "float64"  # of the work on each task
-    ahead: Ahead | None = None
+    precompile: Precompile | None = None
 
 
 class EMPoint(NamedTuple):
-    """Somewhere to climb from."""
+    """Everything that EM moves."""
 
-    searched: Floats
+    searched: Floats  # the sites with no closed-form update, as one unconstrained vector
     iterated: Iterated
     state: VariationalState
 
 
 class EMResult(NamedTuple):
-    """Where a climb stopped."""
+    """Where a run of EM stopped, and how it got there."""
 
     point: EMPoint
-    ascent: Ascent
+    ascent: EMAscent
+
+    @classmethod
+    def of(cls, searched: Floats, ascent: EMAscent) -> "EMResult":
+        """Return the result of an iteration in which the searched sites had these values."""
+        return cls(EMPoint(searched, ascent.state.shared, ascent.state.variational), ascent)
 
     @property
     def objective(self) -> float:
@@ -65,29 +79,60 @@ class EMRunner:
     """Holds the data on the device, so that restarts share it and one compilation."""
 
     def __init__(self, plan: Plan, problem: GramProblem, bar: tqdm, settings: EMSettings) -> None:
-        self.plan, self.problem, self.bar = plan, problem, bar
+        self.plan = plan
+        self.problem = problem
+        self.analysis: ModelAnalysis = analyse(problem.joint)
         self.blocks = Blocks.of(problem.joint, problem.observed, problem.processes, settings.dtype)
-        self.joint = self.blocks.joint
-        self.ahead = settings.ahead
-        self.analysis, self.fixed = analyse(problem.joint), unidentified(problem)
+        self.joint = self.blocks.joint  # of one block of tasks
+        self._bar = bar
+        self._precompile = settings.precompile
+        self._unidentified = unidentified(problem)
 
-    def point(self, starts: Values, state: VariationalState, key: Any) -> EMPoint:
+    def point(self, starts: Values, state: VariationalState, key: AnyArray) -> EMPoint:
         """Return the point with these values, and a default for each site that has none."""
-        plan, starts = self.plan, starts | self.problem.likelihood_start
+        plan = self.plan
+        starts = starts | self.problem.likelihood_start
         searched = np.zeros(0)
         if plan.searched:
             defaults = default_quantities(self.joint, starts, key)
-            searched = np.asarray(flat.to_point(plan.searched, self.joint, defaults))
+            searched = np.asarray(to_point(plan.searched, self.joint, defaults))
         kinked = [site for site in plan.solved if site.kinked and plan.hyperprior]
+        widths = {site.name: np.ones(site.shape) for site in kinked}
         values = {name: starts[name] for name in plan.by_prior + plan.by_likelihood}
-        return EMPoint(
-            searched, Iterated(values, {s.name: np.ones(s.shape) for s in kinked}), state
-        )
+        return EMPoint(searched, Iterated(values, widths), state)
 
     def tolerance(self, settings: EMSettings) -> float:
         """Return the gain in nats that counts as none."""
-        least = GENERIC_TOLERANCE * self.analysis.generic
+        least = GENERIC_TOLERANCE if self.analysis.generic else 0.0
         return max(settings.tolerance, least) * self.problem.gram.count
+
+    def climb(
+        self, start: EMPoint, settings: EMSettings, hold_responsibilities: bool = False
+    ) -> EMResult:
+        """Maximise the objective over all the shared sites and the variational state."""
+        plan = self.plan
+        if not plan.searched:
+            return EMResult.of(start.searched, self.iterate(start, settings, hold_responsibilities))
+
+        def run_em(searched: Floats, earlier: EMAscent | None, slack: float) -> EMAscent:
+            first = start if earlier is None else EMResult.of(searched, earlier).point
+            return self.iterate(first, settings, hold_responsibilities, slack)
+
+        def gradient_after(ascent: EMAscent) -> Callable[[Floats], Floats]:
+            return gradient(
+                plan.searched,
+                plan.hyperprior,
+                plan.bound,
+                blocks=self.blocks,
+                values=ascent.step.extras.values,
+                state=ascent.state.variational,
+                hold_responsibilities=hold_responsibilities,
+            )
+
+        searched, ascent = search(
+            run_em, gradient_after, start.searched, settings.max_steps, self.tolerance(settings)
+        )
+        return EMResult.of(searched, ascent)
 
     def iterate(
         self,
@@ -95,63 +140,48 @@ class EMRunner:
         settings: EMSettings,
         hold_responsibilities: bool = False,
         slack: float = 0.0,
-    ) -> Ascent:
-        """Run EM with the searched sites held."""
-        plan, held = self.plan, self.fixed
+    ) -> EMAscent:
+        """Run EM with the searched sites held. A `slack`, in nats, loosens the tolerance."""
+        plan, held = self.plan, self._unidentified
         if plan.searched:
-            held = held | flat.to_values(plan.searched, self.joint, start.searched)
+            held = held | to_values(plan.searched, self.joint, start.searched)
 
-        if self.ahead is not None:
-            step = self.blocks.prepare(
-                iterate, plan, held, hold_responsibilities, start[1], start[2].marked
+        if self._precompile is not None:
+            shapes = self.blocks.prepare(
+                iterate, plan, held, hold_responsibilities, start.iterated, start.state.marked
             )
-            self.ahead(self.blocks, step.extras.values, start.state)
-            self.ahead = None
+            self._precompile(self.blocks, shapes.extras.values, start.state)
+            self._precompile = None
 
-        def step_from(state: Any) -> Step:
+        def step_from(state: SplitState) -> Step[EMExtras]:
             step = self.blocks.run(
-                iterate, plan, held, hold_responsibilities, state[0], state[1].marked
+                iterate, plan, held, hold_responsibilities, state.shared, state.variational.marked
             )
-            if self.bar.n == 0:
-                self.bar.unpause()  # compiling does not make a run long
-            self.bar.update()
+            if self._bar.n == 0:
+                self._bar.unpause()  # so that the time spent compiling does not bring up the bar
+            self._bar.update()
             return step
 
         tolerance = max(self.tolerance(settings), slack)
-        return self.ascend(step_from, start[1:], settings.max_steps, tolerance)
+        return self.ascend(step_from, (start.iterated, start.state), settings.max_steps, tolerance)
 
     def ascend(
-        self, step_from: Callable[[Any], Step], start: Any, max_steps: int, tolerance: float
-    ) -> Ascent:
-        """Run an iteration of the blocks, in their team and to their precision."""
+        self,
+        step_from: Callable[[SplitState], Step[Extras]],
+        start: tuple[PyTree, VariationalState],
+        max_steps: int,
+        tolerance: float,
+    ) -> Ascent[Extras]:
+        """Run any iteration over the blocks, in their process group and to their precision."""
         coarser = _SINGLE_ROUNDING / ROUNDING if self.blocks.is_single else 1.0
 
-        def rounded(state: Any) -> Step:
+        def with_rounding(state: SplitState) -> Step[Extras]:
             step = step_from(state)
             return step._replace(rounding=coarser * step.rounding)
 
-        is_own = marks_of(jax.tree.structure((start[0], start[1].marked)))
+        shared, variational = start
+        is_local = marks_of(jax.tree.structure((shared, variational.marked)))
+        processes = self.problem.processes
         return ascend(
-            rounded, start, max_steps, tolerance, processes=self.problem.processes, is_own=is_own
+            with_rounding, start, max_steps, tolerance, processes=processes, is_local=is_local
         )
-
-    def climb(
-        self, start: EMPoint, settings: EMSettings, hold_responsibilities: bool = False
-    ) -> EMResult:
-        plan, tolerance = self.plan, self.tolerance(settings)
-
-        def visit(point: Floats, previous: Trial | None, slack: float = 0.0) -> Trial:
-            first = EMPoint(point, *(previous.inner.state if previous else start[1:]))
-            ascent = self.iterate(first, settings, hold_responsibilities, slack)
-            held = self.blocks, ascent.step.extras.values, ascent.state[1], hold_responsibilities
-            return Trial(
-                point, ascent, flat.gradient(plan.searched, plan.hyperprior, plan.bound, *held)
-            )
-
-        if plan.searched:
-            point, ascent, _ = search(
-                visit, visit(start.searched, None), settings.max_steps, tolerance
-            )
-        else:
-            point, ascent = start.searched, self.iterate(start, settings, hold_responsibilities)
-        return EMResult(EMPoint(point, *ascent.state), ascent)

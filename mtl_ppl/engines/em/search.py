@@ -1,102 +1,75 @@
-"""Quasi-Newton ascent, for the shared sites that have no closed-form M-step.
+"""A quasi-Newton search over the shared sites that have no closed-form M-step.
 
-SciPy's minimisers do not fit here: each evaluation is itself a warm-started EM run, a trial
-point may be infeasible, and the first step must already be scaled by the curvature.
+Each point that it tries is a run of EM over everything else, started from a nearby run.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
-
-import numpy as np
+from functools import cache
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.em.objective import curvature_root
+from mtl_ppl.engines.em.step import EMExtras
+from mtl_ppl.optimize.curvature import curvature_matrix
 from mtl_ppl.optimize.fixed_point import Ascent
+from mtl_ppl.optimize.quasi_newton import GOLDSTEIN, SearchSettings, Trial, maximise_with_restarts
 from mtl_ppl.optimize.stopping import StopReason
 
-_MAX_TRIALS = 30
-_FAIR_SHARE, _NEARLY_ALL = 0.3, 0.9
 _STEPS_PER_CURVATURE = 15
-# Far from the mode, the inner iteration need only settle to this share of the promised gain.
-_SLACK = 1e-3
+# Far from the mode, a run of EM need only converge to this fraction of the step's predicted gain,
+# or to so many nats if that is less.
+_SLACK, _MAX_SLACK = 1e-3, 1.0
+# In nats. A search that stops with a larger gain predicted has stalled, as at a kink in a prior.
+_NEGLIGIBLE = 5e-4
+
+EMAscent = Ascent[EMExtras]
 
 
-class Trial(NamedTuple):
-    """A point, with everything else maximised out."""
+def search(
+    run_em: Callable[[Floats, EMAscent | None, float], EMAscent],
+    gradient_after: Callable[[EMAscent], Callable[[Floats], Floats]],
+    start: Floats,
+    max_steps: int,
+    tolerance: float,
+) -> tuple[Floats, EMAscent]:
+    """Return the best point, and EM's run there with the whole search's history and stop reason.
 
-    point: Floats
-    inner: Ascent
-    gradient: Callable[[Floats], Floats]  # with everything else held at this trial's values
-
-    @property
-    def objective(self) -> float:
-        return self.inner.history[-1]
-
-
-# Given a point, the trial to start from, and a gain in nats that is too small to pursue.
-Visit = Callable[[Floats, Trial, float], Trial]
-
-
-def search(visit: Visit, start: Trial, max_steps: int, tolerance: float) -> Trial:
-    """Run BFGS, renewing the curvature now and then, until a fresh one finds no gain."""
-    current, history, stop_reason = start, list(start.inner.history), StopReason.STEP_LIMIT
-    gradient, age = start.gradient(start.point), 0
-    for _ in range(max_steps):
-        if age == 0:
-            root = curvature_root(current.gradient, current.point)
-            inverse = root @ root.T
-        trial = _line_search(visit, current, inverse @ gradient, gradient)
-        gain = trial.objective - current.objective
-        if gain > 0:
-            move, previous = trial.point - current.point, gradient
-            current, gradient = trial, trial.gradient(trial.point)
-            history.append(current.objective)
-            inverse = _update(inverse, move, previous - gradient)
-        if gain > max(tolerance, float(current.inner.step.rounding)):
-            age = (age + 1) % _STEPS_PER_CURVATURE
-        elif age > 0:
-            age = 0
-        else:
-            # A kink in a prior can stop the search where the gradient promises more.
-            stalled = gradient @ root @ root.T @ gradient > 1e-3
-            stop_reason = StopReason.STALLED if stalled else current.inner.stop_reason
-            break
-    return current._replace(inner=current.inner._replace(history=history, stop_reason=stop_reason))
-
-
-def _line_search(visit: Visit, current: Trial, move: Floats, gradient: Floats) -> Trial:
-    """Return a point that gains a fair share of what the slope promises, and not nearly all.
-
-    A whole Newton step gains half. Along the log of a scale the objective is almost straight on
-    both sides of the mode, so a step can be far too long, or far too short.
+    Args:
+        run_em: Runs EM with the searched sites held at a point. It is also given an earlier run to
+            start from, if there is one, and a gain in nats that is too small to pursue.
+        gradient_after: Returns the gradient in the searched sites, as a function of them, with
+            everything else held where a run left it.
+        start: The searched sites' first unconstrained values.
+        max_steps: The most quasi-Newton steps.
+        tolerance: The gain in nats that counts as none.
     """
-    best = current
-    for _ in range(_MAX_TRIALS):
-        promise = float(move @ gradient)
-        if not promise > float(current.inner.step.rounding):
-            break
-        try:
-            trial = visit(current.point + move, best, min(_SLACK * promise, 1.0))
-            share = (trial.objective - current.objective) / promise
-        except FloatingPointError:
-            trial, share, move = current, 0.0, move / 5
-        if best is current and not share >= _FAIR_SHARE:
-            move = move / 2
-        elif not trial.objective > best.objective:
-            break
-        elif share < _NEARLY_ALL:
-            return trial
-        else:
-            best, move = trial, 3 * move
-    return best
 
+    def trial_of(point: Floats, ascent: EMAscent) -> Trial[EMAscent]:
+        return Trial(
+            point=point,
+            value=ascent.history[-1],
+            rounding=float(ascent.step.rounding),
+            gradient=cache(lambda: gradient_after(ascent)(point)),
+            inner=ascent,
+        )
 
-def _update(inverse: Floats, move: Floats, change: Floats) -> Floats:
-    """Return the BFGS update of an inverse curvature."""
-    overlap = move @ change
-    if not overlap > 0:
-        return inverse
-    mapped = inverse @ change
-    cross = np.outer(move, mapped)
-    own = np.outer(move, move) * (1 + change @ mapped / overlap)
-    return inverse + (own - cross - cross.T) / overlap
+    def evaluate(point: Floats, nearby: Trial[EMAscent], predicted_gain: float) -> Trial[EMAscent]:
+        slack = min(_SLACK * predicted_gain, _MAX_SLACK)
+        return trial_of(point, run_em(point, nearby.inner, slack))
+
+    def curvature_at(trial: Trial[EMAscent]) -> Floats:
+        return curvature_matrix(gradient_after(trial.inner), trial.point)
+
+    first = trial_of(start, run_em(start, None, 0.0))
+    tolerance = max(tolerance, first.rounding)
+    maximum = maximise_with_restarts(
+        evaluate,
+        first,
+        curvature_at,
+        SearchSettings(GOLDSTEIN, max_steps, tolerance, _NEGLIGIBLE),
+        steps_per_run=_STEPS_PER_CURVATURE,
+        min_gain=tolerance,
+    )
+    last_run, stop_reason = maximum.end.inner, maximum.stop_reason
+    if stop_reason == StopReason.CONVERGED:
+        stop_reason = last_run.stop_reason
+    history = first.inner.history + maximum.history[1:]
+    return maximum.end.point, last_run._replace(history=history, stop_reason=stop_reason)

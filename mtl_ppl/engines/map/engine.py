@@ -1,4 +1,4 @@
-"""The mode of the coefficients, with the variances held at EM's estimate."""
+"""The `MAP` engine: the mode of the coefficients, with the variances held at EM's estimate."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ import numpy as np
 
 from mtl_ppl.core.analysis import ModelAnalysis, analyse
 from mtl_ppl.engines.base import Engine, GramProblem
-from mtl_ppl.engines.em.plan import unidentified
+from mtl_ppl.engines.em.engine import unidentified_warnings
 from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.map.joint_mode import find_joint_mode
@@ -19,12 +19,13 @@ from mtl_ppl.posteriors.mode.posterior import BOUND, PointPosterior, likeliest
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.support.messages import progress_bar, require_choice, require_whole
 
-# Enough for a start, which is all that EM gives if it has no variance to learn.
+# If there is no variance to learn, EM only provides a start, for which these steps are enough.
 _STARTING_STEPS = 10
 _ADVICE = {
     StopReason.STEP_LIMIT: "Raise max_steps, or let fewer terms vary.",
     StopReason.STALLED: (
-        "The mode may not exist, or may lie at a kink of a law other than Laplace. Try NUTS()."
+        "The mode may not exist, or may lie at a kink of a distribution other than Laplace. "
+        "Try NUTS()."
     ),
 }
 
@@ -59,51 +60,48 @@ class MAP(Engine):
             raise ValueError(f"tolerance must not be negative, but is {self.tolerance!r}.")
 
     def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
-        mode_shape_of(problem.joint)  # which refuses a model that is too large
+        mode_shape_of(problem.joint)  # refuses a model that is too large, before any work
         analysis = analyse(problem.joint)
-        learns = analysis.components > 1 or not all(site.linear for site in analysis.free)
-        steps = self.max_steps if learns else _STARTING_STEPS
-        settings = EMSettings(True, BOUND, steps, self.tolerance, exact_zeros=True)
-        joint, values, state, ascent, _ = find_mode(settings, problem, seed, progress)
-
-        responsibilities = ascent.step.extras.responsibilities
-        chosen = (
-            np.ones((1, joint.num_tasks))
-            if responsibilities is None
-            else likeliest(responsibilities)
+        has_variances = analysis.components > 1 or not all(site.linear for site in analysis.free)
+        settings = EMSettings(
+            hyperprior=True,
+            bound=BOUND,
+            max_steps=self.max_steps if has_variances else _STARTING_STEPS,
+            tolerance=self.tolerance,
+            exact_zeros=True,
         )
-        choice = Assignment(chosen, 1 - chosen.max(axis=1))
-        mode_problem = ModeProblem(joint, values, problem.observed, choice)
-        with progress_bar("MAP", None, progress) as bar:
-            tolerance = self.tolerance * float(problem.gram.count)
-            newton_state, history, reason = find_joint_mode(
-                mode_problem, state, self.max_steps, tolerance, bar
-            )
-        if learns and not _is_finished(ascent.stop_reason, analysis, newton_state):
-            reason = ascent.stop_reason
+        em_mode = find_mode(settings, problem, seed, progress)
+        joint, em_extras = em_mode.joint, em_mode.ascent.step.extras
 
-        found, log_evidence = newton_state.found, float(ascent.step.extras.log_evidence)
-        warnings = [joint.likelihood.caveat(problem.gram, found.params, log_evidence)]
-        if reason != StopReason.CONVERGED:
-            warnings.append(f"MAP did not converge ({reason}). {_ADVICE[reason]}")
-        for name, value in unidentified(problem).items():
-            warnings.append(
-                f"There are no more rows than terms, so MAP cannot estimate {name} and holds it at "
-                f"{value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
-            )
-        outcome = Outcome(reason, np.array(history), warnings=tuple(filter(None, warnings)))
-        return Run(PointPosterior.at(joint, choice, found), outcome)
+        chosen = np.ones((1, joint.num_tasks))
+        if em_extras.responsibilities is not None:
+            chosen = likeliest(em_extras.responsibilities)
+        assignment = Assignment(chosen, vacant=1 - chosen.max(axis=1))
+        mode_problem = ModeProblem(joint, em_mode.values, problem.observed, assignment)
+        tolerance = self.tolerance * float(problem.gram.count)
+        with progress_bar("MAP", None, progress) as bar:
+            mode = find_joint_mode(mode_problem, em_mode.state, self.max_steps, tolerance, bar)
+        stop_reason, em_stop_reason = mode.stop_reason, em_mode.ascent.stop_reason
+        if has_variances and not _is_finished(em_stop_reason, analysis, mode.newton_state):
+            stop_reason = em_stop_reason
+
+        estimate, log_evidence = mode.newton_state.found, float(em_extras.log_evidence)
+        warnings = [joint.likelihood.caveat(problem.gram, estimate.params, log_evidence)]
+        if stop_reason != StopReason.CONVERGED:
+            warnings.append(f"MAP did not converge ({stop_reason}). {_ADVICE[stop_reason]}")
+        warnings += unidentified_warnings("MAP", problem)
+        outcome = Outcome(
+            stop_reason, np.array(mode.history), warnings=tuple(filter(None, warnings))
+        )
+        return Run(PointPosterior.at(joint, assignment, estimate), outcome)
 
 
 def _is_finished(reason: StopReason, analysis: ModelAnalysis, newton_state: NewtonState) -> bool:
-    """Whether EM went as far as it can.
+    """Whether EM went as far as it can, which may be to a stall.
 
-    The generic family averages over fixed points. Where those cross a kink its bound has
-    corners, and the maximum is on one.
+    The generic family averages over a fixed set of points. Its bound has a corner wherever one of
+    them crosses a kink of the prior, and the maximum lies on such a corner.
     """
-    has_corners = (
-        analysis.generic
-        and isinstance(newton_state.step, Quadratic)
-        and newton_state.step.rates.any()
-    )
-    return reason == StopReason.CONVERGED or (reason == StopReason.STALLED and bool(has_corners))
+    step = newton_state.step
+    has_corners = analysis.generic and isinstance(step, Quadratic) and bool(step.rates.any())
+    return reason == StopReason.CONVERGED or (reason == StopReason.STALLED and has_corners)

@@ -1,11 +1,11 @@
-"""The joint mode of the tasks and of the shared sites that locate them, from EM's estimate.
+"""The joint mode of the tasks and of the shared sites that only shift them, from EM's estimate.
 
-The tasks are maximised out, which leaves a short problem in the shared sites. Its curvature
-starts as that of EM's linear block, and is corrected by BFGS.
+The tasks are maximised out, which leaves a small problem in the shared sites. BFGS solves that,
+starting from the curvature of EM's linear block.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,16 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from mtl_ppl.core.analysis import FreeSite, analyse, flatten
+from mtl_ppl.core.analysis import FreeSite, analyse, size_of
 from mtl_ppl.core.e_step import Factorisation, VariationalState
 from mtl_ppl.core.linear_block import Linearised
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.lasso import positive_definite
-from mtl_ppl.optimize.proximal import Limits, Spot, ascend_to_kinks
+from mtl_ppl.optimize.quasi_newton import BACKTRACKING, SearchSettings, Trial, maximise
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.mode.coordinates import SharedPoint, coordinates_of, with_known_atoms
 from mtl_ppl.posteriors.mode.newton import ModeProblem, NewtonState, Smoothing
-from mtl_ppl.posteriors.mode.task_modes import BLURS, NEGLIGIBLE, ROUNDING, Peak, Peaks
+from mtl_ppl.posteriors.mode.task_modes import BLURS, NEGLIGIBLE, ROUNDING, Peaks, TaskModes
 
 
 class JointMode(NamedTuple):
@@ -32,73 +32,92 @@ class JointMode(NamedTuple):
 
 
 def find_joint_mode(
-    mode_problem: ModeProblem, state: VariationalState, max_steps: int, tolerance: float, bar: tqdm
+    problem: ModeProblem, state: VariationalState, max_steps: int, tolerance: float, bar: tqdm
 ) -> JointMode:
-    """Climb from the values that the scene holds. `state` is EM's, and `tolerance` is in nats."""
-    sites = tuple(
-        site for site in analyse(mode_problem.joint).free if site.linear or site.integrated
-    )
-    peaks = Peaks(sites, mode_problem)
-    point, curvature = _start(sites, mode_problem, state)
+    """Maximise from the values that the problem holds. `state` is EM's; `tolerance` is in nats."""
+    sites = tuple(site for site in analyse(problem.joint).free if site.linear or site.integrated)
+    solver = Peaks(sites, problem)
+    origin, curvature = _start(sites, problem, state)
 
-    def spot(point: Floats, peak: Peak) -> Spot:
+    def trial_of(point: Floats, modes: TaskModes) -> Trial[TaskModes]:
         bar.update()
-        heights, base, sizes, _, slope, *_ = peak.newton_state
-        rounding = ROUNDING * float(sizes.sum() + abs(base))
-        return Spot(point, float(base + heights.sum()), rounding, slope, peak)
-
-    def visit(point: Floats, previous: Spot) -> Spot:
-        return spot(
-            point, peaks.climb(point, previous.inner.x, Smoothing(blur=previous.inner.blur))
+        at_modes = modes.newton_state
+        of_shared = float(at_modes.shared_log_density)
+        return Trial(
+            point=point,
+            value=of_shared + float(at_modes.log_densities.sum()),
+            rounding=ROUNDING * (abs(of_shared) + float(at_modes.magnitudes.sum())),
+            gradient=lambda: np.asarray(at_modes.shared_gradient),
+            inner=modes,
         )
 
-    peak, blurs = peaks.first(point)
-    if not np.isfinite(spot(point, peak).height):
+    def trial_at(point: Floats, nearby: Trial[TaskModes], blur: float) -> Trial[TaskModes]:
+        return trial_of(point, solver.climb(point, nearby.inner.x, Smoothing(blur=blur)))
+
+    def evaluate(point: Floats, nearby: Trial[TaskModes], _: float) -> Trial[TaskModes]:
+        return trial_at(point, nearby, nearby.inner.blur)
+
+    modes, blurs = solver.first(origin)
+    start = trial_of(origin, modes)
+    if not np.isfinite(start.value):
         raise FloatingPointError(
             "The density is not finite at the start of the search for its mode. Check that the "
             "prior has a density for every value of its sites, or use EM()."
         )
-    limits, rates = Limits(max_steps, tolerance, NEGLIGIBLE), peak.newton_state.rates
-    end, history, reason = ascend_to_kinks(visit, spot(point, peak), curvature, rates, limits)
-    if reason == StopReason.STALLED and not blurs:
-        blurs = BLURS  # tasks with nothing of their own leave any kinks to the shared sites
+    settings = SearchSettings(BACKTRACKING, max_steps, tolerance, NEGLIGIBLE)
+    rates = np.asarray(modes.newton_state.shared_rates)
+    maximum = maximise(evaluate, start, curvature, settings, rates)
+    if maximum.stop_reason == StopReason.STALLED and not blurs:
+        # If the tasks have no coordinates, a kink in the likelihood shows only in this search.
+        blurs = BLURS
     for blur in blurs:
-        start = spot(end.point, peaks.climb(end.point, end.inner.x, Smoothing(blur=blur)))
-        end, history, reason = ascend_to_kinks(visit, start, curvature, rates, limits)
-    if reason == StopReason.CONVERGED and not end.inner.converged:
-        reason = StopReason.STALLED
-    return JointMode(end.inner.newton_state, history, reason)
+        start = trial_at(maximum.end.point, maximum.end, blur)
+        maximum = maximise(evaluate, start, curvature, settings, rates)
+
+    modes, stop_reason = maximum.end.inner, maximum.stop_reason
+    if stop_reason == StopReason.CONVERGED and not modes.converged:
+        stop_reason = StopReason.STALLED
+    return JointMode(modes.newton_state, maximum.history, stop_reason)
 
 
 def _start(
-    sites: tuple[FreeSite, ...], mode_problem: ModeProblem, state: VariationalState
+    sites: tuple[FreeSite, ...], problem: ModeProblem, state: VariationalState
 ) -> tuple[Floats, Floats]:
-    """Return EM's estimate, with any atoms at their posterior means, and its curvature."""
+    """Return EM's estimate, with any atoms at their posterior means, and the curvature there."""
     if not sites:
         return np.zeros(0), np.zeros((0, 0))
-    point, gradient, curvature, is_atom = map(np.array, _around(sites, mode_problem, state))
-    curvature, atoms = positive_definite(curvature[None])[0], is_atom > 0
-    point[atoms] += np.linalg.solve(curvature[atoms][:, atoms], gradient[atoms])
+    point, gradient, curvature = map(np.array, _quadratic_at_estimate(sites, problem, state))
+    curvature = positive_definite(curvature[None])[0]
+    is_atom = np.repeat([site.integrated for site in sites], [size_of((s,)) for s in sites])
+    point[is_atom] += np.linalg.solve(curvature[is_atom][:, is_atom], gradient[is_atom])
     return point, curvature
 
 
 @partial(jax.jit, static_argnames="sites")
-def _around(
-    sites: tuple[FreeSite, ...], mode_problem: ModeProblem, state: VariationalState
-) -> tuple[Array, ...]:
-    joint, held, observed, choice = mode_problem
+def _quadratic_at_estimate(
+    sites: tuple[FreeSite, ...], problem: ModeProblem, state: VariationalState
+) -> tuple[Array, Array, Array]:
+    """Return EM's estimate of these sites, and the linear block's gradient and curvature there."""
+    joint, held = problem.joint, problem.held
+    none_vacant = jnp.zeros_like(problem.assignment.vacant)
 
-    def parts(point: Array) -> tuple[Array, Any]:
-        evaluation, smooth, _ = SharedPoint.at(joint, held, sites, point)
-        mixture = with_known_atoms(evaluation.shared.mixture, 0 * choice.vacant)
-        return smooth, ([family.mean for family in mixture.families], evaluation.shared.common)
+    def log_prior(point: Array) -> tuple[Array, tuple[list[Array], Array]]:
+        at_point = SharedPoint.at(joint, held, sites, point)
+        shared = at_point.evaluation.shared
+        families = with_known_atoms(shared.mixture, none_vacant).families
+        return at_point.smooth, ([family.mean for family in families], shared.common)
 
     evaluation = joint.evaluate(held)
-    point, shared = coordinates_of(evaluation, sites), evaluation.shared
+    point = coordinates_of(evaluation, sites)
+    # The first copy is differentiated again, and the second is passed through.
     (hessian, (of_means, of_common)), (slope, _) = jax.jacfwd(
-        lambda point: (jax.grad(parts, has_aux=True)(point),) * 2, has_aux=True
+        lambda point: (jax.grad(log_prior, has_aux=True)(point),) * 2, has_aux=True
     )(point)
-    shared = shared._replace(mixture=with_known_atoms(shared.mixture, 0 * choice.vacant))
-    around = Linearised(shared, of_means, of_common, slope, hessian)
-    is_atom = flatten({site.name: jnp.ones(site.shape) for site in sites if site.integrated}, sites)
-    return point, *around.quadratic(Factorisation.of(joint, shared, observed, state)), is_atom
+    mixture = with_known_atoms(evaluation.shared.mixture, none_vacant)
+    shared = evaluation.shared._replace(mixture=mixture)
+    linearised = Linearised(
+        shared=shared, of_means=of_means, of_common=of_common, slope=slope, hessian=hessian
+    )
+    factorisation = Factorisation.of(joint, shared, problem.observed, state)
+    gradient, curvature = linearised.quadratic(factorisation)
+    return point, gradient, curvature

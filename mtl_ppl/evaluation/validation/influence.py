@@ -1,144 +1,162 @@
 """Where EM's estimate would be without each task, from the curvature at the estimate.
 
-In coordinates where the objective's Hessian is -I, leaving a task out moves the estimate by -g,
-with g the gradient of that task's log evidence, which therefore falls by |g|². That is the whole
-answer for most tasks. For those with a larger pull, quasi-Newton steps go on from there.
+Take coordinates in which the objective's Hessian is -I, and let g be the gradient of a task's log
+evidence. Leaving that task out moves the estimate by -g, to first order, so its log evidence falls
+by |g|². That is the whole answer for most tasks. For the more influential ones, quasi-Newton steps
+on the objective without the task refine it.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of, unflatten
-from mtl_ppl.core.e_step import Factorisation, VariationalState, expect
-from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.e_step import VariationalState
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.em import objective as flat
+from mtl_ppl.engines.em.objective import Objective, e_step, standard_axes, to_point
 from mtl_ppl.evaluation.validation.evidence import FoldEstimate
 from mtl_ppl.evaluation.validation.held_out import Responses
+from mtl_ppl.optimize.quasi_newton import BACKTRACKING, Maximum, SearchSettings, Trial, maximise
+from mtl_ppl.optimize.stopping import StopReason
 
+# The most shared values whose Hessian is computed.
 MOST_SHARED = 2000
-# A fall of this many nats is known from its first order to about a fifth.
-_SMALL = 0.1
-_MOST_FOLLOWED, _MOST_STEPS = 200, 10
-# These are in standard deviations of the estimate.
-_PROBE, _SETTLED = 0.05, 0.03
+# Up to this many nats, a fall is known from its first order to within about a fifth.
+_SMALL_FALL = 0.1
+# Beyond this many, the first order alone is not to be trusted.
+_LARGE_FALL = 1.0
+_MAX_REFINED_TASKS = 200
+# In nats, the most by which the objective may fall over one unit of the coordinates.
+_MAX_DROP = 2.0
+# In standard deviations of the estimate: the step of the finite differences, and a remaining
+# distance at which a search has converged.
+_DIFFERENCE, _CLOSE_ENOUGH = 0.05, 0.03
+_SEARCH = SearchSettings(
+    BACKTRACKING._replace(polishes=False), max_steps=10, tolerance=0.0, max_first_step=3.0
+)
 
 
 class Influence(NamedTuple):
-    fall: Float[Any, " tasks"]  # of each task's log evidence, once the estimate ignores the task
-    settled: Bool[Any, " tasks"]
+    fall: Float[np.ndarray, " tasks"]  # of each task's log evidence, once the estimate ignores it
+    settled: Bool[np.ndarray, " tasks"]  # whether that is known accurately
 
 
 class FitAtMode(NamedTuple):
-    """A fit at EM's estimate, with the variational state that is held while that moves."""
+    """A fit at EM's estimate, with the variational state that is held while the estimate moves."""
 
     fold_estimate: FoldEstimate
     responses: Responses
     state: VariationalState
 
 
+class _LeftOut(NamedTuple):
+    """The objective at one point, with some tasks left out."""
+
+    value: float
+    gradient: Floats
+    log_evidences: Floats  # of every task
+
+
 def pulls(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influence:
-    """Return what each task gains from having been fitted. The caller has switched float64 on."""
-    joint, values = at_mode.fold_estimate[:2]
-    sites, nobody = _moving(joint), np.zeros(joint.num_tasks)
+    """Return how much each task gains from having been fitted. The caller switches float64 on."""
+    joint, values = at_mode.fold_estimate.joint, at_mode.fold_estimate.values
+    sites, no_tasks = _estimated_sites(joint), np.zeros(joint.num_tasks)
     if not sites:
-        return Influence(nobody, nobody == 0)
+        return Influence(fall=no_tasks, settled=np.ones(joint.num_tasks, bool))
     if size_of(sites) > MOST_SHARED:
         raise ValueError(
             f"The model has {size_of(sites):,} shared values, and leave_one_task_out needs their "
             f"Hessian, for which the limit is {MOST_SHARED:,}. Use cross_validate."
         )
-    origin, at_mode = np.asarray(flat.to_point(sites, joint, values)), jax.device_put(at_mode)
+    objective, on_device = Objective(hyperprior, bound), jax.device_put(at_mode)
+    origin = np.asarray(to_point(sites, joint, values))
 
-    def at(point: Floats, dropped: Floats = nobody) -> list[Floats]:
-        return np.split(
-            np.asarray(_without(hyperprior, bound, at_mode, point, dropped)), [1, 1 + len(point)]
+    def evaluate(point: Floats, dropped: Floats = no_tasks) -> _LeftOut:
+        packed = np.asarray(_leave_out(objective, on_device, point, dropped))
+        (value,), gradient, log_evidences = np.split(packed, [1, 1 + len(point)])
+        return _LeftOut(value, gradient, log_evidences)
+
+    axes = standard_axes(lambda point: evaluate(point).gradient, origin, _MAX_DROP)
+    fitted = evaluate(origin)
+    differences = [
+        evaluate(origin + step).log_evidences - evaluate(origin - step).log_evidences
+        for step in _DIFFERENCE * axes.T
+    ]
+    task_gradients = np.array(differences).T / (2 * _DIFFERENCE)
+    fall = (task_gradients**2).sum(axis=1)
+    settled = fall < _LARGE_FALL
+
+    def maximise_without(task: int) -> Maximum[float]:
+        """Search from EM's estimate. Each trial's `inner` is the task's log evidence."""
+        dropped = np.eye(1, joint.num_tasks, task)[0]
+        resolution = _CLOSE_ENOUGH**2 / 2
+
+        def trial_at(point: Floats) -> Trial[float]:
+            move = axes @ point
+            left_out = evaluate(origin + move, dropped)
+            # The small gradient that remains at EM's estimate is no task's doing, so it is removed.
+            value = left_out.value - float(fitted.gradient @ move)
+            gradient = (left_out.gradient - fitted.gradient) @ axes
+            return Trial(
+                point=point,
+                value=value if np.isfinite(gradient).all() else np.nan,
+                rounding=resolution,
+                gradient=lambda: gradient,
+                inner=left_out.log_evidences[task],
+            )
+
+        start = Trial(
+            point=np.zeros(len(origin)),
+            value=fitted.value - fitted.log_evidences[task],
+            rounding=resolution,
+            gradient=lambda: -task_gradients[task],
+            # If no step succeeds, the first-order answer stands.
+            inner=fitted.log_evidences[task] - fall[task],
         )
+        return maximise(lambda point, *_: trial_at(point), start, np.eye(len(origin)), _SEARCH)
 
-    def gradient(point: Floats) -> Floats:
-        return at(point)[1]
-
-    root = flat.shortened(gradient, origin, flat.curvature_root(gradient, origin), drop=2.0)
-    _, residual, fitted = at(origin)
-    slopes = np.array([at(origin + d)[2] - at(origin - d)[2] for d in _PROBE * root.T]).T
-    slopes /= 2 * _PROBE
-    fall = (slopes**2).sum(axis=1)
-    settled = fall < 1
-
-    def lacking(task: int, move: Floats) -> tuple[float, Floats, float]:
-        # What remains of the gradient at EM's estimate belongs to no task, so it is taken out.
-        step = root @ move
-        (value,), slope, each = at(origin + step, np.eye(1, len(nobody), task)[0])
-        return value - residual @ step, (slope - residual) @ root, each[task]
-
-    for task in np.argsort(-fall)[: min(_MOST_FOLLOWED, (fall > _SMALL).sum())]:
-        evidence, settled[task] = _follow(partial(lacking, task), -slopes[task])
-        fall[task] = fitted[task] - evidence
+    num_refined = min(_MAX_REFINED_TASKS, (fall > _SMALL_FALL).sum())
+    for task in np.argsort(-fall)[:num_refined]:
+        maximum = maximise_without(task)
+        fall[task] = fitted.log_evidences[task] - maximum.end.inner
+        settled[task] = maximum.stop_reason == StopReason.CONVERGED
     return Influence(fall, settled)
 
 
-def _follow(
-    lacking: Callable[[Floats], tuple[float, Floats, float]], slope: Floats
-) -> tuple[float, bool]:
-    """Climb by BFGS from no move, and return the task's log evidence and whether it has settled.
-
-    SciPy's would spend longer on each of these tiny searches than the model does.
-    """
-    move, inverse, height, evidence = np.zeros_like(slope), np.eye(len(slope)), -np.inf, np.nan
-    step = slope / max(1.0, np.linalg.norm(slope) / 3)
-    for _ in range(_MOST_STEPS):
-        value, new, found = lacking(move + step)
-        if not (value >= height and np.isfinite(new).all()):
-            step = step / 3
-            continue
-        if (bend := step @ (slope - new)) > 0:
-            turn = np.eye(len(step)) - np.outer(step, slope - new) / bend
-            inverse = turn @ inverse @ turn.T + np.outer(step, step) / bend
-        move, slope, height, evidence = move + step, new, value, found
-        step = inverse @ slope
-        if step @ slope < _SETTLED**2:
-            return evidence, True
-    return evidence, False
-
-
-def _moving(joint: Joint) -> tuple[FreeSite, ...]:
+def _estimated_sites(joint: Joint) -> tuple[FreeSite, ...]:
     return tuple(site for site in analyse(joint).free if not site.integrated)
 
 
-@partial(jax.jit, static_argnames=("hyperprior", "bound"))
-def _without(
-    hyperprior: bool, bound: str, at_mode: FitAtMode, point: Array, dropped: Array
-) -> Array:
-    """Return EM's objective less the dropped tasks, its gradient, and each task's log evidence."""
-    fold_estimate, responses, state = at_mode
-    joint, analysis = fold_estimate.joint, analyse(fold_estimate.joint)
+@partial(jax.jit, static_argnames="objective")
+def _leave_out(objective: Objective, at_mode: FitAtMode, point: Array, dropped: Array) -> Array:
+    """Return the fields of `_LeftOut` end to end, since one array leaves the device soonest.
 
-    def e_step(shared: Shared, state: VariationalState) -> tuple[Array, Array]:
-        observed, mixture = responses.observed(joint, shared), shared.mixture
-        found = expect(
-            joint, shared, observed, Factorisation.of(joint, shared, observed, state), bound
-        )
-        divergence = mixture.join([posterior.divergence for posterior in found.posteriors])
-        each = jax.nn.logsumexp(mixture.log_weights + found.fits - divergence, axis=0)
-        return found.log_evidence, each + responses.constant(joint, shared)
+    `dropped` is 1 for each task that is left out, and otherwise 0.
+    """
+    estimate, responses, state = at_mode.fold_estimate, at_mode.responses, at_mode.state
+    joint = estimate.joint
 
-    def objective(point: Array) -> tuple[Array, Array]:
-        evaluation = joint.evaluate(fold_estimate.values, unflatten(point, _moving(joint)))
-        alone = fold_estimate.alone(evaluation.shared)
-        total, each = e_step(alone, state)
-        if alone is not evaluation.shared:
-            total = e_step(
-                evaluation.shared, state._replace(responsibilities=fold_estimate.responsibilities)
-            )[0]
-        if hyperprior:
-            total += evaluation.log_prior(without=analysis.names("integrated"))
-        return total - dropped @ each, each
+    def value_at(point: Array) -> tuple[Array, Array]:
+        evaluation = joint.evaluate(estimate.values, unflatten(point, _estimated_sites(joint)))
+        observed = responses.observed(joint, evaluation.shared)
+        # Where the prior ties tasks together, each task's evidence is given the others' rows.
+        alone = estimate.alone(evaluation.shared)
+        if alone is evaluation.shared:
+            value, expected = objective.evaluate(joint, evaluation, observed, state)
+        else:
+            as_fitted = state._replace(responsibilities=estimate.responsibilities)
+            value, _ = objective.evaluate(joint, evaluation, observed, as_fitted)
+            expected = e_step(joint, alone, observed, state, objective.bound)
+        divergence = alone.mixture.join([posterior.divergence for posterior in expected.posteriors])
+        log_odds = alone.mixture.log_weights + expected.fits - divergence
+        log_evidences = jax.nn.logsumexp(log_odds, axis=0) + responses.constant(joint, alone)
+        return value - dropped @ log_evidences, log_evidences
 
-    (value, each), gradient = jax.value_and_grad(objective, has_aux=True)(point)
-    return jax.numpy.concatenate([value[None], gradient, each])
+    (value, log_evidences), gradient = jax.value_and_grad(value_at, has_aux=True)(point)
+    return jnp.concatenate([value[None], gradient, log_evidences])

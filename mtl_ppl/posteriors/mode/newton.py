@@ -1,18 +1,20 @@
-"""The joint density at a point, with what a Newton step from it needs. This is the compiled part.
+"""The compiled step of MAP: the joint log density at a point, and what a Newton step needs.
 
-Tasks whose prior ties them together form one group, and otherwise each task is a group. A group
-has one row of coordinates, one height and one step.
+The tasks' coordinates are arranged in groups that are independent given the shared sites. If the
+prior ties the tasks together they are one group, and otherwise each task is a group. Each group has
+one row of coordinates, one log density and one Newton step.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import FreeSite, analyse
 from mtl_ppl.core.draws import pick
@@ -32,25 +34,27 @@ from mtl_ppl.posteriors.mode.coordinates import (
     width_of,
     with_known_atoms,
 )
-from mtl_ppl.priors.base import Values
 from mtl_ppl.support.limits import require_memory
+from mtl_ppl.support.types import AnyArray, Values
 
-# The standard deviation of every coordinate under the prior that gives a start.
-_WIDE = 3.0
+# The standard deviation of every coordinate under the vague prior that gives a second start.
+_VAGUE_SD = 3.0
+# How many arrays the size of the groups' Hessians are in memory at once.
 _HESSIAN_COPIES = 12
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class ModeShape:
-    """What is known of the tasks' density before any number is."""
+    """The form of the tasks' density, which follows from the model and the data's shape."""
 
     groups: int
     width: int  # of a group's coordinates
-    one_peak: bool  # the prior is normal or Laplace
+    unimodal: bool  # the prior is normal or Laplace, so one start is enough
 
 
 def mode_shape_of(joint: Joint) -> ModeShape:
+    """Return the form of the density, and refuse a model whose Hessians would not fit."""
     return _mode_shape.eval_shape(joint)
 
 
@@ -65,151 +69,193 @@ def _mode_shape(joint: Joint) -> ModeShape:
             f"The mode of {groups * width:,} unknowns, {width:,} at a time,",
             "Use fewer tasks or varying terms, or EM().",
         )
-    distributions = [
-        getattr(getattr(f, "sources", None), "distribution", None)
-        for f in families
-        if not f.traits.exact
+    of_sources = [
+        getattr(getattr(family, "sources", None), "distribution", None)
+        for family in families
+        if not family.traits.exact
     ]
-    return ModeShape(
-        groups, width, all(type(distribution) is dist.Laplace for distribution in distributions)
-    )
+    unimodal = all(type(distribution) is dist.Laplace for distribution in of_sources)
+    return ModeShape(groups, width, unimodal)
 
 
 class ModeProblem(NamedTuple):
     """All that stays the same while a mode is sought."""
 
     joint: Joint
-    held: Values
+    held: Values  # EM's estimate, which the shared sites keep unless they are sought too
     observed: ObservedData
-    choice: Assignment
+    assignment: Assignment
 
 
 class Smoothing(NamedTuple):
-    """Ways to make the density easier, which lead to a start."""
+    """Ways to make the density easier to maximise. Its mode is then a start for the real one."""
 
-    wide: bool = False  # a wide normal prior stands in for the tasks' own
-    blur: float = 0.0  # the likelihood is averaged over coefficients of this variance
+    vague: bool = False  # a vague normal prior replaces the tasks' prior
+    blur: float = 0.0  # the likelihood is averaged over coefficients with this variance
 
 
 class ModeEstimate(NamedTuple):
-    """The model at the point, in standard units but for `reported` and `local`."""
+    """The model's quantities at a point. All but `reported` and `local` are in standard units."""
 
-    coef: Any
+    coef: Float[AnyArray, "tasks features"]
     local: Values
-    common: Any
-    means: Any  # per component
-    params: Any
+    common: Float[AnyArray, " common"]
+    means: Float[AnyArray, "components features"] | None  # if the prior's mean is learned
+    params: PyTree  # the likelihood's
     values: Values
     reported: Values
     sufficient_stats: SufficientStats
 
 
 class NewtonState(NamedTuple):
-    heights: Float[Any, " groups"]
-    base: Any  # what the log density has besides
-    sizes: Float[Any, " groups"]  # of the terms that were added up, which decides the rounding
-    step: Proposal | Quadratic
-    slope: Any  # in the shared coordinates, less their penalty's
-    rates: Any  # of those
+    """The log density at a point, which is `shared_log_density` plus the groups' own."""
+
+    log_densities: Float[AnyArray, " groups"]
+    shared_log_density: Float[AnyArray, ""]
+    magnitudes: Float[AnyArray, " groups"]  # of the terms in each group's sum, for its rounding
+    step: Proposal | Quadratic  # each group's Newton step, or the model to solve for it
+    shared_gradient: Float[AnyArray, " shared"]  # in the shared coordinates, without the penalty
+    shared_rates: Float[AnyArray, " shared"]  # of the penalty on those
     found: ModeEstimate
 
 
 @partial(jax.jit, static_argnames="sites")
 def newton_state(
     sites: tuple[FreeSite, ...],
-    mode_problem: ModeProblem,
+    problem: ModeProblem,
     smoothing: Smoothing,
     point: Array,
     x: Array,
 ) -> NewtonState:
-    """Describe the density at these coordinates of the shared sites and of the groups."""
-    (joint, held, observed, choice), groups = mode_problem, len(x)
+    """Describe the density where the shared `sites` are at `point` and the groups are at x."""
+    joint, assignment = problem.joint, problem.assignment
+    analysis = analyse(joint)
 
-    def by_group(values: Array) -> Array:
-        return values.reshape(groups, -1).sum(axis=1)
+    def by_group(per_task: Array) -> Array:
+        return per_task.reshape(len(x), -1).sum(axis=1)
 
     def tasks_at(values: Values, x: Array) -> TaskPoint:
-        own = x.reshape(joint.num_tasks, x.size // joint.num_tasks)
-        tasks = TaskPoint.at(joint, values, choice, own)
-        if analyse(joint).exact:
+        by_task = x.reshape(joint.num_tasks, x.size // joint.num_tasks)
+        tasks = TaskPoint.at(joint, values, assignment, by_task)
+        if analysis.exact:
             return tasks
-        smooth = jnp.where(smoothing.wide, -((own / _WIDE) ** 2).sum(axis=1) / 2, tasks.smooth)
-        return tasks._replace(smooth=smooth, rates=jnp.where(smoothing.wide, 0.0, tasks.rates))
+        vague = -((by_task / _VAGUE_SD) ** 2).sum(axis=1) / 2
+        return tasks._replace(
+            smooth=jnp.where(smoothing.vague, vague, tasks.smooth),
+            rates=jnp.where(smoothing.vague, 0.0, tasks.rates),
+        )
 
-    def model(point: Array) -> tuple[Any, Any]:
-        at = SharedPoint.at(joint, held, sites, point)
-        tasks = tasks_at(at.evaluation.values, x)
-        (_, common, _), _, values, _, reported, *_ = at.evaluation
-        others = values, reported, at.smooth, at.rates, tasks
-        return (tasks.coef, common, at.smooth + tasks.smooth.sum()), others
+    def prior_at(point: Array) -> tuple[tuple[Array, Array, Array], _PriorPoint]:
+        at_point = SharedPoint.at(joint, problem.held, sites, point)
+        evaluation, smooth = at_point.evaluation, at_point.smooth
+        tasks = tasks_at(evaluation.values, x)
+        differentiated = tasks.coef, evaluation.shared.common, smooth + tasks.smooth.sum()
+        return differentiated, _PriorPoint(
+            values=evaluation.values,
+            reported=evaluation.reported,
+            smooth=smooth,
+            rates=at_point.rates,
+            tasks=tasks,
+        )
 
-    _, pull_back, (values, reported, smooth, rates, tasks) = jax.vjp(model, point, has_aux=True)
-    shared = joint.trace(values).shared
-    rows = _Rows.at(joint, shared, observed, tasks.coef, smoothing.blur)
-    (slope,) = pull_back((*rows.slopes(tasks.coef, shared.common), jnp.ones(())))
+    _, pull_back, prior = jax.vjp(prior_at, point, has_aux=True)
+    tasks, shared = prior.tasks, joint.trace(prior.values).shared
+    rows = _LogLikelihood.at(joint, shared, problem.observed, tasks.coef, smoothing.blur)
+    in_coef, in_common = rows.gradients(tasks.coef, shared.common)
+    (shared_gradient,) = pull_back((in_coef, in_common, jnp.ones(())))
 
-    def near(x: Array) -> Array:
-        tasks = tasks_at(values, x)
-        return rows.potential.gain(tasks.coef, shared.common).sum() + tasks.smooth.sum()
+    def approximation(x: Array) -> Array:
+        """The smooth term of the log density, with the likelihood replaced by its potential."""
+        moved = tasks_at(prior.values, x)
+        return rows.potential.gain(moved.coef, shared.common).sum() + moved.smooth.sum()
 
-    mixture = with_known_atoms(shared.mixture, choice.vacant)
+    mixture = with_known_atoms(shared.mixture, assignment.vacant)
+    rates = tasks.rates.reshape(x.shape)
     step: Proposal | Quadratic
-    if analyse(joint).exact:
-        at = EStepInputs(rows.potential, shared.common)
-        target, promise = _gaussian_step(mixture, choice, at, tasks.coef, x)
-        step = Proposal(target.reshape(x.shape), by_group(promise))
+    if analysis.exact:
+        inputs = EStepInputs(rows.potential, shared.common)
+        target, gain = _gaussian_step(mixture, assignment, inputs, tasks.coef, x)
+        step = Proposal(target.reshape(x.shape), by_group(gain))
     else:
-        step = Quadratic(*_derivatives(near, x), tasks.rates.reshape(x.shape))
+        gradient, curvature = _derivatives(approximation, x)
+        step = Quadratic(gradient, curvature, rates)
 
-    log_prior = by_group(tasks.smooth) - (tasks.rates.reshape(x.shape) * jnp.abs(x)).sum(axis=1)
-    local = tasks.local | joint.likelihood.local(shared.params, rows.local_stats, None)
     means = None
-    if analyse(joint).learns_average:
+    if analysis.learns_average:
         means = mixture.join([family.mean for family in shared.mixture.families])
-    sufficient_stats = SufficientStats(
-        *stacked((rows.potential.gram.tasks, 0 * rows.fits, rows.local_stats)), None, None
+    estimate = ModeEstimate(
+        coef=tasks.coef,
+        local=tasks.local | joint.likelihood.local(shared.params, rows.local_stats, None),
+        common=shared.common,
+        means=means,
+        params=shared.params,
+        values=prior.values,
+        reported=prior.reported,
+        sufficient_stats=SufficientStats(
+            tasks=stacked(rows.potential.gram.tasks),
+            level=stacked(0 * rows.per_task),
+            local_stats=stacked(rows.local_stats),
+            frozen_sites=None,
+            families=None,
+        ),
     )
-    described = shared.common, means, shared.params, values, reported
+    log_prior = by_group(tasks.smooth) - (rates * jnp.abs(x)).sum(axis=1)
     return NewtonState(
-        by_group(rows.fits) + log_prior,
-        rows.constant + smooth - rates @ jnp.abs(point),
-        by_group(jnp.abs(rows.fits) + 1) + jnp.abs(log_prior),
-        step,
-        slope,
-        rates,
-        ModeEstimate(tasks.coef, local, *described, sufficient_stats),
+        log_densities=by_group(rows.per_task) + log_prior,
+        shared_log_density=rows.constant + prior.smooth - prior.rates @ jnp.abs(point),
+        magnitudes=by_group(jnp.abs(rows.per_task) + 1) + jnp.abs(log_prior),
+        step=step,
+        shared_gradient=shared_gradient,
+        shared_rates=prior.rates,
+        found=estimate,
     )
 
 
-class _Rows(NamedTuple):
-    """The log-likelihood at some coefficients, and the potential that touches it there."""
+class _PriorPoint(NamedTuple):
+    """The arrays of a `SharedPoint`, which can leave a JAX transformation, and the tasks."""
 
-    fits: Float[Array, " tasks"]
-    constant: Array
+    values: Values
+    reported: Values
+    smooth: Array
+    rates: Array
+    tasks: TaskPoint
+
+
+class _LogLikelihood(NamedTuple):
+    """The log-likelihood at some coefficients, and a Gaussian potential that matches it there."""
+
+    per_task: Float[Array, " tasks"]
+    constant: Array  # the remainder, which is kept only in total
     local_stats: Array
     potential: Potential
 
     @classmethod
     def at(
         cls, joint: Joint, shared: Shared, observed: ObservedData, coef: Array, blur: float
-    ) -> "_Rows":
-        (K, F), (_, common, params), likelihood = coef.shape, shared, joint.likelihood
-        fits, constant, sites = jnp.zeros(K), jnp.zeros(()), None
-        local_stats = jnp.zeros((K, likelihood.local_stats_size))
-        local_stats = local_stats if observed.local_stats is None else observed.local_stats[0]
+    ) -> "_LogLikelihood":
+        num_tasks, num_features = coef.shape
+        likelihood, common, params = joint.likelihood, shared.common, shared.params
+        per_task, constant = jnp.zeros(num_tasks), jnp.zeros(())
+        local_stats = jnp.zeros((num_tasks, likelihood.local_stats_size))
+        if observed.local_stats is not None:
+            local_stats = observed.local_stats[0]
         if observed.gram is not None:
-            earlier = component(potential_of(joint, observed.gram, params))
-            fits, constant = earlier.gain(coef, common), earlier.log_at_zero(common)
+            summarised = component(potential_of(joint, observed.gram, params))
+            per_task, constant = summarised.gain(coef, common), summarised.log_at_zero(common)
+        gram_of_rows = None
         if (rows := observed.rows) is not None:
-            moments = Moments(coef, blur * jnp.eye(F)[None], common)
-            new = likelihood.expect(rows, params, moments, "quadrature", local_stats)
-            assert new.sites is not None
-            sites = stacked(gram_of_sites(rows, new.sites, K, F))
-            fits, local_stats = fits + new.values, local_stats + new.local_stats
-        potential = potential_of(joint, observed.with_sites(sites), params)
-        return cls(fits, constant, local_stats, component(potential))
+            moments = Moments(coef, blur * jnp.eye(num_features)[None], common)
+            expected = likelihood.expect(rows, params, moments, "quadrature", local_stats)
+            assert expected.sites is not None
+            gram_of_rows = stacked(gram_of_sites(rows, expected.sites, num_tasks, num_features))
+            per_task = per_task + expected.values
+            local_stats = local_stats + expected.local_stats
+        potential = potential_of(joint, observed.with_sites(gram_of_rows), params)
+        return cls(per_task, constant, local_stats, component(potential))
 
-    def slopes(self, coef: Array, common: Array) -> tuple[Array, Array]:
+    def gradients(self, coef: Array, common: Array) -> tuple[Array, Array]:
+        """Return the gradients in the tasks' coefficients and in the common ones."""
+
         def total(coef: Array, common: Array) -> Array:
             return self.potential.log_at_zero(common) + self.potential.gain(coef, common).sum()
 
@@ -217,25 +263,33 @@ class _Rows(NamedTuple):
 
 
 def _gaussian_step(
-    mixture: FamilyMixture, choice: Assignment, at: EStepInputs, coef: Array, x: Array
+    mixture: FamilyMixture, assignment: Assignment, inputs: EStepInputs, coef: Array, x: Array
 ) -> tuple[Array, Array]:
-    """Return each task's coordinates at its posterior mean, which is its mode, and the gain."""
+    """Return each task's coordinates at its mode under a normal prior, and the gain on the way."""
     x = x.reshape(len(coef), x.size // len(coef))
 
     def solve(family: Structure) -> tuple[Array, Array]:
-        mean, target = family.mode(at)
+        mean, target = family.mode(inputs)
         return mean, jnp.pad(target, ((0, 0), (0, x.shape[1] - target.shape[1])))
 
-    mean, target = (pick(choice.chosen, each) for each in mixture.join(mixture.map(solve)))
-    moved = mean - coef
-    bent = at.potential.scale * (moved * transform(at.potential.gram.tasks.square, moved)).sum(1)
-    return target, (((target - x) ** 2).sum(axis=1) + jnp.abs(bent)) / 2
+    means, targets = mixture.join(mixture.map(solve))
+    chosen = jnp.asarray(assignment.chosen)
+    move, target = pick(chosen, means) - coef, pick(chosen, targets)
+    potential = inputs.potential
+    of_likelihood = potential.scale * (move * transform(potential.gram.tasks.square, move)).sum(1)
+    of_prior = ((target - x) ** 2).sum(axis=1)
+    return target, (of_prior + jnp.abs(of_likelihood)) / 2
 
 
-def _derivatives(function: Any, x: Array) -> tuple[Array, Array]:
-    """Return each group's gradient and curvature. No group's terms depend on another's row."""
-    gradient, change = jax.linearize(jax.grad(function), x)
-    hessian = jax.vmap(lambda axis: change(jnp.broadcast_to(axis, x.shape)), out_axes=1)(
-        jnp.eye(x.shape[1])
-    )
+def _derivatives(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """Return each group's gradient and curvature.
+
+    No term involves two groups, so one Hessian-vector product gives a column of every Hessian.
+    """
+    gradient, hessian_times = jax.linearize(jax.grad(function), x)
+
+    def column(axis: Array) -> Array:
+        return hessian_times(jnp.broadcast_to(axis, x.shape))
+
+    hessian = jax.vmap(column, out_axes=1)(jnp.eye(x.shape[1]))
     return gradient, -(hessian + hessian.mT) / 2

@@ -11,7 +11,8 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.optimize.iteration import State, Step, settle
+from mtl_ppl.optimize.fixed_point import ApproximateStep as Step
+from mtl_ppl.optimize.fixed_point import State, settle
 from mtl_ppl.solvers.wide import ep_sites as sites
 from mtl_ppl.solvers.wide import route, sources
 from mtl_ppl.solvers.wide.ep_sites import EPSites

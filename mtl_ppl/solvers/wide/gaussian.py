@@ -14,7 +14,7 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.gaussian import NoiseParams
-from mtl_ppl.optimize.iteration import State
+from mtl_ppl.optimize.fixed_point import State
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.base import Values
 from mtl_ppl.solvers.wide.adapt import Frozen, revisit

@@ -1,26 +1,30 @@
-"""One step of empirical Bayes on wide data: the posterior, then better sites and variances."""
+"""One step of the wide solver's empirical Bayes: the posterior, then new EP sites and variances."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.optimize.iteration import State, Step
-from mtl_ppl.solvers.wide import ep_sites as sites
+from mtl_ppl.optimize.fixed_point import ApproximateStep, State
+from mtl_ppl.solvers.wide import ep_sites
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import Means, WideForm, over
 from mtl_ppl.solvers.wide.layout import TaskLayout
 from mtl_ppl.solvers.wide.relative import LocalStats
 from mtl_ppl.solvers.wide.variances import LOGISTIC_VARIANCE, Variances
 
-# Of the distance from the posterior means, the share that a step leaves.
-_ROUGH = 0.1
-_SITE_STEP = 0.8
+# Each step solves for the posterior means only until this fraction of the distance remains.
+_SOLVE_TOLERANCE = 0.1
+# The fraction of its full update that each EP site takes.
+_SITE_DAMPING = 0.8
 
 
 class WideIterate(NamedTuple):
+    """The posterior at the state that a step started from."""
+
     means: Means
     sites: EPSites
     log_evidence: float
@@ -28,56 +32,73 @@ class WideIterate(NamedTuple):
 
 @dataclass
 class Stepper:
-    """Takes steps, each starting its inner iterations where the last one's ended."""
+    """Takes steps, each of which starts its inner iterations where the last one's ended."""
 
     likelihood: BaseLikelihood
     layout: TaskLayout
     variances: Variances
-    kind: type[WideForm]
+    form_type: type[WideForm]
     bar: tqdm
-    history: list[float] = field(default_factory=list)
+    history: list[float] = field(default_factory=list)  # the log evidence at every step
     form: WideForm | None = None
     means: Means | None = None
-    standard: Any = np.inf  # each predictor over the spread of its response
+    # Each predictor at the last step, over the standard deviation of its response.
+    standardised: Floats | float = np.inf
 
-    def __call__(self, state: State) -> Step:
-        cells, variances, exact = self.layout.cells, self.variances, self.likelihood.exact
+    def __call__(self, state: State) -> ApproximateStep[WideIterate]:
+        observations, variances = self.layout.cells, self.variances
+        is_exact = self.likelihood.exact
         state = variances.feasible(state)
         prior, scale = variances.normal(state), variances.scale(state)
-        now = sites.of_noise(cells, state["noise_sd"]) if exact else sites.decode(state, scale)
-        self.form = form = self.kind(self.layout, prior, now.precision, self.form)
-        self.means = means = form.solve(now.shift, self.means, _ROUGH)
-        seen = form.assess(variances.detail)
-        mean, variance = self.layout.products.forward(means.coef(prior.weights)), seen.cell_variance
+        if is_exact:
+            sites = ep_sites.of_noise(observations, state["noise_sd"])
+        else:
+            sites = ep_sites.decode(state, scale)
+        self.form = form = self.form_type(self.layout, prior, sites.precision, self.form)
+        self.means = means = form.solve(sites.shift, self.means, _SOLVE_TOLERANCE)
+        assessment = form.assess(variances.detail)
+        # The posterior mean and variance of each observation's predictor.
+        mean = self.layout.products.forward(means.coef(prior.weights))
+        variance = assessment.cell_variance
 
         noise = None
-        if exact:
-            count, misfit = (
-                cells.weights.sum(),
-                now.precision @ (cells.y - cells.offset - mean) ** 2,
-            )
-            noise = LocalStats(misfit, count - now.precision @ variance)
+        if is_exact:
+            count = observations.weights.sum()
+            misfit = sites.precision @ (observations.y - observations.offset - mean) ** 2
+            noise = LocalStats(misfit, count - sites.precision @ variance)
             of_rows = -misfit / 2 - count * (state["noise_sd"] + np.log(2 * np.pi) / 2)
         else:
-            better, correction = sites.refit(self.likelihood, cells, now, mean, variance)
-            of_rows = now.log_value(mean) + correction
-        proposal, of_laplace = variances.updated(state, form, means, seen, noise)
-        penalty = sum(np.vdot(x, over(x, v)) for x, v in zip(means, prior, strict=False))
-        log_evidence = of_rows + of_laplace - (penalty + seen.log_det) / 2
+            refitted, correction = ep_sites.refit(
+                self.likelihood, observations, sites, mean, variance
+            )
+            of_rows = sites.log_value(mean) + correction
+        proposal, of_laplace = variances.updated(state, form, means, assessment, noise)
+        penalty = np.vdot(means.shared, over(means.shared, prior.shared))
+        penalty += np.vdot(means.own, over(means.own, prior.own))
+        log_evidence = of_rows + of_laplace - (penalty + assessment.log_det) / 2
         if not np.isfinite(log_evidence):
             raise FloatingPointError(
                 "The evidence is not finite. Check that the values in priors= suit the data's "
                 "units, or use standardize=True."
             )
 
-        standard = mean / np.sqrt(variance + (1 / now.precision if exact else LOGISTIC_VARIANCE))
+        noise_variance = 1 / sites.precision if is_exact else LOGISTIC_VARIANCE
+        standardised = mean / np.sqrt(variance + noise_variance)
         changes = [abs(proposal[name] - state[name]) for name in variances.hyperpriors.learned]
-        changes.append(np.sqrt(np.mean((standard - self.standard) ** 2)))
-        if not exact:
-            damped = EPSites(*(x + _SITE_STEP * (y - x) for x, y in zip(now, better, strict=True)))
-            proposal = variances.hastened(state, proposal, variance) | sites.encode(damped, scale)
-        self.standard = standard
+        changes.append(np.sqrt(np.mean((standardised - self.standardised) ** 2)))
+        if not is_exact:
+            damped = EPSites(
+                precision=sites.precision + _SITE_DAMPING * (refitted.precision - sites.precision),
+                shift=sites.shift + _SITE_DAMPING * (refitted.shift - sites.shift),
+            )
+            proposal = variances.hastened(state, proposal, variance)
+            proposal = proposal | ep_sites.encode(damped, scale)
+        self.standardised = standardised
         self.history.append(log_evidence)
         self.bar.update()
-        merit = log_evidence + variances.log_prior(state)
-        return Step(proposal, max(changes), WideIterate(means, now, log_evidence), merit)
+        return ApproximateStep(
+            proposal=proposal,
+            change=max(changes),
+            found=WideIterate(means, sites, log_evidence),
+            objective=log_evidence + variances.log_prior(state),
+        )

@@ -13,7 +13,7 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Mask
-from mtl_ppl.optimize.iteration import State
+from mtl_ppl.optimize.fixed_point import State
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.solvers.wide import sources
 from mtl_ppl.solvers.wide.form import Assessment, Detail, Means, Normal, WideForm, over

@@ -1,0 +1,87 @@
+"""The curvature of a log density, from finite differences of its gradient.
+
+Curvature means minus the Hessian. Away from a maximum that need not be positive definite, so its
+eigenvalues are replaced by their absolute values.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.support.types import AnyArray
+
+Gradient = Callable[[Floats], AnyArray]
+
+_FIRST_STEP = 0.01
+_MAX_ATTEMPTS = 12
+# Curvature times a squared step is aimed at the middle value, and accepted between the outer two.
+_MIN_DROP, _TARGET_DROP, _MAX_DROP = 1e-5, 0.01, 1.0
+# Of a curvature that is scaled to have a unit diagonal.
+_MIN_EIGENVALUE = 1e-8
+_MAX_HALVINGS = 40
+
+
+def curvature_matrix(gradient: Gradient, point: Floats) -> Floats:
+    """Return the curvature at a point, made positive definite."""
+    scale, axes, eigenvalues = _decomposed(gradient, point)
+    factor = axes * np.sqrt(eigenvalues) / scale[:, None]
+    return factor @ factor.T
+
+
+def curvature_root(gradient: Gradient, point: Floats) -> Floats:
+    """Return R such that R Rᵀ is the inverse of `curvature_matrix`.
+
+    Under a normal approximation at the mode, each column of R is one standard deviation long.
+    """
+    scale, axes, eigenvalues = _decomposed(gradient, point)
+    return scale[:, None] * axes / np.sqrt(eigenvalues)
+
+
+def shortened(gradient: Gradient, point: Floats, root: Floats, drop: float) -> Floats:
+    """Halve each column of `root` until the log density falls by no more than `drop` along it.
+
+    A direction may have no curvature at the mode and yet be steep a short way off. One example is
+    the tangent to a circle of equally good rotations.
+    """
+    root = root.copy()
+    for axis in root.T:
+        for _ in range(_MAX_HALVINGS):
+            below, above = (np.asarray(gradient(point + side * axis)) for side in (-1, 1))
+            if (below - above) @ axis / 4 <= drop:
+                break
+            axis /= 2
+    return root
+
+
+def _decomposed(gradient: Gradient, point: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return scales that give the curvature a unit diagonal, then its eigenvectors and values."""
+    curvature, steps = _differences(gradient, point)
+    diagonal = np.abs(np.diagonal(curvature))
+    scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, steps**-2))
+    eigenvalues, axes = np.linalg.eigh((curvature + curvature.T) / 2 * scale * scale[:, None])
+    return scale, axes, np.maximum(np.abs(eigenvalues), _MIN_EIGENVALUE)
+
+
+def _differences(gradient: Gradient, point: Floats) -> tuple[Floats, Floats]:
+    """Return minus the Hessian by central differences, and the step used for each coordinate.
+
+    Coordinates may be in any units, so each one searches for a step that is a small fraction of
+    its standard deviation.
+    """
+    curvature = np.zeros((len(point), len(point)))
+    steps = np.full(len(point), _FIRST_STEP)
+    for index, axis in enumerate(np.eye(len(point))):
+        step = _FIRST_STEP
+        for _ in range(_MAX_ATTEMPTS):
+            below, above = (np.asarray(gradient(point + s * axis)) for s in (-step, step))
+            if not (np.isfinite(below).all() and np.isfinite(above).all()):
+                step /= 30
+                continue
+            curvature[index] = (below - above) / (2 * step)
+            steps[index] = step
+            drop = abs(curvature[index, index]) * step**2
+            if _MIN_DROP < drop < _MAX_DROP or drop == 0:
+                break
+            step *= np.clip(np.sqrt(_TARGET_DROP / drop), 1e-3, 1e3)
+    return curvature, steps
