@@ -11,11 +11,24 @@ from unittest import mock
 import numpy as np
 from workloads import Workload
 
-# What the projection assumes: the machines, and their network's seconds per hop and per byte.
-MACHINES, TASKS, HOP, PER_BYTE = 100, 100_000_000, 1e-4, 8 / 10e9
+# What the projection assumes: the size of the cluster and of the fit, and the network's speed.
+MACHINES = 100
+TASKS = 100_000_000
+SECONDS_PER_HOP = 1e-4
+SECONDS_PER_BYTE = 8 / 10e9
 
 
-class Member(NamedTuple):
+class Progress(NamedTuple):
+    """The clock and the traffic so far, at the start of an iteration."""
+
+    time: float
+    exchanges: int
+    sent: int  # bytes
+
+
+class Measurement(NamedTuple):
+    """What one process measured of its second fit."""
+
     seconds: float
     iterations: int
     per_iteration: float  # seconds
@@ -25,8 +38,8 @@ class Member(NamedTuple):
     labels_sent: int  # bytes, once
 
 
-def _member(workload: Workload, address: str | None, rank: int) -> Member:
-    """With an address, be one of two processes that have half the cores each."""
+def _measure(workload: Workload, address: str | None, rank: int) -> Measurement:
+    """Fit alone or, given an address, as one of two processes with half the cores each."""
     if address:
         if hasattr(os, "sched_setaffinity"):
             cores = sorted(os.sched_getaffinity(0))
@@ -48,32 +61,40 @@ def _member(workload: Workload, address: str | None, rank: int) -> Member:
             coordinator_bind_address=address,
         )
         frame = frame[frame["task"] * 2 // workload.tasks == rank]
-    model, tasks = (
-        mtl.Model(mtl.Noisy(), mtl.Gaussian()),
-        mtl.Tasks.from_formula(workload.formula, frame),
-    )
+    model = mtl.Model(mtl.Noisy(), mtl.Gaussian())
+    tasks = mtl.Tasks.from_formula(workload.formula, frame)
     model.fit(tasks, progress=False, distributed=bool(address))
-    sizes, marks, exchange, run = [], [], ProcessGroup._exchange, Blocks.run
+    sizes: list[int] = []
+    progress: list[Progress] = []
+    exchange = ProcessGroup._exchange
+    run = Blocks.run
 
     def counted(processes: ProcessGroup, vector: np.ndarray) -> np.ndarray:
         sizes.append(vector.nbytes)
         return exchange(processes, vector)
 
-    def marked(*arguments: object) -> object:
-        marks.append((time.perf_counter(), len(sizes), sum(sizes)))
+    def recorded(*arguments: object) -> object:
+        progress.append(Progress(time.perf_counter(), len(sizes), sum(sizes)))
         return run(*arguments)
 
     with (
         mock.patch.object(ProcessGroup, "_exchange", counted),
-        mock.patch.object(Blocks, "run", marked),
+        mock.patch.object(Blocks, "run", recorded),
     ):
         start = time.perf_counter()
         fit = model.fit(tasks, progress=False, distributed=bool(address))
         seconds = time.perf_counter() - start
     if address:
         jax.distributed.shutdown()
-    each = np.median(np.diff(marks, axis=0), axis=0)
-    return Member(seconds, len(marks), *each, fit.coef.to_numpy(), marks[0][2])
+    return Measurement(
+        seconds=seconds,
+        iterations=len(progress),
+        per_iteration=np.median(np.diff([step.time for step in progress])),
+        exchanges=np.median(np.diff([step.exchanges for step in progress])),
+        sent=np.median(np.diff([step.sent for step in progress])),
+        coef=fit.coef.to_numpy(),
+        labels_sent=progress[0].sent,
+    )
 
 
 def table(workload: Workload) -> list[list[str]]:
@@ -82,17 +103,19 @@ def table(workload: Workload) -> list[list[str]]:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     context = get_context("spawn")
     with ProcessPoolExecutor(2, context, max_tasks_per_child=1) as pool:
-        alone = pool.submit(_member, workload, None, 0).result()
-        first, second = pool.map(_member, [workload] * 2, [address] * 2, [0, 1])
+        alone = pool.submit(_measure, workload, None, 0).result()
+        first, second = pool.map(_measure, [workload] * 2, [address] * 2, [0, 1])
     gap = np.abs(np.vstack([first.coef, second.coef]) - alone.coef).max()
 
     # A ring of P machines adds a message up in 2 (P - 1) hops, and each sends it twice in all.
-    network = first.exchanges * 2 * (MACHINES - 1) * HOP + 2 * first.sent * PER_BYTE
-    share = TASKS / MACHINES / workload.tasks
-    labels = 2 * first.labels_sent * MACHINES / 2 * PER_BYTE
+    network = (
+        first.exchanges * 2 * (MACHINES - 1) * SECONDS_PER_HOP + 2 * first.sent * SECONDS_PER_BYTE
+    )
+    load_per_machine = TASKS / MACHINES / workload.tasks
+    labels = 2 * first.labels_sent * MACHINES / 2 * SECONDS_PER_BYTE
     projected = first._replace(
-        seconds=share * alone.seconds + first.iterations * network + labels,
-        per_iteration=share * alone.per_iteration + network,
+        seconds=load_per_machine * alone.seconds + first.iterations * network + labels,
+        per_iteration=load_per_machine * alone.per_iteration + network,
     )
     rows = [["", "Tasks", "Fit", "Iterations", "Each takes", "and exchanges", "`coef` differs by"]]
     cases = [
@@ -100,8 +123,8 @@ def table(workload: Workload) -> list[list[str]]:
         ("Two, on half the cores each", workload.tasks, first, f"{gap:.0e}"),
         (f"*Projection*, {MACHINES} such machines", TASKS, projected, ""),
     ]
-    for name, count, own, differs in cases:
-        traffic = f"{own.sent / 1000:.1f} kB in {own.exchanges:.0f} messages" if own.sent else ""
-        times = f"{own.seconds:.2g} s", str(own.iterations), f"{1000 * own.per_iteration:.0f} ms"
+    for name, count, case, differs in cases:
+        traffic = f"{case.sent / 1000:.1f} kB in {case.exchanges:.0f} messages" if case.sent else ""
+        times = f"{case.seconds:.2g} s", str(case.iterations), f"{1000 * case.per_iteration:.0f} ms"
         rows.append([name, f"{count:,}", *times, traffic, differs])
     return rows

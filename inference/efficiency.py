@@ -1,4 +1,4 @@
-"""How near an EM step comes to the machine's matrix-multiply rate, and where the rest goes."""
+"""Compare an EM step with the machine's rate of matrix multiplication, and profile it."""
 
 import gzip
 import json
@@ -29,12 +29,13 @@ def operations(workload: Workload) -> float:
 
 
 def matmul_rate() -> float:
+    """Return the floating-point operations per second of a large matrix product."""
     square = np.random.default_rng(0).normal(size=(2000, 2000))
     return 2 * len(square) ** 3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=5))
 
 
 def _profile(workload: Workload) -> tuple[float, dict[str, float]]:
-    """Return a step's seconds, and the share of the cores' time in each kind of kernel."""
+    """Return a step's seconds, and the fraction of the cores' time in each kind of kernel."""
     import jax
 
     import mtl_ppl as mtl
@@ -57,13 +58,13 @@ def _profile(workload: Workload) -> tuple[float, dict[str, float]]:
             available = num_threads() * (time.perf_counter() - start)
         with gzip.open(next(Path(folder).rglob("perfetto_trace.json.gz"))) as file:
             events = json.load(file)["traceEvents"]
-    shares: Counter[str] = Counter()
+    fractions: Counter[str] = Counter()
     for event in events:
         # A loop's own event spans those of its body.
         if "hlo_op" in event.get("args", {}) and not event["name"].startswith("while"):
             kind = "products" if event["name"].startswith(("dot", "ynn")) else "others"
-            shares[kind] += event["dur"] / 1e6 / available
-    return float(seconds), shares
+            fractions[kind] += event["dur"] / 1e6 / available
+    return float(seconds), fractions
 
 
 def table(workloads: dict[str, Workload]) -> list[list[str]]:
@@ -71,10 +72,10 @@ def table(workloads: dict[str, Workload]) -> list[list[str]]:
     rows = [["", "A step", "GFLOP/s", f"Share of {rate / 1e9:.0f} GFLOP/s"]]
     rows[0] += ["Cores in matrix products", "In other kernels", "In Python, or waiting"]
     for name, workload in workloads.items():
-        seconds, shares = in_fresh_process(_profile, workload)
-        own = operations(workload) / seconds
-        parts = own / rate, shares["products"], shares["others"], 1 - sum(shares.values())
-        rows.append(
-            [name, f"{1000 * seconds:.1f} ms", f"{own / 1e9:.1f}", *(f"{x:.0%}" for x in parts)]
-        )
+        seconds, fractions = in_fresh_process(_profile, workload)
+        achieved = operations(workload) / seconds
+        idle = 1 - sum(fractions.values())
+        ratios = achieved / rate, fractions["products"], fractions["others"], idle
+        percentages = [f"{ratio:.0%}" for ratio in ratios]
+        rows.append([name, f"{1000 * seconds:.1f} ms", f"{achieved / 1e9:.1f}", *percentages])
     return rows

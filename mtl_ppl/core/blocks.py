@@ -1,16 +1,17 @@
 """A model and its data, cut into blocks of tasks that all have one shape.
 
-So a fit's temporary arrays are those of one block per thread, they stay in the cache, and what is
-compiled does not depend on the number of tasks.
+A fit's temporary arrays are then those of one block per thread, so they stay in the CPU's cache.
+The compiled code also does not depend on the number of tasks.
 """
 
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from mtl_ppl.core.analysis import analyse, is_exchangeable
 from mtl_ppl.core.e_step import ObservedData
@@ -18,25 +19,37 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.context import Facts
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows, round_up
-from mtl_ppl.runtime.lanes import MOST_IN_LANES, TaskMinorLayout
+from mtl_ppl.runtime.layout import MOST_TASK_MINOR_FEATURES, TaskMinorLayout
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.runtime.sweep import Sweep
 
-# The values in a block's Gram matrices and rows: what a core's cache holds a few times over.
+# The number of values to aim at in a block's Gram matrices and rows. A core's cache holds a few
+# times as many.
 _CELLS_ON_CPU = 1 << 16
-# An accelerator needs far more to be busy.
-_CELLS_ELSEWHERE = 1 << 24
-# A block has at least so many tasks, unless they would have more values than that.
-_LEAST_BLOCK, _MOST_CELLS = 64, 1 << 21
-# Lanes of a power of two would put all of a task's values in the same few lines of the cache.
-_SKEW = 8
-# Blocks grow until no more than this share of their rows is filling.
-_MOST_EMPTY = 0.6
+# An accelerator needs far more to be kept busy.
+_VALUES_ON_ACCELERATOR = 1 << 24
+# A block has at least this many tasks, unless they would have more than `_MOST_CELLS` values.
+_LEAST_BLOCK = 64
+_MOST_CELLS = 1 << 21
+# A block has this many tasks more than a power of two. With an exact power, all of one task's
+# values would compete for the same few lines of the cache.
+_EXTRA_TASKS = 8
+# Blocks grow until no more than this fraction of their chunks of rows is padding.
+_MOST_PADDING = 0.6
+
+
+class _Partition(NamedTuple):
+    num_tasks: int  # that each block has room for
+    num_chunks: int  # of rows, likewise
+    edges: list[int]  # the index of each block's first task, and then the number of tasks
 
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Tasks that are not exchangeable are one block, as they are."""
+    """The model of one block, and every block's data on its device.
+
+    Tasks that are not exchangeable stay together in one block, with no padding.
+    """
 
     sweep: Sweep
     joint: Joint  # of one block
@@ -46,107 +59,135 @@ class Blocks:
     def of(
         cls, joint: Joint, observed: ObservedData, processes: ProcessGroup, dtype: str = "float64"
     ) -> "Blocks":
-        rows, exchangeable = observed.rows, is_exchangeable(joint)
+        """Cut up the tasks. `dtype` is the precision of the work on each task."""
+        rows = observed.rows
+        exchangeable = is_exchangeable(joint)
         starts = _first_chunks(rows, joint.num_tasks)
         if exchangeable:
-            size, room, edges = _cuts(joint, rows, starts)
+            partition = _partition(joint, rows, starts)
         else:
-            size, edges = joint.num_tasks, [0, joint.num_tasks]
-            room = size if rows is None else len(rows.task)
-        in_lanes = [size] if rows is None or rows.design.ndim == 2 else [size, room]
-        is_narrow = len(joint.terms.varying) <= MOST_IN_LANES
-        lengths = tuple(length for length in in_lanes if is_narrow and length >= _SKEW)
-        sweep = Sweep(
-            edges, size, TaskMinorLayout(lengths, np.dtype(dtype)), processes, exchangeable
-        )
+            num_chunks = joint.num_tasks if rows is None else len(rows.task)
+            partition = _Partition(joint.num_tasks, num_chunks, [0, joint.num_tasks])
+        size = partition.num_tasks
+        layout = TaskMinorLayout(_batch_lengths(joint, rows, partition), np.dtype(dtype))
+        sweep = Sweep(partition.edges, size, layout, processes, is_cut=exchangeable)
 
         held = ObservedData(None)
         if (gram := observed.gram) is not None:
             held = ObservedData(sweep.hold_marked(gram.marked))
         if rows is not None:
-            held = held._replace(rows=_hold_rows(sweep, rows, starts, room))
+            held = held._replace(rows=_hold_rows(sweep, rows, starts, partition.num_chunks))
         if exchangeable:
-            counts = np.diff(edges)
+            counts = np.diff(partition.edges)
             present = sweep.hold(lambda block: 1.0 * (np.arange(size) < counts[block])[None])
-            held, joint = held._replace(present=present), _of_block(joint, size)
+            held = held._replace(present=present)
+            joint = _joint_of_block(joint, size)
         return cls(sweep, jax.device_put(joint), held)
 
     @property
     def is_single(self) -> bool:
         """Whether the work on each task is in float32."""
-        return self.sweep.lanes.dtype == np.float32
+        return self.sweep.layout.dtype == np.float32
 
-    def prepare(self, function: Callable[..., Any], static: Hashable, *arguments: Any) -> Any:
+    def prepare(
+        self, function: Callable[..., PyTree], static: Hashable, *arguments: PyTree
+    ) -> PyTree:
         """Start compiling what `run` will need, and return the shapes of its result."""
-        return self.sweep.program(function, static, self.joint, self.observed, *arguments).shapes
+        program = self.sweep.program(function, static, self.joint, self.observed, *arguments)
+        return program.result_shapes
 
-    def run(self, function: Callable[..., Any], static: Hashable, *arguments: Any) -> Any:
+    def run(self, function: Callable[..., PyTree], static: Hashable, *arguments: PyTree) -> PyTree:
         """Return `function(static, joint, observed, *arguments)`. See `Sweep.run`."""
         return self.sweep.run(function, static, self.joint, self.observed, *arguments)
 
 
-def _of_block(joint: Joint, size: int) -> Joint:
-    """Return the joint of so many tasks, without what would keep others from sharing its code."""
+def _joint_of_block(joint: Joint, num_tasks: int) -> Joint:
+    """Return one block's model, without the names that would stop other data sharing its code."""
     terms = joint.terms
     if not (joint.prior.is_custom or terms.mapped):
-        varying, common = tuple(range(len(terms.varying))), tuple(terms.common_places)
-        terms = replace(terms, varying=varying, common=common, display_order=())
-    return replace(joint, num_tasks=size, terms=terms, facts=Facts())
+        varying = tuple(range(len(terms.varying)))
+        terms = replace(terms, varying=varying, common=tuple(terms.common_places), display_order=())
+    return replace(joint, num_tasks=num_tasks, terms=terms, facts=Facts())
+
+
+def _batch_lengths(
+    joint: Joint, rows: ChunkedRows | None, partition: _Partition
+) -> tuple[int, ...]:
+    """Return the lengths of the axes that should lie last in memory."""
+    if len(joint.terms.varying) > MOST_TASK_MINOR_FEATURES:
+        return ()
+    lengths = [partition.num_tasks]
+    if rows is not None and not _has_shared_design(rows):
+        lengths.append(partition.num_chunks)
+    # A shorter axis would not fill a vector register.
+    return tuple(length for length in lengths if length >= _EXTRA_TASKS)
+
+
+def _has_shared_design(rows: ChunkedRows) -> bool:
+    """Return whether all tasks have one design matrix, in which case each task is one chunk."""
+    return rows.design.ndim == 2
 
 
 def _first_chunks(rows: ChunkedRows | None, num_tasks: int) -> Indices:
-    """Return where each task's chunks of rows begin, and where the last that is in use ends."""
-    if rows is None or rows.design.ndim == 2:
+    """Return the index of each task's first chunk of rows, and then the number of chunks in use."""
+    if rows is None or _has_shared_design(rows):
         return np.arange(num_tasks + 1)
-    used = 1 + np.flatnonzero(rows.weights[:, 0]).max()
-    return np.searchsorted(rows.task[:used], np.arange(num_tasks + 1))
+    num_used = 1 + np.flatnonzero(rows.weights[:, 0]).max()
+    return np.searchsorted(rows.task[:num_used], np.arange(num_tasks + 1))
 
 
-def _size(joint: Joint, rows: ChunkedRows | None) -> int:
-    """Return the number of tasks in a block, if their rows are even."""
-    terms, count = joint.terms, joint.num_tasks
-    # What is allowed for, not what is used, so that the shape is the same however rows are shared.
-    cells = len(terms.varying) + (0 if rows is None else rows.y.size / count)
-    cells *= (len(terms.names) + 1) * analyse(joint).copies
-    budget = _CELLS_ON_CPU if jax.default_backend() == "cpu" else _CELLS_ELSEWHERE
-    if (most := int(max(_MOST_CELLS, budget) / cells)) < _LEAST_BLOCK:
-        # Such tasks are too large to repeat. An axis of length 1 would pass for a shared one.
-        return max(2, math.ceil(count / math.ceil(count / max(most, 1))))
-    full = max(round_up(int(budget / cells)) // 2, _LEAST_BLOCK)
-    return min(full, round_up(max(count - _SKEW, _SKEW))) + _SKEW
+def _tasks_per_block(joint: Joint, rows: ChunkedRows | None) -> int:
+    """Return the number of tasks in a block, supposing that they have equally many rows."""
+    terms, num_tasks = joint.terms, joint.num_tasks
+    # Counting the padded rows makes the answer the same however the rows are divided among tasks.
+    rows_per_task = 0 if rows is None else rows.y.size / num_tasks
+    values_per_task = len(terms.varying) + rows_per_task
+    values_per_task *= (len(terms.names) + 1) * analyse(joint).copies
+    budget = _CELLS_ON_CPU if jax.default_backend() == "cpu" else _VALUES_ON_ACCELERATOR
+    most = int(max(_MOST_CELLS, budget) / values_per_task)
+    if most < _LEAST_BLOCK:
+        # Such tasks are too large to repeat as padding, so the blocks are made as even as they can
+        # be. Each has two at least, because an axis of length 1 would be taken for a shared one.
+        num_blocks = math.ceil(num_tasks / max(most, 1))
+        return max(2, math.ceil(num_tasks / num_blocks))
+    full = max(round_up(int(budget / values_per_task)) // 2, _LEAST_BLOCK)
+    return min(full, round_up(max(num_tasks - _EXTRA_TASKS, _EXTRA_TASKS))) + _EXTRA_TASKS
 
 
-def _cuts(joint: Joint, rows: ChunkedRows | None, starts: Indices) -> tuple[int, int, list[int]]:
-    """Return how many tasks and chunks a block has room for, and the blocks' edges."""
-    size, count = _size(joint, rows), joint.num_tasks
-    if rows is None or rows.design.ndim == 2:
-        return size, size, [*range(0, count, size), count]
-    chunks, largest = len(rows.task), int(np.diff(starts).max())
-    while size < count:
-        room, edges = max(size * math.ceil(chunks / count), round_up(largest)), [0]
-        while (first := edges[-1]) < count:
-            full = np.searchsorted(starts, starts[first] + room, side="right") - 1
-            edges.append(min(first + size, int(full)))
-        if (len(edges) - 2) * room * (1 - _MOST_EMPTY) <= chunks:
-            return size, room, edges
+def _partition(joint: Joint, rows: ChunkedRows | None, starts: Indices) -> _Partition:
+    """Divide exchangeable tasks into blocks, given the result of `_first_chunks`."""
+    num_tasks = joint.num_tasks
+    size = _tasks_per_block(joint, rows)
+    if rows is None or _has_shared_design(rows):
+        return _Partition(size, size, [*range(0, num_tasks, size), num_tasks])
+    num_chunks = len(rows.task)
+    largest_task = int(np.diff(starts).max())
+    while size < num_tasks:
+        room = max(size * math.ceil(num_chunks / num_tasks), round_up(largest_task))
+        edges = [0]
+        while (first := edges[-1]) < num_tasks:
+            out_of_room = np.searchsorted(starts, starts[first] + room, side="right") - 1
+            edges.append(min(first + size, int(out_of_room)))
+        if (len(edges) - 2) * room * (1 - _MOST_PADDING) <= num_chunks:
+            return _Partition(size, room, edges)
         size *= 2
-    step = max(round_up(chunks) // 8, _SKEW)
-    return size, math.ceil(chunks / step) * step, [0, count]
+    step = max(round_up(num_chunks) // 8, _EXTRA_TASKS)
+    return _Partition(size, math.ceil(num_chunks / step) * step, [0, num_tasks])
 
 
-def _hold_rows(sweep: Sweep, rows: ChunkedRows, starts: Indices, room: int) -> ChunkedRows:
-    """Give each block its tasks' chunks, and then repeats of a chunk with no weight."""
-    is_shared = rows.design.ndim == 2
-    own = rows._replace(design=None) if is_shared else rows
+def _hold_rows(sweep: Sweep, rows: ChunkedRows, starts: Indices, num_chunks: int) -> ChunkedRows:
+    """Give each block its tasks' chunks of rows, padded with copies that have no weight."""
+    is_shared = _has_shared_design(rows)
+    per_chunk = rows._replace(design=None) if is_shared else rows
 
     def of_block(block: int) -> ChunkedRows:
         span = sweep.spans[block]
-        chunks = starts[span.start] + np.arange(room)
-        used = chunks < starts[span.stop]
+        chunks = starts[span.start] + np.arange(num_chunks)
+        is_used = chunks < starts[span.stop]
         chunks = np.minimum(chunks, max(starts[span.stop] - 1, 0))
-        part = jax.tree.map(lambda values: values[chunks], own)
-        task = np.clip(part.task - span.start, 0, sweep.size - 1)
-        return part._replace(weights=part.weights * used[:, None], task=task)
+        selected = jax.tree.map(lambda values: values[chunks], per_chunk)
+        task = np.clip(selected.task - span.start, 0, sweep.size - 1)
+        return selected._replace(weights=selected.weights * is_used[:, None], task=task)
 
     held = sweep.hold(of_block)
     return held._replace(design=jax.device_put(rows.design)) if is_shared else held

@@ -1,1 +1,1 @@
-"""Pure numerical routines on arrays. Tasks are always the first axis."""
+"""Numerical routines on arrays, which know nothing of models. Tasks are the first axis."""

@@ -1,8 +1,8 @@
-"""Two lower bounds on a logistic row's share of the evidence, and the sites that raise them.
+"""Two lower bounds on a logistic row's term of the log evidence, and their Gaussian sites.
 
 Both take the label y in [0, 1] and the mean m and variance v of the row's linear predictor η.
-They return a value f(m, v), and the site whose precision is -2 ∂f/∂v and whose shift is
-∂f/∂m + m·precision. Absorbing those sites is a natural-gradient step of length one.
+They return a value f(m, v), and the Gaussian site whose precision is -2 ∂f/∂v and whose shift is
+∂f/∂m + m·precision. Updating the posterior with those sites is a natural-gradient step of length 1.
 """
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 from mtl_ppl.kernels.quadrature import LEAST_VARIANCE, NODES, WEIGHTS
 from mtl_ppl.kernels.rows import RowSites
 
-# The next term is below float64's rounding.
+# The series in `_log1p` stops here, since its next term is below float64's rounding.
 _LAST_POWER = 31
 
 
@@ -23,7 +23,7 @@ def jaakkola_jordan(y: Array, mean: Array, variance: Array) -> tuple[Array, RowS
 
 
 def quadrature(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]:
-    """Return E[log p(y | η)]: `gauss_hermite` and its site, sharing one exponential."""
+    """Return E[log p(y | η)] by Gauss-Hermite quadrature, with one exponential per node."""
     sd = jnp.sqrt(variance + LEAST_VARIANCE)
     eta = mean[..., None] + sd[..., None] * NODES
     tail = jnp.exp(-jnp.abs(eta))
@@ -35,8 +35,9 @@ def quadrature(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]
 
 
 def _log1p(value: Array) -> Array:
-    """Return log(1 + x) on [0, 1] as a series of artanh. XLA's takes one value at a time."""
-    ratio, total = value / (2 + value), jnp.zeros_like(value)
+    """Return log(1 + x) on [0, 1] as a series of artanh. XLA does not vectorise its own."""
+    ratio = value / (2 + value)
+    total = jnp.zeros_like(value)
     for power in range(_LAST_POWER, 0, -2):
         total = 2 / power + ratio**2 * total
     return ratio * total

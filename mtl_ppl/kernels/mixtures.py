@@ -1,4 +1,4 @@
-"""Summaries of a mixture of normals for each row. NumPy, so prediction never compiles."""
+"""Summaries of a mixture of normals for each row, in NumPy so that predicting never compiles."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,10 @@ _LOG_WEIGHTS = special.log_softmax(-(_NODES**2) / 2)
 
 
 class NormalMixture(NamedTuple):
-    """A component per cluster under EM, and per draw otherwise. Variances may be zero."""
+    """The distribution of each row's linear predictor η.
+
+    It has a component for each cluster under EM, and for each draw otherwise. Variances may be 0.
+    """
 
     mean: Float[np.ndarray, "components rows"]
     variance: Float[np.ndarray, "components rows"]
@@ -28,9 +31,13 @@ class NormalMixture(NamedTuple):
 
     def select(self, rows: np.ndarray) -> "NormalMixture":
         """Return the mixtures of these rows."""
-        return NormalMixture(*(part[:, rows] for part in np.broadcast_arrays(*self)))
+        mean, variance, log_weights = np.broadcast_arrays(
+            self.mean, self.variance, self.log_weights
+        )
+        return NormalMixture(mean[:, rows], variance[:, rows], log_weights[:, rows])
 
     def log_density(self, values: Floats) -> Floats:
+        """Return each row's log density at its value."""
         terms = (values - self.mean) ** 2 / self.variance + np.log(2 * np.pi * self.variance)
         return special.logsumexp(self.log_weights - terms / 2, axis=0)
 
@@ -40,10 +47,11 @@ class NormalMixture(NamedTuple):
         Any `arguments` broadcast to components by rows, and are passed after η.
         """
         terms = log_function(self.mean, *arguments)
-        if (spread := self.variance > 0).any():
-            eta = self.mean[spread, None] + np.sqrt(self.variance[spread, None]) * _NODES
-            own = [np.broadcast_to(values, spread.shape)[spread, None] for values in arguments]
-            terms[spread] = special.logsumexp(log_function(eta, *own) + _LOG_WEIGHTS, axis=1)
+        if (uncertain := self.variance > 0).any():
+            eta = self.mean[uncertain, None] + np.sqrt(self.variance[uncertain, None]) * _NODES
+            selected = [np.broadcast_to(x, uncertain.shape)[uncertain, None] for x in arguments]
+            at_nodes = log_function(eta, *selected)
+            terms[uncertain] = special.logsumexp(at_nodes + _LOG_WEIGHTS, axis=1)
         return special.logsumexp(self.log_weights + terms, axis=0)
 
     def quantile_of(self, function: Callable[[Floats], Floats], probability: float) -> Floats:
@@ -53,15 +61,17 @@ class NormalMixture(NamedTuple):
         """
         if not self.variance.any():
             return self._replace(mean=function(self.mean)).quantile(probability)
-        etas = (self.quantile(share) for share in (probability, 1 - probability))
+        etas = (self.quantile(level) for level in (probability, 1 - probability))
         ends = [self.average(function(np.broadcast_to(eta, self.mean.shape))) for eta in etas]
         return np.min(ends, axis=0) if probability < 0.5 else np.max(ends, axis=0)
 
     def quantile(self, probability: float) -> Floats:
-        sd, weights = np.sqrt(self.variance), np.exp(self.log_weights)
-        own = self.mean + sd * special.ndtri(probability)
-        result = np.quantile(own, probability, axis=0, weights=weights, method="inverted_cdf")
-        low, high = own.min(axis=0), own.max(axis=0)
+        """Return each row's quantile of η."""
+        sd = np.sqrt(self.variance)
+        weights = np.exp(self.log_weights)
+        quantiles = self.mean + sd * special.ndtri(probability)
+        result = np.quantile(quantiles, probability, axis=0, weights=weights, method="inverted_cdf")
+        low, high = quantiles.min(axis=0), quantiles.max(axis=0)
         # That is already the answer for a single component, and for point masses.
         (rows,) = np.nonzero((sd > 0).all(axis=0) & (low < high))
 

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.runtime.marks import PerTask
 
 
 class Moments(NamedTuple):
-    """A Gaussian belief about each task's coefficients, and the common coefficients."""
+    """The mean and covariance of each task's coefficients, and the common coefficients."""
 
     mean: Float[Array, "tasks features"]
     cov: Float[Array, "#tasks features features"]
@@ -25,10 +25,11 @@ class TaskGram(NamedTuple):
 
 
 class Gram(NamedTuple):
-    """What the rows say, as the Gram matrices Gₖ of each task's [X, Z, y], or their like.
+    """A summary of the rows: the weighted Gram matrix Gₖ of each task's [X, Z, y].
 
-    The part without X is needed only in the sum over tasks, `total`. `count` is the total weight
-    of the rows.
+    X has the varying terms and Z the common ones. Under a likelihood that is not Gaussian, the
+    weights and y come from the rows' Gaussian sites. The entries that do not involve X are needed
+    only in the sum over tasks, `total`. `count` is the total weight of the rows.
     """
 
     tasks: TaskGram
@@ -36,8 +37,8 @@ class Gram(NamedTuple):
     count: Float[Any, ""]
 
     @property
-    def marked(self) -> Any:
-        """The Gram forms of a mixture's components, with the arrays per task marked."""
+    def marked(self) -> PyTree:
+        """This, with the arrays per task marked. They must have a first axis of components."""
         return Gram._make([PerTask(self.tasks), self.total, self.count])
 
 
@@ -54,9 +55,9 @@ class Potential(NamedTuple):
 
     def slope(self, centre: Array, common: Array) -> Float[Array, "tasks features"]:
         """Return each task's gradient of the log potential, at one centre or one per task."""
-        square, cross = self.gram.tasks
-        moved = square @ centre if centre.ndim == 1 else jnp.einsum("kfg,kg->kf", square, centre)
-        return -self.scale * (moved + cross @ jnp.append(common, -1.0))
+        square, cross = self.gram.tasks.square, self.gram.tasks.cross
+        product = square @ centre if centre.ndim == 1 else jnp.einsum("kfg,kg->kf", square, centre)
+        return -self.scale * (product + cross @ jnp.append(common, -1.0))
 
     def log_at_zero(self, common: Array) -> Array:
         """Return the log potential with every task at θ = 0."""
@@ -70,5 +71,5 @@ class Potential(NamedTuple):
 
     def expected_gain(self, moments: Moments) -> Float[Array, " tasks"]:
         """Return the expectation of `gain`."""
-        spread = (self.gram.tasks.square * moments.cov).sum(axis=(1, 2))
-        return self.gain(moments.mean, moments.common) - self.scale / 2 * spread
+        trace = (self.gram.tasks.square * moments.cov).sum(axis=(1, 2))
+        return self.gain(moments.mean, moments.common) - self.scale / 2 * trace

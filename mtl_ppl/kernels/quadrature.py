@@ -1,4 +1,4 @@
-"""A row's expected log-likelihood under a normal predictor, and the site that raises it.
+"""A row's expected log-likelihood under a normal predictor, and its Gaussian site.
 
 Symbols: g(η) = log p(y | η), which acts on each row alone, and f(m, v) = E[g(η)] for
 η ~ Normal(m, v).
@@ -17,18 +17,18 @@ LogDensity = Callable[[Array], Array]
 
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 WEIGHTS = WEIGHTS / WEIGHTS.sum()
-# Keeps the sites clear of 0/0, at a cost of this times half the curvature per row.
+# Added to each variance to avoid 0/0. It changes a row's value by this times half its curvature.
 LEAST_VARIANCE = 1e-10
 
 _SIDE_NODES, _SIDE_WEIGHTS = np.polynomial.legendre.leggauss(16)
-_REACH = 6.0
-_ROUNDING_OFF = 0.01
+_REACH = 6.0  # in standard deviations
+_SMOOTHING = 0.01
 
 
 def with_sites(
     value: Callable[[Array, Array], Array], mean: Array, variance: Array
 ) -> tuple[Array, RowSites]:
-    """Return f, and the site whose precision is -2 ∂f/∂v and whose shift is ∂f/∂m + m·precision.
+    """Return f, and the Gaussian site with precision -2 ∂f/∂v and shift ∂f/∂m + m·precision.
 
     These are derivatives of the quadrature sum itself, so the sites' fixed point is exactly the
     maximum of what is reported. The precision is negative only if f grows with v.
@@ -69,13 +69,14 @@ def without_convexity(
 ) -> Array:
     """Return a smooth lower bound on f, close to min(f, g(m)), that hardly ever grows with v.
 
-    An outlier under heavy tails gains from a vaguer predictor, and so asks for a negative
-    precision. Only clipping that would leave sites that no longer raise the reported objective.
-    Giving up the gain in the objective too keeps them its derivatives. A small negative precision
-    can remain where g has a step, as under zero inflation, and clipping it would stall EM.
+    Under heavy tails, an outlier's f grows with v, which gives its site a negative precision. If
+    we only clipped that precision, the sites would no longer raise the reported objective. So we
+    change the objective itself, and the sites remain its derivatives. A small negative precision
+    can remain where g has a step, as under zero inflation. Clipping that would stall EM.
     """
     at_mean, slope = jax.jvp(log_density, (mean,), (jnp.ones_like(mean),))
-    gain, margin = expected - at_mean, _ROUNDING_OFF * variance * slope**2
+    gain = expected - at_mean
+    margin = _SMOOTHING * variance * slope**2
     near = jnp.abs(gain) < margin
     rounded = -((margin - gain) ** 2) / (4 * jnp.where(near, margin, 1.0))
     return at_mean + jnp.where(near, rounded, jnp.minimum(gain, 0.0))

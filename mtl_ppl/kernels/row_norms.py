@@ -16,6 +16,7 @@ def conjugate(p: float) -> float:
 
 
 def row_norms(rows: Floats, p: float) -> Floats:
+    """Return the lp norm of each row."""
     if p == 2:
         return np.sqrt(np.einsum("fk,fk->f", rows, rows))
     sizes = np.abs(rows)
@@ -41,9 +42,11 @@ def shrink(rows: Floats, steps: Floats, p: float, guess: Floats) -> Floats:
         return np.clip(rows, -cap, cap)
     if p == 2 and steps.shape[1] == 1:
         return rows * (1 - steps / np.maximum(row_norms(rows, 2)[:, None], steps))
-    result, kept = np.zeros_like(rows), row_norms(rows / steps, q) > 1
+    result = np.zeros_like(rows)
+    kept = row_norms(rows / steps, q) > 1
     if kept.any():
-        v, t, norm = rows[kept], steps[kept], row_norms(guess[kept], p)[:, None]
+        v, t = rows[kept], steps[kept]
+        norm = row_norms(guess[kept], p)[:, None]
         result[kept] = _euclidean(v, t, norm) if p == 2 else _general(v, t, norm, p)
     return result
 
@@ -81,25 +84,27 @@ def _general(v: Floats, t: Floats, s: Floats, p: float) -> Floats:
     s = np.where((s > 0) & (s < high), s, high)
     log_u = np.zeros_like(v)
     for _ in range(_MOST_NEWTON_STEPS):
-        log_u, share, slope = _entries(np.log(s) - log_v, log_t, log_u, p)
+        log_u, fraction, slope = _solve_entries(np.log(s) - log_v, log_t, log_u, p)
         peak = log_u.max(axis=1, keepdims=True)
         powers = np.exp(p * (log_u - peak))
-        total, pull = powers.sum(axis=1, keepdims=True), share / slope
+        total = powers.sum(axis=1, keepdims=True)
+        sensitivity = fraction / slope  # -∂ log u / ∂ log s
         log_norm = peak + np.log(total) / p
         low, high = np.where(log_norm > 0, s, low), np.where(log_norm > 0, high, s)
-        rate = (powers * pull).sum(axis=1, keepdims=True) / total
+        rate = (powers * sensitivity).sum(axis=1, keepdims=True) / total
         step = s * np.expm1(log_norm) / np.maximum(rate, _TINY)
         done = (p * np.abs(log_norm) < 1e-11) | (np.minimum(np.abs(step), high - low) < rounding)
         if done.all():
             break
         inside = (low < s + step) & (s + step < high)
         moved = np.where(done, s, np.where(inside, s + step, (low + high) / 2))
-        log_u, s = log_u - pull * np.log(moved / s), moved
+        log_u = log_u - sensitivity * np.log(moved / s)
+        s = moved
     # Near p = 1 most entries all but vanish, and subnormal numbers would slow every product.
-    return np.where(share > 1e-16, share * v, 0.0)
+    return np.where(fraction > 1e-16, fraction * v, 0.0)
 
 
-def _entries(a: Floats, b: Floats, w: Floats, p: float) -> tuple[Floats, Floats, Floats]:
+def _solve_entries(a: Floats, b: Floats, w: Floats, p: float) -> tuple[Floats, Floats, Floats]:
     """Solve exp(a + w) + exp(b + (p - 1) w) = 1 by Newton's method on its convex logarithm.
 
     Returns w, the first term, and the slope in w.
@@ -109,8 +114,9 @@ def _entries(a: Floats, b: Floats, w: Floats, p: float) -> tuple[Floats, Floats,
     for _ in range(_MOST_NEWTON_STEPS):
         first, second = np.exp(a + w), np.exp(b + (p - 1) * w)
         total = first + second
-        miss, slope = np.log(total), (first + (p - 1) * second) / total
-        w = np.minimum(w - miss / slope, most)
-        if np.abs(miss).max() < 1e-12:
+        residual = np.log(total)
+        slope = (first + (p - 1) * second) / total
+        w = np.minimum(w - residual / slope, most)
+        if np.abs(residual).max() < 1e-12:
             break
     return w, np.exp(a + w), slope

@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 def positive_root(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
     """Return the larger root of a x² + b x = c, for a, c ≥ 0, without cancellation."""
     a, b, c = jnp.asarray(a), jnp.asarray(b), jnp.asarray(c)
-    reach = jnp.sqrt(b**2 + 4 * a * c)
-    return jnp.where(b > 0, 2 * c / (reach + b), (reach - b) / (2 * a))
+    root_discriminant = jnp.sqrt(b**2 + 4 * a * c)
+    return jnp.where(b > 0, 2 * c / (root_discriminant + b), (root_discriminant - b) / (2 * a))
 
 
 def scale_mode(sum_of_squares: Array, count: ArrayLike, hyperprior: bool) -> Array:

@@ -3,7 +3,7 @@
 The order of a mixture's components means nothing, yet the sticks' prior depends on it. So every
 order is a mode of a slightly different shape, and no chain moves between them. Averaging the prior
 over the orders makes them all one posterior, and changes nothing that does not depend on labels.
-A guide covers one order, where the plain prior is smoother, so only NUTS uses the average.
+SVI's guide covers one order, where the plain prior is smoother, so only NUTS uses the average.
 """
 
 import math
@@ -18,19 +18,20 @@ def unordered_log_density(logits: Float[Array, " sticks"], concentration: Array)
     """Return the log density of Beta(1, α) sticks' logits, averaged over the K weights' orders.
 
     In one order it is α^(K-1) · w_last^α · ∏ sticks, and that product is the chance that K
-    exponential clocks with the weights as rates ring in that order. The sum over orders is thus
-    an integral over the time t at which the last one rings, taken here on a grid of log t.
+    exponential variables, with the weights as their rates, come in that order. The sum over orders
+    is thus an integral over the largest of them, t, which is taken here on a grid of log t.
     """
     size = len(logits) + 1
-    left = jnp.append(0.0, jnp.cumsum(jax.nn.log_sigmoid(-logits)))
-    log_weights = left + jnp.append(jax.nn.log_sigmoid(logits), 0.0)
-    first, last = -20 / size, jax.lax.stop_gradient(4 - log_weights.min())
+    log_remaining = jnp.append(0.0, jnp.cumsum(jax.nn.log_sigmoid(-logits)))
+    log_weights = log_remaining + jnp.append(jax.nn.log_sigmoid(logits), 0.0)
+    first = -20 / size
+    last = jax.lax.stop_gradient(4 - log_weights.min())
     nodes = 64 + 2 * size
     step = (last - first) / nodes
     log_rates = jnp.minimum(log_weights + (first + step * jnp.arange(nodes))[:, None], 10.0)
     rates = jnp.exp(log_rates)
-    log_rung = jnp.log(-jnp.expm1(-rates))
-    others_rung = log_rung.sum(axis=1, keepdims=True) - log_rung
-    terms = concentration * log_weights + log_rates - rates + others_rung
+    log_cdf = jnp.log(-jnp.expm1(-rates))
+    others_log_cdf = log_cdf.sum(axis=1, keepdims=True) - log_cdf
+    terms = concentration * log_weights + log_rates - rates + others_log_cdf
     constant = len(logits) * jnp.log(concentration) - math.lgamma(size + 1)
     return constant + jnp.log(step) + jax.nn.logsumexp(terms)

@@ -1,4 +1,7 @@
-"""Z = ∫ p(y | η) Normal(η | mean, variance) dη for each row, for expectation propagation."""
+"""The normalising constant of each row's tilted distribution, for expectation propagation.
+
+That is Z = ∫ p(y | η) Normal(η | mean, variance) dη, where the normal is the row's cavity.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,6 +24,8 @@ _ROWS_AT_ONCE = 1 << 14
 
 
 class Tilt(NamedTuple):
+    """log Z and its derivatives, which give the tilted distribution's mean and variance."""
+
     log_z: Floats
     slope: Floats  # of log Z in the mean
     curvature: Floats  # of -log Z in the mean
@@ -41,19 +46,26 @@ def by_quadrature(
 ) -> Tilt:
     """Return the tilt of any `log_density(η, *arguments)`. The variances must be positive."""
 
-    def some(mean: Floats, variance: Floats, *own: Floats) -> Tilt:
-        own = tuple(values[:, None] for values in own)
+    def of_rows(mean: Floats, variance: Floats, *arguments: Floats) -> Tilt:
+        columns = [values[:, None] for values in arguments]
         # The grid's far ends may overflow, and have no weight.
         with np.errstate(over="ignore", invalid="ignore"):
-            eta, terms = focused_grid(mean, np.sqrt(variance), lambda e: log_density(e, *own))
-            terms += np.fmax(log_density(eta, *own), -1e300)
-        shares, gap = special.softmax(terms, axis=1), eta - mean[:, None]
-        shift = (shares * gap).sum(axis=1)
-        spread = (shares * (gap - shift[:, None]) ** 2).sum(axis=1)
+            eta, terms = focused_grid(mean, np.sqrt(variance), lambda e: log_density(e, *columns))
+            terms += np.fmax(log_density(eta, *columns), -1e300)
+        weights = special.softmax(terms, axis=1)
+        gap = eta - mean[:, None]
+        shift = (weights * gap).sum(axis=1)
+        tilted_variance = (weights * (gap - shift[:, None]) ** 2).sum(axis=1)
         return Tilt(
-            special.logsumexp(terms, axis=1), shift / variance, (1 - spread / variance) / variance
+            log_z=special.logsumexp(terms, axis=1),
+            slope=shift / variance,
+            curvature=(1 - tilted_variance / variance) / variance,
         )
 
     edges = range(_ROWS_AT_ONCE, len(mean), _ROWS_AT_ONCE)
-    parts = map(some, *(np.split(values, edges) for values in (mean, variance, *arguments)))
-    return Tilt(*map(np.concatenate, zip(*parts, strict=True)))
+    pieces = list(map(of_rows, *(np.split(x, edges) for x in (mean, variance, *arguments))))
+    return Tilt(
+        log_z=np.concatenate([piece.log_z for piece in pieces]),
+        slope=np.concatenate([piece.slope for piece in pieces]),
+        curvature=np.concatenate([piece.curvature for piece in pieces]),
+    )

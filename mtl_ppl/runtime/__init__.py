@@ -1,1 +1,7 @@
-"""Runs a function of all the tasks block by block, on threads, devices and processes."""
+"""Run a function of all the tasks block by block, on threads, devices and processes.
+
+The function is ordinary JAX code, in which every sum over tasks is marked (`marks`). It is traced
+for one block and cut into stages at those sums (`graph`). Each stage is rewritten to hold the tasks
+last in memory (`layout`, `rules`), and compiled (`stages`). A function that cannot be treated so
+runs under plain `jax.jit` (`program`). `sweep` holds the blocks and runs either kind of program.
+"""

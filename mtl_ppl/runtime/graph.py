@@ -1,21 +1,25 @@
-"""A traced function as a flat list of operations, cut into stages at its totals.
+"""A traced function as a flat list of operations, cut into stages at its sums over tasks.
 
-A value is local if it depends on a block's own tasks other than through a total. Stages of shared
-operations, which run once, alternate with stages of local ones, which run for every block.
+A total is a sum that `over_all` has marked. A value is local if it depends on a block's own tasks
+other than through a total, and shared otherwise. Shared stages, which run once, alternate with
+local stages, which run once for every block.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal, Primitive, jaxprs_in_params
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
 from jax.lax import copy_p
 
 from mtl_ppl.runtime.marks import TOTAL
+from mtl_ppl.support.types import AnyArray
 
-# The parameter that holds the body of each kind of call. Derivatives have been taken by now.
-_CALLS = {
+# The parameter that holds the body of each kind of call. All derivatives were taken while tracing,
+# so a call's custom rules are of no further use.
+_CALL_BODIES = {
     "jit": "jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
@@ -23,171 +27,270 @@ _CALLS = {
 }
 
 
+class CannotCutError(Exception):
+    """The function is valid JAX, but cannot be cut into stages."""
+
+
+class TracedFunction(Protocol):
+    """What we read of a jaxpr with constants. Its class differs between releases of JAX."""
+
+    @property
+    def constvars(self) -> Sequence[Var]: ...
+    @property
+    def consts(self) -> Sequence[AnyArray]: ...
+    @property
+    def invars(self) -> Sequence[Var]: ...
+    @property
+    def outvars(self) -> Sequence[Var | Literal]: ...
+    @property
+    def eqns(self) -> Sequence[JaxprEqn]: ...
+
+
 @dataclass(eq=False)
 class Value:
+    """An array in the graph: an argument, a constant, or the output of an operation."""
+
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: Any  # NumPy's, or JAX's own for a random key
     local: bool = False
-    depth: int = 0  # the most totals on any path to it
+    depth: int = 0  # the largest number of totals on any path to it
     source: "Operation | None" = None
-    constant: Any = None
-    constant_key: Hashable = None
+    constant: AnyArray | None = None
+    constant_key: Hashable = None  # equal for equal constants
     fixed: bool = False  # whether it depends on no argument
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Operation:
+    """One use of a JAX primitive."""
+
     primitive: Primitive
-    params: dict[str, Any]
+    params: Mapping[str, Any]
     inputs: list[Value]
     outputs: list[Value]
-    place: int
-    key: Hashable  # of the primitive and its parameters
-
-    @property
-    def is_free(self) -> bool:
-        """Whether repeating it in each stage costs less than handing its result on."""
-        return self.outputs[0].fixed or self.primitive.name == "broadcast_in_dim"
+    key: Hashable  # equal for equal primitives and parameters
+    position: int  # in the order of tracing
+    local: bool
+    depth: int
+    is_cheap: bool  # whether repeating it in each stage costs less than passing its result on
 
 
 class Stage(NamedTuple):
+    """Operations that are compiled together."""
+
     local: bool
     inputs: list[Value]
     operations: list[Operation]
     outputs: list[Value]
-    totals: list[Operation]  # whose inputs a local stage computes too
-    spent: list[Value]  # the inputs that nothing later needs
+    totals: list[Operation]  # a local stage also computes its block's term of each of these
+    released: list[Value]  # the inputs that no later stage needs
+
+
+class _Dependencies(NamedTuple):
+    operations: list[Operation]  # in an order in which they can run
+    inputs: list[Value]
 
 
 class Graph:
-    """Holds each distinct operation once, with all calls written out."""
+    """Holds each distinct operation once, with the bodies of all calls inlined."""
 
-    def __init__(self, traced: ClosedJaxpr, local: Sequence[bool]) -> None:
-        self._known: dict[Hashable, Any] = {}
-        self._count = 0
-        shapes = zip(traced.in_avals, local, strict=True)
-        self.arguments = [Value(aval.shape, aval.dtype, own) for aval, own in shapes]
-        self.results = list(map(self._computed, self._call(traced, self.arguments)))
+    def __init__(self, traced: TracedFunction, local: Sequence[bool]) -> None:
+        """`local` says for each argument whether it differs from block to block."""
+        self._constants: dict[Hashable, Value] = {}
+        self._operations: dict[Hashable, Operation] = {}
+        self._with_effects: list[Operation] = []
+        self.arguments = [_value_of(variable) for variable in traced.invars]
+        for argument, is_local in zip(self.arguments, local, strict=True):
+            argument.local = is_local
+        self.results = list(map(self._as_output, self._inline(traced, self.arguments)))
 
-    def _computed(self, value: Value) -> Value:
-        """Return a result that some stage puts out. A total is only ever an input."""
+    def _as_output(self, value: Value) -> Value:
+        """Copy a result that is a total, because a total is not the output of any stage."""
         if value.source is None or value.source.primitive is not TOTAL:
             return value
-        return self._add(copy_p, {}, [value], [value])[0]
+        (copy,) = self._add(copy_p, {}, [value], [Value(value.shape, value.dtype)])
+        return copy
 
-    def _call(self, traced: ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
-        body = traced.jaxpr
-        values = dict(zip(body.invars, arguments, strict=True))
-        for name, constant in zip(body.constvars, traced.consts, strict=True):
-            values[name] = self._constant(constant, name.aval)
+    def _inline(self, traced: TracedFunction, arguments: Sequence[Value]) -> list[Value]:
+        values = dict(zip(traced.invars, arguments, strict=True))
+        for variable, constant in zip(traced.constvars, traced.consts, strict=True):
+            values[variable] = self._constant(variable, constant)
 
-        def read(name: Any) -> Value:
-            return (
-                self._constant(name.val, name.aval) if isinstance(name, Literal) else values[name]
-            )
+        def read(atom: Var | Literal) -> Value:
+            return self._constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
 
-        for equation in body.eqns:
-            outputs = self._apply(equation, [read(name) for name in equation.invars])
+        for equation in traced.eqns:
+            outputs = self._add_equation(equation, list(map(read, equation.invars)))
             values.update(zip(equation.outvars, outputs, strict=True))
-        return [read(name) for name in body.outvars]
+        return list(map(read, traced.outvars))
 
-    def _constant(self, given: Any, aval: Any) -> Value:
-        if isinstance(aval.dtype, np.dtype):
-            given = np.asarray(given, aval.dtype)
-            key: Hashable = aval.shape, aval.dtype, given.tobytes()
+    def _constant(self, atom: Var | Literal, constant: AnyArray) -> Value:
+        value = _value_of(atom)
+        if isinstance(value.dtype, np.dtype):
+            constant = np.asarray(constant, value.dtype)
+            value.constant_key = value.shape, value.dtype, constant.tobytes()
         else:  # a random key
-            key = id(given)
-        value = Value(aval.shape, aval.dtype, constant=given, constant_key=key, fixed=True)
-        return self._known.setdefault(key, value)
+            value.constant_key = id(constant)
+        value.constant = constant
+        value.fixed = True
+        return self._constants.setdefault(value.constant_key, value)
 
-    def _apply(self, equation: Any, inputs: list[Value]) -> list[Value]:
+    def _add_equation(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
         primitive, params = equation.primitive, equation.params
-        if primitive.name in _CALLS:
-            return self._call(params[_CALLS[primitive.name]], inputs)
-        if any(map(_has_total, jaxprs_in_params(params))):
-            raise RuntimeError(f"over_all was called inside a loop or branch ({primitive.name}).")
+        if primitive.name in _CALL_BODIES:
+            return self._inline(params[_CALL_BODIES[primitive.name]], inputs)
+        if _has_inner_total(equation):
+            raise CannotCutError(f"over_all was called inside a loop or branch ({primitive.name})")
         if primitive.name == "convert_element_type" and params["new_dtype"] == inputs[0].dtype:
             return inputs
-        return self._add(primitive, params, inputs, [name.aval for name in equation.outvars])
+        outputs = list(map(_value_of, equation.outvars))
+        return self._add(primitive, params, inputs, outputs, has_effects=bool(equation.effects))
 
     def _add(
-        self, primitive: Primitive, params: Any, inputs: list[Value], forms: Sequence[Any]
+        self,
+        primitive: Primitive,
+        params: Mapping[str, object],
+        inputs: list[Value],
+        outputs: list[Value],
+        has_effects: bool = False,
     ) -> list[Value]:
-        kind = primitive, *((name, _key_of(x)) for name, x in params.items())
-        key = kind, *inputs
-        if key not in self._known:
-            is_total = primitive is TOTAL
-            operation = Operation(primitive, params, inputs, [], self._count, kind)
-            local = not is_total and any(value.local for value in inputs)
-            fixed = not is_total and all(value.fixed for value in inputs)
-            depth = is_total + max((value.depth for value in inputs), default=0)
-            operation.outputs = [
-                Value(form.shape, form.dtype, local, depth, operation, fixed=fixed)
-                for form in forms
-            ]
-            self._known[key], self._count = operation.outputs, self._count + 1
-        return self._known[key]
+        """Record an operation and return its outputs, or those of an identical earlier one."""
+        key = primitive, *((name, _hashable(setting)) for name, setting in params.items())
+        position = len(self._operations)
+        # Two equal calls of `jax.debug.print` must both print.
+        identity = position if has_effects else (key, *inputs)
+        if identity in self._operations:
+            return self._operations[identity].outputs
+
+        is_total = primitive is TOTAL
+        fixed = not (is_total or has_effects) and all(value.fixed for value in inputs)
+        operation = Operation(
+            primitive=primitive,
+            params=params,
+            inputs=inputs,
+            outputs=outputs,
+            key=key,
+            position=position,
+            local=not is_total and any(value.local for value in inputs),
+            depth=is_total + max((value.depth for value in inputs), default=0),
+            is_cheap=fixed or primitive.name == "broadcast_in_dim",
+        )
+        for output in outputs:
+            output.source = operation
+            output.local = operation.local
+            output.depth = operation.depth
+            output.fixed = fixed
+        self._operations[identity] = operation
+        if has_effects:
+            self._with_effects.append(operation)
+        return outputs
 
     def stages(self) -> list[Stage]:
-        """Return stages that compute the results, each as late as it can be, and nothing else."""
-        totals = [op for op in _behind(self.results, set())[0] if op.primitive is TOTAL]
-        rounds = max((op.outputs[0].depth for op in totals), default=0)
-        own = [value for value in self.results if value.local]
-        rounds = max(rounds, 1 + max((value.depth for value in own), default=-1))
-        at_hand, drafts = set(self.arguments), []
+        """Return stages that compute the results and have the side effects, and do nothing else.
 
-        def draft(local: bool, wanted: list[Value], summed: list[Operation]) -> None:
-            operations, inputs = _behind(wanted, at_hand)
-            at_hand.update(x for op in operations if not op.is_free for x in op.outputs)
-            at_hand.update(op.outputs[0] for op in summed)
-            drafts.append(Stage(local, inputs, operations, [], summed, []))
+        Each operation runs as late as it can, so that few local arrays are kept between stages.
+        """
+        local_effects = [op for op in self._with_effects if op.local]
+        shared_effects = [op for op in self._with_effects if not op.local]
+        local_results = [value for value in self.results if value.local]
+        shared_results = [value for value in self.results if not value.local]
+        needed = _dependencies(self.results + _inputs_of(self._with_effects), set()).operations
+        totals = [op for op in needed if op.primitive is TOTAL]
+        rounds = max(
+            [op.depth for op in totals]
+            + [op.depth + 1 for op in local_effects]
+            + [value.depth + 1 for value in local_results],
+            default=0,
+        )
+
+        available = set(self.arguments)
+        scheduled: set[Operation] = set()
+        stages: list[Stage] = []
+
+        def add_stage(
+            local: bool,
+            wanted: list[Value],
+            summed: Sequence[Operation] = (),
+            effects: Sequence[Operation] = (),
+        ) -> None:
+            pending = [op for op in effects if op not in scheduled]
+            operations, inputs = _dependencies(wanted + _inputs_of(pending), available)
+            operations = _in_order({*operations, *pending})
+            scheduled.update(operations)
+            available.update(x for op in (*operations, *summed) for x in _passed_on(op))
+            stages.append(
+                Stage(local, inputs, operations, outputs=[], totals=list(summed), released=[])
+            )
 
         for depth in range(1, rounds + 1):
-            summed = [op for op in totals if op.outputs[0].depth == depth]
-            wanted = [op.inputs[0] for op in summed] + own * (depth == rounds)
-            draft(False, _shared_part(wanted, at_hand), [])
-            draft(True, wanted, summed)
-        draft(False, [value for value in self.results if not value.local], [])
+            is_last = depth == rounds
+            summed = [op for op in totals if op.depth == depth]
+            effects = local_effects if is_last else []
+            wanted = _inputs_of(summed) + (local_results if is_last else [])
+            upstream = _dependencies(wanted + _inputs_of(effects), available).operations
+            add_stage(False, [x for op in upstream if not op.local for x in _passed_on(op)])
+            add_stage(True, wanted, summed, effects)
+        add_stage(False, shared_results, effects=shared_effects)
+        return self._with_outputs(stages)
 
-        stages, needed = [], set(self.results)
-        for stage in reversed(drafts):
-            made = (x for op in stage.operations for x in op.outputs)
-            outputs = [value for value in made if value in needed and value.local == stage.local]
-            if outputs or stage.totals:
-                spent = [value for value in stage.inputs if value not in needed]
-                stages.append(stage._replace(outputs=outputs, spent=spent))
+    def _with_outputs(self, stages: Sequence[Stage]) -> list[Stage]:
+        """Fill in what each stage passes on and releases, and drop those that do nothing."""
+        kept: list[Stage] = []
+        needed = set(self.results)
+        with_effects = set(self._with_effects)
+        for stage in reversed(stages):
+            computed = (value for op in stage.operations for value in op.outputs)
+            outputs = [x for x in computed if x in needed and x.local == stage.local]
+            if outputs or stage.totals or not with_effects.isdisjoint(stage.operations):
+                released = [value for value in stage.inputs if value not in needed]
+                kept.append(stage._replace(outputs=outputs, released=released))
                 needed = needed.difference(outputs).union(stage.inputs)
-        return stages[::-1]
+        return kept[::-1]
 
 
-def _behind(wanted: Iterable[Value], at_hand: set[Value]) -> tuple[list[Operation], list[Value]]:
-    """Return the operations that lead to these values, in order, and the inputs that they read."""
+def _value_of(atom: Var | Literal) -> Value:
+    if not isinstance(atom.aval, ShapedArray):
+        raise CannotCutError(f"it uses {atom.aval}, which is not an ordinary array")
+    return Value(atom.aval.shape, atom.aval.dtype)
+
+
+def _dependencies(wanted: Iterable[Value], available: set[Value]) -> _Dependencies:
+    """Return the operations that lead to the wanted values from the available ones."""
     inputs: dict[Value, None] = {}
-    operations, pending = set(), list(wanted)
+    operations: set[Operation] = set()
+    pending = list(wanted)
     while pending:
         value = pending.pop()
-        if value in at_hand:
+        if value in available:
             inputs[value] = None
         elif value.source is not None and value.source not in operations:
             operations.add(value.source)
             pending += value.source.inputs
-    return sorted(operations, key=lambda operation: operation.place), list(inputs)
+    return _Dependencies(_in_order(operations), list(inputs))
 
 
-def _shared_part(wanted: list[Value], at_hand: set[Value]) -> list[Value]:
-    """Return the shared values that a local stage needs for these, and should not compute."""
-    operations = _behind(wanted, at_hand)[0]
-    return [x for op in operations if not op.is_free for x in op.outputs if not x.local]
+def _in_order(operations: Iterable[Operation]) -> list[Operation]:
+    return sorted(operations, key=lambda operation: operation.position)
 
 
-def _has_total(body: Any) -> bool:
+def _inputs_of(operations: Iterable[Operation]) -> list[Value]:
+    return [value for operation in operations for value in operation.inputs]
+
+
+def _passed_on(operation: Operation) -> list[Value]:
+    """Return the outputs that later stages receive, and so do not compute again."""
+    return [] if operation.is_cheap else operation.outputs
+
+
+def _has_inner_total(equation: JaxprEqn) -> bool:
     return any(
-        equation.primitive is TOTAL or any(map(_has_total, jaxprs_in_params(equation.params)))
-        for equation in body.eqns
+        inner.primitive is TOTAL or _has_inner_total(inner)
+        for body in jaxprs_in_params(equation.params)
+        for inner in body.eqns
     )
 
 
-def _key_of(setting: Any) -> Hashable:
+def _hashable(setting: object) -> Hashable:
     try:
         hash(setting)
     except TypeError:

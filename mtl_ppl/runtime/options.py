@@ -1,4 +1,4 @@
-"""How XLA compiles for a CPU. These hold for our programs alone, not for the process."""
+"""XLA's options for a CPU. They apply to our own programs, and not to the rest of the process."""
 
 from functools import cache
 from typing import Any
@@ -8,10 +8,10 @@ import jax
 _ALWAYS: dict[str, Any] = {
     # The newer emitters take twice as long to compile code that is no faster here.
     "xla_cpu_use_fusion_emitters": False,
-    # Given a sum of products as well, YNNPACK would write every product out first.
+    # If YNNPACK also took over sums of products, it would write every product to memory first.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
-    # Our programs compile side by side already.
+    # Our stages are compiled in parallel already.
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 _ONE_THREAD: dict[str, Any] = {
@@ -21,7 +21,11 @@ _ONE_THREAD: dict[str, Any] = {
 
 
 def compiler_options(one_thread: bool, level: int | None = None) -> dict[str, Any]:
-    """With `one_thread`, the caller keeps the cores busy. `level` is that of optimisation."""
+    """Return the `compiler_options` for `jax.jit`.
+
+    Pass `one_thread` if the caller keeps the cores busy by running several programs at once.
+    `level` is XLA's level of optimisation, from 0 to 3.
+    """
     if jax.default_backend() != "cpu":
         return {}
     wanted = _ALWAYS | (_ONE_THREAD if one_thread else {})
@@ -32,10 +36,11 @@ def compiler_options(one_thread: bool, level: int | None = None) -> dict[str, An
 @cache
 def _unknown() -> frozenset[str]:
     """Return the options that this release of XLA lacks. Only compiling reveals them."""
-    options, nothing = _ALWAYS | _ONE_THREAD, jax.jit(lambda: None).lower()
+    options = _ALWAYS | _ONE_THREAD
+    empty_program = jax.jit(lambda: None).lower()
     while True:
         try:
-            nothing.compile(options)
+            empty_program.compile(options)
         except jax.errors.JaxRuntimeError as error:
             if not (named := [name for name in options if name in str(error)]):
                 raise

@@ -1,20 +1,21 @@
-"""The processes that fit one model together, and the one thing that they do: add up."""
+"""The processes that fit one model together. All that they exchange is sums of arrays."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
 
 Tree = TypeVar("Tree")
 
 _AXIS = "processes"
 # Every exchange opens with a message of this length, whose first value counts failed processes.
-# One that has failed can therefore answer whatever the others are waiting for.
+# So a process that has failed can tell the others, whatever sum they are waiting for.
 _OPENING = 128
 
 
@@ -24,19 +25,22 @@ class ProcessGroupError(RuntimeError):
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """By default one process on one device. Every member must make the same calls in turn."""
+    """The processes of a fit; by default, one process on one device.
+
+    Every process must call the same methods in the same order.
+    """
 
     size: int = 1
     rank: int = 0
-    devices: tuple[Any, ...] = ()  # this process's, unless it uses only JAX's default one
+    devices: tuple[jax.Device, ...] = ()  # of this process; empty for JAX's default device
 
     @classmethod
     def of_all(cls) -> "ProcessGroup":
-        """Return the team of every process that `jax.distributed` has joined."""
+        """Return the group of every process that `jax.distributed` has joined."""
         return cls(jax.process_count(), jax.process_index(), tuple(jax.local_devices()))
 
     def sum(self, tree: Tree) -> Tree:
-        """Add up each array over the processes, which all get the very same result."""
+        """Add up each array over the processes, which all get the same result to the last bit."""
         if self.size == 1:
             return tree
         leaves, structure = jax.tree.flatten(tree)
@@ -46,35 +50,36 @@ class ProcessGroup:
         if opening[0]:
             raise ProcessGroupError("Another process of this fit failed. Its own error says why.")
         sums = np.concatenate([opening, self._exchange(rest) if len(rest) else rest])
-        parts = np.split(sums[1:], np.cumsum([np.size(leaf) for leaf in leaves]))
-        shaped = (x.reshape(np.shape(leaf))[()] for x, leaf in zip(parts, leaves, strict=False))
+        pieces = np.split(sums[1:], np.cumsum([np.size(leaf) for leaf in leaves]))
+        shaped = (x.reshape(np.shape(leaf))[()] for x, leaf in zip(pieces, leaves, strict=False))
         return jax.tree.unflatten(structure, shaped)
 
     def gather(self, tree: Tree) -> Tree:
         """Stack each array over the processes."""
 
-        def placed(leaf: Any) -> Any:
+        def in_own_row(leaf: ArrayLike) -> np.ndarray:
             stack = np.zeros((self.size, *np.shape(leaf)))
             stack[self.rank] = leaf
             return stack
 
-        return self.sum(jax.tree.map(placed, tree))
+        return self.sum(jax.tree.map(in_own_row, tree))
 
     def join(self, rows: np.ndarray) -> np.ndarray:
-        """Put the processes' rows end to end, however many each has."""
+        """Concatenate the processes' rows in order of rank. Their numbers may differ."""
         if self.size == 1:
             return rows
-        counts = self.gather(len(rows))
-        before, after = int(counts[: self.rank].sum()), int(counts[self.rank + 1 :].sum())  # type: ignore[index]
+        counts = self.gather(np.array(len(rows)))
+        before = int(counts[: self.rank].sum())
+        after = int(counts[self.rank + 1 :].sum())
         return self.sum(np.pad(rows, [(before, after)] + [(0, 0)] * (rows.ndim - 1)))
 
     def agreed(self, tree: Tree, rank: int = 0) -> Tree:
-        """Return one process's values, by default the first's."""
+        """Give every process the values of one of them, by default the first."""
         return self.sum(tree if rank == self.rank else jax.tree.map(np.zeros_like, tree))
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Run a block that succeeds in all the processes, or raises in all."""
+        """Make the code in this context succeed in all the processes, or raise in all."""
         try:
             yield
         except ProcessGroupError:
@@ -99,9 +104,11 @@ class ProcessGroup:
 
 
 @cache
-def _adder() -> tuple[Callable[[Any], Any], NamedSharding]:
-    one_each = {device.process_index: device for device in jax.devices()}
-    mesh, split = Mesh(np.array(list(one_each.values())), _AXIS), PartitionSpec(_AXIS)
+def _adder() -> tuple[Callable[[jax.Array], jax.Array], NamedSharding]:
+    """Return a compiled sum over the processes, and the sharding of its argument."""
+    one_per_process = {device.process_index: device for device in jax.devices()}
+    mesh = Mesh(np.array(list(one_per_process.values())), _AXIS)
+    split = PartitionSpec(_AXIS)
     add = partial(jax.lax.psum, axis_name=_AXIS)
     mapped = jax.shard_map(add, mesh=mesh, in_specs=split, out_specs=PartitionSpec())
     return jax.jit(mapped), NamedSharding(mesh, split)

@@ -1,76 +1,143 @@
-"""A function of one block, traced once and compiled in stages."""
+"""A function of one block, compiled in stages if it can be, and under plain `jax.jit` if not."""
 
-from collections.abc import Callable, Hashable
+import logging
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from jax import Array
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
-from mtl_ppl.runtime.graph import Graph, Value
-from mtl_ppl.runtime.lanes import TaskMinorLayout, tracing_for_lanes
-from mtl_ppl.runtime.marks import marks_of, unmarked
-from mtl_ppl.runtime.steps import CompiledStage, compile_ahead, steps_of
+from mtl_ppl.runtime.graph import Graph, TracedFunction, Value
+from mtl_ppl.runtime.layout import TaskMinorLayout, tracing_for_rewriting
+from mtl_ppl.runtime.marks import BLOCK_AXIS, marks_of, unmarked
+from mtl_ppl.runtime.stages import CompiledStage, jit_stages
 from mtl_ppl.runtime.threads import in_background
+
+_LOGGER = logging.getLogger(__name__)
 
 
 class ArgumentShape(NamedTuple):
-    """An argument, as one block sees it."""
+    """An array argument, as one block sees it."""
 
     shape: tuple[int, ...]
-    dtype: Any
-    local: bool
+    dtype: np.dtype
+    local: bool  # whether it differs from block to block
 
 
-class Program(NamedTuple):
+class StagedFunction(NamedTuple):
+    """A function as compiled stages, with the values that enter and leave them."""
+
     arguments: list[Value]
-    steps: list[CompiledStage]
+    stages: list[CompiledStage]
     results: list[Value]
-    marks: list[bool]  # whether each result is per task
-    structure: Any  # of the results
-    compiling: list[Future[None]]
-
-    @property
-    def shapes(self) -> Any:
-        return self.structure.unflatten(
-            jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.results
-        )
-
-    def wait(self) -> None:
-        """Return once every step has compiled."""
-        for future in self.compiling:
-            future.result()
-        self.compiling.clear()
 
 
-@lru_cache(maxsize=256)
-def program_of(
-    function: Callable[..., Any],
-    static: Hashable,
-    structure: Any,
-    forms: tuple[ArgumentShape, ...],
-    lanes: TaskMinorLayout,
-    is_cut: bool,
-) -> Program:
-    """Trace `function(static, *arguments)`, and set its steps compiling side by side.
+class UnmarkedSumError(RuntimeError):
+    """A result that should hold for all the tasks depends on one block's tasks alone."""
 
-    With `is_cut`, a block may hold other than all the tasks.
+
+class Program:
+    """`function(static, *arguments)` for one block, whose stages compile in the background.
+
+    `is_cut` says that a block may hold fewer than all the tasks.
     """
 
-    def flat(*leaves: Any) -> Any:
-        return function(static, *unmarked(structure.unflatten(leaves)))
+    def __init__(
+        self,
+        function: Callable[..., PyTree],
+        static: Hashable,
+        structure: PyTreeDef,
+        arguments: tuple[ArgumentShape, ...],
+        layout: TaskMinorLayout,
+        is_cut: bool,
+    ) -> None:
+        def of_leaves(*leaves: Array) -> PyTree:
+            return function(static, *unmarked(structure.unflatten(leaves)))
 
-    shapes = [jax.ShapeDtypeStruct(form.shape, form.dtype) for form in forms]
-    with tracing_for_lanes():
-        traced, returned = jax.make_jaxpr(flat, return_shape=True)(*shapes)
-    graph, marks = (
-        Graph(traced, [form.local for form in forms]),
-        marks_of(jax.tree.structure(returned)),
-    )
-    if is_cut and any(x.local and not own for x, own in zip(graph.results, marks, strict=True)):
-        raise RuntimeError(f"{function.__name__} adds up tasks without calling over_all.")
-    steps = steps_of(graph.stages(), lanes, one_thread=is_cut)
-    slowest_first = sorted(steps, key=lambda step: not step.local)
-    compiling = [in_background(partial(compile_ahead, step, lanes)) for step in slowest_first]
-    structure = jax.tree.structure(unmarked(returned))
-    return Program(graph.arguments, steps, graph.results, marks, structure, compiling)
+        # An error here is the function's own, and reaches the caller as it is.
+        with tracing_for_rewriting():
+            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
+            traced, returned = jax.make_jaxpr(of_leaves, return_shape=True)(*shapes)
+
+        self.arguments = arguments
+        self.result_shapes = unmarked(returned)
+        self.result_structure = jax.tree.structure(self.result_shapes)
+        self.result_is_per_task = marks_of(jax.tree.structure(returned))
+        self.obstacle: str | None = None  # why the function does not run in stages
+        self.run_plain = _plain_jit(of_leaves, arguments, self.result_is_per_task)
+        self._name = function.__name__
+        self._staged: StagedFunction | None = None
+        self._compiling: list[Future[None]] = []
+        try:
+            self._start_stages(traced, layout, is_cut)
+        except UnmarkedSumError:
+            raise
+        except Exception as error:
+            self._fall_back(error)
+
+    def staged(self) -> StagedFunction | None:
+        """Wait for the stages to compile. None means that the caller must use `run_plain`."""
+        try:
+            for future in self._compiling:
+                future.result()
+        except Exception as error:
+            self._fall_back(error)
+        self._compiling = []
+        return self._staged
+
+    def _start_stages(self, traced: TracedFunction, layout: TaskMinorLayout, is_cut: bool) -> None:
+        graph = Graph(traced, [argument.local for argument in self.arguments])
+        results = zip(graph.results, self.result_is_per_task, strict=True)
+        if is_cut and any(result.local and not per_task for result, per_task in results):
+            raise UnmarkedSumError(f"{self._name} adds up tasks without calling over_all.")
+        stages = jit_stages(graph.stages(), layout, one_thread=is_cut)
+        slowest_first = sorted(stages, key=lambda compiled: not compiled.stage.local)
+        self._compiling = [in_background(partial(x.compile, layout)) for x in slowest_first]
+        self._staged = StagedFunction(graph.arguments, stages, graph.results)
+
+    def _fall_back(self, error: Exception) -> None:
+        """Give up the stages, whatever the error.
+
+        JAX has hundreds of primitives, and changes them between releases, so we cannot list the
+        ways in which rewriting may fail. If the fault is the function's, plain `jit` raises too.
+        """
+        self.obstacle = str(error)
+        self._staged = None
+        _LOGGER.info("%s runs under plain jax.jit.", self._name, exc_info=error)
+
+
+program_of = lru_cache(maxsize=256)(Program)
+
+
+def _plain_jit(
+    function: Callable[..., PyTree],
+    arguments: Sequence[ArgumentShape],
+    result_is_per_task: Sequence[bool],
+) -> Callable[..., list[Array]]:
+    """Return the function of all of a process's blocks at once, with nothing rewritten.
+
+    It takes and returns leaves. Local arguments and results per task have a first axis of blocks.
+    """
+    in_axes = [0 if argument.local else None for argument in arguments]
+    out_axes = [0 if per_task else None for per_task in result_is_per_task]
+
+    def of_block(leaves: list[Array]) -> list[Array]:
+        return jax.tree.leaves(function(*leaves))
+
+    def plain(num_blocks: int, leaves: list[Array]) -> list[Array]:
+        if num_blocks > 1:
+            mapped = jax.vmap(
+                of_block, (in_axes,), out_axes, axis_name=BLOCK_AXIS, axis_size=num_blocks
+            )
+            return mapped(leaves)
+        # Some valid code cannot be mapped, so one block goes without `vmap`.
+        leaves = [x if axis is None else x[0] for x, axis in zip(leaves, in_axes, strict=True)]
+        results = zip(of_block(leaves), out_axes, strict=True)
+        return [x if axis is None else x[None] for x, axis in results]
+
+    return jax.jit(plain, static_argnums=0)

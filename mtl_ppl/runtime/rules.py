@@ -1,205 +1,322 @@
-"""Run operations on arrays that are held in lanes.
+"""Run a stage's operations on arrays that are stored with the batch axis last.
 
-An operation with no rule gets its arrays in their written order, which is slower and as right.
+`RULES` has a rule for each primitive that is common in EM's step. A rule takes its inputs in any
+order of axes, and avoids transposing them. Any other operation, and any case that its rule does not
+cover, runs unchanged on arrays in their logical order, which is slower and gives the same result.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from mtl_ppl.runtime.graph import Operation, Value
-from mtl_ppl.runtime.lanes import Held, Order, TaskMinorLayout, as_written
+from mtl_ppl.runtime.layout import Order, Permuted, TaskMinorLayout
+from mtl_ppl.support.types import AnyArray
 
-_ELEMENTWISE = (
-    "abs add add_any and convert_element_type digamma div eq erf erfc exp expm1 ge gt integer_pow "
-    "is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign "
-    "sqrt square stop_gradient sub tanh"
-)
 # A matrix product that adds up no more terms than this is faster as multiplications and a sum.
-_SHORT = 8
+_MOST_TERMS_MULTIPLIED_OUT = 8
 
 
-def run(lanes: TaskMinorLayout, operations: Sequence[Operation], held: dict[Value, Held]) -> None:
-    """Add the operations' outputs to the values held."""
+class Rule(NamedTuple):
+    """How to run a primitive that has one output."""
+
+    apply: Callable[..., Permuted]  # takes the layout, the operation and its inputs
+    covers: Callable[[Operation], bool] = lambda op: True
+
+
+def run(
+    layout: TaskMinorLayout, operations: Sequence[Operation], arrays: dict[Value, Permuted]
+) -> None:
+    """Run the operations in turn, and add their outputs to `arrays`."""
+    shared_layout = TaskMinorLayout(layout.lengths)
     for op in operations:
-        inputs = [held.get(value) or as_written(value.constant) for value in op.inputs]
-        outputs = _apply(
-            lanes if op.outputs[0].local else TaskMinorLayout(lanes.lengths), op, inputs
-        )
-        held.update(zip(op.outputs, outputs, strict=True))
+        inputs = [array_of(value, arrays) for value in op.inputs]
+        outputs = _run_one(layout if op.local else shared_layout, op, inputs)
+        arrays.update(zip(op.outputs, outputs, strict=True))
 
 
-def _apply(lanes: TaskMinorLayout, op: Operation, inputs: list[Held]) -> list[Held]:
-    rule = _RULES.get(op.primitive.name)
+def array_of(value: Value, arrays: dict[Value, Permuted]) -> Permuted:
+    """Return a value that is either a constant or already computed."""
+    return arrays[value] if value.constant is None else Permuted.from_logical(value.constant)
+
+
+def _run_one(layout: TaskMinorLayout, op: Operation, inputs: list[Permuted]) -> list[Permuted]:
+    rule = RULES.get(op.primitive.name)
+    if rule is not None and not rule.covers(op):
+        rule = None
     # An operation with no rule may hold code of its own, which was traced in float64.
-    dtype = np.dtype("float64") if rule is None else lanes.dtype
+    precision = np.dtype("float64") if rule is None else layout.dtype
     inputs = [
-        _cast(own, dtype) if value.dtype == np.float64 else own
-        for own, value in zip(inputs, op.inputs, strict=True)
+        _cast(operand, precision) if value.dtype == np.float64 else operand
+        for operand, value in zip(inputs, op.inputs, strict=True)
     ]
-    has_lanes = any(lanes.axis(value.shape) is not None for value in (*op.inputs, *op.outputs))
-    if rule is not None and (has_lanes or dtype == np.float32):
-        outputs = [rule(lanes, op, *inputs)]
+    is_batched = any(layout.batch_axis(x.shape) is not None for x in (*op.inputs, *op.outputs))
+    if rule is not None and (is_batched or precision == np.float32):
+        outputs = [rule.apply(layout, op, *inputs)]
     else:
-        outputs = _as_it_is(op, inputs)
-    return [_cast(own, lanes.dtype_of(x)) for own, x in zip(outputs, op.outputs, strict=True)]
+        outputs = _unchanged(op, inputs)
+    return [
+        _cast(output, layout.dtype_of(value))
+        for output, value in zip(outputs, op.outputs, strict=True)
+    ]
 
 
-def _cast(held: Held, dtype: Any) -> Held:
-    array = held.array
+def _cast(operand: Permuted, dtype: np.dtype) -> Permuted:
+    array = operand.array
     if array.dtype == dtype:
-        return held
+        return operand
     if isinstance(array, np.ndarray):
         # A tiny constant guards a logarithm or a division, and must not become zero.
-        size = np.clip(np.abs(array), np.finfo(dtype).tiny, np.finfo(dtype).max)
+        limits = np.finfo(dtype)
+        size = np.clip(np.abs(array), limits.tiny, limits.max)
         array = np.where(np.isfinite(array), np.sign(array) * size, array)
-    return held._replace(array=array.astype(dtype))
+    return Permuted(array.astype(dtype), operand.order)
 
 
-def _as_it_is(op: Operation, inputs: Sequence[Held]) -> list[Held]:
-    results = op.primitive.bind(*(own.written for own in inputs), **op.params)
-    return list(map(as_written, results if op.primitive.multiple_results else [results]))
+def _unchanged(op: Operation, inputs: Sequence[Permuted]) -> list[Permuted]:
+    params = op.primitive.get_bind_params(op.params)
+    results = op.primitive.bind(*(operand.logical for operand in inputs), **params)
+    return list(map(Permuted.from_logical, results if op.primitive.multiple_results else [results]))
 
 
-def _elementwise(lanes: TaskMinorLayout, op: Operation, *inputs: Held) -> Held:
-    order = lanes.order(op.outputs[0].shape)
-    arrays = (own.turned(order) if own.order else own.array for own in inputs)
-    return Held(op.primitive.bind(*arrays, **op.params), order)
+def _elementwise(layout: TaskMinorLayout, op: Operation, *inputs: Permuted) -> Permuted:
+    order = layout.order(op.outputs[0].shape)
+    arrays = (operand.in_order(order) if operand.order else operand.array for operand in inputs)
+    return Permuted(op.primitive.bind(*arrays, **op.params), order)
 
 
-def _spread(held: Held, places: Sequence[int], shape: Sequence[int], order: Order) -> Any:
-    """Broadcast an array to a shape in this order, given the place there of each of its axes."""
-    own = sorted(range(len(places)), key=lambda axis: order.index(places[axis]))
-    places = [order.index(places[axis]) for axis in own]
-    return lax.broadcast_in_dim(held.turned(own), [shape[axis] for axis in order], places)
+def _broadcast_to(
+    operand: Permuted, targets: Sequence[int], shape: Sequence[int], order: Order
+) -> Array:
+    """Broadcast to a logical shape, stored in this order. Axis i becomes its axis `targets[i]`."""
+    axes = sorted(range(len(targets)), key=lambda axis: order.index(targets[axis]))
+    stored_targets = [order.index(targets[axis]) for axis in axes]
+    stored_shape = [shape[axis] for axis in order]
+    return lax.broadcast_in_dim(operand.in_order(axes), stored_shape, stored_targets)
 
 
-def _broadcast(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
+def _broadcast(layout: TaskMinorLayout, op: Operation, operand: Permuted) -> Permuted:
     shape = op.outputs[0].shape
-    order = lanes.order(shape)
-    return Held(_spread(held, op.params["broadcast_dimensions"], shape, order), order)
+    order = layout.order(shape)
+    return Permuted(_broadcast_to(operand, op.params["broadcast_dimensions"], shape, order), order)
 
 
-def _transpose(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
-    return held._replace(order=tuple(map(tuple(op.params["permutation"]).index, held.order)))
+def _transpose(layout: TaskMinorLayout, op: Operation, operand: Permuted) -> Permuted:
+    permutation = tuple(op.params["permutation"])
+    return Permuted(operand.array, tuple(map(permutation.index, operand.order)))
 
 
-def _reshape(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
+def _reshape(layout: TaskMinorLayout, op: Operation, operand: Permuted) -> Permuted:
     before, after = op.inputs[0].shape, op.outputs[0].shape
-    old, new = lanes.axis(before), lanes.axis(after)
-    if op.params.get("dimensions") is not None and op.primitive.name == "reshape":
-        return _as_it_is(op, [held])[0]
-    if old is None or new is None or _up_to(before, old) != _up_to(after, new):
-        return as_written(lax.reshape(held.written, after))
-    order = lanes.order(after)
-    return Held(lax.reshape(held.turned(lanes.order(before)), [after[i] for i in order]), order)
+    old_axis, new_axis = layout.batch_axis(before), layout.batch_axis(after)
+    keeps_batch_axis = (
+        old_axis is not None
+        and new_axis is not None
+        and before[old_axis] == after[new_axis]
+        and math.prod(before[:old_axis]) == math.prod(after[:new_axis])
+    )
+    if not keeps_batch_axis:
+        return Permuted.from_logical(lax.reshape(operand.logical, after))
+    order = layout.order(after)
+    stored = operand.in_order(layout.order(before))
+    return Permuted(lax.reshape(stored, [after[axis] for axis in order]), order)
 
 
-def _up_to(shape: Sequence[int], axis: int) -> tuple[int, int]:
-    return math.prod(shape[:axis]), shape[axis]
+def _slice(layout: TaskMinorLayout, op: Operation, operand: Permuted) -> Permuted:
+    starts, limits, strides = (
+        op.params[name] and [op.params[name][axis] for axis in operand.order]
+        for name in ("start_indices", "limit_indices", "strides")
+    )
+    return Permuted(lax.slice(operand.array, starts, limits, strides), operand.order)
 
 
-def _slice(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
-    limits = (op.params[name] for name in ("start_indices", "limit_indices", "strides"))
-    turned = (each and [each[axis] for axis in held.order] for each in limits)
-    return held._replace(array=lax.slice(held.array, *turned))
+def _pad(layout: TaskMinorLayout, op: Operation, operand: Permuted, fill: Permuted) -> Permuted:
+    widths = [op.params["padding_config"][axis] for axis in operand.order]
+    return Permuted(lax.pad(operand.array, fill.array, widths), operand.order)
 
 
-def _pad(lanes: TaskMinorLayout, op: Operation, held: Held, filling: Held) -> Held:
-    widths = [op.params["padding_config"][axis] for axis in held.order]
-    return held._replace(array=lax.pad(held.array, filling.array, widths))
+def _concatenate(layout: TaskMinorLayout, op: Operation, *inputs: Permuted) -> Permuted:
+    order = layout.order(op.outputs[0].shape)
+    arrays = [operand.in_order(order) for operand in inputs]
+    return Permuted(lax.concatenate(arrays, order.index(op.params["dimension"])), order)
 
 
-def _concatenate(lanes: TaskMinorLayout, op: Operation, *parts: Held) -> Held:
-    order = lanes.order(op.outputs[0].shape)
-    arrays = [part.turned(order) for part in parts]
-    return Held(lax.concatenate(arrays, order.index(op.params["dimension"])), order)
-
-
-def _sum_last(array: Any) -> Any:
-    """Add up along the lanes as a product, which XLA vectorises and a sum it does not."""
+def _sum_last_axis(array: AnyArray) -> Array:
+    """Sum as a product with ones, because XLA vectorises that and not a plain sum."""
     *shape, size = array.shape
     rows = lax.reshape(array, (math.prod(shape), size))
     sums = lax.dot(rows, lax.full([size], 1, array.dtype), precision="highest")
     return lax.reshape(sums, shape)
 
 
-def _reduce(lanes: TaskMinorLayout, op: Operation, held: Held) -> Held:
+def _reduce(layout: TaskMinorLayout, op: Operation, operand: Permuted) -> Permuted:
     axes, shape = op.params["axes"], op.inputs[0].shape
-    order = lanes.order(shape)
+    order = layout.order(shape)
+    array = operand.in_order(order)
+    stored_axes = [order.index(axis) for axis in axes]
+    is_sum = op.primitive.name == "reduce_sum"
+    if is_sum and layout.batch_axis(shape) in axes and _has_one_float_dtype(op):
+        array = _sum_last_axis(array)
+        stored_axes.remove(len(order) - 1)
+    if stored_axes:
+        array = (lax.reduce_sum if is_sum else lax.reduce_max)(array, stored_axes)
     kept = [axis for axis in order if axis not in axes]
-    places = [order.index(axis) for axis in axes]
-    array, name = held.turned(order), op.primitive.name
-    if name == "reduce_sum" and lanes.axis(shape) in axes and array.dtype.kind == "f":
-        array, places = _sum_last(array), [place for place in places if place < len(order) - 1]
-    array = getattr(lax, name)(array, places) if places else array
-    return Held(array, tuple(map(sorted(kept).index, kept)))
+    return Permuted(array, tuple(map(sorted(kept).index, kept)))
 
 
-def _labels(product: Operation) -> list[list[int]]:
-    """Number each factor's axes as the result has them, with the contracted ones after those."""
-    contracted, batched = product.params["dimension_numbers"]
-    labels, count = [], len(batched[0])
-    for factor, summed, batch in zip(product.inputs, contracted, batched, strict=True):
-        own = {axis: i for i, axis in enumerate(batch)}
-        own |= {axis: len(product.outputs[0].shape) + i for i, axis in enumerate(summed)}
-        for axis in sorted(set(range(len(factor.shape))) - own.keys()):
-            own[axis], count = count, count + 1
-        labels.append([own[axis] for axis in range(len(own))])
-    return labels
+class _Factor(NamedTuple):
+    operand: Permuted
+    indices: list[int]  # the index of each logical axis
 
 
-def _product(lanes: TaskMinorLayout, op: Operation, left: Held, right: Held) -> Held:
-    contracted, batched = op.params["dimension_numbers"]
-    shape, sides, labels = op.outputs[0].shape, (left, right), _labels(op)
-    whole = (*shape, *(op.inputs[0].shape[axis] for axis in contracted[0]))
-    place, inner = lanes.axis(whole), range(len(shape), len(whole))
+class _Product(NamedTuple):
+    """A `dot_general` in the manner of `einsum`, with numbers for indices.
 
-    others = [label for label in inner if label != place]
-    is_short = bool(others) and math.prod(whole[label] for label in others) <= _SHORT
+    The first indices are the result's axes, and the rest are summed over.
+    """
+
+    left: _Factor
+    right: _Factor
+    shape: tuple[int, ...]  # of the result
+    sizes: tuple[int, ...]  # of all the indices
+    paired: list[int]  # the indices that both factors and the result have
+    summed: list[int]
+    batch_index: int | None  # the index of the layout's batch axis
+
+    @classmethod
+    def of(cls, layout: TaskMinorLayout, op: Operation, *operands: Permuted) -> "_Product":
+        contracted, batched = op.params["dimension_numbers"]
+        shape = op.outputs[0].shape
+        sizes = (*shape, *(op.inputs[0].shape[axis] for axis in contracted[0]))
+        paired = list(range(len(batched[0])))
+        summed = list(range(len(shape), len(sizes)))
+        free = iter(range(len(paired), len(shape)))
+        factors = []
+        for operand, summed_axes, paired_axes in zip(operands, contracted, batched, strict=True):
+            known = dict(zip((*paired_axes, *summed_axes), paired + summed, strict=True))
+            axes = range(len(operand.order))
+            factors.append(_Factor(operand, [known[a] if a in known else next(free) for a in axes]))
+        left, right = factors
+        return cls(
+            left=left,
+            right=right,
+            shape=shape,
+            sizes=sizes,
+            paired=paired,
+            summed=summed,
+            batch_index=layout.batch_axis(sizes),
+        )
+
+    @property
+    def sums_batch(self) -> bool:
+        return self.batch_index in self.summed
+
+    @property
+    def summed_within_task(self) -> list[int]:
+        return [index for index in self.summed if index != self.batch_index]
+
+    def size_of(self, indices: Sequence[int]) -> int:
+        return math.prod(self.sizes[index] for index in indices)
+
+
+def _product(layout: TaskMinorLayout, op: Operation, left: Permuted, right: Permuted) -> Permuted:
+    product = _Product.of(layout, op, left, right)
+    if _is_faster_multiplied_out(product):
+        return _multiplied_out(layout, product)
+    return _as_matrix_product(product)
+
+
+def _is_faster_multiplied_out(product: _Product) -> bool:
+    if product.batch_index is None:
+        return False
+    within_task = product.summed_within_task
+    is_short = bool(within_task) and product.size_of(within_task) <= _MOST_TERMS_MULTIPLIED_OUT
     # With a vector on one side, a product reads each value once however it is done.
-    is_short |= place not in inner and min(map(len, labels)) == len(inner)
-    if place is not None and (place < len(batched[0]) or is_short):
-        kept = (*lanes.order(shape), place) if place in inner else lanes.order(shape)
-        order = (*others, *kept)
-        terms = lax.mul(*(_spread(*each, whole, order) for each in zip(sides, labels, strict=True)))
-        terms = lax.reduce_sum(terms, range(len(others))) if others else terms
-        return Held(_sum_last(terms) if place in inner else terms, lanes.order(shape))
-
-    # XLA transposes whatever is not already a plain product of matrices.
-    if place in labels[0] and place not in inner:
-        sides, labels = sides[::-1], labels[::-1]
-    batch, summed = list(range(len(batched[0]))), list(inner)
-    if place in inner:
-        batch, summed = batch + others, [label for label in inner if label == place]
-    free = [sorted(set(own) - {*batch, *inner}, key=lambda x: (x == place, x)) for own in labels]
-
-    def matrix(side: int, rows: list[int], columns: list[int]) -> Any:
-        array = sides[side].turned([labels[side].index(x) for x in batch + rows + columns])
-        sizes = (math.prod(whole[x] for x in group) for group in (rows, columns))
-        return lax.reshape(array, (*array.shape[: len(batch)], *sizes))
-
-    along_lanes, order = place in inner, (*range(len(batched[0])), *free[0], *free[1])
-    second = matrix(1, free[1], summed) if along_lanes else matrix(1, summed, free[1])
-    axes = ([len(batch) + 1], [len(batch) + along_lanes]), (list(range(len(batch))),) * 2
-    product = lax.dot_general(matrix(0, free[0], summed), second, axes, precision="highest")
-    if along_lanes and others:
-        product = lax.reduce_sum(product, range(len(batched[0]), len(batch)))
-    return Held(lax.reshape(product, [shape[axis] for axis in order]), order)
+    has_vector = len(product.summed) in (len(product.left.indices), len(product.right.indices))
+    is_per_task = product.batch_index in product.paired
+    return is_per_task or is_short or (has_vector and not product.sums_batch)
 
 
-_RULES: dict[str, Callable[..., Held]] = {
-    "broadcast_in_dim": _broadcast,
-    "concatenate": _concatenate,
-    "dot_general": _product,
-    "pad": _pad,
-    "reshape": _reshape,
-    "slice": _slice,
-    "squeeze": _reshape,
-    "transpose": _transpose,
-    **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min"), _reduce),
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+def _multiplied_out(layout: TaskMinorLayout, product: _Product) -> Permuted:
+    """Multiply elementwise along the batch axis, and then add up."""
+    within_task = product.summed_within_task
+    result_order = layout.order(product.shape)
+    summed_last = [index for index in product.summed if index == product.batch_index]
+    order = (*within_task, *result_order, *summed_last)
+    left, right = (
+        _broadcast_to(factor.operand, factor.indices, product.sizes, order)
+        for factor in (product.left, product.right)
+    )
+    terms = lax.mul(left, right)
+    if within_task:
+        terms = lax.reduce_sum(terms, range(len(within_task)))
+    return Permuted(_sum_last_axis(terms) if summed_last else terms, result_order)
+
+
+def _as_matrix_product(product: _Product) -> Permuted:
+    """Reshape both factors to stacks of matrices, since XLA transposes anything else."""
+    batch_index = product.batch_index
+    left, right = product.left, product.right
+    if batch_index in left.indices and not product.sums_batch:
+        left, right = right, left
+    # A sum over the batch axis is a matrix product of its own. Other sums then follow it.
+    summed_later = product.summed_within_task if product.sums_batch else []
+    summed = [index for index in product.summed if index not in summed_later]
+    stacked = product.paired + summed_later
+
+    def free_indices(factor: _Factor) -> list[int]:
+        free = set(factor.indices).difference(stacked, summed)
+        return sorted(free, key=lambda index: (index == batch_index, index))
+
+    def matrices(factor: _Factor, rows: list[int], columns: list[int]) -> Array:
+        array = factor.operand.in_order([factor.indices.index(i) for i in stacked + rows + columns])
+        stack_shape = array.shape[: len(stacked)]
+        return lax.reshape(array, (*stack_shape, product.size_of(rows), product.size_of(columns)))
+
+    left_free, right_free = free_indices(left), free_indices(right)
+    stack_axes = list(range(len(stacked)))
+    row_axis, column_axis = len(stacked), len(stacked) + 1
+    if product.sums_batch:
+        second, second_axis = matrices(right, right_free, summed), column_axis
+    else:
+        second, second_axis = matrices(right, summed, right_free), row_axis
+    axes = ([column_axis], [second_axis]), (stack_axes, stack_axes)
+    result = lax.dot_general(matrices(left, left_free, summed), second, axes, precision="highest")
+    if summed_later:
+        result = lax.reduce_sum(result, range(len(product.paired), len(stacked)))
+    order = (*product.paired, *left_free, *right_free)
+    return Permuted(lax.reshape(result, [product.shape[axis] for axis in order]), order)
+
+
+def _has_one_float_dtype(op: Operation) -> bool:
+    """A product of other or mixed dtypes has its own rules of promotion and accumulation."""
+    dtypes = {value.dtype for value in (*op.inputs, *op.outputs)}
+    return dtypes in ({np.dtype("float64")}, {np.dtype("float32")})
+
+
+def _does_not_transpose(reshape: Operation) -> bool:
+    return reshape.params["dimensions"] is None
+
+
+_ELEMENTWISE = (
+    "abs add add_any and convert_element_type digamma div eq erf erfc exp expm1 ge gt integer_pow "
+    "is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign "
+    "sqrt square stop_gradient sub tanh"
+)
+
+RULES: dict[str, Rule] = {
+    "broadcast_in_dim": Rule(_broadcast),
+    "concatenate": Rule(_concatenate),
+    "dot_general": Rule(_product, covers=_has_one_float_dtype),
+    "pad": Rule(_pad),
+    "reduce_max": Rule(_reduce),
+    "reduce_sum": Rule(_reduce),
+    "reshape": Rule(_reshape, covers=_does_not_transpose),
+    "slice": Rule(_slice),
+    "squeeze": Rule(_reshape),
+    "transpose": Rule(_transpose),
+    **dict.fromkeys(_ELEMENTWISE.split(), Rule(_elementwise)),
 }

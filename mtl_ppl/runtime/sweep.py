@@ -4,172 +4,241 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import chain
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax import Array
+from jaxtyping import PyTree
 
 from mtl_ppl.runtime.graph import Value
-from mtl_ppl.runtime.lanes import Held, TaskMinorLayout
+from mtl_ppl.runtime.layout import TaskMinorLayout
 from mtl_ppl.runtime.marks import is_marked, marks_of
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.runtime.program import ArgumentShape, Program, program_of
-from mtl_ppl.runtime.steps import CompiledStage
-from mtl_ppl.runtime.threads import in_threads, shares_of
+from mtl_ppl.runtime.program import ArgumentShape, Program, StagedFunction, program_of
+from mtl_ppl.runtime.stages import CompiledStage, StageInput
+from mtl_ppl.runtime.threads import in_threads, split_range
+from mtl_ppl.support.types import AnyArray
 
-# The arrays that a call has so far, by their `Value`, or for totals by their `Sums`.
-Store = dict[Any, Any]
+Result = TypeVar("Result")
+
+# The arrays that a call has so far, in the stages' layout.
+Store = dict[StageInput, AnyArray]
 
 _marks_of = lru_cache(maxsize=1024)(marks_of)
 
 
 @dataclass(frozen=True, eq=False)
 class Resident:
-    """An argument that is already cut into blocks, each on its device."""
+    """An argument that is already cut into blocks, each stored on its device."""
 
-    parts: list[Any]
-    shape: tuple[int, ...]  # of a block, as written
-    dtype: Any
-    whole: Any = None  # the array that was cut
+    parts: list[Array]  # one for each block
+    shape: tuple[int, ...]  # the logical shape of one block
+    dtype: np.dtype
+    whole: np.ndarray | None = None  # the array that was cut, if there was one
+
+
+# A leaf of a function's arguments. A shape alone is enough for `Sweep.program`.
+Argument = Resident | AnyArray | float | jax.ShapeDtypeStruct
 
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """This process's tasks as blocks of one size. A short block is filled with repeats."""
+    """This process's tasks as blocks of one size. A short block repeats its last task."""
 
-    edges: Sequence[int]  # of the blocks, among the tasks
+    edges: Sequence[int]  # the index of each block's first task, and then the number of tasks
     size: int
-    lanes: TaskMinorLayout
+    layout: TaskMinorLayout
     processes: ProcessGroup = ProcessGroup()
-    is_cut: bool = True  # whether a block may hold other than all the tasks
+    is_cut: bool = True  # whether a block may hold fewer than all the tasks
 
     @cached_property
     def spans(self) -> list[slice]:
+        """The tasks of each block."""
         return list(map(slice, self.edges[:-1], self.edges[1:]))
 
-    def hold(self, part: Callable[[int], Any], whole: Any = None) -> Any:
-        """Put a tree of arrays per block on the devices, for use as an argument."""
-        devices, forms = self.processes.devices or (None,), []
+    def hold(self, of_block: Callable[[int], PyTree], whole: PyTree = None) -> PyTree:
+        """Put each block's tree of arrays on its device, and return one tree of `Resident`s."""
+        devices = self.processes.devices
+        first = of_block(0)
 
-        def put(block: int) -> Any:
-            tree = part(block)
-            if not block:
-                forms.append(tree)
-            stored = jax.tree.map(self.lanes.store, tree)
-            return jax.device_put(stored, devices[block % len(devices)] if devices[1:] else None)
+        def put(block: int) -> PyTree:
+            stored = jax.tree.map(self.layout.store, of_block(block) if block else first)
+            device = devices[block % len(devices)] if len(devices) > 1 else None
+            return jax.device_put(stored, device)
 
-        parts = list(chain(*self._by_share(lambda blocks: list(map(put, blocks)))))
+        parts = list(chain(*self._in_threads(lambda blocks: list(map(put, blocks)))))
         return jax.tree.map(
             lambda x, whole, *parts: Resident(list(parts), x.shape, x.dtype, whole),
-            forms[0],
-            jax.tree.map(lambda _: None, forms[0]) if whole is None else whole,
+            first,
+            jax.tree.map(lambda _: None, first) if whole is None else whole,
             *parts,
         )
 
-    def hold_marked(self, tree: Any) -> Any:
-        """Do the same for a tree whose arrays per task are marked."""
+    def hold_marked(self, tree: PyTree) -> PyTree:
+        """Put a tree on the devices, with the arrays that are marked `PerTask` cut into blocks."""
 
-        def held(node: Any) -> Any:
+        def put(node: PyTree) -> PyTree:
             if not is_marked(node):
                 return jax.device_put(node)
             whole = jax.tree.map(np.asarray, node.tree)
             return self.hold(lambda block: jax.tree.map(partial(self._cut, block), whole), whole)
 
-        return jax.tree.map(held, tree, is_leaf=is_marked)
+        return jax.tree.map(put, tree, is_leaf=is_marked)
 
-    def program(self, function: Callable[..., Any], static: Hashable, *arguments: Any) -> Program:
+    def program(
+        self, function: Callable[..., PyTree], static: Hashable, *arguments: PyTree
+    ) -> Program:
+        """Trace the function and start compiling it, unless that was done for these shapes."""
         leaves, structure = jax.tree.flatten(arguments)
-        forms = tuple(map(self._form, leaves, _marks_of(structure)))
-        return program_of(function, static, structure, forms, self.lanes, self.is_cut)
+        shapes = tuple(map(self._shape_in_block, leaves, _marks_of(structure)))
+        return program_of(function, static, structure, shapes, self.layout, self.is_cut)
 
-    def run(self, function: Callable[..., Any], static: Hashable, *arguments: Any) -> Any:
-        """Return `function(static, *arguments)` in NumPy, as if it had all the team's tasks.
+    def run(self, function: Callable[..., PyTree], static: Hashable, *arguments: PyTree) -> PyTree:
+        """Return `function(static, *arguments)` in NumPy, as if it had every process's tasks.
 
-        The function marks its sums over tasks with `over_all`, and its results with `PerTask`.
-        The caller has switched float64 on.
+        The function marks its sums over tasks with `over_all`, and its results per task with
+        `PerTask`. The caller must have switched float64 on.
         """
         program = self.program(function, static, *arguments)
-        given = dict(zip(program.arguments, jax.tree.leaves(arguments), strict=True))
-        shared: Store = {x: self._stored(leaf) for x, leaf in given.items() if not x.local}
+        leaves = jax.tree.leaves(arguments)
+        if (staged := program.staged()) is None:
+            results = self._run_plain(program, leaves)
+        else:
+            results = self._run_stages(staged, leaves, program.result_is_per_task)
+        return jax.tree.unflatten(program.result_structure, results)
+
+    def _run_stages(
+        self, staged: StagedFunction, leaves: Sequence[Argument], is_per_task: Sequence[bool]
+    ) -> list[np.ndarray]:
+        arguments = dict(zip(staged.arguments, leaves, strict=True))
+        shared: Store = {x: self._store_shared(y) for x, y in arguments.items() if not x.local}
         local: list[Store] = [
-            {x: self._part(block, leaf) for x, leaf in given.items() if x.local}
+            {x: self._store_local(block, y) for x, y in arguments.items() if x.local}
             for block in range(len(self.spans))
         ]
-        program.wait()
-        for step in program.steps:
-            if step.local:
-                shared[step.sums] = self._run_blocks(step, shared, local)
-            else:
-                outputs, _ = step.function(*(shared[x] for x in step.inputs))
-                shared.update(zip(step.outputs, outputs, strict=True))
+        for compiled in staged.stages:
+            if not compiled.stage.local:
+                outputs, _ = compiled.function(*(shared[x] for x in compiled.inputs))
+                shared.update(zip(compiled.stage.outputs, outputs, strict=True))
+            elif (totals := self._run_local_stage(compiled, shared, local)) is not None:
+                shared[compiled.totals] = totals
 
-        def result(value: Value, marked: bool) -> np.ndarray:
-            whole = getattr(given.get(value), "whole", given.get(value))
-            if whole is not None and marked == value.local:
+        def in_block(value: Value, store: Store) -> np.ndarray:
+            if value.constant is not None:
+                return np.asarray(value.constant)
+            stored = (store if value.local else shared)[value]
+            return self.layout.restore(stored, value.shape, value.dtype)
+
+        def result(value: Value, per_task: bool) -> np.ndarray:
+            # An argument that is returned unchanged need not be put together again.
+            argument = arguments.get(value)
+            whole = argument.whole if isinstance(argument, Resident) else argument
+            if whole is not None and per_task == value.local:
                 return np.asarray(whole)
-            if not marked:
-                return self._written(value, local[0] if value.local else shared)
-            return self._joined([self._written(value, x if value.local else shared) for x in local])
+            if per_task:
+                return self._join([in_block(value, store) for store in local])
+            return in_block(value, local[0])
 
-        return program.structure.unflatten(map(result, program.results, program.marks))
+        return list(map(result, staged.results, is_per_task))
 
-    def _run_blocks(self, step: CompiledStage, shared: Store, local: list[Store]) -> Any:
-        def run(own: Store) -> Any:
-            outputs, sums = step.function(*(own[x] if x in own else shared[x] for x in step.inputs))
-            own.update(zip(step.outputs, outputs, strict=True))
-            for value in step.spent:
-                own.pop(value, None)
-            return outputs if sums is None else sums
+    def _run_local_stage(
+        self, compiled: CompiledStage, shared: Store, local: list[Store]
+    ) -> AnyArray | None:
+        """Run a stage on every block, and return its totals over all the processes, if any."""
+        stage = compiled.stage
+
+        def run(block: int) -> tuple[list[Array], Array | None]:
+            store = local[block]
+            inputs = (store[x] if x in store else shared[x] for x in compiled.inputs)
+            outputs, terms = compiled.function(*inputs)
+            store.update(zip(stage.outputs, outputs, strict=True))
+            for value in stage.released:
+                store.pop(value, None)
+            return outputs, terms
+
+        def terms_of(block: int) -> Array | None:
+            _, terms = run(block)
+            return terms
+
+        def finish(blocks: range) -> None:
+            for block in blocks:
+                jax.block_until_ready(run(block))
 
         if len(local) == self.processes.size == 1:
-            return run(local[0])
-        # Each thread waits for its block, so no more blocks than threads are under way.
-        if not step.sums.totals:
-            self._by_share(lambda blocks: [jax.block_until_ready(run(local[i])) for i in blocks])
+            return terms_of(0)
+        # Each thread waits for its block, so that no more blocks than threads are in memory.
+        if not stage.totals:
+            self._in_threads(finish)
             return None
-        parts = self._by_share(lambda blocks: sum(np.asarray(run(local[i])) for i in blocks))
-        return self.processes.sum(sum(parts))
+        sums = self._in_threads(lambda blocks: sum(np.asarray(terms_of(i)) for i in blocks))
+        return self.processes.sum(np.asarray(sum(sums)))
 
-    def _by_share(self, function: Callable[[range], Any]) -> list[Any]:
+    def _run_plain(self, program: Program, leaves: Sequence[Argument]) -> list[np.ndarray]:
+        """Run all the blocks in one call of `jax.jit`, in float64 whatever the layout's dtype."""
+        if self.processes.size > 1:
+            raise ValueError(
+                "This model cannot be fitted by several processes, because its code cannot be cut "
+                f"into stages between which they exchange sums: {program.obstacle}. Fit it in one "
+                "process, without distributed=True."
+            )
+        blocks = range(len(self.spans))
+        stacked = [
+            np.stack([self._logical(block, leaf) for block in blocks]) if argument.local else leaf
+            for leaf, argument in zip(leaves, program.arguments, strict=True)
+        ]
+        results = map(np.asarray, program.run_plain(len(blocks), stacked))
+        return [
+            self._join(list(result)) if per_task else result
+            for result, per_task in zip(results, program.result_is_per_task, strict=True)
+        ]
+
+    def _in_threads(self, function: Callable[[range], Result]) -> list[Result]:
+        """Call the function on consecutive ranges of blocks."""
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
-        def in_context(blocks: range) -> Any:
+        def with_settings(blocks: range) -> Result:
             # JAX's settings belong to a thread.
             with jax.enable_x64(True), jax.default_device(device):
                 return function(blocks)
 
-        return in_threads(in_context, shares_of(len(self.spans)))
+        return in_threads(with_settings, split_range(len(self.spans)))
 
-    def _form(self, leaf: Any, marked: bool) -> ArgumentShape:
-        leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
-        if isinstance(leaf, Resident) or not marked:
-            return ArgumentShape(leaf.shape, leaf.dtype, isinstance(leaf, Resident))
-        return ArgumentShape((len(leaf), self.size, *leaf.shape[2:]), leaf.dtype, True)
+    def _shape_in_block(self, leaf: Argument, per_task: bool) -> ArgumentShape:
+        if isinstance(leaf, Resident):
+            return ArgumentShape(leaf.shape, leaf.dtype, local=True)
+        array = leaf if isinstance(leaf, AnyArray | jax.ShapeDtypeStruct) else np.asarray(leaf)
+        shape = (array.shape[0], self.size, *array.shape[2:]) if per_task else array.shape
+        return ArgumentShape(shape, array.dtype, local=per_task)
 
-    def _stored(self, leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray | jax.Array) and self.lanes.axis(leaf.shape[:-1]) is None:
+    def _store_shared(self, leaf: Argument) -> AnyArray:
+        if isinstance(leaf, AnyArray) and self.layout.batch_axis(leaf.shape[:-1]) is None:
             return leaf
-        return self.lanes.store(np.asarray(leaf), local=False)
+        return self.layout.store(np.asarray(leaf), local=False)
 
-    def _part(self, block: int, leaf: Any) -> Any:
+    def _store_local(self, block: int, leaf: Argument) -> AnyArray:
         if isinstance(leaf, Resident):
             return leaf.parts[block]
-        return self.lanes.store(self._cut(block, np.asarray(leaf)))
+        return self.layout.store(self._logical(block, leaf))
+
+    def _logical(self, block: int, leaf: Argument) -> np.ndarray:
+        """Return one block of a local argument, as the traced code sees it."""
+        if not isinstance(leaf, Resident):
+            return self._cut(block, np.asarray(leaf))
+        if leaf.whole is not None:
+            return self._cut(block, leaf.whole)
+        return self.layout.restore(leaf.parts[block], leaf.shape, leaf.dtype)
 
     def _cut(self, block: int, array: np.ndarray) -> np.ndarray:
-        part = array[:, self.spans[block]]
-        if part.shape[1] == self.size:
-            return part
-        return part.take(np.arange(self.size), axis=1, mode="clip")
+        tasks = array[:, self.spans[block]]
+        if tasks.shape[1] == self.size:
+            return tasks
+        return tasks.take(np.arange(self.size), axis=1, mode="clip")
 
-    def _written(self, value: Value, store: Store) -> np.ndarray:
-        if value.constant is not None:
-            return value.constant
-        stored = Held(np.asarray(store[value]), self.lanes.order(value.shape))
-        return stored.written.astype(value.dtype, copy=False)
-
-    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
-        spans = zip(parts, self.spans, strict=True)
-        pieces = [part[:, : span.stop - span.start] for part, span in spans]
-        whole = np.empty((len(parts[0]), self.edges[-1], *parts[0].shape[2:]), parts[0].dtype)
+    def _join(self, blocks: list[np.ndarray]) -> np.ndarray:
+        """Undo `_cut`, into an array that is contiguous in its logical order."""
+        spans = zip(blocks, self.spans, strict=True)
+        pieces = [block[:, : span.stop - span.start] for block, span in spans]
+        first = blocks[0]
+        whole = np.empty((len(first), self.edges[-1], *first.shape[2:]), first.dtype)
         return np.concatenate(pieces, axis=1, out=whole)

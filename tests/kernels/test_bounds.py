@@ -38,7 +38,9 @@ def test_sites_are_the_derivatives_of_the_bound(bound, y, mean, sd):
     def value(mean, variance):
         return evaluate(bound, y, mean, variance)[0]
 
-    step, (precision, shift) = 1e-5, evaluate(bound, y, mean, sd**2)[1]
+    step = 1e-5
+    _, sites = evaluate(bound, y, mean, sd**2)
+    precision, shift = sites.precision, sites.shift
     by_variance = (value(mean, sd**2 + step) - value(mean, sd**2 - step)) / (2 * step)
     by_mean = (value(mean + step, sd**2) - value(mean - step, sd**2)) / (2 * step)
     assert_allclose([precision, shift - mean * precision], [-2 * by_variance, by_mean], atol=1e-7)
@@ -54,7 +56,8 @@ def test_bounds_are_exact_for_a_known_predictor(bound, mean):
 
 def small_tasks(seed, num_tasks=40):
     rng = np.random.default_rng(seed)
-    g, x = np.repeat(np.arange(num_tasks), 6), rng.normal(size=6 * num_tasks)
+    g = np.repeat(np.arange(num_tasks), 6)
+    x = rng.normal(size=6 * num_tasks)
     coef = rng.normal([-0.5, 1.0], [1.8, 0.7], (num_tasks, 2))
     return pd.DataFrame(
         {"y": rng.binomial(1, special.expit(coef[g, 0] + coef[g, 1] * x)), "x": x, "g": g}

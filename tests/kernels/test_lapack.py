@@ -60,10 +60,10 @@ def test_derivatives_match_finite_differences(name):
 
 def test_no_batch_is_large_enough_for_jaxlib_to_split():
     def slope(matrices):
-        return jax.grad(lambda own: linalg.invert(own)[1].sum())(matrices)
+        return jax.grad(lambda a: linalg.invert(a)[1].sum())(matrices)
 
-    def penalty(own):
-        return lapack.log_determinant(own).sum() + (lapack.inverse(own) ** 2).sum()
+    def penalty(matrices):
+        return lapack.log_determinant(matrices).sum() + (lapack.inverse(matrices) ** 2).sum()
 
     matrices = definite(20, 20)
     assert most_work(jax.vmap(jnp.linalg.cholesky), matrices) > 200_000

@@ -1,4 +1,4 @@
-"""Running a function in stages and lanes gives what JAX gives for all the tasks at once."""
+"""Running a function in stages, with the tasks last in memory, changes no result."""
 
 import threading
 
@@ -12,16 +12,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mtl_ppl.kernels import linalg, logistic
 from mtl_ppl.runtime import threads
-from mtl_ppl.runtime.lanes import TaskMinorLayout
+from mtl_ppl.runtime.layout import TaskMinorLayout
 from mtl_ppl.runtime.marks import PerTask, gradient_over_all, over_all, unmarked
+from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.runtime.sweep import Sweep
 
 pytestmark = pytest.mark.usefixtures("x64")
 SIZE = 7
 
 
-def sweep_of(edges, dtype="float64", lanes=(SIZE,)):
-    return Sweep(edges, SIZE, TaskMinorLayout(lanes, np.dtype(dtype)))
+def sweep_of(edges, dtype="float64", lengths=(SIZE,), **settings):
+    return Sweep(edges, SIZE, TaskMinorLayout(lengths, np.dtype(dtype)), **settings)
 
 
 def present(sweep):
@@ -29,42 +30,40 @@ def present(sweep):
     return sweep.hold(lambda block: 1.0 * (np.arange(SIZE) < counts[block])[None])
 
 
-def standardised(_, here, x, point):
+def standardised(_, mask, x, point):
     """Three rounds of totals, with a gradient that passes through them."""
 
-    def standard_normal(point):
-        count, moved = over_all(here.sum()), x * point
-        deviations = moved - over_all((here[..., None] * moved).sum(axis=1)) / count
-        spread = over_all((here[..., None] * deviations**2).sum(axis=1)) / count
+    def z_scores(point):
+        count, moved = over_all(mask.sum()), x * point
+        deviations = moved - over_all((mask[..., None] * moved).sum(axis=1)) / count
+        spread = over_all((mask[..., None] * deviations**2).sum(axis=1)) / count
         return deviations / jnp.sqrt(spread + 1)
 
     def objective(point):
-        return (
-            over_all((here[..., None] * jnp.sin(standard_normal(point))).sum()) + (point**3).sum()
-        )
+        return over_all((mask[..., None] * jnp.sin(z_scores(point))).sum()) + (point**3).sum()
 
-    return PerTask(standard_normal(point)), objective(point), gradient_over_all(objective, point)
+    return PerTask(z_scores(point)), objective(point), gradient_over_all(objective, point)
 
 
 @given(st.lists(st.integers(1, SIZE), min_size=1, max_size=11))
 def test_any_cut_gives_the_function_of_all_tasks(sizes):
     x, point = np.random.default_rng(0).normal(size=(1, sum(sizes), 3)), np.array([0.5, 1.0, -2.0])
     sweep = sweep_of(np.cumsum([0, *sizes]))
-    standard_normal, value, slope = sweep.run(standardised, None, present(sweep), PerTask(x), point)
+    z_scores, value, slope = sweep.run(standardised, None, present(sweep), PerTask(x), point)
 
     def twin(point):
-        own = (x * point - (x * point).mean(axis=1)) / np.sqrt((x * point).var(axis=1) + 1)
-        return own, np.sin(own).sum() + (point**3).sum()
+        scores = (x * point - (x * point).mean(axis=1)) / np.sqrt((x * point).var(axis=1) + 1)
+        return scores, np.sin(scores).sum() + (point**3).sum()
 
     steps = 1e-6 * np.eye(3)
-    assert_allclose(standard_normal, twin(point)[0], atol=1e-12)
+    assert_allclose(z_scores, twin(point)[0], atol=1e-12)
     assert value == pytest.approx(twin(point)[1], abs=1e-11)
     differences = [(twin(point + h)[1] - twin(point - h)[1]) / 2e-6 for h in steps]
     assert_allclose(slope, differences, atol=1e-6)
 
 
 def assorted(_, a, b, m):
-    """Every rule of the lanes, and operations that have none. Nothing is cut here."""
+    """Every rewriting rule, and operations that have none. Nothing is cut here."""
     wide = jnp.tile(a, (1, 1, 4, 4))
     return PerTask(
         [
@@ -85,17 +84,17 @@ def assorted(_, a, b, m):
     )
 
 
-@pytest.mark.parametrize("lanes", [(), (SIZE,), (3,), (2, 3, SIZE)], ids=str)
+@pytest.mark.parametrize("lengths", [(), (SIZE,), (3,), (2, 3, SIZE)], ids=str)
 @pytest.mark.parametrize(("dtype", "error"), [("float64", 1e-12), ("float32", 1e-4)])
-def test_the_lanes_change_no_result(lanes, dtype, error):
+def test_the_layout_changes_no_result(lengths, dtype, error):
     rng = np.random.default_rng(1)
     (a, b), m = rng.normal(size=(2, 2, SIZE, 3, 3)), rng.normal(size=(3, 3))
-    found = sweep_of([0, SIZE], dtype, lanes).run(assorted, None, PerTask(a), PerTask(b), m)
+    results = sweep_of([0, SIZE], dtype, lengths).run(assorted, None, PerTask(a), PerTask(b), m)
     expected = unmarked(jax.jit(assorted)(None, a, b, m))
-    for ours, theirs in zip(found, expected, strict=True):
+    for ours, theirs in zip(results, expected, strict=True):
         assert ours.dtype == theirs.dtype
         assert_allclose(ours, theirs, rtol=error, atol=error)
-    assert (np.abs(found[0] - expected[0]).max() > 1e-9) == (dtype == "float32")
+    assert (np.abs(results[0] - expected[0]).max() > 1e-9) == (dtype == "float32")
 
 
 def test_a_sum_that_is_not_marked_is_refused():
@@ -103,24 +102,24 @@ def test_a_sum_that_is_not_marked_is_refused():
         sweep_of([0, 5, 9]).run(lambda _, x: x.sum(), None, PerTask(np.ones((1, 9))))
 
 
-def test_a_mark_inside_a_loop_is_refused():
+def test_a_mark_inside_a_loop_is_refused_for_several_processes():
     def looped(_, x):
         return PerTask(jax.lax.fori_loop(0, 3, lambda _, x: x / over_all(x.sum()), x))
 
-    with pytest.raises(RuntimeError, match="inside a loop"):
-        sweep_of([0, 5, 9]).run(looped, None, PerTask(np.ones((1, 9))))
+    with pytest.raises(ValueError, match="inside a loop"):
+        sweep_of([0, 5, 9], processes=ProcessGroup(size=2)).run(
+            looped, None, PerTask(np.ones((1, 9)))
+        )
 
 
 def test_the_number_of_cores_changes_no_bit(monkeypatch):
-    x, sweep, found = (
-        np.random.default_rng(2).normal(size=(1, 140, 3)),
-        sweep_of(range(0, 141, 7)),
-        [],
-    )
+    x = np.random.default_rng(2).normal(size=(1, 140, 3))
+    sweep = sweep_of(range(0, 141, 7))
+    results = []
     for cores in (1, 3):
         monkeypatch.setattr(threads, "num_threads", lambda cores=cores: cores)
-        found.append(sweep.run(standardised, None, present(sweep), PerTask(x), np.ones(3)))
-    jax.tree.map(assert_array_equal, *found)
+        results.append(sweep.run(standardised, None, present(sweep), PerTask(x), np.ones(3)))
+    jax.tree.map(assert_array_equal, *results)
 
 
 def test_pieces_run_at_the_same_time_and_pass_errors_on(monkeypatch):
@@ -132,7 +131,7 @@ def test_pieces_run_at_the_same_time_and_pass_errors_on(monkeypatch):
 
 
 @pytest.mark.parametrize("size", [5, 12])
-def test_inverses_in_lanes_are_as_exact_as_lapack(size):
+def test_inverses_along_the_tasks_are_as_exact_as_lapack(size):
     rng = np.random.default_rng(3)
     roots = rng.normal(size=(1, SIZE, size, size)) * np.geomspace(1e-3, 1e6, size)[:, None]
     matrices = np.eye(size) + roots @ roots.mT
