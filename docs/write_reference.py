@@ -4,6 +4,8 @@ import inspect
 import re
 from pathlib import Path
 
+from numpyro.distributions import Distribution
+
 import mtl_ppl as mtl
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.evaluation.comparison.api import Comparison
@@ -32,7 +34,8 @@ def sections() -> dict[str, list]:
     core = [mtl.Tasks, mtl.Model, mtl.Fit, mtl.load]
     parts = dict(zip(("Priors", "Likelihoods", "Engines"), map(kind_of, OPAQUE), strict=True))
     rest = [x for x in public(mtl) if not any(x in own for own in (core, *parts.values()))]
-    modules = {f"`{m.__name__}`": public(m) for m in (mtl.plots, mtl.sklearn, mtl.unsupervised)}
+    submodules = mtl.parts, mtl.plots, mtl.sklearn, mtl.unsupervised
+    modules = {f"`{m.__name__}`": public(m) for m in submodules}
     return {
         "Data, models and fits": core,
         **parts,
@@ -70,7 +73,9 @@ def prose(name: str, documented) -> str:
 def members(cls: type) -> dict:
     ours = [base for base in cls.__mro__ if base.__module__.startswith("mtl_ppl")]
     names = [name for base in ours for name in vars(base) if not name.startswith("_")]
-    found = {name: getattr(cls, name) for name in names if not issubclass(cls, OPAQUE)}
+    found = {
+        name: getattr(cls, name) for name in names if not issubclass(cls, (*OPAQUE, Distribution))
+    }
     return {n: x for n, x in found.items() if isinstance(x, property) or inspect.isroutine(x)}
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
+from numpy.typing import ArrayLike
 
 from mtl_ppl.binding import bind, coded_response, context_of, joint_of, with_features
 from mtl_ppl.core.numpyro_model import Observations, generate, simulate
@@ -61,7 +61,7 @@ class Model:
         self,
         prior: Prior | Callable[[Space], dist.Distribution],
         likelihood: BaseLikelihood,
-        priors: Mapping[str, Any] | None = None,
+        priors: Mapping[str, dist.Distribution | ArrayLike] | None = None,
         standardize: bool = True,
     ) -> None:
         self.prior = as_prior(prior)
@@ -77,10 +77,10 @@ class Model:
         return MappingProxyType(self._overrides)
 
     def __repr__(self) -> str:
-        parts = [repr(self.prior), repr(self.likelihood)]
-        parts += [f"priors for {listing(self._overrides)}"] if self._overrides else []
-        parts += [] if self.standardize else ["standardize=False"]
-        return f"Model({', '.join(parts)})"
+        pieces = [repr(self.prior), repr(self.likelihood)]
+        pieces += [f"priors for {listing(self._overrides)}"] if self._overrides else []
+        pieces += [] if self.standardize else ["standardize=False"]
+        return f"Model({', '.join(pieces)})"
 
     def __call__(self, tasks: Tasks) -> Callable[[], object] | None:
         """Run the NumPyro model, whose site `y` is observed if the tasks have a response.
@@ -158,7 +158,11 @@ class Model:
         return Fit(state)
 
     def simulate(
-        self, tasks: Tasks, draws: int = 1, seed: int = 0, values: Mapping[str, Any] | None = None
+        self,
+        tasks: Tasks,
+        draws: int = 1,
+        seed: int = 0,
+        values: Mapping[str, dist.Distribution | ArrayLike] | None = None,
     ) -> xr.Dataset:
         """Draw every site, and a response `y` for each of the tasks' rows, from the prior.
 
@@ -212,7 +216,9 @@ def require_tasks(tasks: object) -> None:
     _require_instance("tasks", tasks, Tasks, "a Tasks, such as Tasks.from_formula(formula, frame)")
 
 
-def read_overrides(given: Mapping[str, Any] | None, argument: str) -> dict[str, Override]:
+def read_overrides(
+    given: Mapping[str, dist.Distribution | ArrayLike] | None, argument: str
+) -> dict[str, Override]:
     if not isinstance(given, Mapping | None):
         raise TypeError(
             f"{argument} must map site names to values, not be a {type(given).__name__}."

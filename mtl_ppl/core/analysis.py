@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
 from mtl_ppl.core.joint import Joint, Ties, Traced, unconstrained_shape
 from mtl_ppl.core.placement import Watched, placements
@@ -25,7 +26,8 @@ from mtl_ppl.families.opaque import is_real
 from mtl_ppl.families.slots import Placement
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.part import Part
-from mtl_ppl.priors.sites import Dims
+from mtl_ppl.priors.sites import Dims, Site
+from mtl_ppl.support.types import AnyArray
 
 _SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
 
@@ -127,7 +129,7 @@ def _examined(structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...]) -> Mode
     with jax.enable_x64(True):
         graph, watched = jax.make_jaxpr(run, return_shape=True)(joint)
     ((traced, analysis),) = found
-    nodes = jax.tree.structure(watched).unflatten(map(id, graph.outvars))
+    nodes = jax.tree.unflatten(jax.tree.structure(watched), map(id, graph.outvars))
     return replace(analysis, parts=placements(traced, nodes, graph.eqns))
 
 
@@ -196,7 +198,7 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
 
 
 def _kind_of(distribution: dist.Distribution) -> type:
-    """Return a law's type, however its values are arranged."""
+    """Return a distribution's type, however its values are arranged."""
     distribution = core_of(distribution)
     steps = distribution.transforms if type(distribution) is dist.TransformedDistribution else ()
     reshaped = steps and all(isinstance(step, dist.transforms.ReshapeTransform) for step in steps)
@@ -206,15 +208,16 @@ def _kind_of(distribution: dist.Distribution) -> type:
 def _takes_another_task(joint: Joint, traced: Traced) -> bool:
     """Return whether the prior runs on one more task, and refuse shared sites that grow then."""
 
-    def longer(values: Any) -> Any:
-        return None if values is None else jnp.concatenate([values, values[-1:]])
+    def longer(values: AnyArray) -> Array:
+        return jnp.concatenate([values, values[-1:]])
 
-    clock, covariates = joint.facts
+    clock, covariates = joint.facts.clock, joint.facts.covariates
     clock = clock and Clock(longer(clock.time), longer(clock.elapsed), clock.span)
-    larger = replace(joint, num_tasks=joint.num_tasks + 1, facts=Facts(clock, longer(covariates)))
-    shapes: dict[str, Any] = {}
+    facts = Facts(clock, None if covariates is None else longer(covariates))
+    larger = replace(joint, num_tasks=joint.num_tasks + 1, facts=facts)
+    shapes: dict[str, tuple[int, ...]] = {}
 
-    def note(site: Any) -> Array:
+    def note(site: Site) -> Array:
         shapes[site["name"]] = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
         return site["fn"].support.feasible_like(jnp.zeros(shapes[site["name"]]))
 
@@ -237,10 +240,10 @@ def _takes_another_task(joint: Joint, traced: Traced) -> bool:
 def _linear_sites(joint: Joint, traced: Traced) -> list[str]:
     """Find real sites that, together, move only means and locations, and those only linearly."""
 
-    def outputs(local: Values, values: Values) -> tuple[list[Any], list[Any]]:
+    def outputs(local: Values, values: Values) -> tuple[list[Array], list[Array]]:
         again = joint.trace(values, local)
-        mixture, common, params = again.shared
-        moving = [common, *(family.mean for family in mixture.families)]
+        mixture, params = again.shared.mixture, again.shared.params
+        moving = [again.shared.common, *(family.mean for family in mixture.families)]
         still = [params, mixture.log_weights, *(replace(f, mean=None) for f in mixture.families)]
         still += [site["fn"] for site in again.sampled(local=True).values()]
         for site in again.sampled(local=False).values():
@@ -255,7 +258,7 @@ def _linear_sites(joint: Joint, traced: Traced) -> list[str]:
             still.append(distribution)
         return moving, jax.tree.leaves(still)
 
-    def slopes(point: tuple[Values, Values]) -> Any:
+    def slopes(point: tuple[Values, Values]) -> list[Array]:
         local, values = point
         direction = jax.tree.map(lambda value: jnp.ones(value.shape), values)
         return jax.jvp(lambda values: outputs(local, values)[0], (values,), (direction,))[1]
@@ -274,7 +277,7 @@ def _linear_sites(joint: Joint, traced: Traced) -> list[str]:
     return list(found)
 
 
-def _is_constant(function: Callable[[Any], Any], point: Any) -> bool:
+def _is_constant(function: Callable[[PyTree], PyTree], point: PyTree) -> bool:
     """Return whether nothing that the function returns is computed from its argument."""
     twice = jax.tree.map(lambda value: jnp.stack([value, value]), point)
     try:

@@ -1,6 +1,6 @@
 """Draws of the tasks at given shared sites, from standard normal and uniform values."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +9,26 @@ from jaxtyping import Float
 
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
 from mtl_ppl.data.layout import ChunkedRows
-from mtl_ppl.families.base import Draw, EStepInputs
+from mtl_ppl.families.base import Draw, EStepInputs, Family
 from mtl_ppl.families.mixture import FamilyMixture, choose, component, over
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import AnyArray
 
 
 class Sample(NamedTuple):
     """One draw of everything, in standard units but for `reported` and `local`."""
 
-    coef: Float[Any, "tasks features"]
+    coef: Float[AnyArray, "tasks features"]
     local: Values
-    local_stats: Float[Any, "tasks statistics"]
-    common: Any
+    local_stats: Float[AnyArray, "tasks statistics"]
+    common: Float[AnyArray, " common"]
     reported: Values
-    responsibilities: Float[Any, " components"]  # of all the tasks
+    responsibilities: Float[AnyArray, " components"]  # averaged over the tasks
 
 
 def widths(mixture: FamilyMixture, e_step_inputs: list[EStepInputs]) -> list[tuple[int, int]]:
-    """Return `Family.widths` for each block."""
+    """Return `Family.widths` for each stack of components."""
     pairs = zip(mixture.families, e_step_inputs, strict=True)
     return [component(family).widths(component(at.setting)) for family, at in pairs]
 
@@ -35,9 +36,9 @@ def widths(mixture: FamilyMixture, e_step_inputs: list[EStepInputs]) -> list[tup
 def draw_each(
     mixture: FamilyMixture, e_step_inputs: list[EStepInputs], standard_normal: list[Array]
 ) -> list[Draw]:
-    """Draw every task under every component. A block leaves the columns it needs no more of."""
+    """Draw every task under every component. A component ignores columns that it does not need."""
 
-    def draw(family: Any, at: EStepInputs, standard_normal: Array) -> Draw:
+    def draw(family: Family, at: EStepInputs, standard_normal: Array) -> Draw:
         own, idle = jnp.split(standard_normal, [family.widths(at.setting)[0]], axis=1)
         drawn = family.draw(at, own)
         return drawn._replace(log_density=drawn.log_density + standard_log_density(idle))
@@ -50,7 +51,7 @@ def log_normalisers(
 ) -> Array:
     """Return each component's density of the values that matter, with the rest integrated out."""
 
-    def log_normaliser(family: Any, at: EStepInputs) -> Array:
+    def log_normaliser(family: Family, at: EStepInputs) -> Array:
         own, idle = jnp.split(standard_normal, [family.widths(at.setting)[1]], axis=1)
         return family.log_normaliser(at, own) + standard_log_density(idle)
 
@@ -64,16 +65,17 @@ def densities(
     rows: ChunkedRows | None,
     standard_normal: Array,
 ) -> tuple[Array, Array, list[Draw] | None]:
-    """Return each task's exact log density under each component, its tally, and any draws made.
+    """Return each task's exact log density under each component.
 
+    The statistics of its rows come second, and any draws that were made third.
     With no rows the potential is exact, and whatever is Gaussian is integrated out.
     """
-    mixture, common, params = shared
+    mixture, common, params = shared.mixture, shared.common, shared.params
     if rows is None:
         log_odds = mixture.log_weights + log_normalisers(mixture, e_step_inputs, standard_normal)
         return log_odds, jnp.zeros((*log_odds.shape, 0)), None
     drawn = draw_each(mixture, e_step_inputs, [standard_normal] * len(mixture.families))
-    coef, log_density = mixture.join([own[:2] for own in drawn])
+    coef, log_density = mixture.join([(own.coef, own.log_density) for own in drawn])
     fits = over(lambda coef: joint.likelihood.log_likelihood(rows, params, coef, common), coef)
     return mixture.log_weights + log_density + fits.values, fits.local_stats, drawn
 
@@ -100,7 +102,8 @@ def assemble(
     key: Array,
 ) -> Sample:
     """Choose each task's component by its odds, and gather the draw."""
-    (mixture, common, params), chosen = evaluation.shared, choose(log_odds, uniform)
+    mixture, params = evaluation.shared.mixture, evaluation.shared.params
+    chosen = choose(log_odds, uniform)
     sites = [own.local for own in drawn]
     local = mixture.local(sites, jnp.log(chosen))
     # The chances of a label average better than the label itself.
@@ -108,12 +111,11 @@ def assemble(
     local |= mixture.local([{}] * len(sites), log_responsibilities)
     local_stats = pick(chosen, local_stats)
     local |= joint.likelihood.local(params, local_stats, key) | evaluation.per_task
-    coef = pick(chosen, mixture.join([own.coef for own in drawn]))
     return Sample(
-        coef,
-        local,
-        local_stats,
-        common,
-        evaluation.reported,
-        jnp.exp(log_responsibilities).mean(axis=1),
+        coef=pick(chosen, mixture.join([own.coef for own in drawn])),
+        local=local,
+        local_stats=local_stats,
+        common=evaluation.shared.common,
+        reported=evaluation.reported,
+        responsibilities=jnp.exp(log_responsibilities).mean(axis=1),
     )

@@ -1,9 +1,10 @@
-"""The E-step: a blend of families meets the rows, component by component.
+"""The E-step: a mixture of families meets the rows, component by component.
 
 Fitting, adapting, predicting new tasks and drawing are all this one step. They differ in what is
 observed, and in whether the linear quantities move.
 """
 
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint, Shared
@@ -21,9 +22,10 @@ from mtl_ppl.families.expansion import ComponentPosterior
 from mtl_ppl.families.mixture import component, over
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.potential import Gram, Moments, Potential, TaskGram
-from mtl_ppl.kernels.rows import gram_of_sites
+from mtl_ppl.kernels.rows import RowSites, gram_of_sites
 from mtl_ppl.priors.part import ComponentsByPath
 from mtl_ppl.runtime.marks import PerTask, over_all
+from mtl_ppl.support.types import AnyArray
 
 
 class ObservedData(NamedTuple):
@@ -31,10 +33,11 @@ class ObservedData(NamedTuple):
 
     gram: Gram | None  # of rows that are not read again
     rows: ChunkedRows | None = None  # of an inexact likelihood
-    level: Any = None  # the log-likelihood of the rows in `gram`, less their potential's gain
-    local_stats: Any = None  # of those rows
-    frozen_sites: Any = None  # per block, what `settle` left
-    present: Any = None  # 0 for each task that only fills up those in hand
+    # The log-likelihood of the rows in `gram`, less what their potential gives.
+    level: Float[AnyArray, "components tasks"] | None = None
+    local_stats: Float[Any, "components tasks statistics"] = None  # of those rows
+    frozen_sites: PyTree = None  # per stack; see `ComponentState.frozen_sites`
+    present: Float[Array, "1 tasks"] | None = None  # 0 for a task that only pads a block
 
     def total(self, values: Float[Array, "components tasks"]) -> Array:
         """Add up over the components and all the tasks."""
@@ -49,12 +52,14 @@ class ObservedData(NamedTuple):
 class VariationalState(NamedTuple):
     """The variational parameters."""
 
-    responsibilities: Float[Any, "components tasks"] | None  # only while a mixture is being fitted
+    responsibilities: (
+        Float[AnyArray, "components tasks"] | None
+    )  # only while a mixture is being fitted
     gram: Gram | None  # of the rows' sites, per component
-    families: Any  # per block, or None if none has any
+    families: PyTree  # per stack, or None if none has any
 
     @property
-    def marked(self) -> Any:
+    def marked(self) -> PyTree:
         """The state with its arrays per task marked, for a `Sweep`."""
         return VariationalState(
             PerTask(self.responsibilities), self.gram and self.gram.marked, PerTask(self.families)
@@ -65,10 +70,10 @@ class SufficientStats(NamedTuple):
     """All that a fit keeps of the tasks' rows. Tasks are the second axis."""
 
     tasks: TaskGram
-    level: Any
-    local_stats: Any
-    frozen_sites: Any
-    families: Any
+    level: Float[AnyArray, "components tasks"]  # these three are as in `ObservedData`
+    local_stats: Float[AnyArray, "components tasks statistics"]
+    frozen_sites: PyTree
+    families: PyTree  # as in `VariationalState`
 
     def observed(self, rows: ChunkedRows | None = None) -> ObservedData:
         width = sum(part.shape[-1] for part in self.tasks)
@@ -78,11 +83,13 @@ class SufficientStats(NamedTuple):
 
 
 @jax.jit
-def _first_families(joint: Joint) -> list[Any]:
+def _first_families(joint: Joint) -> list[PyTree]:
     return joint.shared_at({}).mixture.map(lambda family: family.start(joint.num_tasks))
 
 
-def first_state(joint: Joint, responsibilities: Any, gram: Gram | None) -> VariationalState:
+def first_state(
+    joint: Joint, responsibilities: AnyArray | None, gram: Gram | None
+) -> VariationalState:
     """Return a start, given the Gram form of the rows' first sites if they have any."""
     analysis = analyse(joint)
     if gram is not None:
@@ -98,7 +105,7 @@ class Factorisation(NamedTuple):
 
     potential: Potential
     settings: list[ComponentState]
-    absorbed: list[Any]
+    absorbed: list[PyTree]  # per stack, the result of `Family.absorb`
     responsibilities: Array | None
 
     @classmethod
@@ -106,9 +113,9 @@ class Factorisation(NamedTuple):
         cls, joint: Joint, shared: Shared, observed: ObservedData, state: VariationalState
     ) -> "Factorisation":
         factorisation = cls.pending(joint, shared, observed, state)
-        blocks = zip(shared.mixture.families, factorisation.e_step_inputs(shared), strict=True)
+        stacks = zip(shared.mixture.families, factorisation.e_step_inputs(shared), strict=True)
         absorbed = [
-            over(lambda family, at: family.absorb(at), *own, compact=True) for own in blocks
+            over(lambda family, at: family.absorb(at), *own, compact=True) for own in stacks
         ]
         return factorisation._replace(absorbed=absorbed)
 
@@ -116,7 +123,7 @@ class Factorisation(NamedTuple):
     def pending(
         cls, joint: Joint, shared: Shared, observed: ObservedData, state: VariationalState
     ) -> "Factorisation":
-        """Return one that gives the situations, but has absorbed nothing."""
+        """Return one that has the E-step's inputs, but has factorised nothing yet."""
         mixture, responsibilities = shared.mixture, state.responsibilities
         if responsibilities is not None:
             # An extrapolated step may have left the simplex.
@@ -124,12 +131,16 @@ class Factorisation(NamedTuple):
             responsibilities /= responsibilities.sum(axis=0)
         gram = observed.with_sites(state.gram)
         nothing = [None] * len(mixture.families)
-        per_block = (
+        stacks = zip(
             state.families or nothing,
             mixture.split(responsibilities),
             observed.frozen_sites or nothing,
+            strict=True,
         )
-        settings = list(map(ComponentState, *per_block, repeat(observed.present)))
+        settings = [
+            ComponentState(variational, own, frozen_sites, observed.present)
+            for variational, own, frozen_sites in stacks
+        ]
         return cls(potential_of(joint, gram, shared.params), settings, [], responsibilities)
 
     def e_step_inputs(self, shared: Shared) -> list[EStepInputs]:
@@ -139,28 +150,30 @@ class Factorisation(NamedTuple):
             for p, s in zip(potentials, self.settings, strict=True)
         ]
 
-    def map(self, shared: Shared, function: Any, *per_block: Any) -> list[Any]:
-        """Call `function(family, absorbed, situation, ...)` for each component."""
-        return shared.mixture.map(function, self.absorbed, self.e_step_inputs(shared), *per_block)
+    def map(
+        self, shared: Shared, function: Callable[..., PyTree], *per_stack: Sequence[PyTree]
+    ) -> list[PyTree]:
+        """Call `function(family, absorbed, inputs, ...)` for each component."""
+        return shared.mixture.map(function, self.absorbed, self.e_step_inputs(shared), *per_stack)
 
 
-def potential_of(joint: Joint, gram: Gram, params: Any) -> Potential:
+def potential_of(joint: Joint, gram: Gram, params: PyTree) -> Potential:
     """Return the potential of each component's Gram form."""
-    _, *constants = joint.likelihood.potential(component(gram), params)
-    return Potential(gram, *(jnp.asarray(value)[None] for value in constants))
+    one = joint.likelihood.potential(component(gram), params)
+    return Potential(gram, jnp.asarray(one.scale)[None], jnp.asarray(one.constant)[None])
 
 
 class EStepResult(NamedTuple):
     """The outcome of the E-step."""
 
-    posteriors: list[TaskPosterior]  # per block
+    posteriors: list[TaskPosterior]  # per stack
     moments: Moments
     log_responsibilities: Float[Array, "components tasks"]
     log_evidence: Array
     log_likelihood: Array  # its expectation, in all
     fits: Float[Array, "components tasks"]  # the same, but for a constant
     local_stats: Float[Array, "components tasks statistics"]
-    sites: Any  # of the rows
+    sites: RowSites | None  # the Gaussian sites that approximate an inexact likelihood
 
 
 def expect(
@@ -169,25 +182,21 @@ def expect(
     observed: ObservedData,
     factorisation: Factorisation,
     bound: str,
-    hold_responsibilities: Any = False,
+    hold_responsibilities: Array | bool = False,
 ) -> EStepResult:
     """Return the tasks' posteriors and the evidence, or its bound."""
-    (mixture, common, params), likelihood = shared, joint.likelihood
+    mixture, params, likelihood = shared.mixture, shared.params, joint.likelihood
     posteriors = factorisation.map(shared, lambda family, *given: family.posterior(*given))
     moments, divergence = mixture.join([(p.moments, p.divergence) for p in posteriors])
 
-    fits, constant, sites, local_stats = (
-        jnp.zeros_like(divergence),
-        jnp.zeros(()),
-        None,
-        observed.local_stats,
-    )
+    fits, constant = jnp.zeros_like(divergence), jnp.zeros(())
+    sites, local_stats = None, observed.local_stats
     if local_stats is None:
         local_stats = jnp.zeros((1, joint.num_tasks, likelihood.local_stats_size))
     if observed.gram is not None:
         potential = potential_of(joint, observed.gram, params)
         fits += over(Potential.expected_gain, potential, moments)
-        constant = component(potential).log_at_zero(common)
+        constant = component(potential).log_at_zero(shared.common)
     if observed.level is not None:
         fits += observed.level
     if (rows := observed.rows) is not None:
@@ -203,23 +212,30 @@ def expect(
             hold_responsibilities, jnp.log(factorisation.responsibilities), log_responsibilities
         )
     responsibilities = jnp.exp(log_responsibilities) if mixture.size > 1 else 1.0
-    # A component of no weight has log odds of minus infinity, and no share.
+    # A component of no weight has log odds of minus infinity, and no responsibility.
     gains = jnp.where(responsibilities > 0, log_odds - log_responsibilities, 0.0)
     log_evidence = constant + observed.total(responsibilities * gains)
     log_evidence -= mixture.join([p.shared_divergence for p in posteriors]).sum()
     local_stats = jnp.broadcast_to(local_stats, (mixture.size, *local_stats.shape[1:]))
-    totals = log_evidence, constant + observed.total(responsibilities * fits)
-    return EStepResult(posteriors, moments, log_responsibilities, *totals, fits, local_stats, sites)
+    return EStepResult(
+        posteriors=posteriors,
+        moments=moments,
+        log_responsibilities=log_responsibilities,
+        log_evidence=log_evidence,
+        log_likelihood=constant + observed.total(responsibilities * fits),
+        fits=fits,
+        local_stats=local_stats,
+        sites=sites,
+    )
 
 
 def next_state(
     shared: Shared, observed: ObservedData, factorisation: Factorisation, expected: EStepResult
 ) -> VariationalState:
     """Return the variational parameters that this E-step proposes."""
-    responsibilities, gram = (
-        None if factorisation.responsibilities is None else jnp.exp(expected.log_responsibilities),
-        None,
-    )
+    responsibilities, gram = None, None
+    if factorisation.responsibilities is not None:
+        responsibilities = jnp.exp(expected.log_responsibilities)
     if (rows := observed.rows) is not None:
         _, K, F = expected.moments.mean.shape
         gram = over(
@@ -243,7 +259,7 @@ def component_posteriors(
     potential: Potential,
     state: VariationalState,
 ) -> ComponentsByPath:
-    """Return what a prior's M-step needs, under the potential and shares that come next."""
+    """Return what a prior's M-step needs, under the next potential and responsibilities."""
     mixture, common = shared.mixture, shared.common[None]
     settings = (
         ComponentState(None, own, None, observed.present)
@@ -255,7 +271,7 @@ def component_posteriors(
 
 
 def remember(
-    factorisation: Factorisation, expected: EStepResult, frozen_sites: Any
+    factorisation: Factorisation, expected: EStepResult, frozen_sites: PyTree
 ) -> SufficientStats:
     """Return what is needed to take these tasks up again without their rows."""
     level = expected.fits - over(Potential.expected_gain, factorisation.potential, expected.moments)

@@ -9,12 +9,13 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import PyTree
 from numpyro import handlers, validation_enabled
 from numpyro.distributions.transforms import biject_to
 
@@ -23,16 +24,25 @@ from mtl_ppl.data.table import Terms
 from mtl_ppl.data.units import Units
 from mtl_ppl.families.conditional import Conditional, Conditioned
 from mtl_ppl.families.mixture import FamilyMixture, component, stacked
-from mtl_ppl.families.opaque import explicit, has_kernel
+from mtl_ppl.families.opaque import Opaque, explicit, has_kernel
 from mtl_ppl.families.recognise import recognise
 from mtl_ppl.families.slots import Slot
 from mtl_ppl.families.sources import ComponentState
+from mtl_ppl.families.structure import Structure
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.priors.base import Prior, Values
-from mtl_ppl.priors.sites import COEFFICIENT_SD, SiteHandler, is_variable, tasks_first
+from mtl_ppl.priors.sites import (
+    COEFFICIENT_SD,
+    Override,
+    Site,
+    SiteHandler,
+    is_variable,
+    tasks_first,
+)
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import listing
 from mtl_ppl.support.refusals import no_coefficients
+from mtl_ppl.support.types import AnyArray
 
 _RESERVED = frozenset(
     {"coef", "coef_raw", "sources_raw", "pick", "y", "common", "membership"}
@@ -44,7 +54,9 @@ class Ties(Enum):
     """How a custom prior's tasks depend on one another, beyond what its distribution declares."""
 
     NONE = auto()
-    POSITION = auto()  # a task's law depends on its place among the tasks, or on their facts
+    POSITION = (
+        auto()
+    )  # a task's distribution depends on its place among the tasks, or on their facts
     SITES = auto()  # or on their local sites
 
 
@@ -53,7 +65,7 @@ class Shared(NamedTuple):
 
     mixture: FamilyMixture
     common: Array
-    params: Any  # the likelihood's
+    params: PyTree  # the likelihood's
 
 
 class Evaluation(NamedTuple):
@@ -85,14 +97,17 @@ class Traced(NamedTuple):
     shared: Shared
     sites: SiteHandler
     slots: tuple[Slot, ...]
-    trace: Mapping[str, Any]
+    trace: Mapping[str, Site]
 
-    def sampled(self, local: bool) -> dict[str, Any]:
+    def sampled(self, local: bool) -> dict[str, Site]:
         """Return the sample statements inside the plate over tasks, or those outside it."""
-        chosen = (item for item in self.trace.items() if item[1]["type"] == "sample")
-        return {name: site for name, site in chosen if (name in self.sites.task_axes) == local}
+        return {
+            name: site
+            for name, site in self.trace.items()
+            if site["type"] == "sample" and (name in self.sites.task_axes) == local
+        }
 
-    def latent(self, local: bool) -> dict[str, Any]:
+    def latent(self, local: bool) -> dict[str, Site]:
         return {name: site for name, site in self.sampled(local).items() if not site["is_observed"]}
 
     def per_task(self) -> Values:
@@ -113,12 +128,12 @@ class Joint:
     covariate_names: tuple[Hashable, ...] | None = field(metadata={"static": True})
     facts: Facts
     units: Units
-    overrides: dict[str, Any]
+    overrides: dict[str, Override]
     ties: Ties = field(default=Ties.NONE, metadata={"static": True})
     # The number of sticks that each Dirichlet process has grown to, by the name of its site.
     truncations: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
 
-    def space(self, common: Any, sites: SiteHandler | None = None) -> Space:
+    def space(self, common: AnyArray, sites: SiteHandler | None = None) -> Space:
         """Return what the prior is told, given the common coefficients."""
         return Space(
             num_tasks=self.num_tasks,
@@ -127,8 +142,13 @@ class Joint:
             covariate_names=self.covariate_names,
             facts=self.facts,
             units=self.units.varying(common),
-            sites=sites or SiteHandler({}, truncations=dict(self.truncations)),
+            sites=sites or SiteHandler({}),
         )
+
+    def call_prior(self, common: AnyArray) -> dist.Distribution:
+        """Run the prior's statements alone, and return its distribution in the data's units."""
+        with SiteHandler(self.overrides, truncations=dict(self.truncations)) as sites:
+            return self.prior(self.space(common, sites))
 
     def sample_shared(self, parameters: Values | None = None) -> Statements:
         """Run the NumPyro statements of the prior, and of every other shared site.
@@ -165,7 +185,7 @@ class Joint:
         """Set each site from `unconstrained`, else `values`, else unconstrained zero."""
         unconstrained = unconstrained or {}
 
-        def value_of(site: Mapping[str, Any]) -> Any:
+        def value_of(site: Site) -> Array:
             name = site["name"]
             if name in values and name not in unconstrained:
                 return jnp.asarray(values[name])
@@ -175,9 +195,11 @@ class Joint:
         return self.trace_with(value_of, values)
 
     def trace_with(
-        self, value_of: Callable[[Mapping[str, Any]], Any], parameters: Values | None = None
+        self, value_of: Callable[[Site], Array], parameters: Values | None = None
     ) -> Traced:
-        def substitute(site: Mapping[str, Any]) -> Any:
+        """Run the statements out of sight of the user's handlers, with a value for each site."""
+
+        def substitute(site: Site) -> Array | None:
             return value_of(site) if site["type"] == "sample" and not site["is_observed"] else None
 
         with (
@@ -208,13 +230,13 @@ class Joint:
         }
         shown = [name for name in sites.dims if name not in sites.ingredients]
         return Evaluation(
-            self._shared(traced),
-            log_priors,
-            free | sites.learned,
-            inverse,
-            {name: traced.trace[name]["value"] for name in shown},
-            {} if traced.sampled(local=True) else traced.per_task(),
-            {name: site["fn"] for name, site in latent.items()},
+            shared=self._shared(traced),
+            log_priors=log_priors,
+            values=free | sites.learned,
+            unconstrained=inverse,
+            reported={name: traced.trace[name]["value"] for name in shown},
+            per_task={} if traced.sampled(local=True) else traced.per_task(),
+            distributions={name: site["fn"] for name, site in latent.items()},
         )
 
     def _shared(self, traced: Traced) -> Shared:
@@ -223,13 +245,13 @@ class Joint:
         free = {name: site["value"] for name, site in traced.latent(local=False).items()}
         free |= traced.sites.learned
         families, paths = [], []
-        for block, (family, own) in enumerate(zip(mixture.families, mixture.paths, strict=True)):
+        for stack, (family, own) in enumerate(zip(mixture.families, mixture.paths, strict=True)):
             if not has_local and has_kernel(component(family)):
                 families.append(family)
                 paths.append(own)
                 continue
             for place, path in enumerate(own):
-                families.append(stacked(self._conditional(traced, free, block, place)))
+                families.append(stacked(self._conditional(traced, free, stack, place)))
                 paths.append((path,))
         # The weights may depend on the local sites, so each component's density has its own.
         log_weights = jnp.zeros((mixture.size, 1)) if has_local else mixture.log_weights
@@ -237,15 +259,16 @@ class Joint:
             mixture=FamilyMixture(log_weights, tuple(families), tuple(paths))
         )
 
-    def _conditional(self, traced: Traced, free: Values, block: int, place: int) -> Conditional:
+    def _conditional(self, traced: Traced, free: Values, stack: int, place: int) -> Conditional:
+        """Return the generic family of one component, which runs the prior again at each point."""
         axes, shapes = traced.sites.task_axes, {}
         for name, site in traced.latent(local=True).items():
             shape = unconstrained_shape(site)
             shapes[name] = shape[: axes[name]] + shape[axes[name] + 1 :]
-        index = sum(map(len, traced.shared.mixture.paths[:block])) + place
+        index = sum(map(len, traced.shared.mixture.paths[:stack])) + place
 
-        def family_in(traced: Traced) -> Any:
-            return component(traced.shared.mixture.families[block], place)
+        def family_in(traced: Traced) -> Structure | Opaque:
+            return component(traced.shared.mixture.families[stack], place)
 
         def at_value(z: Array) -> Conditioned:
             if not traced.sampled(local=True):
@@ -255,12 +278,13 @@ class Joint:
                 own, z = jnp.split(z, [math.prod(shape)], axis=1)
                 point[name] = jnp.moveaxis(own.reshape(len(z), *shape), 0, axes[name])
             again = self.trace(free, point)
-            structure, log_density, local = explicit(family_in(again)).at_value(z)
+            inner = explicit(family_in(again)).at_value(z)
+            log_density = inner.log_density
             for name, site in again.sampled(local=True).items():
                 terms = jnp.moveaxis(_log_density(site, point.get(name)), axes[name], 0)
                 log_density += terms.reshape(len(z), -1).sum(axis=1)
             log_density += again.shared.mixture.log_weights[index]
-            return Conditioned(structure, log_density, local | again.per_task())
+            return Conditioned(inner.structure, log_density, inner.local | again.per_task())
 
         rest = explicit(family_in(traced))
         inner = rest.at_value(jnp.zeros((self.num_tasks, rest.size))).structure
@@ -269,12 +293,12 @@ class Joint:
         return Conditional(inner.mean, at_value, size, inner.widths(ComponentState())[0], coupled)
 
 
-def unconstrained_shape(site: Mapping[str, Any]) -> tuple[int, ...]:
+def unconstrained_shape(site: Site) -> tuple[int, ...]:
     shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
     return tuple(biject_to(site["fn"].support).inverse_shape(shape))
 
 
-def _log_density(site: Mapping[str, Any], unconstrained: Array | None) -> Array:
+def _log_density(site: Site, unconstrained: Array | None) -> Array:
     """Return a site's log density per batch element, in unconstrained space if it is latent."""
     terms = site["fn"].log_prob(site["value"])
     terms = terms if site["scale"] is None else site["scale"] * terms

@@ -7,14 +7,15 @@ A component whose tasks have one mean is handled in γ = [mean, common], which i
 many clusters there are. A component with a mean per task is handled in φ itself.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import FreeSite, analyse, unflatten
 from mtl_ppl.core.e_step import Factorisation
@@ -46,7 +47,7 @@ class Directions(NamedTuple):
 
     def columns(self, at: EStepInputs) -> Float[Array, "tasks features coordinates"]:
         """Return how much each task's slope falls along each coordinate, but for its scale."""
-        square, cross = at.potential.gram.tasks
+        square, cross = at.potential.gram.tasks.square, at.potential.gram.tasks.cross
         if self.mean is None:
             return jnp.concatenate([square, cross[:, :, :-1]], axis=2)
         return multiply(square, self.mean) + cross[:, :, :-1] @ self.common
@@ -58,7 +59,7 @@ class Directions(NamedTuple):
         padding = [(0, len(self.common))] + [(0, 0)] * (per_task.ndim - 2)
         return jnp.pad(setting.total(per_task), padding)
 
-    def sensitivity(self, family: Family, absorbed: Any, at: EStepInputs) -> Array:
+    def sensitivity(self, family: Family, absorbed: PyTree, at: EStepInputs) -> Array:
         """Return the derivative of each task's posterior mean in the coordinates."""
         columns = self.columns(at)
         moved = jnp.eye(columns.shape[1], columns.shape[2]) if self.mean is None else self.mean
@@ -72,7 +73,7 @@ class Linearised(NamedTuple):
     """The model around one value of φ."""
 
     shared: Shared
-    of_means: list[Array]  # per block, the Jacobian of its means
+    of_means: list[Array]  # per stack of components, the Jacobian of its means
     of_common: Array
     slope: Array  # of the log prior
     hessian: Array
@@ -86,9 +87,9 @@ class Linearised(NamedTuple):
         point: Array,
         widths: Values | None,
     ) -> "Linearised":
-        """`widths` is None if the priors are dropped. See `_smooth`."""
+        """Linearise at φ = `point`. `widths` is None under maximum likelihood; see `_smooth`."""
 
-        def log_prior(point: Array) -> tuple[Array, Any]:
+        def log_prior(point: Array) -> tuple[Array, tuple[list[Array], Array]]:
             if widths is None:
                 total, shared = jnp.zeros(()), joint.shared_at(values, unflatten(point, sites))
             else:
@@ -103,13 +104,20 @@ class Linearised(NamedTuple):
         shared = joint.shared_at(values, unflatten(point, sites))
         return cls(shared, of_means, of_common, slope, hessian)
 
-    def map(self, factorisation: Factorisation, function: Any, *per_block: Any) -> list[Any]:
-        """Call `function(directions, family, absorbed, situation, ...)` for each component."""
+    def map(
+        self,
+        factorisation: Factorisation,
+        function: Callable[..., PyTree],
+        *per_stack: Sequence[PyTree],
+    ) -> list[PyTree]:
+        """Call `function(directions, family, absorbed, inputs, ...)` for each component."""
 
-        def call(family: Family, absorbed: Any, at: EStepInputs, of_mean: Array, *more: Any) -> Any:
+        def call(
+            family: Family, absorbed: PyTree, at: EStepInputs, of_mean: Array, *more: PyTree
+        ) -> PyTree:
             return function(Directions.of(of_mean, self.of_common), family, absorbed, at, *more)
 
-        return factorisation.map(self.shared, call, self.of_means, *per_block)
+        return factorisation.map(self.shared, call, self.of_means, *per_stack)
 
     def solve(self, factorisation: Factorisation) -> tuple[Array, Array]:
         """Return the step to the best φ, and a root of its covariance."""
@@ -119,10 +127,10 @@ class Linearised(NamedTuple):
 
     def quadratic(self, factorisation: Factorisation) -> tuple[Array, Array]:
         """Return the objective's gradient and curvature in φ."""
-        mixture, common, _ = self.shared
+        mixture, common = self.shared.mixture, self.shared.common
         gradient, precision = mixture.join(self.map(factorisation, _quadratic))
         # What the rows say of the common coefficients alone is kept only in total.
-        (_, total, _), scale, _ = factorisation.potential
+        total, scale = factorisation.potential.gram.total, factorisation.potential.scale
         rest = scale[0] * total.sum(axis=0)[-len(common) - 1 : -1, -len(common) - 1 :]
         gradient = gradient.sum(axis=0) - self.of_common.T @ rest @ jnp.append(common, -1.0)
         precision = precision.sum(axis=0) + self.of_common.T @ rest[:, :-1] @ self.of_common
@@ -130,10 +138,11 @@ class Linearised(NamedTuple):
 
 
 def _quadratic(
-    directions: Directions, family: Family, absorbed: Any, at: EStepInputs
+    directions: Directions, family: Family, absorbed: PyTree, at: EStepInputs
 ) -> tuple[Array, Array]:
-    """Return a component's share of the gradient and the curvature in φ."""
-    (gram, scale, _), (_, E, jacobian) = at.potential, directions
+    """Return a component's contribution to the gradient and the curvature in φ."""
+    gram, scale = at.potential.gram, at.potential.scale
+    E, jacobian = directions.common, directions.jacobian
     total = partial(directions.total, at.setting)
     cross, columns = gram.tasks.cross[:, :, :-1], directions.columns(at)
     mean = family.posterior_mean(absorbed, at)
@@ -148,7 +157,7 @@ def _smooth(joint: Joint, evaluation: Evaluation, widths: Values) -> Array:
     """Return the log prior, with each Laplace site's replaced by a normal one below it.
 
     The two touch at `widths` scales from the kink, so solving, and then moving the widths to the
-    solution, never goes downhill. This is iteratively reweighted least squares.
+    solution, never lowers the objective. This is iteratively reweighted least squares.
     """
     total = evaluation.log_prior(analyse(joint).names("integrated") + tuple(widths))
     for name, width in widths.items():

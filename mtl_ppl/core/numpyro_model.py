@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Float, Int
 from numpyro import handlers
 
 from mtl_ppl.core.joint import Joint
@@ -19,17 +20,18 @@ from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import transform
 from mtl_ppl.priors.base import Values
-from mtl_ppl.priors.sites import TASK_PLATE, is_variable, tasks_first
+from mtl_ppl.priors.sites import TASK_PLATE, Site, is_variable, tasks_first
+from mtl_ppl.support.types import AnyArray
 
 
 class Observations(NamedTuple):
     """The rows one by one, in the order given. Only the design is in standard units."""
 
-    design: Any
-    task: Any
-    offset: Any
-    weights: Any
-    trials: Any
+    design: Float[AnyArray, "rows terms"]
+    task: Int[AnyArray, " rows"]
+    offset: Float[AnyArray, " rows"]
+    weights: Float[AnyArray, " rows"]
+    trials: Float[AnyArray, " rows"] | None
 
     @classmethod
     def of(cls, table: Table, units: Units) -> "Observations":
@@ -37,17 +39,22 @@ class Observations(NamedTuple):
         return cls(design, table.task, table.offset, table.weights, table.trials)
 
 
-def generate(joint: Joint, observations: Observations, y: Any, held: Any = None) -> None:
+def generate(
+    joint: Joint, observations: Observations, y: AnyArray | None, held: AnyArray | None = None
+) -> None:
     """Run the generative model. `held` fixes the coefficients, in the data's units."""
-    design, task, offset, weights, trials = observations
-    mixture, common, params = joint.sample_shared().shared
+    task, weights = jnp.asarray(observations.task), observations.weights
+    shared = joint.sample_shared().shared
+    mixture, common = shared.mixture, shared.common
     plate, units = numpyro.plate(TASK_PLATE, joint.num_tasks), joint.units.varying(common)
-    params = joint.likelihood.sample_local(plate, params, task)
-    x, z = jnp.split(design, [len(joint.terms.varying)], axis=1)
+    params = joint.likelihood.sample_local(plate, shared.params, task)
+    x, z = jnp.split(observations.design, [len(joint.terms.varying)], axis=1)
 
     def response(coef: Array) -> dist.Distribution:
         predictor = joint.units.predictor_to_data((x * coef[task]).sum(axis=1) + z @ common)
-        return joint.likelihood.distribution(predictor + offset, params, trials)
+        return joint.likelihood.distribution(
+            predictor + observations.offset, params, observations.trials
+        )
 
     def log_likelihood(coef: Array) -> Array:
         return jax.ops.segment_sum(weights * response(coef).log_prob(y), task, joint.num_tasks)
@@ -55,14 +62,16 @@ def generate(joint: Joint, observations: Observations, y: Any, held: Any = None)
     if held is None:
         coef, local = _sample_tasks(mixture, plate, None if y is None else log_likelihood)
     else:
-        coef, local = jnp.asarray(units.to_standard(held)), {}
+        coef, local = units.to_standard(jnp.asarray(held)), {}
     _report(plate, local | {"coef": units.to_data(coef)})
     with numpyro.plate("row", len(task)), handlers.scale(scale=weights):
         numpyro.sample("y", response(coef), obs=y)
 
 
 @jax.jit
-def simulate(joint: Joint, observations: Observations, held: Any, keys: Array) -> Values:
+def simulate(
+    joint: Joint, observations: Observations, held: AnyArray | None, keys: Array
+) -> Values:
     """Draw every site and the response, once for each key."""
     model = partial(generate, joint, observations, None, held)
     return jax.lax.map(lambda key: _variables(_trace(model, key)), keys)
@@ -78,26 +87,26 @@ def draw_from_prior(joint: Joint, keys: Array) -> Values:
     """
 
     def model() -> None:
-        mixture, common, params = joint.sample_shared().shared
+        shared = joint.sample_shared().shared
         plate = numpyro.plate(TASK_PLATE, joint.num_tasks)
-        joint.likelihood.sample_local(plate, params, jnp.arange(joint.num_tasks))
-        coef, local = _sample_tasks(mixture, plate, None)
-        _report(plate, local | {"coef": joint.units.varying(common).to_data(coef)})
+        joint.likelihood.sample_local(plate, shared.params, jnp.arange(joint.num_tasks))
+        coef, local = _sample_tasks(shared.mixture, plate, None)
+        _report(plate, local | {"coef": joint.units.varying(shared.common).to_data(coef)})
 
     checked = handlers.substitute(model, substitute_fn=_require_drawable)
     return jax.lax.map(lambda key: _variables(_trace(checked, key)), keys)
 
 
-def _trace(model: Callable[[], None], key: Array) -> Mapping[str, Any]:
+def _trace(model: Callable[[], None], key: Array) -> Mapping[str, Site]:
     with handlers.block():
         return handlers.trace(handlers.seed(model, key)).get_trace()
 
 
-def _variables(trace: Mapping[str, Any]) -> Values:
+def _variables(trace: Mapping[str, Site]) -> Values:
     return {name: tasks_first(site) for name, site in trace.items() if is_variable(site)}
 
 
-def _require_drawable(site: Mapping[str, Any]) -> None:
+def _require_drawable(site: Site) -> None:
     if site["type"] != "sample":
         return
     if site["is_observed"]:
@@ -120,8 +129,8 @@ def _sample_tasks(
     mixture: FamilyMixture, plate: numpyro.plate, log_likelihood: Callable[[Array], Array] | None
 ) -> tuple[Array, Values]:
     """Return the coefficients, in standard units, and the local quantities."""
-    blocks = zip(mixture.families, mixture.paths, strict=True)
-    drawn, sources = zip(*(_sample(*block, plate) for block in blocks), strict=True)
+    stacks = zip(mixture.families, mixture.paths, strict=True)
+    drawn, sources = zip(*(_sample(family, paths, plate) for family, paths in stacks), strict=True)
     candidates = mixture.join(drawn)
     if mixture.size == 1:
         return candidates[0], mixture.local(sources, jnp.zeros((1, plate.size)))
@@ -139,8 +148,10 @@ def _sample_tasks(
     return (chosen[..., None] * candidates).sum(axis=0), mixture.local(sources, jnp.log(chosen))
 
 
-def _sample(family: Any, paths: tuple[Path, ...], plate: numpyro.plate) -> tuple[Array, Values]:
-    """Return a block's coefficients and sources, non-centred. Its components share the sites."""
+def _sample(
+    family: Structure | Opaque, paths: tuple[Path, ...], plate: numpyro.plate
+) -> tuple[Array, Values]:
+    """Return a stack's coefficients and sources, non-centred. Its components share the sites."""
     first, prefix = component(family), prefix_of(paths[0][: -1 if len(paths) > 1 else None])
 
     def site(name: str, distribution: dist.Distribution) -> Array:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.extend.core import JaxprEqn
@@ -67,7 +66,9 @@ def _descendants(node: object, operations: Sequence[JaxprEqn]) -> tuple[set[obje
             continue
         dependents.update(map(id, operation.outvars))
         if operation.primitive is jax.lax.reshape_p and id(operation.invars[0]) in copies:
-            before, after = np.shape(operation.invars[0].aval), operation.params["new_sizes"]
+            source = operation.invars[0].aval
+            assert isinstance(source, jax.core.ShapedArray)
+            before, after = source.shape, operation.params["new_sizes"]
             is_padded = after == (1,) * (len(after) - len(before)) + before
             if is_padded and operation.params["dimensions"] is None:
                 copies.add(id(operation.outvars[0]))

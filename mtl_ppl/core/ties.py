@@ -50,7 +50,7 @@ def _signature(joint: Joint, tasks: Array, moved: Array) -> Array:
         tasks[:, None] * 1.7 + np.arange(max(widths(mixture, e_step_inputs))[0]) + moved[:, None]
     )
     drawn = draw_each(mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
-    coef, log_density = mixture.join([own[:2] for own in drawn])
+    coef, log_density = mixture.join([(own.coef, own.log_density) for own in drawn])
     return jnp.dstack([coef, log_density + mixture.log_weights]).swapaxes(0, 1).reshape(K, -1)
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -43,8 +43,10 @@ class GramProblem(NamedTuple):
     def require_room(self) -> None:
         """Refuse a problem that would not fit in memory."""
         terms, held = self.joint.terms, 0 if self.rows is None else self.num_rows
-        sizes = self.joint.num_tasks, len(terms.varying), len(terms.names)
-        require_room_to_fit(*sizes, held, analyse(self.joint).copies)
+        copies = analyse(self.joint).copies
+        require_room_to_fit(
+            self.joint.num_tasks, len(terms.varying), len(terms.names), held, copies
+        )
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,14 @@ class Engine(ABC):
 
     @property
     def distributes(self) -> bool:
-        """Whether `run` works with a team of several processes."""
+        """Whether `run` works with several processes."""
         return False
 
     @property
     def uses_hyperprior(self) -> bool:
+        """Whether the shared quantities keep their priors, unlike under maximum likelihood."""
         return True
 
 
-def _short(setting: Any) -> str:
+def _short(setting: object) -> str:
     return repr(setting) if isinstance(setting, str) else getattr(setting, "__name__", "...")

@@ -30,9 +30,9 @@ def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) ->
     require_room_to_keep(num_draws, num_tasks, cells_per_draw(num_tasks, num_features))
 
 
-def require_room_to_keep(num_draws: int, num_tasks: int, cells_each: int) -> None:
+def require_room_to_keep(num_draws: int, num_tasks: int, values_each: int) -> None:
     require_memory(
-        _DRAW_COPIES * num_draws * cells_each,
+        _DRAW_COPIES * num_draws * values_each,
         f"Keeping {counted(num_draws, 'draw')} of {counted(num_tasks, 'task')}",
         "Ask for fewer draws, or use EM(), whose coef and coef_sd need none.",
     )
@@ -43,7 +43,7 @@ def require_room_to_run(num_features: int, num_rows: int) -> None:
     require_memory(
         _MODEL_COPIES * (num_features + num_rows) * num_features,
         f"Running the NumPyro model with {counted(num_features, 'varying term')}",
-        "Use fewer features or rows. Only EM() and MAP() have a path for wide data.",
+        "Use fewer features or rows. Only EM() and MAP() have a solver for wide data.",
     )
 
 
@@ -96,11 +96,11 @@ def warn_of_collinearity(gram: Gram, terms: Terms) -> None:
     _warn_of_relations(gram.total[np.ix_(places, places)], names, len(terms.common))
 
 
-def warn_of_collinear_columns(cells: SparseRows, terms: Terms) -> None:
+def warn_of_collinear_columns(rows: SparseRows, terms: Terms) -> None:
     """Do the same for wide data, among the common terms and the intercept alone."""
     places = [] if terms.varying_intercept is None else [terms.varying_intercept]
     places += range(len(terms.varying), len(terms.names))
-    columns = as_dense(cells.design[:, places])
+    columns = as_dense(rows.design[:, places])
     _warn_of_relations(columns.T @ columns, [terms.names[i] for i in places], len(terms.common))
 
 

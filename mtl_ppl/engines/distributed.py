@@ -33,7 +33,7 @@ def require_one_problem(
     processes: ProcessGroup, call: object, data: TaskData, classes: Classes
 ) -> None:
     """Refuse processes that would each fit another model, or that share a task."""
-    parts = {
+    aspects = {
         "their model, engine, seed or use of init=. Make the same call in each.": call,
         "their terms. Give each the same columns, and rows of every level of a category.": (
             data.reader.terms
@@ -42,10 +42,10 @@ def require_one_problem(
         "as a column, before the data is shared out.": data.reader.learned,
         "the response's classes. Give each rows of every class.": classes,
     }
-    digests = processes.gather(np.array([zlib.crc32(repr(x).encode()) for x in parts.values()]))
-    for (what, part), each in zip(parts.items(), digests.T, strict=True):
+    digests = processes.gather(np.array([zlib.crc32(repr(x).encode()) for x in aspects.values()]))
+    for (what, aspect), each in zip(aspects.items(), digests.T, strict=True):
         if (each != each[0]).any():
-            raise ValueError(f"The processes differ in {what} This one has {part!r:.300}.")
+            raise ValueError(f"The processes differ in {what} This one has {aspect!r:.300}.")
     _require_own_tasks(processes, data.table)
 
 

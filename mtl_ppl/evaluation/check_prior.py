@@ -223,7 +223,7 @@ def _log_likelihood_of_prior_draws(fitted: _FittedModel, keys: Array) -> Array:
     def at_one_draw(key: Array) -> Array:
         sites_key, coef_key = jax.random.split(key)
         with handlers.block(), handlers.seed(rng_seed=sites_key), handlers.substitute(data=values):
-            distribution = joint.prior(joint.space(common))
+            distribution = joint.call_prior(common)
         has_task_axis = distribution.batch_shape or distribution.event_dim > 1
         coef = distribution.sample(coef_key, () if has_task_axis else (joint.num_tasks,))
         return potential.gain(joint.units.varying(common).to_standard(coef), common)

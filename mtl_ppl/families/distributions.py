@@ -35,10 +35,10 @@ class ToDataUnits(Transform):
     def _inverse(self, y: Array) -> Array:
         return self.units.to_standard(y)
 
-    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: Any = None) -> Array:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         return jnp.full(x.shape[:-1], jnp.log(self.units.gain).sum())
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[CoefficientMap], tuple[tuple[str], dict[str, object]]]:
         return (self.units,), (("units",), {})
 
 

@@ -1,8 +1,8 @@
 """Learn a kernel's amplitude and lengthscales from the marginal likelihood of exact processes.
 
-The pilot model is one function that all tasks share plus one for each task, with the same kernel
-and an amplitude each, beside the intercepts, the common terms and noise. It is evaluated on a few
-dense blocks of rows, taken as independent, so its cost is bounded. It is NumPy, so that it
+The model for this has one function that all tasks share plus one for each task, with the same
+kernel and an amplitude each, beside the intercepts, the common terms and noise. It is evaluated on
+a few dense batches of rows, taken as independent, so its cost is bounded. It is NumPy, so that it
 compiles nothing.
 """
 
@@ -23,7 +23,7 @@ from mtl_ppl.priors.base import Working
 from mtl_ppl.support.deferred import optimize
 
 LANDMARKS = 200
-_MOST_ROWS, _BLOCK, _ROWS_OF_A_TASK = 2000, 200, 50
+_MOST_ROWS, _BATCH, _ROWS_OF_A_TASK = 2000, 200, 50
 # Of a log lengthscale, around that of √D standard deviations for D inputs.
 _LENGTH_SD = 1.5
 _FIRST_LENGTHS = (0.1, 0.3, 1.0, 3.0)
@@ -32,7 +32,7 @@ _FIRST_SCALES = np.array([0.5, 0.5, 0.5, 0.5])
 _SCALE_RANGE, _LENGTH_RANGE = (1e-3, 1e2), (1e-3, 1e3)
 
 
-class _Block(NamedTuple):
+class _Batch(NamedTuple):
     x: Floats
     common: Floats  # standardised, with any intercept's column
     same_task: Floats
@@ -46,9 +46,9 @@ class KernelFit:
     """What the kernels are learned from. None of it depends on the rows' order or labels."""
 
     distinct: Floats  # inputs, in sorted order
-    shares: Floats  # of the rows, that each of them has
+    frequencies: Floats  # the fraction of the rows that has each of them
     has_intercept: bool  # that varies
-    blocks: tuple[_Block, ...]
+    batches: tuple[_Batch, ...]
 
     @classmethod
     def of(cls, table: Table, terms: Terms, working: Working | None) -> "KernelFit":
@@ -57,17 +57,17 @@ class KernelFit:
             np.arange(len(table.task)) if table.row is None else table.row, return_inverse=True
         )
         design, place = np.unique(as_dense(table.design[used]), axis=0, return_inverse=True)
-        shares = np.bincount(place[row], table.weights) / table.weights.sum()
+        frequencies = np.bincount(place[row], table.weights) / table.weights.sum()
         x = design[:, terms.inputs]
         distinct, same = np.unique(x, axis=0, return_inverse=True)
-        blocks: tuple[_Block, ...] = ()
+        batches: tuple[_Batch, ...] = ()
         if working is not None:
             common = np.delete(design, terms.inputs, axis=1)
-            centre, scale = centre_and_scale(common, shares, terms.intercept is not None)
+            centre, scale = centre_and_scale(common, frequencies, terms.intercept is not None)
             common = np.where((common == 1).all(axis=0), 1.0, (common - centre) / scale)
-            blocks = _blocks(x, common, _sample(table, place[row], working))
+            batches = _batches(x, common, _sample(table, place[row], working))
         varies = terms.varying_intercept is not None
-        return cls(distinct, np.bincount(same, shares).astype(float), varies, blocks)
+        return cls(distinct, np.bincount(same, frequencies).astype(float), varies, batches)
 
     @property
     def landmarks(self) -> Floats:
@@ -80,10 +80,10 @@ class KernelFit:
         return self.distinct[_evenly(len(self.distinct), _MOST_ROWS)]
 
     def linear(self) -> Linear:
-        unit = Linear(*centre_and_scale(self.distinct, self.shares, self.has_intercept), 1.0)
-        if not self.blocks:
+        unit = Linear(*centre_and_scale(self.distinct, self.frequencies, self.has_intercept), 1.0)
+        if not self.batches:
             return unit
-        kernels = [unit(block.x) @ unit(block.x).T for block in self.blocks]
+        kernels = [unit(batch.x) @ unit(batch.x).T for batch in self.batches]
 
         def objective(point: Floats) -> tuple[float, Floats]:
             value, slope, _ = self._evidence(np.exp(point), kernels)
@@ -93,20 +93,20 @@ class KernelFit:
         return unit._replace(amplitude=float(np.hypot(*np.exp(best[:2]))))
 
     def squared_exponential(self, rank: int) -> Nystrom:
-        centre, scale = centre_and_scale(self.distinct, self.shares, True)
+        centre, scale = centre_and_scale(self.distinct, self.frequencies, True)
         scale, size = scale * np.sqrt(len(scale)), len(_FIRST_SCALES)
-        if not self.blocks:
+        if not self.batches:
             return Nystrom.on(self.landmarks, scale, 1.0, rank)
 
         def objective(point: Floats) -> tuple[float, Floats]:
             logs = point[size:]
-            inputs = [(block.x - centre) / (scale * np.exp(logs)) for block in self.blocks]
+            inputs = [(batch.x - centre) / (scale * np.exp(logs)) for batch in self.batches]
             kernels = [squared_exponential(z, z) for z in inputs]
-            value, slope, pulls = self._evidence(np.exp(point[:size]), kernels)
+            value, slope, kernel_slopes = self._evidence(np.exp(point[:size]), kernels)
             along = -logs / _LENGTH_SD**2
-            for z, pull in zip(inputs, pulls, strict=True):
-                # Σᵢⱼ pullᵢⱼ (zᵢ - zⱼ)², with no array of rows by rows by inputs.
-                along += 2 * (pull.sum(axis=1) @ z**2 - (z * (pull @ z)).sum(axis=0))
+            for z, in_kernel in zip(inputs, kernel_slopes, strict=True):
+                # Σᵢⱼ in_kernelᵢⱼ (zᵢ - zⱼ)², with no array of rows by rows by inputs.
+                along += 2 * (in_kernel.sum(axis=1) @ z**2 - (z * (in_kernel @ z)).sum(axis=0))
             return value - float(logs @ logs) / (2 * _LENGTH_SD**2), np.append(slope, along)
 
         starts = [np.log([*_FIRST_SCALES, *[length] * len(scale)]) for length in _FIRST_LENGTHS]
@@ -121,25 +121,25 @@ class KernelFit:
         Each scale is HalfNormal(1), and the mode is taken in its logarithm, as EM's are.
         """
         shared, own, level, noise = scales**2
-        value, slope, pulls = np.sum(np.log(scales) - scales**2 / 2), 1 - scales**2, []
-        for block, kernel in zip(self.blocks, kernels, strict=True):
-            parts = [
+        value, slope, kernel_slopes = np.sum(np.log(scales) - scales**2 / 2), 1 - scales**2, []
+        for batch, kernel in zip(self.batches, kernels, strict=True):
+            terms = [
                 shared * kernel,
-                own * kernel * block.same_task,
-                level * self.has_intercept * block.same_task,
-                np.diag(noise / (block.precision * block.weights)),
+                own * kernel * batch.same_task,
+                level * self.has_intercept * batch.same_task,
+                np.diag(noise / (batch.precision * batch.weights)),
             ]
-            factor = linalg.cholesky(sum(parts) + block.common @ block.common.T, lower=True)
+            factor = linalg.cholesky(sum(terms) + batch.common @ batch.common.T, lower=True)
             lower, _ = linalg.lapack.dpotri(factor, lower=True)
             inverse = lower + np.tril(lower, -1).T
-            solved, repeats = inverse @ block.target, (block.weights - 1).sum()
-            value -= (solved @ block.target + repeats * np.log(noise)) / 2
+            solved, repeats = inverse @ batch.target, (batch.weights - 1).sum()
+            value -= (solved @ batch.target + repeats * np.log(noise)) / 2
             value -= np.log(np.diagonal(factor)).sum()
             twice_slope = np.outer(solved, solved) - inverse  # in the covariance
-            slope += [np.vdot(twice_slope, part) for part in parts]
+            slope += [np.vdot(twice_slope, part) for part in terms]
             slope[-1] -= repeats
-            pulls.append(twice_slope * (parts[0] + parts[1]) / 2)
-        return value, slope, pulls
+            kernel_slopes.append(twice_slope * (terms[0] + terms[1]) / 2)
+        return value, slope, kernel_slopes
 
 
 def _maximise(objective: Callable[[Floats], tuple[float, Floats]], start: Floats) -> Floats:
@@ -172,10 +172,16 @@ def _sample(table: Table, place: Indices, working: Working) -> pd.DataFrame:
     return rows.sort_values(["turn", "key", "task", "draw"]).head(_MOST_ROWS)
 
 
-def _blocks(x: Floats, common: Floats, rows: pd.DataFrame) -> tuple[_Block, ...]:
-    def block(own: pd.DataFrame) -> _Block:
+def _batches(x: Floats, common: Floats, rows: pd.DataFrame) -> tuple[_Batch, ...]:
+    def batch(own: pd.DataFrame) -> _Batch:
         place, task = own["place"].to_numpy(), own["task"].to_numpy()
-        values = (own[name].to_numpy() for name in ("target", "precision", "weights"))
-        return _Block(x[place], common[place], (task[:, None] == task).astype(float), *values)
+        return _Batch(
+            x=x[place],
+            common=common[place],
+            same_task=(task[:, None] == task).astype(float),
+            target=own["target"].to_numpy(),
+            precision=own["precision"].to_numpy(),
+            weights=own["weights"].to_numpy(),
+        )
 
-    return tuple(block(rows[start : start + _BLOCK]) for start in range(0, len(rows), _BLOCK))
+    return tuple(batch(rows[start : start + _BATCH]) for start in range(0, len(rows), _BATCH))

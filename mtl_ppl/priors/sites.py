@@ -24,6 +24,8 @@ COEFFICIENT_SD = 5.0
 TASK_PLATE = "task"
 
 Dims = tuple[str, ...]
+# A statement as NumPyro's handlers and traces hold it, with keys such as "name", "fn" and "value".
+Site = Mapping[str, Any]
 # What `priors=` gives for a site: a distribution that replaces its prior, or a value that fixes it.
 Override: TypeAlias = dist.Distribution | np.ndarray
 
@@ -36,7 +38,7 @@ class Quantity(NamedTuple):
     support: constraints.Constraint
     to_data: Callable[[Array], Array]
     to_standard: Callable[[Array], Array]
-    marks: Mapping[str, bool] = MappingProxyType({})
+    marks: Mapping[str, bool] = MappingProxyType({})  # see `SiteHandler`
 
 
 class SiteHandler(Messenger):
@@ -144,7 +146,7 @@ class SiteHandler(Messenger):
                 "their own. Rename one, or call a prior under numpyro.handlers.scope."
             )
 
-    def _replace(self, msg: dict[str, Any], override: Any) -> None:
+    def _replace(self, msg: dict[str, Any], override: Override) -> None:
         name, default = msg["name"], msg["fn"]
         self.supports[name] = default.support
         if isinstance(override, dist.Distribution):
@@ -198,10 +200,8 @@ class SiteHandler(Messenger):
         kind = Quantity(
             dims, distribution.shape(), support, units.to_data, units.to_standard, marks
         )
-        distribution, infer = (
-            distribution.to_event(len(distribution.batch_shape)),
-            {"dims": dims, **marks},
-        )
+        distribution = distribution.to_event(len(distribution.batch_shape))
+        infer = {"dims": dims, **marks}
         return self.quantity(
             name, kind, lambda: numpyro.sample(parameter_name(name), distribution, infer=infer)
         )
@@ -222,7 +222,7 @@ def full_name(name: str) -> str:
     return apply_stack({"type": "full_name", "name": name, "value": name})["value"]
 
 
-def _task_axis(site: Mapping[str, Any]) -> int | None:
+def _task_axis(site: Site) -> int | None:
     """Return the axis of a site's value that runs over tasks, if it is in their plate."""
     for frame in site.get("cond_indep_stack", ()):
         if re.split(r"[./]", frame.name)[-1] == TASK_PLATE:
@@ -230,12 +230,12 @@ def _task_axis(site: Mapping[str, Any]) -> int | None:
     return None
 
 
-def tasks_first(site: Mapping[str, Any]) -> Array:
+def tasks_first(site: Site) -> Array:
     axis = _task_axis(site)
     return jnp.moveaxis(site["value"], axis, 0) if axis else site["value"]
 
 
-def is_variable(site: Mapping[str, Any]) -> bool:
+def is_variable(site: Site) -> bool:
     """Whether a traced statement has a value to show, unlike a plate or a factor."""
     return site["type"] == "deterministic" or (site["type"] == "sample" and not site["is_observed"])
 

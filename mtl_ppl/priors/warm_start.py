@@ -5,13 +5,14 @@ It is NumPy, so that it compiles nothing.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Clock
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.runtime.processes import ProcessGroup
 
@@ -23,6 +24,8 @@ _MOST_POINTS = 20_000
 
 
 class Rough(NamedTuple):
+    """The estimates after a few steps of EM."""
+
     deviations: Float[np.ndarray, "tasks features"]  # of the posterior means, from `mean`
     mean: Float[np.ndarray, " features"]
     covariance: Float[np.ndarray, "features features"]
@@ -32,7 +35,7 @@ class Rough(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class WarmStart:
-    """What a prior may consult for a start. Everything is in standard units."""
+    """What a prior's parts may consult for a start. Everything is in standard units."""
 
     gram: Gram
     spread: Floats  # a size of each coefficient that would explain the response
@@ -48,7 +51,8 @@ class WarmStart:
 
     @cached_property
     def rough(self) -> Rough:
-        (square, cross), total, count = self.gram
+        square, cross = self.gram.tasks.square, self.gram.tasks.cross
+        total, count = self.gram.total, self.gram.count
         add, size = self.processes.sum, square.shape[1]
         num_tasks = add(len(square))
         ridge = 1e-6 * np.diag(np.diagonal(total)[:-1] + 1e-12)
@@ -75,7 +79,7 @@ class WarmStart:
         return Rough(means - mean, pooled[:size] + mean, covariance, left, at_mean)
 
     @cached_property
-    def has_rows(self) -> Any:
+    def has_rows(self) -> Bool[np.ndarray, " tasks"]:
         """Mark the tasks whose rows say anything of their coefficients, or all if none does."""
         marked = self.gram.tasks.square.any(axis=(1, 2))
         return marked | ~marked.any()
@@ -87,7 +91,7 @@ class WarmStart:
         return _by_length(self.processes.join(own[:: -(-len(own) // _MOST_POINTS)]))
 
     def clusters(self, number: int, rng: np.random.Generator) -> Float[np.ndarray, "number tasks"]:
-        """Return nearly hard shares from the best of a few k-means runs, the largest first."""
+        """Return nearly hard assignments from the best of a few k-means runs, largest first."""
         runs = [_k_means(self.points, number, rng) for _ in range(_SEEDINGS)]
         centres = min(runs, key=lambda run: _distances(run, self.points).min(axis=0).sum())
         members = _distances(centres, self.rough.deviations).argmin(axis=0)
@@ -96,7 +100,7 @@ class WarmStart:
         return _nearly_hard(members, number)[order]
 
     def rings(self, number: int) -> Float[np.ndarray, "number tasks"]:
-        """Return nearly hard shares by distance from the mean, the nearest tasks first."""
+        """Return nearly hard assignments by distance from the mean, the nearest tasks first."""
         distances = (self.rough.deviations**2).sum(axis=1)
         edges = np.quantile((self.points**2).sum(axis=1), np.sqrt(np.arange(1, number) / number))
         return _nearly_hard(np.searchsorted(edges, distances), number)
@@ -106,7 +110,7 @@ def _by_length(points: Floats) -> Floats:
     return points[np.argsort((points**2).sum(axis=1), kind="stable")]
 
 
-def _nearly_hard(members: Any, number: int) -> Floats:
+def _nearly_hard(members: Indices, number: int) -> Floats:
     return 0.999 * np.eye(number)[:, members] + 0.001 / number
 
 
@@ -123,9 +127,10 @@ def _k_means(points: Floats, number: int, rng: np.random.Generator) -> Floats:
         centres[index] = points[rng.choice(len(points), p=chances / chances.sum())]
         own = _distances(centres[index, None], points)[0]
         nearest = np.minimum(nearest, own) if index else own
-    earlier = None
+    earlier = np.full(len(points), -1)
     for _ in range(_LLOYD_STEPS):
-        if np.array_equal(closest := _distances(centres, points).argmin(axis=0), earlier):  # type: ignore[arg-type]
+        closest = _distances(centres, points).argmin(axis=0)
+        if np.array_equal(closest, earlier):
             break
         members, earlier = np.eye(number)[:, closest] + 1e-12, closest
         centres = members @ points / members.sum(axis=1, keepdims=True)

@@ -53,7 +53,7 @@ def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
         with handlers.seed(rng_seed=key), handlers.substitute(data=values):
             with handlers.trace() as trace:
                 model(TASKS)
-            distribution = prior(posterior.joint.space(common))
+            distribution = posterior.joint.call_prior(common)
         own = distribution.sample(key, () if distribution.event_dim == 2 else (12,))
         shown = {name: trace[name]["value"] for name in posterior.reported}
         return trace["coef"]["value"], own, shown

@@ -25,10 +25,10 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"`+[^`]*`+", "", page.read_text("utf-8"))
-    for path, em_estimate in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
-        assert not em_estimate or em_estimate in anchors(target)
+        assert not anchor or anchor in anchors(target)
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text("utf-8")
 
 

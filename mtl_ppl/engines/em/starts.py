@@ -2,18 +2,19 @@
 
 import itertools
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint, unconstrained_shape
 from mtl_ppl.families.distributions import core_of
+from mtl_ppl.priors.sites import Site
 from mtl_ppl.priors.warm_start import WarmStart
-from mtl_ppl.support.types import Values
+from mtl_ppl.support.types import AnyArray, Values
 
 _DRAWS = 101
 
@@ -32,7 +33,7 @@ def starts_of_parts(joint: Joint, warm_start: WarmStart, rng: np.random.Generato
 
 
 @jax.jit
-def default_quantities(joint: Joint, starts: Values, key: Any) -> Values:
+def default_quantities(joint: Joint, starts: Values, key: AnyArray) -> Values:
     """Return a start for every site, replaced or not."""
     if joint.prior.is_custom:
         starts = _typical_values(joint, starts, key)
@@ -42,22 +43,21 @@ def default_quantities(joint: Joint, starts: Values, key: Any) -> Values:
     return evaluation.values | evaluation.reported
 
 
-def _typical_values(joint: Joint, starts: Values, key: Any) -> Values:
+def _typical_values(joint: Joint, starts: Values, key: AnyArray) -> Values:
     """Return each site near the median of its prior, which is in the units that it was written in.
 
     The median is that of some draws, and its error breaks any symmetry about zero.
     """
     linear, keys = analyse(joint).names("linear"), itertools.count()
 
-    def typical(site: Any) -> Any:
+    def typical(site: Site) -> Array:
         name, distribution = site["name"], site["fn"]
         bijection, shape = biject_to(distribution.support), site["kwargs"].get("sample_shape", ())
         if name in starts:
             return jnp.asarray(starts[name])
         if name in linear and hasattr(core_of(distribution), "loc"):
-            return jnp.broadcast_to(core_of(distribution).loc, distribution.shape(shape)).astype(
-                float
-            )
+            centre = jnp.asarray(core_of(distribution).loc, float)
+            return jnp.broadcast_to(centre, distribution.shape(shape))
         try:
             draws = distribution.sample(jax.random.fold_in(key, next(keys)), (_DRAWS, *shape))
         except NotImplementedError:  # an improper prior

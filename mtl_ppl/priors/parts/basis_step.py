@@ -5,7 +5,7 @@ of the sources, which the data cannot see, then moves it further at no cost (PX-
 """
 
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,29 +24,31 @@ _SWEEPS = 10
 
 
 class Regression(NamedTuple):
-    """The flattened basis λ is worth λ·target - ½ λᵀ curvature λ."""
+    """The flattened basis λ adds to the objective λ·target - ½ λᵀ curvature λ."""
 
     target: Float[Array, " entries"]
     curvature: Float[Array, "entries entries"]
     strain: Float[Array, "sources sources"]
-    count: Any
+    num_tasks: Array  # expected, in the component
     stiffness: Float[Array, " sources"]  # the total curvature of -log p(s), or 0 for a normal
 
     @classmethod
-    def of(cls, part: ComponentPosterior) -> "Regression":
-        family, posterior, (potential, common, _) = part
-        assert posterior.sources is not None
-        s, cov, _, _, stiffness, _ = posterior.sources
+    def of(cls, one: ComponentPosterior) -> "Regression":
+        family, sources = one.family, one.posterior.sources
+        potential, common = one.at.potential, one.at.common
+        assert sources is not None
+        s, cov, stiffness = sources.mean, sources.cov, sources.stiffness
         J, b = potential.scale * potential.gram.tasks.square, potential.slope(family.mean, common)
         absorbed = multiply(J, family.collapse(potential).cov)
         J, b = J - multiply(absorbed, J), b - transform(absorbed, b)
-        curvature = over_all(jnp.einsum("kfg,krs->frgs", J, part.weigh(cov + outer(s, s))))
-        target = part.at.setting.moment(b, s).ravel()
-        stiffness = jnp.zeros(s.shape[1]) if stiffness is None else part.total(stiffness)
-        return cls(target, curvature.reshape(len(target), -1), *part.strain(), stiffness)
+        curvature = over_all(jnp.einsum("kfg,krs->frgs", J, one.weigh(cov + outer(s, s))))
+        target = one.at.setting.moment(b, s).ravel()
+        stiffness = jnp.zeros(s.shape[1]) if stiffness is None else one.total(stiffness)
+        strain, count = one.strain()
+        return cls(target, curvature.reshape(len(target), -1), strain, count, stiffness)
 
     def best(self, basis: Array, distribution: dist.Distribution | None) -> Array:
-        """Return a better basis, under a zero-mean law for its entries or none."""
+        """Return a better basis, under a zero-mean prior for its entries or none."""
         current, H = basis.ravel(), self.curvature
         # The ridge acts on the change alone. It holds the basis still along duplicated columns.
         ridge = _RIDGE * jnp.diagonal(H) + 1e-12
@@ -58,20 +60,20 @@ class Regression(NamedTuple):
 
     def rescale(self, basis: Array, distribution: dist.Distribution | None) -> Array:
         """Take a bounded natural-gradient step in a linear change of the sources."""
-        identity, count = jnp.eye(basis.shape[1]), self.count + 1e-12
+        identity, count = jnp.eye(basis.shape[1]), self.num_tasks + 1e-12
         pull = 0 * identity
         if distribution is not None:
             pull = (
                 -basis.T @ jax.grad(lambda basis: distribution.log_prob(basis).sum())(basis) / count
             )
-        gradient = (self.strain - self.count * identity) / count - pull
+        gradient = (self.strain - self.num_tasks * identity) / count - pull
         if isinstance(distribution, dist.Laplace):
             gradient *= identity  # anything else would fill in the zeros
         gradient /= 1 + jnp.maximum(self.stiffness.max() / count, 1.0) + 4 * jnp.linalg.norm(pull)
         return basis @ (identity + gradient / jnp.maximum(1.0, 2 * jnp.linalg.norm(gradient)))
 
 
-def _soft_threshold(H: Array, target: Array, start: Array, rate: Any) -> Array:
+def _soft_threshold(H: Array, target: Array, start: Array, rate: float) -> Array:
     """Sweep the lasso's coordinates (the thesis's Algorithm 2, with its zero case corrected)."""
 
     def update(step: Array, point: Array) -> Array:
@@ -83,7 +85,7 @@ def _soft_threshold(H: Array, target: Array, start: Array, rate: Any) -> Array:
 
 
 def sparsest_rotation(basis: Array) -> Array:
-    """Turn each pair of columns to its least absolute sum, which Gaussian sources allow for free.
+    """Rotate each pair of columns to its least absolute sum. Normal sources are unchanged by it.
 
     Between the angles that zero an entry, that sum is concave, so only those need be tried.
     """

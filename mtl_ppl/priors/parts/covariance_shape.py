@@ -1,6 +1,4 @@
-"""The law of a covariance's shape, Σ₀."""
-
-from typing import Any
+"""The prior of a covariance's shape, Σ₀."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +21,7 @@ class _RowScaledCholesky(constraints.Constraint):
     def feasible_like(self, prototype: Array) -> Array:
         return constraints.lower_cholesky.feasible_like(prototype)
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[()], tuple[tuple[()], dict[str, object]]]:
         return (), ((), {})
 
 
@@ -48,7 +46,7 @@ class _RowScaledCholeskyTransform(LowerCholeskyTransform):
         unit = (y / scales[..., None]).reshape(*y.shape[:-2], size**2)
         return jnp.concatenate([unit.take(below, axis=-1, mode="clip"), jnp.log(scales)], axis=-1)
 
-    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: Any = None) -> Array:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         size = y.shape[-1]
         return x[..., -size:] @ np.arange(1.0, size + 1)
 

@@ -16,21 +16,17 @@ def principal(warm_start: WarmStart, rank: int) -> Floats:
 
 
 def independent(warm_start: WarmStart, rank: int, rng: np.random.Generator) -> Floats:
-    """Return those axes turned to where the tasks' places are least Gaussian (FastICA)."""
+    """Return those axes rotated to where the tasks' scores are least Gaussian (FastICA)."""
     axes = principal(warm_start, rank)
-    places = np.linalg.lstsq(axes, warm_start.points.T)[0].T
-    standard_normal = np.linalg.svd(places, full_matrices=False)
-    standard_normal, turn = (
-        np.sqrt(len(places)) * standard_normal.U @ standard_normal.Vh,
-        rng.normal(size=(rank, rank)),
-    )
+    scores = np.linalg.lstsq(axes, warm_start.points.T)[0].T
+    svd = np.linalg.svd(scores, full_matrices=False)
+    whitened, rotation = np.sqrt(len(scores)) * svd.U @ svd.Vh, rng.normal(size=(rank, rank))
     for _ in range(_STEPS):
-        bent = np.tanh(standard_normal @ turn)
-        left, _, right = np.linalg.svd(
-            standard_normal.T @ bent / len(bent) - turn * (1 - bent**2).mean(axis=0)
-        )
-        turn = left @ right
-    return axes @ turn
+        contrast = np.tanh(whitened @ rotation)
+        update = whitened.T @ contrast / len(contrast) - rotation * (1 - contrast**2).mean(axis=0)
+        svd = np.linalg.svd(update)
+        rotation = svd.U @ svd.Vh
+    return axes @ rotation
 
 
 def lines(warm_start: WarmStart, rank: int, rng: np.random.Generator) -> Floats:
@@ -39,7 +35,7 @@ def lines(warm_start: WarmStart, rank: int, rng: np.random.Generator) -> Floats:
     axes = np.linalg.cholesky(covariance) @ rng.normal(size=(len(covariance), rank))
     for _ in range(_STEPS):
         axes /= np.linalg.norm(axes, axis=0)
-        places = points @ axes
-        nearest = np.eye(rank)[np.abs(places).argmax(axis=1)]
-        axes = points.T @ (nearest * places) + 1e-9 * np.trace(covariance) * axes
+        scores = points @ axes
+        nearest = np.eye(rank)[np.abs(scores).argmax(axis=1)]
+        axes = points.T @ (nearest * scores) + 1e-9 * np.trace(covariance) * axes
     return axes / np.linalg.norm(axes, axis=0) * np.sqrt(np.trace(covariance) / rank)

@@ -25,7 +25,7 @@ def random_walk(space: Space) -> Chain:
     """
     clock = clock_of(space)
     # In standard units, time is counted in spans of the fitted tasks.
-    return replace(Chain.random_walk(clock.elapsed), unit=clock.span**0.5)
+    return replace(Chain.random_walk(clock.elapsed), unit=jnp.sqrt(clock.span))
 
 
 def reverting_walk(space: Space, *, name: str = "timescale") -> Chain:

@@ -26,7 +26,7 @@ class Mixture(Prior):
         priors: Two or more from the zoo, or functions of `space`, whose tasks are exchangeable.
     """
 
-    priors: Sequence[Any]
+    priors: Sequence[Any]  # a function is wrapped, so that each is then a `Prior`
 
     def __post_init__(self) -> None:
         if not isinstance(self.priors, list | tuple) or len(self.priors) < 2:
