@@ -42,7 +42,10 @@ class SharedPoint(NamedTuple):
     def at(
         cls, joint: Joint, held: Values, sites: tuple[FreeSite, ...], point: Array
     ) -> "SharedPoint":
-        """Put these sites at the point, and leave any other at its value in `held`."""
+        """Put these sites at the point, and leave any other at its value in `held`.
+
+        For a finished fit, `held` also has the learned quantities that replace some sites.
+        """
         coordinates = unflatten(point, sites)
         log_priors_at_kinks: Values = {}
 
@@ -56,8 +59,8 @@ class SharedPoint(NamedTuple):
             is_held = name in held and name not in coordinates
             return jnp.asarray(held[name]) if is_held else biject_to(distribution.support)(z)
 
-        latent = joint.trace_with(value_of).latent(local=False)
-        values = {name: site["value"] for name, site in latent.items()}
+        latent = joint.trace_with(value_of, held).latent(local=False)
+        values = held | {name: site["value"] for name, site in latent.items()}
         unconstrained = {n: z for n, z in coordinates.items() if n not in log_priors_at_kinks}
         evaluation = joint.evaluate(values, unconstrained)
         evaluation = evaluation._replace(log_priors=evaluation.log_priors | log_priors_at_kinks)
@@ -163,7 +166,7 @@ def _place_local_sites(joint: Joint, values: Values, x: Array) -> tuple[Traced, 
     def by_task(name: str, array: Array) -> Array:
         return jnp.moveaxis(array, task_axes[name], 0).reshape(num_tasks, -1)
 
-    traced = joint.trace_with(value_of) if coordinates else at_origin
+    traced = joint.trace_with(value_of, values) if coordinates else at_origin
     smooth, rates = jnp.zeros(num_tasks), [jnp.zeros((num_tasks, 0))]
     for name, site in traced.sampled(local=True).items():
         weight = 1.0 if site["scale"] is None else site["scale"]
