@@ -52,9 +52,8 @@ class ObservedData(NamedTuple):
 class VariationalState(NamedTuple):
     """The variational parameters."""
 
-    responsibilities: (
-        Float[AnyArray, "components tasks"] | None
-    )  # only while a mixture is being fitted
+    # Only while a mixture is being fitted. In `marked` it is wrapped in `PerTask`.
+    responsibilities: Float[Any, "components tasks"] | None
     gram: Gram | None  # of the rows' sites, per component
     families: PyTree  # per stack, or None if none has any
 
