@@ -1,11 +1,10 @@
-"""Sources that all the tasks of a mixture's component have in common: a process's atom.
+"""The atoms of a Dirichlet process: sources that all the tasks of one component have in common.
 
-The atom is a standard normal shared site. A sampler sees its value. EM integrates it out, since
-a point estimate would give every task an atom of its own for free.
+An atom is a shared site with a standard normal prior. A sampler gives it a value. EM integrates it
+out, since with point estimates every task could have an atom of its own at no cost.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.families.sources import (
+    AtomSites,
     ComponentState,
     Inverse,
     SourcePosterior,
@@ -29,7 +29,7 @@ from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Atom(Sources):
-    """An atom at a known value."""
+    """An atom at a known value. `resolve` replaces it if the atom is to be integrated out."""
 
     value: Float[Array, " sources"]
 
@@ -40,8 +40,10 @@ class Atom(Sources):
     def resolve(self, setting: ComponentState, linear: Array) -> Sources:
         if setting.frozen_sites is not None:
             precision, H = setting.frozen_sites
-            return _Settled(precision, -H @ linear)
-        return self if setting.responsibilities is None else _Integrated(self.value, setting)
+            return _AtomGivenOthers(precision, -H @ linear)
+        if setting.responsibilities is not None:
+            return _IntegratedAtom(self.value, setting)
+        return self
 
     def factorise(self, A: Array, state: None) -> Inverse:
         return Inverse(jnp.zeros_like(A[:1]), jnp.zeros(1))
@@ -51,7 +53,8 @@ class Atom(Sources):
 
     def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
         strain = outer(self.value, self.value)[None]
-        return SourcePosterior(self.mean(factors, h), factors.cov, jnp.zeros(len(h)), strain)
+        mean = self.mean(factors, h)
+        return SourcePosterior(mean, factors.cov, divergence=jnp.zeros(len(h)), strain=strain)
 
     def width(self, rank: int, setting: ComponentState) -> int:
         return 0 if setting.frozen_sites is None else rank
@@ -71,47 +74,55 @@ class Atom(Sources):
         return jnp.zeros((*innovations.shape[:-1], 1)) + self.value
 
 
-def has_atoms(family: Any) -> bool:
+def has_atoms(family: object) -> bool:
+    """Whether the family's sources are atoms."""
     return isinstance(getattr(family, "sources", None), Atom)
 
 
 @dataclass(frozen=True)
-class _Integrated(Atom):
-    """An atom whose posterior pools the tasks, each by its share."""
+class _IntegratedAtom(Atom):
+    """An atom during EM. Its posterior pools the tasks, weighted by their responsibilities."""
 
     setting: ComponentState
 
-    def _pool(self, values: Array) -> Array:
+    def _total(self, values: Array) -> Array:
         return self.setting.total(values)[None]
 
     def factorise(self, A: Array, state: None) -> Inverse:
-        return Inverse(*invert(jnp.eye(A.shape[-1]) + self._pool(A)))
+        return Inverse(*invert(jnp.eye(A.shape[-1]) + self._total(A)))
 
     def solve(self, factors: Inverse, columns: Array) -> Array:
-        return factors.cov @ self._pool(columns)
+        return factors.cov @ self._total(columns)
 
     def mean(self, factors: Inverse, h: Array) -> Array:
-        return jnp.broadcast_to(transform(factors.cov, self._pool(h)), h.shape)
+        return jnp.broadcast_to(transform(factors.cov, self._total(h)), h.shape)
 
     def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
-        mean, cov = self.mean(factors, h), factors.cov
-        divergence = standard_divergence(mean[:1], *factors)[0]
-        strain = cov + outer(mean[:1], mean[:1])
-        return SourcePosterior(mean, cov, jnp.zeros(len(h)), strain, shared_divergence=divergence)
+        mean = self.mean(factors, h)
+        divergence = standard_divergence(mean[:1], factors.cov, factors.log_det)[0]
+        return SourcePosterior(
+            mean=mean,
+            cov=factors.cov,
+            strain=factors.cov + outer(mean[:1], mean[:1]),
+            divergence=jnp.zeros(len(h)),
+            shared_divergence=divergence,
+        )
 
-    def alone(self, A: Array, h: Array, since: Any) -> tuple[Array, Array]:
+    def alone(self, A: Array, h: Array, since: tuple[Array, Array] | None) -> tuple[Array, Array]:
         source_posterior = self.source_posterior(self.factorise(A, None), h)
         return cavity(source_posterior, self.setting.weigh(A), self.setting.weigh(h))
 
-    def settle(self, A: Array, H: Array) -> Any:
-        precision, pooled = jnp.eye(A.shape[-1]) + self._pool(A), self._pool(H)
-        others = precision - self.setting.weigh(A), pooled - self.setting.weigh(H)
-        return others, (precision, pooled)
+    def atom_sites(self, A: Array, H: Array) -> tuple[AtomSites, AtomSites]:
+        precision = jnp.eye(A.shape[-1]) + self._total(A)
+        pooled = self._total(H)
+        # A fitted task must not count its own rows twice.
+        of_others = precision - self.setting.weigh(A), pooled - self.setting.weigh(H)
+        return of_others, (precision, pooled)
 
 
 @dataclass(frozen=True)
-class _Settled(Sources):
-    """What the other fitted tasks said of the atom, as each task's own prior."""
+class _AtomGivenOthers(Sources):
+    """An atom after EM. Each task's prior for it is its posterior given the other fitted tasks."""
 
     precision: Float[Array, "tasks sources sources"]
     shift: Float[Array, "tasks sources"]
@@ -123,11 +134,14 @@ class _Settled(Sources):
         return transform(factors.cov, self.shift + h)
 
     def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
-        mean, (prior_cov, prior_log_det) = self.mean(factors, h), invert(self.precision)
-        moved = mean - transform(prior_cov, self.shift)
-        spread = (self.precision * (factors.cov + outer(moved, moved))).sum(axis=(1, 2))
-        divergence = (spread - h.shape[1] + factors.log_det - prior_log_det) / 2
-        return SourcePosterior(mean, factors.cov, divergence, factors.cov + outer(mean, mean))
+        mean = self.mean(factors, h)
+        prior_cov, prior_log_det = invert(self.precision)
+        deviation = mean - transform(prior_cov, self.shift)
+        trace = (self.precision * (factors.cov + outer(deviation, deviation))).sum(axis=(1, 2))
+        divergence = (trace - h.shape[1] + factors.log_det - prior_log_det) / 2
+        return SourcePosterior(
+            mean, factors.cov, divergence, strain=factors.cov + outer(mean, mean)
+        )
 
     def unwhiten(
         self, A: Array, h: Array, state: None, standard_normal: Array

@@ -1,64 +1,78 @@
-"""What the engines need from a family of task distributions."""
+"""The interface between the engines and a family of distributions for a task's coefficients."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.families.sources import ComponentState, SourcePosterior
 from mtl_ppl.kernels.potential import Moments, Potential
 
 
 class EStepInputs(NamedTuple):
-    """Everything that a family is combined with."""
+    """What a family is combined with in the E-step."""
 
-    potential: Potential
-    common: Float[Array, " common"]
+    potential: Potential  # what the rows say of the coefficients
+    common: Float[Array, " common"]  # the coefficients that do not vary by task
     setting: ComponentState = ComponentState()
 
 
 class NoisePosterior(NamedTuple):
-    """The posterior of the standard normal u in e = L u."""
+    """The posterior of the standard normal u, where the noise is e = L u."""
 
     mean: Float[Array, "tasks noise"]
     cov: Float[Array, "tasks noise noise"]
-    with_sources: Float[Array, "tasks noise sources"] | None  # their covariance
+    with_sources: Float[Array, "tasks noise sources"] | None  # the covariance of u and the sources
 
 
 class TaskPosterior(NamedTuple):
+    """The posterior of every task under one family."""
+
     moments: Moments
-    divergence: Float[Array, " tasks"]  # from the prior
-    local: dict[str, Array]  # the posterior mean of each site per task
-    shared_divergence: Any = 0.0
+    divergence: Float[Array, " tasks"]  # Kullback-Leibler, from the prior
+    local: dict[str, Array]  # the posterior mean of each site that has a value per task
+    shared_divergence: Array | float = 0.0  # of anything that the tasks share, such as an atom
     noise: NoisePosterior | None = None
     sources: SourcePosterior | None = None
 
 
 class Draw(NamedTuple):
-    """The tasks at one value of their standard normal stand-ins."""
+    """The draw of every task that some standard normal values map to."""
 
     coef: Float[Array, "tasks features"]
-    log_density: Float[Array, " tasks"]  # the prior's, of those stand-ins
+    log_density: Float[Array, " tasks"]  # the prior's, of those values, with the map's Jacobian
     local: dict[str, Array]
 
 
-class FamilyTraits(NamedTuple):
-    """What is known of a family before any number is."""
+class Widths(NamedTuple):
+    """How many standard normal values per task a family maps to a draw.
 
-    exact: bool  # Gaussian, so that a Gaussian potential integrates in closed form
+    The non-Gaussian ones come first. Given them the coefficients are Gaussian, so under a Gaussian
+    potential the others are exactly standard normal, and a sampler can leave them out.
+    """
+
+    total: int
+    non_gaussian: int
+
+
+class FamilyTraits(NamedTuple):
+    """The properties of a family that do not depend on the values of its parameters."""
+
+    exact: bool  # it is Gaussian, so a Gaussian potential integrates in closed form
     coupled: bool  # a task's coefficients depend on other tasks'
-    centred: bool  # every task scatters around the one `mean`
-    paddable: bool
+    centred: bool  # every task has the same prior mean, `mean`
+    paddable: bool  # tasks with no rows can be added to reach a round number
     by_task: bool  # its parameters differ from task to task
-    copies: int = 1  # of each task's matrices that are alive at once
+    copies: int = 1  # how many copies of each task's matrices are in memory at once
 
 
 class Family(ABC):
-    """The law of a task's coefficients in standard units. Subclasses are pytrees.
+    """The prior distribution of a task's coefficients, in standard units. Subclasses are pytrees.
 
-    `absorb` does the work that does not depend on `mean` or the common coefficients, so its
-    result serves any family that differs from this one in those alone.
+    The E-step has two stages. `absorb` does the work that does not depend on `mean` or on the
+    common coefficients, so its result can be reused when only those change. The other methods take
+    that result as `absorbed`. Its type, and that of the variational state, are up to the subclass.
     """
 
     mean: Float[Array, "*tasks features"]
@@ -68,68 +82,78 @@ class Family(ABC):
     def traits(self) -> FamilyTraits: ...
 
     @abstractmethod
-    def start(self, num_tasks: int) -> Any:
-        """Return the first variational state: a pytree with a leading axis of tasks."""
+    def start(self, num_tasks: int) -> PyTree:
+        """Return the first variational state, whose arrays have tasks as their first axis."""
 
     @abstractmethod
-    def absorb(self, at: EStepInputs) -> Any:
-        """Multiply the prior by the potential. This is the E-step."""
+    def absorb(self, inputs: EStepInputs) -> PyTree:
+        """Return the factorisations that are needed to multiply the prior by the potential."""
 
     @abstractmethod
-    def posterior(self, absorbed: Any, at: EStepInputs) -> TaskPosterior: ...
+    def posterior(self, absorbed: PyTree, inputs: EStepInputs) -> TaskPosterior:
+        """Return the tasks' posterior, or its variational approximation."""
 
-    def posterior_mean(self, absorbed: Any, at: EStepInputs) -> Float[Array, "tasks features"]:
-        return self.posterior(absorbed, at).moments.mean
+    def posterior_mean(
+        self, absorbed: PyTree, inputs: EStepInputs
+    ) -> Float[Array, "tasks features"]:
+        return self.posterior(absorbed, inputs).moments.mean
 
-    def covary(self, absorbed: Any, at: EStepInputs, columns: Array) -> Array:
-        """Multiply columns, tasks by features by any, by the covariance of all coefficients."""
-        return self.posterior(absorbed, at).moments.cov @ columns
+    def covary(
+        self, absorbed: PyTree, inputs: EStepInputs, columns: Float[Array, "tasks features n"]
+    ) -> Float[Array, "tasks features n"]:
+        """Multiply columns by the joint posterior covariance of all the tasks' coefficients."""
+        return self.posterior(absorbed, inputs).moments.cov @ columns
 
-    def explained(self, absorbed: Any, at: EStepInputs, columns: Array) -> Array:
-        """Return the total of columnsᵀ `covary`(columns)."""
-        return at.setting.contract(columns, self.covary(absorbed, at, columns))
+    def explained(
+        self, absorbed: PyTree, inputs: EStepInputs, columns: Float[Array, "tasks features n"]
+    ) -> Float[Array, "n n"]:
+        """Return the weighted sum over tasks of columnsᵀ `covary`(columns)."""
+        return inputs.setting.contract(columns, self.covary(absorbed, inputs, columns))
 
     @abstractmethod
     def improve(
-        self, absorbed: Any, at: EStepInputs, posterior: TaskPosterior, tangent: Potential
-    ) -> Any:
-        """Return a variational state that is no worse.
+        self, absorbed: PyTree, inputs: EStepInputs, posterior: TaskPosterior, tangent: Potential
+    ) -> PyTree:
+        """Return a variational state whose bound is no lower.
 
-        `tangent` has the expected log-likelihood's slopes at this posterior. Under an inexact
-        likelihood, the potential in `at` had them at the one before.
+        `tangent` is the potential that has the gradients of the expected log-likelihood at this
+        posterior. Under an inexact likelihood, `inputs.potential` has those at the previous one.
         """
 
-    def settle(self, absorbed: Any, at: EStepInputs) -> Any:
-        """Return `ComponentState.frozen_sites` for these tasks, and for a new one."""
+    def atom_sites(self, absorbed: PyTree, inputs: EStepInputs) -> tuple[PyTree, PyTree]:
+        """Return `ComponentState.frozen_sites` for the fitted tasks, and for a new task."""
         return None, None
 
-    def recoil(self, absorbed: Any, at: EStepInputs) -> Array | None:
-        """Return how each posterior mean falls with [mean, common] through `ComponentState.frozen_sites`."""
+    def recoil(self, absorbed: PyTree, inputs: EStepInputs) -> Array | None:
+        """Return minus the derivative of each task's posterior mean in [mean, common].
+
+        Only the part that passes through `ComponentState.frozen_sites` is counted, so the result
+        is None if there are none.
+        """
         return None
 
-    def alone(self, at: EStepInputs, since: Potential | None) -> "Family":
-        """Return the family of independent tasks, each with its law given the others' rows.
+    def alone(self, inputs: EStepInputs, since: Potential | None) -> "Family":
+        """Return independent tasks, each with its distribution given the other tasks' rows.
 
-        `since` holds the rows of later tasks. A chain then gives each task its law given the
-        tasks before it, of both kinds.
+        `since` holds the rows of later tasks. If it is given, a chain conditions each task only on
+        the tasks before it, whether their rows are in `inputs` or in `since`.
         """
         return self
 
     @abstractmethod
-    def widths(self, setting: ComponentState) -> tuple[int, int]:
-        """Return how many standard normal values per task make a draw, and how many matter.
-
-        The values that matter come first. Given them, the coefficients are Gaussian, so under a
-        Gaussian potential the others are exactly standard normal and need no sampler.
-        """
+    def widths(self, setting: ComponentState) -> Widths:
+        """Return how many standard normal values per task `draw` and `log_normaliser` read."""
 
     @abstractmethod
-    def draw(self, at: EStepInputs, standard_normal: Float[Array, "tasks white"]) -> Draw:
-        """Map standard normal values to draws from the prior times the potential, or nearly."""
+    def draw(self, inputs: EStepInputs, standard_normal: Float[Array, "tasks total"]) -> Draw:
+        """Map standard normal values to draws from the posterior, or from its approximation."""
 
     @abstractmethod
-    def log_normaliser(self, at: EStepInputs, standard_normal: Array) -> Float[Array, " tasks"]:
-        """Return the log of the prior times the potential's gain, given the values that matter.
+    def log_normaliser(
+        self, inputs: EStepInputs, standard_normal: Float[Array, "tasks non_gaussian"]
+    ) -> Float[Array, " tasks"]:
+        """Return the log of the prior times the potential, at the non-Gaussian values.
 
-        Everything else is integrated out, so for an exact family this is log Z.
+        The potential is taken relative to its value at θ = 0. Everything Gaussian is integrated
+        out, so for an exact family this is the log normalising constant.
         """

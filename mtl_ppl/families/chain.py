@@ -1,20 +1,20 @@
 """Sources that follow a Markov chain over the tasks: a Kalman smoother in information form.
 
 In the chain's order, sₖ = aₖ sₖ₋₁ + √qₖ εₖ with standard normal innovations ε. A backward pass
-gathers what a task and all later ones say of sₖ, exp(gᵀs - ½ sᵀ P s). A forward pass then gives
-the posterior. Only M = (I + q P)⁻¹ is ever inverted, so tasks with no rows, and gaps of zero,
-need no special case. Time and memory are linear in the tasks.
+finds the potential exp(gᵀs - ½ sᵀ P s) that the rows of task k and of all later tasks put on sₖ. A
+forward pass then gives the posterior. The only inverse is M = (I + q P)⁻¹, so tasks with no rows,
+and tasks at the same time, need no special case. Time and memory are linear in the number of tasks.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from mtl_ppl.families.sources import SourcePosterior, Sources, absorbed, standard_log_density
+from mtl_ppl.families.sources import SourcePosterior, Sources, standard_log_density, times_potential
 from mtl_ppl.kernels.linalg import (
     diagonal,
     inverse_root,
@@ -24,23 +24,43 @@ from mtl_ppl.kernels.linalg import (
     scaled,
     transform,
 )
+from mtl_ppl.support.types import AnyArray
 
 
 class _Filtered(NamedTuple):
-    """The backward pass, in the chain's order."""
+    """The matrices of the backward pass, in the chain's order."""
 
     P: Float[Array, "tasks sources sources"]
     M: Float[Array, "tasks sources sources"]
-    log_det: Float[Array, " tasks"]
+    log_det: Float[Array, " tasks"]  # of I + q P
+
+
+class _Path(NamedTuple):
+    """The result of a forward pass, in the chain's order."""
+
+    sources: Float[Array, "tasks sources"]
+    innovations: Float[Array, "tasks sources"]
+    feedback: Float[Array, "tasks sources sources"]  # -∂εₖ / ∂sₖ₋₁ under the posterior
+
+
+class _Smoothed(NamedTuple):
+    """The log normalising constant, and what its derivative needs, in the chain's order."""
+
+    log_integral: Array
+    factors: _Filtered
+    Mg: Float[Array, "tasks sources 1"]
+    mean: Float[Array, "tasks sources"]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Chain(Sources):
-    order: Int[Array, " tasks"]
+    """A Gauss-Markov chain. `decay` and `step` are in the chain's order."""
+
+    order: Int[Array, " tasks"]  # the task at each position in the chain
     decay: Float[Array, " tasks"]  # a
     step: Float[Array, " tasks"]  # √q
-    unit: Array | float = 1.0  # what the sources are multiplied by when they are reported
+    unit: AnyArray | float = 1.0  # what the sources are multiplied by when they are reported
 
     coupled = True
 
@@ -65,141 +85,168 @@ class Chain(Sources):
         return sources * self.unit
 
     def factorise(self, A: Array, state: None) -> _Filtered:
-        def back(later: Array, task: tuple[Array, Array, Array]) -> tuple[Array, _Filtered]:
-            own, a, q = task
-            P = own + later
+        def backward(later: Array, task: tuple[Array, Array, Array]) -> tuple[Array, _Filtered]:
+            curvature, a, q = task
+            P = curvature + later
             (M,), (log_det,) = invert((jnp.eye(len(P)) + q * P)[None])
-            passed = a**2 * multiply(M, P)
-            return (passed + passed.T) / 2, _Filtered(P, M, log_det)
+            message = a**2 * multiply(M, P)
+            return (message + message.T) / 2, _Filtered(P, M, log_det)
 
         tasks = A[self.order], self.decay, self.step**2
-        return lax.scan(back, jnp.zeros_like(A[0]), tasks, reverse=True)[1]
+        _, factors = lax.scan(backward, jnp.zeros_like(A[0]), tasks, reverse=True)
+        return factors
 
-    def _gather(self, factors: _Filtered, columns: Array) -> Array:
-        """Return M g for each task."""
+    def _backward(self, factors: _Filtered, columns: Array) -> Array:
+        """Return M g in the chain's order, with each column in the place of h."""
 
-        def back(later: Array, task: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            own, a, M = task
-            gathered = multiply(M, own + later)
-            return a * gathered, gathered
+        def backward(later: Array, task: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            h, a, M = task
+            Mg = multiply(M, h + later)
+            return a * Mg, Mg
 
         tasks = columns[self.order], self.decay, factors.M
-        return lax.scan(back, jnp.zeros_like(columns[0]), tasks, reverse=True)[1]
+        _, Mg = lax.scan(backward, jnp.zeros_like(columns[0]), tasks, reverse=True)
+        return Mg
 
-    def _advance(self, factors: _Filtered, pushes: Array) -> Array:
-        """Return sₖ = a M sₖ₋₁ + √q pushₖ."""
+    def _forward(self, factors: _Filtered, inputs: Array) -> Array:
+        """Return the solution of sₖ = a M sₖ₋₁ + √q inputsₖ."""
 
         def forward(earlier: Array, task: tuple[Array, Array]) -> tuple[Array, Array]:
-            return (multiply(task[0], earlier) + task[1],) * 2
+            transition, offset = task
+            sources = multiply(transition, earlier) + offset
+            return sources, sources
 
-        tasks = scaled(self.decay, factors.M), scaled(self.step, pushes)
-        return lax.scan(forward, jnp.zeros_like(pushes[0]), tasks)[1]
+        tasks = scaled(self.decay, factors.M), scaled(self.step, inputs)
+        _, sources = lax.scan(forward, jnp.zeros_like(inputs[0]), tasks)
+        return sources
 
-    def _as_given(self, values: Array) -> Array:
+    def _in_task_order(self, values: Array) -> Array:
         return jnp.zeros_like(values).at[self.order].set(values, unique_indices=True)
 
     def solve(self, factors: _Filtered, columns: Array) -> Array:
-        pushes = scaled(self.step, self._gather(factors, columns))
-        return self._as_given(self._advance(factors, pushes))
+        inputs = scaled(self.step, self._backward(factors, columns))
+        return self._in_task_order(self._forward(factors, inputs))
 
-    def _path(self, factors: _Filtered, h: Array, noise: Array) -> tuple[Array, Array, Array]:
-        """Return the sources, their innovations, and how each innovation follows sₖ₋₁."""
-        pushes = scaled(self.step, self._gather(factors, h[:, :, None])[:, :, 0]) + noise
-        sources = self._advance(factors, pushes[:, :, None])[:, :, 0]
-        recoil = scaled(self.step * self.decay, multiply(factors.M, factors.P))
-        return sources, pushes - transform(recoil, _previous(sources)), recoil
+    def _path(self, factors: _Filtered, h: Array, noise: Array) -> _Path:
+        """Return the path with this noise added to its innovations. Zero noise gives the mean."""
+        inputs = scaled(self.step, self._backward(factors, h[:, :, None])[:, :, 0]) + noise
+        sources = self._forward(factors, inputs[:, :, None])[:, :, 0]
+        feedback = scaled(self.step * self.decay, multiply(factors.M, factors.P))
+        return _Path(sources, inputs - transform(feedback, _previous(sources)), feedback)
 
     def mean_innovations(self, factors: _Filtered, h: Array) -> Array:
-        return self._as_given(self._path(factors, h, jnp.zeros_like(h))[1])
+        return self._in_task_order(self._path(factors, h, jnp.zeros_like(h)).innovations)
 
     def _covariances(self, factors: _Filtered) -> Array:
+        """Return each task's posterior covariance, in the chain's order."""
+
         def forward(earlier: Array, task: tuple[Array, Array]) -> tuple[Array, Array]:
-            return (multiply(multiply(task[0], earlier), task[0].T) + task[1],) * 2
+            transition, noise_cov = task
+            cov = multiply(multiply(transition, earlier), transition.T) + noise_cov
+            return cov, cov
 
         tasks = scaled(self.decay, factors.M), scaled(self.step**2, factors.M)
-        return lax.scan(forward, jnp.zeros_like(factors.M[0]), tasks)[1]
+        _, cov = lax.scan(forward, jnp.zeros_like(factors.M[0]), tasks)
+        return cov
 
     def source_posterior(self, factors: _Filtered, h: Array) -> SourcePosterior:
-        M, cov = factors.M, self._covariances(factors)
-        mean, innovations, recoil = self._path(factors, h, jnp.zeros_like(h))
-        strain = M + multiply(multiply(recoil, _previous(cov)), recoil.mT)
-        strain += outer(innovations, innovations)
+        cov = self._covariances(factors)
+        path = self._path(factors, h, jnp.zeros_like(h))
+        # The independent draws are the innovations, so this is E[ε εᵀ].
+        strain = factors.M + multiply(multiply(path.feedback, _previous(cov)), path.feedback.mT)
+        strain += outer(path.innovations, path.innovations)
         divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det) / 2
-        mean, cov, divergence = map(self._as_given, (mean, cov, divergence))
-        return SourcePosterior(mean, cov, divergence, strain)
+        return SourcePosterior(
+            mean=self._in_task_order(path.sources),
+            cov=self._in_task_order(cov),
+            divergence=self._in_task_order(divergence),
+            strain=strain,
+        )
 
-    def alone(self, A: Array, h: Array, since: tuple[Array, Array] | None) -> Any:
+    def alone(
+        self, A: Array, h: Array, since: tuple[Array, Array] | None
+    ) -> tuple[Array, Array] | None:
         if since is None:
             return super().alone(A, h, None)
 
-        def forward(earlier: tuple[Array, Array], task: tuple[Array, ...]) -> Any:
-            (mean, cov), (a, q, *potential) = earlier, task
-            forecast = a * mean, a**2 * cov + q * jnp.eye(len(cov))
-            return absorbed(*forecast, *potential), forecast
+        def kalman_step(
+            earlier: tuple[Array, Array], task: tuple[Array, Array, Array, Array]
+        ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+            mean, cov = earlier
+            a, q, curvature, slope = task
+            mean = a * mean
+            cov = a**2 * cov + q * jnp.eye(len(cov))
+            return times_potential(mean, cov, curvature, slope), (mean, cov)
 
-        tasks = self.decay, self.step**2, (A + since[0])[self.order], (h + since[1])[self.order]
-        forecasts = lax.scan(forward, (jnp.zeros_like(h[0]), jnp.zeros_like(A[0])), tasks)[1]
-        return tuple(map(self._as_given, forecasts))
+        later_A, later_h = since
+        tasks = self.decay, self.step**2, (A + later_A)[self.order], (h + later_h)[self.order]
+        start = jnp.zeros_like(h[0]), jnp.zeros_like(A[0])
+        _, forecasts = lax.scan(kalman_step, start, tasks)
+        return jax.tree.map(self._in_task_order, forecasts)
 
     def unwhiten(
         self, A: Array, h: Array, state: None, standard_normal: Array
     ) -> tuple[Array, Array]:
         factors = self.factorise(A, None)
         root = inverse_root(jnp.eye(A.shape[-1]) + scaled(self.step**2, factors.P))
-        sources, innovations, _ = self._path(
-            factors, h, transform(root, standard_normal[self.order])
-        )
-        log_density = standard_log_density(innovations) - factors.log_det / 2
-        return self._as_given(sources), self._as_given(log_density)
+        path = self._path(factors, h, transform(root, standard_normal[self.order]))
+        log_density = standard_log_density(path.innovations) - factors.log_det / 2
+        return self._in_task_order(path.sources), self._in_task_order(log_density)
 
     def log_normaliser(self, A: Array, h: Array, state: None, standard_normal: Array) -> Array:
-        """Return log Z, shared out equally among the tasks."""
+        """Return the log normalising constant Z, divided equally among the tasks."""
         return jnp.full(len(h), _log_integral(self, A, h) / len(h))
 
     def from_innovations(self, innovations: Array) -> Array:
         def forward(earlier: Array, task: tuple[Array, Array]) -> tuple[Array, Array]:
-            return (task[0] * earlier + task[1],) * 2
+            a, increment = task
+            sources = a * earlier + increment
+            return sources, sources
 
-        tasks = self.decay, scaled(self.step, innovations[self.order])
-        return self._as_given(lax.scan(forward, jnp.zeros_like(tasks[1][0]), tasks)[1])
+        increments = scaled(self.step, innovations[self.order])
+        _, sources = lax.scan(forward, jnp.zeros_like(increments[0]), (self.decay, increments))
+        return self._in_task_order(sources)
 
 
-def _smooth(chain: Chain, A: Array, h: Array) -> tuple[Array, _Filtered, Array, Array]:
-    """Return log Z, and for its derivative the backward pass, M g and the posterior mean."""
+def _smooth(chain: Chain, A: Array, h: Array) -> _Smoothed:
     factors = chain.factorise(A, None)
-    gathered = chain._gather(factors, h[:, :, None])
-    mean = chain._advance(factors, scaled(chain.step, gathered))[:, :, 0]
-    return ((h[chain.order] * mean).sum() - factors.log_det.sum()) / 2, factors, gathered, mean
+    Mg = chain._backward(factors, h[:, :, None])
+    mean = chain._forward(factors, scaled(chain.step, Mg))[:, :, 0]
+    log_integral = ((h[chain.order] * mean).sum() - factors.log_det.sum()) / 2
+    return _Smoothed(log_integral, factors, Mg, mean)
 
 
 @jax.custom_jvp
 def _log_integral(chain: Chain, A: Array, h: Array) -> Array:
-    return _smooth(chain, A, h)[0]
+    return _smooth(chain, A, h).log_integral
 
 
 @_log_integral.defjvp
-def _log_integral_jvp(primals: Any, tangents: Any) -> Any:
-    """The derivatives are posterior moments, which spares a sampler differentiating the scans.
+def _log_integral_jvp(
+    primals: tuple[Chain, Array, Array], tangents: tuple[Chain, Array, Array]
+) -> tuple[Array, Array]:
+    """Differentiate log Z by posterior moments, so that a sampler need not differentiate the scans.
 
-    Symbol: λ = M (g - a P sₖ₋₁) is the slope of log Z in the prior mean of sₖ.
+    `slope` is the posterior mean of M (g - a P sₖ₋₁), the derivative in the prior mean of sₖ.
     """
-    chain, (moved, dA, dh) = primals[0], tangents
-    value, factors, gathered, mean = _smooth(*primals)
-    cov, MP = chain._covariances(factors), multiply(factors.M, factors.P)
-    change = (dh[chain.order] * mean).sum() - (
-        dA[chain.order] * (cov + outer(mean, mean))
-    ).sum() / 2
+    chain, A, h = primals
+    d_chain, dA, dh = tangents
+    smoothed = _smooth(chain, A, h)
+    factors, mean = smoothed.factors, smoothed.mean
+    cov = chain._covariances(factors)
+    MP = multiply(factors.M, factors.P)
+    change = (dh[chain.order] * mean).sum()
+    change -= (dA[chain.order] * (cov + outer(mean, mean))).sum() / 2
 
-    recoil = scaled(chain.decay, MP)
-    slope, spread = (
-        gathered[:, :, 0] - transform(recoil, _previous(mean)),
-        multiply(recoil, _previous(cov)),
-    )
-    with_previous = (slope * _previous(mean)).sum(axis=1) - diagonal(spread).sum(axis=1)
-    excess = (slope**2 - diagonal(MP)).sum(axis=1) + (spread * recoil).sum(axis=(1, 2))
-    change += moved.decay @ with_previous + moved.step @ (chain.step * excess)
-    return value, change
+    aMP = scaled(chain.decay, MP)
+    slope = smoothed.Mg[:, :, 0] - transform(aMP, _previous(mean))
+    aMP_cov = multiply(aMP, _previous(cov))
+    in_decay = (slope * _previous(mean)).sum(axis=1) - diagonal(aMP_cov).sum(axis=1)
+    twice_in_q = (slope**2 - diagonal(MP)).sum(axis=1) + (aMP_cov * aMP).sum(axis=(1, 2))
+    change += d_chain.decay @ in_decay + d_chain.step @ (chain.step * twice_in_q)
+    return smoothed.log_integral, change
 
 
 def _previous(values: Array) -> Array:
+    """Return the values of the task before each one in the chain, and zero for the first."""
     return jnp.concatenate([jnp.zeros_like(values[:1]), values[:-1]])

@@ -1,9 +1,11 @@
-"""The generic family: a Gaussian structure given some values per task, z, with any density.
+"""The fallback family: a Gaussian structure given some values per task, z, that have any density.
 
-z holds a prior's local sites in unconstrained space, or the coefficients themselves if their law
-is of no known family. Each task has a variational posterior z = m + R ε, with standard normal ε,
-and the coefficients are integrated out exactly given z. Expectations over ε use one fixed set of
-points, so the bound is a smooth function that EM can climb, and the same seed is not needed.
+z holds a prior's local sites in unconstrained space, or the coefficients themselves if their
+distribution is of no recognised kind. Each task has a variational posterior q, under which
+z = m + R ε with a standard normal ε. Given z, the coefficients are integrated out exactly.
+
+Expectations over ε use one fixed set of points. The bound is therefore a smooth function that EM
+can maximise, and it does not depend on a seed.
 """
 
 from collections.abc import Callable
@@ -19,7 +21,7 @@ from jaxtyping import Float
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.base import Draw, EStepInputs, Family, FamilyTraits, TaskPosterior
+from mtl_ppl.families.base import Draw, EStepInputs, Family, FamilyTraits, TaskPosterior, Widths
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels import lapack
@@ -28,8 +30,8 @@ from mtl_ppl.kernels.potential import Moments, Potential
 from mtl_ppl.support.deferred import stats
 
 _FEWEST_POINTS = 32
-_STEPS = (1.0, 0.3, 0.05)
-# A step widens q by at most the inverse root of this.
+_STEP_SIZES = (1.0, 0.3, 0.05)
+# A floor on the curvature in ε, so that one step cannot widen q without limit.
 _LEAST_CURVATURE = 0.1
 
 
@@ -37,18 +39,20 @@ class Conditioned(NamedTuple):
     """The prior at one value of z."""
 
     structure: Structure
-    log_density: Float[Array, " tasks"]
-    local: dict[str, Array]
+    log_density: Float[Array, " tasks"]  # of z
+    local: dict[str, Array]  # the values of the local sites
 
 
 class LocalGaussian(NamedTuple):
-    mean: Float[Any, "tasks size"]
-    root: Float[Any, "tasks size size"]
+    """Each task's variational posterior q of z."""
+
+    mean: Float[Array, "tasks size"]  # m
+    root: Float[Array, "tasks size size"]  # R
 
 
 @cache
 def even_points(size: int, fewest: int = _FEWEST_POINTS) -> Floats:
-    """Return evenly spread points in opposite pairs, with exactly a unit covariance."""
+    """Return quasi-random normal points in opposite pairs, whose covariance is exactly I."""
     if size == 1:
         half = 0.5 + (np.arange(fewest // 2)[:, None] + 0.5) / fewest
     else:
@@ -62,107 +66,124 @@ def even_points(size: int, fewest: int = _FEWEST_POINTS) -> Floats:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Conditional(Family):
-    mean: Float[Array, "*tasks features"]  # at z = 0; it only shows how linear sites move θ
+    """A prior that is Gaussian given z. `at_value` returns that Gaussian and the density of z."""
+
+    # The mean at z = 0. It serves only to show how the linear block moves the coefficients.
+    mean: Float[Array, "*tasks features"]
     at_value: Callable[[Array], Conditioned] = field(metadata={"static": True})
-    size: int = field(metadata={"static": True})
-    inner_width: int = field(metadata={"static": True})
+    size: int = field(metadata={"static": True})  # of z, per task
+    inner_width: int = field(metadata={"static": True})  # `Widths.total` of the Gaussian
     coupled: bool = field(metadata={"static": True})
 
     @property
     def traits(self) -> FamilyTraits:
         return FamilyTraits(
-            False, self.coupled, False, not self.coupled, True, len(even_points(self.size))
+            exact=False,
+            coupled=self.coupled,
+            centred=False,
+            paddable=not self.coupled,
+            by_task=True,
+            copies=len(even_points(self.size)),
         )
 
     def start(self, num_tasks: int) -> LocalGaussian:
         root = jnp.broadcast_to(0.3 * jnp.eye(self.size), (num_tasks, self.size, self.size))
         return LocalGaussian(jnp.zeros((num_tasks, self.size)), root)
 
-    def _white(self, num_tasks: int) -> Any:
+    def _standard_points(self, num_tasks: int) -> Any:
+        """Return the values of ε that expectations average over, as points by tasks by size."""
         points = even_points(self.size)
         if not self.coupled:
             return points[:, None]
-        # With the same points, tasks that enter one another's density would move in lockstep.
+        # Dependent tasks must not share a point, or they would look perfectly correlated under q.
         order = np.tile(np.arange(len(points))[:, None], num_tasks)
         return points[np.random.default_rng(0).permuted(order, axis=0)]
 
-    def _given(self, z: Array, at: EStepInputs) -> TaskPosterior:
-        structure, log_density, local = self.at_value(z)
-        at = at._replace(setting=ComponentState())
-        posterior = structure.posterior(structure.absorb(at), at)
-        divergence = posterior.divergence - log_density
-        return TaskPosterior(posterior.moments, divergence, local | posterior.local)
+    def _points(self, q: LocalGaussian) -> Float[Array, "points tasks size"]:
+        """Return the values of z that expectations average over."""
+        return q.mean + transform(q.root, self._standard_points(len(q.mean)))
 
-    def _values(self, guess: LocalGaussian) -> Array:
-        return guess.mean + transform(guess.root, self._white(len(guess.mean)))
+    def _given(self, z: Array, inputs: EStepInputs) -> TaskPosterior:
+        """Return the posterior given z. Its divergence includes -log p(z)."""
+        prior = self.at_value(z)
+        inputs = _without_state(inputs)
+        posterior = prior.structure.posterior(prior.structure.absorb(inputs), inputs)
+        divergence = posterior.divergence - prior.log_density
+        return TaskPosterior(posterior.moments, divergence, prior.local | posterior.local)
 
-    def _entropy(self, guess: LocalGaussian) -> Array:
-        return lapack.log_determinant(guess.root) + self.size * np.log(2 * np.pi * np.e) / 2
+    def _entropy(self, q: LocalGaussian) -> Array:
+        return lapack.log_determinant(q.root) + self.size * np.log(2 * np.pi * np.e) / 2
 
-    def absorb(self, at: EStepInputs) -> None:
+    def absorb(self, inputs: EStepInputs) -> None:
         return None
 
-    def posterior(self, absorbed: None, at: EStepInputs) -> TaskPosterior:
-        guess = at.setting.state
-        each = jax.vmap(lambda z: self._given(z, at))(self._values(guess))
-        (mean, cov, _), divergence, local, *_ = jax.tree.map(lambda x: x.mean(axis=0), each)
-        scatter = each.moments.mean - mean
-        moments = Moments(mean, cov + outer(scatter, scatter).mean(axis=0), at.common)
-        return TaskPosterior(moments, divergence - self._entropy(guess), local)
+    def posterior(self, absorbed: None, inputs: EStepInputs) -> TaskPosterior:
+        q = inputs.setting.state
+        at_points = jax.vmap(lambda z: self._given(z, inputs))(self._points(q))
+        average = jax.tree.map(lambda x: x.mean(axis=0), at_points)
+        deviations = at_points.moments.mean - average.moments.mean
+        cov = average.moments.cov + outer(deviations, deviations).mean(axis=0)
+        moments = Moments(average.moments.mean, cov, inputs.common)
+        return TaskPosterior(moments, average.divergence - self._entropy(q), average.local)
 
     def improve(
-        self, absorbed: None, at: EStepInputs, posterior: TaskPosterior, tangent: Potential
+        self, absorbed: None, inputs: EStepInputs, posterior: TaskPosterior, tangent: Potential
     ) -> LocalGaussian:
         """Take the longest natural-gradient step that does not lower a task's bound."""
 
-        def worth(own: TaskPosterior) -> Array:
-            return tangent.expected_gain(own.moments) - own.divergence
+        def bound_of(posterior: TaskPosterior) -> Array:
+            return tangent.expected_gain(posterior.moments) - posterior.divergence
 
-        def worth_at(z: Array) -> Array:
-            return worth(self._given(z, at))
+        def bound_given(z: Array) -> Array:
+            return bound_of(self._given(z, inputs))
 
-        guess = at.setting.state
-        standard_normal = self._white(len(guess.mean))
-        gradients = jax.vmap(jax.grad(lambda z: worth_at(z).sum()))(self._values(guess))
-        gradients = transform(guess.root.mT, gradients)
-        curvature = -outer(gradients, standard_normal).mean(axis=0)
+        q = inputs.setting.state
+        gradients = jax.vmap(jax.grad(lambda z: bound_given(z).sum()))(self._points(q))
+        gradients = transform(q.root.mT, gradients)
+        # By Stein's lemma, the expected Hessian in ε is E[gradient εᵀ].
+        curvature = -outer(gradients, self._standard_points(len(q.mean))).mean(axis=0)
         curvatures, axes = lapack.eigh((curvature + curvature.mT) / 2)
         curvatures = jnp.maximum(curvatures, _LEAST_CURVATURE)
-        move = transform(axes, transform(axes.mT, gradients.mean(axis=0)) / curvatures)
+        newton_step = transform(axes, transform(axes.mT, gradients.mean(axis=0)) / curvatures)
 
-        def moved(step: Array) -> LocalGaussian:
-            stretch = multiply(axes * curvatures[:, None] ** (-step[..., None] / 2), axes.mT)
-            mean = guess.mean + step * transform(guess.root, move)
-            return LocalGaussian(mean, multiply(guess.root, stretch))
+        def stepped(step: Array) -> LocalGaussian:
+            rescaling = multiply(axes * curvatures[:, None] ** (-step[..., None] / 2), axes.mT)
+            mean = q.mean + step * transform(q.root, newton_step)
+            return LocalGaussian(mean, multiply(q.root, rescaling))
 
-        def bound_at(step: Array) -> Array:
-            trial = moved(step[None, None])
-            return jax.vmap(worth_at)(self._values(trial)).mean(axis=0) + self._entropy(trial)
+        def bound_after(step: Array) -> Array:
+            trial = stepped(step[None, None])
+            return jax.vmap(bound_given)(self._points(trial)).mean(axis=0) + self._entropy(trial)
 
-        now, steps = worth(posterior), jnp.array(_STEPS)
-        gains = jax.lax.map(bound_at, steps) - now + 1e-10 * (1 + jnp.abs(now))
-        holds = (gains.sum(axis=1, keepdims=True) if self.coupled else gains) >= 0
-        return moved(jnp.where(holds, steps[:, None], _STEPS[-1] / 10).max(axis=0)[:, None])
+        current = bound_of(posterior)
+        steps = jnp.array(_STEP_SIZES)
+        gains = jax.lax.map(bound_after, steps) - current + 1e-10 * (1 + jnp.abs(current))
+        accepted = (gains.sum(axis=1, keepdims=True) if self.coupled else gains) >= 0
+        longest = jnp.where(accepted, steps[:, None], _STEP_SIZES[-1] / 10).max(axis=0)
+        return stepped(longest[:, None])
 
-    def widths(self, setting: ComponentState) -> tuple[int, int]:
-        return self.size + self.inner_width, self.size
+    def widths(self, setting: ComponentState) -> Widths:
+        return Widths(total=self.size + self.inner_width, non_gaussian=self.size)
 
-    def _at_white(self, guess: LocalGaussian, standard_normal: Array) -> Conditioned:
-        structure, log_density, local = self.at_value(
-            guess.mean + transform(guess.root, standard_normal)
-        )
+    def _at_standard_normal(self, q: LocalGaussian, standard_normal: Array) -> Conditioned:
+        """Return the prior at z = m + R ε, with the density of ε in place of that of z."""
+        prior = self.at_value(q.mean + transform(q.root, standard_normal))
         # A sampler repeats this at every step, where `slogdet` would take most of the time.
-        log_jacobian = invert(multiply(guess.root, guess.root.mT))[1] / 2
-        return Conditioned(structure, log_density + log_jacobian, local)
+        _, log_det = invert(multiply(q.root, q.root.mT))
+        return prior._replace(log_density=prior.log_density + log_det / 2)
 
-    def draw(self, at: EStepInputs, standard_normal: Array) -> Draw:
-        own, rest = jnp.split(standard_normal, [self.size], axis=1)
-        structure, log_density, local = self._at_white(at.setting.state, own)
-        inner = structure.draw(at._replace(setting=ComponentState()), rest)
-        return Draw(inner.coef, log_density + inner.log_density, local | inner.local)
+    def draw(self, inputs: EStepInputs, standard_normal: Array) -> Draw:
+        for_z, for_gaussian = jnp.split(standard_normal, [self.size], axis=1)
+        prior = self._at_standard_normal(inputs.setting.state, for_z)
+        inner = prior.structure.draw(_without_state(inputs), for_gaussian)
+        return Draw(inner.coef, prior.log_density + inner.log_density, prior.local | inner.local)
 
-    def log_normaliser(self, at: EStepInputs, standard_normal: Array) -> Array:
-        structure, log_density, _ = self._at_white(at.setting.state, standard_normal)
-        return log_density + structure.log_normaliser(
-            at._replace(setting=ComponentState()), standard_normal[:, :0]
-        )
+    def log_normaliser(self, inputs: EStepInputs, standard_normal: Array) -> Array:
+        prior = self._at_standard_normal(inputs.setting.state, standard_normal)
+        inner = prior.structure.log_normaliser(_without_state(inputs), standard_normal[:, :0])
+        return prior.log_density + inner
+
+
+def _without_state(inputs: EStepInputs) -> EStepInputs:
+    """Return the inputs for the Gaussian given z, which has no variational state of its own."""
+    return inputs._replace(setting=ComponentState())

@@ -1,7 +1,7 @@
-"""Sources with any covariance between tasks: s = R w, with standard normal w.
+"""Sources with any covariance between tasks: s = R w, with standard normal innovations w.
 
-This is the matrix normal's family. It works on one matrix over all tasks and sources, so time
-grows with the cube of their product.
+A matrix normal prior is fitted this way. The posterior precision is one matrix over all the tasks
+and sources, so the time grows with the cube of tasks × sources.
 """
 
 from dataclasses import dataclass
@@ -11,52 +11,53 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.families.sources import (
-    Inverse,
-    SourcePosterior,
-    Sources,
-    standard_log_density,
-)
+from mtl_ppl.families.sources import Inverse, SourcePosterior, Sources, standard_log_density
 from mtl_ppl.kernels.linalg import diagonal, invert, outer
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.support.limits import require_memory
 
+# About how many arrays of the size of that matrix are in memory at once.
 _COPIES = 24
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dense(Sources):
-    root: Float[Array, "tasks tasks"]
+    """Sources whose covariance between tasks is R Rᵀ."""
+
+    root: Float[Array, "tasks tasks"]  # R
 
     coupled = True
     paddable = False
 
     def _precision(self, A: Array) -> Array:
+        """Return the posterior precision of all the innovations, as a batch of one matrix."""
         size = A.shape[0] * A.shape[1]
         require_memory(
             _COPIES * size**2,
             f"A MatrixNormal prior over {size:,} coefficients",
             "Use fewer tasks or varying terms, or give the tasks a mean that follows covariates.",
         )
-        pulled = jnp.einsum("ki,krjs->irjs", self.root, A[:, :, None] * self.root[:, None, :, None])
-        return (jnp.eye(size) + pulled.reshape(size, size))[None]
+        A_times_R = A[:, :, None] * self.root[:, None, :, None]
+        curvature = jnp.einsum("ki,krjs->irjs", self.root, A_times_R)
+        return (jnp.eye(size) + curvature.reshape(size, size))[None]
 
     def factorise(self, A: Array, state: None) -> Inverse:
         cov, log_det = invert(self._precision(A))
         return Inverse(cov.reshape(A.shape[:2] * 2), log_det)
 
-    def _solve_white(self, factors: Inverse, columns: Array) -> Array:
+    def _solve_innovations(self, factors: Inverse, columns: Array) -> Array:
         return jnp.tensordot(factors.cov, jnp.tensordot(self.root.T, columns, 1), 2)
 
     def solve(self, factors: Inverse, columns: Array) -> Array:
-        return jnp.tensordot(self.root, self._solve_white(factors, columns), 1)
+        return jnp.tensordot(self.root, self._solve_innovations(factors, columns), 1)
 
     def mean_innovations(self, factors: Inverse, h: Array) -> Array:
-        return self._solve_white(factors, h)
+        return self._solve_innovations(factors, h)
 
     def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
-        w, w_cov = self._solve_white(factors, h), jnp.einsum("iris->irs", factors.cov)
+        w = self._solve_innovations(factors, h)
+        w_cov = jnp.einsum("iris->irs", factors.cov)
         cov = jnp.einsum("krjs,kj->krs", jnp.tensordot(self.root, factors.cov, 1), self.root)
         strain = w_cov + outer(w, w)
         divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det / len(h)) / 2

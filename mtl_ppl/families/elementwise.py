@@ -1,12 +1,13 @@
-"""Independent sources with any law on the real line, by a Gaussian variational posterior.
+"""Independent sources with any distribution on the real line, and a Gaussian variational posterior.
 
-Each source's prior is stood in for by a site, exp(shift·s - ½ precision·s²). The sites are the
-derivatives of E[log p(s)], so their fixed point is the best Gaussian, with its covariance free.
-The thesis's scale-mixture bound has closed forms, but overestimates the sources' scale.
+Each source's prior is approximated by a Gaussian site, exp(shift · s - ½ precision · s²). Its
+parameters are derivatives of E[log p(s)], so their fixed point is the Gaussian with the highest
+bound, among those with any covariance. The thesis uses a scale-mixture bound, which has closed
+forms but overestimates the scale of the sources.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,35 +21,48 @@ from mtl_ppl.kernels.linalg import diagonal, from_diagonal, invert, outer, trans
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 
 _NODES, _WEIGHTS = (x[:, None, None] for x in np.polynomial.legendre.leggauss(24))
-_REACH = 7.0  # in standard deviations
+_REACH = 7.0  # how many standard deviations the quadrature covers on each side of the mean
 _LEAST_PRECISION = 0.02
-_STEPS = (1.0, 0.3)
-_LAST_STEP = 0.05
+_STEP_SIZES = (1.0, 0.3)
+_FALLBACK_STEP_SIZE = 0.05  # taken if each of those lowers the bound
 
 
 class SourceSites(NamedTuple):
-    precision: Float[Any, "tasks sources"]
-    shift: Float[Any, "tasks sources"]
+    """The Gaussian sites that approximate the sources' prior."""
 
-
-class _Factors(NamedTuple):
-    cov: Float[Array, "tasks sources sources"]
-    log_det: Float[Array, " tasks"]
+    precision: Float[Array, "tasks sources"]
     shift: Float[Array, "tasks sources"]
 
 
+class _Factors(NamedTuple):
+    """The potential's curvature combined with the Gaussian sites."""
+
+    cov: Float[Array, "tasks sources sources"]
+    log_det: Float[Array, " tasks"]  # of the precision
+    shift: Float[Array, "tasks sources"]  # of the Gaussian sites
+
+    @classmethod
+    def of(cls, A: Array, sites: SourceSites) -> "_Factors":
+        cov, log_det = invert(A + from_diagonal(sites.precision))
+        return cls(cov, log_det, sites.shift)
+
+
 def _proper(A: Array, sites: SourceSites) -> SourceSites:
-    """Raise the negative precisions of a heavy tail, for each task whose rows are outweighed."""
+    """Return Gaussian sites that give every task a proper posterior.
+
+    In a heavy tail a site's precision is negative. That is kept if the task's rows make up for it.
+    """
     _, log_det = invert(jax.lax.stop_gradient(A + from_diagonal(sites.precision)))
-    safe = jnp.maximum(sites.precision, _LEAST_PRECISION)
-    return SourceSites(
-        jnp.where(jnp.isfinite(log_det)[:, None], sites.precision, safe), sites.shift
-    )
+    positive = jnp.maximum(sites.precision, _LEAST_PRECISION)
+    is_proper = jnp.isfinite(log_det)[:, None]
+    return sites._replace(precision=jnp.where(is_proper, sites.precision, positive))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Elementwise(Sources):
+    """Sources that each have this distribution."""
+
     distribution: dist.Distribution
     symmetric: bool = field(default=True, metadata={"static": True})  # about zero
 
@@ -61,12 +75,15 @@ class Elementwise(Sources):
     def start(self, num_tasks: int, rank: int) -> SourceSites:
         return SourceSites(jnp.ones((num_tasks, rank)), jnp.zeros((num_tasks, rank)))
 
-    def _expected(self, mean: Array, variance: Array) -> Array:
-        """Return E[log p(s)] by Gauss-Legendre on each side of the peak, where a kink may be."""
-        sd, total = jnp.sqrt(variance), jnp.zeros(())
-        peak = jnp.clip(
-            (getattr(self.distribution, "loc", 0.0) - mean) / sd, -_REACH + 1, _REACH - 1
-        )
+    def _expected_log_prior(self, mean: Array, variance: Array) -> Array:
+        """Return E[log p(s)] for a normal s, by Gauss-Legendre quadrature.
+
+        The two sides of the prior's peak are integrated apart, because it may be a kink.
+        """
+        sd = jnp.sqrt(variance)
+        total = jnp.zeros(())
+        loc = getattr(self.distribution, "loc", 0.0)
+        peak = jnp.clip((loc - mean) / sd, -_REACH + 1, _REACH - 1)
         for end in (-_REACH, _REACH):
             z = peak + (end - peak) * (_NODES + 1) / 2
             weights = _WEIGHTS * jnp.abs(end - peak) * jnp.exp(-(z**2) / 2) / np.sqrt(8 * np.pi)
@@ -75,69 +92,72 @@ class Elementwise(Sources):
 
     def _divergence(self, mean: Array, factors: _Factors) -> Array:
         entropy = (mean.shape[1] * np.log(2 * np.pi * np.e) - factors.log_det) / 2
-        return -entropy - self._expected(mean, diagonal(factors.cov)).sum(axis=1)
+        return -entropy - self._expected_log_prior(mean, diagonal(factors.cov)).sum(axis=1)
 
-    def _slopes(self, mean: Array, cov: Array) -> tuple[Array, Array]:
-        """Return the expected slope and curvature of -log p(s)."""
-        by_mean, by_variance = jax.grad(lambda *at: self._expected(*at).sum(), (0, 1))(
-            mean, diagonal(cov)
-        )
-        return -by_mean, -2 * by_variance
+    def _expected_derivatives(self, mean: Array, cov: Array) -> tuple[Array, Array]:
+        """Return the expected first and second derivatives of -log p(s)."""
+
+        def total(mean: Array, variance: Array) -> Array:
+            return self._expected_log_prior(mean, variance).sum()
+
+        in_mean, in_variance = jax.grad(total, (0, 1))(mean, diagonal(cov))
+        return -in_mean, -2 * in_variance
 
     def factorise(self, A: Array, state: SourceSites) -> _Factors:
-        return _Factors(*invert(A + from_diagonal(_proper(A, state).precision)), state.shift)
+        return _Factors.of(A, _proper(A, state))
 
     def mean(self, factors: _Factors, h: Array) -> Array:
         return transform(factors.cov, h + factors.shift)
 
     def source_posterior(self, factors: _Factors, h: Array) -> SourcePosterior:
-        mean, cov = self.mean(factors, h), factors.cov
-        slope, curvature = self._slopes(mean, cov)
-        strain = outer(slope, mean) + curvature[:, :, None] * cov
+        mean = self.mean(factors, h)
+        slope, curvature = self._expected_derivatives(mean, factors.cov)
         return SourcePosterior(
-            mean, cov, self._divergence(mean, factors), strain, jnp.abs(curvature)
+            mean=mean,
+            cov=factors.cov,
+            strain=outer(slope, mean) + curvature[:, :, None] * factors.cov,
+            divergence=self._divergence(mean, factors),
+            stiffness=jnp.abs(curvature),
         )
 
     def improve(
-        self, A: Array, h: Array, state: SourceSites, source_posterior: SourcePosterior
+        self, A: Array, h: Array, state: SourceSites, posterior: SourcePosterior
     ) -> SourceSites:
-        """Move each task's sites by the longest natural-gradient step that does not lose."""
-        (slope, curvature), state = (
-            self._slopes(source_posterior.mean, source_posterior.cov),
-            _proper(A, state),
-        )
+        """Take the longest natural-gradient step that does not lower a task's bound."""
+        slope, curvature = self._expected_derivatives(posterior.mean, posterior.cov)
+        state = _proper(A, state)
         change = SourceSites(
-            curvature - state.precision, curvature * source_posterior.mean - slope - state.shift
+            precision=curvature - state.precision,
+            shift=curvature * posterior.mean - slope - state.shift,
         )
 
-        def moved(step: Any) -> SourceSites:
-            return jax.tree.map(lambda old, by: old + step * by, state, change)
+        def stepped(step: Array) -> SourceSites:
+            return jax.tree.map(lambda old, delta: old + step * delta, state, change)
 
-        def worth(mean: Array, cov: Array) -> Array:
+        def expected_log_potential(mean: Array, cov: Array) -> Array:
             return (h * mean).sum(axis=1) - (A * (cov + outer(mean, mean))).sum(axis=(1, 2)) / 2
 
-        def bound_at(step: Array) -> Array:
-            sites = moved(step)
-            factors = _Factors(*invert(A + from_diagonal(sites.precision)), sites.shift)
+        def bound_after(step: Array) -> Array:
+            factors = _Factors.of(A, stepped(step))
             mean = self.mean(factors, h)
-            return worth(mean, factors.cov) - self._divergence(mean, factors)
+            return expected_log_potential(mean, factors.cov) - self._divergence(mean, factors)
 
-        now = worth(source_posterior.mean, source_posterior.cov) - source_posterior.divergence
-        steps = jnp.array(_STEPS)
-        holds = jax.lax.map(bound_at, steps) >= now - 1e-10 * (1 + jnp.abs(now))
-        return moved(jnp.where(holds, steps[:, None], _LAST_STEP).max(axis=0)[:, None])
+        current = expected_log_potential(posterior.mean, posterior.cov) - posterior.divergence
+        steps = jnp.array(_STEP_SIZES)
+        accepted = jax.lax.map(bound_after, steps) >= current - 1e-10 * (1 + jnp.abs(current))
+        longest = jnp.where(accepted, steps[:, None], _FALLBACK_STEP_SIZE).max(axis=0)
+        return stepped(longest[:, None])
 
     def unwhiten(
         self, A: Array, h: Array, state: SourceSites, standard_normal: Array
     ) -> tuple[Array, Array]:
-        # Raising a site's precision about the posterior mean leaves that mean where it was.
+        # The map must exist at any shared sites, so every site's precision is raised to a floor.
+        # The extra precision is centred on the posterior mean, which therefore does not move.
         extra = jnp.maximum(_LEAST_PRECISION - state.precision, 0.0)
-        own = A + from_diagonal(_proper(A, state).precision)
-        shift = (
-            h
-            + state.shift
-            + extra * unwhiten_gaussian(own, h + state.shift, 0 * standard_normal)[0]
-        )
+        fitted_precision = A + from_diagonal(_proper(A, state).precision)
+        fitted_shift = h + state.shift
+        mean, _ = unwhiten_gaussian(fitted_precision, fitted_shift, 0 * standard_normal)
+        shift = fitted_shift + extra * mean
         precision = A + from_diagonal(state.precision + extra)
         sources, log_jacobian = unwhiten_gaussian(precision, shift, standard_normal)
         return sources, self.distribution.log_prob(sources).sum(axis=1) + log_jacobian

@@ -1,11 +1,11 @@
-"""Parameter expansion (PX-EM) for a matrix L that maps standard normal values u to d = L u.
+"""Parameter-expanded EM (PX-EM) for a matrix L that maps standard normal u to deviations d = L u.
 
-Plain EM sets the covariance to the scatter of d, and crawls when a variance is small: tasks that
-were shrunk together cannot show how much they differ. These steps first hold u still and refit
-L against the data, as a regression. Both kinds of step raise the same bound, so taking one
-after the other keeps EM monotone.
+Plain EM sets the covariance to the mean of E[d dᵀ]. That is very slow when a variance is small,
+because tasks that were shrunk together cannot show how much they differ. The steps here first
+keep the posterior of u fixed and refit L to the data, as in a regression. Both kinds of step
+raise the same bound, so taking one after the other keeps EM monotone.
 
-Symbols: C = E[u uᵀ]; J is the potential's curvature, and b its slope where d = 0.
+Symbols: for task k, Cₖ = E[u uᵀ], Jₖ is the potential's curvature, and bₖ its slope at d = 0.
 """
 
 from collections.abc import Callable
@@ -32,30 +32,34 @@ from mtl_ppl.kernels.potential import Potential
 from mtl_ppl.runtime.marks import over_all
 
 _CONJUGATE_STEPS = 2
-_RIDGE, _TINY = 1e-9, 1e-200
-# So many imaginary tasks keep an empty component where it is.
-_FEW = 1e-12
+_RIDGE = 1e-9
+_TINY = 1e-200
+# The weight of a pseudo-task at the current estimate, so that an empty component does not move.
+_PSEUDO_COUNT = 1e-12
 
 
 class ComponentPosterior(NamedTuple):
-    """What the E-step found for a component. An M-step gets them stacked, block by block."""
+    """The result of the E-step for a component. An M-step gets one for each stack of components."""
 
     family: Structure
     posterior: TaskPosterior
     at: EStepInputs
 
     def weigh(self, values: Array) -> Array:
+        """Multiply each task's values by its responsibility."""
         return self.at.setting.weigh(values)
 
     def total(self, values: Array) -> Array:
+        """Sum the tasks' values, weighted by their responsibilities."""
         return self.at.setting.total(values)
 
     @property
     def count(self) -> Any:
+        """The expected number of tasks in the component."""
         return self.total(jnp.ones_like(self.posterior.divergence))
 
     def strain(self) -> tuple[Array, Any]:
-        """Return the sources' total strain, and the number of independent draws in it."""
+        """Return the sum of `SourcePosterior.strain`, and how many independent draws it is over."""
         assert self.posterior.sources is not None
         strain = self.posterior.sources.strain
         if len(strain) == 1:
@@ -64,94 +68,152 @@ class ComponentPosterior(NamedTuple):
 
 
 class Loadings(NamedTuple):
-    """L is worth tr(Lᵀ target) - ½ Σₖ tr(Lᵀ Jₖ L Cₖ), and `count` draws of u have `scatter`."""
+    """The sufficient statistics for refitting L.
 
-    factor: Float[Array, "features features"]
-    target: Float[Array, "features features"]
-    square: Float[Array, "*components tasks features features"]  # J, but for `scale`
-    second: Float[Array, "*components tasks features features"]  # C, weighted
-    scale: Any
-    total_square: Float[Array, "features features"]  # Σₖ Jₖ, weighted
-    curvature: Float[Array, "features features"]  # Σₖ Jₖ ∘ E[d dᵀ], weighted
-    scatter: Float[Array, "features features"]
+    Up to a constant, the expected log-likelihood is tr(Lᵀ target) - ½ Σₖ tr(Lᵀ Jₖ L Cₖ). Every Cₖ,
+    and every sum over tasks, is weighted by the responsibilities.
+    """
+
+    factor: Float[Array, "features features"]  # the current L
+    target: Float[Array, "features features"]  # Σₖ bₖ E[u]ᵀ, net of any sources
+    square: Float[Array, "*components tasks features features"]  # Jₖ / scale
+    second: Float[Array, "*components tasks features features"]  # Cₖ
+    scale: Array  # the potential's
+    total_square: Float[Array, "features features"]  # Σₖ Jₖ
+    curvature: Float[Array, "features features"]  # Σₖ Jₖ ∘ E[d dᵀ]
+    scatter: Float[Array, "features features"]  # the sum of E[u uᵀ] over `count` independent draws
     count: Any
 
     @classmethod
-    def of_noise(cls, part: ComponentPosterior) -> "Loadings":
-        family, posterior, (potential, common, setting) = part
-        assert posterior.noise is not None
-        (u, cov, with_sources), unscaled = posterior.noise, Potential(potential.gram)
+    def of_noise(cls, component: ComponentPosterior) -> "Loadings":
+        """Return the statistics for the factor of a structure's noise."""
+        family, posterior, inputs = component.family, component.posterior, component.at
+        noise, setting = posterior.noise, inputs.setting
+        assert noise is not None
+        unscaled = Potential(inputs.potential.gram)
         if posterior.sources is None:
-            target = setting.moment(unscaled.slope(family.mean, common), u)
-            spread = posterior.moments.cov
+            target = setting.moment(unscaled.slope(family.mean, inputs.common), noise.mean)
+            deviation_cov = posterior.moments.cov
         else:
-            assert with_sources is not None
+            assert noise.with_sources is not None
             centre = family.given(posterior.sources.mean).mean
-            pulled = multiply(potential.gram.tasks.square, family.basis)
-            target = setting.moment(unscaled.slope(centre, common), u)
-            target -= setting.contract(pulled.mT, with_sources.mT)
-            spread = congruence(cov, family.factor.T)
-        scatter = part.total(cov) + setting.moment(u, u)
-        return cls._of(part, family.factor, target, u, cov, spread, scatter, part.count)
+            square_basis = multiply(unscaled.gram.tasks.square, family.basis)
+            target = setting.moment(unscaled.slope(centre, inputs.common), noise.mean)
+            target -= setting.contract(square_basis.mT, noise.with_sources.mT)
+            deviation_cov = congruence(noise.cov, family.factor.T)
+        return cls._of_tasks(
+            component,
+            factor=family.factor,
+            unscaled_target=target,
+            u_mean=noise.mean,
+            u_cov=noise.cov,
+            deviation_cov=deviation_cov,
+            scatter=component.total(noise.cov) + setting.moment(noise.mean, noise.mean),
+            count=component.count,
+        )
 
     @classmethod
-    def of_sources(cls, part: ComponentPosterior) -> "Loadings":
-        """Return the loadings of a square basis, in a structure without noise."""
-        family, posterior, ((gram, scale, _), common, setting) = part
-        assert posterior.sources is not None
-        s, cov, *_ = posterior.sources
-        target = setting.moment(Potential(gram).slope(family.mean, common), s)
-        if len(cov) > 1:
-            spread = posterior.moments.cov
-            return cls._of(part, family.basis, target, s, cov, spread, *part.strain())
-        # The tasks have one value of the sources, whose second moment is their strain.
-        J, (second, count) = scale * part.total(gram.tasks.square), part.strain()
-        curvature = J * (family.basis @ second @ family.basis.T)
-        each = gram.tasks.square, part.weigh(jnp.broadcast_to(second, gram.tasks.square.shape))
-        return cls(family.basis, scale * target, *each, scale, J, curvature, second, count)
+    def of_sources(cls, component: ComponentPosterior) -> "Loadings":
+        """Return the statistics for a square basis, in a structure without noise."""
+        family, posterior, inputs = component.family, component.posterior, component.at
+        sources = posterior.sources
+        assert sources is not None
+        gram, scale = inputs.potential.gram, inputs.potential.scale
+        slope = Potential(gram).slope(family.mean, inputs.common)
+        target = inputs.setting.moment(slope, sources.mean)
+        if len(sources.cov) > 1:
+            scatter, count = component.strain()
+            return cls._of_tasks(
+                component,
+                factor=family.basis,
+                unscaled_target=target,
+                u_mean=sources.mean,
+                u_cov=sources.cov,
+                deviation_cov=posterior.moments.cov,
+                scatter=scatter,
+                count=count,
+            )
+        # All the tasks share one atom, so each Cₖ is that atom's second moment.
+        square = gram.tasks.square
+        total_square = scale * component.total(square)
+        second, count = component.strain()
+        return cls(
+            factor=family.basis,
+            curvature=total_square * (family.basis @ second @ family.basis.T),
+            square=square,
+            second=component.weigh(jnp.broadcast_to(second, square.shape)),
+            target=scale * target,
+            scale=scale,
+            total_square=total_square,
+            scatter=second,
+            count=count,
+        )
 
     @classmethod
-    def _of(
+    def _of_tasks(
         cls,
-        part: ComponentPosterior,
-        L: Array,
-        target: Array,
-        u: Array,
-        cov: Array,
-        spread: Array,
-        *draws: Any,
+        component: ComponentPosterior,
+        *,
+        factor: Array,
+        unscaled_target: Array,
+        u_mean: Array,
+        u_cov: Array,
+        deviation_cov: Array,
+        scatter: Array,
+        count: Array | float,
     ) -> "Loadings":
-        """The scale joins the totals, which can then be taken before the likelihood's M-step."""
-        (gram, scale, _), d = part.at.potential, u @ L.T
-        square, second = gram.tasks.square, part.weigh(cov + outer(u, u))
-        totals = (scale * part.total(x) for x in (square, square * (spread + outer(d, d))))
-        return cls(L, scale * target, square, second, scale, *totals, *draws)
+        """Return the statistics when each task has a u of its own."""
+        square = component.at.potential.gram.tasks.square
+        d = u_mean @ factor.T
+        second = component.weigh(u_cov + outer(u_mean, u_mean))
+        weighted_square = square * (deviation_cov + outer(d, d))
+        # The scale comes from the likelihood's M-step. Multiplying it in after summing lets the
+        # sums be taken in the same pass over the tasks as that step's.
+        scale = component.at.potential.scale
+        return cls(
+            factor=factor,
+            target=scale * unscaled_target,
+            square=square,
+            second=second,
+            scale=scale,
+            total_square=scale * component.total(square),
+            curvature=scale * component.total(weighted_square),
+            scatter=scatter,
+            count=count,
+        )
 
     def pooled(self) -> "Loadings":
-        """Combine the stacked loadings of components that have one L."""
-        each = {"square": self.square, "second": self.second}
+        """Combine the statistics of a stack of components that share one L."""
         totals = jax.tree.map(lambda leaf: leaf.sum(axis=0), self)
-        return totals._replace(factor=self.factor[0], scale=self.scale[0], **each)
+        return totals._replace(
+            factor=self.factor[0], scale=self.scale[0], square=self.square, second=self.second
+        )
 
     def stretch(self) -> "Stretch":
+        """Return the statistics for rescaling each row of L."""
         L = self.factor
-        slope, scatter = (self.target * L).sum(axis=1), ((L @ self.scatter) * L).sum(axis=1)
         return Stretch(
-            slope, self.curvature, scatter + _FEW * (L**2).sum(axis=1), self.count + _FEW
+            slope=(self.target * L).sum(axis=1),
+            curvature=self.curvature,
+            scatter=((L @ self.scatter) * L).sum(axis=1) + _PSEUDO_COUNT * (L**2).sum(axis=1),
+            count=self.count + _PSEUDO_COUNT,
         )
 
 
 class Stretch(NamedTuple):
-    """Multiplying each d by a, feature by feature, is worth a·slope - ½ aᵀ curvature a."""
+    """The sufficient statistics for multiplying each feature's deviations by a factor aᵢ.
+
+    Up to a constant, the expected log-likelihood is a · slope - ½ aᵀ curvature a.
+    """
 
     slope: Float[Array, " features"]
     curvature: Float[Array, "features features"]
-    scatter: Float[Array, " features"]  # Σ E[d²] before the stretch
+    scatter: Float[Array, " features"]  # the sum of E[d²] over `count` draws, before rescaling
     count: Any
 
     def best(self) -> Float[Array, " features"]:
-        """Return the best free stretch; a feature that the data say nothing of stays put."""
-        root = covariance_root(self.curvature + _FEW * jnp.eye(len(self.slope)))
+        """Return the factors that maximise it. A feature that the data say nothing of gets 1."""
+        root = covariance_root(self.curvature + _PSEUDO_COUNT * jnp.eye(len(self.slope)))
         return 1 + root @ (root.T @ (self.slope - self.curvature.sum(axis=1)))
 
 
@@ -165,27 +227,29 @@ class FactorPrior(NamedTuple):
 def refit_factor(
     loadings: Loadings, L: Array, penalty: FactorPrior | None = None
 ) -> Float[Array, "features features"]:
-    """Improve on a full factor L, and return the Cholesky factor of the mean of E[d dᵀ] then.
+    """Refit a full factor L, and return the Cholesky factor of the resulting mean of E[d dᵀ].
 
-    The regression is Σₖ Jₖ L Cₖ = Σₖ bₖ E[uₖ]ᵀ. Solving it outright costs F⁶, but the average J
-    and C precondition it so well that two conjugate-gradient steps do as much for EM. Without a
-    penalty every such step raises the bound; with one, the best fraction of the step is taken.
+    The normal equations are Σₖ Jₖ L Cₖ = Σₖ bₖ E[uₖ]ᵀ. With F features, solving them costs F⁶. But
+    the average J and C precondition them so well that two conjugate-gradient steps serve EM just
+    as well. Without a penalty, every such step raises the bound. With one, a line search decides
+    what fraction of the step to take.
     """
-    identity, total_J, scale = jnp.eye(len(L)), loadings.total_square, loadings.scale
+    identity = jnp.eye(len(L))
+    total_J, scale = loadings.total_square, loadings.scale
     square, second = loadings.square, loadings.second
     sandwich = sum_of_sandwiches(square, second, scale)
     slope = loadings.target - sandwich(L)
     # C averaged with each task's information as its weight.
     information = diagonal(square).sum(axis=-1)
     mean_C = scale * over_all(jnp.tensordot(information, second, information.ndim))
-    mean_C = (mean_C + _FEW * identity) / (diagonal(total_J).sum() + _FEW)
+    mean_C = (mean_C + _PSEUDO_COUNT * identity) / (diagonal(total_J).sum() + _PSEUDO_COUNT)
 
-    # The ridge acts on the change alone. It holds L still along duplicated columns.
-    stiffness = jnp.diag(_RIDGE * diagonal(total_J) + _FEW)
-    stiffness += penalty.curvature if penalty else 0
-    root_J, root_C = covariance_root(total_J + stiffness), covariance_root(mean_C)
-    change = _conjugate_steps(
-        lambda change: sandwich(change) + stiffness @ change @ mean_C,
+    # The ridge penalises only the change, so L stays as it is along collinear features.
+    damping = jnp.diag(_RIDGE * diagonal(total_J) + _PSEUDO_COUNT)
+    damping += penalty.curvature if penalty else 0
+    root_J, root_C = covariance_root(total_J + damping), covariance_root(mean_C)
+    change = _conjugate_gradient(
+        lambda change: sandwich(change) + damping @ change @ mean_C,
         slope + jax.grad(penalty.log_density)(L) if penalty else slope,
         lambda residual: root_J @ (root_J.T @ residual @ root_C) @ root_C.T,
     )
@@ -194,21 +258,26 @@ def refit_factor(
         gain = t * jnp.vdot(change, slope) - t**2 / 2 * jnp.vdot(change, sandwich(change))
         gain += jax.vmap(penalty.log_density)(L + t[:, None, None] * change)
         change *= t[jnp.nanargmax(gain)]
-    scatter = (loadings.scatter + _FEW * identity) / (loadings.count + _FEW)
+    scatter = (loadings.scatter + _PSEUDO_COUNT * identity) / (loadings.count + _PSEUDO_COUNT)
     return triangulate((L + change) @ lapack.cholesky(scatter))
 
 
-def _conjugate_steps(
+def _conjugate_gradient(
     apply: Callable[[Array], Array], residual: Array, precondition: Callable[[Array], Array]
 ) -> Array:
-    """Approach the solution of a linear system. JAX's `cg` would put the totals in a loop."""
+    """Take a few preconditioned conjugate-gradient steps from zero.
+
+    JAX's `cg` would put the sums over tasks inside a loop, where `runtime` cannot split at them.
+    """
     solution = direction = jnp.zeros_like(residual)
-    earlier = jnp.ones(())
+    previous_norm = jnp.ones(())
     for _ in range(_CONJUGATE_STEPS):
-        slope = precondition(residual)
-        size = (residual * slope).sum()
-        direction = slope + size / (earlier + _TINY) * direction
-        pushed = apply(direction)
-        step, earlier = size / ((direction * pushed).sum() + _TINY), size
-        solution, residual = solution + step * direction, residual - step * pushed
+        preconditioned = precondition(residual)
+        norm = (residual * preconditioned).sum()
+        direction = preconditioned + norm / (previous_norm + _TINY) * direction
+        image = apply(direction)
+        step = norm / ((direction * image).sum() + _TINY)
+        solution = solution + step * direction
+        residual = residual - step * image
+        previous_norm = norm
     return solution

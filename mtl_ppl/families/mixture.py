@@ -1,13 +1,13 @@
-"""A mixture of families. Every prior is one, most with a single component.
+"""A mixture of families. Every prior is represented as one, usually with a single component.
 
-Components of one kind form a block, whose family has a leading axis on every array. That axis
-has length 1 where the components agree, and `over` then does their common work once. Arrays per
-component have the same leading axis, over all the blocks, and tasks come second.
+Components of one kind form a stack: one family whose arrays all have a leading axis of components.
+That axis has length 1 in an array on which the components agree, and `over` then does the work on
+it once. An array "per component" has that leading axis across all the stacks, and tasks second.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import jax
@@ -15,125 +15,143 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
+
+from mtl_ppl.support.types import AnyArray
 
 Tree = TypeVar("Tree")
-# A component's choice in each of the nested mixtures that lead to it.
+# Mixtures can be nested. A component's path is its index at each level, from the outermost.
 Path = tuple[int, ...]
 
 
 def stacked(tree: Tree) -> Tree:
-    """Give every array a leading axis of one component."""
+    """Make a stack of one component, by giving every array a leading axis."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], tree)
 
 
 def component(tree: Tree, index: int = 0) -> Tree:
+    """Return one component of a stack."""
     return jax.tree.map(lambda leaf: leaf[index % len(leaf)], tree)
 
 
-def over(function: Callable[..., Tree], *args: Any, compact: bool = False) -> Tree:
-    """Map a function over the leading axis of its arguments, which broadcasts.
+def over(function: Callable[..., Tree], *args: PyTree, compact: bool = False) -> Tree:
+    """Map a function over the components of its arguments. A leading axis of length 1 broadcasts.
 
-    If `compact`, a result that is computed from shared arrays alone has an axis of length 1.
+    If `compact`, a result that depends only on such broadcast arrays also has an axis of length 1.
     """
     leaves, structure = jax.tree.flatten(args)
     axes = [0 if len(leaf) > 1 else None for leaf in leaves]
     leaves = [leaf if len(leaf) > 1 else leaf[0] for leaf in leaves]
     if 0 not in axes:
         return stacked(function(*jax.tree.unflatten(structure, leaves)))
-    differs = []
+    result_is_mapped = []
 
-    # A batching rule is JAX's public way to learn which values are mapped.
+    # A batching rule is JAX's public way to learn which values are mapped. The first argument is
+    # one that certainly is, so that the rule is always called.
     @custom_vmap
-    def note(mapped: Array, result: Any) -> tuple[()]:
+    def record(mapped: Array, result: Tree) -> tuple[()]:
         return ()
 
-    @note.def_vmap
-    def _(size: int, is_mapped: Any, mapped: Array, result: Any) -> Any:
-        differs.append(is_mapped[1])
+    @record.def_vmap
+    def _(
+        size: int, is_mapped: Sequence[PyTree], mapped: Array, result: Tree
+    ) -> tuple[tuple[()], tuple[()]]:
+        _, of_result = is_mapped
+        result_is_mapped.append(of_result)
         return (), ()
 
     def call(*leaves: Array) -> Tree:
         result = function(*jax.tree.unflatten(structure, leaves))
         if compact:
-            note(leaves[axes.index(0)], result)
+            record(leaves[axes.index(0)], result)
         return result
 
     result = jax.vmap(call, tuple(axes))(*leaves)
-    return (
-        jax.tree.map(lambda x, own: x if own else x[:1], result, differs[0]) if compact else result
-    )
+    if not compact:
+        return result
+    return jax.tree.map(lambda x, is_mapped: x if is_mapped else x[:1], result, result_is_mapped[0])
 
 
 def prefix_of(path: Path) -> str:
+    """Return what the names of a component's sites start with, such as "1.0."."""
     return "".join(f"{choice}." for choice in path)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class FamilyMixture:
+    """The prior of the tasks' coefficients, as stacks of weighted components."""
+
     log_weights: Float[Array, "components #tasks"]  # noqa: F821 (read as a comment)
+    # One for each stack: a `Family`, or an `Opaque` that is not yet wrapped in a `Conditional`.
     families: tuple[Any, ...]
-    paths: tuple[tuple[Path, ...], ...] = field(metadata={"static": True})  # per block
+    paths: tuple[tuple[Path, ...], ...] = field(metadata={"static": True})  # per stack
 
     @property
     def size(self) -> int:
+        """The number of components."""
         return len(self.log_weights)
 
     def split(self, tree: Tree) -> list[Tree]:
-        """Cut arrays per component into the blocks."""
+        """Cut arrays per component into the stacks."""
 
-        def part(start: int, end: int) -> Tree:
+        def between(start: int, end: int) -> Tree:
             return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else leaf[start:end], tree)
 
-        ends = list(accumulate(map(len, self.paths), initial=0))
-        return list(map(part, ends[:-1], ends[1:]))
+        edges = accumulate(map(len, self.paths), initial=0)
+        return [between(start, end) for start, end in pairwise(edges)]
 
-    def join(self, parts: Sequence[Tree]) -> Tree:
-        """Undo `split`, giving every array all the components."""
+    def join(self, per_stack: Sequence[Tree]) -> Tree:
+        """Undo `split`. Every array of the result has an entry for each component."""
 
-        def together(*leaves: Array) -> Array:
-            sized = zip(leaves, self.paths, strict=True)
-            return jnp.concatenate([jnp.broadcast_to(x, (len(p), *x.shape[1:])) for x, p in sized])
+        def concatenate(*leaves: Array) -> Array:
+            expanded = [
+                jnp.broadcast_to(leaf, (len(paths), *leaf.shape[1:]))
+                for leaf, paths in zip(leaves, self.paths, strict=True)
+            ]
+            return jnp.concatenate(expanded)
 
-        return jax.tree.map(together, *parts)
+        return jax.tree.map(concatenate, *per_stack)
 
-    def map(self, function: Callable[..., Tree], *per_block: Sequence[Any]) -> list[Tree]:
-        """Call `function(family, ...)` for each component, and return the results per block."""
-        return [over(function, *args) for args in zip(self.families, *per_block, strict=True)]
+    def map(self, function: Callable[..., Tree], *per_stack: Sequence[PyTree]) -> list[Tree]:
+        """Call `function(family, ...)` for each component, and return the results per stack."""
+        return [over(function, *args) for args in zip(self.families, *per_stack, strict=True)]
 
     def local(
-        self, per_block: Sequence[dict[str, Array]], log_responsibilities: Array
+        self, per_stack: Sequence[dict[str, Array]], log_responsibilities: Array
     ) -> dict[str, Array]:
-        """Return the memberships, and each site averaged over the components that have it."""
-        found: dict[str, list[tuple[int, Array]]] = {}
-        places = [
-            (sites, i)
-            for sites, p in zip(per_block, self.paths, strict=True)
-            for i in range(len(p))
-        ]
-        paths = [path for block in self.paths for path in block]
-        for index, (path, (sites, place)) in enumerate(zip(paths, places, strict=True)):
-            for name, values in component(sites, place).items():
-                found.setdefault(name, []).append((index, values))
-            for depth, choice in enumerate(path):
-                choices = 1 + max(p[depth] for p in paths if p[:depth] == path[:depth])
-                name = f"{prefix_of(path[:depth])}membership"
-                found.setdefault(name, []).append((index, np.eye(choices)[choice][None]))
+        """Return the memberships, and each local site averaged over the components that have it.
 
-        def average(entries: list[tuple[int, Array]]) -> Array:
+        A nested mixture has a membership of its own, given that the task is in that mixture.
+        """
+        paths = [path for stack in self.paths for path in stack]
+        sites_by_component = (
+            component(sites, position)
+            for sites, stack in zip(per_stack, self.paths, strict=True)
+            for position in range(len(stack))
+        )
+        # For each name, its values under each component that has it.
+        by_name: dict[str, dict[int, AnyArray]] = {}
+        for index, (path, sites) in enumerate(zip(paths, sites_by_component, strict=True)):
+            for name, values in sites.items():
+                by_name.setdefault(name, {})[index] = values
+            for depth, choice in enumerate(path):
+                parent = path[:depth]
+                num_choices = 1 + max(other[depth] for other in paths if other[:depth] == parent)
+                one_hot = np.eye(num_choices)[choice][None]
+                by_name.setdefault(f"{prefix_of(parent)}membership", {})[index] = one_hot
+
+        def average(by_component: dict[int, AnyArray]) -> Array:
             # The floor gives a task that is in none of these components their plain average.
-            own = jnp.maximum(
-                log_responsibilities[np.array([index for index, _ in entries])], -1e30
-            )
-            values = jnp.stack([value for _, value in entries])
-            weights = jnp.expand_dims(jax.nn.softmax(own, axis=0), range(2, values.ndim))
+            log_weights = jnp.maximum(log_responsibilities[np.array(list(by_component))], -1e30)
+            values = jnp.stack(list(by_component.values()))
+            weights = jnp.expand_dims(jax.nn.softmax(log_weights, axis=0), range(2, values.ndim))
             return (weights * values).sum(axis=0)
 
-        return {name: average(entries) for name, entries in found.items()}
+        return {name: average(by_component) for name, by_component in by_name.items()}
 
 
 def choose(log_odds: Float[Array, "components tasks"], uniform: Float[Array, " tasks"]) -> Array:
-    """Return a 1 for the component that each task's uniform value picks, and 0 for the others."""
+    """Draw each task's component from its uniform value, and return the choices one-hot."""
     below = jnp.cumsum(jax.nn.softmax(log_odds, axis=0), axis=0)[:-1] < uniform
     return jax.nn.one_hot(below.sum(axis=0), len(log_odds), axis=0, dtype=log_odds.dtype)

@@ -1,8 +1,11 @@
-"""Laws of no known family, and how any law becomes a Gaussian given some values per task."""
+"""Distributions of no recognised kind, and how to write any prior as a Gaussian given some values.
+
+`Conditional` fits a prior in that form.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +24,14 @@ from mtl_ppl.kernels.linalg import transform
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Opaque:
-    """θ = matrix · x + mean, where x has a law that is known only by its density."""
+    """θ = matrix · x + mean, where all that is known of the distribution of x is its density."""
 
     distribution: dist.Distribution
     matrix: Array
     mean: Array
 
     def mapped(self, matrix: Array, mean: Array) -> "Opaque":
+        """Return the distribution after an affine map with this matrix, given the new mean."""
         return Opaque(self.distribution, matrix @ self.matrix, mean)
 
     def value_at(self, coef: Array) -> Array:
@@ -35,12 +39,13 @@ class Opaque:
         return transform(lapack.inverse(self.matrix), coef - self.mean)
 
     def given(self, value: Array) -> Structure:
+        """Return the point mass that remains once x is known."""
         coef = self.mean + transform(self.matrix, value)
         return Structure(coef, jnp.zeros((coef.shape[-1], 0)))
 
 
 class Explicit(NamedTuple):
-    """A family's non-Gaussian part, as `size` unconstrained values per task."""
+    """A family as a Gaussian given `size` unconstrained values per task."""
 
     size: int
     coupled: bool
@@ -48,21 +53,23 @@ class Explicit(NamedTuple):
 
 
 def is_real(support: constraints.Constraint) -> bool:
+    """Whether each value may be anywhere on the real line."""
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     return support is constraints.real or support == constraints.real
 
 
 def has_kernel(family: Structure | Opaque) -> bool:
-    """Whether the family can absorb a potential itself."""
+    """Whether the family has an E-step of its own, and so needs no `Conditional`."""
     if isinstance(family, Opaque):
         return False
-    return not isinstance(family.sources, Elementwise) or is_real(
-        family.sources.distribution.support
-    )
+    if isinstance(family.sources, Elementwise):
+        return is_real(family.sources.distribution.support)
+    return True
 
 
 def explicit(family: Structure | Opaque) -> Explicit:
+    """Separate the family's non-Gaussian values from the Gaussian that remains given them."""
     if isinstance(family, Structure) and family.traits.exact:
         return Explicit(0, family.traits.coupled, lambda z: Conditioned(family, 0 * z.sum(1), {}))
     if isinstance(family, Opaque):
@@ -73,9 +80,9 @@ def explicit(family: Structure | Opaque) -> Explicit:
     bijection = biject_to(distribution.support)
 
     def at_value(z: Array) -> Conditioned:
-        log_jacobian: Any
         if isinstance(family, Opaque) and is_real(distribution.support):
-            # Standard units suit a first guess, whatever units the law is written in.
+            # z is the coefficients in standard units, where the first variational state is of the
+            # right size whatever units the distribution is written in.
             value = family.value_at(z)
             log_jacobian = -lapack.log_determinant(family.matrix)
         else:
@@ -86,10 +93,12 @@ def explicit(family: Structure | Opaque) -> Explicit:
         return Conditioned(family.given(value), log_density, local)
 
     return Explicit(
-        bijection.inverse_shape(distribution.event_shape)[-1], distribution.event_dim == 2, at_value
+        size=bijection.inverse_shape(distribution.event_shape)[-1],
+        coupled=distribution.event_dim == 2,
+        at_value=at_value,
     )
 
 
 def _per_task(values: Array, num_tasks: int) -> Array:
-    """Share a joint density out evenly, and leave one per task as it is."""
+    """Return a log density per task. A joint one is divided equally among the tasks."""
     return values if values.ndim else jnp.full(num_tasks, values / num_tasks)

@@ -1,12 +1,13 @@
 """Recognise the families in the NumPyro distribution that a prior returns."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions.transforms import AffineTransform, LowerCholeskyAffine
 
 from mtl_ppl.data.units import CoefficientMap
@@ -27,20 +28,30 @@ _AFFINE = (ToDataUnits, AffineTransform, LowerCholeskyAffine)
 
 
 class _ToStandard(NamedTuple):
+    """The map from the data's units to standard units."""
+
     units: CoefficientMap
 
     def __call__(self, coefficients: Array) -> Array:
         return self.units.to_standard(coefficients)
 
 
-class _Block(NamedTuple):
+_AffineMap: TypeAlias = _ToStandard | ToDataUnits | AffineTransform | LowerCholeskyAffine
+_Maps = tuple[_AffineMap, ...]  # in the order in which they are applied
+
+
+class _Stack(NamedTuple):
+    """Components of one kind. The family's arrays have a leading axis of components."""
+
     log_weights: Array
-    family: Any
+    family: Structure | Opaque
     paths: tuple[Path, ...]
     slots: tuple[Slot, ...] = ()
 
 
 class Recognised(NamedTuple):
+    """A prior's distribution as families, and the place of each of its parameters in them."""
+
     mixture: FamilyMixture
     slots: tuple[Slot, ...]
 
@@ -48,17 +59,17 @@ class Recognised(NamedTuple):
 def recognise(distribution: dist.Distribution, units: CoefficientMap) -> Recognised:
     """Return a distribution in the data's units as a mixture of families in standard units.
 
-    A family without a kernel is left as it is, for `Conditional` to wrap.
+    A family without an E-step of its own is left as it is, for `Conditional` to wrap.
     """
-    blocks = list(_blocks(distribution, (_ToStandard(units),), (), len(units.gain)))
-    width = max(block.log_weights.shape[1] for block in blocks)
-    weights = [jnp.broadcast_to(b.log_weights, (len(b.paths), width)) for b in blocks]
+    stacks = list(_stacks(distribution, (_ToStandard(units),), (), len(units.gain)))
+    width = max(stack.log_weights.shape[1] for stack in stacks)
+    weights = [jnp.broadcast_to(stack.log_weights, (len(stack.paths), width)) for stack in stacks]
     mixture = FamilyMixture(
         log_weights=jnp.concatenate(weights),
-        families=tuple(block.family for block in blocks),
-        paths=tuple(block.paths for block in blocks),
+        families=tuple(stack.family for stack in stacks),
+        paths=tuple(stack.paths for stack in stacks),
     )
-    return Recognised(mixture, tuple(slot for block in blocks for slot in block.slots))
+    return Recognised(mixture, tuple(slot for stack in stacks for slot in stack.slots))
 
 
 def _is_affine(distribution: dist.Distribution) -> bool:
@@ -66,56 +77,60 @@ def _is_affine(distribution: dist.Distribution) -> bool:
     return plain and all(isinstance(step, _AFFINE) for step in distribution.transforms)
 
 
-def _blocks(
-    distribution: dist.Distribution, maps: tuple[Any, ...], path: Path, size: int
-) -> Iterator[_Block]:
-    """Yield the law's blocks, after the affine maps, which are applied in order."""
+def _stacks(
+    distribution: dist.Distribution, maps: _Maps, path: Path, size: int
+) -> Iterator[_Stack]:
+    """Yield the stacks of a distribution over `size` coefficients, with the maps applied."""
     core = core_of(distribution)
     if _is_affine(core):
-        yield from _blocks(core.base_dist, _chained(tuple(core.transforms), maps), path, size)
+        yield from _stacks(core.base_dist, _chained(tuple(core.transforms), maps), path, size)
         return
 
     if type(core) in (dist.MixtureSameFamily, dist.MixtureGeneral) and core.event_dim == 1:
         log_weights = jax.nn.log_softmax(core.mixing_distribution.logits)
         log_weights = log_weights.reshape(-1, core.mixture_size).T
         if isinstance(core, dist.MixtureGeneral):
-            blocks = [
-                block._replace(log_weights=block.log_weights + log_weights[index])
+            stacks = [
+                stack._replace(log_weights=stack.log_weights + log_weights[index])
                 for index, member in enumerate(core.component_distributions)
-                for block in _blocks(member, maps, (*path, index), size)
+                for stack in _stacks(member, maps, (*path, index), size)
             ]
         else:
-            blocks = _components(core.component_distribution, log_weights, maps, path, size)
-        if blocks:
-            first, *others = blocks
+            stacks = _stacks_of_same_family(
+                core.component_distribution, log_weights, maps, path, size
+            )
+        if stacks:
+            first, *others = stacks
             yield first._replace(
                 slots=(*first.slots, _weights_slot(core.mixing_distribution, path))
             )
             yield from others
             return
 
-    family: Any = _structure(core, size, path)
-    slots = () if family is None or maps else _matrix_slots(core, family, (path,))
+    family: Structure | Opaque | None = _structure(core, size, path)
+    slots = (
+        _matrix_slots(core, family, (path,)) if isinstance(family, Structure) and not maps else ()
+    )
     if family is None:
-        whole = (
-            distribution
-            if distribution.event_dim
-            else distribution.expand([*distribution.batch_shape[:-1], size]).to_event(1)
-        )
-        family = Opaque(whole, jnp.eye(size), jnp.zeros(size))
-    yield _Block(jnp.zeros((1, 1)), _mapped(stacked(family), maps), (path,), slots)
+        if not distribution.event_dim:
+            distribution = distribution.expand([*distribution.batch_shape[:-1], size]).to_event(1)
+        family = Opaque(distribution, jnp.eye(size), jnp.zeros(size))
+    yield _Stack(jnp.zeros((1, 1)), _mapped(stacked(family), maps), (path,), slots)
 
 
-def _components(
+def _stacks_of_same_family(
     distribution: dist.Distribution,
     log_weights: Array,
-    maps: tuple[Any, ...],
+    maps: _Maps,
     path: Path,
     size: int,
-) -> list[_Block]:
-    """Read a law whose last batch axis is a mixture's components."""
+) -> list[_Stack]:
+    """Return the stacks of a distribution whose last batch axis is a mixture's components.
 
-    def lead(leaf: Any, event_dim: int) -> Array:
+    The list is empty if the components are of no recognised kind.
+    """
+
+    def components_first(leaf: ArrayLike, event_dim: int) -> Array:
         leaf = jnp.expand_dims(jnp.asarray(leaf), range(event_dim + 2 - jnp.ndim(leaf)))
         return leaf[0] if len(leaf) == 1 else leaf.swapaxes(0, 1)
 
@@ -124,27 +139,31 @@ def _components(
         core, maps = core_of(core.base_dist), _chained(tuple(core.transforms), maps)
     paths = tuple((*path, index) for index in range(len(log_weights)))
     if type(core) in _LOCATION_SCALE:
-        given = {name: lead(getattr(core, name), 1) for name in core.arg_constraints}
-        singles = [_structure(type(core)(**component(given, p[-1])), size, p) for p in paths]
-        return [
-            _Block(log_weights[i, None], _mapped(stacked(family), maps), paths[i : i + 1])
-            for i, family in enumerate(singles)
-        ]
+        parameters = {
+            name: components_first(getattr(core, name), 1) for name in core.arg_constraints
+        }
+        stacks = []
+        for index, own_path in enumerate(paths):
+            single = _location_scale(type(core)(**component(parameters, index)), size)
+            stacks.append(
+                _Stack(log_weights[index, None], _mapped(stacked(single), maps), (own_path,))
+            )
+        return stacks
     family = _structure(core, size, path)
     if family is None or not isinstance(family.sources, Atom | Standard | None):
         return []
     slots = () if maps else _matrix_slots(core, family, paths)
     family = Structure(
-        lead(family.mean, 1),
-        lead(family.factor, 2),
-        None if family.sources is None else lead(family.basis, 2),
-        jax.tree.map(lambda value: lead(value, 1), family.sources),
-        family.shown_as,
+        mean=components_first(family.mean, 1),
+        factor=components_first(family.factor, 2),
+        basis=None if family.sources is None else components_first(family.basis, 2),
+        sources=jax.tree.map(lambda value: components_first(value, 1), family.sources),
+        shown_as=family.shown_as,
     )
-    return [_Block(log_weights, _mapped(family, maps), paths, slots)]
+    return [_Stack(log_weights, _mapped(family, maps), paths, slots)]
 
 
-def _chained(first: tuple[Any, ...], then: tuple[Any, ...]) -> tuple[Any, ...]:
+def _chained(first: _Maps, then: _Maps) -> _Maps:
     """Join two lists of maps. Skipping a round trip through the data's units keeps them exact."""
     if first and then and isinstance(first[-1], ToDataUnits) and isinstance(then[0], _ToStandard):
         return first[:-1] + then[1:]
@@ -188,67 +207,79 @@ def _matrix_slots(
 
 
 def _structure(distribution: dist.Distribution, size: int, path: Path) -> Structure | None:
-    def vector(values: Any) -> Array:
-        values = jnp.asarray(values, dtype=float)
-        values = jnp.broadcast_to(values, (*values.shape[:-1], size))
-        return values[0] if values.shape == (1, size) else values
-
-    def matrix(values: Array) -> Array:
-        return values[0] if values.shape[:-2] == (1,) else values
-
-    nothing = jnp.zeros((size, 0))
+    """Return the distribution as a `Structure`, or None if it is of no recognised kind."""
+    no_noise = jnp.zeros((size, 0))
     # A subclass may have another density, so only the types themselves are recognised.
     match type(distribution):
         case distributions.LatentStructure:
-            name = distribution.shown_as and prefix_of(path) + distribution.shown_as
             return Structure(
-                distribution.loc,
-                distribution.noise,
-                distribution.basis,
-                distribution.sources,
-                name,
+                mean=distribution.loc,
+                factor=distribution.noise,
+                basis=distribution.basis,
+                sources=distribution.sources,
+                shown_as=distribution.shown_as and prefix_of(path) + distribution.shown_as,
             )
         case dist.Delta:
-            return Structure(vector(distribution.v), nothing)
+            return Structure(_vector(distribution.v, size), no_noise)
         case dist.Normal:
-            return Structure(vector(distribution.loc), from_diagonal(vector(distribution.scale)))
+            mean = _vector(distribution.loc, size)
+            return Structure(mean, from_diagonal(_vector(distribution.scale, size)))
         case dist.MultivariateNormal:
-            return Structure(vector(distribution.loc), matrix(distribution.scale_tril))
+            return Structure(_vector(distribution.loc, size), _matrix(distribution.scale_tril))
         case dist.LowRankMultivariateNormal:
-            noise = from_diagonal(jnp.sqrt(vector(distribution.cov_diag)))
             return Structure(
-                vector(distribution.loc), noise, matrix(distribution.cov_factor), Standard()
+                factor=from_diagonal(jnp.sqrt(_vector(distribution.cov_diag, size))),
+                mean=_vector(distribution.loc, size),
+                basis=_matrix(distribution.cov_factor),
+                sources=Standard(),
             )
         case dist.MatrixNormal:
             return Structure(
-                distribution.loc,
-                nothing,
-                distribution.scale_tril_column,
-                Dense(distribution.scale_tril_row),
+                mean=distribution.loc,
+                factor=no_noise,
+                basis=distribution.scale_tril_column,
+                sources=Dense(distribution.scale_tril_row),
             )
-    if type(distribution) not in _LOCATION_SCALE:
-        return None
-    shape = {name: vector(getattr(distribution, name)) for name in distribution.arg_constraints}
-    loc, scale = shape.pop("loc"), shape.pop("scale")
-    standard = Elementwise(type(distribution)(loc=0.0, scale=1.0, **shape))
-    return Structure(loc, nothing, from_diagonal(scale), standard)
+    return _location_scale(distribution, size) if type(distribution) in _LOCATION_SCALE else None
 
 
-def _mapped(family: Any, maps: tuple[Any, ...]) -> Any:
-    for step in maps:
-        size = family.mean.shape[-1]
-        match step:
-            case _ToStandard():
-                matrix = step.units.inverse_matrix
-            case ToDataUnits():
-                matrix = step.units.matrix
-            case AffineTransform():
-                matrix = from_diagonal(step.scale * jnp.ones(size))
-            case _:
-                matrix = step.scale_tril
-        family = _moved(family, matrix, step)
+def _location_scale(distribution: dist.Distribution, size: int) -> Structure:
+    """Return independent coefficients as standardised sources times a diagonal basis."""
+    parameters = {
+        name: _vector(getattr(distribution, name), size) for name in distribution.arg_constraints
+    }
+    loc, scale = parameters.pop("loc"), parameters.pop("scale")
+    sources = Elementwise(type(distribution)(loc=0.0, scale=1.0, **parameters))
+    return Structure(loc, jnp.zeros((size, 0)), basis=from_diagonal(scale), sources=sources)
+
+
+def _vector(values: ArrayLike, size: int) -> Array:
+    """Broadcast a parameter to a value per coefficient, and drop an axis of tasks of length 1."""
+    vector = jnp.asarray(values, dtype=float)
+    vector = jnp.broadcast_to(vector, (*vector.shape[:-1], size))
+    return vector[0] if vector.shape == (1, size) else vector
+
+
+def _matrix(values: Array) -> Array:
+    """Drop an axis of tasks of length 1."""
+    return values[0] if values.shape[:-2] == (1,) else values
+
+
+def _mapped(family: Structure | Opaque, maps: _Maps) -> Structure | Opaque:
+    """Apply the maps to every component of a stack."""
+    for affine in maps:
+        family = _mapped_once(family, affine)
     return family
 
 
-def _moved(family: Any, matrix: Array, step: Any) -> Any:
-    return over(lambda one: one.mapped(matrix, step(one.mean)), family, compact=True)
+def _mapped_once(family: Structure | Opaque, affine: _AffineMap) -> Structure | Opaque:
+    match affine:
+        case _ToStandard():
+            matrix = affine.units.inverse_matrix
+        case ToDataUnits():
+            matrix = affine.units.matrix
+        case AffineTransform():
+            matrix = from_diagonal(affine.scale * jnp.ones(family.mean.shape[-1]))
+        case _:
+            matrix = affine.scale_tril
+    return over(lambda one: one.mapped(matrix, affine(one.mean)), family, compact=True)

@@ -1,66 +1,65 @@
-"""The law of the sources s in θ = μ + Λ s + e, and its plainest case.
+"""The interface for distributions of the sources s in θ = μ + Λ s + e, and the standard normal.
 
-Once e is integrated out, a task's rows say exp(hᵀs - ½ sᵀ A s) of its sources. A law absorbs
-that in two stages, because A does not depend on the linear quantities and h does.
+Once e is integrated out, a task's rows give its sources the Gaussian potential exp(hᵀs - ½ sᵀ A s).
+A distribution is combined with that in two stages, `factorise` and then the rest, because A does
+not depend on the mean or the common coefficients, and h does.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.kernels import lapack
-from mtl_ppl.kernels.linalg import (
-    diagonal,
-    invert,
-    multiply,
-    outer,
-    scaled,
-    transform,
-)
+from mtl_ppl.kernels.linalg import diagonal, invert, multiply, outer, scaled, transform
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.runtime.marks import over_all
+from mtl_ppl.support.types import ArrayT
+
+# What other tasks say of an atom s: a precision P and a matrix H, for the Gaussian site
+# exp(hᵀs - ½ sᵀ P s) with h = -H [mean, common, -1].
+AtomSites = tuple[Array, Array]
 
 
 class ComponentState(NamedTuple):
-    """What a family is told besides the potential."""
+    """One mixture component's inputs to the E-step, besides the potential."""
 
-    state: Any = None  # its variational parameters, if it has any
-    responsibilities: Float[Array, " tasks"] | None = (
-        None  # of a mixture's component, while EM fits it
-    )
-    frozen_sites: Any = None  # what `settle` left, after EM
-    present: Float[Array, " tasks"] | None = None  # 0 for a task that only fills a block
+    state: PyTree = None  # the family's variational parameters, if it has any
+    # The probability that each task is in this component. It is given only while EM fits a mixture.
+    responsibilities: Float[Array, " tasks"] | None = None
+    # What the other fitted tasks say of the component's atom. It is given only after EM.
+    frozen_sites: AtomSites | None = None
+    present: Float[Array, " tasks"] | None = None  # 0 for the padding of a block of tasks
 
     @property
     def _weights(self) -> Array | None:
-        given = [part for part in (self.responsibilities, self.present) if part is not None]
-        return reduce(jnp.multiply, given) if given else None
+        factors = [x for x in (self.responsibilities, self.present) if x is not None]
+        return reduce(jnp.multiply, factors) if factors else None
 
     def weigh(self, values: Array) -> Array:
-        """Multiply each task's values by its share in the component."""
+        """Multiply each task's values by its responsibility, and those of padding by zero."""
         return values if (weights := self._weights) is None else scaled(weights, values)
 
     def total(self, values: Array) -> Array:
-        """Add up all tasks' values by their shares, without a weighted copy per component."""
+        """Return the sum over all tasks of `weigh(values)`, without making that copy."""
         weights = self._weights
         return over_all(
             values.sum(axis=0) if weights is None else jnp.tensordot(weights, values, 1)
         )
 
     def moment(self, left: Float[Array, "tasks n"], right: Float[Array, "tasks m"]) -> Array:
-        """Return the total of the outer products."""
+        """Return the weighted sum over tasks of the outer products."""
         return over_all(left.T @ self.weigh(right))
 
     def contract(self, left: Array, right: Float[Array, "#tasks n m"]) -> Array:
-        """Return the total of leftᵀ right."""
+        """Return the weighted sum over tasks of leftᵀ right."""
         if len(right) == 1:
             return self.total(left).T @ right[0]
         return over_all(jnp.einsum("kfa,kfb->ab", left, self.weigh(right)))
@@ -71,68 +70,80 @@ class SourcePosterior(NamedTuple):
 
     mean: Float[Array, "tasks sources"]
     cov: Float[Array, "#tasks sources sources"]
-    divergence: Float[Array, " tasks"]  # from the prior
-    # E[-∇ log p(s) sᵀ] for each independent draw. It averages to I if Λ has the right scale.
+    divergence: Float[Array, " tasks"]  # Kullback-Leibler, from the prior
+    # E[-∇ log p(s) sᵀ] for each independent draw, which is E[s sᵀ] if p is standard normal. It
+    # averages to I if Λ has the right scale.
     strain: Float[Array, "draws sources sources"]
-    stiffness: Float[Array, "tasks sources"] | None = None  # of -log p(s), unless that is 1
-    shared_divergence: Any = 0.0  # of what all the tasks share
+    # The absolute expected curvature of -log p(s). None stands for 1.
+    stiffness: Float[Array, "tasks sources"] | None = None
+    shared_divergence: Array | float = 0.0  # of an atom, which the tasks share
 
 
 class Sources(ABC):
-    """Subclasses are pytrees of the law's parameters."""
+    """The prior distribution of the sources. Subclasses are pytrees of its parameters.
+
+    The types of the variational `state`, and of the `factors` that `factorise` returns, are up to
+    the subclass.
+    """
 
     exact: ClassVar[bool] = True
     """Whether the sources are jointly Gaussian, so that they integrate out exactly."""
     coupled: ClassVar[bool] = False
     """Whether a task's sources depend on other tasks'."""
     paddable: ClassVar[bool] = True
-    """Whether repeats of a task, with no rows, can be added to reach a round number."""
+    """Whether tasks with no rows can be added to reach a round number."""
 
     @property
     def centred(self) -> bool:
-        """Whether the tasks scatter around s = 0."""
+        """Whether the tasks are independent draws that are centred on s = 0."""
         return self.exact and not self.coupled
 
-    def start(self, num_tasks: int, rank: int) -> Any:
+    def start(self, num_tasks: int, rank: int) -> PyTree:
         """Return the first variational state."""
         return None
 
     def resolve(self, setting: ComponentState, linear: Array) -> "Sources":
-        """Return the law that holds in this setting, at these values of [mean, common, -1]."""
+        """Return the distribution to use in this setting, where `linear` is [mean, common, -1]."""
         return self
 
     @abstractmethod
-    def factorise(self, A: Array, state: Any) -> Any:
-        """Do the work that does not depend on h."""
+    def factorise(self, A: Array, state: PyTree) -> PyTree:
+        """Do the work that does not depend on h, such as inverting the posterior precision."""
 
-    def solve(self, factors: Any, columns: Float[Array, "tasks sources n"]) -> Array:
+    def solve(self, factors: PyTree, columns: Float[Array, "tasks sources n"]) -> Array:
         """Multiply by the posterior covariance of all the tasks' sources."""
         return multiply(factors.cov, columns)
 
-    def mean(self, factors: Any, h: Array) -> Array:
+    def mean(self, factors: PyTree, h: Array) -> Array:
+        """Return the posterior mean."""
         return self.solve(factors, h[:, :, None])[:, :, 0]
 
-    def mean_innovations(self, factors: Any, h: Array) -> Array:
-        """Return the values that `from_innovations` takes to `mean`."""
+    def mean_innovations(self, factors: PyTree, h: Array) -> Array:
+        """Return the innovations that `from_innovations` maps to the posterior mean."""
         return self.mean(factors, h)
 
     @abstractmethod
-    def source_posterior(self, factors: Any, h: Array) -> SourcePosterior:
-        """Return the posterior."""
+    def source_posterior(self, factors: PyTree, h: Array) -> SourcePosterior:
+        """Return the posterior, or its variational approximation."""
 
-    def improve(self, A: Array, h: Array, state: Any, source_posterior: SourcePosterior) -> Any:
-        """Return a better variational state."""
+    def improve(self, A: Array, h: Array, state: PyTree, posterior: SourcePosterior) -> PyTree:
+        """Return a variational state whose bound is no lower."""
         return None
 
-    def settle(self, A: Array, H: Array) -> Any:
-        """Return what to keep of anything that tasks share, per task and for a new one.
+    def atom_sites(self, A: Array, H: Array) -> tuple[AtomSites | None, AtomSites | None]:
+        """Return what the other tasks say of any atom: for each fitted task, and for a new one.
 
-        h is -H [mean, common, -1], so that what is kept can follow those.
+        Here h = -H [mean, common, -1]. Keeping H lets the result follow later changes in those.
         """
         return None, None
 
-    def alone(self, A: Array, h: Array, since: tuple[Array, Array] | None) -> Any:
-        """Return each task's mean and covariance given the others, or None if they say nothing."""
+    def alone(
+        self, A: Array, h: Array, since: tuple[Array, Array] | None
+    ) -> tuple[Array, Array] | None:
+        """Return the mean and covariance of each task's sources given the other tasks' rows.
+
+        The result is None if the tasks are independent. For `since`, see `Family.alone`.
+        """
         if not self.coupled:
             return None
         return cavity(self.source_posterior(self.factorise(A, None), h), A, h)
@@ -143,26 +154,30 @@ class Sources(ABC):
 
     @abstractmethod
     def unwhiten(
-        self, A: Array, h: Array, state: Any, standard_normal: Array
+        self, A: Array, h: Array, state: PyTree, standard_normal: Array
     ) -> tuple[Array, Array]:
-        """Map standard normal values to posterior draws, or nearly so.
+        """Map standard normal values to draws from the posterior, or from its approximation.
 
-        Also returns each task's log prior density of `standard_normal` under that map, Jacobian included,
-        so that `standard_normal` can stand in for s in a sampler even when the draws are approximate.
+        Also returns each task's log prior density of `standard_normal` under that map, Jacobian
+        included. A sampler can thus work on those values in place of s, and still be exact.
         """
 
-    def log_normaliser(self, A: Array, h: Array, state: Any, standard_normal: Array) -> Array:
-        """Return the log of the prior times the potential, at `standard_normal` or integrated if exact."""
-        # Gaussian sources integrate out by Bayes's rule at any one value, here their mean.
-        idle = jnp.zeros((len(h), h.shape[1] - standard_normal.shape[1]))
-        sources, log_density = self.unwhiten(A, h, state, jnp.hstack([standard_normal, idle]))
-        return gain(A, h, sources) + log_density - standard_log_density(idle)
+    def log_normaliser(self, A: Array, h: Array, state: PyTree, standard_normal: Array) -> Array:
+        """Return the log of the prior times the potential, at these standard normal values.
+
+        Gaussian sources are given no values, and are integrated out.
+        """
+        # The integral is prior × potential / posterior at any one point, and here at the mean.
+        zeros = jnp.zeros((len(h), h.shape[1] - standard_normal.shape[1]))
+        sources, log_density = self.unwhiten(A, h, state, jnp.hstack([standard_normal, zeros]))
+        return _log_potential(A, h, sources) + log_density - standard_log_density(zeros)
 
     def innovation(self, rank: int) -> dist.Distribution:
-        """Return the law of the independent values, per task, that sources are made from."""
+        """Return the distribution of a task's innovations, which are independent across tasks."""
         return dist.Normal().expand([rank]).to_event(1)
 
     def from_innovations(self, innovations: Array) -> Array:
+        """Return the sources that these innovations give."""
         return innovations
 
     def reported(self, sources: Array) -> Array:
@@ -171,34 +186,35 @@ class Sources(ABC):
 
 
 class Inverse(NamedTuple):
+    """An inverted precision matrix for each task."""
+
     cov: Float[Array, "tasks n n"]
     log_det: Float[Array, " tasks"]  # of the precision
 
 
-def standard_log_density(values: Float[Any, "*batch size"]) -> Float[Any, "*batch"]:
+def standard_log_density(values: Float[ArrayT, "*batch size"]) -> Float[ArrayT, "*batch"]:
     """Return the standard normal log density, summed over the last axis."""
     return -((values**2).sum(axis=-1) + values.shape[-1] * np.log(2 * np.pi)) / 2
 
 
-def gain(A: Array, h: Array, sources: Array) -> Array:
-    """Return each task's log potential."""
+def _log_potential(A: Array, h: Array, sources: Array) -> Array:
     return ((h - transform(A, sources) / 2) * sources).sum(axis=-1)
 
 
-def absorbed(mean: Array, cov: Array, A: Array, h: Array) -> tuple[Array, Array]:
-    """Return a Gaussian times a potential. Its covariance may be singular."""
+def times_potential(mean: Array, cov: Array, A: Array, h: Array) -> tuple[Array, Array]:
+    """Return the mean and covariance of a Gaussian times a potential. `cov` may be singular."""
     columns = jnp.concatenate([(mean + transform(cov, h))[..., None], cov], axis=-1)
     solved = lapack.solve(jnp.eye(A.shape[-1]) + multiply(cov, A), columns)
     return solved[..., 0], (solved[..., 1:] + solved[..., 1:].mT) / 2
 
 
-def cavity(source_posterior: SourcePosterior, A: Array, h: Array) -> tuple[Array, Array]:
-    """Return the belief with each task's own potential taken back out."""
-    return absorbed(source_posterior.mean, jnp.broadcast_to(source_posterior.cov, A.shape), -A, -h)
+def cavity(posterior: SourcePosterior, A: Array, h: Array) -> tuple[Array, Array]:
+    """Return the posterior mean and covariance with each task's own potential divided out."""
+    return times_potential(posterior.mean, jnp.broadcast_to(posterior.cov, A.shape), -A, -h)
 
 
 def standard_divergence(mean: Array, cov: Array, log_det: Array) -> Array:
-    """Return the divergence of each Gaussian from the standard one."""
+    """Return each Gaussian's divergence from N(0, I). `log_det` is that of its precision."""
     return ((diagonal(cov) + mean**2).sum(axis=-1) - mean.shape[-1] + log_det) / 2
 
 
@@ -211,9 +227,10 @@ class Standard(Sources):
         return Inverse(*invert(jnp.eye(A.shape[-1]) + A))
 
     def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
-        mean, cov = transform(factors.cov, h), factors.cov
+        mean = transform(factors.cov, h)
+        divergence = standard_divergence(mean, factors.cov, factors.log_det)
         return SourcePosterior(
-            mean, cov, standard_divergence(mean, *factors), cov + outer(mean, mean)
+            mean, factors.cov, divergence, strain=factors.cov + outer(mean, mean)
         )
 
     def unwhiten(

@@ -1,10 +1,11 @@
-"""The one latent structure, θ = μ + Λ s + e, with Gaussian noise e = L u.
+"""The family that most priors belong to: θ = μ + Λ s + e, with Gaussian noise e = L u.
 
 The noise is written in terms of the standard normal u, whose posterior precision I + Lᵀ J L is
 well conditioned even when L is singular or has no columns. It is integrated out first, which
-leaves a Gaussian potential on the sources s for their own law to absorb.
+leaves a Gaussian potential on the sources s to be combined with their own distribution.
 
-Symbols: μ = mean, Λ = basis, L = factor; b and J are the potential's slope at μ and curvature.
+Symbols: μ = mean, Λ = basis, L = factor; J is the potential's curvature, and β the common
+coefficients.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.families.base import (
     Draw,
@@ -22,8 +23,10 @@ from mtl_ppl.families.base import (
     FamilyTraits,
     NoisePosterior,
     TaskPosterior,
+    Widths,
 )
 from mtl_ppl.families.sources import (
+    AtomSites,
     ComponentState,
     Inverse,
     SourcePosterior,
@@ -36,41 +39,52 @@ from mtl_ppl.kernels.linalg import congruence, log_integral, multiply, transform
 from mtl_ppl.kernels.potential import Moments, Potential
 
 
-class Collapsed(NamedTuple):
-    """The noise given the sources."""
+class NoiseGivenSources(NamedTuple):
+    """The posterior covariance of the noise, given the sources."""
 
     noise: Inverse  # of u
     cov: Float[Array, "#tasks features features"]  # of e
 
 
+class _SourceTerms(NamedTuple):
+    """What remains of the potential for the sources, once the noise is integrated out."""
+
+    sensitivity: Float[Array, "*tasks features sources"]  # ∂E[θ | s] / ∂s
+    curvature: Float[Array, "tasks sources sources"]  # A in `families.sources`
+
+
 class Absorbed(NamedTuple):
-    collapsed: Collapsed
-    reach: Float[Array, "*tasks features sources"] | None = None  # ∂E[θ | s] / ∂s
-    curvature: Any = None  # in s, per task
-    factors: Any = None  # the sources' own
+    """The result of `Structure.absorb`. The last two fields are None if there are no sources."""
+
+    collapsed: NoiseGivenSources
+    sources: _SourceTerms | None = None
+    factors: PyTree = None  # from `Sources.factorise`
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Structure(Family):
-    """Each matrix is one for all tasks, or one per task. With no sources this is a Gaussian."""
+    """θ = μ + Λ s + L u, which is a Gaussian if there are no sources.
+
+    Each array is either one for all the tasks, or has a leading axis of tasks.
+    """
 
     mean: Float[Array, "*tasks features"]
     factor: Float[Array, "*tasks features noise"]
-    basis: Any = None
+    basis: Any = None  # an array of shape (*tasks, features, sources), or None with `sources`
     sources: Sources | None = None
-    shown_as: str | None = field(default=None, metadata={"static": True})  # the sources' name
+    shown_as: str | None = field(default=None, metadata={"static": True})  # the name in `fit.local`
 
     @property
     def traits(self) -> FamilyTraits:
-        distribution = self.sources or Standard()
-        centred = distribution.centred and self.mean.ndim == 1
-        by_task = (
-            self.mean.ndim > 1
-            or max(self.factor.ndim, jnp.ndim(self.basis) if self.sources else 0) > 2
-        )
+        sources = self.sources or Standard()
+        basis_by_task = self.sources is not None and jnp.ndim(self.basis) > 2
         return FamilyTraits(
-            distribution.exact, distribution.coupled, centred, distribution.paddable, by_task
+            exact=sources.exact,
+            coupled=sources.coupled,
+            centred=sources.centred and self.mean.ndim == 1,
+            paddable=sources.paddable,
+            by_task=self.mean.ndim > 1 or self.factor.ndim > 2 or basis_by_task,
         )
 
     def mapped(self, matrix: Array, mean: Array) -> "Structure":
@@ -83,204 +97,226 @@ class Structure(Family):
         return Structure(self.mean + transform(self.basis, sources), self.factor)
 
     def shown(self, sources: Array) -> dict[str, Array]:
+        """Return the sources as `fit.local` has them, or nothing if they have no name."""
         if self.sources is None or not self.shown_as:
             return {}
         return {self.shown_as: self.sources.reported(sources)}
 
-    def start(self, num_tasks: int) -> Any:
+    def start(self, num_tasks: int) -> PyTree:
         return self.sources and self.sources.start(num_tasks, self.basis.shape[-1])
 
-    def _distribution(self, at: EStepInputs) -> Sources:
+    def _resolved(self, inputs: EStepInputs) -> Sources:
+        """Return the distribution of the sources to use with these inputs."""
         assert self.sources is not None
-        return self.sources.resolve(at.setting, self._linear(at))
+        return self.sources.resolve(inputs.setting, self._linear(inputs))
 
-    def _linear(self, at: EStepInputs) -> Array:
-        """Return [μ, β, -1], in which slopes are linear. A mean per task is left out."""
+    def _linear(self, inputs: EStepInputs) -> Array:
+        """Return [μ, β, -1], in which the slopes are linear. A μ per task counts as zero."""
         mean = self.mean if self.mean.ndim == 1 else jnp.zeros(self.mean.shape[-1])
-        return jnp.concatenate([mean, at.common, -jnp.ones(1)])
+        return jnp.concatenate([mean, inputs.common, -jnp.ones(1)])
 
     def _noise_curvature(self, potential: Potential) -> Array:
+        """Return Lᵀ J L."""
         return congruence(potential.gram.tasks.square, jnp.sqrt(potential.scale) * self.factor)
 
-    def collapse(self, potential: Potential) -> Collapsed:
+    def _noise_slope(self, inputs: EStepInputs, centre: Array) -> Array:
+        """Return the slope of the log potential in u, at θ = centre."""
+        return transform(self.factor.mT, inputs.potential.slope(centre, inputs.common))
+
+    def collapse(self, potential: Potential) -> NoiseGivenSources:
+        """Return the posterior covariance of the noise given the sources, whatever their value."""
         noise = Standard().factorise(self._noise_curvature(potential), None)
         cov = noise.cov if self.factor.size else noise.cov[:1]
-        return Collapsed(noise, congruence(cov, self.factor.mT))
+        return NoiseGivenSources(noise, congruence(cov, self.factor.mT))
 
-    def _pulled(self, potential: Potential) -> Array:
+    def _curvature_times_basis(self, potential: Potential) -> Array:
         """Return J Λ."""
         return multiply(potential.gram.tasks.square, potential.scale * self.basis)
 
-    def _on_sources(self, potential: Potential) -> Absorbed:
-        collapsed, pulled, reach = self.collapse(potential), self._pulled(potential), self.basis
+    def _source_terms(self, potential: Potential, collapsed: NoiseGivenSources) -> _SourceTerms:
+        J_basis = self._curvature_times_basis(potential)
+        sensitivity = self.basis
         if self.factor.size:
-            reach = reach - multiply(collapsed.cov, pulled)
-        curvature = multiply(reach.mT, pulled)
-        return Absorbed(collapsed, reach, (curvature + curvature.mT) / 2)
+            sensitivity = sensitivity - multiply(collapsed.cov, J_basis)
+        curvature = multiply(sensitivity.mT, J_basis)
+        return _SourceTerms(sensitivity, (curvature + curvature.mT) / 2)
 
-    def _source_slope(self, absorbed: Absorbed, at: EStepInputs) -> Array:
-        assert absorbed.reach is not None
-        return transform(absorbed.reach.mT, at.potential.slope(self.mean, at.common))
+    def _source_slope(self, terms: _SourceTerms, inputs: EStepInputs) -> Array:
+        """Return h in `families.sources`: the slope at s = 0, with the noise integrated out."""
+        return transform(terms.sensitivity.mT, inputs.potential.slope(self.mean, inputs.common))
 
-    def absorb(self, at: EStepInputs) -> Absorbed:
+    def source_potential(self, inputs: EStepInputs) -> tuple[Array, Array]:
+        """Return the curvature and slope in each task's sources, with its noise integrated out."""
+        terms = self._source_terms(inputs.potential, self.collapse(inputs.potential))
+        return terms.curvature, self._source_slope(terms, inputs)
+
+    def absorb(self, inputs: EStepInputs) -> Absorbed:
+        collapsed = self.collapse(inputs.potential)
         if self.sources is None:
-            return Absorbed(self.collapse(at.potential))
-        absorbed = self._on_sources(at.potential)
-        factors = self._distribution(at).factorise(absorbed.curvature, at.setting.state)
-        return absorbed._replace(factors=factors)
+            return Absorbed(collapsed)
+        terms = self._source_terms(inputs.potential, collapsed)
+        factors = self._resolved(inputs).factorise(terms.curvature, inputs.setting.state)
+        return Absorbed(collapsed, terms, factors)
 
-    def covary(self, absorbed: Absorbed, at: EStepInputs, columns: Array) -> Array:
-        own = multiply(absorbed.collapsed.cov, columns) if self.factor.size else 0 * columns
-        if absorbed.reach is None:
-            return own
-        solved = self._distribution(at).solve(
-            absorbed.factors, multiply(absorbed.reach.mT, columns)
-        )
-        return own + multiply(absorbed.reach, solved)
+    def covary(self, absorbed: Absorbed, inputs: EStepInputs, columns: Array) -> Array:
+        of_noise = multiply(absorbed.collapsed.cov, columns) if self.factor.size else 0 * columns
+        if absorbed.sources is None:
+            return of_noise
+        sensitivity = absorbed.sources.sensitivity
+        solved = self._resolved(inputs).solve(absorbed.factors, multiply(sensitivity.mT, columns))
+        return of_noise + multiply(sensitivity, solved)
 
-    def explained(self, absorbed: Absorbed, at: EStepInputs, columns: Array) -> Array:
-        # Components that share their noise share a product per task, if that is small.
-        if absorbed.reach is None or columns.shape[2] > 2 * columns.shape[1]:
-            return super().explained(absorbed, at, columns)
-        reached = multiply(absorbed.reach.mT, columns)
-        total = at.setting.contract(
-            reached, self._distribution(at).solve(absorbed.factors, reached)
-        )
+    def explained(self, absorbed: Absorbed, inputs: EStepInputs, columns: Array) -> Array:
+        if absorbed.sources is None or columns.shape[2] > 2 * columns.shape[1]:
+            return super().explained(absorbed, inputs, columns)
+        # The noise's term is kept apart, so that components with the same noise compute it once.
+        # That takes a matrix of columns by columns per task, which is worth it only if it is small.
+        projected = multiply(absorbed.sources.sensitivity.mT, columns)
+        solved = self._resolved(inputs).solve(absorbed.factors, projected)
+        total = inputs.setting.contract(projected, solved)
         if self.factor.size:
-            total += at.setting.total(congruence(absorbed.collapsed.cov, columns))
+            total += inputs.setting.total(congruence(absorbed.collapsed.cov, columns))
         return total
 
-    def posterior_mean(self, absorbed: Absorbed, at: EStepInputs) -> Array:
-        slope = at.potential.slope(self.mean, at.common)
+    def posterior_mean(self, absorbed: Absorbed, inputs: EStepInputs) -> Array:
+        slope = inputs.potential.slope(self.mean, inputs.common)
         mean = self.mean + transform(absorbed.collapsed.cov, slope)
-        if absorbed.reach is None:
+        if (terms := absorbed.sources) is None:
             return mean
-        sources = self._distribution(at).mean(absorbed.factors, self._source_slope(absorbed, at))
-        return mean + transform(absorbed.reach, sources)
+        sources = self._resolved(inputs).mean(absorbed.factors, self._source_slope(terms, inputs))
+        return mean + transform(terms.sensitivity, sources)
 
-    def posterior(self, absorbed: Absorbed, at: EStepInputs) -> TaskPosterior:
-        source_posterior = None
-        if self.sources is not None:
-            slope = self._source_slope(absorbed, at)
-            source_posterior = self._distribution(at).source_posterior(absorbed.factors, slope)
-        return self.complete(absorbed.collapsed, at, source_posterior)
+    def posterior(self, absorbed: Absorbed, inputs: EStepInputs) -> TaskPosterior:
+        sources = None
+        if absorbed.sources is not None:
+            h = self._source_slope(absorbed.sources, inputs)
+            sources = self._resolved(inputs).source_posterior(absorbed.factors, h)
+        return self.complete(absorbed.collapsed, inputs, sources)
 
-    def mode(self, at: EStepInputs) -> tuple[Array, Array]:
-        """Return the mode if the sources are Gaussian: θ, and [the sources' innovations, u]."""
-        absorbed = self.absorb(at)
-        posterior = self.posterior(absorbed, at)
+    def mode(self, inputs: EStepInputs) -> tuple[Array, Array]:
+        """Return the posterior mode of θ, and of [the sources' innovations, u].
+
+        The sources must be Gaussian, so that the mode is the mean.
+        """
+        absorbed = self.absorb(inputs)
+        posterior = self.posterior(absorbed, inputs)
         assert posterior.noise is not None
         values = [posterior.noise.mean]
-        if self.sources is not None:
-            slope = self._source_slope(absorbed, at)
-            values.insert(0, self._distribution(at).mean_innovations(absorbed.factors, slope))
+        if absorbed.sources is not None:
+            h = self._source_slope(absorbed.sources, inputs)
+            values.insert(0, self._resolved(inputs).mean_innovations(absorbed.factors, h))
         return posterior.moments.mean, jnp.hstack(values)
 
     def complete(
-        self, collapsed: Collapsed, at: EStepInputs, source_posterior: SourcePosterior | None
+        self, collapsed: NoiseGivenSources, inputs: EStepInputs, sources: SourcePosterior | None
     ) -> TaskPosterior:
-        """Return the best posterior that has this belief about the sources."""
-        (u_cov, log_det), cov = collapsed
-        centre = self.mean if source_posterior is None else self.given(source_posterior.mean).mean
-        u = transform(u_cov, transform(self.factor.mT, at.potential.slope(centre, at.common)))
-        mean, with_sources = centre + transform(self.factor, u), None
-        if source_posterior is not None:
-            recoil = multiply(u_cov, multiply(self.factor.mT, self._pulled(at.potential)))
-            reach = self.basis - multiply(self.factor, recoil) if self.factor.size else self.basis
-            with_sources = -multiply(recoil, source_posterior.cov)
-            u_cov = u_cov - multiply(with_sources, recoil.mT)
-            cov = cov + congruence(source_posterior.cov, reach.mT)
-        moments = Moments(mean, jnp.broadcast_to(cov, (len(mean), *cov.shape[1:])), at.common)
-        divergence, noise = (
-            standard_divergence(u, u_cov, log_det),
-            NoisePosterior(u, u_cov, with_sources),
-        )
-        if source_posterior is None:
-            return TaskPosterior(moments, divergence, {}, noise=noise)
-        divergence, local = (
-            divergence + source_posterior.divergence,
-            self.shown(source_posterior.mean),
-        )
+        """Join a posterior of the sources to the exact posterior of the noise given them."""
+        u_cov, cov = collapsed.noise.cov, collapsed.cov
+        centre = self.mean if sources is None else self.given(sources.mean).mean
+        u = transform(u_cov, self._noise_slope(inputs, centre))
+        mean = centre + transform(self.factor, u)
+        with_sources = None
+        if sources is not None:
+            J_basis = self._curvature_times_basis(inputs.potential)
+            feedback = multiply(u_cov, multiply(self.factor.mT, J_basis))  # -∂E[u | s] / ∂s
+            sensitivity = self.basis
+            if self.factor.size:
+                sensitivity = sensitivity - multiply(self.factor, feedback)
+            with_sources = -multiply(feedback, sources.cov)
+            u_cov = u_cov - multiply(with_sources, feedback.mT)
+            cov = cov + congruence(sources.cov, sensitivity.mT)
+        moments = Moments(mean, jnp.broadcast_to(cov, (len(mean), *cov.shape[1:])), inputs.common)
+        divergence = standard_divergence(u, u_cov, collapsed.noise.log_det)
+        noise = NoisePosterior(u, u_cov, with_sources)
+        if sources is None:
+            return TaskPosterior(moments, divergence, local={}, noise=noise)
         return TaskPosterior(
-            moments, divergence, local, source_posterior.shared_divergence, noise, source_posterior
+            moments=moments,
+            divergence=divergence + sources.divergence,
+            local=self.shown(sources.mean),
+            shared_divergence=sources.shared_divergence,
+            noise=noise,
+            sources=sources,
         )
 
     def improve(
-        self, absorbed: Absorbed, at: EStepInputs, posterior: TaskPosterior, tangent: Potential
-    ) -> Any:
-        if posterior.sources is None:
+        self, absorbed: Absorbed, inputs: EStepInputs, posterior: TaskPosterior, tangent: Potential
+    ) -> PyTree:
+        if absorbed.sources is None or posterior.sources is None:
             return None
-        potential = absorbed.curvature, self._source_slope(absorbed, at)
-        return self._distribution(at).improve(*potential, at.setting.state, posterior.sources)
+        A = absorbed.sources.curvature
+        h = self._source_slope(absorbed.sources, inputs)
+        return self._resolved(inputs).improve(A, h, inputs.setting.state, posterior.sources)
 
-    def settle(self, absorbed: Absorbed, at: EStepInputs) -> Any:
-        if absorbed.reach is None:
+    def atom_sites(
+        self, absorbed: Absorbed, inputs: EStepInputs
+    ) -> tuple[AtomSites | None, AtomSites | None]:
+        if (terms := absorbed.sources) is None:
             return None, None
-        square, cross = at.potential.gram.tasks
-        columns = jnp.concatenate([square * (self.mean.ndim == 1), cross[:, :, :-1]], axis=2)
-        H = at.potential.scale * multiply(absorbed.reach.mT, columns)
-        last = self._source_slope(absorbed, at) + H @ self._linear(at)[:-1]
-        return self._distribution(at).settle(absorbed.curvature, jnp.dstack([H, last]))
+        # Find H such that h = -H [μ, β, -1]: first its columns for μ and β, and then the last.
+        gram = inputs.potential.gram.tasks
+        columns = [gram.square * (self.mean.ndim == 1), gram.cross[:, :, :-1]]
+        H = multiply(terms.sensitivity.mT, jnp.concatenate(columns, axis=2))
+        H = inputs.potential.scale * H
+        last = self._source_slope(terms, inputs) + H @ self._linear(inputs)[:-1]
+        return self._resolved(inputs).atom_sites(terms.curvature, jnp.dstack([H, last]))
 
-    def recoil(self, absorbed: Absorbed, at: EStepInputs) -> Array | None:
-        if absorbed.reach is None or at.setting.frozen_sites is None:
+    def recoil(self, absorbed: Absorbed, inputs: EStepInputs) -> Array | None:
+        if absorbed.sources is None or inputs.setting.frozen_sites is None:
             return None
-        moved = self._distribution(at).solve(
-            absorbed.factors, at.setting.frozen_sites[1][:, :, :-1]
-        )
-        return multiply(absorbed.reach, moved)
+        _, H = inputs.setting.frozen_sites
+        of_sources = self._resolved(inputs).solve(absorbed.factors, H[:, :, :-1])
+        return multiply(absorbed.sources.sensitivity, of_sources)
 
-    def _own_width(self, setting: ComponentState) -> int:
+    def alone(self, inputs: EStepInputs, since: Potential | None) -> "Structure":
+        if self.sources is None:
+            return self
+        later = None if since is None else self.source_potential(inputs._replace(potential=since))
+        sources = self._resolved(inputs)
+        A, h = self.source_potential(inputs)
+        if (moments := sources.alone(A, h, later)) is None:
+            return self
+        mean, cov = moments
+        # At the start of a chain the covariance is zero, and has no Cholesky factor.
+        jitter = 1e-14 + 1e-10 * jnp.trace(cov, axis1=1, axis2=2)[:, None, None]
+        of_sources = multiply(self.basis, lapack.cholesky(cov + jitter * jnp.eye(cov.shape[1])))
+        of_noise = jnp.broadcast_to(self.factor, (*of_sources.shape[:2], self.factor.shape[-1]))
+        return Structure(self.given(mean).mean, jnp.concatenate([of_sources, of_noise], axis=2))
+
+    def _sources_width(self, setting: ComponentState) -> int:
         return 0 if self.sources is None else self.sources.width(self.basis.shape[-1], setting)
 
-    def source_potential(self, at: EStepInputs) -> tuple[Array, Array]:
-        """Return the curvature and slope in each task's sources, with its noise integrated out."""
-        absorbed = self._on_sources(at.potential)
-        return absorbed.curvature, self._source_slope(absorbed, at)
-
-    def alone(self, at: EStepInputs, since: Potential | None) -> "Structure":
-        if self.sources is None:
-            return self
-        later = since and self.source_potential(at._replace(potential=since))
-        if (found := self._distribution(at).alone(*self.source_potential(at), later)) is None:
-            return self
-        mean, cov = found
-        # At a chain's start the covariance is zero.
-        jitter = 1e-14 + 1e-10 * jnp.trace(cov, axis1=1, axis2=2)[:, None, None]
-        spread = multiply(self.basis, lapack.cholesky(cov + jitter * jnp.eye(cov.shape[1])))
-        noise = jnp.broadcast_to(self.factor, (*spread.shape[:2], self.factor.shape[-1]))
-        return Structure(self.given(mean).mean, jnp.concatenate([spread, noise], axis=2))
-
-    def _draw_sources(self, at: EStepInputs, standard_normal: Array) -> tuple[Array, Array]:
-        return self._distribution(at).unwhiten(
-            *self.source_potential(at), at.setting.state, standard_normal
+    def widths(self, setting: ComponentState) -> Widths:
+        of_sources = self._sources_width(setting)
+        return Widths(
+            total=of_sources + self.factor.shape[-1],
+            non_gaussian=0 if self.traits.exact else of_sources,
         )
 
-    def widths(self, setting: ComponentState) -> tuple[int, int]:
-        own = self._own_width(setting)
-        return own + self.factor.shape[-1], 0 if self.traits.exact else own
-
-    def draw(self, at: EStepInputs, standard_normal: Array) -> Draw:
+    def draw(self, inputs: EStepInputs, standard_normal: Array) -> Draw:
         if self.sources is None:
-            slope = transform(self.factor.mT, at.potential.slope(self.mean, at.common))
-            curvature = self._noise_curvature(at.potential)
+            slope = self._noise_slope(inputs, self.mean)
+            curvature = self._noise_curvature(inputs.potential)
             u, log_density = Standard().unwhiten(curvature, slope, None, standard_normal)
             return Draw(self.mean + transform(self.factor, u), log_density, {})
-        own, rest = jnp.split(standard_normal, [self._own_width(at.setting)], axis=1)
-        sources, log_density = self._draw_sources(at, own)
-        coef, of_noise, _ = self.given(sources).draw(at, rest)
-        return Draw(coef, log_density + of_noise, self.shown(sources))
+        width = self._sources_width(inputs.setting)
+        for_sources, for_noise = jnp.split(standard_normal, [width], axis=1)
+        distribution = self._resolved(inputs)
+        A, h = self.source_potential(inputs)
+        sources, log_density = distribution.unwhiten(A, h, inputs.setting.state, for_sources)
+        rest = self.given(sources).draw(inputs, for_noise)
+        return Draw(rest.coef, log_density + rest.log_density, self.shown(sources))
 
-    def log_normaliser(self, at: EStepInputs, standard_normal: Array) -> Array:
+    def log_normaliser(self, inputs: EStepInputs, standard_normal: Array) -> Array:
         if self.sources is None:
-            slope = transform(self.factor.mT, at.potential.slope(self.mean, at.common))
-            precision = jnp.eye(slope.shape[1]) + self._noise_curvature(at.potential)
-            return at.potential.gain(self.mean, at.common) + log_integral(precision, slope)
+            slope = self._noise_slope(inputs, self.mean)
+            precision = jnp.eye(slope.shape[1]) + self._noise_curvature(inputs.potential)
+            return inputs.potential.gain(self.mean, inputs.common) + log_integral(precision, slope)
         if type(self.sources) is Standard and self.basis.ndim == self.factor.ndim:
-            wider = jnp.concatenate([self.basis, self.factor], axis=-1)
-            return Structure(self.mean, wider).log_normaliser(at, standard_normal)
-        A, h = self.source_potential(at)
-        at_zero = Structure(self.mean, self.factor).log_normaliser(at, standard_normal)
-        return at_zero + self._distribution(at).log_normaliser(
-            A, h, at.setting.state, standard_normal
-        )
+            # Standard normal sources are only more columns of noise.
+            factor = jnp.concatenate([self.basis, self.factor], axis=-1)
+            return Structure(self.mean, factor).log_normaliser(inputs, standard_normal)
+        A, h = self.source_potential(inputs)
+        at_zero = Structure(self.mean, self.factor).log_normaliser(inputs, standard_normal)
+        sources = self._resolved(inputs)
+        return at_zero + sources.log_normaliser(A, h, inputs.setting.state, standard_normal)

@@ -1,13 +1,16 @@
 """What a fit needs from a posterior, whichever engine made it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
+from numpy.typing import NDArray
 
 from mtl_ppl.core.analysis import ModelTraits
 from mtl_ppl.core.e_step import ObservedData, SufficientStats, VariationalState
@@ -20,39 +23,44 @@ from mtl_ppl.priors.sites import Dims
 
 Tree = TypeVar("Tree")
 
+# The chains and draws per chain that ArviZ is given, if the engine ran no chains.
 _CHAINS = (4, 250)
 
 
 class EMEstimate(NamedTuple):
-    """EM's mode, where the variational parameters of later rows are fitted under any engine."""
+    """The point estimate of the shared quantities, which every engine makes.
+
+    The variational parameters for rows that arrive after the fit are fitted at this estimate.
+    """
 
     analysis: ModelTraits
     values: Values  # the learned quantities; see `core.parameters`
-    bound: str
-    frozen_sites: Any  # for a new task
+    bound: str  # how an inexact likelihood's expectation is approximated
+    frozen_sites: PyTree  # per stack, the `ComponentState.frozen_sites` of a new task
 
 
 class Posterior(ABC):
-    """What a fit presents. It holds NumPy arrays only."""
+    """The posterior that a fit presents. It holds only NumPy arrays, which stay float64."""
 
     joint: Joint
-    params: Any
+    params: PyTree
     population: Estimate
     reported: Values
 
     @property
     @abstractmethod
-    def coef(self) -> Estimate: ...
+    def coef(self) -> Estimate:
+        """Each task's varying coefficients."""
 
     @property
     def coef_mean(self) -> Floats:
-        """The mean of `coef`, for a posterior that has it sooner than the standard deviations."""
+        """The mean of `coef`. Some posteriors find it faster than the standard deviations."""
         return self.coef.mean
 
     @property
     @abstractmethod
     def local(self) -> Values:
-        """The estimate of each site per task."""
+        """The estimate of each site that has a value per task."""
 
     @property
     @abstractmethod
@@ -61,7 +69,8 @@ class Posterior(ABC):
 
     @property
     @abstractmethod
-    def cells_per_draw(self) -> int: ...
+    def cells_per_draw(self) -> int:
+        """Roughly how many values one draw takes, for limits on memory."""
 
     @property
     def analysis(self) -> ModelTraits | None:
@@ -70,7 +79,7 @@ class Posterior(ABC):
 
     @property
     def evidence_relation(self) -> str:
-        """How the log evidence relates to the figure that the engine gave."""
+        """The text "=" if the engine's log evidence is exact, and ">=" if it is a lower bound."""
         return ">="
 
     @abstractmethod
@@ -78,21 +87,21 @@ class Posterior(ABC):
         """Return draws of `coef`, of the local sites and of the shared quantities."""
 
     def chains(self) -> Values:
-        """Return the same, with leading axes of chain and draw."""
-        draws = self.draws(_CHAINS[0] * _CHAINS[1], np.random.default_rng(0))
+        """Return what `draws` does, with leading axes of chain and draw."""
+        draws = self.draws(math.prod(_CHAINS), np.random.default_rng(0))
         return {name: value.reshape(_CHAINS + value.shape[1:]) for name, value in draws.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class GramPosterior(Posterior):
-    """A posterior with a matrix of features by features for each task."""
+    """A posterior of the gram solver, which keeps each task's Gram matrix in place of its rows."""
 
     joint: Joint
     em_estimate: EMEstimate
     sufficient_stats: SufficientStats
     tasks: TaskMarginals
     common: Common
-    params: Any  # the likelihood's, per component of `tasks`
+    params: PyTree  # the likelihood's, per component of `tasks`
     population: Estimate  # the average varying coefficients, then the common ones
     reported: Values  # the estimate of each shared quantity
 
@@ -122,48 +131,49 @@ class GramPosterior(Posterior):
         return "=" if exact and not self.analysis.has_atoms else ">="
 
     def recall(self, source: Indices) -> SufficientStats:
-        """Return the memory of the tasks at these positions; -1 is a task with no rows."""
+        """Return the sufficient statistics of the tasks at these positions; -1 is a new task."""
 
-        def take(part: Any, blank: Any = 0.0) -> Any:
-            known = (source >= 0).reshape(-1, *[1] * (part.ndim - 2))
-            return np.where(known, part[:, source], blank)
+        def take(fitted: np.ndarray, for_new: np.ndarray | float = 0.0) -> np.ndarray:
+            known = (source >= 0).reshape(-1, *[1] * (fitted.ndim - 2))
+            return np.where(known, fitted[:, source], for_new)
 
-        frozen_sites = jax.tree.map(
-            take, self.sufficient_stats.frozen_sites, self.em_estimate.frozen_sites
-        )
-        return jax.tree.map(
-            take, self.sufficient_stats._replace(frozen_sites=None, families=None)
-        )._replace(frozen_sites=frozen_sites)
+        stats = self.sufficient_stats
+        frozen_sites = jax.tree.map(take, stats.frozen_sites, self.em_estimate.frozen_sites)
+        others = jax.tree.map(take, stats._replace(frozen_sites=None, families=None))
+        return others._replace(frozen_sites=frozen_sites)
 
     @abstractmethod
     def infer(
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
     ) -> tuple[SufficientStats, TaskMarginals]:
-        """Return `sufficient_stats` and `tasks` for the joint's tasks, given the first ones' names."""
+        """Return `sufficient_stats` and `tasks` for the joint's tasks, given the shared quantities.
+
+        `names` are the labels of the first tasks. Any further tasks are padding.
+        """
 
     @abstractmethod
     def predict_tasks(
         self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
     ) -> TaskMarginals:
-        """Return beliefs about some of the joint's tasks, for prediction alone."""
+        """Return the marginals of the chosen tasks, with only what prediction needs."""
 
 
 def cells_per_draw(num_tasks: int, num_features: int) -> int:
-    """Return the size of one draw of every coefficient and of a covariance."""
+    """Return the number of values in one draw of every coefficient and of a covariance matrix."""
     return (num_tasks + num_features) * num_features
 
 
 def is_drawn(name: str) -> bool:
-    """Whether a local quantity is a site. Memberships are chances, not draws."""
+    """Whether a local quantity has draws. Memberships do not, since they are probabilities."""
     return name.rpartition(".")[2] != "membership"
 
 
-def in_double(function: Callable[..., Tree], *args: Any) -> Tree:
+def in_double(function: Callable[..., Tree], *args: object) -> Tree:
     """Call JAX code in float64, and return NumPy arrays, which stay float64 outside."""
     with jax.enable_x64(True):
         return jax.tree.map(np.asarray, function(*args))
 
 
-def random_keys(rng: np.random.Generator, *shape: int) -> Any:
+def random_keys(rng: np.random.Generator, *shape: int) -> NDArray[np.uint32]:
     """Return JAX keys as a NumPy array, which takes no compilation to make or to split."""
     return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)

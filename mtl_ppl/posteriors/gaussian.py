@@ -1,20 +1,20 @@
-"""EM's posterior: variances at a point, and everything linear jointly Gaussian.
+"""EM's posterior: a point estimate of the variances, and a joint Gaussian for all that is linear.
 
-The linear sites are φ = φ̂ + R ε with standard normal ε, where R is `root`. Each task's
-coefficients follow ε, and vary about that as the E-step says. Without ε, pooled tasks would
-claim no uncertainty at all.
+The sites of the linear block are φ = φ̂ + R ε, where ε is standard normal and R is `root`. Each
+task's posterior mean is linear in ε, and its covariance given ε comes from the E-step. Without ε,
+fully pooled tasks would have no uncertainty at all.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse, flatten, unflatten
 from mtl_ppl.core.blocks import Blocks
@@ -40,14 +40,18 @@ from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_dra
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.marks import PerTask, over_all
+from mtl_ppl.support.types import AnyArray
 
 _DRAWS_PER_CALL = 50
-# A Laplace site on its kink is as uncertain as under a normal prior of the same variance.
+# A site with a Laplace prior that is estimated at the kink gets the uncertainty that it would have
+# under a normal prior of the same variance, which is 2 in squared scales.
 _LEAST_WIDTH = 2.0
 
 
 @dataclass(frozen=True, eq=False)
 class GaussianPosterior(GramPosterior):
+    """The posterior of an EM fit by the gram solver."""
+
     root: Float[np.ndarray, "linear linear"]
 
     @classmethod
@@ -60,57 +64,65 @@ class GaussianPosterior(GramPosterior):
         hyperprior: bool,
         bound: str,
     ) -> "GaussianPosterior":
-        """Return the posterior where EM stopped."""
+        """Return the posterior at the values and the variational state where EM stopped."""
         with jax.enable_x64(True):
             analysis = analyse(joint)
-            end = blocks.run(_conclude, (hyperprior, bound), values, state.marked)
-        if analysis.has_atoms:
-            # In EM a task pulls its atom toward itself, and then trusts it too well. Weighed
-            # against what the other tasks alone say of each atom, it can doubt, or stand apart.
-            given = (
-                end.values,
-                end.root,
-                PerTask(end.sufficient_stats._replace(families=state.families)),
-            )
-            with jax.enable_x64(True):
-                end = end._replace(marginals=blocks.run(_weigh_again, bound, *given))
-        (average, loading, scatter), units = end.population, joint.units.coefficients
-        own = units.matrix[:, : len(scatter)]
-        variance = ((units.matrix @ loading) ** 2).sum(axis=1) + ((own @ scatter) * own).sum(axis=1)
+            final = blocks.run(_summarise, (hyperprior, bound), values, state.marked)
+            marginals = final.marginals
+            if analysis.has_atoms:
+                # During EM a task's own rows draw its atom toward it, which overstates its
+                # responsibility. So it is recomputed from what the other tasks say of each atom.
+                stats = PerTask(final.sufficient_stats._replace(families=state.families))
+                marginals = blocks.run(
+                    _marginals_given_others, bound, final.values, final.root, stats
+                )
+
+        population, units = final.population, joint.units.coefficients
+        num_varying = len(population.remaining_cov)
+        of_varying = units.matrix[:, :num_varying]
+        variance = ((units.matrix @ population.loading) ** 2).sum(axis=1)
+        variance += ((of_varying @ population.remaining_cov) * of_varying).sum(axis=1)
         return cls(
-            joint,
-            EMEstimate(analysis.traits, parameters_of(joint, end.values), bound, end.frozen_sites),
-            end.sufficient_stats,
-            end.marginals,
-            Common(average[None, len(scatter) :], loading[len(scatter) :]),
-            jax.tree.map(lambda x: np.broadcast_to(x, (analysis.components, *x.shape)), end.params),
-            Estimate(units.to_data(average), np.sqrt(np.maximum(variance, 0))),
-            end.reported,
-            end.root,
+            joint=joint,
+            em_estimate=EMEstimate(
+                analysis=analysis.traits,
+                values=parameters_of(joint, final.values),
+                bound=bound,
+                frozen_sites=final.sites_for_new_task,
+            ),
+            sufficient_stats=final.sufficient_stats,
+            tasks=marginals,
+            common=Common(population.mean[None, num_varying:], population.loading[num_varying:]),
+            params=jax.tree.map(
+                lambda x: np.broadcast_to(x, (analysis.components, *x.shape)), final.params
+            ),
+            population=Estimate(units.to_data(population.mean), np.sqrt(np.maximum(variance, 0))),
+            reported=final.reported,
+            root=final.root,
         )
 
     @staticmethod
     def prepare(
         hyperprior: bool, bound: str, blocks: Blocks, values: Values, state: VariationalState
     ) -> None:
-        """Start compiling `at`, given the forms of its arguments."""
+        """Start compiling `at` in the background, for arguments of these shapes."""
         if not blocks.is_single:
-            blocks.prepare(_conclude, (hyperprior, bound), values, state.marked)
+            blocks.prepare(_summarise, (hyperprior, bound), values, state.marked)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
-        state = VariationalState(None, None, self.sufficient_stats.families)
         with jax.enable_x64(True):
-            given = (
-                self.joint,
-                self.em_estimate.values,
-                self.root,
-                self.sufficient_stats.observed(),
-                state,
+            inputs = _DrawInputs(
+                joint=self.joint,
+                values=self.em_estimate.values,
+                root=self.root,
+                observed=self.sufficient_stats.observed(),
+                state=VariationalState(None, None, self.sufficient_stats.families),
+                log_responsibilities=self.tasks.log_responsibilities,
             )
-            given = jax.device_put((*given, self.tasks.log_responsibilities))
+            inputs = jax.device_put(inputs)
         keys = random_keys(rng, -(-number // _DRAWS_PER_CALL), _DRAWS_PER_CALL)
-        batches = [in_double(_redraw, *given, own) for own in keys]
-        sample = jax.tree.map(lambda *parts: np.concatenate(parts)[:number], *batches)
+        pieces = [in_double(_draw, inputs, keys_of_call) for keys_of_call in keys]
+        sample = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:number], *pieces)
         coef = self.joint.units.varying(sample.common[:, None]).to_data(sample.coef)
         local = {name: value for name, value in sample.local.items() if is_drawn(name)}
         return {"coef": coef, **local, **sample.reported}
@@ -118,41 +130,52 @@ class GaussianPosterior(GramPosterior):
     def infer(
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
     ) -> tuple[SufficientStats, TaskMarginals]:
-        em_estimate = self.em_estimate
-        return in_double(
-            _infer, em_estimate.bound, joint, em_estimate.values, self.root, observed, state
-        )
+        estimate = self.em_estimate
+        return in_double(_infer, estimate.bound, joint, estimate.values, self.root, observed, state)
 
     def predict_tasks(
         self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
     ) -> TaskMarginals:
-        return jax.tree.map(lambda part: part[:, chosen], self.infer(joint, observed, state, ())[1])
+        _, marginals = self.infer(joint, observed, state, ())
+        return jax.tree.map(lambda x: x[:, chosen], marginals)
 
 
 class _Population(NamedTuple):
-    average: Float[Any, " terms"]
-    loading: Float[Any, "terms linear"]  # on ε
-    scatter: Float[Any, "features features"]  # the covariance that remains
+    """The posterior of the average varying coefficients, followed by the common ones."""
+
+    mean: Float[Array, " terms"]
+    loading: Float[Array, "terms linear"]  # on ε
+    remaining_cov: Float[Array, "features features"]  # of the average, given ε
 
 
-class _End(NamedTuple):
+class _Summary(NamedTuple):
+    """Everything that a fit keeps from the last E-step."""
+
     values: Values
     reported: Values
-    params: Any
-    root: Any
-    frozen_sites: Any
+    params: PyTree
+    root: Array
+    sites_for_new_task: PyTree
     sufficient_stats: SufficientStats
     marginals: TaskMarginals
     population: _Population
 
+    @property
+    def marked(self) -> "_Summary":
+        """The summary with its arrays per task marked, so that blocks of tasks can be joined."""
+        return _Summary._make(
+            PerTask(value) if name in ("sufficient_stats", "marginals") else value
+            for name, value in self._asdict().items()
+        )
 
-class _Stage(NamedTuple):
-    """The E-step at the estimate, linearised in the sites whose uncertainty is reported."""
+
+class _LinearisedEStep(NamedTuple):
+    """The E-step at the estimate, with its derivatives in the linear block."""
 
     evaluation: Evaluation
-    around: Linearised
+    linearised: Linearised
     factorisation: Factorisation
-    expected: EStepResult
+    result: EStepResult
 
     @classmethod
     def at(
@@ -163,98 +186,145 @@ class _Stage(NamedTuple):
         state: VariationalState,
         hyperprior: bool,
         bound: str,
-    ) -> "_Stage":
-        analysis, evaluation = analyse(joint), joint.evaluate(values)
-        sites, kinked = analysis.sites("linear"), widths_at(evaluation, analysis.names("kinked"))
-        kinked = {name: jnp.maximum(width, _LEAST_WIDTH) for name, width in kinked.items()}
+    ) -> "_LinearisedEStep":
+        analysis = analyse(joint)
+        evaluation = joint.evaluate(values)
+        sites = analysis.sites("linear")
+        laplace_widths = {
+            name: jnp.maximum(width, _LEAST_WIDTH)
+            for name, width in widths_at(evaluation, analysis.names("kinked")).items()
+        }
         point = flatten(evaluation.unconstrained, sites)
-        around = Linearised.at(joint, values, sites, point, kinked if hyperprior else None)
-        factorisation = Factorisation.of(joint, around.shared, observed, state)
-        return cls(
-            evaluation,
-            around,
-            factorisation,
-            expect(joint, around.shared, observed, factorisation, bound),
+        linearised = Linearised.at(
+            joint, values, sites, point, laplace_widths if hyperprior else None
         )
+        factorisation = Factorisation.of(joint, linearised.shared, observed, state)
+        result = expect(joint, linearised.shared, observed, factorisation, bound)
+        return cls(evaluation, linearised, factorisation, result)
 
     def marginals(self, joint: Joint, root: Array) -> TaskMarginals:
-        def widen(directions: Directions, *given: Any) -> tuple[Array, Array]:
-            sensitivity, loading = directions.sensitivity(*given), directions.jacobian @ root
-            pulled = sensitivity @ (loading @ loading.T)
-            return multiply(pulled, sensitivity.mT), pulled @ directions.common.T
+        """Return each task's posterior, with the uncertainty of the linear block included."""
 
-        (mixture, _, params), expected = self.around.shared, self.expected
-        cov, with_common = mixture.join(self.around.map(self.factorisation, widen))
-        of_rows = mixture.split(
-            over(lambda t: joint.likelihood.local(params, t, None), expected.local_stats)
+        def covariances_from_linear_block(
+            directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
+        ) -> tuple[Array, Array]:
+            sensitivity = directions.sensitivity(family, absorbed, inputs)
+            loading = directions.jacobian @ root
+            with_coordinates = sensitivity @ (loading @ loading.T)
+            return multiply(
+                with_coordinates, sensitivity.mT
+            ), with_coordinates @ directions.common.T
+
+        shared, result = self.linearised.shared, self.result
+        mixture = shared.mixture
+        extra_cov, with_common = mixture.join(
+            self.linearised.map(self.factorisation, covariances_from_linear_block)
         )
-        sites = [p.local | own for p, own in zip(expected.posteriors, of_rows, strict=True)]
-        local = mixture.local(sites, expected.log_responsibilities) | self.evaluation.per_task
-        local = {name: value[None] for name, value in local.items()}
-        mean, cov = expected.moments.mean, expected.moments.cov + cov
+        of_likelihood = mixture.split(
+            over(
+                lambda stats: joint.likelihood.local(shared.params, stats, None), result.local_stats
+            )
+        )
+        per_stack = [
+            posterior.local | sites
+            for posterior, sites in zip(result.posteriors, of_likelihood, strict=True)
+        ]
+        local = mixture.local(per_stack, result.log_responsibilities) | self.evaluation.per_task
         return TaskMarginals(
-            expected.log_responsibilities, mean, cov, with_common, expected.local_stats, local
+            local={name: value[None] for name, value in local.items()},
+            log_responsibilities=result.log_responsibilities,
+            mean=result.moments.mean,
+            cov=result.moments.cov + extra_cov,
+            with_common=with_common,
+            local_stats=result.local_stats,
         )
 
     def population(self, joint: Joint, observed: ObservedData, root: Array) -> _Population:
-        around, responsibilities = self.around, jnp.exp(self.expected.log_responsibilities)
+        """Return the posterior of the population's coefficients.
+
+        The average is the prior's mean if that is learned, and otherwise that of the fitted tasks.
+        """
+        linearised = self.linearised
+        mixture = linearised.shared.mixture
+        responsibilities = jnp.exp(self.result.log_responsibilities)
         responsibilities *= 1.0 if observed.present is None else observed.present
         count = over_all(responsibilities.sum())
-        mixture, common, _ = around.shared
 
-        def of_tasks(
-            directions: Directions, family: Family, absorbed: Any, at: EStepInputs, own: Array
-        ) -> Any:
-            sensitivity = jnp.tensordot(own, directions.sensitivity(family, absorbed, at), 1)
-            columns = scaled(own, jnp.eye(len(sensitivity))[None])
-            scatter = jnp.tensordot(own, family.covary(absorbed, at, columns), 1)
-            return over_all(sensitivity) @ directions.jacobian / count, over_all(scatter) / count**2
+        def jacobian_and_cov_of_average(
+            directions: Directions,
+            family: Family,
+            absorbed: PyTree,
+            inputs: EStepInputs,
+            weights: Array,
+        ) -> tuple[Array, Array]:
+            sensitivity = jnp.tensordot(
+                weights, directions.sensitivity(family, absorbed, inputs), 1
+            )
+            columns = scaled(weights, jnp.eye(len(sensitivity))[None])
+            cov = jnp.tensordot(weights, family.covary(absorbed, inputs, columns), 1)
+            return over_all(sensitivity) @ directions.jacobian / count, over_all(cov) / count**2
 
         if analyse(joint).learns_average:
             weights = over_all(responsibilities.sum(axis=1)) / count
-            means, jacobians = mixture.join(
-                list(zip((f.mean for f in mixture.families), around.of_means, strict=True))
-            )
-            average, jacobian = weights @ means, jnp.tensordot(weights, jacobians, 1)
-            scatter = scaled(weights, means - average).T @ (means - average) / count
+            stacks = zip(mixture.families, linearised.of_means, strict=True)
+            means, jacobians = mixture.join([(family.mean, of_mean) for family, of_mean in stacks])
+            average = weights @ means
+            jacobian = jnp.tensordot(weights, jacobians, 1)
+            # This is the sampling variance of a mixture's weights, carried to the average.
+            cov = scaled(weights, means - average).T @ (means - average) / count
         else:
-            average = (
-                over_all(jnp.tensordot(responsibilities, self.expected.moments.mean, 2)) / count
+            average = over_all(jnp.tensordot(responsibilities, self.result.moments.mean, 2)) / count
+            per_stack = linearised.map(
+                self.factorisation, jacobian_and_cov_of_average, mixture.split(responsibilities)
             )
-            each = mixture.join(
-                around.map(self.factorisation, of_tasks, mixture.split(responsibilities))
-            )
-            jacobian, scatter = (part.sum(axis=0) for part in each)
-        loading = jnp.vstack([jacobian, around.of_common]) @ root
-        return _Population(jnp.concatenate([average, common]), loading, scatter)
+            jacobians, covs = mixture.join(per_stack)
+            jacobian = jacobians.sum(axis=0)
+            cov = covs.sum(axis=0)
+        loading = jnp.vstack([jacobian, linearised.of_common]) @ root
+        return _Population(jnp.concatenate([average, linearised.shared.common]), loading, cov)
 
     def atoms(self, joint: Joint) -> Values:
-        """Return the posterior means of the sites that were integrated out."""
-        blocks = zip(self.around.shared.mixture.families, self.expected.posteriors, strict=True)
-        found = [p.sources.mean[:, 0] for f, p in blocks if p.sources and has_atoms(f)]
-        return dict(zip(analyse(joint).names("integrated"), found, strict=True))
+        """Return the posterior means of the atoms, which EM integrated out."""
+        stacks = zip(self.linearised.shared.mixture.families, self.result.posteriors, strict=True)
+        means = [
+            posterior.sources.mean[:, 0]
+            for family, posterior in stacks
+            if posterior.sources and has_atoms(family)
+        ]
+        return dict(zip(analyse(joint).names("integrated"), means, strict=True))
 
 
-def _conclude(
+def _summarise(
     settings: tuple[bool, str],
     joint: Joint,
     observed: ObservedData,
     values: Values,
     state: VariationalState,
-) -> _End:
-    stage = _Stage.at(joint, values, observed, state, *settings)
-    shared, root = stage.around.shared, stage.around.solve(stage.factorisation)[1]
-    frozen_sites, for_new = zip(
-        *stage.factorisation.map(shared, lambda f, *given: f.settle(*given)), strict=True
+) -> _Summary:
+    """Run the last E-step of a fit, on a block of tasks."""
+    hyperprior, bound = settings
+    e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior, bound)
+    shared, factorisation = e_step.linearised.shared, e_step.factorisation
+    _, root = e_step.linearised.solve(factorisation)
+    atom_sites = factorisation.map(
+        shared, lambda family, absorbed, inputs: family.atom_sites(absorbed, inputs)
     )
-    final = joint.evaluate(values | stage.atoms(joint))
-    sufficient_stats = remember(stage.factorisation, stage.expected, list(frozen_sites))
-    per_task = PerTask(sufficient_stats), PerTask(stage.marginals(joint, root))
-    once = final.values, final.reported, shared.params, root, list(for_new)
-    return _End._make([*once, *per_task, stage.population(joint, observed, root)])
+    evaluation = joint.evaluate(values | e_step.atoms(joint))
+    return _Summary(
+        values=evaluation.values,
+        reported=evaluation.reported,
+        params=shared.params,
+        root=root,
+        sites_for_new_task=[for_new for _, for_new in atom_sites],
+        sufficient_stats=remember(
+            factorisation, e_step.result, [for_fitted for for_fitted, _ in atom_sites]
+        ),
+        marginals=e_step.marginals(joint, root),
+        population=e_step.population(joint, observed, root),
+    ).marked
 
 
-def _weigh_again(
+def _marginals_given_others(
     bound: str,
     joint: Joint,
     _: ObservedData,
@@ -262,9 +332,11 @@ def _weigh_again(
     root: Array,
     sufficient_stats: SufficientStats,
 ) -> PerTask:
+    """Return a block's marginals, with each task's prior for an atom set by the other tasks."""
+    observed = sufficient_stats.observed()
     state = VariationalState(None, None, sufficient_stats.families)
-    stage = _Stage.at(joint, values, sufficient_stats.observed(), state, False, bound)
-    return PerTask(stage.marginals(joint, root))
+    e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
+    return PerTask(e_step.marginals(joint, root))
 
 
 @partial(jax.jit, static_argnames="bound")
@@ -276,39 +348,46 @@ def _infer(
     observed: ObservedData,
     state: VariationalState,
 ) -> tuple[SufficientStats, TaskMarginals]:
-    stage = _Stage.at(joint, values, observed, state, False, bound)
-    return remember(stage.factorisation, stage.expected, observed.frozen_sites), stage.marginals(
-        joint, root
-    )
+    e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
+    sufficient_stats = remember(e_step.factorisation, e_step.result, observed.frozen_sites)
+    return sufficient_stats, e_step.marginals(joint, root)
+
+
+class _DrawInputs(NamedTuple):
+    """What drawing needs of a posterior. It is copied to the device once, for all the calls."""
+
+    joint: Joint
+    values: Values
+    root: AnyArray
+    observed: ObservedData
+    state: VariationalState
+    log_responsibilities: AnyArray | None
 
 
 @jax.jit
-def _redraw(
-    joint: Joint,
-    values: Values,
-    root: Array,
-    observed: ObservedData,
-    state: VariationalState,
-    log_responsibilities: Array,
-    keys: Array,
-) -> Sample:
+def _draw(inputs: _DrawInputs, keys: Array) -> Sample:
+    """Return a draw for each key: of the linear block, and then of the tasks given it."""
+    joint, values, root = inputs.joint, inputs.values, inputs.root
     sites = analyse(joint).sites("linear")
 
     def draw(key: Array) -> Sample:
-        keys = jax.random.split(key, 4)
-        point = flatten(values, sites) + root @ jax.random.normal(keys[0], (len(root),))
+        linear_key, normal_key, label_key, likelihood_key = jax.random.split(key, 4)
+        point = flatten(values, sites) + root @ jax.random.normal(linear_key, (len(root),))
         evaluation = joint.evaluate(values, unflatten(point, sites))
-        mixture = evaluation.shared.mixture
-        e_step_inputs = Factorisation.pending(
-            joint, evaluation.shared, observed, state
-        ).e_step_inputs(evaluation.shared)
-        standard_normal = jax.random.normal(
-            keys[1], (joint.num_tasks, max(widths(mixture, e_step_inputs))[0])
-        )
-        drawn = draw_each(mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
-        uniform = jax.random.uniform(keys[2], (joint.num_tasks,))
+        shared = evaluation.shared
+        factorisation = Factorisation.pending(joint, shared, inputs.observed, inputs.state)
+        e_step_inputs = factorisation.e_step_inputs(shared)
+        width = max(total for total, _ in widths(shared.mixture, e_step_inputs))
+        standard_normal = jax.random.normal(normal_key, (joint.num_tasks, width))
+        drawn = draw_each(shared.mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
         return assemble(
-            joint, evaluation, drawn, log_responsibilities, observed.local_stats, uniform, keys[3]
+            joint,
+            evaluation,
+            drawn,
+            jnp.asarray(inputs.log_responsibilities),
+            inputs.observed.local_stats,
+            jax.random.uniform(label_key, (joint.num_tasks,)),
+            likelihood_key,
         )
 
     return jax.lax.map(draw, keys)

@@ -1,4 +1,4 @@
-"""Each task's coefficients as a mixture of Gaussians, and what follows from that in NumPy."""
+"""Each task's marginal posterior as a mixture of Gaussians, and its summaries in NumPy."""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import AnyArray
 
 
 class Estimate(NamedTuple):
@@ -20,45 +21,49 @@ class Estimate(NamedTuple):
 
 
 class Common(NamedTuple):
-    """The common coefficients, in standard units."""
+    """The posterior of the common coefficients, in standard units."""
 
-    mean: Float[Any, "#components common"]
-    root: Float[Any, "common linear"]  # of their covariance within a component
+    mean: Float[AnyArray, "#components common"]
+    root: Float[np.ndarray, "common linear"]  # root @ root.T is their covariance in a component
 
 
 class TaskMarginals(NamedTuple):
-    """A component is a cluster under EM, and a draw otherwise. Tasks are the second axis."""
+    """Each task's posterior, in standard units.
 
-    log_responsibilities: Float[Any, "components tasks"] | None  # None if they are equal
-    mean: Float[Any, "components tasks features"]
-    cov: Float[Any, "components tasks features features"] | None
-    with_common: Float[Any, "components tasks features common"] | None  # their covariance
-    local_stats: Float[Any, "components tasks statistics"]
-    local: Values  # each with a first axis of draws, or of one estimate
+    Under EM a component is one of the prior's, such as a cluster. Under SVI and NUTS it is a draw.
+    """
+
+    log_responsibilities: Float[AnyArray, "components tasks"] | None  # None for equal weights
+    mean: Float[AnyArray, "components tasks features"]
+    cov: Float[AnyArray, "components tasks features features"] | None  # None for point masses
+    # The covariance of the task's coefficients with the common ones.
+    with_common: Float[AnyArray, "components tasks features common"] | None
+    local_stats: Float[Any, "components tasks statistics"]  # the likelihood's
+    local: Values  # the local sites, each with a first axis of draws, or of one estimate
 
     def _log_responsibilities(self, task: Indices | slice) -> Floats:
         if self.log_responsibilities is None:
             return np.full(self.mean[:, task, 0].shape, -np.log(len(self.mean)))
-        return self.log_responsibilities[:, task]
+        return np.asarray(self.log_responsibilities[:, task])
 
     def coef(self, common: Common, units: Units) -> Estimate:
-        size, responsibilities = (
-            self.mean.shape[2],
-            np.exp(self._log_responsibilities(slice(None)))[:, :, None],
-        )
-        each = units.varying(common.mean[:, None]).to_data(self.mean)
-        mean = (responsibilities * each).sum(axis=0)
-        variance = (each - mean) ** 2
-        own, moved = np.hsplit(units.coefficients.matrix[:size], [size])
+        """Return the means and standard deviations of the coefficients, in the data's units."""
+        size = self.mean.shape[2]
+        responsibilities = np.exp(self._log_responsibilities(slice(None)))[:, :, None]
+        component_means = units.varying(common.mean[:, None]).to_data(np.asarray(self.mean))
+        mean = (responsibilities * component_means).sum(axis=0)
+        variance = (component_means - mean) ** 2
+        # Undoing the centring of the features mixes the common coefficients into the intercept.
+        of_varying, of_common = np.hsplit(units.coefficients.matrix[:size], [size])
         if self.cov is not None:
-            variance += ((own @ self.cov) * own).sum(axis=3)
+            variance += ((of_varying @ self.cov) * of_varying).sum(axis=3)
         if self.with_common is not None:
-            variance += 2 * ((own @ self.with_common) * moved).sum(axis=3)
-            variance += ((moved @ common.root) ** 2).sum(axis=1)
+            variance += 2 * ((of_varying @ self.with_common) * of_common).sum(axis=3)
+            variance += ((of_common @ common.root) ** 2).sum(axis=1)
         return Estimate(mean, np.sqrt(np.maximum((responsibilities * variance).sum(axis=0), 0)))
 
     def predictor(self, common: Common, design: Floats, task: Indices) -> NormalMixture:
-        """Return the predictor of rows, all in standard units."""
+        """Return the distribution of each row's linear predictor. All is in standard units."""
         x, z = np.hsplit(design, [self.mean.shape[2]])
         mean = np.einsum("cnf,nf->cn", self.mean[:, task], x) + common.mean @ z.T
         variance = np.zeros_like(mean)

@@ -1,4 +1,4 @@
-"""What every engine returns."""
+"""What every engine returns: a posterior, and an account of how the run went."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,16 +11,18 @@ from mtl_ppl.priors.base import Values
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """How a run went."""
+    """Why a run stopped, and its diagnostics."""
 
     stop_reason: StopReason
-    history: Floats
+    history: Floats  # the objective, or the log density, at each step
     log_evidence: float | None = None
-    sample_stats: Values = field(default_factory=dict)
+    sample_stats: Values = field(default_factory=dict)  # NUTS's, under ArviZ's names
     warnings: tuple[str, ...] = ()
     diagnostics: dict[str, float] = field(default_factory=dict)  # by the names that users see
 
 
 class Run(NamedTuple):
+    """The result of running an engine."""
+
     posterior: Posterior
     outcome: Outcome

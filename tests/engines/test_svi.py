@@ -62,8 +62,8 @@ def test_a_pass_over_the_batches_adds_up_to_the_whole_density(prior, likelihood,
 
     (once, per_task), whole = both(target, batches, standard_normal)
     assert_allclose(once.mean(), whole[0])
-    assert_allclose(per_task[batches.real], whole[1][batches.tasks[batches.real]])
-    assert not per_task[~batches.real].any()
+    assert_allclose(per_task[batches.present], whole[1][batches.tasks[batches.present]])
+    assert not per_task[~batches.present].any()
 
 
 @pytest.mark.parametrize(

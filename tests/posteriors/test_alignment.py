@@ -11,9 +11,9 @@ from scipy import stats
 
 import mtl_ppl as mtl
 from mtl_ppl.binding import joint_of
-from mtl_ppl.engines.sampling.gauge import hold
+from mtl_ppl.engines.sampling.rotations import fix_rotations
 from mtl_ppl.posteriors.sampled.alignment import aligned
-from mtl_ppl.posteriors.sampled.symmetries import SymmetryKind, symmetries_at, view
+from mtl_ppl.posteriors.sampled.symmetries import SymmetryKind, run_model, symmetries_at
 
 TASKS, FEATURES, DRAWS = 6, 4, 12
 DATA = mtl.Tasks(
@@ -111,7 +111,7 @@ def test_relabelled_clusters_come_back_with_all_their_sites():
 
 
 @pytest.mark.parametrize("prior", [mtl.Subspace(2), mtl.SparseSources(2)], ids=str)
-def test_turned_factors_come_back_with_their_sources(prior):
+def test_rotated_factors_come_back_with_their_sources(prior):
     (joint, point), rng = a_draw(prior), np.random.default_rng(1)
     straight = around(point, rng)
     turns = stats.ortho_group.rvs(2, DRAWS, random_state=rng)
@@ -123,18 +123,18 @@ def test_turned_factors_come_back_with_their_sources(prior):
     result = aligned(joint, scrambled, point)
     for name in ("basis_std", "sources"):
         assert_allclose(result[name], straight[name])
-    first = {name: straight[name][0] for name in view(joint, point).names.latent}
-    assert_allclose(result["basis"][0], view(joint, first).variables["basis"])
+    first = {name: straight[name][0] for name in run_model(joint, point).names.latent}
+    assert_allclose(result["basis"][0], run_model(joint, first).variables["basis"])
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(2, 2), (4, 3)])
-def test_a_held_rotation_keeps_the_law_of_what_does_not_turn(rows, columns):
+def test_fixing_a_rotation_keeps_the_distribution_of_what_is_invariant(rows, columns):
     """Weighted by the Jacobian, normal draws in the slice have the Wishart's moments."""
     rng, places = np.random.default_rng(0), np.arange(rows * columns).reshape(rows, columns)
-    axes, gauge = hold([places], rng.normal(size=places.size))
+    axes, jacobian = fix_rotations([places], rng.normal(size=places.size))
     assert axes.shape[1] == places.size - columns * (columns - 1) // 2
     points = rng.normal(size=(200_000, axes.shape[1])) @ axes.T
-    weights = np.exp(jax.vmap(gauge.log_jacobian)(points))
+    weights = np.exp(jax.vmap(jacobian.log_jacobian)(points))
     products = points[:, places] @ points[:, places].mT
     mean = np.average(products, axis=0, weights=weights)
     assert_allclose(mean, columns * np.eye(rows), atol=0.08)

@@ -1,7 +1,7 @@
-"""A target's tasks in fixed random batches, each of which costs only its own rows."""
+"""Fixed random batches of tasks for SVI, so that a step reads only the rows of one batch."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,89 +10,142 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from mtl_ppl.core.e_step import VariationalState
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows, round_up
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.support.types import AnyArray
+
+Tree = TypeVar("Tree")
 
 
-class Windows(NamedTuple):
-    """Where each batch's blocks of rows are."""
+class ChunkIndex(NamedTuple):
+    """Which chunks of rows belong to each batch."""
 
-    blocks: Int[Any, " chunks"]  # batch after batch
-    places: Int[Any, " chunks"]  # of their tasks in the batch
-    edges: Int[Any, " edges"]
-    reach: Int[Any, " widest"]  # counts from zero
+    chunks: Int[AnyArray, " chunks"]  # their numbers, batch after batch
+    task_in_batch: Int[AnyArray, " chunks"]  # the position of each one's task in its batch
+    edges: Int[AnyArray, " edges"]  # batch i has chunks[edges[i] : edges[i + 1]]
+    offsets: Int[AnyArray, " longest"]  # 0, 1, 2, ..., enough for the batch with the most chunks
 
 
 class Batches(NamedTuple):
-    tasks: Int[Any, "batches size"]
-    real: Bool[Any, "batches size"]  # the last batch is filled up with repeats
-    windows: Windows | None
-    # Each batch's value and gradient at the mode, less the average batch's: a control variate.
-    values: Float[Any, " batches"]
-    slopes: Float[Any, "batches shared"]
+    """A partition of the tasks into batches of one size.
+
+    `excess_value` and `excess_gradient` are each batch's log density and its gradient at the mode,
+    less those of the average batch. They make a control variate: subtracting them takes most of
+    the noise out of a batch's estimate of the whole log density, and leaves it unbiased.
+    """
+
+    tasks: Int[AnyArray, "batches size"]
+    present: Bool[AnyArray, "batches size"]  # False for the repeats that pad the last batch
+    chunk_index: ChunkIndex | None  # None if the Gram form is exact, so that no row is read
+    excess_value: Float[AnyArray, " batches"]
+    excess_gradient: Float[AnyArray, "batches shared"]
 
     @classmethod
     def of(cls, target: Target, size: int, rng: np.random.Generator) -> "Batches":
-        order, rows = rng.permutation(target.joint.num_tasks), target.observed.rows
-        shape = -(-len(order) // size), size
-        real = np.arange(shape[0] * size).reshape(shape) < len(order)
-        windows = None if rows is None else _windows(rows, np.argsort(order), *shape)
-        zeros = np.zeros(shape[0]), np.zeros((shape[0], target.num_shared))
-        batches = cls(np.resize(order, shape), real, windows, *zeros)
-        at_mode = map(np.asarray, _at_mode(batches, target, np.zeros((size, target.width))))
-        return jax.device_put(cls(*batches[:3], *(x - x.mean(axis=0) for x in at_mode)))
+        """Divide the target's tasks at random into batches of this size."""
+        order = rng.permutation(target.num_tasks)
+        num_batches = -(-len(order) // size)
+        chunk_index = None
+        if (rows := target.observed.rows) is not None:
+            chunk_index = _index_chunks(rows, np.argsort(order), num_batches, size)
+        batches = cls(
+            tasks=np.resize(order, (num_batches, size)),
+            present=np.arange(num_batches * size).reshape(num_batches, size) < len(order),
+            chunk_index=chunk_index,
+            excess_value=np.zeros(num_batches),
+            excess_gradient=np.zeros((num_batches, target.num_shared)),
+        )
+        at_mode = _value_and_gradient_at_mode(batches, target, np.zeros((size, target.width)))
+        value, gradient = map(np.asarray, at_mode)
+        batches = batches._replace(
+            excess_value=value - value.mean(axis=0),
+            excess_gradient=gradient - gradient.mean(axis=0),
+        )
+        return jax.device_put(batches)
 
-    def terms(self, target: Target, index: Array, shared: Array, standard_normal: Array) -> Any:
-        """Return `Target.terms` for a batch. Its tasks stand for all once multiplied by `len`."""
-        once, per_task = self._part(target, index).terms(shared, standard_normal)
-        excess = self.values[index] + self.slopes[index] @ shared
-        return once - len(self.tasks) * excess, jnp.where(self.real[index], per_task, 0.0)
+    def terms(
+        self, target: Target, batch: Array, shared: Array, standard_normal: Array
+    ) -> tuple[Array, Array]:
+        """Return `Target.terms` for one batch.
 
-    def _part(self, target: Target, index: Array) -> Target:
-        tasks, (joint, observed, state) = self.tasks[index], target[:3]
+        The sum of the tasks' terms, times the number of batches, estimates that of all the tasks.
+        """
+        shared_term, task_terms = self._restricted(target, batch).terms(shared, standard_normal)
+        excess = self.excess_value[batch] + self.excess_gradient[batch] @ shared
+        shared_term -= len(self.tasks) * excess
+        return shared_term, jnp.where(self.present[batch], task_terms, 0.0)
 
-        def own(tree: Any) -> Any:
+    def _restricted(self, target: Target, batch: Array) -> Target:
+        """Return the target with only the tasks of this batch."""
+        tasks = self.tasks[batch]
+        observed = target.observed
+
+        def select(tree: Tree) -> Tree:
             return jax.tree.map(lambda x: x if x.shape[1] == 1 else x[:, tasks], tree)
 
-        def own_gram(gram: Gram | None) -> Gram | None:
-            return gram and gram._replace(tasks=own(gram.tasks))
+        def select_gram(gram: Gram | None) -> Gram | None:
+            return gram and gram._replace(tasks=select(gram.tasks))
 
-        facts = jax.tree.map(lambda x: x[tasks] if x.ndim else x, joint.facts)
-        rows = observed.rows and self._rows(observed.rows, index)
+        facts = jax.tree.map(lambda x: x[tasks] if x.ndim else x, target.joint.facts)
+        rows = observed.rows and self._select_rows(observed.rows, batch)
         return target._replace(
-            joint=replace(joint, num_tasks=len(tasks), facts=facts),
-            observed=observed._replace(gram=own_gram(observed.gram), rows=rows),
-            state=VariationalState(None, own_gram(state.gram), own(state.families)),
+            joint=replace(target.joint, num_tasks=len(tasks), facts=facts),
+            observed=observed._replace(gram=select_gram(observed.gram), rows=rows),
+            state=VariationalState(
+                None, select_gram(target.state.gram), select(target.state.families)
+            ),
         )
 
-    def _rows(self, rows: ChunkedRows, index: Array) -> ChunkedRows:
-        assert self.windows is not None
-        blocks, places, edges, reach = self.windows
-        wanted = edges[index] + reach
-        inside, at = wanted < edges[index + 1], jnp.minimum(wanted, len(blocks) - 1)
-        own = jax.tree.map(lambda x: x[blocks[at]], rows._replace(design=None))
-        return own._replace(
-            design=rows.design[blocks[at]] if rows.design.ndim == 3 else rows.design,
-            weights=own.weights * inside[:, None],
-            task=jnp.where(inside, places[at], self.tasks.shape[1] - 1),
+    def _select_rows(self, rows: ChunkedRows, batch: Array) -> ChunkedRows:
+        """Return the batch's chunks, padded with chunks of no weight to one size for all."""
+        index = self.chunk_index
+        assert index is not None
+        positions = index.edges[batch] + index.offsets
+        in_batch = positions < index.edges[batch + 1]
+        positions = jnp.minimum(positions, len(index.chunks) - 1)
+
+        def select(values: AnyArray) -> AnyArray:
+            return values[index.chunks[positions]]
+
+        return ChunkedRows(
+            y=select(rows.y),
+            offset=select(rows.offset),
+            trials=None if rows.trials is None else select(rows.trials),
+            # A design that all the tasks share has no axis of chunks.
+            design=select(rows.design) if rows.design.ndim == 3 else rows.design,
+            weights=select(rows.weights) * in_batch[:, None],
+            task=jnp.where(in_batch, index.task_in_batch[positions], self.tasks.shape[1] - 1),
         )
 
 
-def _windows(rows: ChunkedRows, rank: Any, count: int, size: int) -> Windows:
+def _index_chunks(rows: ChunkedRows, task_rank: Indices, num_batches: int, size: int) -> ChunkIndex:
+    """Sort the chunks by batch. `task_rank` is each task's position in the shuffled order."""
     (used,) = np.nonzero(np.asarray(rows.weights).any(axis=1))
-    ranks = rank[np.asarray(rows.task)[used]]
+    ranks = task_rank[np.asarray(rows.task)[used]]
     order = np.argsort(ranks, kind="stable")
-    edges = np.searchsorted(ranks[order], size * np.arange(count + 1))
+    edges = np.searchsorted(ranks[order], size * np.arange(num_batches + 1))
     # Rounded shapes let other data of this size share the compilation.
-    blocks, places = (np.resize(x[order], len(rows.task)) for x in (used, ranks % size))
-    return Windows(blocks, places, edges, np.arange(round_up(int(np.diff(edges).max()))))
+    return ChunkIndex(
+        chunks=np.resize(used[order], len(rows.task)),
+        task_in_batch=np.resize(ranks[order] % size, len(rows.task)),
+        edges=edges,
+        offsets=np.arange(round_up(int(np.diff(edges).max()))),
+    )
 
 
 @jax.jit
-def _at_mode(batches: Batches, target: Target, standard_normal: Array) -> tuple[Array, Array]:
-    def total(shared: Array, index: Array) -> Array:
-        return batches.terms(target, index, shared, standard_normal)[1].sum()
+def _value_and_gradient_at_mode(
+    batches: Batches, target: Target, standard_normal: Array
+) -> tuple[Array, Array]:
+    """Return the sum of each batch's task terms, and its gradient in the shared coordinates."""
 
-    zero = jnp.zeros(target.num_shared)
-    return lax.map(lambda i: jax.value_and_grad(total)(zero, i), jnp.arange(len(batches.tasks)))
+    def total(shared: Array, batch: Array) -> Array:
+        _, task_terms = batches.terms(target, batch, shared, standard_normal)
+        return task_terms.sum()
+
+    mode = jnp.zeros(target.num_shared)
+    return lax.map(
+        lambda batch: jax.value_and_grad(total)(mode, batch), jnp.arange(len(batches.tasks))
+    )

@@ -1,4 +1,4 @@
-"""Whether draws can be trusted, and what to try if not."""
+"""Convergence diagnostics for NUTS and SVI, and warnings that say what to try if they fail."""
 
 from typing import NamedTuple
 
@@ -12,25 +12,30 @@ from mtl_ppl.priors.base import Values
 from mtl_ppl.support.deferred import stats
 
 LARGEST_R_HAT = 1.05
-# With fewer, a posterior mean is off by over a tenth of its standard deviation.
+# With fewer effective draws, a posterior mean is off by over a tenth of its standard deviation.
 FEWEST_EFFECTIVE = 100
 MOST_DIVERGENT = 0.01
 LARGEST_PARETO_K = 0.7
-# The effective share of importance draws at which a guide is good, whatever its k.
-_EFFICIENT = 0.5
-# Ranking costs a sort, so of each site only this many of the worst-mixed values get it.
+# If this fraction of the importance draws is effective, a guide is good whatever its Pareto k.
+_GOOD_EFFICIENCY = 0.5
+# Rank normalisation costs a sort, so it is applied to only this many values of each site: those
+# with the largest plain R-hat.
 _MOST_RANKED = 200
 
 
 class Mixing(NamedTuple):
-    """The worst of some values."""
+    """How well the chains mixed, for the worst of a site's values."""
 
     r_hat: float = 1.0
     ess: float = np.inf
-    within: float = 1.0  # the R-hat between the halves of a typical chain, at the worst value
+    # The median, over the chains, of the R-hat between a chain's two halves. If it is small while
+    # `r_hat` is large, each chain is stationary but they are in different modes.
+    r_hat_within_chains: float = 1.0
 
 
 class Verdict(NamedTuple):
+    """What the diagnostics say of a run."""
+
     stop_reason: StopReason
     warnings: tuple[str, ...]
     diagnostics: dict[str, float]
@@ -39,25 +44,27 @@ class Verdict(NamedTuple):
 def mixing(draws: Floats) -> Mixing:
     """Return the rank-normalised split R-hat and bulk effective sample size (Vehtari et al. 2021).
 
-    The draws lead with axes of chain and draw. Values that never move are left out.
+    The first two axes of `draws` are chain and draw. Values that are constant are left out.
     """
-    draws = draws.reshape(*draws.shape[:2], -1)
+    num_chains, num_draws = draws.shape[:2]
+    draws = draws.reshape(num_chains, num_draws, -1)
     with np.errstate(all="ignore"):
         low, high = draws.min(axis=(0, 1)), draws.max(axis=(0, 1))
-        (moving,) = np.nonzero(high - low > 1e-11 * np.maximum(np.abs(low), np.abs(high)))
-        if not len(moving):
+        (varying,) = np.nonzero(high - low > 1e-11 * np.maximum(np.abs(low), np.abs(high)))
+        if not len(varying):
             return Mixing()
-        if len(moving) > _MOST_RANKED:
-            moving = moving[np.argsort(-split_gelman_rubin(draws)[moving])[:_MOST_RANKED]]
-        draws, half = draws[:, :, moving], draws.shape[1] // 2
-        bulk, folded = map(_normal_scores, (draws, np.abs(draws - np.median(draws, axis=(0, 1)))))
+        if len(varying) > _MOST_RANKED:
+            varying = varying[np.argsort(-split_gelman_rubin(draws)[varying])[:_MOST_RANKED]]
+        draws = draws[:, :, varying]
+        bulk = _normal_scores(draws)
+        folded = _normal_scores(np.abs(draws - np.median(draws, axis=(0, 1))))
         r_hat = np.fmax(split_gelman_rubin(bulk), split_gelman_rubin(folded))
+        half = num_draws // 2
         ess = effective_sample_size(np.concatenate([bulk[:, :half], bulk[:, -half:]]))
-        within = np.median(
-            [split_gelman_rubin(own[None]) for own in bulk[:, :, np.argmax(r_hat), None]]
-        )
-    # An estimate below zero comes from chains that alternate, which is no fault.
-    return Mixing(float(r_hat.max()), float(np.abs(ess).min()), float(within))
+        worst = bulk[:, :, np.argmax(r_hat), None]
+        within_chains = np.median([split_gelman_rubin(chain[None]) for chain in worst])
+    # A negative estimate of the sample size comes from antithetic chains, which are no fault.
+    return Mixing(float(r_hat.max()), float(np.abs(ess).min()), float(within_chains))
 
 
 def _normal_scores(draws: Floats) -> Floats:
@@ -66,36 +73,43 @@ def _normal_scores(draws: Floats) -> Floats:
 
 
 def judge_chains(chains: Values, diverging: Floats, multimodal: bool) -> Verdict:
-    """Return one warning for everything that is wrong with these chains."""
-    sites = {name: mixing(draws) for name, draws in chains.items()}
-    unmixed = max(sites, key=lambda name: sites[name].r_hat)
-    scarce = min(sites, key=lambda name: sites[name].ess)
-    (r_hat, _, within), ess = sites[unmixed], min(sites[scarce].ess, 10.0 * diverging.size)
+    """Diagnose NUTS's chains, with one warning that lists everything wrong with them.
+
+    `multimodal` says whether the posterior may have several modes.
+    """
+    by_site = {name: mixing(draws) for name, draws in chains.items()}
+    r_hat_site = max(by_site, key=lambda name: by_site[name].r_hat)
+    ess_site = min(by_site, key=lambda name: by_site[name].ess)
+    r_hat = by_site[r_hat_site].r_hat
+    ess = min(by_site[ess_site].ess, 10.0 * diverging.size)
+    each_is_stationary = by_site[r_hat_site].r_hat_within_chains <= LARGEST_R_HAT
+
+    # The comparisons are negated so that a NaN fails them.
     problems: dict[StopReason, str] = {}
-    if not r_hat <= LARGEST_R_HAT and multimodal and within <= LARGEST_R_HAT:
+    if not r_hat <= LARGEST_R_HAT and multimodal and each_is_stationary:
         problems[StopReason.SEVERAL_MODES] = (
-            f"The chains found different modes (R-hat is {r_hat:.2f} for {unmixed!r}), and their "
-            "draws do not weigh those by their probability. Compare the chains in "
+            f"The chains found different modes (R-hat is {r_hat:.2f} for {r_hat_site!r}), and the "
+            "number of draws from a mode does not reflect its probability. Compare the chains in "
             "to_arviz(), or try fewer clusters or sources."
         )
     elif not r_hat <= LARGEST_R_HAT:
         problems[StopReason.POOR_MIXING] = (
-            f"R-hat is {r_hat:.2f} for {unmixed!r}, and should be at most {LARGEST_R_HAT}: raise "
-            "warmup and draws."
+            f"R-hat is {r_hat:.2f} for {r_hat_site!r}, and should be at most {LARGEST_R_HAT}: "
+            "raise warmup and draws."
         )
-    if (share := diverging.mean()) > MOST_DIVERGENT:
+    if (divergent := diverging.mean()) > MOST_DIVERGENT:
         problems[StopReason.DIVERGENCES] = (
-            f"{share:.1%} of transitions diverged: give the scales narrower priors, or raise "
+            f"{divergent:.1%} of transitions diverged: give the scales narrower priors, or raise "
             "target_accept toward 1."
         )
     if not ess >= FEWEST_EFFECTIVE and StopReason.SEVERAL_MODES not in problems:
         problems[StopReason.FEW_EFFECTIVE_DRAWS] = (
-            f"The effective sample size is {ess:.0f} for {scarce!r}, and should be at least "
+            f"The effective sample size is {ess:.0f} for {ess_site!r}, and should be at least "
             f"{FEWEST_EFFECTIVE}: raise draws."
         )
-    figures = {"largest R-hat": r_hat, "smallest ESS": ess, "divergences": int(diverging.sum())}
+    diagnostics = {"largest R-hat": r_hat, "smallest ESS": ess, "divergences": int(diverging.sum())}
     warnings = (" ".join(["NUTS did not converge.", *problems.values()]),) if problems else ()
-    return Verdict(next(iter(problems), StopReason.CONVERGED), warnings, figures)
+    return Verdict(next(iter(problems), StopReason.CONVERGED), warnings, diagnostics)
 
 
 def pareto_k(log_weights: Floats) -> float:
@@ -107,23 +121,28 @@ def pareto_k(log_weights: Floats) -> float:
         return 0.0
     excess = np.expm1(largest[1:] - largest[0])
     with np.errstate(all="ignore"):
-        return float(stats.genpareto.fit(excess / np.median(excess), 0.5, floc=0, scale=1.0)[0])
+        shape, _, _ = stats.genpareto.fit(excess / np.median(excess), 0.5, floc=0, scale=1.0)
+    return float(shape)
 
 
-def judge_guide(settled: bool, log_weights: Floats | None) -> Verdict:
-    """Return one warning if the guide was still moving, or is unlike the posterior."""
-    figures, problem = {}, None
+def judge_guide(converged: bool, log_weights: Floats | None) -> Verdict:
+    """Diagnose SVI's guide, with one warning if it has not converged or is unlike the posterior.
+
+    `log_weights` are importance weights of draws from the guide, or None if it has no density.
+    """
+    diagnostics = {}
+    warnings: tuple[str, ...] = ()
     if log_weights is not None:
         log_weights = np.where(np.isnan(log_weights), -np.inf, log_weights)
-        k = figures["Pareto k"] = pareto_k(log_weights)
+        k = diagnostics["Pareto k"] = pareto_k(log_weights)
         efficiency = 1 / (len(log_weights) * (special.softmax(log_weights) ** 2).sum())
         # k takes no account of the weights' scale, so it can be large when all are nearly equal.
-        if k > LARGEST_PARETO_K and efficiency < _EFFICIENT:
-            problem = (
+        if k > LARGEST_PARETO_K and efficiency < _GOOD_EFFICIENCY:
+            warnings = (
                 f"SVI's guide is a rough likeness of the posterior: Pareto k is {k:.2f}, and "
-                f"should be at most {LARGEST_PARETO_K}. Its intervals may be off. Use NUTS()."
+                f"should be at most {LARGEST_PARETO_K}. Its intervals may be off. Use NUTS().",
             )
-    if not settled:
-        problem = "SVI did not converge: its guide was still moving. Try more steps, or NUTS."
-    stop_reason = StopReason.CONVERGED if settled else StopReason.STEP_LIMIT
-    return Verdict(stop_reason, (problem,) if problem else (), figures)
+    if converged:
+        return Verdict(StopReason.CONVERGED, warnings, diagnostics)
+    warnings = ("SVI did not converge: its guide was still moving. Try more steps, or NUTS.",)
+    return Verdict(StopReason.STEP_LIMIT, warnings, diagnostics)

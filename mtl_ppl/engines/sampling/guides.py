@@ -1,7 +1,8 @@
-"""What SVI needs from a guide, and its default one."""
+"""What SVI needs from a guide (the approximating distribution), and its default guide."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,56 +10,73 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.tree_util import Partial
+from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.sampling.batches import Batches
-from mtl_ppl.engines.sampling.target import Density
+from mtl_ppl.engines.sampling.target import Density, Target
 from mtl_ppl.families.sources import standard_log_density
+from mtl_ppl.support.types import AnyArray, ArrayT
 
-# Beyond so many shared values, their correlations are left as EM's curvature has them.
+# With more shared values than this, the guide keeps the correlations that EM's curvature implies.
 _MOST_CORRELATED = 200
+# The number of importance weights from which Pareto k is estimated.
 NUM_WEIGHTS = 1000
 
 
 class Parameters(NamedTuple):
-    shared: Any
-    local: Any  # leads with an axis of batches
+    """A guide's parameters, or anything else that is divided as they are."""
+
+    shared: PyTree  # updated at every step
+    local: PyTree  # updated with their batch of tasks; the first axis is the batch
+
+
+class MeanAndSd(NamedTuple):
+    """The marginal moments of some unknowns under a guide."""
+
+    mean: Floats
+    sd: Floats
 
 
 class Guide(ABC):
-    """A family of approximations to a target."""
+    """A parametric family of approximations to a target density."""
 
     start: Parameters
     loss: Partial
-    """Takes the shared parameters, one batch's own, its index and a key; estimates -ELBO."""
+    """Estimates -ELBO from the shared parameters, one batch's local ones, its number and a key."""
     num_batches: int = 1
     target: Density
-    """Whose positions the guide draws."""
+    """The density in whose coordinates `positions` draws."""
 
     @abstractmethod
-    def moments(self, parameters: Parameters) -> list[tuple[Floats, Floats]]:
-        """Return the means and standard deviations of each group of unknowns."""
+    def moments(self, parameters: Parameters) -> list[MeanAndSd]:
+        """Return the moments of each group of unknowns, from which convergence is judged."""
 
     @abstractmethod
     def positions(self, parameters: Parameters, number: int, rng: np.random.Generator) -> Floats:
-        """Return draws."""
+        """Return this many draws from the guide, as positions of the target."""
 
     @abstractmethod
     def log_weights(self, parameters: Parameters, rng: np.random.Generator) -> Floats | None:
-        """Return the log ratio of posterior to guide at fresh draws, if the guide has a density."""
+        """Return the log ratio of posterior to guide at new draws, if the guide has a density."""
 
 
 class _Normal(NamedTuple):
-    mean: Any
-    log_sd: Any
-    lower: Any = None  # of a unit triangular factor, times the root of its size
+    """The distribution of mean + sd ∘ L ε, for a standard normal ε and a unit triangular L.
 
-    def factor(self, xp: Any = jnp) -> Any:
+    The methods that take `xp`, which is `numpy` or `jax.numpy`, also run outside compiled code.
+    """
+
+    mean: AnyArray
+    log_sd: AnyArray
+    lower: AnyArray | None = None  # L's lower triangle times the root of its size; None for L = I
+
+    def factor(self, xp: ModuleType = jnp) -> AnyArray:
         return xp.eye(len(self.mean)) + xp.tril(self.lower, -1) / max(len(self.mean), 1) ** 0.5
 
-    def at(self, noise: Any, xp: Any = jnp) -> Any:
-        mixed = noise if self.lower is None else noise @ self.factor(xp).T
-        return self.mean + xp.exp(self.log_sd) * mixed
+    def from_noise(self, noise: ArrayT, xp: ModuleType = jnp) -> ArrayT:
+        correlated = noise if self.lower is None else noise @ self.factor(xp).T
+        return self.mean + xp.exp(self.log_sd) * correlated
 
     def log_density(self, value: Array) -> Array:
         noise = (value - self.mean) * jnp.exp(-self.log_sd)
@@ -68,85 +86,92 @@ class _Normal(NamedTuple):
 
 
 class Structured(Guide):
-    """One normal for the shared sites, and independent ones for the tasks' whitened values.
+    """A multivariate normal for the shared coordinates, and independent normals for the tasks'.
 
-    The target's coordinates supply the rest: what is Gaussian is integrated out, and each task
-    follows the shared sites with the correlations that its rows give it.
+    The target's coordinates supply the rest of the dependence: what is Gaussian is integrated out,
+    and each task's coefficients follow the shared sites with the correlations that its rows imply.
     """
 
     def __init__(self, target: Density, batches: Batches | None) -> None:
-        size, num_tasks = target.num_shared, target.num_tasks
-        self.target, self._tasks = target, np.arange(num_tasks)[None]
+        self.target = target
+        self._tasks = np.arange(target.num_tasks)[None]
         if batches is not None:
-            self._tasks, self.num_batches = np.asarray(batches.tasks), len(batches.tasks)
+            self._tasks = np.asarray(batches.tasks)
+            self.num_batches = len(batches.tasks)
+        size = target.num_shared
         lower = np.zeros((size, size)) if 1 < size <= _MOST_CORRELATED else None
-        local = np.zeros((2, *self._tasks.shape, target.width))
-        self.start = Parameters(_Normal(np.zeros(size), np.zeros(size), lower), _Normal(*local))
+        local_shape = (*self._tasks.shape, target.width)
+        self.start = Parameters(
+            shared=_Normal(np.zeros(size), np.zeros(size), lower),
+            local=_Normal(np.zeros(local_shape), np.zeros(local_shape)),
+        )
         self.loss = Partial(_loss, target, batches)
 
-    def _by_task(self, local: _Normal) -> _Normal:
-        num_tasks = self.target.num_tasks
-        place = np.argsort(self._tasks.ravel()[:num_tasks])
-        return jax.tree.map(lambda x: np.concatenate(x)[place], local)
+    def _in_task_order(self, local: _Normal) -> _Normal:
+        """Undo the shuffling of the tasks into batches, and drop the padding."""
+        order = np.argsort(self._tasks.ravel()[: self.target.num_tasks])
+        return jax.tree.map(lambda x: np.concatenate(x)[order], local)
 
-    def moments(self, parameters: Parameters) -> list[tuple[Floats, Floats]]:
-        shared, local = parameters
-        spread = 1.0 if shared.lower is None else np.linalg.norm(shared.factor(np), axis=1)
-        return [(shared.mean, spread * np.exp(shared.log_sd)), (local.mean, np.exp(local.log_sd))]
+    def moments(self, parameters: Parameters) -> list[MeanAndSd]:
+        shared, local = parameters.shared, parameters.local
+        row_norms = 1.0 if shared.lower is None else np.linalg.norm(shared.factor(np), axis=1)
+        return [
+            MeanAndSd(shared.mean, row_norms * np.exp(shared.log_sd)),
+            MeanAndSd(local.mean, np.exp(local.log_sd)),
+        ]
 
     def positions(self, parameters: Parameters, number: int, rng: np.random.Generator) -> Floats:
-        local = jax.tree.map(np.ravel, self._by_task(parameters.local))
+        local = jax.tree.map(np.ravel, self._in_task_order(parameters.local))
         # Antithetic pairs take the Monte Carlo error out of the means.
         noise = rng.standard_normal((number // 2, self.target.size))
-        noise = rng.permutation(np.vstack([noise, -noise]))
-        shared, standard_normal, _ = np.split(
-            noise, np.cumsum([self.target.num_shared, local.mean.size]), 1
-        )
-        shared[:], standard_normal[:] = (
-            parameters.shared.at(shared, np),
-            local.at(standard_normal, np),
-        )
-        return noise
+        positions = rng.permutation(np.vstack([noise, -noise]))
+        num_shared = self.target.num_shared
+        shared = positions[:, :num_shared]
+        per_task = positions[:, num_shared : num_shared + local.mean.size]
+        shared[:] = parameters.shared.from_noise(shared, np)
+        per_task[:] = local.from_noise(per_task, np)
+        return positions
 
     def log_weights(self, parameters: Parameters, rng: np.random.Generator) -> Floats:
-        """Weigh the shared sites, with the tasks' values held at one draw.
+        """Return weights for the shared coordinates alone, with the tasks' fixed at one draw.
 
-        Over all the unknowns the tasks' tiny errors add up, and any guide fails on enough tasks.
+        In weights for all the unknowns, the tasks' tiny errors add up, so that any guide would
+        fail given enough tasks.
         """
-        local = self._by_task(parameters.local)
-        standard_normal = local.at(rng.standard_normal(local.mean.shape), np)
+        local = self._in_task_order(parameters.local)
+        per_task = local.from_noise(rng.standard_normal(local.mean.shape), np)
         noise = rng.standard_normal((NUM_WEIGHTS, self.target.num_shared))
-        log_densities = _log_densities(
-            self.target, parameters.shared.at(noise, np), standard_normal
-        )
+        shared = parameters.shared.from_noise(noise, np)
+        log_densities = _log_densities(self.target, shared, per_task)
         return np.asarray(log_densities) + (noise**2).sum(axis=1) / 2
 
 
 def _loss(
-    target: Any,  # a `Target`, if there are batches
+    target: Density,
     batches: Batches | None,
     shared: _Normal,
     local: _Normal,
-    index: Array,
+    batch: Array,
     key: Array,
 ) -> Array:
+    """Estimate -ELBO from one draw of the default guide."""
     noise = jax.random.normal(key, (shared.mean.size + local.mean.size,))
-    values = shared.at(noise[: shared.mean.size])
-    standard_normal = local.at(noise[shared.mean.size :].reshape(local.mean.shape))
+    shared_draw = shared.from_noise(noise[: shared.mean.size])
+    local_draw = local.from_noise(noise[shared.mean.size :].reshape(local.mean.shape))
     # Dropping the score term (Roeder et al. 2017) leaves no noise where the guide is exact.
     shared, local = jax.lax.stop_gradient((shared, local))
     if batches is None:
-        once, per_task = target.terms(values, standard_normal)
-        gain = (per_task - local.log_density(standard_normal)).sum()
+        shared_term, task_terms = target.terms(shared_draw, local_draw)
+        tasks_elbo = (task_terms - local.log_density(local_draw)).sum()
     else:
-        once, per_task = batches.terms(target, index, values, standard_normal)
-        gain = (
-            len(batches.tasks)
-            * (per_task - batches.real[index] * local.log_density(standard_normal)).sum()
-        )
-    return shared.log_density(values) - once - gain
+        assert isinstance(target, Target)
+        shared_term, task_terms = batches.terms(target, batch, shared_draw, local_draw)
+        log_ratios = task_terms - batches.present[batch] * local.log_density(local_draw)
+        tasks_elbo = len(batches.tasks) * log_ratios.sum()
+    return shared.log_density(shared_draw) - shared_term - tasks_elbo
 
 
 @jax.jit
-def _log_densities(target: Density, shared: Array, standard_normal: Array) -> Array:
-    return jax.lax.map(lambda own: sum(map(jnp.sum, target.terms(own, standard_normal))), shared)
+def _log_densities(target: Density, shared: Array, per_task: Array) -> Array:
+    """Return the log density at each row of `shared`."""
+    return jax.lax.map(lambda row: sum(map(jnp.sum, target.terms(row, per_task))), shared)

@@ -1,8 +1,11 @@
-"""A user's NumPyro guide, of the whitened posterior or of the plain `model(tasks)`."""
+"""Adapters that let SVI fit a NumPyro guide that the user supplies.
+
+An autoguide's class is applied to the posterior in whitened coordinates. Any other guide is one
+for the plain `model(tasks)`.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,36 +20,41 @@ from numpyro.infer.autoguide import AutoGuide
 from mtl_ppl.core.analysis import analyse, flatten
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
-from mtl_ppl.engines.sampling.guides import NUM_WEIGHTS, Guide, Parameters
+from mtl_ppl.engines.sampling.guides import NUM_WEIGHTS, Guide, MeanAndSd, Parameters
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.priors.base import Values
 
-_NUM_PROBES = 32
+# The number of draws from which a guide's moments are estimated, to judge convergence.
+_DRAWS_FOR_MOMENTS = 32
 
 
-def adopt(guide: Callable, problem: GramProblem, target: Target, rng: np.random.Generator) -> Guide:
-    """Return the user's guide, whether that is one already or makes one from a model."""
+def wrap_guide(
+    guide: Callable[..., object], problem: GramProblem, target: Target, rng: np.random.Generator
+) -> Guide:
+    """Return a `Guide` for a NumPyro guide, or for a function that makes one from a model."""
     model, tasks = problem.call
     with handlers.block(), handlers.seed(rng_seed=0):
         if not isinstance(guide, AutoGuide) and isinstance(guide(tasks), AutoGuide):
             whitened = partial(_whitened_model, target)
-            return _OfWhitened(whitened, guide(whitened), (), target, rng)
-    if (target.joint.prior, target.joint.truncations) != (
-        problem.joint.prior,
-        problem.joint.truncations,
-    ):
+            autoguide: AutoGuide = guide(whitened)
+            return _WhitenedModelGuide(whitened, autoguide, (), target, rng)
+    fitted, asked = target.joint, problem.joint
+    if (fitted.prior, fitted.truncations) != (asked.prior, asked.truncations):
         raise ValueError(
-            f"These tasks need more components than {problem.joint.prior} starts with, and the "
-            "guide is made for that many. Raise the truncation, or pass the guide's class."
+            f"These tasks need more components than {asked.prior} starts with, but the guide was "
+            "made for the starting number. Raise the truncation, or pass the guide's class."
         )
     size = len(target.origin)
-    plain = target._replace(origin=np.zeros(size), root=np.eye(size), gauge=None, typical=None)
-    return _OfPlain(model, guide, (tasks,), plain, rng)
+    unwhitened = target._replace(
+        origin=np.zeros(size), root=np.eye(size), rotation_jacobian=None, average_task=None
+    )
+    return _PlainModelGuide(model, guide, (tasks,), unwhitened, rng)
 
 
 def _whitened_model(target: Target) -> None:
+    """A NumPyro model of one site, `position`, whose density is the target's."""
     position = numpyro.sample("position", dist.Normal().expand([target.size]).to_event(1))
     numpyro.factor("posterior", _log_density(target, position) - standard_log_density(position))
 
@@ -54,65 +62,79 @@ def _whitened_model(target: Target) -> None:
 _log_density = jax.jit(Target.log_density)
 
 
-class _Adopted(Guide):
+class _NumPyroGuide(Guide):
+    """A NumPyro guide, all of whose parameters count as shared."""
+
     target: Target
 
     def __init__(
         self,
-        model: Callable,
-        guide: Callable,
-        args: tuple,
+        model: Callable[..., object],
+        guide: Callable[..., object],
+        args: tuple[object, ...],
         target: Target,
         rng: np.random.Generator,
     ) -> None:
-        self._guide, self._args, self.target = guide, args, target
-        self._key = random_keys(rng)
+        self.target = target
+        self._guide = guide
+        self._args = args
+        self._moments_seed = random_keys(rng)
         # NumPyro finds the parameters and their constraints. Its optimiser is never stepped.
         svi = infer.SVI(model, guide, numpyro.optim.SGD(0.0), infer.Trace_ELBO())
         state = svi.init(random_keys(rng), *args)
         self._constrain = svi.constrain_fn
-        self.start = Parameters(svi.optim.get_params(state.optim_state), None)
+        self.start = Parameters(shared=svi.optim.get_params(state.optim_state), local=None)
         self.loss = Partial(
-            lambda shared, local, index, key: svi.loss.loss(
+            lambda shared, local, batch, key: svi.loss.loss(
                 key, self._constrain(shared), model, guide, *args
             )
         )
-        self._sites = jax.jit(self._draw, static_argnames="number")
+        self._compiled_draw = jax.jit(self._draw, static_argnames="number")
 
-    def _draw(self, shared: Any, key: Array, number: int) -> Values:
-        params = self._constrain(shared)
+    def _draw(self, unconstrained: Values, key: Array, number: int) -> Values:
+        params = self._constrain(unconstrained)
         if isinstance(self._guide, AutoGuide):
             return self._guide.sample_posterior(key, params, *self._args, sample_shape=(number,))
         return infer.Predictive(self._guide, params=params, num_samples=number)(key, *self._args)
 
-    def moments(self, parameters: Parameters) -> list[tuple[Floats, Floats]]:
-        # With the same random numbers each time, only the guide's own movement shows.
-        positions = self.positions(parameters, _NUM_PROBES, np.random.default_rng(self._key))
+    def moments(self, parameters: Parameters) -> list[MeanAndSd]:
+        # With the same random numbers each time, the moments change only if the guide does.
+        rng = np.random.default_rng(self._moments_seed)
+        positions = self.positions(parameters, _DRAWS_FOR_MOMENTS, rng)
         groups = np.split(positions, [self.target.num_shared], axis=1)
-        return [(own.mean(axis=0), own.std(axis=0)) for own in groups]
+        return [MeanAndSd(group.mean(axis=0), group.std(axis=0)) for group in groups]
 
     def log_weights(self, parameters: Parameters, rng: np.random.Generator) -> Floats | None:
-        def weigh(shared: Any, keys: Array) -> Array:
-            return jax.lax.map(lambda key: -self.loss(shared, None, 0, key), keys)
+        def weigh(unconstrained: Values, keys: Array) -> Array:
+            return jax.lax.map(lambda key: -self.loss(unconstrained, None, 0, key), keys)
 
         weights = np.asarray(jax.jit(weigh)(parameters.shared, random_keys(rng, NUM_WEIGHTS)))
-        return weights if np.ptp(weights) != 0 else None  # a guide that is fitted as a point
+        # The weights are all equal under a point mass, such as AutoDelta, which has no density.
+        return weights if np.ptp(weights) != 0 else None
 
 
-class _OfWhitened(_Adopted):
+class _WhitenedModelGuide(_NumPyroGuide):
+    """An autoguide for `_whitened_model`."""
+
     def positions(self, parameters: Parameters, number: int, rng: np.random.Generator) -> Floats:
-        return np.asarray(self._sites(parameters.shared, random_keys(rng), number)["position"])
+        sites = self._compiled_draw(parameters.shared, random_keys(rng), number)
+        return np.asarray(sites["position"])
 
 
-class _OfPlain(_Adopted):
-    """The guide gives the shared sites, and the tasks are drawn given those, as `adapt` does."""
+class _PlainModelGuide(_NumPyroGuide):
+    """A guide for `model(tasks)`.
 
-    def _draw(self, shared: Any, key: Array, number: int) -> Values:
-        joint, sites = self.target.joint, super()._draw(shared, key, number)
+    Only its draws of the shared sites are used. The tasks are drawn given those, as in `adapt`.
+    """
+
+    def _draw(self, unconstrained: Values, key: Array, number: int) -> Values:
+        joint = self.target.joint
+        sites = super()._draw(unconstrained, key, number)
         free = analyse(joint).free
         if missing := [site.name for site in free if site.name not in sites]:
             raise ValueError(f"The guide must sample every latent site, but leaves out {missing}.")
 
+        # The second argument tells `vmap` the number of draws even if no site is free.
         def to_vector(values: Values, _: Array) -> Array:
             return flatten(joint.evaluate(values).unconstrained, free)
 
@@ -120,7 +142,6 @@ class _OfPlain(_Adopted):
         return {"shared": jax.vmap(to_vector)(values, jnp.arange(number))}
 
     def positions(self, parameters: Parameters, number: int, rng: np.random.Generator) -> Floats:
-        shared = self._sites(parameters.shared, random_keys(rng), number)["shared"]
-        return np.hstack(
-            [shared, rng.standard_normal((number, self.target.size - shared.shape[1]))]
-        )
+        shared = self._compiled_draw(parameters.shared, random_keys(rng), number)["shared"]
+        per_task = rng.standard_normal((number, self.target.size - shared.shape[1]))
+        return np.hstack([shared, per_task])

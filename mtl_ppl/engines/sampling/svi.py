@@ -3,21 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from jaxtyping import PyTree
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.diagnostics import judge_guide
-from mtl_ppl.engines.sampling.guides import Guide, Parameters, Structured
-from mtl_ppl.engines.sampling.numpyro_guides import adopt
+from mtl_ppl.engines.sampling.guides import Guide, MeanAndSd, Parameters, Structured
+from mtl_ppl.engines.sampling.numpyro_guides import wrap_guide
 from mtl_ppl.engines.sampling.target import draw_all
 from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.posteriors.base import in_double, random_keys
@@ -27,10 +28,18 @@ from mtl_ppl.support.deferred import optax
 from mtl_ppl.support.messages import progress_bar, require_whole
 
 _NUM_DRAWS = 2000
-_ROUND = 500
+# A round is one call of the compiled loop. Convergence is checked between rounds.
+_STEPS_PER_ROUND = 500
 _MAX_STEPS = 20_000
-# How far, in its own standard deviations, a converged guide's average moves between windows.
-_SETTLED = 0.1
+# A guide has converged if its moments change by less than this many of its standard deviations.
+_TOLERANCE = 0.1
+
+
+class _State(NamedTuple):
+    """What one gradient step passes to the next."""
+
+    parameters: Parameters
+    optimizer_state: Parameters
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class SVI(Engine):
 
     Unlike `EM` it carries the uncertainty of the variances, and it is quicker than `NUTS` on
     large data. The default guide understates the skew of a variance that few tasks inform. The
-    fit warns if the guide has not settled, or if its Pareto k says that it is a poor likeness.
+    fit warns if the guide has not converged, or if Pareto k shows it to be a poor approximation.
 
     Args:
         steps: The number of gradient steps. None runs until the guide stops moving.
@@ -54,8 +63,8 @@ class SVI(Engine):
 
     steps: int | None = None
     batch_size: int | None = None
-    optimizer: Any = None
-    guide: Callable[..., Any] | None = None
+    optimizer: "optax.GradientTransformation | None" = None
+    guide: Callable[..., object] | None = None
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size"):
@@ -86,124 +95,173 @@ class SVI(Engine):
         is_batched = size < problem.joint.num_tasks
         if is_batched and analyse(problem.joint).coupled:
             raise ValueError(
-                f"{problem.joint.prior} ties the tasks to one another, so they cannot be read in "
-                "batches. Leave out batch_size."
+                f"{problem.joint.prior} makes the tasks depend on one another, so they cannot be "
+                "read in batches. Leave out batch_size."
             )
-        (target,), mode = targets_of(problem, seed, progress)
+        (target,), em_posterior = targets_of(problem, seed, progress)
         rng = np.random.default_rng(seed)
         guide: Guide
         if self.guide is None:
             guide = Structured(target, Batches.of(target, int(size), rng) if is_batched else None)
         else:
-            guide = adopt(self.guide, problem, target, rng)
+            guide = wrap_guide(self.guide, problem, target, rng)
         (sample, shared), outcome = self.approximate(guide, rng, progress)
-        return Run(SampledPosterior.of(mode, sample, shared, 1, seed), outcome)
+        return Run(SampledPosterior.of(em_posterior, sample, shared, 1, seed), outcome)
 
     def approximate(
         self, guide: Guide, rng: np.random.Generator, progress: bool | None
-    ) -> tuple[Any, Outcome]:
-        """Fit the guide, and return draws of its target."""
-        fitted, history, settled = self._optimise(guide, rng, progress)
-        drawn = draw_all(guide.target, guide.positions(fitted, _NUM_DRAWS, rng), rng)
-        stop_reason, warnings, figures = judge_guide(settled, guide.log_weights(fitted, rng))
-        return drawn, Outcome(stop_reason, history, warnings=warnings, diagnostics=figures)
+    ) -> tuple[PyTree, Outcome]:
+        """Fit the guide, and return `Density.draw` at its draws, and how the run went."""
+        parameters, history, converged = self._optimise(guide, rng, progress)
+        draws = draw_all(guide.target, guide.positions(parameters, _NUM_DRAWS, rng), rng)
+        verdict = judge_guide(converged, guide.log_weights(parameters, rng))
+        return draws, Outcome(
+            verdict.stop_reason, history, warnings=verdict.warnings, diagnostics=verdict.diagnostics
+        )
 
     def _optimise(
         self, guide: Guide, rng: np.random.Generator, progress: bool | None
     ) -> tuple[Parameters, Floats, bool]:
-        """Return the average parameters of the last window, the ELBO estimates, and if it settled.
+        """Return the fitted parameters, each step's ELBO estimate, and whether the guide converged.
 
-        A window is the last third of the rounds, so the noisier the steps, the more are averaged.
+        The parameters are averaged over the last third of the rounds, and compared with their
+        average over the third before. Noisier steps thus run longer, and more of them are averaged.
         """
-        optimizer, total = self.optimizer or _adam(), self.steps or _MAX_STEPS
-        state = guide.start, _initialise(optimizer, guide.start)
-        passes = np.tile(np.arange(guide.num_batches), (-(-total // guide.num_batches), 1))
-        visits = rng.permuted(passes, axis=1).ravel()[:total]
-        averages, history, settled = [], [], False
+        optimizer = self.optimizer or _adam()
+        num_steps = self.steps or _MAX_STEPS
+        state = _State(guide.start, _first_optimizer_state(optimizer, guide.start))
+        # Each epoch visits every batch once, in a new order.
+        epochs = np.tile(np.arange(guide.num_batches), (-(-num_steps // guide.num_batches), 1))
+        schedule = rng.permuted(epochs, axis=1).ravel()[:num_steps]
+        num_rounds = min(num_steps, max(2, -(-num_steps // _STEPS_PER_ROUND)))
+        averages, history = [], []
+        converged = False
         with progress_bar("SVI", self.steps, progress) as bar:
-            for batches in np.array_split(visits, min(total, max(2, -(-total // _ROUND)))):
-                given = np.resize(batches, _ROUND), len(batches), random_keys(rng)
-                state, average, elbo = in_double(_advance, optimizer, guide.loss, state, *given)
+            for batches in np.array_split(schedule, num_rounds):
+                count = len(batches)
+                padded = np.resize(batches, _STEPS_PER_ROUND)
+                state, average, elbo = in_double(
+                    _advance, optimizer, guide.loss, state, padded, count, random_keys(rng)
+                )
                 if not all(np.isfinite(x).all() for x in jax.tree.leaves((average, elbo))):
                     raise FloatingPointError("SVI diverged. Give its optimizer a smaller step.")
                 averages.append(average)
-                history.append(elbo[: len(batches)])
-                bar.update(len(batches))
+                history.append(elbo[:count])
+                bar.update(count)
                 window = max(1, len(averages) // 3)
                 fitted = _mean(averages[-window:])
-                if len(averages) > 1 and len(batches) >= _ROUND / 5:
+                # In a very short round the guide moves little, whether or not it has converged.
+                if len(averages) > 1 and count >= _STEPS_PER_ROUND / 5:
                     earlier = _mean(averages[-2 * window : -window])
-                    settled = all(map(_is_near, guide.moments(fitted), guide.moments(earlier)))
-                if settled and self.steps is None:
+                    converged = all(map(_is_near, guide.moments(fitted), guide.moments(earlier)))
+                if converged and self.steps is None:
                     break
-        return fitted, np.concatenate(history), settled
+        return fitted, np.concatenate(history), converged
 
 
 def _mean(averages: list[Parameters]) -> Parameters:
-    return jax.tree.map(lambda *each: sum(each) / len(each), *averages)
+    return jax.tree.map(lambda *leaves: sum(leaves) / len(leaves), *averages)
 
 
-def _is_near(new: tuple[Floats, Floats], old: tuple[Floats, Floats]) -> bool:
-    """Whether the means and standard deviations of nineteen in twenty unknowns have settled."""
-    moved = np.abs(np.subtract(new, old)).max(axis=0)
-    # A guide that is a point has no spread to be judged by.
-    unit = np.where(new[1] > 1e-12 * np.abs(new[0]), new[1], 0.1)
-    return np.count_nonzero(moved > _SETTLED * unit) <= 0.05 * moved.size
+def _is_near(new: MeanAndSd, old: MeanAndSd) -> bool:
+    """Whether the moments of at least 95% of the unknowns changed by less than the tolerance."""
+    change = np.maximum(np.abs(new.mean - old.mean), np.abs(new.sd - old.sd))
+    # A point mass has no standard deviation to measure the change in.
+    unit = np.where(new.sd > 1e-12 * np.abs(new.mean), new.sd, 0.1)
+    return bool(np.count_nonzero(change > _TOLERANCE * unit) <= 0.05 * change.size)
 
 
 @partial(jax.jit, static_argnames="optimizer")
-def _initialise(optimizer: Any, start: Parameters) -> Parameters:
-    """Give each batch an optimiser's state of its own, so that a step touches no other's."""
+def _first_optimizer_state(
+    optimizer: "optax.GradientTransformation", start: Parameters
+) -> Parameters:
+    """Give each batch an optimiser state of its own, so that a step updates only one batch's."""
     local = start.local and jax.vmap(optimizer.init)(start.local)
     return Parameters(optimizer.init(start.shared), local)
 
 
 @partial(jax.jit, static_argnames="optimizer")
 def _advance(
-    optimizer: Any, loss: Partial, state: Any, batches: Array, count: int, key: Array
-) -> Any:
-    """Take `count` steps; return the state, the average parameters and the ELBO estimates."""
+    optimizer: "optax.GradientTransformation",
+    loss: Partial,
+    state: _State,
+    batches: Array,
+    count: int,
+    key: Array,
+) -> tuple[_State, Parameters, Array]:
+    """Take a step on each of the first `count` batches.
+
+    Returns the last state, the average of the parameters, and each step's estimate of the ELBO.
+    """
     update = optax.with_extra_args_support(optimizer).update
 
-    def descend(own: Any, sufficient_stats: Any, gradient: Any, **extras: Any) -> Any:
-        if not any(x.size for x in jax.tree.leaves(own)):
-            return own, sufficient_stats
-        change, sufficient_stats = update(gradient, sufficient_stats, own, grad=gradient, **extras)
-        return optax.apply_updates(own, change), sufficient_stats
+    def descend(
+        params: PyTree,
+        optimizer_state: PyTree,
+        gradient: PyTree,
+        value: Array,
+        value_fn: Callable[[PyTree], Array],
+    ) -> tuple[PyTree, PyTree]:
+        if not any(x.size for x in jax.tree.leaves(params)):
+            return params, optimizer_state
+        # Optimisers with a line search need the extra arguments, and the others ignore them.
+        change, optimizer_state = update(
+            gradient, optimizer_state, params, grad=gradient, value=value, value_fn=value_fn
+        )
+        return optax.apply_updates(params, change), optimizer_state
 
-    def step(index: Array, carry: Any) -> Any:
-        ((shared, local), sufficient_stats), total, elbo = carry
+    def step(
+        index: Array, carry: tuple[_State, Parameters, Array]
+    ) -> tuple[_State, Parameters, Array]:
+        state, total, elbo = carry
         batch = batches[index]
-        estimate = partial(loss, index=batch, key=jax.random.fold_in(key, index))
-        own, own_memory = jax.tree.map(lambda x: x[batch], (local, sufficient_stats.local))
-        value, gradients = jax.value_and_grad(estimate, (0, 1))(shared, own)
-        in_shared = {"value": value, "value_fn": lambda other: estimate(other, own)}
-        in_own = {"value": value, "value_fn": partial(estimate, shared)}
-        shared, shared_memory = descend(shared, sufficient_stats.shared, gradients[0], **in_shared)
-        own, own_memory = descend(own, own_memory, gradients[1], **in_own)
-        local, local_memory = jax.tree.map(
-            lambda old, new: old.at[batch].set(new),
-            (local, sufficient_stats.local),
-            (own, own_memory),
+        batch_loss = partial(loss, batch=batch, key=jax.random.fold_in(key, index))
+        shared = state.parameters.shared
+        all_batches = state.parameters.local, state.optimizer_state.local
+        local, local_state = jax.tree.map(lambda x: x[batch], all_batches)
+
+        value, gradients = jax.value_and_grad(batch_loss, (0, 1))(shared, local)
+        shared_gradient, local_gradient = gradients
+        new_shared, shared_state = descend(
+            shared,
+            state.optimizer_state.shared,
+            shared_gradient,
+            value,
+            lambda trial: batch_loss(trial, local),
+        )
+        new_local, local_state = descend(
+            local, local_state, local_gradient, value, partial(batch_loss, shared)
+        )
+
+        all_local, all_local_states = jax.tree.map(
+            lambda old, new: old.at[batch].set(new), all_batches, (new_local, local_state)
         )
         total = Parameters(
-            jax.tree.map(jnp.add, total.shared, shared),
-            jax.tree.map(lambda old, new: old.at[batch].add(new), total.local, own),
+            shared=jax.tree.map(jnp.add, total.shared, new_shared),
+            local=jax.tree.map(lambda old, new: old.at[batch].add(new), total.local, new_local),
         )
-        state = Parameters(shared, local), Parameters(shared_memory, local_memory)
+        state = _State(
+            parameters=Parameters(new_shared, all_local),
+            optimizer_state=Parameters(shared_state, all_local_states),
+        )
         return state, total, elbo.at[index].set(-value)
 
-    def average(total: Array, last: Array) -> Array:
-        visits = jnp.zeros(len(last)).at[batches].add(jnp.arange(_ROUND) < count)[:, None, None]
+    def average_over_visits(total: Array, last: Array) -> Array:
+        """Average each batch's parameters. A batch that was not visited keeps its last ones."""
+        visits = jnp.zeros(len(last)).at[batches].add(jnp.arange(_STEPS_PER_ROUND) < count)
+        visits = visits[:, None, None]
         return jnp.where(visits > 0, total / jnp.maximum(visits, 1), last)
 
-    start = state, jax.tree.map(jnp.zeros_like, state[0]), jnp.zeros(_ROUND)
+    start = state, jax.tree.map(jnp.zeros_like, state.parameters), jnp.zeros(_STEPS_PER_ROUND)
     state, total, elbo = jax.lax.fori_loop(0, count, step, start)
-    shared = jax.tree.map(lambda x: x / count, total.shared)
-    return state, Parameters(shared, jax.tree.map(average, total.local, state[0].local)), elbo
+    average = Parameters(
+        shared=jax.tree.map(lambda x: x / count, total.shared),
+        local=jax.tree.map(average_over_visits, total.local, state.parameters.local),
+    )
+    return state, average, elbo
 
 
 @cache
-def _adam() -> Any:
-    """Return one object for all fits, because compiled code is cached under it."""
+def _adam() -> "optax.GradientTransformation":
+    """Return the default optimiser. Compiled code is cached under it, so all fits share one."""
     return optax.adam(0.01)

@@ -1,25 +1,28 @@
-"""The posterior as SVI and NUTS see it: exact, and in coordinates where it is nearly N(0, I).
+"""What SVI and NUTS work on: the exact posterior, in coordinates where it is nearly N(0, I).
 
-The shared sites are centred on EM's mode and whitened by the curvature there. A mixture's labels
-are summed out. Under an exact likelihood, whatever is Gaussian is integrated out too, and drawn
-back afterwards. The rest is whitened by absorbing EM's sites into the current prior. Those sites
-only choose the coordinates: the density is the model's own, never a bound.
+- The shared sites are centred on EM's mode and whitened by the curvature there.
+- A mixture's labels are summed out.
+- Under an exact likelihood, whatever is Gaussian is integrated out too, and drawn afterwards.
+- What remains of each task is whitened by its approximate posterior, which is the prior at the
+  current shared sites times the Gaussian sites that EM fitted to the task's rows.
+
+The Gaussian sites only choose the coordinates. The density is the model's own, never a bound.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.draws import Sample, assemble, densities, density_width, draw_each, widths
 from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, potential_of
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.sampling.gauge import Gauge
+from mtl_ppl.engines.sampling.rotations import RotationJacobian
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Draw, EStepInputs
 from mtl_ppl.families.distributions import core_of
@@ -32,15 +35,16 @@ from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled.posterior import SharedDraw
 from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import AnyArray
 
-# Positions are turned into draws so many at a time, so that one compilation serves any number.
-CHUNK = 25
+# Compiled code handles this many draws per call, so that one compilation serves any number.
+DRAWS_PER_CALL = 25
 
 
 class Density(Protocol):
-    """What NUTS and SVI's default guide need: a pytree whose positions are nearly N(0, I).
+    """What NUTS and SVI's default guide need: a pytree with a nearly standard normal density.
 
-    A position is `num_shared` values, and then `width` for each task.
+    A position is a vector of `num_shared` values, followed by `width` values for each task.
     """
 
     @property
@@ -53,42 +57,50 @@ class Density(Protocol):
     def width(self) -> int: ...
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The length of a position."""
 
     def log_density(self, position: Array) -> Array: ...
 
-    def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]: ...
+    def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]:
+        """Return the term of the log density that belongs to no task, and each task's term."""
 
-    def draw(self, position: Array, key: Array) -> Any: ...
+    def draw(self, position: Array, key: Array) -> PyTree:
+        """Return the model's unknowns at this position."""
 
 
-class Typical(NamedTuple):
-    """Each component's average task at EM's mode, and how many tasks it stands for."""
+class AverageTask(NamedTuple):
+    """The average task of each component at EM's mode, and how many tasks the component holds."""
 
     gram: Gram
-    count: Float[Any, " components"]
+    num_tasks: Float[AnyArray, " components"]
 
 
-class _Place(NamedTuple):
-    """The model at one position."""
+class _ModelAtPosition(NamedTuple):
+    """The model at one value of the shared coordinates."""
 
     evaluation: Evaluation
     e_step_inputs: list[EStepInputs]
-    log_prior: Array  # of the whitened shared sites
+    log_prior: Array  # of the shared coordinates, Jacobians included
 
 
 class Target(NamedTuple):
-    """A position is the whitened shared sites, then any whitened values per task."""
+    """The `Density` of a multi-task model.
+
+    The unconstrained shared sites are `origin + root @ shared`, where `shared` is the first
+    `num_shared` values of a position.
+    """
 
     joint: Joint
     observed: ObservedData
     state: VariationalState
-    origin: Array | Floats
-    root: Array | Floats
-    log_det_root: Any
-    gauge: Gauge | None = None  # if a rotation is held
-    typical: Typical | None = None  # if there are atoms
-    unordered: Any = False  # whether the sticks' prior is averaged over the atoms' orders
+    origin: AnyArray
+    root: AnyArray
+    log_det_root: Array | float
+    rotation_jacobian: RotationJacobian | None = None  # if any rotation is fixed
+    average_task: AverageTask | None = None  # if the prior has atoms, which it helps to whiten
+    # Whether the stick-breaking prior is averaged over all the orders of the atoms.
+    unordered: Array | bool = False
 
     @property
     def num_shared(self) -> int:
@@ -100,66 +112,74 @@ class Target(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The number of whitened values per task."""
-        return _width.eval_shape(self).shape[0]
+        """The number of coordinates per task."""
+        return _zeros_of_width.eval_shape(self).shape[0]
 
     @property
     def size(self) -> int:
-        """The length of a position. If every site is fixed, one idle coordinate remains."""
-        return max(1, self.num_shared + self.joint.num_tasks * self.width)
+        """The length of a position. With nothing to sample it is 1, since a sampler needs one."""
+        return max(1, self.num_shared + self.num_tasks * self.width)
 
-    def split(self, position: Array) -> tuple[Array, Array, Array]:
-        """Return the shared values, those per task, and any idle one."""
-        start, shape = self.num_shared, (self.joint.num_tasks, self.width)
-        shared, standard_normal, idle = jnp.split(position, [start, start + shape[0] * shape[1]])
-        return shared, standard_normal.reshape(shape), idle
+    def _split(self, position: Array) -> tuple[Array, Array, Array]:
+        """Return the shared coordinates, those of the tasks, and the unused one if there is one."""
+        width = self.width
+        edges = [self.num_shared, self.num_shared + self.num_tasks * width]
+        shared, standard_normal, unused = jnp.split(position, edges)
+        return shared, standard_normal.reshape(self.num_tasks, width), unused
 
     def log_density(self, position: Array) -> Array:
-        shared, standard_normal, idle = self.split(position)
-        once, per_task = self.terms(shared, standard_normal)
-        return once + per_task.sum() + standard_log_density(idle)
+        shared, standard_normal, unused = self._split(position)
+        shared_term, task_terms = self.terms(shared, standard_normal)
+        return shared_term + task_terms.sum() + standard_log_density(unused)
 
     def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]:
-        """Return the part of the log density that belongs to no task, and each task's part."""
-        place = self._place(shared)
-        once = place.log_prior
+        """Return the term of the log density that belongs to no task, and each task's term."""
+        model = self._model_at(shared)
+        shared_term = model.log_prior
         if self.observed.rows is None:
-            potential = component(place.e_step_inputs[0].potential)
-            once += potential.log_at_zero(place.evaluation.shared.common)
-        log_odds = self._log_odds(place, standard_normal)[0]
-        return once, jax.nn.logsumexp(log_odds, axis=0) if len(log_odds) > 1 else log_odds[0]
+            potential = component(model.e_step_inputs[0].potential)
+            shared_term += potential.log_at_zero(model.evaluation.shared.common)
+        log_odds, _, _ = self._task_densities(model, standard_normal)
+        return shared_term, jax.nn.logsumexp(log_odds, axis=0) if len(log_odds) > 1 else log_odds[0]
 
     def draw(self, position: Array, key: Array) -> tuple[Sample, SharedDraw]:
-        """Return everything at this position, with what was integrated out drawn back."""
-        (shared, standard_normal, _), keys = self.split(position), jax.random.split(key, 3)
-        place = self._place(shared)
-        mixture, num_tasks = place.evaluation.shared.mixture, self.joint.num_tasks
-        log_odds, local_stats, drawn = self._log_odds(place, standard_normal)
+        """Return every unknown at this position. Those that were integrated out are drawn."""
+        shared, standard_normal, _ = self._split(position)
+        normal_key, label_key, likelihood_key = jax.random.split(key, 3)
+        model = self._model_at(shared)
+        mixture = model.evaluation.shared.mixture
+        log_odds, local_stats, drawn = self._task_densities(model, standard_normal)
         if drawn is None:
-            needed = widths(mixture, place.e_step_inputs)
-            fresh = jax.random.normal(keys[0], (num_tasks, max(needed)[0]))
-            whole = [jnp.hstack([standard_normal[:, :some], fresh[:, some:]]) for _, some in needed]
-            drawn = draw_each(mixture, place.e_step_inputs, whole)
+            stack_widths = widths(mixture, model.e_step_inputs)
+            widest = max(total for total, _ in stack_widths)
+            fresh = jax.random.normal(normal_key, (self.num_tasks, widest))
+            completed = [
+                jnp.hstack([standard_normal[:, :non_gaussian], fresh[:, non_gaussian:]])
+                for _, non_gaussian in stack_widths
+            ]
+            drawn = draw_each(mixture, model.e_step_inputs, completed)
         if mixture.size == 1:
-            log_odds = jnp.zeros_like(log_odds)  # so that they are never computed
-        uniform = jax.random.uniform(keys[1], (num_tasks,))
+            # There is no label to choose, and this lets the compiler drop the densities.
+            log_odds = jnp.zeros_like(log_odds)
+        uniform = jax.random.uniform(label_key, (self.num_tasks,))
         sample = assemble(
-            self.joint, place.evaluation, drawn, log_odds, local_stats, uniform, keys[2]
+            self.joint, model.evaluation, drawn, log_odds, local_stats, uniform, likelihood_key
         )
-        return sample, SharedDraw.of(self.joint, place.evaluation, sample)
+        return sample, SharedDraw.of(self.joint, model.evaluation, sample)
 
-    def _place(self, shared: Array) -> _Place:
+    def _model_at(self, shared: Array) -> _ModelAtPosition:
         vector = self.origin + self.root @ shared
-        point = unflatten(vector, analyse(self.joint).free)
-        atoms, log_jacobian = self._atoms(point)
-        if self.gauge is not None:
-            log_jacobian += self.gauge.log_jacobian(vector)
-        evaluation = self.joint.evaluate({}, point | atoms)
+        unconstrained = unflatten(vector, analyse(self.joint).free)
+        atoms, log_jacobian = self._unwhiten_atoms(unconstrained)
+        if self.rotation_jacobian is not None:
+            log_jacobian += self.rotation_jacobian.log_jacobian(vector)
+        evaluation = self.joint.evaluate({}, unconstrained | atoms)
         factorisation = Factorisation.pending(
             self.joint, evaluation.shared, self.observed, self.state
         )
         log_prior = self._log_prior(evaluation) + self.log_det_root + log_jacobian
-        return _Place(evaluation, factorisation.e_step_inputs(evaluation.shared), log_prior)
+        e_step_inputs = factorisation.e_step_inputs(evaluation.shared)
+        return _ModelAtPosition(evaluation, e_step_inputs, log_prior)
 
     def _log_prior(self, evaluation: Evaluation) -> Array:
         sticks = analyse(self.joint).names("sticks")
@@ -171,54 +191,66 @@ class Target(NamedTuple):
             averaged += unordered_log_density(evaluation.unconstrained[name], concentration)
         return jnp.where(self.unordered, averaged, evaluation.log_prior())
 
-    def _atoms(self, point: Values) -> tuple[Values, Any]:
-        """Whiten the atoms given the other sites, and return them with the log Jacobian.
+    def _unwhiten_atoms(self, unconstrained: Values) -> tuple[Values, Array | float]:
+        """Return the atoms that their whitened coordinates stand for, and the log Jacobian.
 
-        The tasks pin down mean + factor · atom, a thin curved ridge that no fixed root follows.
+        The data determine mean + factor · atom closely, so the posterior is a thin curved ridge
+        that no fixed `root` can follow. The atoms are instead whitened given the other sites.
         """
-        if self.typical is None:
+        if self.average_task is None:
             return {}, 0.0
-        mixture, common, params = self.joint.shared_at({}, point)
+        shared = self.joint.shared_at({}, unconstrained)
 
         def unwhiten(
             family: Structure, potential: Potential, count: Array, standard_normal: Array
-        ) -> Any:
-            A, h = family.source_potential(EStepInputs(potential, common))
-            return unwhiten_gaussian(
-                jnp.eye(len(standard_normal)) + count * A, count * h, standard_normal[None]
-            )
+        ) -> tuple[Array, Array]:
+            A, h = family.source_potential(EStepInputs(potential, shared.common))
+            precision = jnp.eye(len(standard_normal)) + count * A
+            return unwhiten_gaussian(precision, count * h, standard_normal[None])
 
-        pooled = potential_of(self.joint, self.typical.gram, params), self.typical.count
-        blocks = zip(mixture.families, mixture.split(pooled), strict=True)
-        blocks_with_atoms = [(family, *own) for family, own in blocks if has_atoms(family)]
-        atoms, log_jacobian = {}, jnp.zeros(())
+        potential = potential_of(self.joint, self.average_task.gram, shared.params)
+        average_tasks = shared.mixture.split((potential, self.average_task.num_tasks))
+        stacks = [
+            (family, average_task)
+            for family, average_task in zip(shared.mixture.families, average_tasks, strict=True)
+            if has_atoms(family)
+        ]
+        atoms = {}
+        log_jacobian = jnp.zeros(())
         names = analyse(self.joint).names("integrated")
-        for name, block in zip(names, blocks_with_atoms, strict=True):
-            values, terms = over(unwhiten, *block, point[name])
-            atoms[name], log_jacobian = values[:, 0], log_jacobian + terms.sum()
+        for name, (family, (potential, count)) in zip(names, stacks, strict=True):
+            values, log_jacobians = over(unwhiten, family, potential, count, unconstrained[name])
+            atoms[name] = values[:, 0]
+            log_jacobian += log_jacobians.sum()
         return atoms, log_jacobian
 
-    def _log_odds(
-        self, place: _Place, standard_normal: Array
+    def _task_densities(
+        self, model: _ModelAtPosition, standard_normal: Array
     ) -> tuple[Array, Array, list[Draw] | None]:
-        shared, rows = place.evaluation.shared, self.observed.rows
-        return densities(self.joint, shared, place.e_step_inputs, rows, standard_normal)
+        shared = model.evaluation.shared
+        return densities(
+            self.joint, shared, model.e_step_inputs, self.observed.rows, standard_normal
+        )
 
 
 @jax.jit
-def _width(target: Target) -> Array:
-    place = target._replace(typical=None)._place(jnp.zeros(target.num_shared))
-    mixture = place.evaluation.shared.mixture
-    return jnp.zeros(density_width(mixture, place.e_step_inputs, target.observed.rows))
+def _zeros_of_width(target: Target) -> Array:
+    """Return a vector of length `target.width`. It is only traced, for its shape, and never run."""
+    model = target._replace(average_task=None)._model_at(jnp.zeros(target.num_shared))
+    mixture = model.evaluation.shared.mixture
+    return jnp.zeros(density_width(mixture, model.e_step_inputs, target.observed.rows))
 
 
 @jax.jit
-def draws_at(target: Density, positions: Array, keys: Array) -> Any:
-    return jax.lax.map(lambda given: target.draw(*given), (positions, keys))
+def draws_at(target: Density, positions: Array, keys: Array) -> PyTree:
+    """Return `target.draw` at each position, stacked along a first axis."""
+    return jax.lax.map(lambda position_and_key: target.draw(*position_and_key), (positions, keys))
 
 
-def draw_all(target: Density, positions: Floats, rng: np.random.Generator) -> Any:
-    """Return `draws_at` for a whole number of chunks, as NumPy arrays."""
-    chunks = positions.reshape(-1, CHUNK, target.size)
-    pieces = [in_double(draws_at, target, own, random_keys(rng, CHUNK)) for own in chunks]
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+def draw_all(target: Density, positions: Floats, rng: np.random.Generator) -> PyTree:
+    """Return `draws_at` as NumPy arrays, for any multiple of `DRAWS_PER_CALL` positions."""
+    pieces = [
+        in_double(draws_at, target, piece, random_keys(rng, DRAWS_PER_CALL))
+        for piece in positions.reshape(-1, DRAWS_PER_CALL, target.size)
+    ]
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)

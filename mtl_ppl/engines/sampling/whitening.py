@@ -1,97 +1,127 @@
-"""From EM's modes to the coordinates that SVI and NUTS work in."""
-
-from typing import Any
+"""Run EM, and use its modes to choose the coordinates that SVI and NUTS work in."""
 
 import jax
 import numpy as np
 
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of
-from mtl_ppl.core.e_step import VariationalState
+from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.engines.base import GramProblem
-from mtl_ppl.engines.em import objective as flat
+from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.restarts import Mode, find_modes
 from mtl_ppl.engines.em.run import EMSettings
-from mtl_ppl.engines.sampling.gauge import hold, turning_matrices
-from mtl_ppl.engines.sampling.target import CHUNK, Target, Typical, draw_all
+from mtl_ppl.engines.sampling.rotations import fix_rotations, rotated_matrices
+from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL, AverageTask, Target, draw_all
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
-from mtl_ppl.posteriors.sampled.symmetries import may_turn, symmetries_at
+from mtl_ppl.posteriors.sampled.symmetries import may_rotate, symmetries_at
 
-# The mode only sets coordinates, so it need not be polished.
-_ROUGH = EMSettings(True, "quadrature", max_steps=200, tolerance=1e-8)
-# In nats, how far the density may fall one unit along an axis. A standard normal's falls by ½.
-_STEEPEST = 1.0
+# The mode only sets the coordinates, so EM need not converge tightly.
+_EM = EMSettings(hyperprior=True, bound="quadrature", max_steps=200, tolerance=1e-8)
+# How far the log density may fall one unit along a whitened axis. A standard normal's falls by ½.
+_LARGEST_DROP = 1.0
 
 
 def targets_of(
     problem: GramProblem, seed: int, progress: bool | None, count: int = 1
 ) -> tuple[list[Target], GaussianPosterior]:
-    """Return up to `count` targets, each around a mode of its own, and EM's best posterior.
+    """Return up to `count` targets, each centred on another mode, and EM's best posterior.
 
-    They are one density in different coordinates, and share a compilation.
+    The targets are one density in different coordinates, so they share a compilation.
     """
-    modes = find_modes(_ROUGH, problem, seed, progress and None, count)
-    joint, values, state, _, blocks = modes[0]
-    best = GaussianPosterior.at(joint, values, blocks, state, *_ROUGH[:2])
-    joint, observed = jax.device_put((joint, problem.observed))
-    modes, turning = [mode._replace(joint=joint) for mode in modes], []
-    if may_turn(joint):
-        # A draw, unlike the mode, has no zeros that would pass for symmetries.
-        rng, target = np.random.default_rng(seed), _around(modes[0], observed, [])
-        sample, shared = draw_all(target, rng.standard_normal((CHUNK, target.size)), rng)
-        point = {n: x[0] for n, x in (shared.values | sample.reported | sample.local).items()}
-        turning = turning_matrices(symmetries_at(joint, point), _plain_sites(joint))
-    return [_around(mode, observed, turning) for mode in modes], best
+    modes = find_modes(_EM, problem, seed, progress and None, count)
+    best = modes[0]
+    posterior = GaussianPosterior.at(
+        best.joint, best.values, best.blocks, best.state, _EM.hyperprior, _EM.bound
+    )
+    joint, observed = jax.device_put((best.joint, problem.observed))
+    modes = [mode._replace(joint=joint) for mode in modes]
+    rotated = _find_rotations(modes[0], observed, seed) if may_rotate(joint) else []
+    return [_target_around(mode, observed, rotated) for mode in modes], posterior
 
 
-def _plain_sites(joint: Joint) -> tuple[FreeSite, ...]:
+def _find_rotations(mode: Mode, observed: ObservedData, seed: int) -> list[Indices]:
+    """Return `rotated_matrices` for the model's symmetries.
+
+    They are sought at a draw, because the mode may have zeros that would pass for symmetries.
+    """
+    rng = np.random.default_rng(seed)
+    target = _target_around(mode, observed, [])
+    sample, shared = draw_all(target, rng.standard_normal((DRAWS_PER_CALL, target.size)), rng)
+    draws = shared.values | sample.reported | sample.local
+    symmetries = symmetries_at(mode.joint, {name: values[0] for name, values in draws.items()})
+    return rotated_matrices(symmetries, _estimated_sites(mode.joint))
+
+
+def _estimated_sites(joint: Joint) -> tuple[FreeSite, ...]:
+    """Return the free sites that EM maximises over, which are all but the atoms."""
     return tuple(site for site in analyse(joint).free if not site.integrated)
 
 
-def _around(mode: Mode, observed: Any, turning: list[Indices]) -> Target:
-    joint, values, state, _, blocks = mode
-    free, sites = analyse(joint).free, _plain_sites(joint)
-    point = np.asarray(flat.to_point(sites, blocks.joint, values))
-    slope = flat.gradient(sites, *_ROUGH[:2], blocks, values, state, False)
-    axes, gauge = hold(turning, point)
+def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -> Target:
+    """Return the target that is whitened at this mode, with these matrices' rotations fixed."""
+    joint, state = mode.joint, mode.state
+    sites = _estimated_sites(joint)
+    point = np.asarray(objective.to_point(sites, mode.blocks.joint, mode.values))
+    gradient = objective.gradient(
+        sites, _EM.hyperprior, _EM.bound, mode.blocks, mode.values, state, False
+    )
+    axes, jacobian = fix_rotations(rotated, point)
 
-    def gradient(offset: Floats) -> Floats:
-        return slope(point + axes @ offset) @ axes
+    def gradient_on_axes(offset: Floats) -> Floats:
+        return gradient(point + axes @ offset) @ axes
 
     zero = np.zeros(axes.shape[1])
-    own = flat.shortened(gradient, zero, flat.curvature_root(gradient, zero), _STEEPEST)
+    root = objective.curvature_root(gradient_on_axes, zero)
+    root = objective.shortened(gradient_on_axes, zero, root, _LARGEST_DROP)
 
-    # The curvature is with the atoms integrated out. The target whitens those itself.
-    plain = np.repeat([not s.integrated for s in free], [size_of((s,)) for s in free]).astype(bool)
-    identity = np.eye(len(plain))
-    origin = identity[:, plain] @ gauge.cleared(point, axes @ own)
-    root = np.hstack([identity[:, plain] @ axes @ own, identity[:, ~plain]])
-    gauge = gauge._replace(pivots=gauge.pivots @ identity[plain])
+    # That curvature has the atoms integrated out. The target whitens them itself, so here they
+    # only get columns of the identity.
+    free = analyse(joint).free
+    sizes = [size_of((site,)) for site in free]
+    estimated = np.repeat([not site.integrated for site in free], sizes).astype(bool)
+    identity = np.eye(len(estimated))
+    embedding = identity[:, estimated]
+    origin = embedding @ jacobian.shift_mode(point, axes @ root)
+    jacobian = jacobian._replace(diagonal=jacobian.diagonal @ embedding.T)
 
-    responsibilities = (
-        np.ones((1, joint.num_tasks))
-        if state.responsibilities is None
-        else np.maximum(state.responsibilities, 0)
+    responsibilities = np.ones((1, joint.num_tasks))
+    if state.responsibilities is not None:
+        responsibilities = np.maximum(state.responsibilities, 0)
+    gram = state.gram and _average_components(state.gram, responsibilities)
+    average_task = None
+    if not estimated.all():
+        gram_of_rows = gram or observed.gram
+        assert gram_of_rows is not None
+        average_task = _average_task(gram_of_rows, responsibilities)
+
+    target = Target(
+        joint=joint,
+        observed=observed,
+        state=VariationalState(None, gram, state.families),
+        origin=origin,
+        root=np.hstack([embedding @ axes @ root, identity[:, ~estimated]]),
+        log_det_root=np.linalg.slogdet(root).logabsdet,
+        rotation_jacobian=jacobian if rotated else None,
+        average_task=average_task,
     )
-    gram = state.gram and _averaged(state.gram, responsibilities / responsibilities.sum(axis=0))
-    typical = None if plain.all() else _typical(gram or observed.gram, responsibilities)
-    parts = VariationalState(None, gram, state.families), origin, root, np.linalg.slogdet(own)[1]
-    return Target(joint, observed, *jax.device_put((*parts, gauge if turning else None, typical)))
+    return jax.device_put(target)
 
 
-def _averaged(gram: Gram, responsibilities: Any) -> Gram:
-    """Give each task one set of sites for all components, which may then trade places freely."""
-    tasks = jax.tree.map(
-        lambda part: np.einsum("ck,ck...->k...", responsibilities, part)[None], gram.tasks
-    )
+def _average_components(gram: Gram, responsibilities: Floats) -> Gram:
+    """Average each task's Gaussian sites over the components.
+
+    With the same sites under every component, the coordinates stay good if labels are swapped.
+    """
+    weights = responsibilities / responsibilities.sum(axis=0)
+    tasks = jax.tree.map(lambda x: np.einsum("ck,ck...->k...", weights, x)[None], gram.tasks)
     return Gram(tasks, gram.total[:1], gram.count[:1])
 
 
-def _typical(gram: Gram, responsibilities: Any) -> Typical:
+def _average_task(gram: Gram, responsibilities: Floats) -> AverageTask:
     count = responsibilities.sum(axis=1)
     weights = responsibilities / (count[:, None] + 1e-300)
-    tasks = jax.tree.map(lambda part: np.tensordot(weights, part[0], 1)[:, None], gram.tasks)
-    return Typical(gram._replace(tasks=tasks), count)
+    tasks = jax.tree.map(lambda x: np.tensordot(weights, x[0], 1)[:, None], gram.tasks)
+    return AverageTask(gram._replace(tasks=tasks), count)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.e_step import (
@@ -27,47 +28,64 @@ from mtl_ppl.posteriors.mode.newton import ModeEstimate, ModeProblem, Smoothing
 from mtl_ppl.posteriors.mode.task_modes import Peaks
 from mtl_ppl.priors.base import Values
 from mtl_ppl.support.messages import warn
+from mtl_ppl.support.types import AnyArray
 
 BOUND = "quadrature"
 
+# The relative rounding error of converting a coefficient from standard units.
 _ROUNDING = 1e-15
 
 
 @dataclass(frozen=True, eq=False)
 class PointPosterior(GramPosterior):
-    """Every component of `tasks` holds the point, and the task's own has all the share."""
+    """The posterior of a MAP fit by the gram solver.
 
-    vacant: Floats
+    Every component of `tasks` holds the mode, and the task's own component has responsibility 1.
+    """
+
+    vacant: Floats  # marks the components that no fitted task is in
 
     @classmethod
-    def at(cls, joint: Joint, choice: Assignment, found: ModeEstimate) -> "PointPosterior":
+    def at(cls, joint: Joint, assignment: Assignment, mode: ModeEstimate) -> "PointPosterior":
+        """Return the posterior at a joint mode, with the tasks assigned to these components."""
         with jax.enable_x64(True):
             analysis = analyse(joint)
-        average = found.coef.mean(axis=0)
-        if found.means is not None:
-            average = choice.chosen.mean(axis=1) @ found.means
-        terms = joint.units.coefficients.to_data(np.concatenate([average, found.common]))
+        average = mode.coef.mean(axis=0)
+        if mode.means is not None:
+            average = assignment.chosen.mean(axis=1) @ mode.means
+        population = joint.units.coefficients.to_data(np.concatenate([average, mode.common]))
         return cls(
-            joint,
-            EMEstimate(analysis.traits, parameters_of(joint, found.values), BOUND, None),
-            found.sufficient_stats,
-            _marginals(choice, found),
-            Common(found.common[None], np.zeros((len(found.common), 0))),
-            jax.tree.map(partial(_repeated, analysis.components), found.params),
-            Estimate(terms, np.zeros_like(terms)),
-            found.reported,
-            choice.vacant,
+            joint=joint,
+            em_estimate=EMEstimate(
+                analysis=analysis.traits,
+                values=parameters_of(joint, mode.values),
+                bound=BOUND,
+                frozen_sites=None,
+            ),
+            sufficient_stats=mode.sufficient_stats,
+            tasks=_marginals(assignment, mode),
+            common=Common(mode.common[None], np.zeros((len(mode.common), 0))),
+            params=jax.tree.map(partial(_repeated, analysis.components), mode.params),
+            population=Estimate(population, np.zeros_like(population)),
+            reported=mode.reported,
+            vacant=assignment.vacant,
         )
 
     @property
     def coef(self) -> Estimate:
-        """A coefficient on a kink equals it, even if the way through standard units rounded it."""
+        """The modes, with the rounding error of converting units removed where it would show.
+
+        A Laplace prior puts some coefficients exactly at zero, or at a shared quantity such as the
+        mean. Those that are within rounding error of such a value are set to it.
+        """
         units = self.joint.units.varying(self.common.mean[0])
-        coef, sizes = units.to_data(self.tasks.mean[0]), np.abs(self.tasks.mean[0] * units.gain)
-        sizes += units.pivot * (abs(units.level) + sizes @ np.abs(units.centre))[:, None]
+        standard = np.asarray(self.tasks.mean[0])
+        coef = units.to_data(standard)
+        magnitudes = np.abs(standard * units.gain)
+        magnitudes += units.pivot * (abs(units.level) + magnitudes @ np.abs(units.centre))[:, None]
         for kink in (*self.reported.values(), np.zeros(coef.shape[1])):
             if kink.shape == coef.shape[1:]:
-                coef = np.where(np.abs(coef - kink) <= _ROUNDING * sizes, kink, coef)
+                coef = np.where(np.abs(coef - kink) <= _ROUNDING * magnitudes, kink, coef)
         return Estimate(coef, np.zeros_like(coef))
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
@@ -80,21 +98,24 @@ class PointPosterior(GramPosterior):
     ) -> tuple[SufficientStats, TaskMarginals]:
         chosen = np.ones((1, joint.num_tasks))
         if self.analysis.components > 1:
-            chosen = likeliest(self._expect(joint, observed, state).log_responsibilities)
-        choice = Assignment(chosen, self.vacant)
+            log_responsibilities = self._expect(joint, observed, state).log_responsibilities
+            assert log_responsibilities is not None
+            chosen = likeliest(log_responsibilities)
+        assignment = Assignment(chosen, self.vacant)
         with jax.enable_x64(True):
-            peaks = Peaks((), ModeProblem(joint, self.em_estimate.values, observed, choice))
+            peaks = Peaks((), ModeProblem(joint, self.em_estimate.values, observed, assignment))
             peak, blurs = peaks.first(np.zeros(0))
             for blur in blurs:
                 peak = peaks.climb(np.zeros(0), peak.x, Smoothing(blur=blur))
         if not peak.converged:
             warn("Finding the tasks' modes from their new rows did not converge.")
-        return peak.newton_state.found.sufficient_stats, _marginals(choice, peak.newton_state.found)
+        mode = peak.newton_state.found
+        return mode.sufficient_stats, _marginals(assignment, mode)
 
     def predict_tasks(
         self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
     ) -> TaskMarginals:
-        return jax.tree.map(lambda part: part[:, chosen], self._expect(joint, observed, state))
+        return jax.tree.map(lambda x: x[:, chosen], self._expect(joint, observed, state))
 
     def _expect(
         self, joint: Joint, observed: ObservedData, state: VariationalState
@@ -102,34 +123,41 @@ class PointPosterior(GramPosterior):
         return in_double(_expect, joint, self.em_estimate.values, self.vacant, observed, state)
 
 
-def likeliest(responsibilities: Any) -> Floats:
-    """Return a 1 for each task's component of the largest share, and 0 for the others."""
+def likeliest(responsibilities: AnyArray) -> Floats:
+    """Return, one-hot, the component with the largest responsibility for each task."""
     return np.eye(len(responsibilities))[:, np.argmax(responsibilities, axis=0)]
 
 
-def _repeated(count: int, value: Any) -> Floats:
+def _repeated(count: int, value: ArrayLike) -> Floats:
     return np.broadcast_to(value, (count, *np.shape(value)))
 
 
-def _marginals(choice: Assignment, found: ModeEstimate) -> TaskMarginals:
-    log_responsibilities = np.where(choice.chosen > 0, 0.0, -np.inf)
-    coef, local_stats = (
-        _repeated(len(log_responsibilities), x)
-        for x in (found.coef, found.sufficient_stats.local_stats[0])
+def _marginals(assignment: Assignment, mode: ModeEstimate) -> TaskMarginals:
+    num_components = len(assignment.chosen)
+    return TaskMarginals(
+        log_responsibilities=np.where(assignment.chosen > 0, 0.0, -np.inf),
+        mean=_repeated(num_components, mode.coef),
+        cov=None,
+        with_common=None,
+        local_stats=_repeated(num_components, mode.sufficient_stats.local_stats[0]),
+        local={name: value[None] for name, value in mode.local.items()},
     )
-    local = {name: value[None] for name, value in found.local.items()}
-    return TaskMarginals(log_responsibilities, coef, None, None, local_stats, local)
 
 
 @jax.jit
 def _expect(
-    joint: Joint, values: Values, vacant: Any, observed: ObservedData, state: VariationalState
+    joint: Joint, values: Values, vacant: Array, observed: ObservedData, state: VariationalState
 ) -> TaskMarginals:
-    """Return the tasks' posteriors given the shared sites, as EM has them."""
+    """Return the tasks' posteriors given the shared sites, by EM's E-step."""
     shared = joint.shared_at(values)
     shared = shared._replace(mixture=with_known_atoms(shared.mixture, vacant))
-    expected = expect(
-        joint, shared, observed, Factorisation.of(joint, shared, observed, state), BOUND
+    factorisation = Factorisation.of(joint, shared, observed, state)
+    result = expect(joint, shared, observed, factorisation, BOUND)
+    return TaskMarginals(
+        log_responsibilities=result.log_responsibilities,
+        mean=result.moments.mean,
+        cov=result.moments.cov,
+        with_common=None,
+        local_stats=result.local_stats,
+        local={},
     )
-    mean, cov, _ = expected.moments
-    return TaskMarginals(expected.log_responsibilities, mean, cov, None, expected.local_stats, {})

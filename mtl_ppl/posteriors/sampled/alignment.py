@@ -1,7 +1,10 @@
-"""Turn every draw to face one way, so that averages and R-hat of clusters and factors make sense.
+"""Undo label switching, sign flips and rotations across draws.
 
-Labels are matched by the tasks that they hold (Stephens 2000), and factors by least squares.
+Without this, the averages and R-hat of clusters and factors would mean nothing. Labels are matched
+by the tasks that they hold (Stephens 2000), and factors by least squares.
 """
+
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,79 +13,100 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.posteriors.sampled.symmetries import (
-    Search,
-    Strand,
+    ColumnGroup,
     Symmetry,
     SymmetryKind,
+    SymmetrySearch,
     gather,
-    may_relabel,
+    may_have_symmetries,
+    site_of,
     to_sticks,
     to_weights,
-    turned,
+    transformed,
 )
 from mtl_ppl.priors.base import Values
 from mtl_ppl.support.deferred import optimize
 
-# The first round faces the reference, and each later one the average of the round before.
+# The first round aligns to the reference, and each later one to the average of the round before.
 _ROUNDS = 3
 
 
+class _Criterion(NamedTuple):
+    """What is compared with the reference, to choose a symmetry's matrix for each draw."""
+
+    groups: list[ColumnGroup]
+    ignore_signs: bool  # because another symmetry chooses them
+
+
 def aligned(joint: Joint, draws: Values, reference: Values) -> Values:
-    """Return those of the sites, memberships and sources that aligning changes."""
-    if not may_relabel(joint):
+    """Align draws of the sites, memberships and sources. Return only those that may change."""
+    if not may_have_symmetries(joint):
         return {}
     analysis = analyse(joint)
-    joint, sticks = jax.device_put(joint), analysis.names("sticks")
+    sticks = analysis.names("sticks")
     draws = draws | {name: to_weights(draws[name]) for name in sticks}
-    search = Search(joint, {name: values[-1] for name, values in draws.items()})
+    last_draw = {name: values[-1] for name, values in draws.items()}
+    search = SymmetrySearch(jax.device_put(joint), last_draw)
     if not (symmetries := search.symmetries()):
         return {}
 
-    firm = {*search.names.latent} - {*search.names.local, *analysis.names("integrated")}
-    guides = [_guide(symmetry, symmetries, firm) for symmetry in symmetries]
-    moving = {name for own in symmetries for strand in own.strands for name, _ in strand}
+    # Atoms and local sites are poor things to match by, since many of them are mostly noise.
+    reliable = {*search.names.latent} - {*search.names.local, *analysis.names("integrated")}
+    criteria = [_criterion(symmetry, symmetries, reliable) for symmetry in symmetries]
+    groups = [group for symmetry in symmetries for group in symmetry.groups]
+    affected = {column.site for group in groups for column in group}
     for _ in range(_ROUNDS):
-        for symmetry, (strands, signless) in zip(symmetries, guides, strict=True):
-            overlap = np.sum([_overlap(draws, reference, strand) for strand in strands], axis=0)
-            draws = turned(draws, symmetry.strands, _best(symmetry.kind, overlap, signless))
-        reference = {name: draws[name].mean(axis=0) for name in moving}
+        for symmetry, criterion in zip(symmetries, criteria, strict=True):
+            overlaps = [_overlap(draws, reference, group) for group in criterion.groups]
+            matrices = _best_matrices(
+                symmetry.kind, np.sum(overlaps, axis=0), criterion.ignore_signs
+            )
+            draws = transformed(draws, symmetry.groups, matrices)
+        reference = {name: draws[name].mean(axis=0) for name in affected}
 
-    # A deterministic site may be any function of the others, so it is computed again.
+    changed = {name: to_sticks(draws[name]) if name in sticks else draws[name] for name in affected}
+    return changed | _deterministic_sites(search, draws)
+
+
+def _deterministic_sites(search: SymmetrySearch, draws: Values) -> Values:
+    """Compute these again for each draw, since they may be any function of the latent sites."""
     latent = search.names.latent
-    each = zip(*(draws[name] for name in latent), strict=True)
-    again = [search.view(dict(zip(latent, one, strict=True))).variables for one in each]
-    computed = {n: np.stack([one[n] for one in again]) for n in again[0] if n not in latent}
-    return {n: to_sticks(draws[n]) if n in sticks else draws[n] for n in moving} | computed
-
-
-def _guide(symmetry: Symmetry, others: list[Symmetry], firm: set[str]) -> tuple[list[Strand], bool]:
-    """Return the strands to match, and whether their signs are still to be chosen.
-
-    Atoms and local sites are matched only if nothing `firm` is at hand: many are mostly noise.
-    """
-    if symmetry.membership is not None:
-        return [symmetry.membership], False
-    flipping = [
-        strand for own in others if own.kind is SymmetryKind.SIGNS for strand in own.strands
+    per_draw = [
+        search.outputs_at(dict(zip(latent, values, strict=True))).variables
+        for values in zip(*(draws[name] for name in latent), strict=True)
     ]
-    signless = [strand for strand in symmetry.strands if strand in flipping]
-    strands = signless or list(symmetry.strands)
-    return [strand for strand in strands if strand[0][0] in firm] or strands, bool(signless)
+    names = [name for name in per_draw[0] if name not in latent]
+    return {name: np.stack([variables[name] for variables in per_draw]) for name in names}
 
 
-def _overlap(draws: Values, reference: Values, strand: Strand) -> Floats:
-    """Return, for each draw, the product of each of its parts with each of the reference's."""
-    ours, theirs = gather(draws, strand), gather(reference, strand).reshape(-1, len(strand))
-    return ours.reshape(len(ours), *theirs.shape).mT @ theirs
+def _criterion(symmetry: Symmetry, symmetries: list[Symmetry], reliable: set[str]) -> _Criterion:
+    """Match by memberships if there are any, and otherwise by reliable sites if there are any."""
+    if symmetry.membership is not None:
+        return _Criterion([symmetry.membership], ignore_signs=False)
+    flippable = [
+        group for other in symmetries if other.kind is SymmetryKind.SIGNS for group in other.groups
+    ]
+    sign_free = [group for group in symmetry.groups if group in flippable]
+    groups = sign_free or list(symmetry.groups)
+    preferred = [group for group in groups if site_of(group) in reliable]
+    return _Criterion(preferred or groups, ignore_signs=bool(sign_free))
 
 
-def _best(kind: SymmetryKind, overlap: Floats, signless: bool) -> Floats:
-    """Return the matrix of this kind, for each draw, that gives the greatest overlap."""
+def _overlap(draws: Values, reference: Values, group: ColumnGroup) -> Floats:
+    """Return, for each draw, the inner products of its columns with the reference's."""
+    of_draws = gather(draws, group)
+    of_reference = gather(reference, group).reshape(-1, len(group))
+    return of_draws.reshape(len(of_draws), *of_reference.shape).mT @ of_reference
+
+
+def _best_matrices(kind: SymmetryKind, overlap: Floats, ignore_signs: bool) -> Floats:
+    """Return, for each draw, the matrix of this kind that brings it closest to the reference."""
     identity = np.eye(overlap.shape[-1])
     if kind is SymmetryKind.ROTATION:
-        left, _, right = np.linalg.svd(overlap)
-        return left @ right
+        svd = np.linalg.svd(overlap)  # the orthogonal Procrustes problem
+        return svd.U @ svd.Vh
     if kind is SymmetryKind.SIGNS:
         return np.where(overlap < 0, -identity, identity)
-    gains = np.abs(overlap) if signless else overlap
-    return identity[[optimize.linear_sum_assignment(own, maximize=True)[1] for own in gains]]
+    scores = np.abs(overlap) if ignore_signs else overlap
+    assignments = (optimize.linear_sum_assignment(score, maximize=True) for score in scores)
+    return identity[[columns for _, columns in assignments]]

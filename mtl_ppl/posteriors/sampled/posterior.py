@@ -4,12 +4,14 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
+from numpy.typing import NDArray
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.draws import Sample, assemble, draw_each, pick, widths
@@ -33,63 +35,80 @@ from mtl_ppl.priors.base import Values
 
 
 class SharedDraw(NamedTuple):
+    """What a draw holds of the shared quantities, beyond those in `Sample`."""
+
     values: Values  # of the free sites
-    params: Any
-    average: Any  # of the varying coefficients
+    params: PyTree  # the likelihood's
+    average: Array  # of the varying coefficients, in standard units
 
     @classmethod
     def of(cls, joint: Joint, evaluation: Evaluation, sample: Sample) -> "SharedDraw":
-        mixture, _, params = evaluation.shared
         average = sample.coef.mean(axis=0)
         if analyse(joint).learns_average:
+            mixture = evaluation.shared.mixture
             means = mixture.join([family.mean for family in mixture.families])
             average = sample.responsibilities @ means
-        return cls(evaluation.values, params, average)
+        return cls(evaluation.values, evaluation.shared.params, average)
 
 
 @dataclass(frozen=True, eq=False)
 class SampledPosterior(GramPosterior):
-    """Arrays lead with an axis of draws, chain after chain."""
+    """A posterior made of draws. They are the first axis of each array, chain after chain."""
 
-    values: Values
-    quantities: Values
+    values: Values  # the draws of the learned quantities; see `core.parameters`
+    quantities: Values  # the draws of the shared quantities that users see
     num_chains: int
-    seed: int
+    seed: int  # for the draws of tasks that arrive later
 
     @classmethod
     def of(
-        cls, mode: GramPosterior, sample: Sample, shared: SharedDraw, num_chains: int, seed: int
+        cls,
+        em_posterior: GramPosterior,
+        sample: Sample,
+        shared: SharedDraw,
+        num_chains: int,
+        seed: int,
     ) -> "SampledPosterior":
+        """Return the posterior of these draws, with clusters and factors aligned to EM's."""
         if not np.isfinite(sample.coef).all():
             raise FloatingPointError(
                 "Some draws of the coefficients are not finite. Check that the prior, and any "
                 "guide, is proper and has a density for every value of its sites."
             )
-        joint, groups = mode.joint, (shared.values, sample.reported, sample.local)
-        reference = site_values(joint, mode.em_estimate.values)
-        reference |= {name: x[0] for name, x in mode.tasks.local.items()}
+        joint = em_posterior.joint
+        reference = site_values(joint, em_posterior.em_estimate.values)
+        reference |= {name: x[0] for name, x in em_posterior.tasks.local.items()}
         with jax.enable_x64(True):
-            turned = aligned(joint, groups[0] | groups[1] | groups[2], reference)
-        values, reported, local = ({n: turned.get(n, x) for n, x in own.items()} for own in groups)
-        terms = joint.units.coefficients.to_data(np.hstack([shared.average, sample.common]))
+            changed = aligned(joint, shared.values | sample.reported | sample.local, reference)
+
+        def align(draws: Values) -> Values:
+            return {name: changed.get(name, x) for name, x in draws.items()}
+
+        reported = align(sample.reported)
+        population = joint.units.coefficients.to_data(np.hstack([shared.average, sample.common]))
         return cls(
-            joint,
-            mode.em_estimate,
-            mode.sufficient_stats,
-            _marginals(sample._replace(local=local)),
-            Common(sample.common, np.zeros((sample.common.shape[1], 0))),
-            shared.params,
-            Estimate(terms.mean(axis=0), terms.std(axis=0)),
-            jax.tree.map(lambda draws: draws.mean(axis=0), reported),
-            parameters_of(joint, values),
-            reported,
-            num_chains,
-            seed,
+            joint=joint,
+            em_estimate=em_posterior.em_estimate,
+            sufficient_stats=em_posterior.sufficient_stats,
+            tasks=_marginals(sample._replace(local=align(sample.local))),
+            common=Common(sample.common, np.zeros((sample.common.shape[1], 0))),
+            params=shared.params,
+            population=Estimate(population.mean(axis=0), population.std(axis=0)),
+            reported=jax.tree.map(lambda draws: draws.mean(axis=0), reported),
+            values=parameters_of(joint, align(shared.values)),
+            quantities=reported,
+            num_chains=num_chains,
+            seed=seed,
         )
 
     @property
     def _num_draws(self) -> int:
         return len(self.tasks.mean)
+
+    @property
+    def _keys(self) -> NDArray[np.uint32]:
+        """A key for each draw, the same at every call."""
+        return random_keys(np.random.default_rng(self.seed), self._num_draws)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         return self._take(np.resize(rng.permutation(self._num_draws), number))
@@ -101,88 +120,102 @@ class SampledPosterior(GramPosterior):
         units = self.joint.units.varying(self.common.mean[chosen, None])
         local = {name: draws for name, draws in self.tasks.local.items() if is_drawn(name)}
         others = {name: draws[chosen] for name, draws in (local | self.quantities).items()}
-        return {"coef": units.to_data(self.tasks.mean[chosen]), **others}
+        return {"coef": units.to_data(np.asarray(self.tasks.mean[chosen])), **others}
 
     def infer(
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
     ) -> tuple[SufficientStats, TaskMarginals]:
-        em_estimate = self.em_estimate
-        sufficient_stats = in_double(
-            _remember, em_estimate.bound, joint, em_estimate.values, observed, state
+        estimate = self.em_estimate
+        stats = in_double(
+            _sufficient_stats, estimate.bound, joint, estimate.values, observed, state
         )
-        # Keys tied to the labels make a task's draws independent of how its rows arrived.
+        # Seeds made from the labels give a task the same draws however its rows were batched.
         seeds = np.zeros(joint.num_tasks, np.uint32)
         seeds[: len(names)] = [zlib.crc32(name.encode()) for name in names]
-        return sufficient_stats, _marginals(
-            in_double(_infer, joint, self.values, sufficient_stats, seeds, self._keys)
-        )
+        sample = in_double(_draw_tasks, joint, self.values, stats, seeds, self._keys)
+        return stats, _marginals(sample)
 
     def predict_tasks(
         self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
     ) -> TaskMarginals:
-        given = observed._replace(frozen_sites=None), state, chosen, self._keys
-        return in_double(_predict_tasks, joint, self.values, *given)
-
-    @property
-    def _keys(self) -> Any:
-        return random_keys(np.random.default_rng(self.seed), self._num_draws)
+        observed = _without_atom_sites(observed)
+        return in_double(_predict_tasks, joint, self.values, observed, state, chosen, self._keys)
 
 
 def _marginals(sample: Sample) -> TaskMarginals:
-    local = {
-        n: x if is_drawn(n) else x.mean(axis=0, keepdims=True) for n, x in sample.local.items()
-    }
-    return TaskMarginals(None, sample.coef, None, None, sample.local_stats, local)
+    """Return the draws as equally weighted point masses. Memberships are averaged."""
+    return TaskMarginals(
+        log_responsibilities=None,
+        mean=sample.coef,
+        cov=None,
+        with_common=None,
+        local_stats=sample.local_stats,
+        local={
+            name: draws if is_drawn(name) else draws.mean(axis=0, keepdims=True)
+            for name, draws in sample.local.items()
+        },
+    )
+
+
+def _without_atom_sites(observed: ObservedData) -> ObservedData:
+    """Drop EM's posterior of the atoms, since each draw has values for them."""
+    return observed._replace(frozen_sites=None)
+
+
+class _EStep(NamedTuple):
+    """The E-step at one value of the shared sites."""
+
+    evaluation: Evaluation
+    factorisation: Factorisation
+    result: EStepResult
 
 
 def _e_step(
     joint: Joint, values: Values, observed: ObservedData, state: VariationalState, bound: str = ""
-) -> tuple[Evaluation, Factorisation, EStepResult]:
+) -> _EStep:
+    """Run the E-step. `bound` is needed only if `observed` has rows."""
     evaluation = joint.evaluate(values)
     factorisation = Factorisation.of(joint, evaluation.shared, observed, state)
-    return (
-        evaluation,
-        factorisation,
-        expect(joint, evaluation.shared, observed, factorisation, bound),
-    )
+    result = expect(joint, evaluation.shared, observed, factorisation, bound)
+    return _EStep(evaluation, factorisation, result)
 
 
 @partial(jax.jit, static_argnames="bound")
-def _remember(
+def _sufficient_stats(
     bound: str, joint: Joint, values: Values, observed: ObservedData, state: VariationalState
 ) -> SufficientStats:
-    return remember(*_e_step(joint, values, observed, state, bound)[1:], observed.frozen_sites)
+    e_step = _e_step(joint, values, observed, state, bound)
+    return remember(e_step.factorisation, e_step.result, observed.frozen_sites)
 
 
 @jax.jit
-def _infer(
+def _draw_tasks(
     joint: Joint, draws: Values, sufficient_stats: SufficientStats, seeds: Array, keys: Array
 ) -> Sample:
-    # Each draw has its own atoms, so what EM kept of them is left out.
-    observed, state = (
-        sufficient_stats.observed()._replace(frozen_sites=None),
-        VariationalState(None, None, sufficient_stats.families),
-    )
+    """Draw every task once for each draw of the shared sites."""
+    observed = _without_atom_sites(sufficient_stats.observed())
+    state = VariationalState(None, None, sufficient_stats.families)
 
-    def draw(given: tuple[Values, Array]) -> Sample:
-        evaluation, factorisation, expected = _e_step(joint, given[0], observed, state)
-        mixture, e_step_inputs = (
-            evaluation.shared.mixture,
-            factorisation.e_step_inputs(evaluation.shared),
-        )
-        shape = (max(widths(mixture, e_step_inputs))[0] + 1,)
-        normal = jax.vmap(lambda seed: jax.random.normal(jax.random.fold_in(given[1], seed), shape))
-        first, standard_normal = jnp.split(normal(seeds), [1], axis=1)
-        drawn = draw_each(mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
-        uniform = jax.scipy.special.ndtr(first[:, 0])
+    def draw(values_and_key: tuple[Values, Array]) -> Sample:
+        values, key = values_and_key
+        e_step = _e_step(joint, values, observed, state)
+        shared = e_step.evaluation.shared
+        e_step_inputs = e_step.factorisation.e_step_inputs(shared)
+        width = max(total for total, _ in widths(shared.mixture, e_step_inputs))
+
+        def noise_of_task(seed: Array) -> Array:
+            return jax.random.normal(jax.random.fold_in(key, seed), (1 + width,))
+
+        for_label, standard_normal = jnp.split(jax.vmap(noise_of_task)(seeds), [1], axis=1)
+        drawn = draw_each(shared.mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
         return assemble(
             joint,
-            evaluation,
+            e_step.evaluation,
             drawn,
-            expected.log_responsibilities,
-            expected.local_stats,
-            uniform,
-            given[1],
+            e_step.result.log_responsibilities,
+            e_step.result.local_stats,
+            jax.scipy.special.ndtr(for_label[:, 0]),
+            key,
         )
 
     return jax.lax.map(draw, (draws, keys))
@@ -197,11 +230,19 @@ def _predict_tasks(
     chosen: Array,
     keys: Array,
 ) -> TaskMarginals:
-    def draw(given: tuple[Values, Array]) -> TaskMarginals:
-        expected = _e_step(joint, given[0], observed, state)[2]
-        label = choose(expected.log_responsibilities[:, chosen], jax.random.uniform(given[1]))
-        parts = expected.moments.mean, expected.moments.cov, expected.local_stats
-        mean, cov, local_stats = (pick(label, part[:, chosen]) for part in parts)
-        return TaskMarginals(None, mean, cov, None, local_stats, {})
+    """For each draw of the shared sites, draw the chosen tasks' labels but keep their Gaussians."""
+
+    def draw(values_and_key: tuple[Values, Array]) -> TaskMarginals:
+        values, key = values_and_key
+        result = _e_step(joint, values, observed, state).result
+        label = choose(result.log_responsibilities[:, chosen], jax.random.uniform(key))
+        return TaskMarginals(
+            log_responsibilities=None,
+            mean=pick(label, result.moments.mean[:, chosen]),
+            cov=pick(label, result.moments.cov[:, chosen]),
+            with_common=None,
+            local_stats=pick(label, result.local_stats[:, chosen]),
+            local={},
+        )
 
     return jax.lax.map(draw, (draws, keys))

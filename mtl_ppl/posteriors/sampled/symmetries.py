@@ -1,8 +1,11 @@
-"""Find the relabellings and turns of a model's sites that leave it unchanged.
+"""Find the permutations, sign flips and rotations of a model's sites that leave it unchanged.
 
-Each candidate is tried on a posterior draw, and kept if the prior density and the law of the
-coefficients come out the same. So a custom prior declares nothing, and a symmetry that the user
-broke, say by fixing one cluster's mean, is left alone.
+Each candidate is tried on a posterior draw, and kept if the prior density and the distribution of
+the coefficients come out the same. So a custom prior need not declare its symmetries, and one that
+the user has broken, say by fixing one cluster's mean, is not reported.
+
+A symmetry over n labels or sources is an n × n matrix. It multiplies, from the right, groups of n
+columns, where a column is the slice of a site that belongs to one label or source.
 """
 
 from collections import defaultdict
@@ -10,29 +13,42 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import combinations, islice, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.atoms import has_atoms
+from mtl_ppl.families.atoms import Atom
 from mtl_ppl.families.mixture import Path, over, prefix_of
 from mtl_ppl.families.opaque import Opaque, is_real
+from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import transform
 from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import ArrayT
 
+# How many sets of sites are tried, for each size and kind of symmetry.
 _MOST_CANDIDATES = 2000
+# How many whole sites may change sign together.
 _MOST_FLIPPED = 3
-_NAMED_AXES = ("feature", "feature_2", "common_term")
+# The entries along these axes are the data's terms, which are never exchangeable.
+_TERM_AXES = ("feature", "feature_2", "common_term")
 
-# For each of n labels or sources, a site and the index, after any leading axes, of its part.
-Strand = tuple[tuple[str, tuple[Any, ...]], ...]
+
+class Column(NamedTuple):
+    """The slice of a site that belongs to one label or source."""
+
+    site: str
+    selector: tuple[int | slice, ...]  # indexes the last axes, so that draws may come before them
+
+
+ColumnGroup = tuple[Column, ...]
 
 
 class SymmetryKind(Enum):
@@ -42,249 +58,311 @@ class SymmetryKind(Enum):
 
 
 class Symmetry(NamedTuple):
+    """Multiplying all of `groups` by one matrix of this kind leaves the model unchanged."""
+
     kind: SymmetryKind
-    strands: tuple[Strand, ...]  # that change together
-    membership: Strand | None = None  # if it relabels a mixture's components
+    groups: tuple[ColumnGroup, ...]
+    membership: ColumnGroup | None = None  # if it relabels a mixture's components
 
 
-def gather(values: Values, strand: Strand) -> Floats:
-    return np.stack([values[name][..., *index] for name, index in strand], axis=-1)
+def site_of(group: ColumnGroup) -> str:
+    """Return the site of the group's first column, which is usually that of all its columns."""
+    return group[0].site
 
 
-def turned(values: Values, strands: tuple[Strand, ...], matrix: Floats) -> Values:
-    """Multiply each strand by a matrix, or by one for each draw."""
-    names = {name for strand in strands for name, _ in strand}
+def gather(values: Values, group: ColumnGroup) -> Floats:
+    """Return the values of the columns, stacked along a last axis."""
+    return np.stack([values[column.site][..., *column.selector] for column in group], axis=-1)
+
+
+def transformed(values: Values, groups: tuple[ColumnGroup, ...], matrix: Floats) -> Values:
+    """Return the values with each group multiplied by a matrix, or by one matrix for each draw."""
+    names = {column.site for group in groups for column in group}
     result = values | {name: np.array(values[name]) for name in names}
-    for strand in strands:
-        old = gather(values, strand)
-        new = (old.reshape(*matrix.shape[:-2], -1, len(strand)) @ matrix).reshape(old.shape)
-        for slot, (name, index) in enumerate(strand):
-            result[name][..., *index] = new[..., slot]
+    for group in groups:
+        old = gather(values, group)
+        new = (old.reshape(*matrix.shape[:-2], -1, len(group)) @ matrix).reshape(old.shape)
+        for position, column in enumerate(group):
+            result[column.site][..., *column.selector] = new[..., position]
     return result
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Names:
+    """The names of a model's components and sites."""
+
     paths: tuple[Path, ...]
     latent: tuple[str, ...]
-    real: frozenset[str]
-    local: frozenset[str]
+    real: frozenset[str]  # the latent sites whose support is the whole real line
+    local: frozenset[str]  # the sites in the plate over tasks
 
 
 class ModelOutputs(NamedTuple):
-    """What the model makes of values for all its sites."""
+    """What the model computes from values of all its latent sites."""
 
     names: _Names
     log_prior: Array
-    components: Array  # a few numbers for each, which tell any two laws apart
+    fingerprints: Array  # a few numbers per component, which differ if its distribution does
     others: Array  # the common coefficients and the likelihood's parameters
-    bases: Values  # under the names that their sources are shown by
-    variables: Values  # the deterministic sites among them
+    bases: Values  # each basis, under the name of its sources
+    variables: Values  # the sites that a fit reports, deterministic ones included
 
 
 @jax.jit
-def view(joint: Joint, values: Values) -> ModelOutputs:
-    """Run the model's statements. Local values have tasks first, and sticks come as weights."""
-    first = joint.trace({})
-    latent, axes = first.latent(local=False) | first.latent(local=True), first.sites.task_axes
+def run_model(joint: Joint, values: Values) -> ModelOutputs:
+    """Run the model's NumPyro statements at these values.
+
+    Local sites have tasks as their first axis, and stick-breaking sites are given as weights.
+    """
+    prototype = joint.trace({})
+    latent = prototype.latent(local=False) | prototype.latent(local=True)
+    task_axes = prototype.sites.task_axes
     sticks = analyse(joint).names("sticks")
-    given = {n: jnp.moveaxis(values[n], 0, axes[n]) if n in axes else values[n] for n in latent}
-    traced = joint.trace(given | {name: to_sticks(values[name]) for name in sticks})
-    mixture, common, params = traced.shared
+    substitutes = {
+        name: jnp.moveaxis(values[name], 0, task_axes[name]) if name in task_axes else values[name]
+        for name in latent
+    }
+    traced = joint.trace(substitutes | {name: to_sticks(values[name]) for name in sticks})
     sampled = traced.sampled(local=False) | traced.sampled(local=True)
-    terms = [
-        s["fn"].log_prob(s["value"]).sum() for name, s in sampled.items() if name not in sticks
+    # A stick-breaking prior favours one order of the atoms, but the process that it stands for
+    # does not, so it is left out.
+    log_priors = [
+        site["fn"].log_prob(site["value"]).sum()
+        for name, site in sampled.items()
+        if name not in sticks
     ]
 
+    shared, mixture = traced.shared, traced.shared.mixture
     probe = np.random.default_rng(0).normal(size=(joint.num_tasks, len(joint.terms.varying)))
-    weights = (mixture.log_weights * probe[:, 0]).mean(axis=1, keepdims=True)
-    components = mixture.join([over(lambda one: _summary(one, probe), f) for f in mixture.families])
-    others = [jnp.ravel(leaf) for leaf in jax.tree.leaves((common, params))]
-    names = _Names(
-        tuple(path for block in mixture.paths for path in block),
-        tuple(latent),
-        frozenset(name for name, site in latent.items() if is_real(site["fn"].support)),
-        frozenset(axes),
+    of_weights = (mixture.log_weights * probe[:, 0]).mean(axis=1, keepdims=True)
+    of_families = mixture.join(
+        [over(lambda family: _fingerprint(family, probe), stack) for stack in mixture.families]
     )
-    bases = {f.shown_as: f.basis for f in mixture.families if getattr(f, "shown_as", None)}
+    others = [jnp.ravel(leaf) for leaf in jax.tree.leaves((shared.common, shared.params))]
     variables = {name: traced.trace[name]["value"] for name in traced.sites.dims}
     return ModelOutputs(
-        names,
-        sum(terms, jnp.zeros(())),
-        jnp.hstack([weights, components]),
-        jnp.concatenate(others),
-        bases,
-        variables | traced.per_task(),
+        names=_Names(
+            paths=tuple(path for stack in mixture.paths for path in stack),
+            latent=tuple(latent),
+            real=frozenset(name for name, site in latent.items() if is_real(site["fn"].support)),
+            local=frozenset(task_axes),
+        ),
+        log_prior=sum(log_priors, jnp.zeros(())),
+        fingerprints=jnp.hstack([of_weights, of_families]),
+        others=jnp.concatenate(others),
+        bases={
+            family.shown_as: family.basis
+            for family in mixture.families
+            if getattr(family, "shown_as", None)
+        },
+        variables=variables | traced.per_task(),
     )
 
 
-def _summary(family: Any, probe: Any) -> Array:
-    """Return the mean, the noise and the rest of a component, as seen from random directions."""
+def _fingerprint(family: Structure | Opaque, probe: Floats) -> Array:
+    """Return random projections of a component's mean, of its noise, and of the rest of it."""
     rest = jnp.zeros(())
     if isinstance(family, Opaque):
         rest = family.distribution.log_prob(biject_to(family.distribution.support)(probe)).mean()
         family = family.given(jnp.ones(probe.shape[1]))
-    elif has_atoms(family):
+    elif isinstance(family.sources, Atom):
         family = family.given(family.sources.value[None])
     elif family.sources is not None:
         distribution = family.sources.innovation(family.basis.shape[-1])
-        seen = transform(family.basis.mT, family.sources.from_innovations(jnp.asarray(probe)))
-        rest = distribution.log_prob(biject_to(distribution.support)(seen)).mean()
-    noise = (transform(family.factor.mT, probe) ** 2).sum(axis=1).mean()
+        projected = transform(family.basis.mT, family.sources.from_innovations(jnp.asarray(probe)))
+        rest = distribution.log_prob(biject_to(distribution.support)(projected)).mean()
+    noise = (transform(family.factor.mT, jnp.asarray(probe)) ** 2).sum(axis=1).mean()
     return jnp.stack([(family.mean * probe).sum(axis=1).mean(), noise, rest])
 
 
-def to_sticks(weights: Any) -> Any:
+def to_sticks(weights: ArrayT) -> ArrayT:
+    """Return the stick-breaking fractions that give these weights."""
     return weights[..., :-1] / weights[..., ::-1].cumsum(axis=-1)[..., :0:-1]
 
 
 def to_weights(sticks: Floats) -> Floats:
+    """Return the weights that these stick-breaking fractions give."""
     one = np.ones_like(sticks[..., :1])
-    left = np.maximum(np.cumprod(1 - sticks, axis=-1), 1e-300)
-    return np.concatenate([sticks, one], axis=-1) * np.concatenate([one, left], axis=-1)
+    remaining = np.maximum(np.cumprod(1 - sticks, axis=-1), 1e-300)
+    return np.concatenate([sticks, one], axis=-1) * np.concatenate([one, remaining], axis=-1)
 
 
-def may_turn(joint: Joint) -> bool:
+def may_rotate(joint: Joint) -> bool:
     """Whether the prior may have sources, so that a search for rotations is worth compiling."""
     return joint.prior.is_custom or _has_axis(joint, "source")
 
 
-def may_relabel(joint: Joint) -> bool:
-    return may_turn(joint) or _has_axis(joint, "cluster")
+def may_have_symmetries(joint: Joint) -> bool:
+    """Whether the prior may have sources or clusters."""
+    return may_rotate(joint) or _has_axis(joint, "cluster")
 
 
 def _has_axis(joint: Joint, name: str) -> bool:
-    return any(dim.rpartition(".")[2] == name for _, own in analyse(joint).dims for dim in own)
+    return any(dim.rpartition(".")[2] == name for _, dims in analyse(joint).dims for dim in dims)
 
 
 def symmetries_at(joint: Joint, draw: Values) -> list[Symmetry]:
-    sticks = {name: to_weights(draw[name]) for name in analyse(joint).names("sticks")}
-    return Search(joint, draw | sticks).symmetries()
+    """Return the symmetries that hold at one draw of the sites, memberships and sources."""
+    weights = {name: to_weights(draw[name]) for name in analyse(joint).names("sticks")}
+    return SymmetrySearch(joint, draw | weights).symmetries()
 
 
-class Search:
-    """Tries candidates on one draw of every site, and of the memberships and sources."""
+class SymmetrySearch:
+    """Tries candidate symmetries on one draw, whose stick-breaking sites are given as weights."""
 
-    def __init__(self, joint: Joint, point: Values) -> None:
-        self.joint, self.point = joint, point
-        self.base = self.view(point)
-        self.names = self.base.names
+    def __init__(self, joint: Joint, draw: Values) -> None:
+        self._joint = joint
+        self._draw = draw
+        self._original = self.outputs_at(draw)
+        self.names = self._original.names
 
     def symmetries(self) -> list[Symmetry]:
-        """Return them in the order to apply: a mixture's members before what is inside each."""
-        scopes = defaultdict(list)
-        for name in filter(self._matters, self.names.latent):
-            scopes[name[: name.rfind(".") + 1]].append(name)
-        found = list(self._of_members())
-        for names in scopes.values():
-            found += self._of_sites(names)
-        return sorted(found, key=lambda symmetry: symmetry.membership is None)
+        """Return the symmetries in the order to apply them: relabellings of components first."""
+        by_prefix = defaultdict(list)
+        for name in filter(self._has_effect, self.names.latent):
+            by_prefix[name[: name.rfind(".") + 1]].append(name)
+        symmetries = list(self._among_members())
+        for names in by_prefix.values():
+            symmetries += self._within_sites(names)
+        return sorted(symmetries, key=lambda symmetry: symmetry.membership is None)
 
-    def view(self, point: Values) -> ModelOutputs:
-        return jax.tree.map(np.asarray, view(self.joint, point))
+    def outputs_at(self, draw: Values) -> ModelOutputs:
+        """Return `run_model` as NumPy arrays."""
+        return jax.tree.map(np.asarray, run_model(self._joint, draw))
 
-    def _matters(self, name: str) -> bool:
-        # Equal factors would be normalised away in a mixture's weights.
-        factors = np.random.default_rng(0).uniform(0.9, 0.99, self.point[name].shape)
-        other = self.view(self.point | {name: factors * self.point[name]})
+    def _has_effect(self, name: str) -> bool:
+        """Whether the distribution of the data depends on this site, given the others."""
+        # The factors are unequal, since equal ones would cancel in a mixture's weights.
+        factors = np.random.default_rng(0).uniform(0.9, 0.99, self._draw[name].shape)
+        changed = self.outputs_at(self._draw | {name: factors * self._draw[name]})
         return not (
-            _close(other.components, self.base.components)
-            and _close(other.others, self.base.others)
+            _close(changed.fingerprints, self._original.fingerprints)
+            and _close(changed.others, self._original.others)
         )
 
-    def _holds(self, strands: tuple[Strand, ...], *matrices: Floats) -> bool:
-        for matrix in matrices:
-            ours, other = self.base, self.view(turned(self.point, strands, matrix))
-            pairs = [[np.sort(one.components.sum(axis=1)), one.others] for one in (ours, other)]
-            if not (_close(ours.log_prior, other.log_prior) and all(map(_close, *pairs))):
+    def _is_symmetry(self, kind: SymmetryKind, groups: tuple[ColumnGroup, ...]) -> bool:
+        """Whether matrices of this kind change nothing but the order of the components."""
+        original = self._original
+        for matrix in _generators(kind, len(groups[0])):
+            changed = self.outputs_at(transformed(self._draw, groups, matrix))
+            if not (
+                _close(original.log_prior, changed.log_prior)
+                and _close(_unordered(original.fingerprints), _unordered(changed.fingerprints))
+                and _close(original.others, changed.others)
+            ):
                 return False
         return True
 
-    def _of_members(self) -> Iterator[Symmetry]:
-        """Yield the orders of a mixture's members that have the same sites."""
-        stems = {path[:depth] for path in self.names.paths for depth in range(len(path))}
-        for stem in sorted(stems):
-            groups, scope = defaultdict(list), prefix_of(stem)
-            for member in sorted(
-                {p[len(stem)] for p in self.names.paths if p[: len(stem)] == stem}
-            ):
-                own = prefix_of((*stem, member))
-                inside = sorted(name for name in self.point if name.startswith(own))
-                shapes = ((name.removeprefix(own), self.point[name].shape) for name in inside)
-                groups[tuple(shapes)].append(member)
-            for sites, members in groups.items():
-                if len(members) < 2 or not sites or scope + "weights" not in self.point:
+    def _among_members(self) -> Iterator[Symmetry]:
+        """Yield the permutations of those members of a `Mixture` that have the same sites."""
+        paths = self.names.paths
+        for parent in sorted({path[:depth] for path in paths for depth in range(len(path))}):
+            prefix, depth = prefix_of(parent), len(parent)
+            members_by_sites = defaultdict(list)
+            for member in sorted({path[depth] for path in paths if path[:depth] == parent}):
+                members_by_sites[self._sites_of((*parent, member))].append(member)
+            for sites, members in members_by_sites.items():
+                if len(members) < 2 or not sites or prefix + "weights" not in self._draw:
                     continue
-                strands: tuple[Strand, ...] = tuple(
-                    tuple((f"{scope}{i}.{name}", ()) for i in members) for name, _ in sites
+                groups = (
+                    *(
+                        tuple(Column(f"{prefix}{i}.{name}", ()) for i in members)
+                        for name, _ in sites
+                    ),
+                    _entries(prefix + "weights", members),
                 )
-                strands += (tuple((scope + "weights", (i,)) for i in members),)
-                if self._holds(strands, *_examples(SymmetryKind.ORDER, len(members))):
-                    membership = tuple((scope + "membership", (i,)) for i in members)
-                    yield Symmetry(SymmetryKind.ORDER, (*strands, membership), membership)
+                if self._is_symmetry(SymmetryKind.ORDER, groups):
+                    membership = _entries(prefix + "membership", members)
+                    yield Symmetry(SymmetryKind.ORDER, (*groups, membership), membership)
 
-    def _of_sites(self, names: list[str]) -> Iterator[Symmetry]:
-        """Yield the smallest sets of these sites that can change together, for each kind."""
-        along: dict[int, dict[str, list[Strand]]] = defaultdict(lambda: defaultdict(list))
+    def _sites_of(self, member: Path) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """Return the name, without its prefix, and the shape of each site of a mixture's member."""
+        prefix = prefix_of(member)
+        names = sorted(name for name in self._draw if name.startswith(prefix))
+        return tuple((name.removeprefix(prefix), self._draw[name].shape) for name in names)
+
+    def _groups_by_size(self, names: list[str]) -> dict[int, dict[str, list[ColumnGroup]]]:
+        """Return, for each n, the ways in which each site can be cut into n columns."""
+        by_size: dict[int, dict[str, list[ColumnGroup]]] = defaultdict(lambda: defaultdict(list))
+        dims_by_site = dict(analyse(self._joint).dims)
         for name in names:
-            along[1][name].append(((name, ()),))
-            dims, shape = dict(analyse(self.joint).dims).get(name), self.point[name].shape
-            for axis in range(name in self.names.local, len(shape)):
-                if shape[axis] > 1 and not (dims and dims[axis] in _NAMED_AXES):
-                    along[shape[axis]][name].append(_along(name, axis, shape))
-        flipping: set[str] = set()
-        for size, options in sorted(along.items(), reverse=True):
-            # The sign of a whole site is nothing new if its parts turn or flip one by one.
-            turning = set(flipping) if size == 1 else set()
-            for kind in (
-                [SymmetryKind.ROTATION, SymmetryKind.ORDER, SymmetryKind.SIGNS]
-                if size > 1
-                else [SymmetryKind.SIGNS]
-            ):
-                usable = [n for n in options if kind is SymmetryKind.ORDER or n in self.names.real]
-                taken, most = set(turning), len(usable) if size > 1 else _MOST_FLIPPED
-                for strands in islice(
-                    _subsets([options[n] for n in usable], most), _MOST_CANDIDATES
-                ):
-                    own = {strand[0][0] for strand in strands}
-                    if not own & taken and self._holds(strands, *_examples(kind, size)):
-                        taken |= own
-                        turning |= own if kind is SymmetryKind.ROTATION else set()
-                        flipping |= set() if kind is SymmetryKind.ORDER else own
-                        yield self._completed(kind, strands)
+            by_size[1][name].append((Column(name, ()),))
+            dims, shape = dims_by_site.get(name), self._draw[name].shape
+            first_axis = 1 if name in self.names.local else 0
+            for axis in range(first_axis, len(shape)):
+                if shape[axis] > 1 and not (dims and dims[axis] in _TERM_AXES):
+                    by_size[shape[axis]][name].append(_columns_along(name, axis, shape))
+        return by_size
 
-    def _completed(self, kind: SymmetryKind, strands: tuple[Strand, ...]) -> Symmetry:
-        """Add the memberships or sources that change with these sites."""
-        size = len(strands[0])
-        other = self.view(turned(self.point, strands, _examples(kind, size)[0]))
-        pairs = zip(self.names.paths, self.base.components, other.components, strict=True)
+    def _within_sites(self, names: list[str]) -> Iterator[Symmetry]:
+        """Yield, for each kind of symmetry, the smallest sets of these sites that have it."""
+        sign_free: set[str] = set()  # the sites whose columns can be rotated or flipped
+        for size, options in sorted(self._groups_by_size(names).items(), reverse=True):
+            # A rotation implies every permutation and flip, and flips of a site's columns imply
+            # a flip of the whole site. Sites that are covered in this way are not tried again.
+            covered = set(sign_free) if size == 1 else set()
+            kinds = [SymmetryKind.SIGNS]
+            if size > 1:
+                kinds = [SymmetryKind.ROTATION, SymmetryKind.ORDER, SymmetryKind.SIGNS]
+            for kind in kinds:
+                usable = [
+                    groups
+                    for name, groups in options.items()
+                    if kind is SymmetryKind.ORDER or name in self.names.real
+                ]
+                candidates = _subsets(usable, len(usable) if size > 1 else _MOST_FLIPPED)
+                taken = set(covered)
+                for groups in islice(candidates, _MOST_CANDIDATES):
+                    sites = set(map(site_of, groups))
+                    if sites & taken or not self._is_symmetry(kind, groups):
+                        continue
+                    taken |= sites
+                    if kind is SymmetryKind.ROTATION:
+                        covered |= sites
+                    if kind is not SymmetryKind.ORDER:
+                        sign_free |= sites
+                    yield self._completed(kind, groups)
+
+    def _completed(self, kind: SymmetryKind, groups: tuple[ColumnGroup, ...]) -> Symmetry:
+        """Return the symmetry with the memberships or sources that must change with its sites."""
+        size, original = len(groups[0]), self._original
+        changed = self.outputs_at(transformed(self._draw, groups, _generators(kind, size)[0]))
+        pairs = zip(self.names.paths, original.fingerprints, changed.fingerprints, strict=True)
         if moved := [path for path, old, new in pairs if not _close(old, new)]:
-            depth = next(i for i, at in enumerate(zip(*moved, strict=False)) if len(set(at)) > 1)
-            name, members = prefix_of(moved[0][:depth]) + "membership", {p[depth] for p in moved}
-            membership = tuple((name, (i,)) for i in sorted(members))
-            if len(membership) == size:
-                return Symmetry(kind, (*strands, membership), membership)
-        for name, basis in self.base.bases.items():
-            if basis.shape[-1] == size and not _close(basis, other.bases[name]):
-                strands += (_along(name, 1, self.point[name].shape),)
-        return Symmetry(kind, strands)
+            # The mixture that is relabelled is the one at which these components' paths diverge.
+            levels = enumerate(zip(*moved, strict=False))
+            depth = next(depth for depth, choices in levels if len(set(choices)) > 1)
+            members = sorted({path[depth] for path in moved})
+            if len(members) == size:
+                membership = _entries(prefix_of(moved[0][:depth]) + "membership", members)
+                return Symmetry(kind, (*groups, membership), membership)
+        for name, basis in original.bases.items():
+            if basis.shape[-1] == size and not _close(basis, changed.bases[name]):
+                groups += (_columns_along(name, 1, self._draw[name].shape),)
+        return Symmetry(kind, groups)
 
 
-def _along(name: str, axis: int, shape: tuple[int, ...]) -> Strand:
-    later = (slice(None),) * (len(shape) - axis - 1)
-    return tuple((name, (index, *later)) for index in range(shape[axis]))
+def _entries(name: str, indices: list[int]) -> ColumnGroup:
+    """Return these entries along the last axis of a site."""
+    return tuple(Column(name, (index,)) for index in indices)
 
 
-def _subsets(options: list[list[Strand]], most: int) -> Iterator[tuple[Strand, ...]]:
-    """Yield every way to take one strand each from some of the sites, the fewest first."""
+def _columns_along(name: str, axis: int, shape: tuple[int, ...]) -> ColumnGroup:
+    """Return all the slices along one axis of a site."""
+    later_axes = (slice(None),) * (len(shape) - axis - 1)
+    return tuple(Column(name, (index, *later_axes)) for index in range(shape[axis]))
+
+
+def _subsets(options: list[list[ColumnGroup]], most: int) -> Iterator[tuple[ColumnGroup, ...]]:
+    """Yield every way to take one group each from at most `most` sites, the fewest sites first."""
     for count in range(1, most + 1):
         for chosen in combinations(options, count):
             yield from product(*chosen)
 
 
-def _examples(kind: SymmetryKind, size: int) -> list[Floats]:
-    """Return matrices that, with those of any kind that it implies, generate the group."""
+def _generators(kind: SymmetryKind, size: int) -> list[Floats]:
+    """Return a few matrices such that invariance under them implies it under all of this kind."""
     identity = np.eye(size)
     if kind is SymmetryKind.ORDER:
         return [np.roll(identity, 1, axis=0), identity[[1, 0, *range(2, size)]]]
@@ -293,5 +371,9 @@ def _examples(kind: SymmetryKind, size: int) -> list[Floats]:
     return [np.linalg.qr(np.random.default_rng(0).normal(size=(size, size))).Q]
 
 
-def _close(left: Any, right: Any) -> bool:
+def _unordered(fingerprints: Array) -> Floats:
+    return np.sort(fingerprints.sum(axis=1))
+
+
+def _close(left: ArrayLike, right: ArrayLike) -> bool:
     return bool(np.allclose(left, right, rtol=1e-9, atol=1e-9))
