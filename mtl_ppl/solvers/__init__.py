@@ -1,1 +1,1 @@
-"""Solvers that work on the rows themselves, with no matrix of features by features."""
+"""The wide and penalised solvers, which work on the rows and hold no terms-by-terms matrix."""

@@ -41,7 +41,7 @@ def assert_same(a, b):
 
 @each("likelihood", LIKELIHOODS)
 @pytest.mark.parametrize("p", [1.5, 2, np.inf])
-def test_every_layout_of_the_same_cells_gives_one_fit(likelihood, p):
+def test_every_layout_of_the_same_observations_gives_one_fit(likelihood, p):
     X, Y = simulate(likelihood)
     X[np.abs(X) < 0.5], Y[:20, 1], Y[25] = 0, np.nan, np.nan
     x, y, task = (part[~np.isnan(Y.ravel())] for part in stacked(X, Y))
@@ -191,7 +191,7 @@ def test_priors_may_fix_the_strength_and_the_noise():
 
 
 def test_not_converging_warns(monkeypatch):
-    monkeypatch.setattr(solver, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(solver, "_MAX_ROUNDS", 1)
     tasks = mtl.Tasks.from_multioutput(*simulate())
     with pytest.warns(UserWarning, match="did not converge"):
         assert not fit(tasks, strength=1.0).converged

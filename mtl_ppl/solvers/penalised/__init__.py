@@ -1,1 +1,1 @@
-"""Joint feature selection: the l1∘lp penalty, its solver and the choice of its strength."""
+"""The penalised solver: joint feature selection by the l1∘lp penalty, and its strength."""

@@ -1,4 +1,4 @@
-"""What `MAP` does for a prior that is a penalty."""
+"""Fit `JointSparse` under `MAP()`, where the prior acts as a penalty on the loss."""
 
 from dataclasses import dataclass, replace
 
@@ -16,9 +16,9 @@ from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.solvers.penalised.noise import prediction_sd
+from mtl_ppl.solvers.penalised.pseudo_rows import pseudo_rows
 from mtl_ppl.solvers.penalised.reading import Reading
-from mtl_ppl.solvers.penalised.solver import MOST_STEPS, Solution, solve
-from mtl_ppl.solvers.penalised.stand_ins import stand_ins
+from mtl_ppl.solvers.penalised.solver import MAX_STEPS, Solution, solve
 from mtl_ppl.solvers.penalised.tuning import cross_validated
 from mtl_ppl.solvers.wide.posterior import RowPointPosterior
 from mtl_ppl.solvers.wide.route import is_wide
@@ -28,54 +28,66 @@ from mtl_ppl.support.refusals import no_new_tasks
 
 @dataclass(frozen=True, eq=False)
 class Selection(RowPointPosterior):
+    """The penalised solver's result: a point estimate in which unused features are zero."""
+
     def require_prior_for(self, new: pd.Index) -> None:
         if len(new):
             raise no_new_tasks(self.joint.prior, new)
 
-    def adapted(self, cells: SparseRows, source: Indices, touched: Indices) -> "Selection":
-        """Solve again at the same strength. The penalty ties the tasks, so all of them move."""
-        reading = Reading.of(self.joint, cells, _prior_of(self.joint).p)
+    def adapted(self, observations: SparseRows, source: Indices, touched: Indices) -> "Selection":
+        """Solve again at the same strength. The penalty couples the tasks, so all may change."""
+        reading = Reading.of(self.joint, observations, _prior_of(self.joint).p)
         solution = solve(reading.objective, float(self.reported["strength"]))
-        for message in _caveats(solution):
+        for message in _warnings(solution):
             warn(message)
         mean = reading.coefficients(solution)
         reported = self.reported | _common(self.joint, mean)
-        return replace(self, cells=cells, mean=mean, reported=reported)
+        return replace(self, cells=observations, mean=mean, reported=reported)
 
     def without_rows(self) -> "Selection":
+        # A summary takes up to terms² values per task, which is too many for wide data.
         if is_wide(self.joint, len(self.cells.y)):
             return replace(self, cells=self.cells.select(slice(0)))
         logistic = not self.joint.likelihood.exact
-        return replace(self, cells=stand_ins(self.cells, self.mean, logistic))
+        return replace(self, cells=pseudo_rows(self.cells, self.mean, logistic))
 
 
 def fit_penalised(
-    problem: Problem, seed: int, progress: bool | None, max_steps: int = MOST_STEPS
+    problem: Problem, seed: int, progress: bool | None, max_steps: int = MAX_STEPS
 ) -> Run:
     """Minimise the loss plus the prior's penalty, in at most `max_steps` proximal steps."""
-    joint, fixed = problem.joint, _fixed_values(problem.joint)
+    joint = problem.joint
+    fixed = _fixed_values(joint)
     prior = _prior_of(joint)
     reading = Reading.of(joint, problem.cells, prior.p)
-    objective, strength = reading.objective, fixed.get("strength", prior.strength)
+    objective = reading.objective
+    strength = fixed.get("strength", prior.strength)
     with progress_bar("Choosing the strength", None, progress) as bar:
         strength = strength or cross_validated(objective, seed, bar)
-    solution = solve(objective, strength, most_steps=max_steps)
+    solution = solve(objective, strength, max_steps=max_steps)
 
-    reported, params = {"strength": np.float64(strength)}, None
+    reported = {"strength": np.float64(strength)}
+    params = None
     if joint.likelihood.has_units:
         unit = joint.units.response
         sd = fixed.get("noise_sd") or unit * prediction_sd(objective, strength, solution)
-        reported["noise_sd"], params = np.float64(sd), NoiseParams(np.array([sd]), np.array([unit]))
+        reported["noise_sd"] = np.float64(sd)
+        params = NoiseParams(np.array([sd]), np.array([unit]))
     outcome = Outcome(
         StopReason.CONVERGED if solution.converged else StopReason.STEP_LIMIT,
         -np.array(solution.history),
-        warnings=_caveats(solution),
+        warnings=_warnings(solution),
         diagnostics={"features in use": len(solution.features)},
     )
     mean = reading.coefficients(solution)
-    return Run(
-        Selection(joint, problem.cells, params, reported | _common(joint, mean), mean), outcome
+    posterior = Selection(
+        joint=joint,
+        cells=problem.cells,
+        params=params,
+        reported=reported | _common(joint, mean),
+        mean=mean,
     )
+    return Run(posterior, outcome)
 
 
 def _prior_of(joint: Joint) -> JointSparse:
@@ -84,6 +96,7 @@ def _prior_of(joint: Joint) -> JointSparse:
 
 
 def _common(joint: Joint, mean: Floats) -> Values:
+    """Return any common coefficients in the data's units, under the name that a fit reports."""
     common = joint.units.coefficients.to_data(mean[0])[len(joint.terms.varying) :]
     return {"common": common} if len(common) else {}
 
@@ -102,10 +115,10 @@ def _fixed_values(joint: Joint) -> dict[str, float]:
     return {name: float(value) for name, value in joint.overrides.items()}
 
 
-def _caveats(solution: Solution) -> tuple[str, ...]:
+def _warnings(solution: Solution) -> tuple[str, ...]:
     if solution.converged:
         return ()
     return (
-        f"The feature selection did not converge: its objective may be {solution.gap:.1g} of "
-        "itself above the minimum. Raise the strength, or drop nearly collinear features.",
+        f"The feature selection did not converge: its objective may exceed the minimum by a "
+        f"fraction {solution.gap:.1g}. Raise the strength, or drop nearly collinear features.",
     )

@@ -8,23 +8,29 @@ from scipy import special
 from mtl_ppl.data.columns import Floats
 
 # Where a prediction is certain and wrong, Newton's step in the log odds would be unbounded.
-_LONGEST_STEP = 100
+_MAX_NEWTON_STEP = 100
 
 
 class Loss(ABC):
-    negligible: float  # as a share of the loss with no terms at all
-    trusted: float  # how far it pays to bring a quadratic model's gradient down
+    # A loss below this fraction of the loss with no terms counts as a perfect fit.
+    negligible: float
+    # Reducing a quadratic model's subgradient below this fraction of its first size is wasted work.
+    inner_tolerance: float
 
     @abstractmethod
-    def value(self, y: Floats, eta: Floats) -> Floats: ...
+    def value(self, y: Floats, eta: Floats) -> Floats:
+        """Return the loss of each response `y` at its linear predictor `eta`."""
 
     @abstractmethod
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        """Return the residual, which is minus the slope in `eta`, and the curvature."""
+        """Return the residual (minus the first derivative in `eta`) and the second derivative."""
 
 
 class Squared(Loss):
-    negligible, trusted = 1e-15, 0.002
+    """Half the squared error."""
+
+    negligible = 1e-15
+    inner_tolerance = 0.002
 
     def value(self, y: Floats, eta: Floats) -> Floats:
         return (y - eta) ** 2 / 2
@@ -34,16 +40,19 @@ class Squared(Loss):
 
 
 class Logistic(Loss):
-    """Half the deviance of a share of successes, `y`."""
+    """Half the binomial deviance, where `y` is the proportion of successes."""
 
-    negligible, trusted = 1e-6, 0.02
+    negligible = 1e-6
+    inner_tolerance = 0.02
 
     def value(self, y: Floats, eta: Floats) -> Floats:
         y = np.clip(y, 0, 1)
-        cross = np.log1p(np.exp(-np.abs(eta))) + ((eta > 0) - y) * eta
-        return cross - special.entr(y) - special.entr(1 - y)
+        cross_entropy = np.log1p(np.exp(-np.abs(eta))) + ((eta > 0) - y) * eta
+        return cross_entropy - special.entr(y) - special.entr(1 - y)
 
     def derivatives(self, y: Floats, eta: Floats) -> tuple[Floats, Floats]:
-        chance = special.expit(eta)
-        residual = y - chance
-        return residual, np.maximum(chance * (1 - chance), np.abs(residual) / _LONGEST_STEP) + 1e-16
+        probability = special.expit(eta)
+        residual = y - probability
+        return residual, np.maximum(
+            probability * (1 - probability), np.abs(residual) / _MAX_NEWTON_STEP
+        ) + 1e-16

@@ -1,20 +1,19 @@
-"""From a fit's cells to the solver's objective, and from its solution back to coefficients."""
+"""Convert observations to the penalised objective, and its solution back to coefficients."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from mtl_ppl.core.joint import Joint
-from mtl_ppl.data.columns import Floats, as_dense
+from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.likelihoods.bernoulli import Bernoulli
 from mtl_ppl.likelihoods.binomial import Binomial
 from mtl_ppl.likelihoods.gaussian import Gaussian
-from mtl_ppl.solvers.penalised.designs import Design, OwnDesign, SharedDesign
+from mtl_ppl.solvers.penalised.designs import DesignOperator, PerTaskDesign, SharedDesign
 from mtl_ppl.solvers.penalised.losses import Logistic, Loss, Squared
 from mtl_ppl.solvers.penalised.objective import Objective
 from mtl_ppl.solvers.penalised.solver import Solution
@@ -24,77 +23,101 @@ from mtl_ppl.support.messages import counted
 _LOSSES = {Gaussian(): Squared(), Bernoulli(): Logistic(), Binomial(): Logistic()}
 # About how many arrays of tasks by terms are alive at once.
 _COPIES = 8
-# A table of rows by tasks that is emptier than this is not laid out whole.
-_LEAST_FILL = 0.01
+# A shared design uses a full table of rows by tasks, if at least this fraction of it is observed.
+_MIN_FILL = 0.01
 
 
 def loss_of(likelihood: BaseLikelihood) -> Loss:
     if likelihood not in _LOSSES:
         raise ValueError(
             f"Joint feature selection cannot use {likelihood}: its solver has the squared and the "
-            "logistic loss only. Use Gaussian(), Bernoulli() or Binomial(); or NUTS() on a small "
-            "problem, or RelevantDimensions()."
+            "logistic loss only. Use Gaussian(), Bernoulli() or Binomial(). To keep this "
+            "likelihood, use RelevantDimensions(), or NUTS() if the problem is small."
         )
     return _LOSSES[likelihood]
 
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """The objective is centred where intercepts allow it, so that years and the like stay exact."""
+    """The penalised objective of a model, and what is needed to recover its coefficients.
+
+    If the tasks have intercepts, dense columns and a Gaussian response are centred. That preserves
+    precision in columns that lie far from zero, such as years.
+    """
 
     objective: Objective
     slopes: Indices  # the penalised terms
-    intercept: int | None
-    centre: Floats
-    level: float
+    intercept: int | None  # its position among the terms, if it varies
+    centre: Floats  # subtracted from the penalised columns
+    level: float  # subtracted from the response
 
     @classmethod
-    def of(cls, joint: Joint, cells: SparseRows, p: float) -> "Reading":
-        loss, terms, count = loss_of(joint.likelihood), joint.terms, cells.num_tasks
+    def of(cls, joint: Joint, observations: SparseRows, p: float) -> "Reading":
+        loss = loss_of(joint.likelihood)
+        terms = joint.terms
+        num_tasks = observations.num_tasks
         require_memory(
-            _COPIES * count * len(terms.names),
-            f"Selecting among {counted(len(terms.varying), 'term')} for {counted(count, 'task')}",
+            _COPIES * num_tasks * len(terms.names),
+            f"Selecting among {counted(len(terms.varying), 'term')} "
+            f"for {counted(num_tasks, 'task')}",
             "Fit fewer tasks at a time, or drop the rarest features.",
         )
-        intercept, size = terms.varying_intercept, len(terms.varying)
-        slopes, has_intercepts = np.flatnonzero(np.arange(size) != intercept), intercept is not None
-        y, weights, offset, level = cells.y, cells.weights, cells.offset, 0.0
-        if cells.trials is not None:
-            y, weights = y / np.maximum(cells.trials, 1), weights * cells.trials
+        intercept = terms.varying_intercept
+        has_intercepts = intercept is not None
+        num_varying = len(terms.varying)
+        slopes = np.flatnonzero(np.arange(num_varying) != intercept)
+        y, weights, offset = observations.y, observations.weights, observations.offset
+        level = 0.0
+        if observations.trials is not None:
+            y, weights = y / np.maximum(observations.trials, 1), weights * observations.trials
         if isinstance(loss, Squared):
             level = np.mean(y - offset) * has_intercepts
             y, offset = y - offset - level, np.zeros(len(y))
 
-        rows, row = np.unique(cells.row, return_inverse=True)
-        shared = cells.shared and not terms.common and len(y) >= _LEAST_FILL * len(rows) * count
-        matrix = _rows(cells.design, rows if shared else cells.row)
-        common, centre = as_dense(matrix[:, size:]), np.zeros(len(slopes))
+        rows, row = np.unique(observations.row, return_inverse=True)
+        shared = (
+            observations.shared and not terms.common and len(y) >= _MIN_FILL * len(rows) * num_tasks
+        )
+        matrix = _rows(observations.design, rows if shared else observations.row)
+        common = as_dense(matrix[:, num_varying:])
+        centre = np.zeros(len(slopes))
         matrix = matrix[:, slopes] if sparse.issparse(matrix) else matrix.take(slopes, axis=1)
         if has_intercepts and not sparse.issparse(matrix):
             centre = matrix.mean(axis=0)
             matrix -= centre
-        design: Design
+        design: DesignOperator
         if shared:
-            design = SharedDesign.of(matrix, count)
-            grid = np.zeros((3, len(rows) * count))
-            grid[:, row * count + cells.task] = y, weights, offset
-            (y, weights, offset), common = grid, np.zeros((grid.shape[1], 0))
+            design = SharedDesign.of(matrix, num_tasks)
+            grid = np.zeros((3, len(rows) * num_tasks))
+            grid[:, row * num_tasks + observations.task] = y, weights, offset
+            y, weights, offset = grid
+            common = np.zeros((grid.shape[1], 0))
         else:
-            design = OwnDesign.of(matrix, cells.task, count)
-        objective = Objective(design, common, has_intercepts, loss, y, weights, offset, p)
-        return cls(objective, slopes, intercept, centre, level)
+            design = PerTaskDesign.of(matrix, observations.task, num_tasks)
+        objective = Objective(
+            design=design,
+            common=common,
+            has_intercepts=has_intercepts,
+            loss=loss,
+            y=y,
+            weights=weights,
+            offset=offset,
+            p=p,
+        )
+        return cls(objective, slopes=slopes, intercept=intercept, centre=centre, level=level)
 
     def coefficients(self, solution: Solution) -> Floats:
-        """Return tasks by terms, with the common coefficients in every row."""
-        intercepts, common = solution.free
-        size = len(self.slopes) + self.objective.has_intercepts
-        coef = np.zeros((len(intercepts), size + len(common)))
-        coef[:, self.slopes[solution.features]], coef[:, size:] = solution.coef.T, common
+        """Return the coefficients as tasks by terms, with the common ones repeated in each row."""
+        intercepts, common = solution.unpenalised
+        num_varying = len(self.slopes) + self.objective.has_intercepts
+        coef = np.zeros((len(intercepts), num_varying + len(common)))
+        coef[:, self.slopes[solution.features]] = solution.coef.T
+        coef[:, num_varying:] = common
         if self.intercept is not None:
-            moved = self.centre[solution.features] @ solution.coef
-            coef[:, self.intercept] = intercepts + self.level - moved
+            centring = self.centre[solution.features] @ solution.coef
+            coef[:, self.intercept] = intercepts + self.level - centring
         return coef
 
 
-def _rows(design: Any, rows: Indices) -> Any:
+def _rows(design: Design, rows: Indices) -> Design:
     return design if np.array_equal(rows, np.arange(design.shape[0])) else design[rows]
