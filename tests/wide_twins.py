@@ -21,13 +21,13 @@ PRIORS = [
 ]
 
 
-class ChunkedRows(NamedTuple):
+class Rows(NamedTuple):
     X: sparse.csr_array
     y: np.ndarray
     task: np.ndarray
 
     def take(self, rows):
-        return ChunkedRows(*(part[rows] for part in self))
+        return Rows(*(part[rows] for part in self))
 
     def tasks(self, **more):
         return mtl.Tasks(*self, **more)
@@ -50,7 +50,7 @@ def simulate(likelihood=None, seed=0, rows=15, coef=None, density=0.15):
         y = rng.binomial(1, special.expit(2 * eta))
     else:
         y = rng.normal(eta + 1, 0.5)
-    return ChunkedRows(sparse.csr_array(X), y, task)
+    return Rows(sparse.csr_array(X), y, task)
 
 
 def expanded(rows, num_tasks):

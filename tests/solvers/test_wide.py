@@ -1,4 +1,4 @@
-"""The wide path against dense twins, quadrature and peers."""
+"""The wide solver against dense twins, quadrature and peers."""
 
 import numpy as np
 import numpyro.distributions as dist

@@ -1,1 +1,1 @@
-"""Wide data: priors and posteriors that never hold a matrix of features by features."""
+"""The wide solver: EM and MAP for many terms, with no matrix of terms by terms."""

@@ -1,8 +1,8 @@
-"""Take some wide tasks up again, with more rows or none, while the shared columns stay."""
+"""Infer tasks from further rows under the wide solver, with the shared columns held fixed."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,8 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.optimize.fixed_point import ApproximateStep as Step
-from mtl_ppl.optimize.fixed_point import State, settle
-from mtl_ppl.solvers.wide import ep_sites as sites
-from mtl_ppl.solvers.wide import route, sources
+from mtl_ppl.optimize.fixed_point import ApproximateStep, State, settle
+from mtl_ppl.solvers.wide import ep_sites, route, sources
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import Detail, Means, Normal, Spread, WideForm, over
 from mtl_ppl.solvers.wide.layers import LayerPrior
@@ -29,107 +27,160 @@ _TOLERANCE = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class Frozen:
-    """What the fit learned, in standard units. Its tasks and cells come first in any later ones."""
+    """What the original fit estimated, in standard units. `adapt` does not change it.
+
+    In any later posterior, the original tasks and observations come before the added ones.
+    """
 
     likelihood: BaseLikelihood
     variances: Variances
     state: State
     spread: Spread
     sites: EPSites
-    typical_precision: float  # of those sites
-    shared: Floats  # the columns' means
-    own: Floats  # the fitted tasks' means
+    typical_precision: float  # the mean precision of those Gaussian sites
+    shared: Floats  # the posterior means of the shared columns
+    own: Floats  # the posterior means of the fitted tasks' own layers
 
     def without_rows(self) -> "Frozen":
-        nothing = EPSites(np.zeros(0), np.zeros(0))
-        return replace(self, spread=self.spread.without_rows(), sites=nothing)
+        no_sites = EPSites(np.zeros(0), np.zeros(0))
+        return replace(self, spread=self.spread.without_rows(), sites=no_sites)
 
     @cached_property
-    def typical(self) -> Normal:
+    def new_task_prior(self) -> Normal:
         """The prior of a new task, with its sources at zero."""
-        shared, own, weights = self.variances.normal(self.variances.without_laplace(self.state))
-        is_mean = np.arange(len(shared)) < len(shared) - self.variances.layers.rank
-        return Normal(shared, own, np.ones_like(weights[:1]) * is_mean)
+        prior = self.variances.normal(self.variances.without_laplace(self.state))
+        num_columns = len(prior.shared)
+        is_mean = np.arange(num_columns) < num_columns - self.variances.layers.rank
+        return prior._replace(weights=np.ones_like(prior.weights[:1]) * is_mean)
 
-    def predict_tasks(self, design: Design) -> tuple[Floats, Floats]:
-        """Return the mean and variance of a new task's predictor. Its sources vary as others do."""
-        (_, own, (centre,)), squares = self.typical, (self.spread.prior.weights**2).mean(axis=0)
-        on_rows, unknown = design @ self.shared.T, self.spread.columns.variance(design)
-        variance = design**2 @ own[0] + squares @ unknown + on_rows**2 @ (squares - centre)
-        return on_rows @ centre, variance
+    def predict_new_task(self, design: Design) -> tuple[Floats, Floats]:
+        """Return the mean and variance of a new task's predictor for each row.
+
+        The new task's sources have mean zero, and the mean squares of the fitted tasks' sources.
+        """
+        prior = self.new_task_prior
+        mean_weights = prior.weights[0]
+        mean_squares = (self.spread.prior.weights**2).mean(axis=0)
+        on_rows = design @ self.shared.T
+        variance = (
+            design**2 @ prior.own[0]
+            + mean_squares @ self.spread.columns.variance(design)
+            + on_rows**2 @ (mean_squares - mean_weights)
+        )
+        return on_rows @ mean_weights, variance
 
 
-def subset(cells: SparseRows, tasks: Indices) -> tuple[SparseRows, Indices]:
-    """Return the cells of these tasks, numbered in that order, and their positions among all."""
-    place = np.full(cells.num_tasks, -1)
-    place[tasks] = np.arange(len(tasks))
-    (chosen,) = np.nonzero(place[cells.task] >= 0)
-    return cells.select(chosen).renumbered(place, len(tasks)), chosen
+class AdaptedTasks(NamedTuple):
+    """The posterior of some tasks, given the shared columns."""
+
+    form: WideForm
+    own: Floats  # the posterior means of their own layers
+    weights: Floats  # on the shared columns
 
 
-def revisit(frozen: Frozen, cells: SparseRows, tasks: Indices) -> tuple[WideForm, Floats, Floats]:
-    """Return these tasks' form, own means and weights, given all the cells.
+def subset(observations: SparseRows, tasks: Indices) -> tuple[SparseRows, Indices]:
+    """Return these tasks' observations, and the positions of those among all observations.
 
-    The fitted cells keep their sites, and the fitted tasks their sources.
+    The tasks are renumbered from zero, in the order given.
     """
-    likelihood, variances, fitted = frozen.likelihood, frozen.variances, frozen.spread.prior
-    layers, (cells, position) = variances.layers, subset(cells, tasks)
-    route.require_room(len(tasks), cells.design.shape[1], layers.rank)
-    is_old, is_new = position < len(frozen.sites.shift), tasks >= len(fitted.weights)
-    layout, kind = TaskLayout(cells, variances.slopes), route.form_for(cells, layers, 0)
-    known = np.where(is_new, 0, tasks)
-    weights = np.where(is_new[:, None], frozen.typical.weights, fitted.weights[known])
-    state: State = {"weights": weights}
+    new_number = np.full(observations.num_tasks, -1)
+    new_number[tasks] = np.arange(len(tasks))
+    (positions,) = np.nonzero(new_number[observations.task] >= 0)
+    return observations.select(positions).renumbered(new_number, len(tasks)), positions
+
+
+def adapt_tasks(fitted: Frozen, all_observations: SparseRows, tasks: Indices) -> AdaptedTasks:
+    """Return the posterior of these tasks, given both their original and their added rows.
+
+    The original observations keep their Gaussian sites, and the original tasks their sources.
+    """
+    likelihood, variances = fitted.likelihood, fitted.variances
+    layers = variances.layers
+    observations, position = subset(all_observations, tasks)
+    route.require_room(len(tasks), observations.design.shape[1], layers.rank)
+    layout = TaskLayout(observations, variances.slopes)
+    form_class = route.form_for(observations, layers, columns=0)
+    fitted_weights = fitted.spread.prior.weights
+    is_old_row = position < len(fitted.sites.shift)
+    is_new_task = (tasks >= len(fitted_weights))[:, None]
+    fitted_task = np.where(is_new_task[:, 0], 0, tasks)
+
+    start: State = {
+        "weights": np.where(is_new_task, fitted.new_task_prior.weights, fitted_weights[fitted_task])
+    }
     if layers.own is LayerPrior.LAPLACE:
-        state["own"] = np.where(is_new[:, None], 0.0, frozen.state["own"][known])
+        start["own"] = np.where(is_new_task, 0.0, fitted.state["own"][fitted_task])
     if not likelihood.exact:
-        state |= sites.encode(sites.first(likelihood, cells))
-    unknown = frozen.spread.columns.variance(cells.design).T
-    last: list[Any] = [None, None, np.inf]
+        start |= ep_sites.encode(ep_sites.first(likelihood, observations))
+    column_variance = fitted.spread.columns.variance(observations.design).T
+    last_form: WideForm | None = None
+    last_mean: Floats | float = np.inf
 
-    def step_from(state: State) -> Step:
-        weights, proposal = state["weights"], dict(state)
-        own = frozen.typical.own
-        if "own" in state:
-            own = variances.normal(frozen.state | {"own": state["own"]}).own
+    def sites_at(state: State) -> EPSites:
         if likelihood.exact:
-            now = sites.of_noise(cells, frozen.state["noise_sd"])
-        else:
-            now = sites.decode(state)
-            for values, old in zip(now, frozen.sites, strict=True):
-                values[is_old] = old[position[is_old]]
-        prior = Normal(np.zeros((0, own.shape[1])), own, np.zeros((len(tasks), 0)))
-        form = kind(layout, prior, now.precision, last[0])
-        centre = layout.products.forward(weights @ frozen.shared)
-        means = form.solve(now.shift - now.precision * centre, None, _TOLERANCE / 1000)
-        mean = centre + layout.products.forward(means.own)
-        seen = form.assess(Detail(False, "own" in state))
-        if not likelihood.exact:
-            blur = Products(unknown, cells.row, cells.task, len(tasks)).forward(weights**2)
-            better = sites.refit(likelihood, cells, now, mean, seen.cell_variance, blur)[0]
-            proposal |= sites.encode(better)
+            return ep_sites.of_noise(observations, fitted.state["noise_sd"])
+        sites = ep_sites.decode(state)
+        sites.precision[is_old_row] = fitted.sites.precision[position[is_old_row]]
+        sites.shift[is_old_row] = fitted.sites.shift[position[is_old_row]]
+        return sites
+
+    def step_from(state: State) -> ApproximateStep[AdaptedTasks]:
+        nonlocal last_form, last_mean
+        weights = state["weights"]
+        own_variance = fitted.new_task_prior.own
         if "own" in state:
-            local_stats = means.own * over(means.own, own), own * seen.own_information
-            slopes = LocalStats(*(x[:, variances.slopes] for x in local_stats))
-            proposal["own"] = laplace(state["own"], slopes).logs
-        if layers.rank:
-            proposal["weights"] = np.where(
-                is_new[:, None], _weights(frozen, form, means, weights), weights
+            own_variance = variances.normal(fitted.state | {"own": state["own"]}).own
+        sites = sites_at(state)
+        # The shared columns enter as an offset, so this prior has none.
+        prior = Normal(
+            shared=np.zeros((0, own_variance.shape[1])),
+            own=own_variance,
+            weights=np.zeros((len(tasks), 0)),
+        )
+        form = form_class(layout, prior, sites.precision, last_form)
+        offset = layout.products.forward(weights @ fitted.shared)
+        means = form.solve(sites.shift - sites.precision * offset, None, _TOLERANCE / 1000)
+        mean = offset + layout.products.forward(means.own)
+        assessment = form.assess(Detail(shared=False, own="own" in state))
+
+        proposal = dict(state)
+        if not likelihood.exact:
+            products = Products(column_variance, observations.row, observations.task, len(tasks))
+            new_sites, _ = ep_sites.refit(
+                likelihood,
+                observations,
+                sites,
+                mean,
+                assessment.cell_variance,
+                extra_variance=products.forward(weights**2),
             )
-        change = np.sqrt(np.mean((mean - last[2]) ** 2) / (np.mean(mean**2) + 1e-300))
-        last[:] = form, means, mean
-        return Step(proposal, change, (form, means.own, weights))
+            proposal |= ep_sites.encode(new_sites)
+        if "own" in state:
+            stats = LocalStats.of(means.own, own_variance, assessment.own_information)
+            proposal["own"] = laplace(state["own"], stats.select(variances.slopes)).logs
+        if layers.rank:
+            new_weights = _updated_weights(fitted, form, means, weights)
+            proposal["weights"] = np.where(is_new_task, new_weights, weights)
+        change = np.sqrt(np.mean((mean - last_mean) ** 2) / (np.mean(mean**2) + 1e-300))
+        last_form, last_mean = form, mean
+        return ApproximateStep(proposal, change, AdaptedTasks(form, means.own, weights))
 
-    settled = settle(step_from, state, {}, _MAX_STEPS, _TOLERANCE)
-    if not (settled.converged and last[0].solved):
+    result = settle(step_from, start, {}, _MAX_STEPS, _TOLERANCE)
+    assert last_form is not None
+    if not (result.converged and last_form.solved):
         warn("Inferring the tasks from their new rows did not converge (step limit reached).")
-    return settled.step.found
+    return result.step.found
 
 
-def _weights(frozen: Frozen, form: WideForm, means: Means, weights: Floats) -> Floats:
-    """Return better sources for each task, by a regression on the basis's posterior mean."""
-    layers = frozen.variances.layers
-    basis, now = frozen.shared[-layers.rank :], weights[:, -layers.rank :]
-    slope, curvature = over(means.own, form.prior.own) @ basis.T, sources.curvature(form, basis)
-    better = sources.improved(now, slope, curvature, layers.exponent, frozen.variances.at_mode)
-    return np.hstack([weights[:, : -layers.rank], better])
+def _updated_weights(fitted: Frozen, form: WideForm, means: Means, weights: Floats) -> Floats:
+    """Return the weights with new sources, from a regression on the basis's posterior mean."""
+    layers = fitted.variances.layers
+    basis = fitted.shared[-layers.rank :]
+    new_sources = sources.improved(
+        weights[:, -layers.rank :],
+        slope=over(means.own, form.prior.own) @ basis.T,
+        curvature=sources.curvature(form, basis),
+        exponent=layers.exponent,
+        at_mode=fitted.variances.at_mode,
+    )
+    return np.hstack([weights[:, : -layers.rank], new_sources])

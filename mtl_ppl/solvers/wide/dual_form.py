@@ -1,10 +1,13 @@
-"""The n × n form: each covariance as a matrix of rows by rows. It is exact with one column.
+"""The n × n form, which holds each covariance as a matrix of rows by rows.
 
-Symbols: G = X diag(v) Xᵀ, and A = (G + W⁻¹)⁻¹ for a task's own layer. Column j sees the precision
-Ω = Σₖ wₖⱼ² Aₖ on the rows, and has R = (G + Ω⁻¹)⁻¹. A curvature is Xᵀ A X or Xᵀ R X.
+It is exact if there is at most one shared column.
 
-The linear algebra is NumPy's alone. SciPy has a BLAS of its own, and when calls alternate the two
-pools of threads fight for the cores.
+Symbols: G = X diag(v) Xᵀ is a layer's kernel. With a task's own layer integrated out, its rows have
+the precision A = (G + W⁻¹)⁻¹. Shared column j sees the precision Ω = Σₖ wₖⱼ² Aₖ on the rows, and
+has R = (G + Ω⁻¹)⁻¹. A layer's curvature is Xᵀ A X or Xᵀ R X.
+
+Only NumPy's linear algebra is used. SciPy has its own copy of BLAS, and when calls alternate
+between the two, their thread pools compete for the cores.
 """
 
 import numpy as np
@@ -23,65 +26,83 @@ class RowForm(WideForm):
         self, layout: TaskLayout, prior: Normal, precision: Floats, last: WideForm | None = None
     ) -> None:
         super().__init__(layout, prior, precision)
-        self._log_det, self._own = 0.0, []
-        size, (shared, _, weights) = layout.cells.design.shape[0], prior
-        seen, kernels = np.zeros((len(shared), size, size)), {}
-        for (task, cells), block in zip(layout.tasks, layout.blocks, strict=True):
+        self._log_det = 0.0
+        self._task_precisions = []  # A
+        size = layout.cells.design.shape[0]
+        shared, weights = prior.shared, prior.weights
+        omegas = np.zeros((len(shared), size, size))
+        # Consecutive tasks with the same rows and variances reuse one kernel.
+        kernels = {}
+        for (task, positions), block in zip(layout.tasks, layout.blocks, strict=True):
             if (key := (block, task % len(prior.own))) not in kernels:
                 kernels = {key: block.kernel(prior.own_of(task))}
-            root = np.sqrt(precision[cells])
-            whole = np.eye(len(root)) + root[:, None] * kernels[key] * root
-            self._own.append(root[:, None] * np.linalg.inv(whole) * root)
-            self._log_det += np.linalg.slogdet(whole)[1]
-            seen[self._square(cells)] += weights[task, :, None, None] ** 2 * self._own[-1]
+            root = np.sqrt(precision[positions])
+            system = np.eye(len(root)) + root[:, None] * kernels[key] * root
+            self._task_precisions.append(root[:, None] * np.linalg.inv(system) * root)
+            self._log_det += np.linalg.slogdet(system).logabsdet
+            omegas[self._submatrix(positions)] += (
+                weights[task, :, None, None] ** 2 * self._task_precisions[-1]
+            )
 
-        self._on_rows, middles = np.empty_like(seen), []  # X Cov(bⱼ) Xᵀ, and R
-        for j, omega in enumerate(seen):
+        self._on_rows = np.empty_like(omegas)  # X Cov(bⱼ) Xᵀ
+        middles = []  # R
+        for j, omega in enumerate(omegas):
             G = layout.whole.kernel(shared[j])
-            whole = np.eye(size) + omega @ G
-            inverse = np.linalg.inv(whole)
-            self._log_det += np.linalg.slogdet(whole)[1]
+            system = np.eye(size) + omega @ G
+            inverse = np.linalg.inv(system)
+            self._log_det += np.linalg.slogdet(system).logabsdet
             middles.append(inverse @ omega)
             self._on_rows[j] = G @ inverse
         self.columns = RowColumns(layout.whole, shared, middles)
 
-    def _square(self, cells: Indices) -> tuple[slice | Indices, ...]:
-        """Return the index of these cells' rows in a stack of matrices of rows by rows."""
-        rows = self.layout.cells.row[cells]
+    def _submatrix(self, positions: Indices) -> tuple[slice | Indices, ...]:
+        """Return the index of these observations' rows in each of several rows-by-rows arrays."""
+        rows = self.layout.cells.row[positions]
         if np.array_equal(rows, np.arange(self.layout.cells.design.shape[0])):
             return (slice(None),)
         return slice(None), rows[:, None], rows
 
-    def curve(self, vectors: Floats) -> Floats:
+    def curvature_times(self, vectors: Floats) -> Floats:
         values = self.layout.products.forward(vectors)
-        for (_, cells), A in zip(self.layout.tasks, self._own, strict=True):
-            values[cells] = A @ values[cells]
+        for (_, positions), A in zip(self.layout.tasks, self._task_precisions, strict=True):
+            values[positions] = A @ values[positions]
         return self.layout.products.backward(values)
 
-    def weigh(self, index: int, values: Floats) -> Floats:
-        return self._own[index] @ values
+    def precision_times(self, index: int, values: Floats) -> Floats:
+        return self._task_precisions[index] @ values
 
     def assess(self, detail: Detail) -> Assessment:
-        layout, W, (_, own, weights) = self.layout, self.precision, self.prior
-        variance, leverage = np.empty(len(W)), np.zeros_like(weights)
+        layout, W = self.layout, self.precision
+        own, weights = self.prior.own, self.prior.weights
+        variance = np.empty(len(W))
+        leverage = np.zeros_like(weights)
         middles: dict[tuple[Block, int], Floats] = {}
-        for (task, cells), block, A in zip(layout.tasks, layout.blocks, self._own, strict=True):
-            left = A
+        for (task, positions), block, A in zip(
+            layout.tasks, layout.blocks, self._task_precisions, strict=True
+        ):
+            marginal = A  # the rows' precision, with the shared columns integrated out too
             if weights.size:
-                on_rows = self._on_rows[self._square(cells)].reshape(weights.shape[1], -1)
+                on_rows = self._on_rows[self._submatrix(positions)].reshape(weights.shape[1], -1)
                 leverage[task] = on_rows @ A.ravel()
-                left = A - A @ (weights[task] ** 2 @ on_rows).reshape(A.shape) @ A
-            variance[cells] = (1 - np.diagonal(left) / W[cells]) / W[cells]
+                marginal = A - A @ (weights[task] ** 2 @ on_rows).reshape(A.shape) @ A
+            variance[positions] = (1 - np.diagonal(marginal) / W[positions]) / W[positions]
             key = block, task % len(own)
-            middles[key] = middles.get(key, 0.0) + left
+            middles[key] = middles.get(key, 0.0) + marginal
         information = np.zeros_like(own)
         for (block, place), middle in middles.items():
             information[place] += block.diagonal(middle, detail.own)
-        of_columns = self.columns.information(detail.shared)
-        return Assessment(variance, of_columns, information, leverage, self._log_det)
+        return Assessment(
+            cell_variance=variance,
+            shared_information=self.columns.information(detail.shared),
+            own_information=information,
+            leverage=leverage,
+            log_det=self._log_det,
+        )
 
     def spread(self) -> Spread:
         layout = self.layout
-        each = zip(layout.tasks, self._own, strict=True)
-        views = {task: TaskDesign(layout.cells.row[cells], A) for (task, cells), A in each}
+        by_task = zip(layout.tasks, self._task_precisions, strict=True)
+        views = {
+            task: TaskDesign(layout.cells.row[positions], A) for (task, positions), A in by_task
+        }
         return RowSpread(self.prior, self.columns, views)

@@ -1,7 +1,8 @@
-"""A Gaussian site on each cell: exact for `Gaussian`, and by expectation propagation otherwise.
+"""One Gaussian site per observation: exact for `Gaussian`, by expectation propagation otherwise.
 
-The narrow path's variational sites do not suit wide data. Its classes can always be separated, and
-the bound then falls so far short at large scales that it picks ones that are too small.
+The gram solver's variational bounds do not suit wide data. With more features than rows, the
+classes can always be separated. A bound is then so loose at large scales that it favours scales
+that are too small.
 """
 
 from typing import NamedTuple
@@ -15,15 +16,21 @@ from mtl_ppl.priors.sites import COEFFICIENT_SD
 
 KEYS = ("root_precision", "shift")
 
-_LEVEL_STEPS, _VAGUE = 5, 4.0
-_LEAST_PRECISION = 1e-7
-_LEAST_VARIANCE = 1e-10
-# The most by which leaving its own row out may widen a predictor's variance.
-_MOST_WIDENING = 1e6
+# The first sites assume this variance for each predictor, around an intercept per task that is
+# fitted by this many Newton steps.
+_INITIAL_VARIANCE = 4.0
+_LEVEL_STEPS = 5
+_MIN_PRECISION = 1e-7
+_MIN_VARIANCE = 1e-10
+# The largest ratio of a predictor's cavity variance to its posterior variance.
+_MAX_WIDENING = 1e6
 
 
 class EPSites(NamedTuple):
-    """exp(shift · η - ½ precision · η²), on a predictor less its offset, with the weight in it."""
+    """Each observation's factor exp(shift · η - ½ precision · η²), its weight included.
+
+    η is the linear predictor without the offset.
+    """
 
     precision: Floats
     shift: Floats
@@ -33,65 +40,77 @@ class EPSites(NamedTuple):
 
 
 def encode(sites: EPSites, scale: float = 1.0) -> dict[str, Floats]:
-    """Return the sites in a form that can be extrapolated, for predictors of about this scale.
+    """Return the sites in coordinates that suit extrapolation, for predictors of size `scale`.
 
-    Where classes can be separated, the sites stretch along with the predictors.
+    If the classes can be separated, the sites widen as the predictors grow. Measuring them relative
+    to `scale` keeps them steady while the scales change.
     """
     return dict(zip(KEYS, (scale * np.sqrt(sites.precision), scale * sites.shift), strict=True))
 
 
 def decode(state: dict[str, Floats], scale: float = 1.0) -> EPSites:
+    """Invert `encode`. The precisions are positive, wherever extrapolation has taken them."""
     root, shift = (state[key] / scale for key in KEYS)
-    return EPSites(root**2 + _LEAST_PRECISION / 1000, shift)
+    return EPSites(root**2 + _MIN_PRECISION / 1000, shift)
 
 
-def of_noise(cells: SparseRows, log_sd: float) -> EPSites:
-    precision = cells.weights * np.exp(-2 * log_sd)
-    return EPSites(precision, precision * (cells.y - cells.offset))
+def of_noise(observations: SparseRows, log_sd: float) -> EPSites:
+    """Return the exact sites of a Gaussian likelihood with this log noise sd."""
+    precision = observations.weights * np.exp(-2 * log_sd)
+    return EPSites(precision, precision * (observations.y - observations.offset))
 
 
-def first(likelihood: BaseLikelihood, cells: SparseRows) -> EPSites:
-    """Return the sites of tasks whose predictors are uncertain, around a level fitted to each."""
-    nothing, level = np.zeros_like(cells.y), np.zeros(cells.num_tasks)
+def first(likelihood: BaseLikelihood, observations: SparseRows) -> EPSites:
+    """Return starting sites, for uncertain predictors centred on each task's fitted intercept."""
+    task, weights = observations.task, observations.weights
+    zeros = np.zeros_like(observations.y)
+    variance = zeros + _INITIAL_VARIANCE
+    level = np.zeros(observations.num_tasks)
     for _ in range(_LEVEL_STEPS):
-        tilt = likelihood.tilt(
-            level[cells.task] + cells.offset, nothing + _VAGUE, cells.y, cells.trials
-        )
-        slope, curvature = (
-            np.bincount(cells.task, cells.weights * x, len(level)) for x in tilt[1:]
-        )
+        mean = level[task] + observations.offset
+        tilt = likelihood.tilt(mean, variance, observations.y, observations.trials)
+        slope = np.bincount(task, weights * tilt.slope, len(level))
+        curvature = np.bincount(task, weights * tilt.curvature, len(level))
         level += (slope - level / COEFFICIENT_SD**2) / (curvature + 1 / COEFFICIENT_SD**2)
-    return refit(likelihood, cells, EPSites(nothing, nothing), level[cells.task], nothing + _VAGUE)[
-        0
-    ]
+    sites, _ = refit(likelihood, observations, EPSites(zeros, zeros), level[task], variance)
+    return sites
 
 
 def refit(
     likelihood: BaseLikelihood,
-    cells: SparseRows,
+    observations: SparseRows,
     sites: EPSites,
     mean: Floats,
     variance: Floats,
-    blur: Floats | float = 0.0,
+    extra_variance: Floats | float = 0.0,
 ) -> tuple[EPSites, float]:
-    """Return better sites, and the log evidence less that of the present ones as they stand.
+    """Update all sites in parallel. Return them, and EP's correction to the log evidence.
 
-    `mean` and `variance` are the predictors' under those. `blur` is a further variance of each
-    predictor, which the rows cannot reduce.
+    `mean` and `variance` are the predictors' posterior moments under `sites`. The correction is
+    added to the log evidence of the Gaussian model that `sites` define. `extra_variance` is
+    uncertainty in each predictor that these observations cannot reduce.
     """
-    # A row of weight 2 is two rows, and only one of them is left out.
-    share, variance = 1 / np.maximum(cells.weights, 1.0), np.maximum(variance, _LEAST_VARIANCE)
-    precision, shift = share * sites.precision, share * sites.shift
-    widening = 1 / np.maximum(1 - precision * variance, 1 / _MOST_WIDENING)
-    pull = shift - precision * mean
-    cavity, spread = mean - widening * variance * pull, widening * variance
-    log_z, slope, curvature = likelihood.tilt(
-        cavity + cells.offset, spread + blur, cells.y, cells.trials
+    # A row of weight 2 counts as two rows, and the cavity leaves out only one of them.
+    fraction = 1 / np.maximum(observations.weights, 1.0)
+    variance = np.maximum(variance, _MIN_VARIANCE)
+    precision, shift = fraction * sites.precision, fraction * sites.shift
+    widening = 1 / np.maximum(1 - precision * variance, 1 / _MAX_WIDENING)
+    site_gradient = shift - precision * mean
+    cavity_mean = mean - widening * variance * site_gradient
+    cavity_variance = widening * variance
+    tilt = likelihood.tilt(
+        cavity_mean + observations.offset,
+        cavity_variance + extra_variance,
+        observations.y,
+        observations.trials,
     )
-    of_site = (shift - precision * mean / 2) * mean - (spread * pull**2 + np.log(widening)) / 2
-    correction = cells.weights @ log_z - (of_site / share).sum()
+    site_log_z = (shift - precision * mean / 2) * mean
+    site_log_z -= (cavity_variance * site_gradient**2 + np.log(widening)) / 2
+    correction = observations.weights @ tilt.log_z - (site_log_z / fraction).sum()
 
-    precision = curvature / np.maximum(1 - curvature * spread, 1 / _MOST_WIDENING)
-    precision = np.maximum(precision, _LEAST_PRECISION)
-    shift = slope + precision * (cavity + spread * slope)
-    return EPSites(cells.weights * precision, cells.weights * shift), float(correction)
+    precision = tilt.curvature / np.maximum(1 - tilt.curvature * cavity_variance, 1 / _MAX_WIDENING)
+    precision = np.maximum(precision, _MIN_PRECISION)
+    shift = tilt.slope + precision * (cavity_mean + cavity_variance * tilt.slope)
+    return EPSites(observations.weights * precision, observations.weights * shift), float(
+        correction
+    )

@@ -1,12 +1,16 @@
-"""A Gaussian prior in layers times a Gaussian site on each cell: what both forms have in common.
+"""The Gaussian posterior of the wide solver: a prior in layers, times one site per observation.
 
-Task k has the coefficients θₖ = Σⱼ wₖⱼ bⱼ + eₖ. The shared columns bⱼ are the mean and the basis.
-Given them, each eₖ is integrated out; the columns are taken to be independent of one another.
-The posterior means are exact in any case, since conjugate gradients find them.
+Task k has the coefficients θₖ = Σⱼ wₖⱼ bⱼ + eₖ. The shared columns bⱼ are the mean and the basis,
+and eₖ is the task's own layer. Given the columns, each eₖ is integrated out. The columns are
+treated as independent of one another.
 
-Symbols: X is the design, W the sites' precisions, and v a layer's prior variances. A layer's
-posterior covariance is diag(v) - diag(v) C diag(v), where C is its curvature: XᵀWX, less what
-the layer itself absorbs.
+A form is a way to hold the posterior covariance: `dual_form` uses matrices of rows by rows, and
+`diagonal_form` a variance per coefficient. The posterior means are exact in both, since conjugate
+gradients find them, with the form's covariance as the preconditioner.
+
+Symbols: X is the design, W the Gaussian sites' precisions, and v a layer's prior variances. A
+layer's posterior covariance is diag(v) - diag(v) C diag(v). We call C the layer's curvature. For a
+single layer, it is Xᵀ (X diag(v) Xᵀ + W⁻¹)⁻¹ X.
 """
 
 from abc import ABC, abstractmethod
@@ -20,8 +24,8 @@ from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.solvers.wide.layout import TaskLayout
 
-_MOST_STEPS = 1000
-# In squared posterior standard deviations, a distance from the mean that is none.
+_MAX_STEPS = 1000
+# A squared distance from the posterior mean, in standard deviations, that counts as zero.
 _NEGLIGIBLE = 1e-18
 
 
@@ -33,10 +37,13 @@ class Normal(NamedTuple):
     weights: Float[np.ndarray, "tasks columns"]
 
     def own_of(self, task: int | Indices) -> Floats:
+        """Return the variances of a task's own layer, whether or not all tasks share them."""
         return self.own[task % len(self.own)]
 
 
 class Means(NamedTuple):
+    """The posterior means of the shared columns and of the tasks' own layers."""
+
     shared: Float[np.ndarray, "columns terms"]
     own: Float[np.ndarray, "tasks terms"]
 
@@ -45,28 +52,32 @@ class Means(NamedTuple):
 
 
 class Detail(NamedTuple):
-    """Which layers have a variance per slope to learn, and not only a scale."""
+    """Whether the shared and the own layers need information per slope, or only its total."""
 
     shared: bool
     own: bool
 
 
 class Assessment(NamedTuple):
-    """Information is twice the fall of the log evidence with a prior variance, at a mean of 0."""
+    """What the updates of the sites and variances need from the posterior covariance.
 
-    cell_variance: Float[np.ndarray, " cells"]
+    A coefficient's information is its entry on the diagonal of the curvature. It is -2 times the
+    derivative of the log evidence in that coefficient's prior variance, if its posterior mean is 0.
+    """
+
+    cell_variance: Float[np.ndarray, " observations"]  # of the linear predictor
     shared_information: Float[np.ndarray, "columns terms"]
     own_information: Float[np.ndarray, "#tasks terms"]  # added up if the tasks share variances
     leverage: Float[np.ndarray, "tasks columns"]  # the curvature in wₖⱼ that bⱼ's variance adds
-    log_det: float  # of the posterior precision over the prior's
+    log_det: float  # log det(posterior precision) - log det(prior precision)
 
 
 class Columns(ABC):
     """The posterior covariance of the shared columns."""
 
     @abstractmethod
-    def curve(self, vectors: Float[np.ndarray, "columns terms"]) -> Floats:
-        """Multiply each by its column's curvature."""
+    def curvature_times(self, vectors: Float[np.ndarray, "columns terms"]) -> Floats:
+        """Multiply each vector by its column's curvature."""
 
     @property
     @abstractmethod
@@ -74,21 +85,23 @@ class Columns(ABC):
         """The variance of each entry."""
 
     @abstractmethod
-    def between(self, left: Design, right: Design) -> Float[np.ndarray, "columns left right"]:
-        """Return the covariance of each column's products with two sets of rows."""
+    def cross_covariance(
+        self, left: Design, right: Design
+    ) -> Float[np.ndarray, "columns left right"]:
+        """Return Cov(left · bⱼ, right · bⱼ) for each column bⱼ, given two sets of rows."""
 
     @abstractmethod
     def variance(self, design: Design) -> Float[np.ndarray, "columns rows"]:
-        """Return the diagonal of `between(design, design)`."""
+        """Return Var(row · bⱼ) for each column bⱼ and each row of the design."""
 
     @abstractmethod
     def draw(self, number: int, rng: np.random.Generator) -> Floats:
-        """Return departures from the mean: draws by columns by terms."""
+        """Return posterior draws less their mean, as draws by columns by terms."""
 
 
 @dataclass(frozen=True, eq=False)
 class Spread(ABC):
-    """The posterior covariance that a form found, which is all that a fit keeps of the form."""
+    """The posterior covariance of all coefficients. A finished fit keeps this, not the form."""
 
     prior: Normal
     columns: Columns
@@ -97,92 +110,110 @@ class Spread(ABC):
     def variance(
         self, design: Design, row: Indices, task: Indices, columns: Columns, weights: Floats
     ) -> Floats:
-        """Return the variance of new cells' predictors, with these columns and weights."""
+        """Return the posterior variance of the linear predictor of each new observation.
+
+        Observation i has the features `design[row[i]]` and the task `task[i]`. `columns` and
+        `weights` are passed in because, after `adapt`, they are still those of the original fit.
+        """
 
     @abstractmethod
     def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
-        """Return departures of θ from its mean, given those of its prior mean, draws first."""
+        """Return draws of θ less its posterior mean, as draws by tasks by terms.
+
+        `centres` holds matching draws of Σⱼ wₖⱼ bⱼ, less its posterior mean.
+        """
 
     def without_rows(self) -> "Spread":
-        """Return the same covariance, in terms that are not the rows themselves."""
+        """Return the same covariance in a form that does not hold the original rows."""
         return self
 
 
 class WideForm(ABC):
+    """The posterior for one setting of the prior variances and the Gaussian sites."""
+
     columns: Columns
     solved: bool = True  # whether the last `solve` reached its tolerance
 
     def __init__(
         self, layout: TaskLayout, prior: Normal, precision: Floats, last: "WideForm | None" = None
     ) -> None:
-        """`last` is the form of a nearby prior and sites, if there is one to start from."""
-        self.layout, self.prior, self.precision = layout, prior, precision
+        """`last` is the form from the previous step, if any, which serves as a warm start."""
+        self.layout = layout
+        self.prior = prior
+        self.precision = precision
 
     @abstractmethod
-    def curve(self, vectors: Float[np.ndarray, "tasks terms"]) -> Floats:
-        """Multiply each by the curvature of its task's own layer."""
+    def curvature_times(self, vectors: Float[np.ndarray, "tasks terms"]) -> Floats:
+        """Multiply each vector by the curvature of its task's own layer."""
 
     @abstractmethod
-    def weigh(self, index: int, values: Float[np.ndarray, "cells any"]) -> Floats:
-        """Multiply by the sites' precision with e integrated out, for one of `layout.tasks`."""
+    def precision_times(self, index: int, values: Float[np.ndarray, "observations any"]) -> Floats:
+        """Multiply by (X diag(v) Xᵀ + W⁻¹)⁻¹ for the task `layout.tasks[index]`."""
 
     @abstractmethod
-    def assess(self, detail: Detail) -> Assessment: ...
+    def assess(self, detail: Detail) -> Assessment:
+        """Return the summaries of the covariance that the next update needs."""
 
     @abstractmethod
-    def spread(self) -> Spread: ...
+    def spread(self) -> Spread:
+        """Return the posterior covariance, for a fit to keep."""
 
     def solve(self, shift: Floats, start: Means | None, tolerance: float) -> Means:
-        """Return the posterior means, with the start's distance from them cut by `tolerance`.
+        """Return the posterior means, by preconditioned conjugate gradients.
 
-        A vector here is the means over their prior variances, which may be zero.
+        It stops when the distance from the solution is `tolerance` times that of `start`. The
+        iterates are the means divided by their prior variances, which remain defined where a
+        variance is zero.
         """
-        (shared, own, weights), products = self.prior, self.layout.products
+        shared, own, weights = self.prior.shared, self.prior.own, self.prior.weights
+        products = self.layout.products
         count = len(shared)
 
         def means(vector: Floats) -> Means:
             return Means(shared * vector[:count], own * vector[count:])
 
-        def product(left: Floats, right: Means) -> float:
+        def inner(left: Floats, right: Means) -> float:
             return float(np.vdot(left[:count], right.shared) + np.vdot(left[count:], right.own))
 
-        def pull(at: Means, shift: Floats | float) -> Floats:
-            by_task = products.backward(shift - self.precision * products.forward(at.coef(weights)))
+        def likelihood_gradient(point_means: Means, shift: Floats | float) -> Floats:
+            eta = products.forward(point_means.coef(weights))
+            by_task = products.backward(shift - self.precision * eta)
             return np.vstack([weights.T @ by_task, by_task])
 
         def precondition(residual: Floats) -> Floats:
-            absorbed = self.curve(own * residual[count:])
+            absorbed = self.curvature_times(own * residual[count:])
             result = np.empty_like(residual)
             np.subtract(residual[count:], absorbed, out=result[count:])
             result[:count] = residual[:count] - weights.T @ absorbed
             if count:
-                result[:count] -= self.columns.curve(shared * result[:count])
-                result[count:] -= self.curve(weights @ (shared * result[:count]))
+                result[:count] -= self.columns.curvature_times(shared * result[:count])
+                result[count:] -= self.curvature_times(weights @ (shared * result[:count]))
             return result
 
         point = np.zeros((count + len(weights), own.shape[1]))
         if start is not None:
             point = np.vstack([over(start.shared, shared), over(start.own, own)])
-        residual = pull(means(point), shift) - point
+        residual = likelihood_gradient(means(point), shift) - point
         direction = precondition(residual)
-        size = product(residual, means(direction))
-        enough = max(tolerance**2 * size, _NEGLIGIBLE)
-        for _ in range(_MOST_STEPS):
-            if size <= enough:
+        distance = inner(residual, means(direction))
+        threshold = max(tolerance**2 * distance, _NEGLIGIBLE)
+        for _ in range(_MAX_STEPS):
+            if distance <= threshold:
                 break
             moved = means(direction)
-            response = direction - pull(moved, 0.0)
-            step = size / product(response, moved)
+            hessian_product = direction - likelihood_gradient(moved, 0.0)
+            step = distance / inner(hessian_product, moved)
             point += step * direction
-            residual -= step * response
-            fresh, previous = precondition(residual), size
-            size = product(residual, means(fresh))
-            direction *= size / previous
-            direction += fresh
-        self.solved = size <= enough
+            residual -= step * hessian_product
+            preconditioned = precondition(residual)
+            previous = distance
+            distance = inner(residual, means(preconditioned))
+            direction *= distance / previous
+            direction += preconditioned
+        self.solved = distance <= threshold
         return means(point)
 
 
 def over(values: Floats, variances: Floats) -> Floats:
-    """Divide by variances, with zero where those are."""
+    """Divide by variances, and return zero where a variance is zero."""
     return values / np.where(variances > 0, variances, np.inf)

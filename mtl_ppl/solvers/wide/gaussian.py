@@ -1,8 +1,11 @@
-"""EM's posterior on wide data: the variances and sources at a point, and the rest Gaussian."""
+"""The wide solver's posterior under `EM()`.
+
+The variances and sources are point estimates. Given them, the coefficients are Gaussian.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -17,7 +20,7 @@ from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.optimize.fixed_point import State
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.base import Values
-from mtl_ppl.solvers.wide.adapt import Frozen, revisit
+from mtl_ppl.solvers.wide.adapt import Frozen, adapt_tasks
 from mtl_ppl.solvers.wide.dual_covariance import RowSpread
 from mtl_ppl.solvers.wide.ep_sites import KEYS, EPSites
 from mtl_ppl.solvers.wide.form import Means, Spread, WideForm
@@ -29,25 +32,27 @@ from mtl_ppl.solvers.wide.variances import Variances
 
 
 class Homes(NamedTuple):
-    """Where each task's own layer is held: the fit's spread, or that of a later `adapt`."""
+    """Which covariance holds each task's own layer: the fit's, or that of a later `adapt`."""
 
     spreads: tuple[Spread, ...]
-    spread: Indices
-    place: Indices  # among that spread's tasks
+    spread: Indices  # for each task, an index into `spreads`
+    place: Indices  # for each task, its position among the tasks of that covariance
 
     @classmethod
     def all_in(cls, spread: Spread) -> "Homes":
-        count = len(spread.prior.weights)
-        return cls((spread,), np.zeros(count, dtype=np.intp), np.arange(count))
+        num_tasks = len(spread.prior.weights)
+        return cls((spread,), np.zeros(num_tasks, dtype=np.intp), np.arange(num_tasks))
 
 
 @dataclass(frozen=True, eq=False)
 class WideGaussian(WidePosterior):
+    """The original fit, and each task's current posterior, which `adapt` may have replaced."""
+
     frozen: Frozen
-    own: Floats  # the means, tasks by terms
-    weights: Floats
+    own: Floats  # the posterior means of the own layers, tasks by terms
+    weights: Floats  # tasks by shared columns
     homes: Homes
-    used: Mask  # the terms that some row has
+    used: Mask  # the terms that are not zero in every row
 
     @classmethod
     def at(
@@ -59,22 +64,40 @@ class WideGaussian(WidePosterior):
         sites: EPSites,
         means: Means,
     ) -> "WideGaussian":
+        """Return the posterior at the last state of the iteration."""
         scales = {name: np.exp(state[name]) for name in variances.hyperpriors.starts}
-        state = {name: x for name, x in state.items() if name not in KEYS}
-        variances = replace(variances, hyperpriors=replace(variances.hyperpriors, learned={}))
-        seen = form.spread(), sites, float(sites.precision.mean())
-        frozen, cells = Frozen(joint.likelihood, variances, state, *seen, *means), form.layout.cells
-        unit, params = joint.units.response, None
+        params = None
         if "noise_sd" in scales:
+            unit = joint.units.response
             scales["noise_sd"] *= unit
             params = NoiseParams(np.array([scales["noise_sd"]]), np.array([unit]))
-        reported = describe(joint, frozen, means.shared) | scales
-        tasks = means.own, form.prior.weights, Homes.all_in(frozen.spread)
-        return cls(joint, cells, params, reported, frozen, *tasks, in_use(cells.design))
+        fitted = Frozen(
+            likelihood=joint.likelihood,
+            # The scales' priors are functions, which a file could not hold.
+            variances=replace(variances, hyperpriors=replace(variances.hyperpriors, learned={})),
+            state={name: x for name, x in state.items() if name not in KEYS},
+            spread=form.spread(),
+            sites=sites,
+            typical_precision=float(sites.precision.mean()),
+            shared=means.shared,
+            own=means.own,
+        )
+        observations = form.layout.cells
+        return cls(
+            joint=joint,
+            cells=observations,
+            params=params,
+            reported=_reported_values(joint, fitted, means.shared) | scales,
+            frozen=fitted,
+            own=means.own,
+            weights=form.prior.weights,
+            homes=Homes.all_in(fitted.spread),
+            used=in_use(observations.design),
+        )
 
     @cached_property
     def mean(self) -> Floats:
-        """Tasks by terms, in standard units."""
+        """The coefficients' posterior means, tasks by terms, in standard units."""
         return Means(self.frozen.shared, self.own).coef(self.weights)
 
     @property
@@ -83,38 +106,45 @@ class WideGaussian(WidePosterior):
 
     @cached_property
     def coef(self) -> Estimate:
-        """A coefficient in the data's units is the predictor of a row of the units' Jacobian."""
-        rows, count = self._jacobian[: len(self.joint.terms.varying)], len(self.own)
-        squares = self.weights**2 @ self.frozen.spread.prior.shared
+        # A coefficient in the data's units is the linear predictor of one row of the Jacobian.
+        rows = self._jacobian[: len(self.joint.terms.varying)]
+        num_tasks = len(self.own)
+        prior_variance = self.weights**2 @ self.frozen.spread.prior.shared
         for index, spread in enumerate(self.homes.spreads):
-            mine = self.homes.spread == index
-            squares[mine] += spread.prior.own_of(self.homes.place[mine])
-        variance = squares @ (rows**2).T
+            tasks = self.homes.spread == index
+            prior_variance[tasks] += spread.prior.own_of(self.homes.place[tasks])
+        # A term that is zero in every row keeps its prior variance.
+        variance = prior_variance @ (rows**2).T
         (informed,) = np.nonzero(abs(rows) @ self.used.astype(float))
-        row, task = np.divmod(np.arange(len(informed) * count), count)
-        variance[:, informed] = self._variance(rows[informed], row, task).reshape(-1, count).T
+        row, task = np.divmod(np.arange(len(informed) * num_tasks), num_tasks)
+        variance[:, informed] = self._variance(rows[informed], row, task).reshape(-1, num_tasks).T
         return Estimate(self.coef_mean, np.sqrt(variance))
 
     @cached_property
     def _jacobian(self) -> Design:
-        gain, centre, pivot, _ = self.joint.units.coefficients
-        shift = sparse.csr_array(pivot[:, None]) @ sparse.csr_array([centre * gain])
-        return sparse.diags_array(gain, format="csr") - shift
+        """The derivative of the coefficients in the data's units by those in standard units."""
+        units = self.joint.units.coefficients
+        pivot = sparse.csr_array(units.pivot[:, None])
+        centring = pivot @ sparse.csr_array([units.centre * units.gain])
+        return sparse.diags_array(units.gain, format="csr") - centring
 
     @cached_property
     def population(self) -> Estimate:  # type: ignore[override]
-        frozen, units = self.frozen, self.joint.units.coefficients
-        fitted, size = len(frozen.own), len(self.joint.terms.varying)
+        fitted = self.frozen
+        units = self.joint.units.coefficients
         mean, variance = np.zeros((2, len(units.gain)))
-        if len(frozen.shared):
-            columns, rows = frozen.spread.columns, self._jacobian
-            mean, variance = units.to_data(frozen.shared[0]), rows**2 @ columns.marginal[0]
-            if (pivot := self.joint.terms.intercept) is not None:
-                variance[pivot] = columns.variance(rows[[pivot]])[0, 0]
-        if frozen.variances.layers.mean is None:
-            average = self._as_fitted()
-            mean[:size] = average.coef.mean.mean(axis=0)
-            variance[:size] = (average.coef.sd**2).sum(axis=0) / fitted**2
+        if len(fitted.shared):
+            columns = fitted.spread.columns
+            mean = units.to_data(fitted.shared[0])
+            variance = self._jacobian**2 @ columns.marginal[0]
+            if (intercept := self.joint.terms.intercept) is not None:
+                variance[intercept] = columns.variance(self._jacobian[[intercept]])[0, 0]
+        if fitted.variances.layers.mean is None:
+            # The prior has no mean, so the average of the fitted tasks is reported.
+            coef = self._as_fitted().coef
+            num_varying = len(self.joint.terms.varying)
+            mean[:num_varying] = coef.mean.mean(axis=0)
+            variance[:num_varying] = (coef.sd**2).sum(axis=0) / len(fitted.own) ** 2
         return Estimate(mean, np.sqrt(np.maximum(variance, 0.0)))
 
     def _as_fitted(self) -> "WideGaussian":
@@ -131,90 +161,108 @@ class WideGaussian(WidePosterior):
 
     @property
     def evidence_relation(self) -> str:
-        spread, layers = self.frozen.spread, self.frozen.variances.layers
-        normal = LayerPrior.LAPLACE not in (layers.mean, layers.own, layers.basis)
-        if self.joint.likelihood.exact and isinstance(spread, RowSpread) and normal:
+        layers = self.frozen.variances.layers
+        is_normal = LayerPrior.LAPLACE not in (layers.mean, layers.own, layers.basis)
+        if self.joint.likelihood.exact and isinstance(self.frozen.spread, RowSpread) and is_normal:
             return ">=" if layers.rank else "="
         return "≈"
 
     def _variance(self, design: Design, row: Indices, task: Indices) -> Floats:
-        result, columns = np.empty(len(row)), self.frozen.spread.columns
+        """Return the posterior variance of each observation's predictor, for known tasks."""
+        result = np.empty(len(row))
+        columns = self.frozen.spread.columns
         for index, chosen in groups(self.homes.spread[task]):
-            spread, mine = self.homes.spreads[index], self.homes.spread == index
+            spread = self.homes.spreads[index]
+            tasks = self.homes.spread == index
             weights = np.zeros((len(spread.prior.weights), self.weights.shape[1]))
-            weights[self.homes.place[mine]] = self.weights[mine]
-            place = self.homes.place[task[chosen]]
-            result[chosen] = spread.variance(design, row[chosen], place, columns, weights)
+            weights[self.homes.place[tasks]] = self.weights[tasks]
+            position = self.homes.place[task[chosen]]
+            result[chosen] = spread.variance(design, row[chosen], position, columns, weights)
         return result
 
     def predictor(self, design: Design, row: Indices, task: Indices) -> tuple[Floats, Floats]:
-        mean, variance, known = *np.empty((2, len(row))), task >= 0
+        mean, variance = np.empty((2, len(row)))
+        known = task >= 0
         mean[known] = Products(design, row[known], task[known], len(self.own)).forward(self.mean)
         variance[known] = self._variance(design, row[known], task[known])
         if not known.all():
-            mean[~known], variance[~known] = self.frozen.predict_tasks(design[row[~known]])
+            mean[~known], variance[~known] = self.frozen.predict_new_task(design[row[~known]])
         return mean, variance
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
-        frozen = self.frozen
-        departures = frozen.spread.columns.draw(number, rng)
+        fitted = self.frozen
+        deviations = fitted.spread.columns.draw(number, rng)
         coef = np.empty((number, *self.mean.shape))
         for index, spread in enumerate(self.homes.spreads):
-            mine = self.homes.spread == index
+            tasks = self.homes.spread == index
+            position = self.homes.place[tasks]
             centres = np.zeros((number, len(spread.prior.weights), coef.shape[2]))
-            centres[:, self.homes.place[mine]] = self.weights[mine] @ departures
-            coef[:, mine] = self.mean[mine] + spread.draw(centres, rng)[:, self.homes.place[mine]]
+            centres[:, position] = self.weights[tasks] @ deviations
+            coef[:, tasks] = self.mean[tasks] + spread.draw(centres, rng)[:, position]
         coef = self.joint.units.coefficients.to_data(coef)[:, :, : len(self.joint.terms.varying)]
         points = self.local | self.reported
         points = {name: np.broadcast_to(x, (number, *np.shape(x))) for name, x in points.items()}
-        return {"coef": coef} | points | locate(self.joint, frozen, frozen.shared + departures)
+        columns = columns_by_name(self.joint, fitted, fitted.shared + deviations)
+        return {"coef": coef} | points | columns
 
-    def adapted(self, cells: SparseRows, source: Indices, touched: Indices) -> "WideGaussian":
-        form, own, weights = revisit(self.frozen, cells, touched)
-        spreads, home, place = self.homes
+    def adapted(
+        self, observations: SparseRows, source: Indices, touched: Indices
+    ) -> "WideGaussian":
+        new = adapt_tasks(self.frozen, observations, touched)
 
-        def merged(old: Any, new: Any) -> Any:
-            result = old[source]
-            result[touched] = new
+        def merged(of_old_tasks: np.ndarray, of_touched: np.ndarray | int) -> np.ndarray:
+            result = of_old_tasks[source]
+            result[touched] = of_touched
             return result
 
-        needed, home = np.unique(merged(home, len(spreads)), return_inverse=True)
-        spreads = (*spreads, form.spread())
-        spreads = tuple(spreads[index] for index in needed)
-        homes = Homes(spreads, home, merged(place, np.arange(len(touched))))
-        own, weights = merged(self.own, own), merged(self.weights, weights)
-        used = self.used | in_use(cells.design)
-        return replace(self, cells=cells, own=own, weights=weights, homes=homes, used=used)
+        spreads = (*self.homes.spreads, new.form.spread())
+        # A covariance is dropped once all of its tasks have been adapted again.
+        needed, spread = np.unique(merged(self.homes.spread, len(spreads) - 1), return_inverse=True)
+        return replace(
+            self,
+            cells=observations,
+            own=merged(self.own, new.own),
+            weights=merged(self.weights, new.weights),
+            homes=Homes(
+                spreads=tuple(spreads[index] for index in needed),
+                spread=spread,
+                place=merged(self.homes.place, np.arange(len(touched))),
+            ),
+            used=self.used | in_use(observations.design),
+        )
 
     def without_rows(self) -> "WideGaussian":
-        frozen = self.frozen.without_rows()
+        fitted = self.frozen.without_rows()
         spreads = tuple(
-            frozen.spread if spread is self.frozen.spread else spread.without_rows()
+            fitted.spread if spread is self.frozen.spread else spread.without_rows()
             for spread in self.homes.spreads
         )
         homes = self.homes._replace(spreads=spreads)
-        return replace(self, cells=self.cells.select(slice(0)), frozen=frozen, homes=homes)
+        return replace(self, cells=self.cells.select(slice(0)), frozen=fitted, homes=homes)
 
 
-def locate(joint: Joint, frozen: Frozen, shared: Floats) -> Values:
-    """Return the mean, basis and common coefficients in the data's units, given the columns."""
-    layers, units = frozen.variances.layers, joint.units.coefficients
-    size = len(joint.terms.varying)
-    found: dict[str, Any] = {}
+def columns_by_name(joint: Joint, fitted: Frozen, shared: Floats) -> Values:
+    """Split the shared columns into the mean, basis and common coefficients, in data units."""
+    layers = fitted.variances.layers
+    units = joint.units.coefficients
+    num_varying = len(joint.terms.varying)
+    values: Values = {}
     if layers.mean:
-        found["mean"] = units.to_data(shared[..., 0, :])[..., :size]
+        values["mean"] = units.to_data(shared[..., 0, :])[..., :num_varying]
     if layers.rank:
-        found["basis"] = units.differences().to_data(shared[..., -layers.rank :, :])[..., :size].mT
+        basis = units.differences().to_data(shared[..., -layers.rank :, :])
+        values["basis"] = basis[..., :num_varying].mT
     if joint.terms.common:
-        found["common"] = units.to_data(shared[..., 0, :])[..., size:]
-    return found
+        values["common"] = units.to_data(shared[..., 0, :])[..., num_varying:]
+    return values
 
 
-def describe(joint: Joint, frozen: Frozen, shared: Floats) -> Values:
-    """Return those, and any variance per feature."""
-    layers, found = frozen.variances.layers, locate(joint, frozen, shared)
+def _reported_values(joint: Joint, fitted: Frozen, shared: Floats) -> Values:
+    """Return the entries of `fit.shared` other than the scales, given the shared columns."""
+    layers = fitted.variances.layers
+    values = columns_by_name(joint, fitted, shared)
     if layers.own is LayerPrior.VARIED:
-        variance = frozen.spread.prior.own[0] * joint.units.coefficients.gain**2
-        found["variance" if layers.mean else "relevance"] = variance[: len(joint.terms.varying)]
-        found[DF] = frozen.variances.df
-    return found
+        variance = fitted.spread.prior.own[0] * joint.units.coefficients.gain**2
+        values["variance" if layers.mean else "relevance"] = variance[: len(joint.terms.varying)]
+        values[DF] = fitted.variances.df
+    return values

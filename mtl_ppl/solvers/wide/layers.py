@@ -1,8 +1,8 @@
-"""A prior as the wide solver needs it: θₖ = mean + basis · sₖ + eₖ, with independent entries.
+"""Describe a prior for the wide solver: θₖ = mean + basis · sₖ + eₖ, with independent entries.
 
-The mean, the basis and the tasks' own parts eₖ are the three layers. Every entry of a layer is
-normal given its variance, scale² · ρ. A layer has one learned scale, and its `LayerPrior` says
-what the relative variances ρ are.
+The three layers are the mean, the basis, and the tasks' own deviations eₖ. Every entry of a layer
+is normal given its variance, scale² · ρ. A layer has one learned scale, and its `LayerPrior` says
+how the relative variances ρ are set.
 """
 
 from dataclasses import dataclass
@@ -21,8 +21,10 @@ from mtl_ppl.priors.zoo.subspace import Subspace
 
 
 class LayerPrior(Enum):
+    """The distribution of a layer's entries."""
+
     NORMAL = auto()  # ρ = 1
-    LAPLACE = auto()  # ρ stands in for a Laplace distribution, entry by entry
+    LAPLACE = auto()  # each entry's ρ is set to shrink it as a Laplace distribution would
     VARIED = auto()  # a ρ per feature, with an inverse gamma prior
 
 
@@ -35,7 +37,7 @@ class Layers:
     basis: LayerPrior | None = None
     rank: int = 0
     exponent: float = 2.0  # of the sources, whose density is exp(-|s / a|^exponent)
-    intercept_sd: float | None = None  # if the intercepts are unrelated, and this wide
+    intercept_sd: float | None = None  # the intercepts' fixed prior sd, if they share nothing
 
 
 def layers_of(prior: Prior) -> Layers | None:
@@ -59,7 +61,6 @@ def layers_of(prior: Prior) -> Layers | None:
         case SparseSources(rank=rank):
             return Layers(mean=normal, own=varied, basis=normal, rank=rank, exponent=1.0)
         case Subspace(rank=rank, exponent=exponent) if exponent is not None:
-            return Layers(
-                mean=normal, own=varied, basis=normal, rank=rank, exponent=float(exponent)
-            )
+            exponent = float(exponent)
+            return Layers(mean=normal, own=varied, basis=normal, rank=rank, exponent=exponent)
     return None

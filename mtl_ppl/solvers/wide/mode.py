@@ -1,4 +1,4 @@
-"""The mode on wide data: the thesis's Algorithm 3, with the variances and sources from EM."""
+"""`MAP()` in the wide solver: the thesis's Algorithm 3, with variances and sources from EM."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,11 +18,11 @@ from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.priors.base import Values
-from mtl_ppl.solvers.wide import ep_sites as sites
 from mtl_ppl.solvers.wide.adapt import Frozen, subset
 from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
+from mtl_ppl.solvers.wide.ep_sites import of_noise
 from mtl_ppl.solvers.wide.form import Means
-from mtl_ppl.solvers.wide.gaussian import WideGaussian, locate
+from mtl_ppl.solvers.wide.gaussian import WideGaussian, columns_by_name
 from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import TaskLayout, in_use, widened
 from mtl_ppl.solvers.wide.posterior import RowPointPosterior
@@ -33,9 +33,11 @@ _STEPS_FOR_VARIANCES = 2000
 
 @dataclass(frozen=True, eq=False)
 class WideMode(RowPointPosterior):
-    empirical: WideGaussian  # which holds the sources
-    frozen: Frozen  # with the columns at their mode
-    average: Estimate
+    """The posterior mode of the coefficients, and the EM fit that supplied their variances."""
+
+    empirical: WideGaussian  # the EM fit, which holds the sources
+    frozen: Frozen  # that of the EM fit, but with the shared columns at their mode
+    average: Estimate  # the population's coefficients
     settings: WideSettings
 
     @property
@@ -47,23 +49,27 @@ class WideMode(RowPointPosterior):
         return self.empirical.local
 
     def predictor(self, design: Design, row: Indices, task: Indices) -> tuple[Floats, Floats]:
-        mean, variance, new = *np.zeros((2, len(row))), task < 0
-        mean[~new] = super().predictor(design, row[~new], task[~new])[0]
+        mean, variance = np.zeros((2, len(row)))
+        new = task < 0
+        mean[~new], _ = super().predictor(design, row[~new], task[~new])
         if new.any():
-            mean[new], variance[new] = self.frozen.predict_tasks(design[row[new]])
+            mean[new], variance[new] = self.frozen.predict_new_task(design[row[new]])
         return mean, variance
 
-    def adapted(self, cells: SparseRows, source: Indices, touched: Indices) -> "WideMode":
-        empirical = self.empirical.adapted(cells, source, touched)
-        centre, own = empirical.weights[touched] @ self.frozen.shared, subset(cells, touched)[0]
-        offset = TaskLayout(own, self.frozen.variances.slopes).products.forward(centre)
-        own, weights = replace(own, offset=own.offset + offset), np.zeros((len(touched), 0))
-        means, found = _mode(self.frozen, own, weights, self.settings)
-        if not found.converged:
-            warn("Finding the tasks' mode with their new rows did not converge.")
+    def adapted(self, observations: SparseRows, source: Indices, touched: Indices) -> "WideMode":
+        empirical = self.empirical.adapted(observations, source, touched)
+        # The shared columns stay fixed, so their contribution becomes an offset.
+        centre = empirical.weights[touched] @ self.frozen.shared
+        of_touched, _ = subset(observations, touched)
+        offset = TaskLayout(of_touched, self.frozen.variances.slopes).products.forward(centre)
+        of_touched = replace(of_touched, offset=of_touched.offset + offset)
+        no_weights = np.zeros((len(touched), 0))
+        means, minimum = _mode(self.frozen, of_touched, no_weights, self.settings)
+        if not minimum.converged:
+            warn("The search for the mode of the tasks that have new rows did not converge.")
         mean = self.mean[source]
         mean[touched] = centre + means.own
-        return replace(self, cells=cells, mean=mean, empirical=empirical)
+        return replace(self, cells=observations, mean=mean, empirical=empirical)
 
     def without_rows(self) -> "WideMode":
         empirical = self.empirical.without_rows()
@@ -72,80 +78,96 @@ class WideMode(RowPointPosterior):
 
 
 def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool | None) -> Run:
-    """Return the mode of the mean, the basis and the tasks' own parts."""
+    """Return the joint mode of the mean, the basis and the tasks' own layers."""
     empirical, outcome = fit_empirical(
         problem, WideSettings(_STEPS_FOR_VARIANCES, 0.0, at_mode=True), progress
     )
     assert isinstance(empirical, WideGaussian)
-    joint, settings = problem.joint, WideSettings(max_steps, tolerance)
-    means, found = _mode(empirical.frozen, problem.cells, empirical.weights, settings)
-    frozen, mean = replace(empirical.frozen, shared=means.shared), means.coef(empirical.weights)
+    joint = problem.joint
+    settings = WideSettings(max_steps, tolerance)
+    means, minimum = _mode(empirical.frozen, problem.cells, empirical.weights, settings)
+    frozen = replace(empirical.frozen, shared=means.shared)
+    mean = means.coef(empirical.weights)
     average = means.shared[0] if frozen.variances.layers.mean else mean.mean(axis=0)
     average = Estimate(joint.units.coefficients.to_data(average), np.zeros_like(average))
-    reported = empirical.reported | locate(joint, frozen, means.shared)
+    reported = empirical.reported | columns_by_name(joint, frozen, means.shared)
     posterior = WideMode(
-        joint, problem.cells, empirical.params, reported, mean, empirical, frozen, average, settings
+        joint=joint,
+        cells=problem.cells,
+        params=empirical.params,
+        reported=reported,
+        mean=mean,
+        empirical=empirical,
+        frozen=frozen,
+        average=average,
+        settings=settings,
     )
     reason, warnings = outcome.stop_reason, outcome.warnings
-    if not found.converged:
-        reason = StopReason.STEP_LIMIT if len(found.history) > max_steps else StopReason.STALLED
+    if not minimum.converged:
+        reason = StopReason.STEP_LIMIT if len(minimum.history) > max_steps else StopReason.STALLED
         warnings += (f"MAP did not converge ({reason}). Raise max_steps or the tolerance.",)
-    return Run(posterior, Outcome(reason, -found.history, warnings=warnings))
+    return Run(posterior, Outcome(reason, -minimum.history, warnings=warnings))
 
 
 def _mode(
-    frozen: Frozen, cells: SparseRows, weights: Floats, settings: WideSettings
+    frozen: Frozen, observations: SparseRows, weights: Floats, settings: WideSettings
 ) -> tuple[Means, Minimum]:
-    """Return the mode of the own parts, and of as many shared columns as there are weights."""
-    variances, likelihood, count = frozen.variances, frozen.likelihood, weights.shape[1]
-    layers, used = variances.layers, in_use(cells.design)
-    layout = TaskLayout(
-        replace(cells, design=cells.design[:, np.flatnonzero(used)]), variances.slopes[used]
-    )
-    shared, own, _ = variances.normal(variances.without_laplace(frozen.state))
-    scale = np.sqrt(np.vstack([shared[:count], own.repeat(len(weights), axis=0)])[:, used])
-    distributions = ([layers.mean] * (len(shared) - layers.rank) + [layers.basis] * layers.rank)[
-        :count
-    ]
-    kinked = np.outer(
-        [
-            distribution is LayerPrior.LAPLACE
-            for distribution in distributions + [layers.own] * len(weights)
-        ],
-        layout.slopes,
-    )
-    first = sites.of_noise(cells, frozen.state["noise_sd"]) if likelihood.exact else None
+    """Return the mode of the own layers, and of one shared column per column of `weights`.
+
+    The search is over the coefficients divided by their prior standard deviations. A Laplace layer
+    is an l1 penalty there, and a normal layer is part of the smooth objective.
+    """
+    variances, likelihood = frozen.variances, frozen.likelihood
+    layers = variances.layers
+    num_tasks, num_shared = weights.shape
+    used = in_use(observations.design)
+    design = observations.design[:, np.flatnonzero(used)]
+    layout = TaskLayout(replace(observations, design=design), variances.slopes[used])
+    prior = variances.normal(variances.without_laplace(frozen.state))
+    prior_variance = np.vstack([prior.shared[:num_shared], prior.own.repeat(num_tasks, axis=0)])
+    scale = np.sqrt(prior_variance[:, used])
+    of_columns = [layers.mean] * (len(prior.shared) - layers.rank) + [layers.basis] * layers.rank
+    layer_priors = of_columns[:num_shared] + [layers.own] * num_tasks
+    is_laplace = np.outer([kind is LayerPrior.LAPLACE for kind in layer_priors], layout.slopes)
+    gaussian_sites = of_noise(observations, frozen.state["noise_sd"]) if likelihood.exact else None
+
+    def as_means(values: Floats) -> Means:
+        return Means(shared=values[:num_shared], own=values[num_shared:])
 
     def smooth(point: Floats) -> tuple[float, Floats]:
-        standard_normal = point.reshape(scale.shape)
-        eta = layout.products.forward(
-            Means(*np.split(scale * standard_normal, [count])).coef(weights)
-        )
-        if first is None:
+        standardised = point.reshape(scale.shape)
+        eta = layout.products.forward(as_means(scale * standardised).coef(weights))
+        if gaussian_sites is None:
             loss, slope = in_double(
-                _loss, likelihood, eta + cells.offset, cells.y, cells.weights, cells.trials
+                _loss,
+                likelihood,
+                eta + observations.offset,
+                observations.y,
+                observations.weights,
+                observations.trials,
             )
         else:
-            slope = first.precision * eta - first.shift
-            loss = slope @ (eta + cells.offset - cells.y) / 2
-        by_task, normal = layout.products.backward(slope), np.where(kinked, 0.0, standard_normal)
+            slope = gaussian_sites.precision * eta - gaussian_sites.shift
+            loss = slope @ (eta + observations.offset - observations.y) / 2
+        by_task = layout.products.backward(slope)
+        normal = np.where(is_laplace, 0.0, standardised)
         gradient = scale * np.vstack([weights.T @ by_task, by_task]) + normal
         return float(loss) + np.vdot(normal, normal) / 2, gradient.ravel()
 
-    typical = np.full(len(cells.y), frozen.typical_precision)
+    typical = np.full(len(observations.y), frozen.typical_precision)
     by_task = layout.powers_by_task.squares.backward(typical)
     curvature = 1 + scale**2 * np.vstack([weights.T**2 @ by_task, by_task])
-    tolerance = settings.tolerance * cells.weights.sum()
-    found = minimise(
+    tolerance = settings.tolerance * observations.weights.sum()
+    minimum = minimise(
         smooth,
         np.zeros(scale.size),
-        np.sqrt(2) * kinked.ravel(),
+        np.sqrt(2) * is_laplace.ravel(),
         curvature.ravel(),
         settings.max_steps,
         tolerance,
     )
-    values = widened(scale * found.point.reshape(scale.shape), used)
-    return Means(*np.split(values, [count])), found
+    values = widened(scale * minimum.point.reshape(scale.shape), used)
+    return as_means(values), minimum
 
 
 @partial(jax.jit, static_argnames="likelihood")
@@ -153,6 +175,6 @@ def _mode(
 def _loss(
     likelihood: BaseLikelihood, eta: Array, y: Array, weights: Array, trials: Array | None
 ) -> Array:
-    # NumPyro's Bernoulli has the wrong slope at exactly zero, which is where a search starts.
+    # NumPyro's Bernoulli has the wrong gradient at exactly zero, which is where a search starts.
     eta += 1e-100
     return -weights @ likelihood.distribution(eta, None, trials).log_prob(y)

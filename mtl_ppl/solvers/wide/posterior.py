@@ -1,10 +1,9 @@
-"""What a fit presents when the engine worked on the rows, and its plainest case: a point."""
+"""The base classes for the posteriors of the wide and penalised solvers."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
+from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.base import Values
@@ -30,9 +30,11 @@ _DIMS = {
 
 @dataclass(frozen=True, eq=False)
 class WidePosterior(Posterior):
+    """A posterior that keeps its observations, where the gram solver keeps Gram matrices."""
+
     joint: Joint
-    cells: SparseRows  # all the rows seen
-    params: Any  # the likelihood's, with a leading axis of length 1
+    cells: SparseRows  # every observation that the fit has seen
+    params: NoiseParams | None  # the likelihood's, with a leading axis of length 1
     reported: Values  # in the data's units
 
     @property
@@ -45,27 +47,32 @@ class WidePosterior(Posterior):
         return self.cells.num_tasks * len(self.joint.terms.names) + shared
 
     def require_prior_for(self, new: pd.Index) -> None:
-        """Refuse these new tasks, if the prior says nothing of them."""
+        """Raise an error if the prior has no distribution for these new tasks."""
         return
 
     @abstractmethod
     def predictor(self, design: Design, row: Indices, task: Indices) -> tuple[Floats, Floats]:
-        """Return the mean and variance of each cell's predictor. The task -1 is a new one."""
+        """Return the mean and variance of each observation's predictor. Task -1 is a new task."""
 
     @abstractmethod
-    def adapted(self, cells: SparseRows, source: Indices, touched: Indices) -> "WidePosterior":
-        """Return the posterior given `cells`, which are all the rows, old and new.
+    def adapted(
+        self, observations: SparseRows, source: Indices, touched: Indices
+    ) -> "WidePosterior":
+        """Return the posterior given `observations`, which include the old ones.
 
-        `source` has each of their tasks' position here, or -1. The touched tasks have new rows.
+        For each of their tasks, `source` is its position in this posterior, or -1 if it is new.
+        `touched` lists the tasks that have new rows.
         """
 
     @abstractmethod
     def without_rows(self) -> "WidePosterior":
-        """Return one that predicts alike, and whose cells are none or stand in for the rows."""
+        """Return a posterior with the same predictions, whose rows are dropped or synthetic."""
 
 
 @dataclass(frozen=True, eq=False)
 class RowPointPosterior(WidePosterior):
+    """A point estimate of the coefficients, presented as a posterior with no spread."""
+
     mean: Floats  # tasks by terms, in standard units, with the common coefficients in every row
 
     @cached_property

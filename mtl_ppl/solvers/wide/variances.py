@@ -1,13 +1,12 @@
-"""What EM learns on wide data: scales, relative variances and loadings, and their updates.
+"""What the wide solver estimates, and how: the scales, the relative variances ρ and the loadings.
 
-The updates are MacKay's. A variance is multiplied by `signal / information`, where the signal is
-the squared posterior means over their variances, and the information is what the prior expects
-of that. Priors add to both. Plain EM would crawl, since each row says so little of each feature.
+The updates are MacKay's, which multiply a variance by `signal / information` (see `LocalStats`).
+A prior adds to both. Plain EM updates would converge slowly, because each row says little about
+each feature.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -25,230 +24,288 @@ from mtl_ppl.support.deferred import optimize
 
 LOGISTIC_VARIANCE = np.pi**2 / 3
 
-# Of the logarithm of a variance, in one step.
-_LONGEST_STEP = 3.0
-_STRETCH = 0.2
+# The most that one update may change the logarithm of a variance.
+_MAX_LOG_STEP = 3.0
+# The most that `hastened` may add to the logarithm of a scale.
+_MAX_EXTRA_STEP = 0.2
 _TINY = 1e-100
-_RELATIVE = (LayerPrior.LAPLACE, LayerPrior.VARIED)
+_WITH_RELATIVE_VARIANCES = (LayerPrior.LAPLACE, LayerPrior.VARIED)
 
 
 @dataclass(frozen=True, eq=False)
 class Variances:
-    """A state has the logarithm of each scale and of each layer's ρ, and the loadings.
+    """The map from a state of the iteration to the prior's variances, and the state's update.
 
-    The loadings are the sources times the basis's scale.
+    A state holds the logarithm of each scale under the scale's name, log ρ under the name of its
+    layer ("mean", "own" or "basis"), and "loadings", which are the sources times the basis's scale.
     """
 
     layers: Layers
     hyperpriors: Hyperpriors
-    slopes: Mask
-    intercept: Mask  # if it varies
+    slopes: Mask  # the varying terms other than the intercept
+    intercept: Mask  # all false unless the intercept varies
     num_tasks: int
-    capped: bool  # whether the basis may explain no more than the tasks' own parts do
-    at_mode: bool  # whether the sources are at their mode, exact zeros and all
-    df: float  # of any variances per feature
+    capped: bool  # whether the basis may explain no more variance than the own layers do
+    at_mode: bool  # whether the sources are at their mode, where some may be exactly zero
+    df: float  # of the prior of any variances per feature
 
     @cached_property
-    def _has_mean(self) -> bool:
+    def _has_mean_column(self) -> bool:
+        """Whether there is a mean of the slopes, a mean of the intercepts, or a common term."""
         has_level = self.intercept.any() and self.layers.intercept_sd is None
-        return bool(self.layers.mean or has_level or (~self.slopes & ~self.intercept).any())
+        has_common = (~self.slopes & ~self.intercept).any()
+        return bool(self.layers.mean or has_level or has_common)
 
     @property
     def detail(self) -> Detail:
-        mean, own, basis = (
-            distribution in _RELATIVE for distribution in self._distributions.values()
+        layers, relative = self.layers, _WITH_RELATIVE_VARIANCES
+        return Detail(
+            shared=layers.mean in relative or layers.basis in relative, own=layers.own in relative
         )
-        return Detail(mean or basis, own)
 
     @property
-    def _distributions(self) -> dict[str, LayerPrior | None]:
+    def _layer_priors(self) -> dict[str, LayerPrior | None]:
         return {"mean": self.layers.mean, "own": self.layers.own, "basis": self.layers.basis}
 
     def start(self) -> State:
+        """Return the first state, with ρ = 1 and no loadings."""
         state: State = {name: np.log(x) for name, x in self.hyperpriors.starts.items()}
-        rows = {"mean": 1, "own": self.num_tasks if self.layers.own is LayerPrior.LAPLACE else 1}
-        for name, distribution in self._distributions.items():
-            if distribution in _RELATIVE:
-                state[name] = np.zeros((rows.get(name, self.layers.rank), self.slopes.sum()))
+        num_rows = {
+            "mean": 1,
+            "own": self.num_tasks if self.layers.own is LayerPrior.LAPLACE else 1,
+            "basis": self.layers.rank,
+        }
+        for name, layer_prior in self._layer_priors.items():
+            if layer_prior in _WITH_RELATIVE_VARIANCES:
+                state[name] = np.zeros((num_rows[name], self.slopes.sum()))
         return state | {"loadings": np.zeros((self.num_tasks, self.layers.rank))}
 
     def with_loadings(self, state: State, means: Means) -> State:
-        """Return the state with first loadings, as large as the own parts, from a fit with none."""
-        loadings = sources.first(self.layers, means.own[:, self.slopes])
-        size = self._square(state, "slope_scale") / (_size(loadings) + _TINY)
-        return state | {"loadings": loadings * np.sqrt(size)}
+        """Add starting loadings, given the means of a fit that had no basis.
 
-    def _square(self, state: State, name: str) -> float:
-        return np.exp(2 * state[name]) if name in state else 0.0
+        They are scaled to explain as much variance as the own layers do.
+        """
+        loadings = sources.first(self.layers, means.own[:, self.slopes])
+        ratio = _squared_scale(state, "slope_scale") / (_explained_variance(loadings) + _TINY)
+        return state | {"loadings": loadings * np.sqrt(ratio)}
 
     def basis_variance(self, state: State) -> float:
-        """Return the variance at which sources of unit variance would explain all that varies.
+        """Return the basis's variance: that at which unit sources would explain all that varies.
 
-        Learned on its own it would grow without end, as the sources shrank toward their mode.
+        If it were learned separately, it would grow without bound while the sources shrank to zero.
         """
-        total = self._square(state, "slope_scale") + _size(state["loadings"])
+        total = _squared_scale(state, "slope_scale") + _explained_variance(state["loadings"])
         return total / max(self.layers.rank, 1)
 
     def sources(self, state: State) -> Floats:
         return state["loadings"] / np.sqrt(self.basis_variance(state) + _TINY)
 
     def normal(self, state: State) -> Normal:
-        def layer(name: str, variance: float, count: int = 1) -> Floats:
-            relative = np.exp(state[name]) if name in state else np.ones((count, 1))
+        """Return the normal prior of the coefficients at this state."""
+
+        def layer(name: str, variance: float, num_rows: int = 1) -> Floats:
+            relative = np.exp(state[name]) if name in state else np.ones((num_rows, 1))
             result = np.zeros((len(relative), len(self.slopes)))
             result[:, self.slopes] = variance * relative
             return result
 
-        fixed = self.layers.intercept_sd
-        mean = layer("mean", self._square(state, "mean_scale"))
+        fixed_sd = self.layers.intercept_sd
+        mean = layer("mean", _squared_scale(state, "mean_scale"))
         mean[:, ~self.slopes] = COEFFICIENT_SD**2
-        mean[:, self.intercept] *= fixed is None
-        own = layer("own", self._square(state, "slope_scale"))
-        own[:, self.intercept] = (
-            self._square(state, "intercept_scale") if fixed is None else fixed**2
-        )
-        count = int(self._has_mean)
-        shared = np.vstack(
-            [mean[:count], layer("basis", self.basis_variance(state), self.layers.rank)]
-        )
+        own = layer("own", _squared_scale(state, "slope_scale"))
+        if fixed_sd is None:
+            own[:, self.intercept] = _squared_scale(state, "intercept_scale")
+        else:
+            mean[:, self.intercept] = 0.0
+            own[:, self.intercept] = fixed_sd**2
+        basis = layer("basis", self.basis_variance(state), self.layers.rank)
+        num_means = int(self._has_mean_column)
         return Normal(
-            shared, own, np.hstack([np.ones((self.num_tasks, count)), self.sources(state)])
+            shared=np.vstack([mean[:num_means], basis]),
+            own=own,
+            weights=np.hstack([np.ones((self.num_tasks, num_means)), self.sources(state)]),
         )
 
     def feasible(self, state: State) -> State:
-        """Return the state with each scale within its bounds, which an extrapolation may leave."""
-        learned = self.hyperpriors.learned.items()
-        return state | {name: np.clip(state[name], low, high) for name, (_, low, high) in learned}
+        """Clip each scale to its bounds, which an extrapolated state may have left."""
+        return state | {
+            name: np.clip(state[name], prior.low, prior.high)
+            for name, prior in self.hyperpriors.learned.items()
+        }
 
     def without_laplace(self, state: State) -> State:
         """Return the state with ρ = 1 in every Laplace layer."""
         return {
             name: x
             for name, x in state.items()
-            if self._distributions.get(name) is not LayerPrior.LAPLACE
+            if self._layer_priors.get(name) is not LayerPrior.LAPLACE
         }
 
     def scale(self, state: State) -> float:
-        """Return about the prior standard deviation of a predictor, with a logistic's noise."""
-        slopes = sum(self._square(state, name) for name in ("mean_scale", "slope_scale"))
-        return np.sqrt(
-            LOGISTIC_VARIANCE + self.hyperpriors.norm**2 * (slopes + _size(state["loadings"]))
+        """Return the approximate prior sd of a linear predictor plus logistic noise."""
+        slope_variance = (
+            _squared_scale(state, "mean_scale")
+            + _squared_scale(state, "slope_scale")
+            + _explained_variance(state["loadings"])
         )
+        return np.sqrt(LOGISTIC_VARIANCE + self.hyperpriors.norm**2 * slope_variance)
 
     def log_prior(self, state: State) -> float:
-        """Return the log density of the point estimates, but for a constant."""
+        """Return the log prior density of the point estimates, up to a constant."""
         total = sum(
             prior.log_density(state[name]) for name, prior in self.hyperpriors.learned.items()
         )
         if self.layers.own is LayerPrior.VARIED:
             total -= self.df / 2 * (state["own"] + np.expm1(-state["own"])).sum()
-        more, less = self.hyperpriors.of_loadings(size := _size(state["loadings"]))
-        total += (more * np.log(size + _TINY) - less) / 2
+        explained = _explained_variance(state["loadings"])
+        prior_signal, prior_information = self.hyperpriors.of_loadings(explained)
+        total += (prior_signal * np.log(explained + _TINY) - prior_information) / 2
         return total + sources.log_density(self.sources(state), self.layers.exponent)
 
     def updated(
-        self, state: State, form: WideForm, means: Means, seen: Assessment, noise: LocalStats | None
+        self,
+        state: State,
+        form: WideForm,
+        means: Means,
+        assessment: Assessment,
+        noise: LocalStats | None,
     ) -> tuple[State, float]:
-        """Return the next state, and what the laws of ρ add to the present one's log evidence."""
-        (shared, own, _), count = form.prior, int(self._has_mean)
-        signal = means.own * over(means.own, own)
-        signal = signal if len(own) > 1 else signal.sum(axis=0, keepdims=True)
-        of_own = LocalStats(signal, own * seen.own_information)
-        of_shared = means.shared * over(means.shared, shared), shared * seen.shared_information
-        layers = {
-            "mean": LocalStats(*(x[:count, self.slopes] for x in of_shared)),
-            "own": LocalStats(*(x[:, self.slopes] for x in of_own)),
-            "basis": LocalStats(*(x[count:, self.slopes] for x in of_shared)),
+        """Return the next state, and what Laplace layers add to the log evidence of this one.
+
+        `noise` holds the statistics of `noise_sd`, if the likelihood has one.
+        """
+        prior = form.prior
+        own = LocalStats.of(means.own, prior.own, assessment.own_information)
+        if len(prior.own) == 1:
+            # The tasks share their variances, and the information is already summed over them.
+            own = own._replace(signal=own.signal.sum(axis=0, keepdims=True))
+        shared = LocalStats.of(means.shared, prior.shared, assessment.shared_information)
+        num_means = int(self._has_mean_column)
+        by_layer = {
+            "mean": shared.select(self.slopes, slice(num_means)),
+            "own": own.select(self.slopes),
+            "basis": shared.select(self.slopes, slice(num_means, None)),
         }
-        new, log_evidence = dict(state), 0.0
-        for name, distribution in self._distributions.items():
-            if distribution is LayerPrior.VARIED:
-                new[name] = varied(state[name], layers[name], self.df)
-            elif distribution is LayerPrior.LAPLACE:
-                new[name], layers[name], gain, freedom = laplace(state[name], layers[name])
-                log_evidence += gain
-                noise = noise and LocalStats(noise.signal, noise.information - freedom)
-        scales = {
-            "mean_scale": LocalStats(*map(np.sum, layers["mean"])),
-            "slope_scale": LocalStats(*map(np.sum, layers["own"])),
-            "intercept_scale": LocalStats(*(x[:, self.intercept].sum() for x in of_own)),
-            "noise_sd": noise,
+        new = dict(state)
+        log_evidence = 0.0
+        for name, layer_prior in self._layer_priors.items():
+            if layer_prior is LayerPrior.VARIED:
+                new[name] = varied(state[name], by_layer[name], self.df)
+            elif layer_prior is LayerPrior.LAPLACE:
+                update = laplace(state[name], by_layer[name])
+                new[name] = update.logs
+                by_layer[name] = update.local_stats
+                log_evidence += update.log_evidence
+                if noise is not None:
+                    noise = LocalStats(noise.signal, noise.information - update.freedom)
+
+        by_scale = {
+            "mean_scale": by_layer["mean"].total(),
+            "slope_scale": by_layer["own"].total(),
+            "intercept_scale": own.select(self.intercept).total(),
         }
+        if noise is not None:
+            by_scale["noise_sd"] = noise
         if state["loadings"].any():
-            new["loadings"], bonus = self._loadings(state, form, means, seen, layers["basis"])
-            signal, information = map(np.sum, layers["own"])
-            scales["slope_scale"] = LocalStats(signal + bonus, information)
-        for name, prior in self.hyperpriors.learned.items():
-            new[name] = _best_scale(state[name], scales[name], prior)
+            new["loadings"], extra_signal = self._updated_loadings(
+                state, form, means, assessment, by_layer["basis"]
+            )
+            slope = by_scale["slope_scale"]
+            by_scale["slope_scale"] = LocalStats(slope.signal + extra_signal, slope.information)
+        for name, scale_prior in self.hyperpriors.learned.items():
+            new[name] = _updated_log_scale(state[name], by_scale[name], scale_prior)
         if self.capped and new["loadings"].any():
-            new = self._within_cap(new, layers)
+            new = self._within_cap(new, by_layer["own"], by_layer["basis"])
         return new, log_evidence
 
     def hastened(self, state: State, new: State, variance: Floats) -> State:
-        """Return `new`, with a longer step in all the scales together.
+        """Lengthen the step from `state` to `new`, in the direction that rescales all predictors.
 
-        Once the predictors' `variance` outweighs the likelihood's noise, stretching them all
-        hardly changes the evidence, and that step is far too short.
+        Once the predictors' `variance` exceeds the likelihood's noise, multiplying them all by one
+        factor hardly changes the evidence. MacKay's step in that direction is then far too short.
         """
         if not {"mean_scale", "slope_scale"} & self.hyperpriors.learned.keys():
             return new
-        extra = 2 * variance.mean() / LOGISTIC_VARIANCE
-        step = np.clip(extra * np.log(self.scale(new) / self.scale(state)), -_STRETCH, _STRETCH)
+        factor = 2 * variance.mean() / LOGISTIC_VARIANCE
+        step = factor * np.log(self.scale(new) / self.scale(state))
+        step = np.clip(step, -_MAX_EXTRA_STEP, _MAX_EXTRA_STEP)
         scales = {name: new[name] + step for name in self.hyperpriors.learned}
         return new | scales | {"loadings": new["loadings"] * np.exp(step)}
 
-    def _loadings(
-        self, state: State, form: WideForm, means: Means, seen: Assessment, basis: LocalStats
+    def _updated_loadings(
+        self, state: State, form: WideForm, means: Means, assessment: Assessment, basis: LocalStats
     ) -> tuple[Floats, float]:
-        """Return new loadings, and the signal that their prior adds to the own parts' scale.
+        """Return new loadings, and the signal that their prior adds to that of `slope_scale`.
 
-        A regression on the basis sets each column's direction, and its tally its length.
+        A regression on the basis sets the direction of each column of loadings, and MacKay's update
+        sets its length. Symbols: S is the sources, tasks by rank.
         """
-        rank, variance, S = self.layers.rank, self.basis_variance(state), self.sources(state)
-        columns, leverage = means.shared[-rank:], seen.leverage[:, -rank:]
+        rank, exponent = self.layers.rank, self.layers.exponent
+        variance = self.basis_variance(state)
+        S = self.sources(state)
+        columns = means.shared[-rank:]
+        leverage = assessment.leverage[:, -rank:]
         slope = over(means.own, form.prior.own) @ columns.T - leverage * S
         curvature = sources.curvature(form, columns) + leverage[:, :, None] * np.eye(rank)
-        pull = sources.pull(S, curvature, self.layers.exponent, self.at_mode)
-        # Larger loadings raise the basis's variance, which gives back part of the prior's pull.
-        strain, squares = (S * pull).sum(axis=0), (S**2).sum(axis=0)
-        more, less = self.hyperpriors.of_loadings(_size(state["loadings"]))
-        more, less = strain.sum() / S.size + more / squares.sum(), less / squares.sum()
-        turned = sources.improved(
-            S, slope + (more - less) * S, curvature, self.layers.exponent, self.at_mode
+        # Per source, this is minus the derivative of the log prior in the column's log length.
+        shrinkage = (S * sources.pull(S, curvature, exponent, self.at_mode)).sum(axis=0)
+        squares = (S**2).sum(axis=0)
+        prior_signal, prior_information = self.hyperpriors.of_loadings(
+            _explained_variance(state["loadings"])
         )
-        signal = basis.signal.sum(axis=1) + more * squares
-        ratio = over(signal.clip(0), basis.information.sum(axis=1) + strain + less * squares)
-        lengths = np.minimum(ratio, np.exp(_LONGEST_STEP)) * squares * variance
-        bonus = strain.sum() * self._square(state, "slope_scale") / (variance * rank)
-        return turned * np.sqrt(over(lengths, (turned**2).sum(axis=0))), bonus
+        # Larger loadings raise the basis's variance, which offsets part of that shrinkage.
+        signal_rate = shrinkage.sum() / S.size + prior_signal / squares.sum()
+        information_rate = prior_information / squares.sum()
+        directions = sources.improved(
+            S, slope + (signal_rate - information_rate) * S, curvature, exponent, self.at_mode
+        )
+        signal = basis.signal.sum(axis=1) + signal_rate * squares
+        information = basis.information.sum(axis=1) + shrinkage + information_rate * squares
+        ratio = np.minimum(over(signal.clip(0), information), np.exp(_MAX_LOG_STEP))
+        squared_lengths = ratio * squares * variance
+        loadings = directions * np.sqrt(over(squared_lengths, (directions**2).sum(axis=0)))
+        return loadings, shrinkage.sum() * _squared_scale(state, "slope_scale") / (variance * rank)
 
-    def _within_cap(self, state: State, layers: dict[str, LocalStats]) -> State:
-        """Even the basis and the own parts out, moving the less certain of the two further."""
-        excess = max(np.log(_size(state["loadings"])) / 2 - state["slope_scale"], 0.0)
-        own, basis = (layers[name].information.sum() + _TINY for name in ("own", "basis"))
-        share = basis / (own + basis) * ("slope_scale" in self.hyperpriors.learned)
+    def _within_cap(self, state: State, own: LocalStats, basis: LocalStats) -> State:
+        """If the basis explains more variance than the own layers, rescale both to be equal.
+
+        The one about which the data has less information moves further.
+        """
+        excess = max(np.log(_explained_variance(state["loadings"])) / 2 - state["slope_scale"], 0.0)
+        own_information = own.information.sum() + _TINY
+        basis_information = basis.information.sum() + _TINY
+        own_fraction = 0.0
+        if "slope_scale" in self.hyperpriors.learned:
+            own_fraction = basis_information / (own_information + basis_information)
         return state | {
-            "slope_scale": state["slope_scale"] + share * excess,
-            "loadings": state["loadings"] * np.exp((share - 1) * excess),
+            "slope_scale": state["slope_scale"] + own_fraction * excess,
+            "loadings": state["loadings"] * np.exp((own_fraction - 1) * excess),
         }
 
     def widened(self, state: State, used: Mask, slopes: Mask) -> State:
-        """Return a state over the `used` terms as one over all, which have these slopes."""
-        relative = self._distributions.keys() & state.keys()
+        """Extend a state over the `used` terms to all terms, of which `slopes` are the slopes."""
+        relative = self._layer_priors.keys() & state.keys()
         return state | {name: widened(state[name], used[slopes]) for name in relative}
 
 
-def _size(loadings: Floats) -> float:
+def _squared_scale(state: State, name: str) -> float:
+    """Return the square of a scale, or zero if the model does not have it."""
+    return np.exp(2 * state[name]) if name in state else 0.0
+
+
+def _explained_variance(loadings: Floats) -> float:
     """Return the variance that the basis gives a coefficient, on average over the tasks."""
     return float((loadings**2).sum() / len(loadings))
 
 
-def _best_scale(log_scale: float, local_stats: Any, prior: Scale) -> float:
-    signal, information = np.maximum(local_stats, 0.0)
+def _updated_log_scale(log_scale: float, stats: LocalStats, prior: Scale) -> float:
+    """Return MacKay's update of a log scale, found numerically to allow for any prior."""
+    signal = np.maximum(stats.signal, 0.0)
+    information = np.maximum(stats.information, 0.0)
 
-    def loss(new: float) -> float:
+    def loss(new: float) -> Floats:
         step = new - log_scale
         return information * step + signal * np.exp(-2 * step) / 2 - prior.log_density(new)
 
-    bounds = np.clip(log_scale + np.array([-1, 1]) * _LONGEST_STEP / 2, prior.low, prior.high)
+    bounds = np.clip(log_scale + np.array([-1, 1]) * _MAX_LOG_STEP / 2, prior.low, prior.high)
     return optimize.minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-9}).x
