@@ -1,8 +1,8 @@
-"""Pictures of a fit.
+"""Plots of a fit.
 
 Each function takes a fit, draws on one matplotlib `Axes` and returns it. It makes a figure only if
-`ax` is None, and never shows or saves one. If a picture has no meaning for the fit, it raises a
-`ValueError` that says what to use.
+`ax` is None, and never shows or saves one. If a plot has no meaning for the fit, it raises a
+`ValueError` that says what to use instead.
 """
 
 from mtl_ppl.plots._basis import basis

@@ -1,4 +1,4 @@
-"""The directions in which tasks differ."""
+"""Plot the shared basis, whose columns are the directions in which tasks differ."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,20 +10,23 @@ from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._canvas import Style, axes_for, height_for, size_in_points
 from mtl_ppl.plots._estimates import in_standard_units, require_coefficients, sites_named
 from mtl_ppl.plots._text import caption, label_axes, name_columns, name_rows, points_of
+from mtl_ppl.results.state import FitState
 from mtl_ppl.support.messages import require_whole
 
-_MOST_WRITTEN = 30
+# With more entries than this, the heat map shows colours and no numbers.
+_MAX_WRITTEN = 30
 
 
 def basis(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
     """Draw the shared `basis` as a heat map of terms by sources.
 
-    Entries are in standard units, so that terms can be compared; a custom prior's are as it wrote
-    them. A `Mixture`'s bases stand side by side. The order and signs of sources mean nothing.
+    Entries are in standard units, so that terms can be compared; those of a custom prior are not
+    converted. A `Mixture`'s bases are drawn side by side. The sources' order and signs are
+    arbitrary.
 
     Args:
         fit: A fit whose prior has a basis, such as `Subspace` or `SparseSources`.
-        n: The most terms to draw. If there are more, each source has its largest.
+        n: The most terms to draw. If there are more, the largest of each source are drawn.
         ax: The axes to draw on. By default, those of a new figure.
 
     Returns:
@@ -34,11 +37,13 @@ def basis(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
     """
     require_coefficients(fit, "basis")
     require_whole("n", n, 1)
-    terms, posterior = state_of(fit).reader.terms.varying, state_of(fit).posterior
+    state = state_of(fit)
+    terms = state.reader.terms.varying
+    posterior = state.posterior
     bases = {
         name: entries
         for name in sites_named(posterior.reported, "basis")
-        if (entries := basis_of(fit, name)) is not None
+        if (entries := basis_of(state, name)) is not None
     }
     if not bases:
         raise ValueError(
@@ -48,20 +53,20 @@ def basis(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
     entries = np.hstack(list(bases.values()))
     sources = [
         f"{name.removesuffix('basis')}{source}" if len(bases) > 1 else str(source)
-        for name, own in bases.items()
-        for source in range(own.shape[1])
+        for name, matrix in bases.items()
+        for source in range(matrix.shape[1])
     ]
     shown = np.arange(len(terms)) if len(terms) <= n else _largest_of_each(np.abs(entries), n)
 
     ax = axes_for(ax, height_for(len(shown)), float(np.clip(4.4 + 0.3 * len(sources), 5, 9)))
-    reach = np.abs(entries).max() or 1.0
-    colours: Style = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach, "interpolation": "nearest"}
+    limit = np.abs(entries).max() or 1.0
+    colours: Style = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "interpolation": "nearest"}
     image = ax.imshow(entries[shown], aspect="auto", origin="upper", **colours)
     is_standard = all(posterior.dims[name][0] == "feature" for name in bases)
     label = "in standard units" if is_standard else "entry"
     ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label=label)
     ax.grid(False)
-    _write_entries(ax, entries[shown], reach)
+    _write_entries(ax, entries[shown], limit)
     label_axes(ax, "member.source" if len(bases) > 1 else "source", "")
     name_columns(ax, np.arange(len(sources), dtype=float), sources)
     name_rows(ax, [brief(terms[row]) for row in shown], "term")
@@ -70,31 +75,37 @@ def basis(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def basis_of(fit: Fit, name: str) -> Floats | None:
+def basis_of(state: FitState, name: str) -> Floats | None:
     """Return a shared site as terms by sources, or None if there is none of that shape."""
-    posterior, size = state_of(fit).posterior, len(state_of(fit).reader.terms.varying)
+    posterior = state.posterior
+    num_terms = len(state.reader.terms.varying)
     entries = np.asarray(posterior.reported.get(name, ()))
-    if entries.ndim not in (1, 2) or len(entries) != size:
+    if entries.ndim not in (1, 2) or len(entries) != num_terms:
         return None
-    entries = entries.reshape(size, -1)
-    return in_standard_units(fit, entries.T).T if posterior.dims[name][0] == "feature" else entries
+    entries = entries.reshape(num_terms, -1)
+    is_by_feature = posterior.dims[name][0] == "feature"
+    return in_standard_units(state, entries.T).T if is_by_feature else entries
 
 
-def _write_entries(ax: Axes, entries: Floats, reach: float) -> None:
-    """Write each value in its cell, if they are few enough to be read."""
-    width = size_in_points(ax)[0] / entries.shape[1]
-    if entries.size > _MOST_WRITTEN or width < 4 * points_of("small"):
+def _write_entries(ax: Axes, entries: Floats, limit: float) -> None:
+    """Write the values on the heat map, if they are few enough to be read."""
+    width = size_in_points(ax).width / entries.shape[1]
+    if entries.size > _MAX_WRITTEN or width < 4 * points_of("small"):
         return
     for (row, column), value in np.ndenumerate(entries):
-        colour = "white" if abs(value) > 0.6 * reach else "black"
-        text = f"{value:z.{max(0, 1 - int(np.floor(np.log10(reach))))}f}".replace("-", "−")
+        colour = "white" if abs(value) > 0.6 * limit else "black"
+        text = f"{value:z.{max(0, 1 - int(np.floor(np.log10(limit))))}f}".replace("-", "−")
         ax.text(column, row, text, color=colour, fontsize="small", ha="center", va="center")
 
 
 def _largest_of_each(sizes: Floats, n: int) -> Indices:
-    """Return the `n` rows that the sources pick in turns, grouped by their largest source."""
-    # A source that the fit has switched off would spend its turns on noise.
-    live = sizes[:, sizes.max(axis=0) >= 0.05 * sizes.max()]
-    turn, peak = (-live).argsort(axis=0).argsort(axis=0).min(axis=1), sizes.max(axis=1)
-    rows = np.lexsort((-peak, turn))[:n]
-    return rows[np.lexsort((-peak[rows], sizes[rows].argmax(axis=1)))]
+    """Choose `n` rows: each source's largest, then each one's second largest, and so on.
+
+    The rows are returned grouped by the source in which they are largest.
+    """
+    # The entries of a source that the fit has shrunk to nearly zero are only noise.
+    active = sizes[:, sizes.max(axis=0) >= 0.05 * sizes.max()]
+    best_rank = (-active).argsort(axis=0).argsort(axis=0).min(axis=1)
+    largest = sizes.max(axis=1)
+    rows = np.lexsort((-largest, best_rank))[:n]
+    return rows[np.lexsort((-largest[rows], sizes[rows].argmax(axis=1)))]

@@ -1,4 +1,4 @@
-"""One coefficient of every task, with its interval."""
+"""Plot one coefficient of every task, with its interval."""
 
 from collections.abc import Hashable
 
@@ -37,28 +37,32 @@ def coefficients(
     """
     require_coefficients(fit, "coefficients")
     require_level(level)
-    (chosen,) = choose_terms(fit, term, 1, 1)
-    mean, ends = state_of(fit).posterior.coef_mean[:, chosen], interval(fit, chosen, level)
-    order, rows = np.argsort(-mean, kind="stable"), np.arange(len(mean))
+    state = state_of(fit)
+    (chosen,) = choose_terms(state, term, default=1, most=1)
+    mean = state.posterior.coef_mean[:, chosen]
+    ends = interval(state, chosen, level)
+    order = np.argsort(-mean, kind="stable")
+    rows = np.arange(len(mean))
 
     ax = axes_for(ax, height_for(len(rows)))
-    style, pitch = dots(len(rows)), size_in_points(ax)[1] / len(rows)
-    style |= {"s": np.clip(pitch**2 / 3, 4, style["s"]), "alpha": 1.0}
+    style = dots(len(rows))
+    row_height = size_in_points(ax).height / len(rows)
+    style |= {"s": np.clip(row_height**2 / 3, 4, style["s"]), "alpha": 1.0}
     points = ax.scatter(mean[order], rows, color="C0", linewidths=0, zorder=3, **style)
     entries: list[tuple[Artist, str]] = [(points, "task")]
     if ends is not None:
-        # Lines closer than their own width would be one solid block, unless they were faint.
-        ink: Style = {
-            "linewidth": np.clip(pitch / 3, 0.5, 2),
-            "alpha": np.clip(2 * pitch, 0.03, 0.5),
+        # Lines closer than their own width would merge into a solid area unless they were faint.
+        line_style: Style = {
+            "linewidth": np.clip(row_height / 3, 0.5, 2),
+            "alpha": np.clip(2 * row_height, 0.03, 0.5),
         }
         lower, upper = ends[:, order]
-        lines = ax.hlines(rows, lower, upper, "C0", rasterized=style["rasterized"], **ink)
+        lines = ax.hlines(rows, lower, upper, "C0", rasterized=style["rasterized"], **line_style)
         entries.append((lines, f"{percent(level)} interval"))
-    average = ax.axvline(state_of(fit).posterior.population.mean[chosen], color="C1", linewidth=1.2)
+    average = ax.axvline(state.posterior.population.mean[chosen], color="C1", linewidth=1.2)
     entries.append((average, "average"))
-    label_axes(ax, state_of(fit).reader.terms.varying[chosen], "")
+    label_axes(ax, state.reader.terms.varying[chosen], "")
     space_numbers(ax.xaxis)
-    name_rows(ax, names_of(state_of(fit).task_index.labels[order]), "task")
+    name_rows(ax, names_of(state.task_index.labels[order]), "task")
     legend(ax, entries)
     return ax

@@ -1,4 +1,4 @@
-"""How the engine's run went."""
+"""Plot an engine's progress: its objective, its ELBO or its chains' log densities."""
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,8 @@ from mtl_ppl.plots._text import caption, label_axes, legend, space_numbers
 from mtl_ppl.results.summary import report_of
 from mtl_ppl.unsupervised import TopicFit
 
-_MOST_MARKED = 50
-_MOST_CHAINS_NAMED = 8
+_MAX_MARKED = 50
+_MAX_CHAINS_NAMED = 8
 
 
 def convergence(fit: Fit | TopicFit, *, ax: Axes | None = None) -> Axes:
@@ -35,29 +35,30 @@ def convergence(fit: Fit | TopicFit, *, ax: Axes | None = None) -> Axes:
     if not isinstance(fit, Fit | TopicFit):
         raise TypeError(f"convergence takes a Fit or a TopicFit, not {type(fit).__name__}.")
     report = report_of(fit)
-    ax, stats = axes_for(ax, 4.0), report.outcome.sample_stats
+    stats = report.outcome.sample_stats
+    ax = axes_for(ax, 4.0)
     note = ""
     if "lp" in stats:
-        _chains(ax, stats["lp"], stats["diverging"])
+        _draw_chains(ax, stats["lp"], stats["diverging"])
     elif isinstance(report.engine, SVI):
-        note = _noisy_ascent(ax, fit.history)
+        note = _draw_elbo(ax, fit.history)
     else:
-        _ascent(ax, fit.history)
+        _draw_objective(ax, fit.history)
     space_numbers(ax.xaxis, whole=True)
     ax.yaxis.set_major_formatter(ticker.ScalarFormatter(useOffset=False))
     caption(ax, f"{type(report.engine).__name__}: {report.verdict}", report.diagnostics, note)
     return ax
 
 
-def _ascent(ax: Axes, history: Floats) -> None:
+def _draw_objective(ax: Axes, history: Floats) -> None:
     steps = np.arange(1, len(history) + 1)
-    marker = "o" if len(history) <= _MOST_MARKED else ""
+    marker = "o" if len(history) <= _MAX_MARKED else ""
     ax.plot(steps, history, color="C0", marker=marker, markersize=3.5)
     label_axes(ax, "step", "objective")
     change = np.abs(np.diff(history))
     if np.count_nonzero(change) < 2:
         return
-    # The objective looks flat long before it stops moving. On wide data it may also fall.
+    # The objective looks flat long before it stops moving. Under the wide solver it may also fall.
     ends_high = history[-1] >= history.min() + np.ptp(history) / 2
     inset = ax.inset_axes((0.57, 0.1 if ends_high else 0.52, 0.4, 0.38))
     inset.semilogy(steps[1:][change > 0], change[change > 0], color="C1", linewidth=1.0)
@@ -67,31 +68,33 @@ def _ascent(ax: Axes, history: Floats) -> None:
     inset.tick_params(labelsize="x-small", length=2, pad=1)
 
 
-def _noisy_ascent(ax: Axes, history: Floats) -> str:
-    """Draw the estimates, and return a note of any that are too low to show."""
-    steps, window = np.arange(1, len(history) + 1), max(1, len(history) // 30)
+def _draw_elbo(ax: Axes, history: Floats) -> str:
+    """Draw the ELBO estimates, and return a note of any that are too low to show."""
+    steps = np.arange(1, len(history) + 1)
+    window = max(1, len(history) // 30)
     smooth = pd.Series(history).rolling(window, min_periods=1, center=True).mean().to_numpy()
     (raw,) = ax.plot(steps, history, color="C0", alpha=0.35, linewidth=0.5)
     (mean,) = ax.plot(steps, smooth, color="C0", linewidth=1.8)
-    # A poor start can be thousands of times farther from the end than the noise is.
-    inside = history >= min(fences(history, 4.0)[0], smooth[len(smooth) // 10 :].min())
+    # The first estimates can be so low that the rest would look like a flat line.
+    lower_fence, _ = fences(history, 4.0)
+    inside = history >= min(lower_fence, smooth[len(smooth) // 10 :].min())
     ax.set_ylim(padded(history[inside]))
     label_axes(ax, "step", "ELBO")
     legend(ax, [(raw, "estimate"), (mean, "running mean")], loc="lower right")
     return "" if inside.all() else f"{np.count_nonzero(~inside):,} below the scale"
 
 
-def _chains(ax: Axes, log_density: Floats, diverging: np.ndarray) -> None:
+def _draw_chains(ax: Axes, log_density: Floats, diverging: np.ndarray) -> None:
     draws = np.arange(1, log_density.shape[1] + 1)
     entries: list[tuple[Artist, str]] = []
     for chain, values in enumerate(log_density):
         (line,) = ax.plot(draws, values, color=f"C{chain}", alpha=0.7, linewidth=0.6)
-        if len(log_density) <= _MOST_CHAINS_NAMED:
+        if len(log_density) <= _MAX_CHAINS_NAMED:
             entries.append((line, f"chain {chain}"))
     if diverging.any():
-        at = draws[diverging.any(axis=0)]
+        divergent = draws[diverging.any(axis=0)]
         rug: Style = {"marker": "|", "color": "black", "transform": ax.get_xaxis_transform()}
-        (ticks,) = ax.plot(at, np.full(len(at), 0.02), linestyle="none", **rug)
+        (ticks,) = ax.plot(divergent, np.full(len(divergent), 0.02), linestyle="none", **rug)
         entries.append((ticks, "divergence"))
     low, high = padded(log_density)
     ax.set_ylim(low, high + 0.15 * (high - low))
@@ -101,7 +104,7 @@ def _chains(ax: Axes, log_density: Floats, diverging: np.ndarray) -> None:
             ax,
             entries,
             loc="upper center",
-            ncols=max(2, int(size_in_points(ax)[0] / 60)),
+            ncols=max(2, int(size_in_points(ax).width / 60)),
             handlelength=1,
             columnspacing=1,
         )

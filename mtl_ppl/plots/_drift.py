@@ -1,6 +1,4 @@
-"""Coefficients against time."""
-
-from typing import Any
+"""Plot coefficients against time."""
 
 import numpy as np
 import pandas as pd
@@ -30,8 +28,8 @@ from mtl_ppl.plots._text import (
 )
 from mtl_ppl.support.messages import listing
 
-_MOST_TERMS = 10
-_MOST_MARKED = 70
+_MAX_TERMS = 10
+_MAX_MARKED = 70
 
 
 def drift(fit: Fit, terms: Terms = None, *, level: float = 0.9, ax: Axes | None = None) -> Axes:
@@ -55,27 +53,28 @@ def drift(fit: Fit, terms: Terms = None, *, level: float = 0.9, ax: Axes | None 
     """
     require_coefficients(fit, "drift")
     require_level(level)
-    labels, context = state_of(fit).task_index.labels, state_of(fit).task_index.context
+    state = state_of(fit)
+    labels = state.task_index.labels
+    context = state.task_index.context
     clock = context.facts(labels, ["time"]).clock
     if clock is None:
         raise ValueError(
             "drift needs task labels that are numbers, dates or ordered categories, but these are "
             f"{listing(labels, 3)}. Use coefficients, or convert the labels and refit."
         )
-    chosen, order = choose_terms(fit, terms, 1, _MOST_TERMS), np.argsort(clock.time)
-    names = [state_of(fit).reader.terms.varying[term] for term in chosen]
-    bands = [interval(fit, term, level) for term in chosen]
+    chosen = choose_terms(state, terms, default=1, most=_MAX_TERMS)
+    order = np.argsort(clock.time)
+    names = [state.reader.terms.varying[term] for term in chosen]
+    bands = [interval(state, term, level) for term in chosen]
 
     ax = axes_for(ax, 4.0, 7.0)
     time, unit = _time_axis(ax, labels[order], clock.time[order], context.levels is not None)
     style: Style = {"marker": "o", "markersize": 3.5, "linewidth": 1.5}
-    if len(time) > _MOST_MARKED:
+    if len(time) > _MAX_MARKED:
         style = {"linewidth": 1.0}
     lines = []
     for index, (term, ends) in enumerate(zip(chosen, bands, strict=True)):
-        lines += ax.plot(
-            time, state_of(fit).posterior.coef_mean[order, term], color=f"C{index}", **style
-        )
+        lines += ax.plot(time, state.posterior.coef_mean[order, term], color=f"C{index}", **style)
         if ends is not None:
             ax.fill_between(time, *ends[:, order], color=f"C{index}", alpha=0.25, linewidth=0)
     label_axes(ax, unit, names[0] if len(names) == 1 else "coefficient")
@@ -86,8 +85,10 @@ def drift(fit: Fit, terms: Terms = None, *, level: float = 0.9, ax: Axes | None 
     return ax
 
 
-def _time_axis(ax: Axes, labels: pd.Index, time: Floats, are_levels: bool) -> tuple[Any, str]:
-    """Set the ticks for these ascending times, and return their places and the axis's name."""
+def _time_axis(
+    ax: Axes, labels: pd.Index, time: Floats, are_levels: bool
+) -> tuple[np.ndarray, str]:
+    """Set the ticks for these ascending times, and return their x values and the axis's name."""
     if are_levels:
         name_columns(ax, time, names_of(labels))
         return time, "time"
@@ -95,8 +96,9 @@ def _time_axis(ax: Axes, labels: pd.Index, time: Floats, are_levels: bool) -> tu
         labels = labels.astype(labels.categories.dtype)
     kind = kind_of(labels)
     if kind.startswith("dates") or isinstance(labels, pd.PeriodIndex):
-        zone, most = getattr(labels, "tz", None), max(7, int(size_in_points(ax)[0] / 45))
-        locator = dates.AutoDateLocator(zone, minticks=3, maxticks=most)
+        zone = getattr(labels, "tz", None)
+        max_ticks = max(7, int(size_in_points(ax).width / 45))
+        locator = dates.AutoDateLocator(zone, minticks=3, maxticks=max_ticks)
         ax.xaxis.set_major_locator(locator)
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))
         return pd.to_datetime(time, unit="D").round("ms").to_numpy(), "time"

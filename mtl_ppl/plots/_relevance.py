@@ -1,4 +1,4 @@
-"""Which features matter to the tasks."""
+"""Plot which features matter most to the tasks."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -31,7 +31,9 @@ def relevance(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
     """
     require_coefficients(fit, "relevance")
     require_whole("n", n, 1)
-    posterior, terms = state_of(fit).posterior, state_of(fit).reader.terms
+    state = state_of(fit)
+    posterior = state.posterior
+    terms = state.reader.terms
     if not (slopes := terms.inputs):
         raise ValueError(
             "relevance compares varying slopes, but only the intercept varies. Use coefficients, "
@@ -42,9 +44,11 @@ def relevance(fit: Fit, n: int = 20, *, ax: Axes | None = None) -> Axes:
     else:
         squares, measure = (posterior.coef_mean**2).mean(axis=0), "root mean square"
     sizes = np.sqrt(squares[slopes]) / posterior.joint.units.coefficients.gain[slopes]
-    shown, used = np.argsort(-sizes, kind="stable")[:n], np.count_nonzero(sizes)
+    shown = np.argsort(-sizes, kind="stable")[:n]
+    used = np.count_nonzero(sizes)
     if used and len(sizes) > n:
-        shown = shown[:used]  # no few of the unused features could stand for the rest
+        # The unused features are tied at zero, so showing only some of them would be arbitrary.
+        shown = shown[:used]
 
     ax = axes_for(ax, height_for(len(shown)))
     ax.barh(np.arange(len(shown)), sizes[shown], 0.7, color="C0")

@@ -1,4 +1,4 @@
-"""How far sharing moves each task."""
+"""Plot how far the multi-task fit moves each task from its unpooled estimate."""
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,16 +10,16 @@ from mtl_ppl.data.table import Mask
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.likelihoods.gaussian import Gaussian
 from mtl_ppl.likelihoods.task_noise import TaskNoise
-from mtl_ppl.plots._alone import own_estimates
 from mtl_ppl.plots._canvas import axes_for, dots, fences, padded, scatter
 from mtl_ppl.plots._estimates import Terms, choose_terms, require_coefficients
-from mtl_ppl.plots._tags import MOST_TAGGED, tag
+from mtl_ppl.plots._point_labels import MAX_LABELLED, label_points
 from mtl_ppl.plots._text import caption, label_axes, legend, names_of, space_numbers
+from mtl_ppl.plots._unpooled import unpooled_estimates
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.support.messages import counted, listing
 
-_MOST_LINES = 150
-_AVERAGE_AT = 1.5
+_MAX_LINES = 150
+_AVERAGE_X = 1.5
 _USE_BASELINE = (
     "Pass baseline=, a fit to compare with, such as Model(Independent(), likelihood).fit(tasks)."
 )
@@ -38,8 +38,8 @@ def shrinkage(
     Args:
         fit: A fit that has coefficients.
         terms: One varying term or two. By default, the two in which tasks differ most.
-        baseline: Another fit of these tasks, whose `coef` stands in for the estimates alone.
-            Wide fits, and `JointSparse` under `MAP()`, need one.
+        baseline: Another fit of these tasks, whose `coef` replaces the estimates alone. A fit
+            by the wide or the penalised solver needs one.
         ax: The axes to draw on. By default, those of a new figure.
 
     Returns:
@@ -49,21 +49,21 @@ def shrinkage(
         ValueError: If there is no `baseline`, and no task has an estimate of its own.
     """
     require_coefficients(fit, "shrinkage")
-    chosen = choose_terms(fit, terms, 2, 2)
-    names = [state_of(fit).reader.terms.varying[term] for term in chosen]
+    state = state_of(fit)
+    chosen = choose_terms(state, terms, default=2, most=2)
+    names = [state.reader.terms.varying[term] for term in chosen]
     start, origin = _starts(fit, chosen, baseline)
-    end, average = (
-        state_of(fit).posterior.coef_mean[:, chosen],
-        state_of(fit).posterior.population.mean[None, chosen],
-    )
+    end = state.posterior.coef_mean[:, chosen]
+    average = state.posterior.population.mean[None, chosen]
     (known,) = np.nonzero(np.isfinite(start).all(axis=1))
     if not len(known):
         raise ValueError(
             f"No task has enough rows of its own to estimate {listing(names)}. {_USE_BASELINE}"
         )
 
-    ax, labels = axes_for(ax, 4.8), state_of(fit).task_index.labels
-    tags = names_of(labels) if len(labels) <= MOST_TAGGED else []
+    ax = axes_for(ax, 4.8)
+    labels = state.task_index.labels
+    task_names = names_of(labels) if len(labels) <= MAX_LABELLED else []
     inside = _in_view(start, end, known)
     view = np.vstack([start[inside], end, average])
     ax.set_ylim(padded(view[:, -1]))
@@ -73,13 +73,13 @@ def shrinkage(
         label_axes(ax, *names)
     else:
         start, end, average = _side_by_side(start, end, average)
-        ax.set_xticks([0, 1, _AVERAGE_AT], [origin, "multi-task", "average"])
-        ax.set_xlim(-0.25 - 0.04 * max(map(len, tags), default=0), _AVERAGE_AT + 0.25)
+        ax.set_xticks([0, 1, _AVERAGE_X], [origin, "multi-task", "average"])
+        ax.set_xlim(-0.25 - 0.04 * max(map(len, task_names), default=0), _AVERAGE_X + 0.25)
         label_axes(ax, "", names[0])
 
     joined = known
-    if len(known) > _MOST_LINES:
-        joined = np.random.default_rng(0).choice(known, _MOST_LINES, replace=False)
+    if len(known) > _MAX_LINES:
+        joined = np.random.default_rng(0).choice(known, _MAX_LINES, replace=False)
     moves = np.stack([start[joined], end[joined]], axis=1)
     lines = LineCollection(list(moves), colors="0.5", alpha=0.45, linewidths=0.7, zorder=1.5)
     ax.add_collection(lines, autolim=False)
@@ -91,12 +91,15 @@ def shrinkage(
         scatter(ax, end, label="multi-task", zorder=3, color="C0", linewidths=0, **style),
         scatter(ax, average, label="average", zorder=4, **star),
     ]
-    if tags:
-        # The estimates alone are the farther apart.
-        tag(ax, np.where(inside[:, None], start, end), tags, np.vstack([end, average]))
+    if task_names:
+        # Names go beside the unpooled estimates, which are further apart than the shrunken ones.
+        label_points(
+            ax, np.where(inside[:, None], start, end), task_names, np.vstack([end, average])
+        )
     if len(chosen) == 2:
         legend(ax, [(mark, str(mark.get_label())) for mark in marks])
-    lacking, beyond = len(end) - len(known), len(known) - inside.sum()
+    lacking = len(end) - len(known)
+    beyond = len(known) - inside.sum()
     caption(
         ax,
         f"{counted(lacking, 'task')} with no estimate alone" if lacking else "",
@@ -107,12 +110,16 @@ def shrinkage(
 
 
 def _starts(fit: Fit, terms: list[int], baseline: Fit | None) -> tuple[Floats, str]:
-    """Return where each task's line starts, and what to call that."""
+    """Return where each task's line starts, and the name of those points in the plot."""
     if baseline is not None:
         require_coefficients(baseline, "shrinkage(baseline=)")
-        wanted, other = fit.coef.iloc[:, terms], baseline.coef
-        for noun, own, its in zip(("tasks", "varying terms"), wanted.axes, other.axes, strict=True):
-            if len(missing := own[~own.isin(its)]):
+        wanted = fit.coef.iloc[:, terms]
+        other = baseline.coef
+        for noun, needed, available in [
+            ("tasks", wanted.index, other.index),
+            ("varying terms", wanted.columns, other.columns),
+        ]:
+            if len(missing := needed[~needed.isin(available)]):
                 raise ValueError(
                     f"baseline lacks the {noun} {listing(missing)}. Fit it to the same tasks."
                 )
@@ -120,23 +127,27 @@ def _starts(fit: Fit, terms: list[int], baseline: Fit | None) -> tuple[Floats, s
     posterior = state_of(fit).posterior
     if not isinstance(posterior, GramPosterior):
         raise ValueError(
-            "A wide fit, or one of JointSparse under MAP(), keeps no estimates from each task's "
-            f"rows alone. {_USE_BASELINE}"
+            f"A fit by the {fit.solver} solver keeps no estimates from each task's rows alone. "
+            f"{_USE_BASELINE}"
         )
     is_exact = isinstance(posterior.joint.likelihood, Gaussian | TaskNoise)
-    return own_estimates(posterior, terms), "alone" if is_exact else "alone, approximately"
+    return unpooled_estimates(posterior, terms), "alone" if is_exact else "alone, approximately"
 
 
 def _side_by_side(start: Floats, end: Floats, average: Floats) -> list[Floats]:
-    """Set the values of one term in columns, which widen to show the density of a crowd."""
-    spread = 0.1 * np.random.default_rng(0).uniform(-1, 1, len(end)) * (len(end) > _MOST_LINES)
-    columns = [(spread, start), (1 + spread, end), (np.full(1, _AVERAGE_AT), average)]
+    """Arrange the values of one term in three columns, with jitter if there are many tasks."""
+    jitter = 0.1 * np.random.default_rng(0).uniform(-1, 1, len(end)) * (len(end) > _MAX_LINES)
+    columns = [(jitter, start), (1 + jitter, end), (np.full(1, _AVERAGE_X), average)]
     return [np.column_stack(column) for column in columns]
 
 
 def _in_view(start: Floats, end: Floats, known: Indices) -> Mask:
-    """Whether each start is near enough to show. A task with barely enough rows can be anywhere."""
+    """Return whether each start is near enough to show.
+
+    The estimate of a task with barely enough rows can be arbitrarily far out.
+    """
     low, high = fences(start[known], 1.25)
-    reach = np.ptp(end, axis=0) / 4
-    low, high = np.minimum(low, end.min(axis=0) - reach), np.maximum(high, end.max(axis=0) + reach)
+    margin = np.ptp(end, axis=0) / 4
+    low = np.minimum(low, end.min(axis=0) - margin)
+    high = np.maximum(high, end.max(axis=0) + margin)
     return ((low <= start) & (start <= high)).all(axis=1)

@@ -1,6 +1,7 @@
-"""Which tasks are alike."""
+"""Plot the tasks as points, so that similar tasks are close together."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -13,33 +14,36 @@ from mtl_ppl.data.table import Mask
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._basis import basis_of
 from mtl_ppl.plots._canvas import axes_for, dots, padded, scatter
-from mtl_ppl.plots._estimates import ROUNDING, departures, percent, require_fit, sites_named
-from mtl_ppl.plots._tags import MOST_TAGGED, tag
+from mtl_ppl.plots._estimates import ROUNDING, deviations, percent, require_fit, sites_named
+from mtl_ppl.plots._point_labels import MAX_LABELLED, label_points
 from mtl_ppl.plots._text import caption, label_axes, legend, name_rows, names_of, space_numbers
 from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.results.state import FitState
 from mtl_ppl.support.messages import counted, listing
 
 _SURE = 0.8
-# Sparse sources leave some tasks with none, and a basis can switch a source off.
-_IDLE = 1e-6
-# Shapes tell the groups apart where colours cannot. The eighth default colour is the others' grey.
+# A task has no strongest source if all its sources have under this fraction of the largest effect.
+# That happens with sparse sources, or where the basis has shrunk to zero.
+_NEGLIGIBLE = 1e-6
+# Shapes tell the groups apart where colours cannot. There are seven, because matplotlib's eighth
+# default colour is grey, which is kept for all the smaller groups.
 _MARKERS = "os^DvPX"
 
 
 class _Layout(NamedTuple):
-    places: Floats  # tasks by one axis or two
-    names: list[Any]
+    points: Floats  # tasks by one axis or two
+    names: Sequence[Hashable]
     is_metric: bool = False  # whether both axes are in one unit
 
 
 class _Groups(NamedTuple):
     of_task: Indices  # -1 for a task that is in none
     is_sure: Mask
-    noun: str
+    noun: str  # the title of the legend, or empty for no legend
 
 
 def task_map(fit: Fit, by: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """Draw a point per task, with like tasks close together, coloured by cluster or source.
+    """Draw a point per task, with similar tasks close together, coloured by cluster or source.
 
     By `membership`, a task is placed by its coefficients, or under `ProcessClusters` by its
     function. It has its likeliest cluster's colour, and is hollow if that is under 80% likely. By
@@ -56,7 +60,9 @@ def task_map(fit: Fit, by: str | None = None, *, ax: Axes | None = None) -> Axes
         The axes.
     """
     require_fit(fit, "task_map")
-    local, labels = state_of(fit).posterior.local, state_of(fit).task_index.labels
+    state = state_of(fit)
+    local = state.posterior.local
+    labels = state.task_index.labels
     choices = [name for name in sites_named(local, "membership") if local[name].ndim == 2]
     choices += sites_named(local, "sources")
     if by is not None and by not in choices:
@@ -64,75 +70,86 @@ def task_map(fit: Fit, by: str | None = None, *, ax: Axes | None = None) -> Axes
         raise ValueError(f"by must be {known}, not {by!r}.")
     by = by or next(iter(choices), "")
     if by.endswith("sources"):
-        layout, groups = _by_source(fit, by)
+        layout, groups = _by_source(state, by)
     else:
-        layout = _by_coefficients(fit)
-        shares = local[by] if by else np.ones((len(labels), 1))
-        groups = _Groups(shares.argmax(axis=1), shares.max(axis=1) >= _SURE, "cluster" * bool(by))
+        layout = _by_coefficients(state)
+        membership = local[by] if by else np.ones((len(labels), 1))
+        groups = _Groups(
+            of_task=membership.argmax(axis=1),
+            is_sure=membership.max(axis=1) >= _SURE,
+            noun="cluster" if by else "",
+        )
 
-    ax, (places, names, is_metric) = axes_for(ax, 4.8), layout
-    ax.set_xlim(padded(places[:, 0]))
+    ax = axes_for(ax, 4.8)
+    points, names = layout.points, layout.names
+    ax.set_xlim(padded(points[:, 0]))
     space_numbers(ax.xaxis)
     if len(names) == 1:
-        order = np.argsort(-places[:, 0], kind="stable")
-        places = np.column_stack([places, order.argsort()])
+        order = np.argsort(-points[:, 0], kind="stable")
+        points = np.column_stack([points, order.argsort()])
         label_axes(ax, names[0], "")
         name_rows(ax, names_of(labels[order]), "task")
     else:
         label_axes(ax, *names)
         # Stretching a minor component to fill the axes would make its noise look like structure.
-        least = 0.3 * np.ptp(places[:, 0])
-        ax.set_ylim(padded(np.append(places[:, 1], [-least, least] if is_metric else [])))
-        if len(labels) <= MOST_TAGGED:
-            tag(ax, places, names_of(labels))
-    entries = _draw_groups(ax, places, groups)
+        half_height = 0.3 * np.ptp(points[:, 0])
+        ax.set_ylim(
+            padded(np.append(points[:, 1], [-half_height, half_height] if layout.is_metric else []))
+        )
+        if len(labels) <= MAX_LABELLED:
+            label_points(ax, points, names_of(labels))
+    entries = _draw_groups(ax, points, groups)
     if groups.noun:
         legend(ax, entries, title=groups.noun, title_fontsize="small")
-    if np.abs(departures(fit)).max() < ROUNDING:
+    if np.abs(deviations(state)).max() < ROUNDING:
         caption(ax, "All tasks are the same")
     return ax
 
 
-def _by_source(fit: Fit, site: str) -> tuple[_Layout, _Groups]:
-    sources = state_of(fit).posterior.local[site].reshape(len(state_of(fit).task_index.labels), -1)
-    rank, scope = sources.shape[1], site.removesuffix("sources")
-    entries, moves = basis_of(fit, f"{scope}basis"), sources
+def _by_source(state: FitState, site: str) -> tuple[_Layout, _Groups]:
+    sources = state.posterior.local[site].reshape(len(state.task_index.labels), -1)
+    rank = sources.shape[1]
+    scope = site.removesuffix("sources")
+    entries = basis_of(state, f"{scope}basis")
+    effects = sources
     if entries is not None and entries.shape[1] == rank:
-        moves = sources * np.linalg.norm(entries, axis=0)
+        effects = sources * np.linalg.norm(entries, axis=0)
     layout = _Layout(sources, [f"{scope}source {source}" for source in range(rank)])
     noun = "strongest source" if rank > 1 else ""
-    sizes = np.abs(moves)
-    strongest = np.where(sizes.max(axis=1) > _IDLE * sizes.max(), sizes.argmax(axis=1), -1)
-    groups = _Groups(strongest if noun else 0 * strongest, np.ones(len(moves), bool), noun)
-    return layout if rank <= 2 else _principal(moves), groups
+    sizes = np.abs(effects)
+    strongest = np.where(sizes.max(axis=1) > _NEGLIGIBLE * sizes.max(), sizes.argmax(axis=1), -1)
+    groups = _Groups(strongest if noun else 0 * strongest, np.ones(len(effects), bool), noun)
+    return layout if rank <= 2 else _principal(effects), groups
 
 
-def _by_coefficients(fit: Fit) -> _Layout:
-    posterior, terms = state_of(fit).posterior, state_of(fit).reader.terms
+def _by_coefficients(state: FitState) -> _Layout:
+    posterior = state.posterior
+    terms = state.reader.terms
     if terms.mapped:
         assert isinstance(posterior, GramPosterior)
-        # The distance between two functions is then their root mean square gap over the rows.
+        # The distance between two functions is then their root mean square difference on the rows.
         values, vectors = np.linalg.eigh(posterior.sufficient_stats.tasks.square.mean(axis=(0, 1)))
-        return _principal(departures(fit) @ vectors * np.sqrt(values.clip(0) / values.sum()))
+        return _principal(deviations(state) @ vectors * np.sqrt(values.clip(0) / values.sum()))
     if len(terms.varying) <= 2:
         return _Layout(posterior.coef_mean, list(terms.varying))
-    return _principal(departures(fit))
+    return _principal(deviations(state))
 
 
 def _principal(values: Floats) -> _Layout:
     """Return the first two principal components, each with its largest score positive."""
     left, lengths, _ = np.linalg.svd(values - values.mean(axis=0), full_matrices=False)
     lengths = np.where(lengths > ROUNDING * np.sqrt(len(values)), lengths, 0.0)
-    scores, shares = (left * lengths)[:, :2], lengths[:2] ** 2 / ((lengths**2).sum() or 1.0)
+    scores = (left * lengths)[:, :2]
+    explained = lengths[:2] ** 2 / ((lengths**2).sum() or 1.0)
     scores *= np.where(scores.max(axis=0) >= -scores.min(axis=0), 1, -1)
-    names = [f"component {i} ({share:.0%} of variance)" for i, share in enumerate(shares, 1)]
-    return _Layout(scores, names, True)
+    names = [f"component {i} ({x:.0%} of variance)" for i, x in enumerate(explained, 1)]
+    return _Layout(scores, names, is_metric=True)
 
 
-def _draw_groups(ax: Axes, places: Floats, groups: _Groups) -> list[tuple[Artist, str]]:
+def _draw_groups(ax: Axes, points: Floats, groups: _Groups) -> list[tuple[Artist, str]]:
     """Draw the largest groups in colours and the rest in grey, and return the legend's entries."""
-    found, counts = np.unique(groups.of_task[groups.of_task >= 0], return_counts=True)
-    largest, others = np.split(found[np.argsort(-counts, kind="stable")], [len(_MARKERS)])
+    present, counts = np.unique(groups.of_task[groups.of_task >= 0], return_counts=True)
+    largest, others = np.split(present[np.argsort(-counts, kind="stable")], [len(_MARKERS)])
     kinds = [
         (groups.of_task == group, str(group), f"C{index}", _MARKERS[index])
         for index, group in enumerate(np.sort(largest))
@@ -141,14 +158,14 @@ def _draw_groups(ax: Axes, places: Floats, groups: _Groups) -> list[tuple[Artist
         kinds.append((np.isin(groups.of_task, others), f"{len(others)} more", "0.6", "o"))
     if (groups.of_task < 0).any():
         kinds.append((groups.of_task < 0, "none", "0.2", "*"))
-    style = dots(len(places))
+    style = dots(len(points))
     entries: list[tuple[Artist, str]] = []
-    for own, name, colour, marker in kinds:
-        faces = [colour if is_sure else "white" for is_sure in groups.is_sure[own]]
-        ink = {"facecolors": faces, "edgecolors": colour, "linewidths": style["s"] ** 0.5 / 6}
-        scatter(ax, places[own], marker=marker, label=name, **ink, **style)
+    for members, name, colour, marker in kinds:
+        faces = [colour if is_sure else "white" for is_sure in groups.is_sure[members]]
+        colours = {"facecolors": faces, "edgecolors": colour, "linewidths": style["s"] ** 0.5 / 6}
+        scatter(ax, points[members], marker=marker, label=name, **colours, **style)
         key = Line2D([], [], color=colour, marker=marker, linestyle="none")
-        entries.append((key, f"{name}: {counted(own.sum(), 'task')}"))
+        entries.append((key, f"{name}: {counted(members.sum(), 'task')}"))
     if not groups.is_sure.all():
         key = Line2D([], [], color="0.3", marker="o", fillstyle="none", linestyle="none")
         entries.append((key, f"under {percent(_SURE)} sure"))

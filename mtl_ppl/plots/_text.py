@@ -1,7 +1,7 @@
-"""Titles, legends and ticks. They hold users' names, which are plain text of any length."""
+"""Titles, legends and ticks. The names in them are the user's: plain text of any length."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.evaluation.comparison.plot import AS_TEXT, brief
 from mtl_ppl.plots._canvas import Style, size_in_points
 
-# A typical character's width, and a row's height, in font sizes.
-CHARACTER, LINE = 0.58, 1.15
+# A typical character's width, and a line's height, as multiples of the font size.
+CHARACTER_WIDTH = 0.58
+LINE_HEIGHT = 1.15
 
 _SMALLEST_FONT = 6.0
 
@@ -34,10 +35,12 @@ def names_of(labels: pd.Index) -> list[str]:
     return [brief(name) for name in labels.to_flat_index().astype(str)]
 
 
-def label_axes(ax: Axes, x: Any, y: Any) -> None:
-    fitting = size_in_points(ax) / (CHARACTER * points_of("medium"))
-    for axis, name, most in zip((ax.xaxis, ax.yaxis), (x, y), fitting, strict=True):
-        axis.set_label_text(brief(name, max(45, int(most))), **AS_TEXT)
+def label_axes(ax: Axes, x: Hashable, y: Hashable) -> None:
+    """Label both axes, and shorten a label that is longer than its axis."""
+    size = size_in_points(ax)
+    character_width = CHARACTER_WIDTH * points_of("medium")
+    for axis, name, length in [(ax.xaxis, x, size.width), (ax.yaxis, y, size.height)]:
+        axis.set_label_text(brief(name, max(45, int(length / character_width))), **AS_TEXT)
 
 
 def space_numbers(axis: Axis, whole: bool = False) -> None:
@@ -47,7 +50,7 @@ def space_numbers(axis: Axis, whole: bool = False) -> None:
 
 def caption(ax: Axes, *notes: str) -> None:
     """Put any notes in the title, as many to a line as fit."""
-    width = max(30, int(size_in_points(ax)[0] / (0.9 * CHARACTER * points_of("small"))))
+    width = max(30, int(size_in_points(ax).width / (0.9 * CHARACTER_WIDTH * points_of("small"))))
     lines: list[str] = []
     for note in filter(None, notes):
         if lines and len(joined := f"{lines[-1]}; {note}") <= width:
@@ -74,8 +77,10 @@ def legend(ax: Axes, entries: Iterable[tuple[Artist, str]], **options: Any) -> N
 
 def name_rows(ax: Axes, names: Sequence[str], noun: str) -> None:
     """Name the rows 0, 1, … from the top down: all if they can be read, or else evenly spaced."""
-    height, size = size_in_points(ax)[1], points_of("small")
-    shown, room = np.arange(len(names)), height / (LINE * len(names))
+    height = size_in_points(ax).height
+    size = points_of("small")
+    shown = np.arange(len(names))
+    room = height / (LINE_HEIGHT * len(names))
     if room >= min(size, _SMALLEST_FONT):
         size = min(size, room)
     else:
@@ -87,15 +92,18 @@ def name_rows(ax: Axes, names: Sequence[str], noun: str) -> None:
     ax.set_ylabel(noun, **AS_TEXT)
 
 
-def name_columns(ax: Axes, places: Floats, names: Sequence[str]) -> None:
-    """Name as many of these ascending places as there is room for, slanting long names."""
-    width, size = size_in_points(ax)[0], points_of("small")
-    room = size * (CHARACTER * max(map(len, names)) + 1)
+def name_columns(ax: Axes, positions: Floats, names: Sequence[str]) -> None:
+    """Name as many of these ascending positions as there is room for, slanting long names."""
+    width = size_in_points(ax).width
+    size = points_of("small")
+    room = size * (CHARACTER_WIDTH * max(map(len, names)) + 1)
     slant: Style = {}
     if room * len(names) > width and room > 4 * size:
-        room, slant = 2.5 * size, {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
-    gap, shown = room / width * (np.ptp(places) + 1), [0]
-    for column, place in enumerate(places):
-        if place - places[shown[-1]] >= gap:
+        room = 2.5 * size
+        slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    gap = room / width * (np.ptp(positions) + 1)
+    shown = [0]
+    for column, position in enumerate(positions):
+        if position - positions[shown[-1]] >= gap:
             shown.append(column)
-    ax.set_xticks(places[shown], [names[i] for i in shown], fontsize=size, **slant, **AS_TEXT)
+    ax.set_xticks(positions[shown], [names[i] for i in shown], fontsize=size, **slant, **AS_TEXT)
