@@ -1,5 +1,8 @@
 """Which solver a fit gets, how `solver=` overrides that, and what each solver refuses."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -93,7 +96,9 @@ def test_a_named_solver_agrees_with_the_default_one(engine, solver, terms):
     # Independent has no mean, so with its scales fixed both solvers fit the same model.
     rows = simulate(terms)
     model = mtl.Model(mtl.Independent(), GAUSSIAN, SCALES, standardize=False)
-    named = model.fit(dense_tasks(rows), engine(solver=solver))
+    warns = engine is mtl.EM and solver == "gram"
+    with pytest.warns(UserWarning, match="only 3 tasks") if warns else nullcontext():
+        named = model.fit(dense_tasks(rows), engine(solver=solver))
     assert_names_its_solver(named, solver)
     assert chosen(engine(), mtl.Independent(), priors=SCALES, terms=terms) != solver
 
@@ -127,6 +132,8 @@ def test_the_wide_solver_is_exact_on_few_terms(prior, terms):
 @pytest.mark.parametrize("prior", twins.PRIORS, ids=repr)
 def test_the_wide_solver_fits_each_of_its_priors_on_few_terms(prior, terms):
     rows = simulate(terms, rows_per_task=40)
+    if isinstance(prior, mtl.Subspace):
+        prior = replace(prior, rank=min(prior.rank, terms))  # a higher rank is refused
     fit = mtl.Model(prior, GAUSSIAN).fit(dense_tasks(rows), mtl.EM(solver="wide"))
     assert np.isfinite(fit.coef_sd.values).all()
     # The noise has an sd of 1, and the tasks' levels are 0, 1 and 2.
@@ -181,8 +188,10 @@ def test_options_that_a_solver_would_ignore_are_refused():
         earlier = model.fit(tasks, mtl.MAP())
         with pytest.raises(ValueError, match=f"the {name} solver.*init= is refused"):
             model.fit(tasks, mtl.MAP(), init=earlier)
-        with pytest.raises(ValueError, match=f"the {name} solver.*distributed=True is refused"):
+        with pytest.raises(ValueError, match="distributed=True needs EM"):
             model.fit(tasks, mtl.MAP(), distributed=True)
+    with pytest.raises(ValueError, match=r"the wide solver.*distributed=True is refused"):
+        wide.fit(tasks, mtl.EM(), distributed=True)
     with pytest.raises(ValueError, match="float64 only"):
         wide.fit(tasks, mtl.EM(dtype="float32"))
     with pytest.raises(ValueError, match=r"not made by the gram solver.*init= is refused"):

@@ -18,6 +18,8 @@ def first(layers: Layers, coef: Float[np.ndarray, "tasks slopes"]) -> Floats:
     coef = coef - coef.mean(axis=0)
     eigenvalues, axes = np.linalg.eigh(coef @ coef.T)
     count = min(layers.rank, int((eigenvalues > _TINY * eigenvalues[-1]).sum()))
+    if count == 0:
+        return np.zeros((len(coef), layers.rank))
     eigenvalues, axes = eigenvalues[::-1][:count], axes[:, ::-1][:, :count]
     sources = axes * np.sqrt(eigenvalues)
     if layers.exponent < 2:
