@@ -96,13 +96,13 @@ class Corpus:
         self.constant = log_orderings(counts).sum()
 
     def step(self, distribution: Proportions, state: SplitState) -> Step[_Extras]:
-        """Take one iteration of EM."""
-        shared = state.shared.shared
+        """Take one iteration of EM, from the M-step's parameters and the documents' own."""
+        (word_counts, shared), local = state
         num_unused = self.num_words - len(self.used)
-        topics = np.maximum(state.shared.word_counts, 0) + self.smoothing
+        topics = np.maximum(word_counts, 0) + self.smoothing
         totals = topics.sum(axis=0) + num_unused * self.smoothing
         topics /= totals
-        expected = expect(distribution, shared, state.variational, self.counts, topics)
+        expected = expect(distribution, shared, local, self.counts, topics)
         log_evidence = self.constant + expected.log_likelihood + expected.update.bound.sum()
         log_topics = np.log(topics).sum() + num_unused * np.log(self.smoothing / totals).sum()
         parameters = _Parameters(
