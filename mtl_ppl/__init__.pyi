@@ -22,6 +22,7 @@ from .likelihoods.gaussian import Gaussian as Gaussian
 from .likelihoods.negative_binomial import NegativeBinomial as NegativeBinomial
 from .likelihoods.ordinal import Ordinal as Ordinal
 from .likelihoods.poisson import Poisson as Poisson
+from .loading import load as load
 from .model import Model as Model
 from .priors.zoo.clusters import Clusters as Clusters
 from .priors.zoo.duplicated import Duplicated as Duplicated
@@ -38,6 +39,5 @@ from .priors.zoo.shared_component import SharedComponent as SharedComponent
 from .priors.zoo.sparse_basis import SparseBasis as SparseBasis
 from .priors.zoo.sparse_sources import SparseSources as SparseSources
 from .priors.zoo.subspace import Subspace as Subspace
-from .support.saving import load as load
 
 __version__: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -24,12 +25,11 @@ from mtl_ppl.results.summary import Reported, RunReport, summarise
 from mtl_ppl.results.top_features import RankedBy, top_features
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.markup import Shown, Summary
-from mtl_ppl.support.messages import counted, listing, require_whole
-from mtl_ppl.support.saving import Savable
+from mtl_ppl.support.messages import counted, listing, require_flag, require_whole
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Reported, Savable, Shown):
+class Fit(Reported, Shown):
     """A fitted model. It is immutable, and everything that it returns is in the data's units.
 
     The methods take new data in the form that built the tasks: a data frame for a formula;
@@ -71,8 +71,9 @@ class Fit(Reported, Savable, Shown):
         there are only the common terms.
         """
         terms = self._state.reader.terms
+        population = self._state.posterior.population
         table = pd.DataFrame(
-            self._state.posterior.population._asdict(), pd.Index(terms.names, name="term")
+            {"mean": population.mean, "sd": population.sd}, pd.Index(terms.names, name="term")
         )
         return table.iloc[list(terms.display_order)].copy()
 
@@ -92,11 +93,11 @@ class Fit(Reported, Savable, Shown):
         return means.assign_coords(task=self._state.task_index.labels.to_numpy(copy=True))
 
     def top_features(self, n: int = 10, of: RankedBy = "own") -> pd.DataFrame:
-        """Return the names of the `n` weightiest features: those `shared`, then each task's.
+        """Return the names of the `n` largest features: those `shared`, then each task's.
 
         Features are ranked by the size of their coefficients in standard units, and those of
         size zero are left out. If the prior has no one `mean`, a feature is shared by its root
-        mean square over the tasks, and a task's own part is its whole coefficient.
+        mean square over the tasks, and a task's departure is its whole coefficient.
 
         Args:
             n: The number of ranks.
@@ -114,11 +115,10 @@ class Fit(Reported, Savable, Shown):
         """
         require_whole("n", n, 1)
         require_whole("seed", seed, 0)
-        checks.require_room_to_keep(
-            n, len(self._state.task_index.labels), self._state.posterior.cells_per_draw
-        )
-        draws = self._state.posterior.draws(n, np.random.default_rng(seed))
-        return self._state.axes.dataset(draws, ("draw",))
+        state = self._state
+        checks.require_room_to_keep(n, len(state.task_index.labels), state.posterior.cells_per_draw)
+        draws = state.posterior.draws(n, np.random.default_rng(seed))
+        return state.axes.dataset(draws, ("draw",))
 
     def predict(
         self,
@@ -131,14 +131,14 @@ class Fit(Reported, Savable, Shown):
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return each row's predictive mean: for `Bernoulli`, the positive class's probability."""
-        table = self._state.reader.read(Given.of(data, None, task, common, offset), Purpose.PREDICT)
-        mean = self._state.likelihood.predictive_mean
-        return per_row(
-            self._state.task_index.with_covariates(covariates),
-            table,
-            new_tasks,
-            lambda eta, given, _: mean(eta, given),
-        )
+        state = self._state
+        arguments = Given.of(data, task=task, common=common, offset=offset)
+        table = state.reader.read(arguments, Purpose.PREDICT)
+
+        def mean(eta: NormalMixture, context: RowContext, _: slice) -> Floats:
+            return state.likelihood.predictive_mean(eta, context)
+
+        return per_row(state.task_index.with_covariates(covariates), table, new_tasks, mean)
 
     def predict_proba(
         self,
@@ -151,20 +151,17 @@ class Fit(Reported, Savable, Shown):
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the probability of each class, on the last axis, the positive class last."""
-        if not self._state.classes:
-            raise ValueError(f"{self._state.likelihood} has no classes; use predict.")
-        table = self._state.reader.read(Given.of(data, None, task, common, offset), Purpose.PREDICT)
+        state = self._state
+        if not state.classes:
+            raise ValueError(f"{state.likelihood} has no classes; use predict.")
+        arguments = Given.of(data, task=task, common=common, offset=offset)
+        table = state.reader.read(arguments, Purpose.PREDICT)
 
-        def probabilities(eta: NormalMixture, given: RowContext, _: slice) -> Floats:
-            return self._state.likelihood.class_probabilities(eta, given, len(self._state.classes))
+        def probabilities(eta: NormalMixture, context: RowContext, _: slice) -> Floats:
+            return state.likelihood.class_probabilities(eta, context, len(state.classes))
 
-        return np.moveaxis(
-            per_row(
-                self._state.task_index.with_covariates(covariates), table, new_tasks, probabilities
-            ),
-            0,
-            -1,
-        )
+        task_index = state.task_index.with_covariates(covariates)
+        return np.moveaxis(per_row(task_index, table, new_tasks, probabilities), 0, -1)
 
     def predict_interval(
         self,
@@ -188,20 +185,17 @@ class Fit(Reported, Savable, Shown):
             raise ValueError(f"level must be a number between 0 and 1, such as 0.9, not {level!r}.")
         if of not in ("observation", "mean"):
             raise ValueError(f"of must be 'observation' or 'mean', not {of!r}.")
-        table = self._state.reader.read(
-            Given.of(data, None, task, common, offset, None, trials), Purpose.PREDICT
-        )
+        state = self._state
+        arguments = Given.of(data, task=task, common=common, offset=offset, trials=trials)
+        table = state.reader.read(arguments, Purpose.PREDICT)
         cuts = {"lower": (1 - level) / 2, "median": 0.5, "upper": (1 + level) / 2}
-
-        likelihood = self._state.likelihood
+        likelihood = state.likelihood
         quantile = likelihood.mean_quantile if of == "mean" else likelihood.predictive_quantile
 
-        def quantiles(eta: NormalMixture, given: RowContext, _: slice) -> Floats:
-            return np.stack([quantile(eta, given, probability) for probability in cuts.values()])
+        def quantiles(eta: NormalMixture, context: RowContext, _: slice) -> Floats:
+            return np.stack([quantile(eta, context, probability) for probability in cuts.values()])
 
-        values = per_row(
-            self._state.task_index.with_covariates(covariates), table, new_tasks, quantiles
-        )
+        values = per_row(state.task_index.with_covariates(covariates), table, new_tasks, quantiles)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         if values.ndim == 2:
             return pd.DataFrame(values.T, index, list(cuts))
@@ -221,17 +215,15 @@ class Fit(Reported, Savable, Shown):
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the log predictive density of each row's response, as one unweighted row."""
-        table = self._state.reader.read(
-            Given.of(data, y, task, common, offset, None, trials), Purpose.SCORE
-        )
-        response, density = self._state.coded_response(table), self._state.likelihood.log_predictive
-        task_index = self._state.task_index.with_covariates(covariates)
-        return per_row(
-            task_index,
-            table,
-            new_tasks,
-            lambda eta, given, rows: density(eta, given, response[rows]),
-        )
+        state = self._state
+        arguments = Given.of(data, y, task=task, common=common, offset=offset, trials=trials)
+        table = state.reader.read(arguments, Purpose.SCORE)
+        response = state.coded_response(table)
+
+        def log_density(eta: NormalMixture, context: RowContext, rows: slice) -> Floats:
+            return state.likelihood.log_predictive(eta, context, response[rows])
+
+        return per_row(state.task_index.with_covariates(covariates), table, new_tasks, log_density)
 
     def adapt(
         self,
@@ -252,22 +244,20 @@ class Fit(Reported, Savable, Shown):
         New tasks are listed after the fitted ones. If the prior ties tasks together, as
         `Evolving` does, all are updated.
         """
-        table = self._state.reader.read(
-            Given.of(data, y, task, common, offset, weights, trials), Purpose.FIT
+        state = self._state
+        arguments = Given.of(
+            data, y, task=task, common=common, offset=offset, weights=weights, trials=trials
         )
-        response = self._state.coded_response(table)
-        task_index, touched = self._state.task_index.with_covariates(covariates).adapted(
-            table, response
-        )
-        state = replace(
-            self._state,
+        table = state.reader.read(arguments, Purpose.FIT)
+        response = state.coded_response(table)
+        task_index, labels = state.task_index.with_covariates(covariates).adapted(table, response)
+        adapted = replace(
+            state,
             task_index=task_index,
-            reader=self._state.reader.with_tasks(task_index.labels),
-            training_rows=self._state.training_rows.extended(
-                replace(table, labels=touched), response
-            ),
+            reader=state.reader.with_tasks(task_index.labels),
+            training_rows=state.training_rows.extended(replace(table, labels=labels), response),
         )
-        return Fit(state)
+        return Fit(adapted)
 
     def to_arviz(
         self,
@@ -292,44 +282,48 @@ class Fit(Reported, Savable, Shown):
             seed: The same seed gives the same prior and predictive draws.
         """
         require_whole("seed", seed, 0)
+        state = self._state
         exporter = Exporter(
-            self._state.posterior,
-            self._state.engine,
-            self._state.outcome,
-            self._state.training_rows,
-            self._state.axes,
+            state.posterior, state.engine, state.outcome, state.training_rows, state.axes
         )
         return to_arviz(exporter.groups(Wanted(log_likelihood, posterior_predictive, prior), seed))
 
-    def _to_save(self, rows: bool) -> Fit:
-        state = replace(self._state, task_index=self._state.task_index.settled)
-        if rows:
-            state.training_rows.require_rows("rows=True")
-            return Fit(state)
-        task_index, training_rows = state.task_index, state.training_rows
-        return Fit(
-            replace(
-                state,
-                task_index=task_index.without_rows(),
-                training_rows=training_rows.without_rows(),
-            )
-        )
+    def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
+        """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.
+
+        The file holds no code, and by default no training rows. It does hold the tasks' labels
+        and a summary of each task, from which the rows of a very small task can be worked out.
+        A file that is already there is replaced only once the new one is complete.
+
+        Args:
+            path: Where to write, such as "schools.nc".
+            rows: Whether to store the training rows too. After a load they are needed only for
+                `leave_one_task_out`, for ArviZ's groups that have a value per row, and to adapt
+                a known task of wide data.
+        """
+        # This imports HDF5, which a program that saves nothing should not wait for.
+        from mtl_ppl.storage import files, schema  # noqa: PLC0415
+
+        require_flag("rows", rows)
+        files.write_document(path, schema.write_fit(self._state.to_save(rows)))
 
     def _summary(self) -> Summary:
-        num_tasks, num_rows = len(self._state.task_index.labels), len(self._state.training_rows)
+        state = self._state
+        num_tasks = len(state.task_index.labels)
+        num_rows = len(state.training_rows)
         sizes = f"{counted(num_tasks, 'task')}, {counted(num_rows, 'row')}"
-        if added := self._state.training_rows.num_added:
+        if added := state.training_rows.num_added:
             sizes += f", {added:,} of them added by adapt"
         heading = [
-            self._state.title,
-            f"Data: {self._state.reader.description}; {sizes}",
-            *self._report().lines(self._state.posterior.evidence_relation),
+            state.title,
+            f"Data: {state.reader.description}; {sizes}",
+            *self._report().lines(state.posterior.evidence_relation),
             f"Solver: {self.solver} ({SOLVERS[self.solver].description})",
         ]
-        if len(self._state.classes) == 2:
-            heading.insert(2, f"Positive class: {listing(self._state.classes[-1:])}")
-        elif self._state.classes:
-            heading.insert(2, f"Classes, in order: {listing(self._state.classes, 20)}")
+        if len(state.classes) == 2:
+            heading.insert(2, f"Positive class: {listing(state.classes[-1:])}")
+        elif state.classes:
+            heading.insert(2, f"Classes, in order: {listing(state.classes, 20)}")
         return summarise(heading, self.population, self.shared)
 
     def _report(self) -> RunReport:

@@ -1,6 +1,8 @@
 """The fits whose files in tests/files must open in every later release.
 
-Run this once for each new format version. Never write an older version's folder again.
+Running this script writes the folder of the current format version. That folder may be written
+again until a release has that version, and never afterwards. `version-1-more` holds further files
+that release 0.1.0 wrote, for the cases that `version-1` lacks.
 """
 
 import json
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -34,7 +37,8 @@ def table(key, task):
     y = np.cos(task) + (1 + task % 2) * x - z + e / 2
     kind = np.array(["a", "b", "c"])[np.arange(len(task)) % 3]
     day = pd.Timestamp("2024-01-01", tz="Europe/Paris") + pd.to_timedelta(task, unit="D")
-    return pd.DataFrame({"y": y, "x": x, "z": z, "kind": kind, "g": task, "day": day, "up": y > 0})
+    frame = pd.DataFrame({"y": y, "x": x, "z": z, "kind": kind, "g": task, "day": day, "up": y > 0})
+    return frame.assign(grade=np.digitize(y + e, [-1, 1]), count=np.round(np.exp(y / 2 + 2 * e)))
 
 
 OLD, NEW = table(0, np.arange(72) // 12), table(500, np.array([1, 1, 9, 9, 9, 9]))
@@ -54,6 +58,15 @@ def own_prior(space):
 
 def own_likelihood(eta):
     return dist.StudentT(4, eta, numpyro.sample("noise", dist.HalfNormal(1)))
+
+
+def prior_that_calls_the_zoo(space):
+    share = numpyro.sample("share", dist.Beta(2.0, 2.0))
+    with numpyro.handlers.scope(prefix="a"):
+        noisy = mtl.Noisy()(space)
+    with numpyro.handlers.scope(prefix="b"):
+        relevant = mtl.RelevantDimensions()(space)
+    return dist.MixtureGeneral(dist.Categorical(jnp.array([share, 1 - share])), [noisy, relevant])
 
 
 class Case(NamedTuple):
@@ -135,12 +148,32 @@ CASES = {
     "lda": Case(lambda: LDA(2).fit(COUNTS), rows=True),
     "correlated": Case(lambda: CorrelatedTopics(2).fit(COUNTS, engine=SHORT, progress=False)),
     "detector": Case(detector),
+    "mixture": Case(
+        lambda: fit(
+            "grade ~ x + z + (x | g)",
+            mtl.Mixture([mtl.Independent(), mtl.Noisy()]),
+            mtl.Ordinal(),
+            priors={"1.slope_scale": 0.5},
+        ).adapt(table(300, np.array([0, 0, 7, 7, 7]))),
+    ),
+    "replaced": Case(
+        lambda: fit(
+            "y ~ x + z + (x + z | g)",
+            mtl.Noisy("diagonal"),
+            mtl.Gaussian(),
+            priors={"slope_scale": dist.Exponential(2.0)},
+        )
+    ),
+    "calls_zoo": Case(
+        lambda: fit(PLAIN, prior_that_calls_the_zoo, mtl.Gaussian()),
+        passed={"prior": prior_that_calls_the_zoo},
+    ),
 }
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # so few draws and tasks are not to be trusted
     folder = FOLDER / f"version-{VERSION}"
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for name, case in CASES.items():
         made = case.make()
         made.save(folder / f"{name}.nc", rows=case.rows)

@@ -1,6 +1,6 @@
 """What a `Fit` holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -28,9 +28,9 @@ class FitState:
     title: str  # the model, as it prints
     engine: Engine
     solver: str
-    reader: Reader
-    classes: Classes
-    task_index: TaskIndex
+    reader: Reader  # reads new data as the fitted data was read
+    classes: Classes  # empty unless the response is categorical
+    task_index: TaskIndex  # the tasks' labels and their posterior
     outcome: Outcome
     training_rows: TrainingRows
 
@@ -41,14 +41,17 @@ class FitState:
 
     @property
     def likelihood(self) -> BaseLikelihood:
+        """The likelihood, bound to the fitted response."""
         return self.task_index.posterior.joint.likelihood
 
     @property
     def axes(self) -> Axes:
+        """The dimensions and labels of everything that the fit reports."""
         reader = self.reader
         return Axes(self.task_index.labels, reader.terms, self.posterior.dims, features_of(reader))
 
     def require_coefficients(self, asked: str) -> None:
+        """Refuse what was asked if the fit has weights on kernel features, not coefficients."""
         if self.reader.terms.mapped:
             raise no_coefficients(f"this fit has no {asked}")
 
@@ -58,6 +61,18 @@ class FitState:
             raise ValueError("This needs the response too: pass it after X.")
         self.likelihood.check_trials(table.trials)
         return self.likelihood.encode(table.y, self.classes, table.trials)
+
+    def to_save(self, rows: bool) -> "FitState":
+        """Return the state with one posterior for all tasks, and with or without its rows."""
+        task_index = self.task_index.settled
+        if rows:
+            self.training_rows.require_rows("rows=True")
+            return replace(self, task_index=task_index)
+        return replace(
+            self,
+            task_index=task_index.without_rows(),
+            training_rows=self.training_rows.without_rows(),
+        )
 
 
 def index_of(posterior: Posterior, context: Context, labels: pd.Index) -> TaskIndex:

@@ -1,8 +1,7 @@
 """The rows that a fit has seen: those that it was fitted to, then those that `adapt` added."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +12,8 @@ from mtl_ppl.data.table import Table
 
 
 class Batch(NamedTuple):
+    """The rows of one call of `fit` or `adapt`."""
+
     table: Table
     y: Floats  # as the likelihood codes it
 
@@ -25,19 +26,25 @@ class TrainingRows:
     forgotten: tuple[int, ...] = ()  # the sizes of earlier batches, which a file left out
 
     def extended(self, table: Table, y: Floats) -> "TrainingRows":
-        """Return the record that ends with these rows."""
+        """Return the training rows with these added at the end."""
         batch = Batch(replace(table, y=None), np.array(y))
         return replace(self, batches=(*self.batches, batch))
 
     def without_rows(self) -> "TrainingRows":
-        return TrainingRows((), self._sizes)
+        """Return training rows that keep only the size of each batch."""
+        return TrainingRows(batches=(), forgotten=self._sizes)
 
     def require_rows(self, asked: str) -> None:
+        """Refuse what was asked if a file left the rows out."""
         if self.forgotten:
             raise ValueError(
                 f"{asked} needs the training rows, and this fit was saved without them. Save the "
                 "original fit with rows=True."
             )
+
+    @property
+    def _tables(self) -> list[Table]:
+        return [batch.table for batch in self.batches]
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -53,45 +60,40 @@ class TrainingRows:
 
     @property
     def y(self) -> Floats:
-        return _joined(y for _, y in self.batches)
+        return np.concatenate([batch.y for batch in self.batches])
 
     @property
     def weights(self) -> Floats:
-        return _joined(table.weights for table, _ in self.batches)
+        return np.concatenate([table.weights for table in self._tables])
 
     @property
     def offset(self) -> Floats:
-        return _joined(table.offset for table, _ in self.batches)
+        return np.concatenate([table.offset for table in self._tables])
 
     @property
     def trials(self) -> Floats | None:
-        if self.batches[0].table.trials is None:
-            return None
-        return _joined(table.trials for table, _ in self.batches)
+        trials = [table.trials for table in self._tables if table.trials is not None]
+        return np.concatenate(trials) if trials else None
 
     @property
     def position(self) -> Indices:
-        """Each row's position in the data that brought it, dropped rows counted."""
-        return _joined(np.nonzero(table.kept)[0] for table, _ in self.batches)
+        """Each row's position in the data that the user passed, counting any dropped rows."""
+        return np.concatenate([np.nonzero(table.kept)[0] for table in self._tables])
 
     def differs_from(self, other: "TrainingRows") -> bool:
-        """Whether the responses are surely not the same, in any order."""
+        """Whether the responses are known to differ, other than in their order."""
         if self.forgotten or other.forgotten:
             return len(self) != len(other)
         return not np.array_equal(np.sort(self.y), np.sort(other.y))
 
     def task(self, labels: pd.Index) -> Indices:
         """Return the position of each row's task among these labels."""
-        return _joined(locate(table.labels, labels)[table.task] for table, _ in self.batches)
+        return np.concatenate([locate(table.labels, labels)[table.task] for table in self._tables])
 
     def design(self, start: int, stop: int) -> Floats:
         """Return some rows of the design. For multi-output tasks the whole could be huge."""
-        parts = []
-        for table, y in self.batches:
-            parts.append(table.design_of(slice(max(start, 0), max(stop, 0))))
-            start, stop = start - len(y), stop - len(y)
-        return _joined(parts)
-
-
-def _joined(parts: Iterable[Any]) -> Any:
-    return np.concatenate(list(parts))
+        designs = []
+        for batch in self.batches:
+            designs.append(batch.table.design_of(slice(max(start, 0), max(stop, 0))))
+            start, stop = start - len(batch.y), stop - len(batch.y)
+        return np.concatenate(designs)

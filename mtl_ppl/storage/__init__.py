@@ -1,1 +1,4 @@
-"""Saved fits. The format is in docs/files.md, and every change to it needs a migration."""
+"""Saved fits: `schema` maps a fit to a document of plain data, and `files` stores a document.
+
+The format is described in docs/files.md.
+"""

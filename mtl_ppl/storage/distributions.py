@@ -1,14 +1,13 @@
 """NumPyro's own distributions, stored as the call that makes them."""
 
 import inspect
-from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.transforms import Transform
 
-from mtl_ppl.storage.tree import Kind, UnsavableError
+from mtl_ppl.storage.manifest import UnsavableError, ValueType
 
 _CLASSES = {
     name: cls
@@ -21,39 +20,41 @@ _ATTRIBUTES = {"base_distribution": "base_dist"}
 _ALTERNATIVES = {"covariance_matrix", "precision_matrix", "scale_matrix", "rate_matrix"}
 
 
-def alike(a: Any, b: Any) -> bool:
+def alike(a: object, b: object) -> bool:
     """Whether two distributions or arrays are the same, but for single-precision rounding."""
-    ours, theirs = jax.tree.leaves(a), jax.tree.leaves(b)
+    ours = jax.tree.leaves(a)
+    theirs = jax.tree.leaves(b)
     return (type(a), len(ours)) == (type(b), len(theirs)) and all(
         np.shape(x) == np.shape(y) and np.allclose(x, y, rtol=1e-5, atol=0)
         for x, y in zip(ours, theirs, strict=True)
     )
 
 
-def _split(distribution: Any) -> dict[str, Any]:
+def _split(distribution: dist.Distribution | Transform) -> dict[str, object]:
     name = type(distribution).__name__
     parameters = inspect.signature(type(distribution).__init__).parameters
     skipped = {"self", "validate_args"} | (_ALTERNATIVES if "scale_tril" in parameters else set())
     try:
-        given = {
+        arguments = {
             key: value
             for key, parameter in parameters.items()
             if key not in skipped
             and (value := getattr(distribution, _ATTRIBUTES.get(key, key))) is not parameter.default
         }
-        if _CLASSES.get(name) is type(distribution) and alike(_build(name, given), distribution):
-            return {"name": name, "arguments": given}
+        is_numpyros = _CLASSES.get(name) is type(distribution)
+        if is_numpyros and alike(_build(name, arguments), distribution):
+            return {"name": name, "arguments": arguments}
     except (AssertionError, AttributeError, TypeError, ValueError):
         pass
     raise UnsavableError(f"This {name} cannot be made again from its attributes.")
 
 
-def _build(name: str, arguments: dict[str, Any]) -> Any:
+def _build(name: str, arguments: dict[str, object]) -> dist.Distribution | Transform:
     with jax.enable_x64(True):
         return jax.tree.map(lambda leaf: np.asarray(leaf, float), _CLASSES[name](**arguments))
 
 
-KINDS = [
-    Kind("distribution", dist.Distribution, _split, _build, inherited=True),
-    Kind("transform", Transform, _split, _build, inherited=True),
+TYPES = [
+    ValueType("distribution", dist.Distribution, _split, _build, inherited=True),
+    ValueType("transform", Transform, _split, _build, inherited=True),
 ]

@@ -1,12 +1,15 @@
-"""Which formulas may be evaluated on the word of a file: arithmetic and known transforms."""
+"""Which saved formulas are safe to evaluate: those of arithmetic and known transforms alone."""
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from formulaic.utils.code import sanitize_variable_names
 
 from mtl_ppl.data.encoding import code_in
+from mtl_ppl.data.formula import texts_of
+from mtl_ppl.storage.tables import Document, without
+from mtl_ppl.support.messages import warn
 
 _FUNCTIONS = {
     *("I", "abs", "exp", "exp2", "log", "log10", "log1p", "log2", "sqrt"),
@@ -26,8 +29,45 @@ _SYNTAX = (
 _BREAKING = frozenset("\"'`\\{}\n\r")
 
 
+def require_trusted(section: Document, formula: str | None) -> None:
+    """Refuse any expression in the section that is not safe, unless it is in the user's formula."""
+    for expression in _expressions(section):
+        text = expression["expression"]
+        if formula is not None:
+            if text not in texts_of(formula):
+                raise ValueError(f"The saved formula has {text!r}, and the one passed does not.")
+        elif code := untrusted(text, expression["numeric_columns"]):
+            raise ValueError(
+                f"The saved formula has {code!r}, which is more than arithmetic and the usual "
+                "transforms, so it is not run on the word of a file. If it is yours, pass the "
+                "whole formula again: load(path, formula=...)."
+            )
+
+
+def warn_if_untrusted(section: Document) -> None:
+    """Tell the user who is saving if `require_trusted` will ask for the formula."""
+    for expression in _expressions(section):
+        if code := untrusted(expression["expression"], expression["numeric_columns"]):
+            warn(
+                f"{code!r} is more than arithmetic and the usual transforms, so loading this file "
+                "will need the formula again: load(path, formula=...)."
+            )
+
+
+def _expressions(node: object) -> Iterator[Document]:
+    """Find the saved expressions at any depth, so that a new place for one cannot be missed."""
+    if isinstance(node, dict):
+        if "expression" in node:
+            yield node
+        # Under these two, the keys are the user's columns, and one may be named "expression".
+        yield from _expressions(list(without(node, "numeric_columns", "learned").values()))
+    elif isinstance(node, list | tuple):
+        for item in node:
+            yield from _expressions(item)
+
+
 def untrusted(text: str, columns: Collection[str]) -> str | None:
-    """Return an expression in this bar-free formula that does more, if there is one."""
+    """Return the first unsafe piece of code in a formula that has no bars, if there is one."""
     return next((code for code in code_in(text) if not _is_plain(code, columns)), None)
 
 

@@ -1,18 +1,20 @@
 """Numbers that tell whether the functions passed to `load` are those that were fitted.
 
-They are densities of the user's own model at a fixed point, so no change to the engines moves them.
+They are log densities of the user's own code at one point. No change to an engine or to a default
+hyperprior moves them.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions.transforms import biject_to
+from jax import Array
+from numpyro import handlers
 
 from mtl_ppl.core.joint import Joint, unconstrained_shape
 from mtl_ppl.families.distributions import core_of
@@ -22,67 +24,97 @@ from mtl_ppl.priors.base import Prior, Values
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import listing
 
+# These and `_wave` are part of the file format, since saved densities were computed from them.
 _RESPONSES = np.array([0.0, 0.4, 1.0, 2.0, 7.0])
 
 
-def probe(joint: Joint) -> Values:
-    """Return a number for each site, for the coefficients, and for a custom likelihood's `y`."""
-    return in_double(_probe, joint)
+def log_densities(joint: Joint, point: Values, replaced: frozenset[str]) -> Values:
+    """Return a number for each of the user's sites, for `coef`, and for a custom likelihood's `y`.
+
+    Args:
+        joint: The model.
+        point: Values of the learned quantities. Any other site gets a fixed value.
+        replaced: The library's sites whose priors the user replaced by code, which count too.
+    """
+    densities = in_double(_evaluate, joint, point, replaced)
+    return {name: density for name, density in densities.items() if density is not None}
 
 
-def require_same(joint: Joint, saved: Values) -> None:
-    """Refuse a model whose probe is not the saved one."""
-    found = probe(joint)
-    differing = [
-        name
-        for name in saved | found
-        if not (name in saved and name in found)
-        or not np.allclose(saved[name], found[name], rtol=1e-5, equal_nan=True)
-    ]
-    if differing:
+def require_same(joint: Joint, point: Values, replaced: frozenset[str], saved: Values) -> None:
+    """Refuse a model whose `log_densities` are not the saved ones.
+
+    A file of format 1 also has densities of the library's own sites, which are ignored. Its
+    migration puts None for any density that cannot be checked.
+    """
+    densities = in_double(_evaluate, joint, point, replaced)
+
+    def differs(name: str) -> bool:
+        if name not in densities:
+            return True
+        if densities[name] is None:
+            return False
+        if name not in saved:
+            return True
+        return saved[name] is not None and not np.allclose(
+            saved[name], densities[name], rtol=1e-5, equal_nan=True
+        )
+
+    if differing := list(filter(differs, saved | densities)):
         raise ValueError(
-            f"What was passed to load is not the model that was fitted: they differ in the law of "
-            f"{listing(differing)}. Pass the same functions, reading the same values."
+            "What was passed to load is not the model that was fitted: they differ in the "
+            f"distribution of {listing(differing)}. Pass the same functions, and check that the "
+            "variables that they read have the same values."
         )
 
 
-def _wave(shape: tuple[int, ...]) -> Any:
+def _wave(shape: tuple[int, ...]) -> np.ndarray:
+    """Return numbers between -½ and ½ that are all different."""
     return np.sin(1.0 + np.arange(math.prod(shape))).reshape(shape) / 2
 
 
 @dataclass(frozen=True)
-class _Probing(Prior):
+class _Wrapped(Prior):
     function: Callable[[Space], dist.Distribution]
 
     def __call__(self, space: Space) -> dist.Distribution:
         return self.function(space)
 
 
-@jax.jit
-def _probe(joint: Joint) -> Values:
-    numbers: Values = {}
+@partial(jax.jit, static_argnames="replaced")
+def _evaluate(joint: Joint, point: Values, replaced: frozenset[str]) -> Mapping[str, Array | None]:
+    """Return the log densities, with None for each site that is the library's own."""
+    densities: dict[str, Array | None] = {}
+    users_sites: set[str] = set()
 
     def prior(space: Space) -> dist.Distribution:
-        distribution = joint.prior(space)
+        with handlers.trace() as trace:
+            distribution = joint.prior(space)
+        if joint.prior.is_custom:
+            users_sites.update(trace)
         coef = space.location + space.scale * _wave((space.num_tasks, space.num_features))
-        if isinstance(point := core_of(distribution), dist.Delta):
-            numbers["coef"] = (point.v * coef).sum()
+        if isinstance(core := core_of(distribution), dist.Delta):
+            densities["coef"] = (core.v * coef).sum()
         elif joint.prior.is_custom:
             try:
-                numbers["coef"] = distribution.log_prob(coef).sum()
-            except (NotImplementedError, TypeError):  # its sources are latent
-                numbers["coef"] = jnp.nan
+                densities["coef"] = distribution.log_prob(coef).sum()
+            except (NotImplementedError, TypeError):  # latent sources leave it with no density
+                densities["coef"] = jnp.asarray(jnp.nan)
         return distribution
 
-    def value_of(site: Mapping[str, Any]) -> Any:
-        return biject_to(site["fn"].support)(jnp.asarray(_wave(unconstrained_shape(site))))
-
-    traced = replace(joint, prior=_Probing(prior)).trace_with(value_of)
+    # Another function than the fitted one may have other sites, or sites of other shapes.
+    first = joint.trace({})
+    unconstrained = {
+        name: jnp.asarray(_wave(unconstrained_shape(site)))
+        for name, site in (first.latent(local=False) | first.latent(local=True)).items()
+        if name not in point or jnp.shape(point[name]) != jnp.shape(site["value"])
+    }
+    traced = replace(joint, prior=_Wrapped(prior)).trace(point, unconstrained)
+    if isinstance(joint.likelihood, Likelihood):
+        params = traced.shared.params
+        users_sites.update(params.sites)
+        eta = jnp.asarray(_wave(_RESPONSES.shape))
+        densities["y"] = joint.likelihood.log_density(eta, jnp.asarray(_RESPONSES), params, None)
+    probed = ((users_sites - traced.sites.of_parts) | replaced) - traced.sites.ingredients
     for name, site in (traced.sampled(local=False) | traced.sampled(local=True)).items():
-        # The zoo's ingredients are its own affair, and may be renamed.
-        if name not in traced.sites.ingredients:
-            numbers[name] = site["fn"].log_prob(site["value"]).sum()
-    if isinstance(likelihood := joint.likelihood, Likelihood):
-        eta, y = jnp.asarray(_wave(_RESPONSES.shape)), jnp.asarray(_RESPONSES)
-        numbers["y"] = likelihood.log_density(eta, y, traced.shared.params, None)
-    return numbers
+        densities[name] = site["fn"].log_prob(site["value"]).sum() if name in probed else None
+    return densities

@@ -2,22 +2,22 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mtl_ppl.data.columns import as_column, require_distinct
+from mtl_ppl.data.columns import ColumnLike, MatrixLike, as_column, require_distinct
 from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import Indices, code_labels
 from mtl_ppl.data.matrices import Matrix
 from mtl_ppl.support.messages import counted, listing
 
-# A `scipy.sparse.csr_array` of float64, with sorted indices and no stored zeros.
-Counts = Any
+# Documents by words, in float64, with sorted indices and no stored zeros.
+Counts: TypeAlias = sparse.csr_array
 
-_ADVICE = "Count the words first, as scikit-learn's CountVectorizer does."
+ADVICE = "Count the words first, as scikit-learn's CountVectorizer does."
 # Beyond this, float64 sums of log-gamma terms lose the digits that tell topics apart.
 _LARGEST_COUNT = 1e9
 
@@ -27,12 +27,13 @@ class Vocabulary:
     """The columns that a fit was given, which later counts must have too."""
 
     words: pd.Index
-    _matrix: Matrix
+    columns: Matrix
 
     @classmethod
-    def learn(cls, counts: Any, words: Iterable[Hashable] | None = None) -> "Vocabulary":
+    def learn(cls, counts: MatrixLike, words: Iterable[Hashable] | None = None) -> "Vocabulary":
+        """Return the vocabulary of these counts. Its names are `words`, or a frame's columns."""
         counts = in_pandas(counts)
-        size = _width(counts)
+        size = _num_columns(counts)
         if size < 2:
             raise ValueError(f"counts must have a column for each of 2 words or more, not {size}.")
         if isinstance(words, Mapping | Set | str):
@@ -46,18 +47,18 @@ class Vocabulary:
         if len(index) != size:
             raise ValueError(f"words has {len(index):,} names, but counts has {size:,} columns.")
         require_distinct(index, "The words")
-        return cls(index, Matrix.learn(counts, "counts", "", tuple(index), _ADVICE))
+        return cls(index, Matrix.learn(counts, "counts", "", tuple(index), ADVICE))
 
-    def read(self, counts: Any) -> Counts:
+    def read(self, counts: MatrixLike) -> Counts:
         """Return the counts, with a frame's columns found by name."""
         counts = in_pandas(counts)
-        if (size := _width(counts)) != len(self.words):
+        if (size := _num_columns(counts)) != len(self.words):
             raise ValueError(
                 f"counts has {counted(size, 'column')}, but the vocabulary has "
                 f"{len(self.words):,} words. Count new documents with the same vocabulary, as a "
                 "fitted CountVectorizer's transform does."
             )
-        values, missing = self._matrix.read(counts)
+        values, missing = self.columns.read(counts)
         if missing:
             raise ValueError(
                 f"counts has missing values for the words {listing(missing)}. If they mean that "
@@ -79,27 +80,28 @@ class Vocabulary:
         return values
 
 
-def _width(counts: Any) -> int:
+def _num_columns(counts: MatrixLike) -> int:
     shape = np.shape(counts)
     if len(shape) != 2:
         raise ValueError(
             f"counts must be documents by words, but has shape {shape}. One document is a matrix "
-            f"of one row. Is it text? {_ADVICE}"
+            f"of one row. Is it text? {ADVICE}"
         )
     return shape[1]
 
 
-def document_labels(counts: Any, first: int = 0) -> pd.Index:
+def document_labels(counts: MatrixLike, first: int = 0) -> pd.Index:
     """Return a frame's index, or else the positions counted from `first`."""
     if isinstance(counts, pd.DataFrame):
         return counts.index.copy()
     return pd.RangeIndex(first, first + np.shape(counts)[0], name="document")
 
 
-def read_labels(labels: Any, num_documents: int) -> Indices:
+def read_labels(labels: ColumnLike, num_documents: int) -> Indices:
     """Number the labels in order of first appearance, with -1 where one is missing."""
     column = as_column(labels, "labels", num_documents)
-    codes, known = np.full(num_documents, -1), column.notna().to_numpy()
+    codes = np.full(num_documents, -1)
+    known = column.notna().to_numpy()
     codes[known] = pd.factorize(code_labels([column[known]])[0])[0]
     return codes
 

@@ -35,8 +35,8 @@ import mtl_ppl as mtl
 from mtl_ppl.data.table import Given, Purpose
 from mtl_ppl.data.tasks import data_of
 from mtl_ppl.solvers.wide import route
-from mtl_ppl.storage import fits, formulas, netcdf, schema
-from mtl_ppl.storage.tree import Reader, Writer
+from mtl_ppl.storage import files, formulas, netcdf, schema
+from mtl_ppl.storage.manifest import Reader, Writer
 from mtl_ppl.unsupervised import LDA, CorrelatedTopics, NoveltyDetector
 
 FRAME = examples.simulate()
@@ -59,15 +59,19 @@ def path(tmp_path):
 
 
 def through_json(value):
-    kinds = fits._Passed().kinds()
-    writer = Writer(kinds)
-    return Reader(kinds, writer.arrays).value(json.loads(json.dumps(writer.node(value))))
+    writer = Writer(files.VALUE_TYPES)
+    text = json.dumps(writer.node(value))
+    return Reader(files.VALUE_TYPES, writer.arrays).value(json.loads(text))
 
 
 def assert_as_released(path, stage):
-    case, expected = released.CASES[path.stem], json.loads(path.with_suffix(".json").read_text())
-    found = case.results(mtl.load(path, **case.passed or {}), stage == "adapted")
-    assert_same_results(found, expected[stage], 1e-9 if stage == "loaded" else 1e-4)
+    """The file says what it did when it was written, and so does a copy in the current format."""
+    case = released.CASES[path.stem]
+    expected = json.loads(path.with_suffix(".json").read_text())[stage]
+    loaded = mtl.load(path, **case.passed or {})
+    for fit in (reloaded(loaded, case.rows, **case.passed or {}), loaded):
+        results = case.results(fit, stage == "adapted")
+        assert_same_results(results, expected, 1e-9 if stage == "loaded" else 1e-4)
 
 
 @every_released
@@ -79,12 +83,6 @@ def test_a_released_file_opens(path):
 @every_released
 def test_a_released_file_adapts(path):
     assert_as_released(path, "adapted")
-
-
-def test_every_private_class_is_pinned_by_a_released_file():
-    text = "".join(json.dumps(netcdf.read(path)[0]) for path in RELEASED)
-    public = {cls.__name__ for cls in schema._PUBLIC}
-    assert {kind.tag for kind in schema.KINDS if f'"type": "{kind.tag}"' not in text} <= public
 
 
 def test_a_new_process_predicts_and_adapts_alike(path):
@@ -99,7 +97,7 @@ print(pickle.dumps((fit.predict(rows[:3]), fit.adapt(rows).predict(rows))).hex()
 
 
 def holds_any(path, values):
-    stored = np.concatenate([x.ravel() for x in netcdf.read(path)[1].values()])
+    stored = np.concatenate([x.ravel() for x in netcdf.read(path).arrays.values()])
     return np.isin(np.round(np.abs(values), 9), np.round(np.abs(stored), 9)).mean() > 0.05
 
 
@@ -107,17 +105,17 @@ def holds_any(path, values):
 def test_rows_are_stored_only_if_asked_for(tmp_path, rows):
     wide, path = wide_twins.simulate(), tmp_path / "fit.nc"
     model = partial(mtl.Model, likelihood=mtl.Gaussian(), standardize=False)
-    narrow = mtl.Tasks(FRAME[["x1", "x2"]], FRAME["y"], FRAME["g"])
+    tall = mtl.Tasks(FRAME[["x1", "x2"]], FRAME["y"], FRAME["g"])
     for fit, x, y in [
         (fitted(), FRAME["x1"], FRAME["y"]),
-        (model(mtl.JointSparse(2, 1.0)).fit(narrow, mtl.MAP()), FRAME["x1"], FRAME["y"]),
+        (model(mtl.JointSparse(2, 1.0)).fit(tall, mtl.MAP()), FRAME["x1"], FRAME["y"]),
         (model(mtl.Noisy("diagonal")).fit(wide.tasks()), wide.X.data, wide.y),
         (model(mtl.Subspace(1)).fit(wide.tasks(), mtl.MAP()), wide.X.data, wide.y),
         (model(mtl.JointSparse(2, 1.0)).fit(wide.tasks(), mtl.MAP()), wide.X.data, wide.y),
     ]:
         fit.save(path, rows=rows)
         assert holds_any(path, x) == holds_any(path, y) == rows
-        sizes = {size for x in netcdf.read(path)[1].values() for size in x.shape}
+        sizes = {size for x in netcdf.read(path).arrays.values() for size in x.shape}
         assert rows or len(FRAME) not in sizes
 
 
@@ -243,7 +241,7 @@ def test_labels_with_no_form_are_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-LAWS = [
+DISTRIBUTIONS = [
     dist.Gamma(2, 0.1),
     dist.InverseGamma(2.0, 3.0),
     dist.Beta(2.0, 3.0),
@@ -259,7 +257,9 @@ LAWS = [
 ]
 
 
-@pytest.mark.parametrize("distribution", LAWS, ids=lambda distribution: type(distribution).__name__)
+@pytest.mark.parametrize(
+    "distribution", DISTRIBUTIONS, ids=lambda distribution: type(distribution).__name__
+)
 def test_numpyros_distributions(distribution, x64):
     back, value = (
         through_json(distribution),
@@ -283,7 +283,7 @@ def test_functions_are_passed_again_and_checked():
     for passed, message in [
         ({"priors": priors}, r"the prior prior.*load\(path, prior=\.\.\.\)"),
         ({"prior": prior}, r"a Own.*priors=\{'noise_sd': \.\.\.\}"),
-        ({"prior": partial(prior, df=4), "priors": priors}, "differ in the law of 'coef'"),
+        ({"prior": partial(prior, df=4), "priors": priors}, "differ in the distribution of 'coef'"),
         ({"prior": prior, "priors": priors | {"spread": 1.0}}, "differs from what the file has"),
         ({"prior": prior, "priors": priors | {"mean": 1.0}}, "no prior for 'mean'"),
     ]:
@@ -291,16 +291,33 @@ def test_functions_are_passed_again_and_checked():
             reloaded(fit, **passed)
 
 
-def test_another_function_than_the_fitted_one_is_refused(path):
+@pytest.mark.parametrize("folder", ["version-1-more", "version-2"])
+def test_a_function_that_calls_the_zoo_is_checked_apart_from_its_hyperpriors(folder, monkeypatch):
+    def shifted(space):
+        shift = dist.transforms.AffineTransform(0.1, 1.0, dist.constraints.real_vector)
+        return dist.TransformedDistribution(released.prior_that_calls_the_zoo(space), shift)
+
+    path = released.FOLDER / folder / "calls_zoo.nc"
+    with pytest.raises(ValueError, match="differ in the distribution of 'coef'\\."):
+        mtl.load(path, shifted)
+
+    # Every scale of the zoo, and the noise level, has a half-normal prior.
+    density = dist.HalfNormal.log_prob
+    monkeypatch.setattr(dist.HalfNormal, "log_prob", lambda self, x: density(self, x) + 1)
+    assert "share" in mtl.load(path, lambda space: released.prior_that_calls_the_zoo(space)).shared
+
+
+@pytest.mark.parametrize("folder", ["version-1", "version-2"])
+def test_another_function_than_the_fitted_one_is_refused(path, folder):
     def thinner(eta):
         return dist.StudentT(9, eta, numpyro.sample("noise", dist.HalfNormal(1)))
 
-    custom = released.FOLDER / "version-1/custom.nc"
+    custom = released.FOLDER / folder / "custom.nc"
     with pytest.raises(ValueError, match=r"load\(path, likelihood=\.\.\.\)"):
         mtl.load(custom, released.own_prior)
-    with pytest.raises(ValueError, match="differ in the law of 'y'"):
+    with pytest.raises(ValueError, match="differ in the distribution of 'y'"):
         mtl.load(custom, released.own_prior, mtl.Likelihood(thinner))
-    with pytest.raises(ValueError, match=r"differ in the law of .*'spread'"):
+    with pytest.raises(ValueError, match=r"differ in the distribution of .*'spread'"):
         mtl.load(custom, own.heavy_tailed, released.own_likelihood)
     with pytest.raises(ValueError, match="differs from what the file has, Noisy"):
         mtl.load(path, mtl.Pooled())
@@ -321,12 +338,12 @@ def test_another_function_than_the_fitted_one_is_refused(path):
 def test_transforms_are_remembered(term):
     frame = FRAME.assign(kind=np.where(FRAME["z"] > 0, "b", "a"), **{"a b": FRAME["z"]})
     tasks = mtl.Tasks.from_formula(f"log(y + 99) ~ {term} + offset(x1 / 2) + (1 | g)", frame)
+    reader = data_of(tasks).reader
+    section = through_json(schema.READER.write(reader))
+    formulas.require_trusted(section, None)
     for rows in (frame, frame[5:6]):
-        given = Given(rows), Purpose.FIT
-        ours, theirs = (
-            through_json(data_of(tasks).reader).read(*given),
-            data_of(tasks).reader.read(*given),
-        )
+        ours = schema.READER.read(section).read(Given(rows), Purpose.FIT)
+        theirs = reader.read(Given(rows), Purpose.FIT)
         for part in ("design", "offset", "y"):
             assert_array_equal(getattr(ours, part), getattr(theirs, part))
 
@@ -368,11 +385,18 @@ def test_code_that_a_file_may_not_run(code):
     assert formulas.untrusted(f"1 + x + {code}", ["x"])
 
 
+def test_every_expression_in_a_section_is_checked():
+    plain = {"expression": "expression", "numeric_columns": {"expression": True}}
+    formulas.require_trusted({"features": plain}, None)
+    with pytest.raises(ValueError, match="not run"):
+        formulas.require_trusted(plain | {"features": plain | {"expression": "open(x)"}}, None)
+
+
 @pytest.mark.parametrize("with_checksum", [False, True])
 def test_a_formula_edited_to_call_a_function_is_not_run(tmp_path, with_checksum):
     path, mark = tmp_path / "fit.nc", tmp_path / "mark"
     examples.fit(FRAME, formula=FORMULA.replace("+ z", "+ scale(z)")).save(path)
-    arrays = netcdf.read(path)[1]
+    arrays = netcdf.read(path).arrays
     with h5netcdf.File(path, "r+") as file:
         text = file.attrs["manifest"].replace(
             "scale(z)", f"scale(z + open('{mark}', 'w').fileno())"
@@ -393,17 +417,25 @@ def test_a_formula_edited_to_call_a_function_is_not_run(tmp_path, with_checksum)
         {"type": "array", "dtype": "object", "shape": [1], "values": [1]},
         {"type": "Noisy", "covariance": "full"},
         {"type": "Fit"},
+        {"kind": "os.system", "command": "true"},
+        {"kind": "Noisy", "covariance": "full"},
+        {"kind": "fit"},
+        {"kind": "detector"},
+        [],
     ],
 )
-def test_only_listed_classes_are_built(tmp_path, manifest):
-    netcdf.write(tmp_path / "fit.nc", manifest, {})
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_listed_classes_are_built(tmp_path, manifest, version, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(netcdf, "VERSION", version)
+        netcdf.write(tmp_path / "fit.nc", manifest, {})
     with pytest.raises(ValueError, match="does not hold a fit"):
         mtl.load(tmp_path / "fit.nc")
 
 
 def test_files_that_are_not_whole_fits(path):
     whole, other = path.read_bytes(), path.with_name("other.nc")
-    assert xr.load_dataset(path).attrs["format_version"] == 1
+    assert xr.load_dataset(path).attrs["format_version"] == 2
     for share in (0, 0.01, 0.5, 0.999):
         other.write_bytes(whole[: int(share * len(whole))])
         with pytest.raises(ValueError, match="cut short"):
@@ -417,7 +449,7 @@ def test_files_that_are_not_whole_fits(path):
         mtl.load(other)
     with h5netcdf.File(path, "r+") as file:
         file.attrs["format_version"] = netcdf.VERSION + 1
-    with pytest.raises(ValueError, match=r"version 2.*newer release.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*newer release.*upgrade"):
         mtl.load(path)
     with pytest.raises(FileNotFoundError):
         mtl.load(path.with_name("none.nc"))

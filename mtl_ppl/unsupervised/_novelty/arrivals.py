@@ -1,6 +1,6 @@
 """The NumPyro model of a stream of documents."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpyro
@@ -20,7 +20,9 @@ class _Words(dist.Distribution):
     pytree_aux_fields = ("longest",)
 
     def __init__(self, concentration: Array, length: Array, longest: int) -> None:
-        self.concentration, self.length, self.longest = concentration, length, longest
+        self.concentration = concentration
+        self.length = length
+        self.longest = longest
         super().__init__(event_shape=concentration.shape)
 
     def _distribution(self) -> dist.Distribution:
@@ -30,7 +32,7 @@ class _Words(dist.Distribution):
         )
 
     @property
-    def support(self) -> Any:
+    def support(self) -> dist.constraints.Constraint:
         return dist.constraints.multinomial(self.length)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -40,19 +42,30 @@ class _Words(dist.Distribution):
         return self._distribution().log_prob(value[..., None, :])[..., 0]
 
 
-def generate(frequencies: Floats, rules: Rules, counts: Counts, observed: bool) -> None:
-    """Emit each document's `cluster` and `counts`, with the word probabilities integrated out."""
-    lengths = counts.sum(axis=1).astype(int)
-    base, longest = jnp.asarray(rules.smoothing * frequencies), int(lengths.max(initial=0))
+class _Clusters(NamedTuple):
+    """The clusters so far, in arrays that have room for one cluster per document."""
 
-    def arrive(state: tuple[Array, Array], given: tuple[Array, Any]) -> tuple[Any, None]:
-        (sizes, totals), (length, seen) = state, given
+    sizes: Array  # in documents
+    word_counts: Array  # clusters by words
+
+
+def generate(frequencies: Floats, rules: Rules, counts: Counts, observed: bool) -> None:
+    """Sample each document's `cluster` and `counts`, with the word probabilities integrated out."""
+    lengths = counts.sum(axis=1).astype(int)
+    base = jnp.asarray(rules.smoothing * frequencies)
+    longest = int(lengths.max(initial=0))
+
+    def arrive(clusters: _Clusters, document: tuple[Array, Array | None]) -> tuple[_Clusters, None]:
+        length, observed_words = document
+        sizes = clusters.sizes
         odds = sizes.at[jnp.count_nonzero(sizes)].set(rules.rate.at(sizes.sum() + 1))
         cluster = numpyro.sample("cluster", dist.Categorical(odds / odds.sum()))
-        words = numpyro.sample("counts", _Words(base + totals[cluster], length, longest), obs=seen)
-        own = rules.retention * totals[cluster] + rules.weight(jnp.maximum(length, 1)) * words
-        own = jnp.where(length > 0, own, totals[cluster])
-        return (sizes.at[cluster].add(length > 0), totals.at[cluster].set(own)), None
+        before = clusters.word_counts[cluster]
+        words = numpyro.sample("counts", _Words(base + before, length, longest), obs=observed_words)
+        after = rules.retention * before + rules.weight(jnp.maximum(length, 1)) * words
+        word_counts = clusters.word_counts.at[cluster].set(jnp.where(length > 0, after, before))
+        return _Clusters(sizes.at[cluster].add(length > 0), word_counts), None
 
-    seen = jnp.asarray(as_dense(counts), int) if observed else None
-    scan(arrive, (jnp.zeros(len(lengths)), jnp.zeros(counts.shape)), (jnp.asarray(lengths), seen))
+    empty = _Clusters(sizes=jnp.zeros(len(lengths)), word_counts=jnp.zeros(counts.shape))
+    dense = jnp.asarray(as_dense(counts), int) if observed else None
+    scan(arrive, empty, (jnp.asarray(lengths), dense))

@@ -1,18 +1,23 @@
 """The normalised detection cost (Zhang 2006, 9.25 and 9.26), and the DET plot."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
-from mtl_ppl.data.columns import as_column, as_floats, require_same_order
+from mtl_ppl.data.columns import ColumnLike, as_column, as_floats, require_same_order
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask
 from mtl_ppl.evaluation.comparison.plot import AS_TEXT
 from mtl_ppl.support.messages import require_choice, require_positive
 from mtl_ppl.unsupervised._counts import read_labels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _TICKS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9)
 
@@ -45,7 +50,7 @@ class DetectionCost:
             raise ValueError("threshold must be a number, not NaN.")
         return float(self._curve["cost"][self._curve.index >= threshold].iloc[-1])
 
-    def plot(self, ax: Any = None, label: str = "") -> Any:
+    def plot(self, ax: Axes | None = None, label: str = "") -> Axes:
         """Draw misses against false alarms on normal scales, mark the minimum, and return `ax`.
 
         Lower and further left is better. Rates off the scales, such as 0, are drawn at the edge.
@@ -56,10 +61,16 @@ class DetectionCost:
         if ax is None:
             _, ax = plt.subplots(figsize=(5.5, 5.0), layout="constrained")
         limits = _TICKS[0], _TICKS[-1]
-        rates = self._curve[["false_alarm", "miss"]].clip(*limits).to_numpy()
-        style = {"marker": "o", "markevery": [int(self._curve["cost"].argmin())], "clip_on": False}
+        rates = self._curve[["false_alarm", "miss"]].clip(*limits)
         name = f"{label}: minimum" if label else "minimum"
-        ax.plot(*rates.T, label=f"{name} cost {self.minimum:.3f}", **style)
+        ax.plot(
+            rates["false_alarm"].to_numpy(),
+            rates["miss"].to_numpy(),
+            label=f"{name} cost {self.minimum:.3f}",
+            marker="o",
+            markevery=[int(self._curve["cost"].argmin())],
+            clip_on=False,
+        )
         scale = (lambda rate: ndtri(np.clip(rate, 1e-9, 1 - 1e-9))), ndtr
         ax.set_xscale("function", functions=scale)
         ax.set_yscale("function", functions=scale)
@@ -83,8 +94,8 @@ class DetectionCost:
 
 
 def detection_cost(
-    novelty: Any,
-    labels: Any,
+    novelty: ColumnLike,
+    labels: ColumnLike,
     weighting: Literal["topic", "story"] = "topic",
     *,
     miss_cost: float = 1.0,
@@ -103,7 +114,7 @@ def detection_cost(
             has one first story, so the misses are the same.
         miss_cost: The cost of missing a first story.
         false_alarm_cost: The cost of calling a later story new.
-        target_rate: The share of first stories that the cost assumes.
+        target_rate: The fraction of first stories that the cost assumes.
 
     Example:
         >>> detection_cost([9, 1, 2, 3, 0], ["a", "a", "b", "a", "b"])
@@ -117,7 +128,7 @@ def detection_cost(
     if np.ndim(novelty) != 1:
         raise ValueError("novelty must be one score per document, such as a stream's 'novelty'.")
     require_same_order(novelty=novelty, labels=labels)
-    scores = as_floats(as_column(novelty, "novelty", len(novelty)), "novelty")
+    scores = as_floats(as_column(novelty, "novelty", np.size(novelty)), "novelty")
     if np.isnan(scores).any():
         raise ValueError(f"novelty is missing at row position {np.isnan(scores).argmax()}.")
     topics = read_labels(labels, len(scores))
@@ -131,16 +142,20 @@ def detection_cost(
 
     later = ~first / (np.maximum(np.bincount(topics) - 1, 1)[topics] if weighting == "topic" else 1)
     levels, level = np.unique(-scores, return_inverse=True)
-    hits, alarms = (np.append(0, np.bincount(level, own).cumsum()) for own in (first, later))
-    miss, false_alarm = 1 - hits / hits[-1], alarms / alarms[-1]
-    prices = miss_cost * target_rate, false_alarm_cost * (1 - target_rate)
-    cost = (prices[0] * miss + prices[1] * false_alarm) / min(prices)
+    hits = np.append(0, np.bincount(level, first).cumsum())
+    alarms = np.append(0, np.bincount(level, later).cumsum())
+    miss = 1 - hits / hits[-1]
+    false_alarm = alarms / alarms[-1]
+    miss_weight = miss_cost * target_rate
+    alarm_weight = false_alarm_cost * (1 - target_rate)
+    cost = (miss_weight * miss + alarm_weight * false_alarm) / min(miss_weight, alarm_weight)
     thresholds = pd.Index(np.append(np.inf, -levels), name="threshold")
     curve = pd.DataFrame({"miss": miss, "false_alarm": false_alarm, "cost": cost}, thresholds)
     return DetectionCost(curve, weighting)
 
 
 def first_stories(topics: Indices) -> Mask:
+    """Return whether each document is the first of its topic."""
     first = np.zeros(len(topics), bool)
     first[np.unique(topics, return_index=True)[1]] = True
     return first

@@ -1,27 +1,35 @@
 """Find the first story of each topic in a stream, by online Dirichlet-process clustering."""
 
+import os
 from collections.abc import Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.data.columns import Floats, as_column, require_same_order
+from mtl_ppl.data.columns import ColumnLike, MatrixLike, as_column, require_same_order
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.markup import Shown, Summary
 from mtl_ppl.support.messages import (
     counted,
     progress_bar,
     require_choice,
+    require_flag,
     require_positive,
     require_whole,
 )
-from mtl_ppl.support.saving import Savable
 from mtl_ppl.unsupervised._counts import Vocabulary, document_labels, read_labels
 from mtl_ppl.unsupervised._novelty import history
 from mtl_ppl.unsupervised._novelty.arrivals import generate
-from mtl_ppl.unsupervised._novelty.clusters import Rate, Rules, StreamClusters, documents
+from mtl_ppl.unsupervised._novelty.clusters import (
+    ClusterCounts,
+    Rate,
+    Rules,
+    StreamClusters,
+    documents,
+)
+from mtl_ppl.unsupervised._novelty.state import DetectorSettings, DetectorState, Learned
 from mtl_ppl.unsupervised._observation import require_room_for_model
 
 
@@ -38,8 +46,8 @@ class NoveltyDetector:
         rate: Whether λ is "fixed", or "variable": a / i + b + c i.
         smoothing: γ, the number of words' worth of π that a cluster starts with. More gives fewer
             clusters. It is a number, or is learned by "evidence" or by "validation", which
-            rehearses on held-out topics. With fewer than four topics of two documents or more,
-            nothing can be held out, and the evidence decides.
+            runs the detector on held-out topics. With fewer than four topics of two documents or
+            more, nothing can be held out, and the evidence decides.
         memory: About how many of its latest documents a cluster remembers, each as if it had the
             history's mean length. That follows a story's drift, and keeps large clusters and long
             documents from claiming unrelated ones. None keeps every word, as the thesis does.
@@ -69,8 +77,8 @@ class NoveltyDetector:
 
     def fit(
         self,
-        counts: Any,
-        labels: Any,
+        counts: MatrixLike,
+        labels: ColumnLike,
         seed: int = 0,
         *,
         words: Iterable[Hashable] | None = None,
@@ -82,7 +90,7 @@ class NoveltyDetector:
             counts: The history, documents by words, in order of arrival: an array, a frame or a
                 sparse matrix. Give words that may occur only later a column too.
             labels: Each document's topic. A document with a missing label informs π alone.
-            seed: The same seed gives the same rehearsals.
+            seed: The same seed holds out the same topics for validation.
             words: The columns' names, if `counts` is not a frame.
             progress: Whether to show a progress bar. None shows one if the run is long.
         """
@@ -101,36 +109,40 @@ class NoveltyDetector:
                 "document's topic."
             )
         frequencies, smoothing = history.learn_base(past)
-        rate, costs = history.learn_rate(topics, self.rate == "variable"), None
-        length = float(past.counts.sum() / len(rows))
-        rules = Rules(smoothing, rate, self.update == "soft", self.memory, length)
+        rules = Rules(
+            smoothing=smoothing,
+            rate=history.learn_rate(topics, self.rate == "variable"),
+            soft=self.update == "soft",
+            memory=self.memory,
+            typical_length=float(past.counts.sum() / len(rows)),
+        )
+        costs = None
         if not isinstance(self.smoothing, str):
             smoothing = float(self.smoothing)
         elif self.smoothing == "validation" and len(past.repeated) >= history.FEWEST_TO_VALIDATE:
             costs = history.validate(past, rules, seed, progress)
             smoothing = history.best_smoothing(costs)
         rules = rules._replace(smoothing=smoothing)
-        return Detector(Learned(self, vocabulary, frequencies, rules, costs))
+        learned = Learned(
+            settings=DetectorSettings(self.update, self.rate, self.smoothing, self.memory),
+            vocabulary=vocabulary,
+            frequencies=frequencies,
+            rules=rules,
+            validation=costs,
+        )
+        return _new_detector(learned)
 
 
-@dataclass(frozen=True, eq=False)
-class Learned:
-    settings: NoveltyDetector
-    vocabulary: Vocabulary
-    frequencies: Floats
-    rules: Rules
-    validation: pd.DataFrame | None
-
-
-class Detector(Savable, Shown):
+class Detector(Shown):
     """A fitted `NoveltyDetector`, and the stream that it has seen so far.
 
     Unlike a fit, it changes: each call of `stream` goes on from the last.
     """
 
-    def __init__(self, learned: Learned) -> None:
-        self._learned, self._num_seen = learned, 0
-        self._clusters = StreamClusters(learned.frequencies, learned.rules)
+    def __init__(self, state: DetectorState) -> None:
+        learned = self._learned = state.learned
+        self._num_seen = state.num_seen
+        self._clusters = StreamClusters(learned.frequencies, learned.rules, state.clusters)
 
     @property
     def frequencies(self) -> pd.Series:
@@ -159,7 +171,7 @@ class Detector(Savable, Shown):
         """The number of documents in each cluster, which soft updates make fractional."""
         return pd.Series(self._clusters.sizes, copy=True).rename_axis("cluster")
 
-    def stream(self, counts: Any, *, progress: bool | None = None) -> pd.DataFrame:
+    def stream(self, counts: MatrixLike, *, progress: bool | None = None) -> pd.DataFrame:
         """Take the next documents in, and return each one's `cluster` and `novelty`.
 
         Clusters are numbered as they open. Novelty is the log probability that the document
@@ -169,7 +181,8 @@ class Detector(Savable, Shown):
         """
         matrix = self._learned.vocabulary.read(counts)
         index = document_labels(counts, self._num_seen)
-        clusters, novelty = np.zeros(len(index), np.int64), np.zeros(len(index))
+        clusters = np.zeros(len(index), np.int64)
+        novelty = np.zeros(len(index))
         with progress_bar("Stream", len(index), progress, "document") as bar:
             for row, document in enumerate(documents(matrix)):
                 clusters[row], novelty[row] = self._clusters.add(document)
@@ -177,7 +190,7 @@ class Detector(Savable, Shown):
                 bar.update()
         return pd.DataFrame({"cluster": clusters, "novelty": novelty}, index)
 
-    def probabilities(self, counts: Any) -> pd.DataFrame:
+    def probabilities(self, counts: MatrixLike) -> pd.DataFrame:
         """Return the probability of each cluster and of a "new" one, were each document next.
 
         The detector does not take them in.
@@ -192,34 +205,57 @@ class Detector(Savable, Shown):
 
     def restarted(self) -> "Detector":
         """Return a detector with the same π, γ and λ that has seen no stream."""
-        return Detector(self._learned)
+        return _new_detector(self._learned)
 
-    def __call__(self, counts: Any, observed: bool = True) -> None:
+    def __call__(self, counts: MatrixLike, observed: bool = True) -> None:
         """Run the NumPyro model of a whole stream, with the sites `cluster` and `counts`.
 
-        With `observed=False` the documents only lend their lengths, so `Predictive` simulates a
+        With `observed=False` only the documents' lengths are used, so `Predictive` simulates a
         stream. The model is dense, and meant for hundreds of documents.
         """
         matrix = self._learned.vocabulary.read(counts)
         require_room_for_model(*matrix.shape)
         generate(self._learned.frequencies, self._learned.rules, matrix, observed)
 
-    def _to_save(self, rows: bool) -> "Detector":
-        return self  # it never keeps a document
+    def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
+        """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.
+
+        The loaded detector goes on from this point of the stream. The file holds each cluster's
+        word counts, and for a cluster of one document those are the document's. A file that is
+        already there is replaced only once the new one is complete.
+
+        Args:
+            path: Where to write, such as "detector.nc".
+            rows: Has no effect, since a detector keeps no documents.
+        """
+        # These import HDF5, which a program that saves nothing should not wait for.
+        from mtl_ppl.storage.files import write_document  # noqa: PLC0415
+        from mtl_ppl.unsupervised._schema import DOCUMENT  # noqa: PLC0415
+
+        require_flag("rows", rows)
+        state = DetectorState(self._learned, self._num_seen, self._clusters.counts())
+        write_document(path, DOCUMENT.write(state))
 
     def _summary(self) -> Summary:
-        learned, (a, b, c) = self._learned, self.rate
-        settings = learned.settings
+        learned = self._learned
+        settings = NoveltyDetector(**learned.settings._asdict())
         source = "by evidence" if isinstance(settings.smoothing, str) else "as given"
         if learned.validation is not None:
             source = "by validation"
-        rate = f"{b:.4g}" if settings.rate == "fixed" else f"{a:.4g} / i + {b:.4g} + {c:.4g} i"
-        words, smoothing = counted(len(learned.frequencies), "word"), self.smoothing
-        seen, count = counted(self._num_seen, "document"), len(self._clusters.sizes)
+        rate = f"{self.rate.b:.4g}"
+        if settings.rate == "variable":
+            rate = f"{self.rate.a:.4g} / i + {rate} + {self.rate.c:.4g} i"
+        words = counted(len(learned.frequencies), "word")
+        seen = counted(self._num_seen, "document")
         return Summary(
             [
                 repr(settings),
-                f"Learned: {words}; smoothing {smoothing:.4g} {source}; rate {rate}",
-                f"Stream: {seen} in {counted(count, 'cluster')}",
+                f"Learned: {words}; smoothing {self.smoothing:.4g} {source}; rate {rate}",
+                f"Stream: {seen} in {counted(len(self._clusters.sizes), 'cluster')}",
             ]
         )
+
+
+def _new_detector(learned: Learned) -> Detector:
+    """Return a detector that has seen no stream."""
+    return Detector(DetectorState(learned, 0, ClusterCounts.empty(len(learned.frequencies))))

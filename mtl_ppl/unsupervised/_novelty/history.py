@@ -14,14 +14,17 @@ from mtl_ppl.unsupervised._counts import Counts, without_unused_words
 from mtl_ppl.unsupervised._novelty.clusters import Rate, Rules, StreamClusters, documents
 from mtl_ppl.unsupervised._novelty.detection import detection_cost, first_stories
 
-# A word that the history lacks counts as if this share of a cluster had used it.
+# A word that the history lacks counts as if this fraction of a cluster had used it.
 _UNSEEN = 0.1
 _SMOOTHING_RANGE = 1e-2, 1e7
 _ROUNDS = 8
 # The multiples of the evidence's γ that validation tries.
 _MULTIPLES = 2 ** np.arange(-2.5, 4, 0.5)
-_REHEARSALS = 10
-_MOST_HELD, _MOST_STORIES = 12, 20
+_VALIDATION_STREAMS = 10
+# One validation stream has at most so many topics, and so many documents of each.
+_MOST_HELD = 12
+_MOST_STORIES = 20
+# Validation needs so many topics of two documents or more.
 FEWEST_TO_VALIDATE = 4
 
 
@@ -32,6 +35,7 @@ class History(NamedTuple):
     labels: Indices  # -1 if unknown
 
     def take(self, rows: Indices) -> "History":
+        """Return the history of only these documents."""
         return History(self.counts[rows], self.labels[rows])
 
     @property
@@ -41,14 +45,16 @@ class History(NamedTuple):
 
 
 def learn_base(history: History) -> tuple[Floats, float]:
-    """Return the π and γ of most evidence, with each cluster's word probabilities integrated out.
+    """Return the π and γ that maximise the evidence, with the word probabilities integrated out.
 
     The thesis takes π from the pooled counts (9.19), which the largest clusters dominate. In the
     evidence a word counts about once in each cluster, and only logarithmically more when repeated.
     An unlabelled document informs π as a cluster of its own.
     """
-    counts, labels = history
-    unknown, num_known = labels < 0, labels.max() + 1
+    counts = history.counts
+    labels = history.labels
+    unknown = labels < 0
+    num_known = labels.max() + 1
     groups = np.where(unknown, num_known + unknown.cumsum() - 1, labels)
     members = sparse.csr_array((np.ones(len(groups)), (groups, np.arange(len(groups)))))
     totals = members @ counts
@@ -65,8 +71,10 @@ def learn_base(history: History) -> tuple[Floats, float]:
     for _ in range(_ROUNDS):
         weights = _UNSEEN + np.bincount(totals.indices, uses, counts.shape[1]).astype(np.float64)
         frequencies = weights / weights.sum()
-        given = {"bounds": np.log(_SMOOTHING_RANGE), "args": (frequencies[known.indices],)}
-        smoothing = float(np.exp(optimize.minimize_scalar(loss, **given).x))
+        best = optimize.minimize_scalar(
+            loss, bounds=np.log(_SMOOTHING_RANGE), args=(frequencies[known.indices],)
+        )
+        smoothing = float(np.exp(best.x))
         # Minka's fixed point: how often a cluster's uses of a word were fresh draws from π.
         base = smoothing * frequencies[totals.indices]
         uses = base * (digamma(base + totals.data) - digamma(base))
@@ -96,36 +104,40 @@ def learn_rate(labels: Indices, variable: bool) -> Rate:
 
     bounds = [(0, None), (1e-9, None), (0, None)]
     best = optimize.minimize(loss, [0.0, 1.0, 0.0], jac=True, bounds=bounds, tol=1e-12)
-    return Rate(*(best.x * units).tolist())
+    a, b, c = (best.x * units).tolist()
+    return Rate(a, b, c)
 
 
 def validate(history: History, rules: Rules, seed: int, progress: bool | None) -> pd.DataFrame:
-    """Rehearse on held-out clusters, and return the mean detection costs for each γ.
+    """Run the detector on held-out topics, and return the mean detection costs for each γ.
 
     `minimum` is the cost at the best threshold, and `decisions` that of calling a document new when
     it opens a cluster.
     """
-    rng, grid = np.random.default_rng(seed), rules.smoothing * _MULTIPLES
+    rng = np.random.default_rng(seed)
+    grid = rules.smoothing * _MULTIPLES
     costs = np.zeros((len(grid), 2))
-    with progress_bar("Validation", _REHEARSALS, progress, "stream") as bar:
-        for _ in range(_REHEARSALS):
+    with progress_bar("Validation", _VALIDATION_STREAMS, progress, "stream") as bar:
+        for _ in range(_VALIDATION_STREAMS):
             stream, rest = _hold_out(history, rng)
             counts, used = without_unused_words(stream.counts)
-            stories, frequencies = list(documents(counts)), learn_base(rest)[0][used]
+            stories = list(documents(counts))
+            frequencies, _ = learn_base(rest)
             for index, smoothing in enumerate(grid):
-                clusters = StreamClusters(frequencies, rules._replace(smoothing=smoothing))
-                cost = detection_cost([clusters.add(story)[1] for story in stories], stream.labels)
+                clusters = StreamClusters(frequencies[used], rules._replace(smoothing=smoothing))
+                novelties = [novelty for _, novelty in map(clusters.add, stories)]
+                cost = detection_cost(novelties, stream.labels)
                 costs[index] += cost.minimum, cost.at(np.log(0.5))
             bar.update()
     index = pd.Index(grid, name="smoothing")
-    return pd.DataFrame(costs / _REHEARSALS, index, ["minimum", "decisions"])
+    return pd.DataFrame(costs / _VALIDATION_STREAMS, index, ["minimum", "decisions"])
 
 
 def best_smoothing(costs: pd.DataFrame) -> float:
     """Return the γ whose neighbourhood has the least minimum cost.
 
-    Well separated clusters cost nothing over a wide range. The decisions narrow that, and the
-    middle of what is left is safest.
+    Well separated clusters have zero cost over a wide range of γ. The cost of the decisions breaks
+    most of those ties, and the middle value of the rest is the safest.
     """
     merit = np.pad(costs["minimum"] + 0.05 * costs["decisions"], 1, mode="edge")
     smoothed = np.convolve(merit, [0.25, 0.5, 0.25], "valid")
@@ -143,8 +155,8 @@ def _hold_out(history: History, rng: np.random.Generator) -> tuple[History, Hist
     held = rng.permutation(repeated)[: min(_MOST_HELD, round(0.6 * len(repeated)))]
     rows, times = [], []
     for turn, label in enumerate(held):
-        own = rng.permutation(np.flatnonzero(history.labels == label))[:_MOST_STORIES]
-        rows.append(np.sort(own))
-        times.append(turn / 2 + np.sort(rng.random(len(own))))
+        members = rng.permutation(np.flatnonzero(history.labels == label))[:_MOST_STORIES]
+        rows.append(np.sort(members))
+        times.append(turn / 2 + np.sort(rng.random(len(members))))
     stream = np.concatenate(rows)[np.argsort(np.concatenate(times))]
     return history.take(stream), history.take(np.flatnonzero(~np.isin(history.labels, held)))

@@ -1,7 +1,7 @@
 """Dirichlet proportions, as in latent Dirichlet allocation (Blei, Ng and Jordan 2003)."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,12 @@ from scipy.special import digamma, gammaln, polygamma
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
-from mtl_ppl.unsupervised._topics.proportions import Proportions, ProportionsUpdate, Unwhitened
+from mtl_ppl.unsupervised._topics.proportions import (
+    Coordinates,
+    Proportions,
+    ProportionsUpdate,
+    Unwhitened,
+)
 from mtl_ppl.unsupervised._topics.simplex import dirichlet_log_density, unwhiten_simplex
 
 _LOG_RANGE = -15.0, 15.0
@@ -22,12 +27,13 @@ _LOG_RANGE = -15.0, 15.0
 class DirichletProportions(Proportions):
     """proportions ~ Dirichlet(α), with each α ~ Exponential(1).
 
-    A document's state is its assigned words n, and its posterior Dirichlet(α + n).
+    A document's state is the number n of its words that are assigned to each topic. Its posterior
+    is Dirichlet(α + n).
     """
 
     dims: ClassVar[Mapping[str, Dims]] = {"concentration": ("topic",)}
 
-    def __call__(self, documents: Any) -> Array:
+    def __call__(self, documents: numpyro.plate) -> Array:
         concentration = numpyro.sample("concentration", self._hyperprior())
         with documents:
             return numpyro.sample("proportions", dist.Dirichlet(concentration))
@@ -48,7 +54,8 @@ class DirichletProportions(Proportions):
     def update(
         self, shared: Values, local: Floats, log_weights: Floats, assigned: Floats
     ) -> ProportionsUpdate:
-        prior, posterior = _concentration(shared), _posterior(shared, local)
+        prior = _concentration(shared)
+        posterior = _posterior(shared, local)
         total = posterior.sum(axis=1)
         bound = (
             (gammaln(posterior) - (posterior - prior) * log_weights).sum(axis=1)
@@ -59,7 +66,8 @@ class DirichletProportions(Proportions):
 
     def m_step(self, shared: Values, update: ProportionsUpdate) -> Values:
         """Take a step of Minka's fixed point, which lets the posteriors follow α."""
-        prior, assigned = _concentration(shared), update.local
+        prior = _concentration(shared)
+        assigned = update.local
         gains = prior * (digamma(prior + assigned) - digamma(prior)).sum(axis=0)
         costs = (digamma(prior.sum() + assigned.sum(axis=1)) - digamma(prior.sum())).sum()
         return {"log_concentration": np.log((gains + 1) / (costs + 1))}
@@ -86,22 +94,24 @@ class DirichletProportions(Proportions):
     def log_covariance(self, reported: Values) -> Floats:
         return np.diag(polygamma(1, reported["concentration"]))
 
-    def coordinates(self, shared: Values, local: Floats, lengths: Floats) -> tuple[Any, int, int]:
-        origin = np.log(_concentration(shared))
-        return (origin, np.maximum(local, 0)), self.size, self.size
+    def coordinates(self, shared: Values, local: Floats, lengths: Floats) -> Coordinates:
+        origin = {
+            "log_concentration": np.log(_concentration(shared)),
+            "assigned": np.maximum(local, 0),
+        }
+        return Coordinates(origin, num_shared=self.size, width=self.size)
 
-    def unwhiten(self, coordinates: Any, shared: Array, standard_normal: Array) -> Unwhitened:
-        origin, assigned = coordinates
+    def unwhiten(self, origin: Values, shared: Array, standard_normal: Array) -> Unwhitened:
         scale = (1 + len(standard_normal) / 4) ** -0.5
-        prior = jnp.exp(origin + scale * shared)
+        prior = jnp.exp(origin["log_concentration"] + scale * shared)
         log_prior = self._hyperprior().log_prob(prior) + jnp.log(scale * prior).sum()
-        log_proportions, log_volume = unwhiten_simplex(standard_normal, prior, assigned)
+        log_proportions, log_volume = unwhiten_simplex(standard_normal, prior, origin["assigned"])
         log_densities = dirichlet_log_density(log_proportions, prior) + log_volume
         return Unwhitened({"concentration": prior}, log_proportions, log_prior, log_densities)
 
 
 def draw_dirichlet(shapes: Floats, number: int, rng: np.random.Generator) -> Floats:
-    """Return draws by rows by columns, with a Dirichlet law for each row."""
+    """Return draws by rows by columns, with a Dirichlet distribution for each row."""
     return np.stack([rng.dirichlet(row, number) for row in shapes], axis=1)
 
 

@@ -1,5 +1,6 @@
 """The result of fitting a topic model, whichever engine ran."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +9,7 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.table import Mask
-from mtl_ppl.engines.base import Engine
-from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.data.columns import Floats, MatrixLike
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.arviz import SMALL, groups_of_run
@@ -20,49 +17,41 @@ from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.summary import Reported, RunReport
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.markup import Shown, Summary
-from mtl_ppl.support.messages import counted, require_whole
-from mtl_ppl.support.saving import Savable
-from mtl_ppl.unsupervised._counts import Counts, Vocabulary, document_labels
+from mtl_ppl.support.messages import counted, require_flag, require_whole
+from mtl_ppl.unsupervised._counts import Counts, document_labels
 from mtl_ppl.unsupervised._observation import mixed, with_values
 from mtl_ppl.unsupervised._topics.posterior import TopicPosterior, dims_of
+from mtl_ppl.unsupervised._topics.state import TopicFitState
 from mtl_ppl.unsupervised._topics.variational import infer
 
-_MOST_SHOWN, _WORDS_SHOWN = 20, 8
+_MOST_SHOWN = 20
+_WORDS_SHOWN = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TopicFit(Reported, Savable, Shown):
+class TopicFit(Reported, Shown):
     """A fitted topic model. It is immutable, and its topics are numbered from the most used.
 
     Estimates are EM's, or posterior means under SVI and NUTS. New counts need the same columns as
     the fitted ones; a frame's are matched by name.
     """
 
-    _title: str
-    _engine: Engine
-    _vocabulary: Vocabulary
-    _posterior: TopicPosterior
-    _outcome: Outcome
-    _labels: pd.Index
-    _rows: Indices  # where the posterior's documents are among those given
-    _lengths: Floats
-    _seen: Mask  # the words that some document had
-    _counts: Counts | None  # None if a file left them out
+    _state: TopicFitState
 
     @property
     def topics(self) -> pd.DataFrame:
         """Each topic's word probabilities, topics by words."""
-        topics, words = self._posterior.means["topics"], self._vocabulary.words
-        return pd.DataFrame(topics, self._numbers, words.copy(), copy=True)
+        words = self._state.vocabulary.words.copy()
+        return pd.DataFrame(self._posterior.means["topics"], self._topic_index, words, copy=True)
 
     @property
     def proportions(self) -> pd.DataFrame:
         """The fitted documents' topic proportions. An empty one has the prior's."""
-        table = self._infer(sparse.csr_array((1, len(self._seen)))).repeat(
-            len(self._labels), axis=0
-        )
-        table[self._rows] = self._posterior.means["proportions"]
-        return pd.DataFrame(table, self._labels.copy(), self._numbers)
+        state = self._state
+        of_empty = self._infer(sparse.csr_array((1, len(state.seen))))
+        table = of_empty.repeat(len(state.labels), axis=0)
+        table[state.rows] = self._posterior.means["proportions"]
+        return pd.DataFrame(table, state.labels.copy(), self._topic_index)
 
     @property
     def shared(self) -> xr.Dataset:
@@ -81,33 +70,36 @@ class TopicFit(Reported, Savable, Shown):
         centring = np.eye(distribution.size) - 1 / distribution.size
         covariance = centring @ distribution.log_covariance(self._posterior.means) @ centring
         sd = np.sqrt(np.diagonal(covariance))
-        return pd.DataFrame(covariance / np.outer(sd, sd), self._numbers, self._numbers)
+        return pd.DataFrame(covariance / np.outer(sd, sd), self._topic_index, self._topic_index)
 
     def top_words(self, n: int = 10) -> pd.DataFrame:
         """Return the names of each topic's `n` most probable words, ranks by topics."""
         require_whole("n", n, 1)
         order = np.argsort(-self._posterior.means["topics"], axis=1, kind="stable")[:, :n]
         ranks = pd.RangeIndex(1, order.shape[1] + 1, name="rank")
-        return pd.DataFrame(self._vocabulary.words.to_numpy()[order.T], ranks, self._numbers)
+        return pd.DataFrame(
+            self._state.vocabulary.words.to_numpy()[order.T], ranks, self._topic_index
+        )
 
-    def transform(self, counts: Any) -> pd.DataFrame:
-        """Return the topic proportions of new documents, with the topics held.
+    def transform(self, counts: MatrixLike) -> pd.DataFrame:
+        """Return the topic proportions of new documents, with the topics held fixed.
 
         They are variational under every engine. Words that no fitted document had say nothing
-        about topics, and are passed over. A document with no other words gets the prior's
+        about topics, and are ignored. A document with no other words gets the prior's
         proportions.
         """
-        proportions = self._infer(self._vocabulary.read(counts))
-        return pd.DataFrame(proportions, document_labels(counts), self._numbers)
+        proportions = self._infer(self._state.vocabulary.read(counts))
+        return pd.DataFrame(proportions, document_labels(counts), self._topic_index)
 
-    def perplexity(self, counts: Any, seed: int = 0) -> float:
+    def perplexity(self, counts: MatrixLike, seed: int = 0) -> float:
         """Return the perplexity of new documents by completion; lower is better.
 
-        Each word falls by a fair coin into the half that gives the document's proportions, or the
-        half that is predicted from them. Give two fits the same seed to compare them.
+        Each word goes at random into one of two halves. The first half gives the document's
+        proportions, and the second is predicted from them. Give two fits the same seed to
+        compare them.
         """
         require_whole("seed", seed, 0)
-        matrix = self._vocabulary.read(counts)
+        matrix = self._state.vocabulary.read(counts)
         held = np.random.default_rng(seed).binomial(matrix.data.astype(np.int64), 0.5)
         if not held.any():
             raise ValueError("counts has too few words to hold any out. Pass more documents.")
@@ -122,50 +114,73 @@ class TopicFit(Reported, Savable, Shown):
         fit in 10 million values. `observed_data` is included up to the same size.
         """
         require_whole("seed", seed, 0)
-        chains, as_given = self._posterior.chains(np.random.default_rng(seed)), self._rows.argsort()
-        chains = chains | {"proportions": chains["proportions"][:, :, as_given]}
+        state = self._state
+        chains = self._posterior.chains(np.random.default_rng(seed))
+        chains = chains | {"proportions": chains["proportions"][:, :, state.rows.argsort()]}
         posterior = self._dataset(chains, ("chain", "draw"))
-        groups = groups_of_run(posterior, self._engine, self._outcome)
-        if self._counts is not None and len(self._rows) * len(self._seen) <= SMALL:
-            counts = self._counts[np.sort(self._rows)].toarray().astype(np.int64)
+        groups = groups_of_run(posterior, state.engine, state.outcome)
+        if state.counts is not None and len(state.rows) * len(state.seen) <= SMALL:
+            counts = state.counts[np.sort(state.rows)].toarray().astype(np.int64)
             groups["observed_data"] = self._dataset({"counts": counts})
         return to_arviz(groups)
 
+    def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
+        """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.
+
+        The file holds each document's label, length and proportions. A file that is already
+        there is replaced only once the new one is complete.
+
+        Args:
+            path: Where to write, such as "topics.nc".
+            rows: Whether to store the counts too. After a load they are needed only for ArviZ's
+                `observed_data`.
+        """
+        # These import HDF5, which a program that saves nothing should not wait for.
+        from mtl_ppl.storage.files import write_document  # noqa: PLC0415
+        from mtl_ppl.unsupervised._schema import DOCUMENT  # noqa: PLC0415
+
+        require_flag("rows", rows)
+        if rows and self._state.counts is None:
+            raise ValueError("rows=True needs the counts, and this fit was saved without them.")
+        state = self._state if rows else replace(self._state, counts=None)
+        write_document(path, DOCUMENT.write(state))
+
     def _summary(self) -> Summary:
-        sizes = f"{counted(len(self._labels), 'document')}, {len(self._seen):,} words"
-        if empty := len(self._labels) - len(self._rows):
+        state = self._state
+        sizes = f"{counted(len(state.labels), 'document')}, {len(state.seen):,} words"
+        if empty := len(state.labels) - len(state.rows):
             sizes += f"; {counted(empty, 'empty document')} left out"
-        heading = [self._title, f"Data: {sizes}", *self._report().lines(">=")]
-        shares = np.average(self.proportions, axis=0, weights=self._lengths)
+        heading = [state.title, f"Data: {sizes}", *self._report().lines(">=")]
+        usage = np.average(self.proportions, axis=0, weights=state.lengths)
         top = self.top_words(_WORDS_SHOWN).iloc[:, :_MOST_SHOWN]
         table = pd.DataFrame(
-            [(f"{shares[topic]:.1%}", " ".join(map(str, words))) for topic, words in top.items()],
+            [(f"{usage[topic]:.1%}", " ".join(map(str, words))) for topic, words in top.items()],
             columns=["share", "words"],
         )
-        more = len(shares) - len(table)
+        more = len(usage) - len(table)
         rest = f"... and {more:,} more topics in .top_words()" if more else ""
         return Summary(heading, table, rest, prose="words")
 
     @property
-    def _numbers(self) -> pd.Index:
+    def _posterior(self) -> TopicPosterior:
+        return self._state.posterior
+
+    @property
+    def _topic_index(self) -> pd.Index:
         return pd.RangeIndex(self._posterior.distribution.size, name="topic")
 
     def _report(self) -> RunReport:
-        return RunReport(self._engine, self._outcome)
-
-    def _to_save(self, rows: bool) -> "TopicFit":
-        if rows and self._counts is None:
-            raise ValueError("rows=True needs the counts, and this fit was saved without them.")
-        return self if rows else replace(self, _counts=None)
+        return RunReport(self._state.engine, self._state.outcome)
 
     def _infer(self, counts: Counts) -> Floats:
-        distribution, means = self._posterior.distribution, self._posterior.means
+        distribution = self._posterior.distribution
+        means = self._posterior.means
         require_memory(
             16 * counts.shape[0] * distribution.size,
             "These proportions",
             "Pass fewer documents at a time.",
         )
-        known = with_values(counts, counts.data * self._seen[counts.indices]).copy()
+        known = with_values(counts, counts.data * self._state.seen[counts.indices]).copy()
         known.eliminate_zeros()
         shared = distribution.from_report(means)
         return distribution.mean(shared, infer(distribution, shared, known, means["topics"]))
@@ -173,7 +188,8 @@ class TopicFit(Reported, Savable, Shown):
     def _dataset(self, values: Values, leading: Dims = ()) -> xr.Dataset:
         dims = dims_of(self._posterior.distribution) | {"counts": ("document", "word")}
         result = xr.Dataset({name: (leading + dims[name], x.copy()) for name, x in values.items()})
-        named = {"word": self._vocabulary.words, "document": self._labels[np.sort(self._rows)]}
+        state = self._state
+        named = {"word": state.vocabulary.words, "document": state.labels[np.sort(state.rows)]}
         return result.assign_coords(
             {
                 dim: named[dim].to_numpy(copy=True) if dim in named else np.arange(size)

@@ -11,7 +11,7 @@ diagonal C, and is loose when one topic dominates a document.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,13 +28,18 @@ from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.parts.covariance_shape import ShapeCholesky
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.support.limits import require_memory
-from mtl_ppl.unsupervised._topics.proportions import Proportions, ProportionsUpdate, Unwhitened
+from mtl_ppl.unsupervised._topics.proportions import (
+    Coordinates,
+    Proportions,
+    ProportionsUpdate,
+    Unwhitened,
+)
 
 _MEAN_SD = 2.0
-# How far a log share may rise in one step.
+# How far a log proportion may rise in one step.
 _LONGEST_STEP = 2.0
-# The cells of the documents' covariances that are held at once.
-_BLOCK = 2**15
+# So many entries of the documents' covariances are held at once.
+_ENTRIES_AT_ONCE = 2**15
 
 
 class LogisticNormalProportions(Proportions):
@@ -50,16 +55,16 @@ class LogisticNormalProportions(Proportions):
         return helmert(self.size).T
 
     @property
-    def _freedom(self) -> float:
+    def _degrees_of_freedom(self) -> float:
         """The inverse Wishart's ν, at which its mean is the identity."""
         return self.size + 1.0
 
     def _hyperpriors(self) -> tuple[dist.Distribution, dist.Distribution]:
         width = self.size - 1
         of_mean = dist.Normal(0, _MEAN_SD).expand([width]).to_event(1)
-        return of_mean, ShapeCholesky(self._freedom, 1.0, width)
+        return of_mean, ShapeCholesky(self._degrees_of_freedom, 1.0, width)
 
-    def __call__(self, documents: Any) -> Array:
+    def __call__(self, documents: numpyro.plate) -> Array:
         of_mean, of_factor = self._hyperpriors()
         mean = numpyro.sample("contrast_mean", of_mean)
         factor = numpyro.sample("contrast_factor", of_factor)
@@ -89,32 +94,44 @@ class LogisticNormalProportions(Proportions):
         return root.T @ root + 1 / self.size
 
     def _blocks(self, num_documents: int) -> list[slice]:
-        step = max(1, _BLOCK // self.size**2)
+        step = max(1, _ENTRIES_AT_ONCE // self.size**2)
         return [slice(start, start + step) for start in range(0, num_documents, step)]
 
     def update(
         self, shared: Values, local: Floats, log_weights: Floats, assigned: Floats
     ) -> ProportionsUpdate:
-        precision, mean = self._precision(shared), self._basis @ shared["mean"]
-        bound, moved, scatter = np.empty(len(local)), np.empty_like(local), np.zeros_like(precision)
-        for part in self._blocks(len(local)):
-            bound[part], moved[part], own = _newton(precision, mean, local[part], assigned[part])
-            scatter += own
+        precision = self._precision(shared)
+        mean = self._basis @ shared["mean"]
+        bound = np.empty(len(local))
+        moved = np.empty_like(local)
+        scatter = np.zeros_like(precision)
+        for block in self._blocks(len(local)):
+            update = _newton(precision, mean, local[block], assigned[block])
+            assert update.scatter is not None
+            bound[block] = update.bound
+            moved[block] = update.local
+            scatter += update.scatter
         return ProportionsUpdate(bound, moved, scatter)
 
     def m_step(self, shared: Values, update: ProportionsUpdate) -> Values:
-        basis, identity = self._basis, np.eye(self.size - 1)
-        contrasts, covariance = update.local[:, 0] @ basis, shared["factor"] @ shared["factor"].T
+        assert update.scatter is not None
+        basis = self._basis
+        identity = np.eye(self.size - 1)
+        contrasts = update.local[:, 0] @ basis
+        covariance = shared["factor"] @ shared["factor"].T
         count = len(contrasts)
         mean = np.linalg.solve(count * identity + covariance / _MEAN_SD**2, contrasts.sum(axis=0))
         scatter = identity + (contrasts - mean).T @ (contrasts - mean)
-        scatter += basis.T @ update.extras @ basis
-        return {"mean": mean, "factor": np.linalg.cholesky(scatter / (count + self._freedom))}
+        scatter += basis.T @ update.scatter @ basis
+        return {
+            "mean": mean,
+            "factor": np.linalg.cholesky(scatter / (count + self._degrees_of_freedom)),
+        }
 
     def log_prior(self, shared: Values) -> float:
         root = np.linalg.inv(shared["factor"])
         squares = (root**2).sum() + ((shared["mean"] / _MEAN_SD) ** 2).sum()
-        return float(self._freedom * np.linalg.slogdet(root).logabsdet - squares / 2)
+        return float(self._degrees_of_freedom * np.linalg.slogdet(root).logabsdet - squares / 2)
 
     def mean(self, shared: Values, local: Floats) -> Floats:
         return softmax(local.sum(axis=1), axis=1)
@@ -124,9 +141,14 @@ class LogisticNormalProportions(Proportions):
         require_memory(
             2 * len(local) * self.size**2, "Drawing these proportions", "Fit fewer documents."
         )
-        precision, shares, basis = self._precision(shared), self.mean(shared, local), self._basis
-        blocks = (_curvature(precision, shares[p], lengths[p]) for p in self._blocks(len(local)))
-        return np.vstack([np.linalg.cholesky(basis.T @ np.linalg.inv(x) @ basis) for x in blocks])
+        precision = self._precision(shared)
+        proportions = self.mean(shared, local)
+        basis = self._basis
+        roots = []
+        for block in self._blocks(len(local)):
+            covariances = np.linalg.inv(_curvature(precision, proportions[block], lengths[block]))
+            roots.append(np.linalg.cholesky(basis.T @ covariances @ basis))
+        return np.vstack(roots)
 
     def draw(
         self, shared: Values, local: Floats, lengths: Floats, number: int, rng: np.random.Generator
@@ -146,15 +168,21 @@ class LogisticNormalProportions(Proportions):
     def log_covariance(self, reported: Values) -> Floats:
         return reported["covariance"]
 
-    def coordinates(self, shared: Values, local: Floats, lengths: Floats) -> tuple[Any, int, int]:
-        width, roots = self.size - 1, self._roots(shared, local, lengths)
-        origin = self.from_report(self.report(shared))  # whose factor has a positive diagonal
-        return (origin, local[:, 0] @ self._basis, roots), width * (width + 3) // 2, width
+    def coordinates(self, shared: Values, local: Floats, lengths: Floats) -> Coordinates:
+        width = self.size - 1
+        origin = {
+            # The round trip gives the factor a positive diagonal.
+            **self.from_report(self.report(shared)),
+            "contrasts": local[:, 0] @ self._basis,
+            "roots": self._roots(shared, local, lengths),
+        }
+        return Coordinates(origin, num_shared=width * (width + 3) // 2, width=width)
 
-    def unwhiten(self, coordinates: Any, shared: Array, standard_normal: Array) -> Unwhitened:
-        origin, centres, roots = coordinates
-        (of_mean, of_factor), width = self._hyperpriors(), self.size - 1
-        scale, bijection = (1 + len(standard_normal) / 2) ** -0.5, biject_to(of_factor.support)
+    def unwhiten(self, origin: Values, shared: Array, standard_normal: Array) -> Unwhitened:
+        of_mean, of_factor = self._hyperpriors()
+        width = self.size - 1
+        scale = (1 + len(standard_normal) / 2) ** -0.5
+        bijection = biject_to(of_factor.support)
         mean = origin["mean"] + scale * origin["factor"] @ shared[:width]
         free = bijection.inv(origin["factor"]) + scale * shared[width:]
         factor = bijection(free)
@@ -165,7 +193,8 @@ class LogisticNormalProportions(Proportions):
             + jnp.log(jnp.diagonal(origin["factor"])).sum()
             + len(shared) * jnp.log(scale)
         )
-        contrasts = centres + (roots * standard_normal[:, None]).sum(axis=-1)
+        roots = origin["roots"]
+        contrasts = origin["contrasts"] + (roots * standard_normal[:, None]).sum(axis=-1)
         log_densities = dist.MultivariateNormal(mean, scale_tril=factor).log_prob(contrasts)
         log_densities += jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)).sum(axis=1)
         log_proportions = jax.nn.log_softmax(contrasts @ self._basis.T)
@@ -173,9 +202,11 @@ class LogisticNormalProportions(Proportions):
         return Unwhitened(sites, log_proportions, log_prior, log_densities)
 
 
-def _curvature(precision: Floats, shares: Floats, lengths: Floats) -> Floats:
-    expected, diagonal = lengths[:, None] * shares, np.arange(len(precision))
-    result = precision - expected[:, :, None] * shares[:, None]
+def _curvature(precision: Floats, proportions: Floats, lengths: Floats) -> Floats:
+    """Return each document's posterior precision, C⁻¹."""
+    expected = lengths[:, None] * proportions
+    diagonal = np.arange(len(precision))
+    result = precision - expected[:, :, None] * proportions[:, None]
     result[:, diagonal, diagonal] += expected
     return result
 
@@ -185,29 +216,34 @@ def _newton(precision: Floats, mean: Floats, local: Floats, assigned: Floats) ->
 
     The step is Newton's for the two conditions at the optimum, taken together:
     assigned - N a = precision · (m - mean), and log a = m + v / 2 up to a shift. On real text v
-    reaches the hundreds, and steps that take them in turn oscillate or go downhill.
+    reaches the hundreds, and steps that take them in turn oscillate or lower the bound.
     """
-    m, tilt, lengths = local[:, 0], local[:, 1], assigned.sum(axis=1)
-    a, pull = softmax(m + tilt, axis=1), (m - mean) @ precision
+    m, tilt = local[:, 0], local[:, 1]
+    lengths = assigned.sum(axis=1)
+    a = softmax(m + tilt, axis=1)
+    prior_gradient = (m - mean) @ precision
     curvature = _curvature(precision, a, lengths)
     C = np.linalg.inv(curvature)
     scatter = C.sum(axis=0)
-    C -= C @ a[:, :, None]  # and so on to the covariance of η - a·η
+    # These two lines turn C into the covariance of η - a·η.
+    C -= C @ a[:, :, None]
     C -= a[:, None] @ C
     v = np.diagonal(C, axis1=1, axis2=2)
-    divergence = np.vecdot(m - mean, pull) - lengths * np.vecdot(a, v)
+    divergence = np.vecdot(m - mean, prior_gradient) - lengths * np.vecdot(a, v)
     divergence += _log_determinant(curvature) - _log_determinant(precision)
     bound = -lengths * logsumexp(m + v / 2, axis=1) - divergence / 2
 
-    feedback = C * (1 + lengths[:, None, None] / 2 * C)  # -∂(v / 2) / ∂a, and then by log a
+    # This is -∂(v / 2) / ∂a, which the next two lines turn into the derivative by log a.
+    feedback = C * (1 + lengths[:, None, None] / 2 * C)
     feedback -= feedback @ a[:, :, None]
     feedback *= a[:, None]
     lag = v / 2 - tilt
-    slope = assigned - lengths[:, None] * a - pull + lag @ precision
+    slope = assigned - lengths[:, None] * a - prior_gradient + lag @ precision
     rise = np.linalg.solve(curvature + precision @ feedback, slope[..., None])
-    turn, rise = lag - (feedback @ rise)[..., 0], rise[..., 0]
+    tilt_step = lag - (feedback @ rise)[..., 0]
+    rise = rise[..., 0]
     excess = np.maximum(1, (rise.max(axis=1) - np.vecdot(rise, a)) / _LONGEST_STEP)
-    step = np.stack([rise - turn, turn], axis=1) / excess[:, None, None]
+    step = np.stack([rise - tilt_step, tilt_step], axis=1) / excess[:, None, None]
     return ProportionsUpdate(bound, local + step, scatter)
 
 

@@ -1,9 +1,8 @@
 """Topic models: each document is a task, θ = Λ s, with the topics as Λ (Zhang 2006, 9.2)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from mtl_ppl.data.columns import MatrixLike
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.em.engine import EM
 from mtl_ppl.engines.sampling.nuts import NUTS
@@ -29,6 +29,7 @@ from mtl_ppl.unsupervised._topics.logistic_normal import LogisticNormalProportio
 from mtl_ppl.unsupervised._topics.posterior import Sampled, TopicPosterior, Variational
 from mtl_ppl.unsupervised._topics.proportions import Proportions
 from mtl_ppl.unsupervised._topics.seeding import canonical_order
+from mtl_ppl.unsupervised._topics.state import TopicFitState
 from mtl_ppl.unsupervised._topics.variational import Corpus, find_mode
 
 _DEFAULT_ENGINE = EM(tolerance=1e-5)
@@ -50,10 +51,11 @@ class TopicModel(ABC):
 
     @property
     @abstractmethod
-    def _distribution(self) -> Proportions: ...
+    def _distribution(self) -> Proportions:
+        """The distribution of a document's proportions."""
 
-    def __call__(self, counts: Any, observed: bool = True) -> Any:
-        """Run the NumPyro model. With `observed=False` the documents only lend their lengths.
+    def __call__(self, counts: MatrixLike, observed: bool = True) -> Callable[[], object] | None:
+        """Run the NumPyro model. With `observed=False` only the documents' lengths are used.
 
         Outside every NumPyro handler, the call returns the model bound to these counts.
         """
@@ -66,11 +68,12 @@ class TopicModel(ABC):
         documents = numpyro.plate("document", matrix.shape[0])
         proportions = self._distribution(documents)
         with documents:
-            return sample_counts(matrix, proportions @ topics, observed)
+            sample_counts(matrix, proportions @ topics, observed)
+        return None
 
     def fit(
         self,
-        counts: Any,
+        counts: MatrixLike,
         seed: int = 0,
         *,
         engine: Engine = _DEFAULT_ENGINE,
@@ -103,17 +106,26 @@ class TopicModel(ABC):
         posterior, outcome = self._run(matrix[rows], engine, np.random.default_rng(seed), progress)
         for message in outcome.warnings:
             warn(message)
-        corpus = document_labels(counts), rows, matrix.sum(axis=1), matrix.sum(axis=0) > 0, matrix
-        return TopicFit(repr(self), engine, vocabulary, posterior, outcome, *corpus)
+        state = TopicFitState(
+            title=repr(self),
+            engine=engine,
+            vocabulary=vocabulary,
+            posterior=posterior,
+            outcome=outcome,
+            labels=document_labels(counts),
+            rows=rows,
+            lengths=matrix.sum(axis=1),
+            seen=matrix.sum(axis=0) > 0,
+            counts=matrix,
+        )
+        return TopicFit(state)
 
     def _run(
         self, counts: Counts, engine: Engine, rng: np.random.Generator, progress: bool | None
     ) -> tuple[TopicPosterior, Outcome]:
-        distribution, smoothing, (num_documents, num_words) = (
-            self._distribution,
-            float(self.smoothing),
-            counts.shape,
-        )
+        distribution = self._distribution
+        smoothing = float(self.smoothing)
+        num_documents, num_words = counts.shape
         require_memory(
             _STATE_COPIES * self.n * (2 * num_documents + num_words + self.n) + 8 * counts.nnz,
             f"Fitting {self.n:,} topics to {counted(num_documents, 'document')} and "
@@ -133,11 +145,15 @@ class TopicModel(ABC):
                 target = sampling.TopicTarget.around(estimate, distribution, counts, smoothing)
                 chains, outcome = sampling.sample(target, engine, rng, progress)
             return Sampled(distribution, chains), outcome
-        reason, warnings = ascent.stop_reason, []
+        reason = ascent.stop_reason
+        warnings = []
         if reason != StopReason.CONVERGED:
             warnings.append(f"EM did not converge ({reason}). Raise max_steps or tolerance.")
         outcome = Outcome(
-            reason, np.array(ascent.history), estimate.log_evidence, warnings=tuple(warnings)
+            stop_reason=reason,
+            history=np.array(ascent.history),
+            log_evidence=estimate.log_evidence,
+            warnings=tuple(warnings),
         )
         return Variational(distribution, estimate, corpus.lengths), outcome
 

@@ -14,23 +14,26 @@ from mtl_ppl.unsupervised._topics.dirichlet import draw_dirichlet
 from mtl_ppl.unsupervised._topics.proportions import Proportions
 from mtl_ppl.unsupervised._topics.variational import TopicEstimate
 
-_FRESH_DRAWS = 10, 1000
+# The number of draws that are made from EM's posterior depends on their size, within these limits.
+_FEWEST_DRAWS = 10
+_MOST_DRAWS = 1000
 
 
 def dims_of(distribution: Proportions) -> dict[str, Dims]:
+    """Return the dimensions of everything that a topic fit reports."""
     return {"topics": ("topic", "word"), "proportions": ("document", "topic"), **distribution.dims}
 
 
 @dataclass(frozen=True, eq=False)
 class TopicPosterior(ABC):
-    """Its documents are those that are not empty, in canonical order."""
+    """A topic model's posterior. Its documents are those not empty, in `canonical_order`."""
 
     distribution: Proportions
 
     @property
     @abstractmethod
     def means(self) -> Values:
-        """The estimate of each quantity in `dims_of(law)`."""
+        """The estimate of each quantity in `dims_of(distribution)`."""
 
     @abstractmethod
     def chains(self, rng: np.random.Generator) -> Values:
@@ -39,39 +42,45 @@ class TopicPosterior(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Variational(TopicPosterior):
+    """The posterior that variational EM found."""
+
     estimate: TopicEstimate
-    lengths: Floats
+    lengths: Floats  # of each document, in words
 
     @cached_property
     def means(self) -> Values:
-        shapes, shared, local, _ = self.estimate
-        topics = shapes / shapes.sum(axis=1, keepdims=True)
-        own = {"topics": topics, "proportions": self.distribution.mean(shared, local)}
-        return own | self.distribution.report(shared)
+        estimate = self.estimate
+        return {
+            "topics": estimate.shapes / estimate.shapes.sum(axis=1, keepdims=True),
+            "proportions": self.distribution.mean(estimate.shared, estimate.local),
+            **self.distribution.report(estimate.shared),
+        }
 
     def chains(self, rng: np.random.Generator) -> Values:
-        """Draw the topics given their assigned words. The law's shared sites do not vary."""
-        shapes, shared, local, _ = self.estimate
-        number = int(
-            np.clip(SMALL // (shapes.size + self.means["proportions"].size), *_FRESH_DRAWS)
-        )
+        """Draw the topics given their assigned words. The other shared sites do not vary."""
+        estimate = self.estimate
+        values_per_draw = estimate.shapes.size + self.means["proportions"].size
+        number = int(np.clip(SMALL // values_per_draw, _FEWEST_DRAWS, _MOST_DRAWS))
         draws = {
-            "topics": draw_dirichlet(shapes, number, rng),
-            "proportions": self.distribution.draw(shared, local, self.lengths, number, rng),
+            "topics": draw_dirichlet(estimate.shapes, number, rng),
+            "proportions": self.distribution.draw(
+                estimate.shared, estimate.local, self.lengths, number, rng
+            ),
         }
-        held = {
-            name: x[None].repeat(number, 0) for name, x in self.distribution.report(shared).items()
-        }
-        return {name: x[None] for name, x in (draws | held).items()}
+        for name, value in self.distribution.report(estimate.shared).items():
+            draws[name] = value[None].repeat(number, 0)
+        return {name: values[None] for name, values in draws.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class Sampled(TopicPosterior):
-    kept: Values
+    """The draws of SVI or NUTS."""
+
+    draws: Values  # with leading axes of chain and draw
 
     @cached_property
     def means(self) -> Values:
-        return {name: x.mean(axis=(0, 1)) for name, x in self.kept.items()}
+        return {name: x.mean(axis=(0, 1)) for name, x in self.draws.items()}
 
     def chains(self, rng: np.random.Generator) -> Values:
-        return self.kept
+        return self.draws

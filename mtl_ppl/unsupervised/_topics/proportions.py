@@ -1,12 +1,14 @@
-"""The law of a document's topic proportions, which is all that the topic models differ in."""
+"""The distribution of a document's topic proportions, in which alone the topic models differ."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
+import numpyro
 from jax import Array
+from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.priors.base import Values
@@ -14,15 +16,23 @@ from mtl_ppl.priors.sites import Dims
 
 
 class ProportionsUpdate(NamedTuple):
-    """What a law makes of the words that were assigned to each document's topics."""
+    """The documents' update, given how many of their words were assigned to each topic."""
 
     bound: Floats  # per document: its bound, less Σ count · log Σₖ weight · topic
     local: Floats  # the documents' next state
-    extras: Any = None  # for the M-step
+    scatter: Floats | None = None  # the sum of their posterior covariances, if the M-step needs it
+
+
+class Coordinates(NamedTuple):
+    """The coordinates in which SVI and NUTS see a distribution's unknowns."""
+
+    origin: PyTree  # EM's estimate, in the form that `unwhiten` takes
+    num_shared: int  # the number of coordinates of the shared sites
+    width: int  # the number of coordinates of each document
 
 
 class Unwhitened(NamedTuple):
-    """A law's unknowns at a sampler's position. The densities include the Jacobian."""
+    """The unknowns at a sampler's position. The densities include the Jacobian."""
 
     sites: Values
     log_proportions: Array
@@ -43,14 +53,16 @@ class Proportions(ABC):
     dims: ClassVar[Mapping[str, Dims]]  # of the shared quantities that a fit reports
 
     @abstractmethod
-    def __call__(self, documents: Any) -> Array:
+    def __call__(self, documents: numpyro.plate) -> Array:
         """Sample the shared sites, and in this plate the `proportions`."""
 
     @abstractmethod
-    def initial_shared(self, assigned: Floats) -> Values: ...
+    def initial_shared(self, assigned: Floats) -> Values:
+        """Return the shared sites from which EM starts."""
 
     @abstractmethod
-    def initial_local(self, shared: Values, assigned: Floats) -> Floats: ...
+    def initial_local(self, shared: Values, assigned: Floats) -> Floats:
+        """Return the documents' state from which EM starts."""
 
     @abstractmethod
     def log_weights(self, shared: Values, local: Floats) -> Floats:
@@ -59,10 +71,12 @@ class Proportions(ABC):
     @abstractmethod
     def update(
         self, shared: Values, local: Floats, log_weights: Floats, assigned: Floats
-    ) -> ProportionsUpdate: ...
+    ) -> ProportionsUpdate:
+        """Return the documents' bounds at their current state, and their next state."""
 
     @abstractmethod
-    def m_step(self, shared: Values, update: ProportionsUpdate) -> Values: ...
+    def m_step(self, shared: Values, update: ProportionsUpdate) -> Values:
+        """Return the shared sites' next values."""
 
     @abstractmethod
     def log_prior(self, shared: Values) -> float:
@@ -83,16 +97,17 @@ class Proportions(ABC):
         """Return the quantities in `dims`."""
 
     @abstractmethod
-    def from_report(self, reported: Values) -> Values: ...
+    def from_report(self, reported: Values) -> Values:
+        """Undo `report`."""
 
     @abstractmethod
     def log_covariance(self, reported: Values) -> Floats:
         """Return the covariance of the log proportions, up to a shift of them all."""
 
     @abstractmethod
-    def coordinates(self, shared: Values, local: Floats, lengths: Floats) -> tuple[Any, int, int]:
-        """Return what `unwhiten` needs, and how many values it takes: shared, and per document."""
+    def coordinates(self, shared: Values, local: Floats, lengths: Floats) -> Coordinates:
+        """Return coordinates that are centred and scaled by EM's estimate."""
 
     @abstractmethod
-    def unwhiten(self, coordinates: Any, shared: Array, standard_normal: Array) -> Unwhitened:
+    def unwhiten(self, origin: PyTree, shared: Array, standard_normal: Array) -> Unwhitened:
         """Map values that are nearly standard normal under the posterior to the sites."""

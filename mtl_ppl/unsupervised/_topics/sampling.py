@@ -1,12 +1,13 @@
 """The exact posterior of a topic model, for the engines' own SVI and NUTS."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.checks import require_room_to_keep
@@ -16,6 +17,7 @@ from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.priors.base import Values
 from mtl_ppl.support.deferred import optimize
+from mtl_ppl.support.types import AnyArray
 from mtl_ppl.unsupervised._counts import Counts
 from mtl_ppl.unsupervised._observation import log_orderings
 from mtl_ppl.unsupervised._topics.posterior import dims_of
@@ -23,33 +25,49 @@ from mtl_ppl.unsupervised._topics.proportions import Proportions, Unwhitened
 from mtl_ppl.unsupervised._topics.simplex import dirichlet_log_density, unwhiten_simplex
 from mtl_ppl.unsupervised._topics.variational import TopicEstimate
 
-_MOST_UNKNOWNS, _MOST_CELLS = 50_000, 2_000_000
+_MOST_UNKNOWNS = 50_000
+_MOST_COUNTS = 2_000_000  # documents times words
+
+
+class _Unknowns(NamedTuple):
+    """The model's unknowns at a sampler's position."""
+
+    log_topics: Array
+    log_volumes: Array  # per topic; see `unwhiten_simplex`
+    documents: Unwhitened
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TopicTarget:
-    """A `Density` with the words' topics summed out, whitened by EM's estimate."""
+    """A `Density` with the words' topics summed out, centred and scaled by EM's estimate."""
 
     distribution: Proportions = field(metadata={"static": True})
     num_shared: int = field(metadata={"static": True})
     width: int = field(metadata={"static": True})
-    coordinates: Any
-    shapes: Any
-    smoothing: Any
-    counts: Any  # dense, which is quicker for the small corpora that can be sampled
-    orderings: Any
+    origin: PyTree  # of the distribution's `Coordinates`
+    shapes: AnyArray  # topics by words: EM's assigned counts plus the smoothing
+    smoothing: Array | float
+    counts: AnyArray  # dense, which is quicker for the small corpora that can be sampled
+    log_orderings: AnyArray
 
     @classmethod
     def around(
         cls, estimate: TopicEstimate, distribution: Proportions, counts: Counts, smoothing: float
     ) -> "TopicTarget":
-        shapes, shared, local, _ = estimate
-        coordinates, own, width = distribution.coordinates(shared, local, counts.sum(axis=1))
-        data = smoothing, counts.toarray(), log_orderings(counts)
-        return jax.device_put(
-            cls(distribution, shapes.size + own, width, coordinates, shapes, *data)
+        """Return the density, in coordinates that make it nearly standard normal."""
+        coordinates = distribution.coordinates(estimate.shared, estimate.local, counts.sum(axis=1))
+        target = cls(
+            distribution=distribution,
+            num_shared=estimate.shapes.size + coordinates.num_shared,
+            width=coordinates.width,
+            origin=coordinates.origin,
+            shapes=estimate.shapes,
+            smoothing=smoothing,
+            counts=counts.toarray(),
+            log_orderings=log_orderings(counts),
         )
+        return jax.device_put(target)
 
     @property
     def num_tasks(self) -> int:
@@ -62,47 +80,48 @@ class TopicTarget:
     def _split(self, position: Array) -> tuple[Array, Array]:
         return position[: self.num_shared], position[self.num_shared :].reshape(-1, self.width)
 
-    def _unwhiten(self, shared: Array, standard_normal: Array) -> tuple[Array, Array, Unwhitened]:
-        of_topics, own = jnp.split(shared, [self.shapes.size])
+    def _unwhiten(self, shared: Array, standard_normal: Array) -> _Unknowns:
+        of_topics, of_distribution = jnp.split(shared, [self.shapes.size])
         log_topics, log_volumes = unwhiten_simplex(
             of_topics.reshape(self.shapes.shape), self.smoothing, self.shapes - self.smoothing
         )
-        return (
-            log_topics,
-            log_volumes,
-            self.distribution.unwhiten(self.coordinates, own, standard_normal),
-        )
+        documents = self.distribution.unwhiten(self.origin, of_distribution, standard_normal)
+        return _Unknowns(log_topics, log_volumes, documents)
 
     def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]:
-        log_topics, log_volumes, distribution = self._unwhiten(shared, standard_normal)
-        smoothing = jnp.full(log_topics.shape[1], self.smoothing)
-        once = (
-            distribution.log_prior
-            + (dirichlet_log_density(log_topics, smoothing) + log_volumes).sum()
-        )
-        probabilities = jnp.exp(distribution.log_proportions) @ jnp.exp(log_topics)
+        """Return the log density of the shared sites, and that of each document."""
+        unknowns = self._unwhiten(shared, standard_normal)
+        documents = unknowns.documents
+        smoothing = jnp.full(self.shapes.shape[1], self.smoothing)
+        of_topics = dirichlet_log_density(unknowns.log_topics, smoothing) + unknowns.log_volumes
+        once = documents.log_prior + of_topics.sum()
+        probabilities = jnp.exp(documents.log_proportions) @ jnp.exp(unknowns.log_topics)
         of_words = self.counts * jnp.log(jnp.where(self.counts > 0, probabilities, 1))
-        return once, distribution.log_densities + self.orderings + of_words.sum(axis=1)
+        return once, documents.log_densities + self.log_orderings + of_words.sum(axis=1)
 
     def log_density(self, position: Array) -> Array:
         once, per_document = self.terms(*self._split(position))
         return once + per_document.sum()
 
     def draw(self, position: Array, key: Array) -> Values:
-        log_topics, _, distribution = self._unwhiten(*self._split(position))
-        own = {"topics": jnp.exp(log_topics), "proportions": jnp.exp(distribution.log_proportions)}
-        return own | distribution.sites
+        unknowns = self._unwhiten(*self._split(position))
+        return {
+            "topics": jnp.exp(unknowns.log_topics),
+            "proportions": jnp.exp(unknowns.documents.log_proportions),
+            **unknowns.documents.sites,
+        }
 
 
 def require_small(size: int, counts: Counts, engine: Engine) -> None:
     """Refuse a corpus that could not be sampled in hours, or whose draws would not fit."""
     num_documents, num_words = counts.shape
-    unknowns, cells = size * (num_documents + num_words), num_documents * num_words
-    if unknowns > _MOST_UNKNOWNS or cells > _MOST_CELLS:
+    unknowns = size * (num_documents + num_words)
+    num_counts = num_documents * num_words
+    if unknowns > _MOST_UNKNOWNS or num_counts > _MOST_COUNTS:
         raise ValueError(
             f"{engine.name} takes small corpora: topics × (documents + words) up to "
-            f"{_MOST_UNKNOWNS:,}, and documents × words up to {_MOST_CELLS:,}. These are "
-            f"{unknowns:,} and {cells:,}. Use EM, or fewer documents and words."
+            f"{_MOST_UNKNOWNS:,}, and documents × words up to {_MOST_COUNTS:,}. These are "
+            f"{unknowns:,} and {num_counts:,}. Use EM, or fewer documents and words."
         )
     require_room_to_keep(engine.num_draws, num_documents, unknowns)
 
@@ -122,7 +141,8 @@ def sample(
 
 def _in_chains(draws: Values, target: TopicTarget, num_chains: int) -> Values:
     """Number each draw's topics as EM's, matching them by Hellinger distance."""
-    shapes, dims = np.asarray(target.shapes), dims_of(target.distribution)
+    shapes = np.asarray(target.shapes)
+    dims = dims_of(target.distribution)
     reference = np.sqrt(shapes / shapes.sum(axis=1, keepdims=True))
     result = {name: np.array(draws[name]) for name in dims}
     for index, topics in enumerate(draws["topics"]):

@@ -7,8 +7,10 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.unsupervised._counts import Counts
 
-_SPARE_VECTORS, _POWER_STEPS, _VARIMAX_STEPS = 10, 5, 40
-# The share of each document that is spread over all topics, so that no word begins locked out.
+_SPARE_VECTORS = 10
+_POWER_STEPS = 5
+_VARIMAX_STEPS = 40
+# This fraction of each document is spread over all topics, since EM never moves a count off zero.
 _SPREAD = 0.2
 
 
@@ -17,17 +19,19 @@ def canonical_order(counts: Counts) -> Indices:
 
     Only the last key, which breaks rare ties, depends on the order of the words.
     """
-    totals, scramble = counts.sum(axis=0), np.random.default_rng(0).random(counts.shape[1])
+    totals = counts.sum(axis=0)
+    scramble = np.random.default_rng(0).random(counts.shape[1])
     return np.lexsort((counts @ scramble, counts @ totals, counts.sum(axis=1)))
 
 
 def rough_proportions(counts: Counts, size: int, rng: np.random.Generator) -> Floats:
-    """Return proportions from the leading singular vectors, turned so that each has few documents.
+    """Return proportions from the leading singular vectors, rotated to be sparse.
 
     That is Rohe and Zeng's vintage sparse PCA. Starts from k-means split the large topics and lose
-    the small ones, which EM does not mend.
+    the small ones, and EM does not recover from that.
     """
-    lengths, totals = counts.sum(axis=1), counts.sum(axis=0)
+    lengths = counts.sum(axis=1)
+    totals = counts.sum(axis=0)
     scaled = _damping(lengths) @ counts @ _damping(totals)
     span = rng.standard_normal((len(lengths), size + _SPARE_VECTORS))
     for _ in range(_POWER_STEPS):
@@ -45,6 +49,6 @@ def rough_proportions(counts: Counts, size: int, rng: np.random.Generator) -> Fl
     return (1 - _SPREAD) * weights / weights.sum(axis=1, keepdims=True) + _SPREAD / size
 
 
-def _damping(sums: Floats) -> Counts:
+def _damping(sums: Floats) -> sparse.dia_array:
     """Even out the counts' noise, without inflating the shortest documents or rarest words."""
     return sparse.diags_array((sums + sums.mean()) ** -0.5)
