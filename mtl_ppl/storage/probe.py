@@ -28,6 +28,14 @@ from mtl_ppl.support.messages import listing
 _RESPONSES = np.array([0.0, 0.4, 1.0, 2.0, 7.0])
 
 
+def choose_point(joint: Joint) -> Values:
+    """Return values of the quantities that the prior's parts learn, at which to probe it.
+
+    The fitted values would not do, because a nearly singular covariance swamps every difference.
+    """
+    return in_double(_point, joint)
+
+
 def log_densities(joint: Joint, point: Values, replaced: frozenset[str]) -> Values:
     """Return a number for each of the user's sites, for `coef`, and for a custom likelihood's `y`.
 
@@ -80,6 +88,28 @@ class _Wrapped(Prior):
         return self.function(space)
 
 
+def _waves(joint: Joint, point: Values) -> Values:
+    """Return fixed unconstrained values for the sites that the point does not give."""
+    traced = joint.trace({})
+    # Another function than the fitted one may have other sites, or sites of other shapes.
+    return {
+        name: jnp.asarray(_wave(unconstrained_shape(site)))
+        for name, site in (traced.latent(local=False) | traced.latent(local=True)).items()
+        if name not in point or jnp.shape(point[name]) != jnp.shape(site["value"])
+    }
+
+
+@jax.jit
+def _point(joint: Joint) -> Values:
+    traced = joint.trace({}, _waves(joint, {}))
+    point: Values = {}
+    for part in traced.sites.parts:
+        # A part has no sites if the user replaced the whole quantity.
+        if traced.trace.keys() >= set(part.sites):
+            point |= part.to_parameters({name: traced.trace[name]["value"] for name in part.sites})
+    return point
+
+
 @partial(jax.jit, static_argnames="replaced")
 def _evaluate(joint: Joint, point: Values, replaced: frozenset[str]) -> Mapping[str, Array | None]:
     """Return the log densities, with None for each site that is the library's own."""
@@ -101,14 +131,7 @@ def _evaluate(joint: Joint, point: Values, replaced: frozenset[str]) -> Mapping[
                 densities["coef"] = jnp.asarray(jnp.nan)
         return distribution
 
-    # Another function than the fitted one may have other sites, or sites of other shapes.
-    first = joint.trace({})
-    unconstrained = {
-        name: jnp.asarray(_wave(unconstrained_shape(site)))
-        for name, site in (first.latent(local=False) | first.latent(local=True)).items()
-        if name not in point or jnp.shape(point[name]) != jnp.shape(site["value"])
-    }
-    traced = replace(joint, prior=_Wrapped(prior)).trace(point, unconstrained)
+    traced = replace(joint, prior=_Wrapped(prior)).trace(point, _waves(joint, point))
     if isinstance(joint.likelihood, Likelihood):
         params = traced.shared.params
         users_sites.update(params.sites)

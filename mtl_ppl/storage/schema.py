@@ -195,8 +195,7 @@ _MODEL = Record(
 )
 
 
-def _write_model(posterior: Posterior) -> Document:
-    joint = posterior.joint
+def _write_model(joint: Joint) -> Document:
     likelihood = joint.likelihood
     if isinstance(likelihood, TaskNoise):
         likelihood = Gaussian(per_task=True)
@@ -210,7 +209,7 @@ def _write_model(posterior: Posterior) -> Document:
         "signature": None,
     }
     if _is_code(model["prior"]) or _is_code(model["likelihood"]):
-        point = posterior.em_estimate.values if isinstance(posterior, GramPosterior) else {}
+        point = probe.choose_point(joint)
         densities = probe.log_densities(joint, point, _replaced_by_code(model))
         model["signature"] = {"point": point, "log_densities": densities}
     return model | _MODEL.write(joint)
@@ -726,7 +725,7 @@ def write_fit(state: FitState) -> Document:
     document = {
         "kind": "fit",
         **_FIT.write(state),
-        "model": _write_model(index.posterior),
+        "model": _write_model(index.posterior.joint),
         "tasks": tasks.write(index) | {"context": _CONTEXT.write(index.context)},
         "posterior": _write_posterior(index.posterior),
     }
