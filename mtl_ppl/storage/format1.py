@@ -6,7 +6,7 @@ library's classes and does not change when they do.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -102,18 +102,24 @@ def _model(posterior: Document) -> Document:
 # holds the result: a Cholesky factor in standard units, or for `relevance` a vector of scales.
 
 
+class _Site(NamedTuple):
+    """A hyperparameter."""
+
+    name: str  # with the scope's prefix
+    shape: tuple[int, ...]
+
+
 class _Built(NamedTuple):
     """A quantity that the default priors built from hyperparameters."""
 
     name: str
     shape: tuple[int, ...]
-    # The full name and shape of each hyperparameter, under its name without the scope's prefix.
-    sites: dict[str, tuple[str, tuple[int, ...]]]
+    sites: dict[str, _Site]  # under their names without the scope's prefix
     intercept: int | None
 
-    def value(self, of_site: Callable[[str, tuple[int, ...]], np.ndarray]) -> np.ndarray:
+    def value(self, site_values: Mapping[str, np.ndarray]) -> np.ndarray:
         """Compute the quantity as release 0.1.0 did. The sites may have a first axis of draws."""
-        values = {role: of_site(name, shape) for role, (name, shape) in self.sites.items()}
+        values = {role: site_values[site.name] for role, site in self.sites.items()}
         if "feature_scale" in values:
             return values["feature_scale"]
         size = self.shape[-1]
@@ -131,26 +137,29 @@ class _Built(NamedTuple):
 
     @property
     def has_full_shape(self) -> bool:
-        return any(shape == self.shape for _, shape in self.sites.values())
+        return any(site.shape == self.shape for site in self.sites.values())
 
 
 def _built_quantities(posterior: Document) -> Iterator[_Built]:
     joint = posterior["joint"]
     dims = dict(posterior["anchor"]["outline"]["dims"])
     terms = joint["terms"]
-    size, intercept = len(terms["varying"]), terms["intercept"]
+    size = len(terms["varying"])
+    intercept = terms["intercept"]
     for name, reported in posterior["reported"].items():
         # A user replaced such a quantity, or sampled a site that happens to have its name.
         if name in joint["overrides"] or name in posterior["anchor"]["values"]:
             continue
         if name.endswith("relevance") and dims[name] == ("feature",):
-            sites = {"feature_scale": (name.removesuffix("relevance") + "feature_scale", (size,))}
+            sites = {
+                "feature_scale": _Site(name.removesuffix("relevance") + "feature_scale", (size,))
+            }
             yield _Built(name, (size,), sites, intercept)
         elif name.endswith(("covariance", "drift")) and dims[name][-1:] == ("feature_2",):
             prefix = name.removesuffix("drift" if name.endswith("drift") else "covariance")
             clusters = np.shape(reported)[:-2]
             sites = {
-                role: (site, clusters + (size,) * (len(dims[site]) - len(clusters)))
+                role: _Site(site, clusters + (size,) * (len(dims[site]) - len(clusters)))
                 for role in ("intercept_scale", "slope_scale", "covariance_shape")
                 if (site := prefix + role) in dims
             }
@@ -164,16 +173,16 @@ def _learned_values(posterior: Document, values: Document, draws: tuple[int, ...
     """
     overrides = posterior["joint"]["overrides"]
 
-    def of_site(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        return (
-            np.asarray(values[name]) if name in values else np.broadcast_to(overrides[name], shape)
-        )
+    def value_of(site: _Site) -> np.ndarray:
+        if site.name in values:
+            return np.asarray(values[site.name])
+        return np.broadcast_to(overrides[site.name], site.shape)
 
     result = values
     for built in _built_quantities(posterior):
-        defaults = [name for name, _ in built.sites.values() if name not in overrides]
-        result = without(result, *defaults)
-        value = np.broadcast_to(built.value(of_site), draws + built.shape)
+        site_values = {site.name: value_of(site) for site in built.sites.values()}
+        result = without(result, *(name for name in site_values if name not in overrides))
+        value = np.broadcast_to(built.value(site_values), draws + built.shape)
         result[f"{built.name}_std"] = value.copy()
     return result
 
@@ -188,16 +197,17 @@ def _signature(posterior: Document) -> Document:
     overrides = posterior["joint"]["overrides"]
     point = {}
     for built in _built_quantities(posterior):
-        values = {
-            name: _probed_value(shape, overrides.get(name), len(shape) == len(built.shape) > 1)
-            for name, shape in built.sites.values()
-        }
-        if any(value is None for value in values.values()):
+        site_values = {}
+        for site in built.sites.values():
+            is_factor = len(site.shape) == len(built.shape) > 1
+            value = _probed_value(site.shape, overrides.get(site.name), is_factor)
+            if value is not None:
+                site_values[site.name] = value
+        if len(site_values) < len(built.sites):
             # The point is unknown, so of the prior only the names of its sites can be checked.
             densities = {name: x if name == "y" else None for name, x in densities.items()}
         else:
-            value = built.value(lambda name, _, values=values: values[name])
-            point[f"{built.name}_std"] = np.broadcast_to(value, built.shape)
+            point[f"{built.name}_std"] = np.broadcast_to(built.value(site_values), built.shape)
     return {"point": point, "log_densities": densities}
 
 
@@ -265,12 +275,7 @@ def _reader(old: Document) -> Document:
 
 
 def _terms(old: Document) -> Document:
-    varying = [
-        {"kind": "kernel feature", **_take(x, "kernel", "index")} if isinstance(x, dict) else x
-        for x in old["varying"]
-    ]
-    same = _take(old, "common", "intercept", "display_order", "mapped > are_kernel_features")
-    return {"varying": varying, **same}
+    return _take(old, "varying", "common", "intercept", "display_order")
 
 
 def _expression(old: Document) -> Document:

@@ -20,7 +20,7 @@ from mtl_ppl.core.joint import Joint, Ties
 from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.encoding import Encoding
-from mtl_ppl.data.features import Feature, FeatureMap, Linear, MappedReader, Nystrom
+from mtl_ppl.data.features import FeatureMap, Linear, MappedReader, Nystrom
 from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.matrices import Matrix
 from mtl_ppl.data.sparse_rows import SparseRows
@@ -218,8 +218,12 @@ def _write_model(joint: Joint) -> Document:
 def _read_model(
     model: Document, passed: UserCode, classes: Classes, terms: Terms, **of_tasks: object
 ) -> Joint:
-    overrides = {name: _or_absent(lambda x: x, node) for name, node in model["priors"].items()}
-    overrides = passed.choose_overrides(overrides)
+    overrides = passed.choose_overrides(
+        {
+            name: Absent(node["description"]) if _is_code(node) else node
+            for name, node in model["priors"].items()
+        }
+    )
     prior = passed.choose_prior(_or_absent(_PRIOR.read, model["prior"]))
     likelihood = passed.choose_likelihood(_or_absent(_LIKELIHOOD.read, model["likelihood"]))
     if not _is_code(model["likelihood"]):
@@ -260,14 +264,13 @@ def _replaced_by_code(model: Document) -> frozenset[str]:
 
 # How to read data.
 
-_FEATURE = Record(Feature, kernel="kernel", index="index")
 _TERMS = Record(
     Terms,
-    varying=("varying", sequence(plain_or({"kernel feature": _FEATURE}))),
+    varying=("varying", sequence()),
     common=("common", sequence()),
     intercept="intercept",
     display_order=("display_order", sequence()),
-    mapped="are_kernel_features",
+    mapped=DERIVED,  # the terms of kernel features follow from their `FeatureMap`
 )
 # `formulas` finds what it has to check by the first two keys.
 _EXPRESSION = Record(
@@ -613,10 +616,14 @@ _PENALISED = _row_posterior(Selection, mean="coefficients")
 
 def _write_wide_gaussian(posterior: WideGaussian) -> Document:
     fitted, homes = posterior.frozen, posterior.homes
-    spreads = [None if spread is fitted.spread else spread for spread in homes.spreads]
+    # The fitted covariance is written once, so that a loaded fit also holds only one.
+    section = _TASK_COVARIANCES.write(homes)
+    for position, spread in enumerate(homes.spreads):
+        if spread is fitted.spread:
+            section["covariances"][position] = None
     return _WIDE_GAUSSIAN.write(posterior) | {
         "fitted": _WIDE_FITTED.write(fitted),
-        "task_covariances": _TASK_COVARIANCES.write(homes._replace(spreads=tuple(spreads))),
+        "task_covariances": section,
     }
 
 
@@ -721,12 +728,16 @@ _FIT = Record(
 def write_fit(state: FitState) -> Document:
     """Return the document of a fit whose state `FitState.to_save` has prepared."""
     index = state.task_index
-    tasks = _ROW_TASKS if isinstance(index, RowTaskIndex) else _GRAM_TASKS
+    if isinstance(index, RowTaskIndex):
+        tasks = _ROW_TASKS.write(index)
+    else:
+        assert isinstance(index, GramTaskIndex)
+        tasks = _GRAM_TASKS.write(index)
     document = {
         "kind": "fit",
         **_FIT.write(state),
         "model": _write_model(index.posterior.joint),
-        "tasks": tasks.write(index) | {"context": _CONTEXT.write(index.context)},
+        "tasks": tasks | {"context": _CONTEXT.write(index.context)},
         "posterior": _write_posterior(index.posterior),
     }
     formulas.warn_if_untrusted(document["data"])

@@ -293,13 +293,14 @@ def test_functions_are_passed_again_and_checked():
 
 @pytest.mark.parametrize("folder", ["version-1-more", "version-2"])
 def test_a_function_that_calls_the_zoo_is_checked_apart_from_its_hyperpriors(folder, monkeypatch):
-    def shifted(space):
-        shift = dist.transforms.AffineTransform(0.1, 1.0, dist.constraints.real_vector)
-        return dist.TransformedDistribution(released.prior_that_calls_the_zoo(space), shift)
+    def swapped(space):
+        mixture = released.prior_that_calls_the_zoo(space)
+        components = mixture.component_distributions[::-1]
+        return dist.MixtureGeneral(mixture.mixing_distribution, components)
 
     path = released.FOLDER / folder / "calls_zoo.nc"
     with pytest.raises(ValueError, match="differ in the distribution of 'coef'\\."):
-        mtl.load(path, shifted)
+        mtl.load(path, swapped)
 
     # Every scale of the zoo, and the noise level, has a half-normal prior.
     density = dist.HalfNormal.log_prob

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
 from mtl_ppl.data.columns import ColumnLike, as_column, as_floats, require_same_order
@@ -94,7 +95,7 @@ class DetectionCost:
 
 
 def detection_cost(
-    novelty: ColumnLike,
+    novelty: ArrayLike,
     labels: ColumnLike,
     weighting: Literal["topic", "story"] = "topic",
     *,
