@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.columns import ColumnLike, Floats, MatrixLike
 from mtl_ppl.data.features import features_of
 from mtl_ppl.data.table import Given, Purpose
 from mtl_ppl.engines import checks
@@ -122,12 +122,12 @@ class Fit(Reported, Shown):
 
     def predict(
         self,
-        data: Any,
+        data: MatrixLike,
         *,
-        task: Any = None,
-        common: Any = None,
-        offset: Any = None,
-        covariates: Any = None,
+        task: ColumnLike | None = None,
+        common: MatrixLike | None = None,
+        offset: ColumnLike | None = None,
+        covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return each row's predictive mean: for `Bernoulli`, the positive class's probability."""
@@ -142,12 +142,12 @@ class Fit(Reported, Shown):
 
     def predict_proba(
         self,
-        data: Any,
+        data: MatrixLike,
         *,
-        task: Any = None,
-        common: Any = None,
-        offset: Any = None,
-        covariates: Any = None,
+        task: ColumnLike | None = None,
+        common: MatrixLike | None = None,
+        offset: ColumnLike | None = None,
+        covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the probability of each class, on the last axis, the positive class last."""
@@ -165,15 +165,15 @@ class Fit(Reported, Shown):
 
     def predict_interval(
         self,
-        data: Any,
+        data: MatrixLike,
         level: float = 0.9,
         of: Literal["observation", "mean"] = "observation",
         *,
-        task: Any = None,
-        common: Any = None,
-        offset: Any = None,
-        trials: Any = None,
-        covariates: Any = None,
+        task: ColumnLike | None = None,
+        common: MatrixLike | None = None,
+        offset: ColumnLike | None = None,
+        trials: ColumnLike | None = None,
+        covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
     ) -> pd.DataFrame:
         """Return the `lower`, `median` and `upper` of a central interval for each row.
@@ -204,14 +204,14 @@ class Fit(Reported, Shown):
 
     def log_predictive(
         self,
-        data: Any,
-        y: Any = None,
+        data: MatrixLike,
+        y: MatrixLike | ColumnLike | None = None,
         *,
-        task: Any = None,
-        common: Any = None,
-        offset: Any = None,
-        trials: Any = None,
-        covariates: Any = None,
+        task: ColumnLike | None = None,
+        common: MatrixLike | None = None,
+        offset: ColumnLike | None = None,
+        trials: ColumnLike | None = None,
+        covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the log predictive density of each row's response, as one unweighted row."""
@@ -227,15 +227,15 @@ class Fit(Reported, Shown):
 
     def adapt(
         self,
-        data: Any,
-        y: Any = None,
+        data: MatrixLike,
+        y: MatrixLike | ColumnLike | None = None,
         *,
-        task: Any = None,
-        common: Any = None,
-        offset: Any = None,
-        weights: Any = None,
-        trials: Any = None,
-        covariates: Any = None,
+        task: ColumnLike | None = None,
+        common: MatrixLike | None = None,
+        offset: ColumnLike | None = None,
+        weights: ColumnLike | None = None,
+        trials: ColumnLike | None = None,
+        covariates: MatrixLike | None = None,
     ) -> Fit:
         """Return a fit that has also seen these rows, of new or known tasks, with no refit.
 
