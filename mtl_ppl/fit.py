@@ -16,7 +16,7 @@ from mtl_ppl.engines import checks
 from mtl_ppl.engines.solver_choice import SOLVERS
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import RowContext
-from mtl_ppl.results.arviz import Exporter, Wanted
+from mtl_ppl.results.arviz import Exporter, RequestedGroups
 from mtl_ppl.results.kernel_report import describe_kernels
 from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.prediction import NewTasks, per_row
@@ -116,7 +116,9 @@ class Fit(Reported, Shown):
         require_whole("n", n, 1)
         require_whole("seed", seed, 0)
         state = self._state
-        checks.require_room_to_keep(n, len(state.task_index.labels), state.posterior.cells_per_draw)
+        checks.require_room_to_keep(
+            n, len(state.task_index.labels), state.posterior.values_per_draw
+        )
         draws = state.posterior.draws(n, np.random.default_rng(seed))
         return state.axes.dataset(draws, ("draw",))
 
@@ -286,7 +288,9 @@ class Fit(Reported, Shown):
         exporter = Exporter(
             state.posterior, state.engine, state.outcome, state.training_rows, state.axes
         )
-        return to_arviz(exporter.groups(Wanted(log_likelihood, posterior_predictive, prior), seed))
+        return to_arviz(
+            exporter.groups(RequestedGroups(log_likelihood, posterior_predictive, prior), seed)
+        )
 
     def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
         """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -32,8 +33,9 @@ def _share_work(config):
     config.add_cleanup(folder.cleanup)
     os.environ.update(
         JAX_COMPILATION_CACHE_DIR=folder.name,
-        # JAX locks the cache only if it has a size limit.
-        JAX_COMPILATION_CACHE_MAX_SIZE=str(2**32),
+        # With a size limit JAX would lock the cache, but would also read all of it at each write.
+        # Without one, a process that meets a half-written entry warns, and compiles for itself.
+        PYTHONWARNINGS="ignore:Error reading persistent compilation cache",
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.08",
         # Or glibc returns the compiler's memory to the system, and faults it in again each time.
         MALLOC_TOP_PAD_=str(2**26),
@@ -56,10 +58,16 @@ def _count(event, duration, **_):
 jax.monitoring.register_event_duration_secs_listener(_count)
 
 
+_compilations_at_last_look = 0
+
+
 @pytest.fixture(autouse=True)
 def _room_to_compile():
     """Linux allows a process 65,530 memory maps, and every program that JAX keeps holds some."""
-    maps = Path("/proc/self/maps")
+    global _compilations_at_last_look
+    if len(_compilations) < _compilations_at_last_look + 50:
+        return
+    _compilations_at_last_look, maps = len(_compilations), Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
         gc.collect()
@@ -69,6 +77,14 @@ def _room_to_compile():
 def compilations():
     """A list that grows whenever JAX lowers or compiles anything."""
     return _compilations
+
+
+@pytest.fixture
+def fallbacks(caplog):
+    """A function that counts the programs which have fallen back to plain `jit`."""
+    logger = "mtl_ppl.runtime.program"
+    caplog.set_level(logging.INFO, logger=logger)
+    return lambda: sum(record.name == logger for record in caplog.records)
 
 
 @pytest.fixture

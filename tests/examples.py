@@ -46,7 +46,7 @@ MAIN_PRIORS = [mtl.Noisy(), mtl.Independent(), mtl.Pooled()]
 LIKELIHOODS = [mtl.Gaussian(), mtl.Bernoulli()]
 ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
 # So few rows skew a variance's posterior, and SVI often says so. `test_svi` tests that warning.
-guide_may_be_rough = pytest.mark.filterwarnings("ignore:SVI's guide is a rough likeness")
+guide_may_be_rough = pytest.mark.filterwarnings("ignore:SVI's guide is a poor approximation")
 
 
 def each(name, values):

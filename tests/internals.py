@@ -9,7 +9,7 @@ import mtl_ppl as mtl
 from mtl_ppl.binding import bind, with_features
 from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.e_step import Factorisation, expect, first_state
-from mtl_ppl.engines.em import objective as flat
+from mtl_ppl.engines.em import objective as em_objective
 from mtl_ppl.engines.em.plan import make_plan
 from mtl_ppl.engines.em.restarts import find_mode, warm_start_of
 from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
@@ -28,7 +28,7 @@ def set_up(prior, likelihood, seed=0, priors=None):
 
 
 def runner(problem, hyperprior, bound="quadrature"):
-    """Return EM's climber, and the prior's first values."""
+    """Return EM's runner, and the prior's first values."""
     starts = starts_of_parts(problem.joint, warm_start_of(problem), None)
     settings = EMSettings(hyperprior, bound, 1, 0.0)
     plan = make_plan(settings.hyperprior, settings.bound, problem)
@@ -50,14 +50,14 @@ def histories(prior, likelihood, hyperprior, guarded=False):
         responsibilities = rng.dirichlet(np.ones(number), joint.num_tasks).T if number > 1 else None
         state = first_state(joint, responsibilities, None if likelihood.exact else problem.gram)
         searched, iterated, state = own.point(starts, state, np.zeros(2, np.uint32))
-        held = flat.to_values(own.plan.searched, joint, searched) if len(searched) else {}
+        held = em_objective.to_values(own.plan.searched, joint, searched) if len(searched) else {}
         for name, value in iterated.values.items():
             if name not in ("weights", "sticks"):
                 iterated.values[name] = np.asarray(value * rng.choice([0.03, 0.3, 3, 20]))
         history = []
         if guarded:
             settings = EMSettings(hyperprior, "quadrature", 2000, 1e-8)
-            ascent = own.climb(EMPoint(searched, iterated, state), settings).ascent
+            ascent = own.maximise(EMPoint(searched, iterated, state), settings).ascent
             assert ascent.stop_reason == "converged"
             yield ascent.history
             continue
@@ -85,7 +85,7 @@ def gradient_at_mode(prior, likelihood, hyperprior, constrained=False):
             evaluation.log_prior(analysis.names("integrated")) if hyperprior else 0
         )
 
-    point = values if constrained else unflatten(flat.to_point(sites, joint, values), sites)
+    point = values if constrained else unflatten(em_objective.to_point(sites, joint, values), sites)
     return {
         name: (point[name], slope) for name, slope in jax.jit(jax.grad(objective))(point).items()
     }

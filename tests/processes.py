@@ -58,7 +58,7 @@ def fit(name, frame, formula=examples.FORMULA, **settings):
 
 
 def small_blocks():
-    blocks._CELLS_ON_CPU, blocks._LEAST_BLOCK = 1, 8
+    blocks._VALUES_ON_CPU, blocks._FEWEST_TASKS = 1, 8
 
 
 def complaint(*arguments, **settings):

@@ -21,16 +21,16 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows, round_up
 from mtl_ppl.runtime.layout import MOST_TASK_MINOR_FEATURES, TaskMinorLayout
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.runtime.sweep import Sweep
+from mtl_ppl.runtime.sweep import BlockRunner
 
 # The number of values to aim at in a block's Gram matrices and rows. A core's cache holds a few
 # times as many.
-_CELLS_ON_CPU = 1 << 16
+_VALUES_ON_CPU = 1 << 16
 # An accelerator needs far more to be kept busy.
 _VALUES_ON_ACCELERATOR = 1 << 24
-# A block has at least this many tasks, unless they would have more than `_MOST_CELLS` values.
-_LEAST_BLOCK = 64
-_MOST_CELLS = 1 << 21
+# A block has at least this many tasks, unless they would have more than `_MOST_VALUES` values.
+_FEWEST_TASKS = 64
+_MOST_VALUES = 1 << 21
 # A block has this many tasks more than a power of two. With an exact power, all of one task's
 # values would compete for the same few lines of the cache.
 _EXTRA_TASKS = 8
@@ -51,7 +51,7 @@ class Blocks:
     Tasks that are not exchangeable stay together in one block, with no padding.
     """
 
-    sweep: Sweep
+    sweep: BlockRunner
     joint: Joint  # of one block
     observed: ObservedData
 
@@ -70,7 +70,7 @@ class Blocks:
             partition = _Partition(joint.num_tasks, num_chunks, [0, joint.num_tasks])
         size = partition.num_tasks
         layout = TaskMinorLayout(_batch_lengths(joint, rows, partition), np.dtype(dtype))
-        sweep = Sweep(partition.edges, size, layout, processes, is_cut=exchangeable)
+        sweep = BlockRunner(partition.edges, size, layout, processes, is_cut=exchangeable)
 
         held = ObservedData(None)
         if (gram := observed.gram) is not None:
@@ -85,7 +85,7 @@ class Blocks:
         return cls(sweep, jax.device_put(joint), held)
 
     @property
-    def is_single(self) -> bool:
+    def is_float32(self) -> bool:
         """Whether the work on each task is in float32."""
         return self.sweep.layout.dtype == np.float32
 
@@ -97,7 +97,7 @@ class Blocks:
         return program.result_shapes
 
     def run(self, function: Callable[..., PyTree], static: Hashable, *arguments: PyTree) -> PyTree:
-        """Return `function(static, joint, observed, *arguments)`. See `Sweep.run`."""
+        """Return `function(static, joint, observed, *arguments)`. See `BlockRunner.run`."""
         return self.sweep.run(function, static, self.joint, self.observed, *arguments)
 
 
@@ -143,14 +143,14 @@ def _tasks_per_block(joint: Joint, rows: ChunkedRows | None) -> int:
     rows_per_task = 0 if rows is None else rows.y.size / num_tasks
     values_per_task = len(terms.varying) + rows_per_task
     values_per_task *= (len(terms.names) + 1) * analyse(joint).copies
-    budget = _CELLS_ON_CPU if jax.default_backend() == "cpu" else _VALUES_ON_ACCELERATOR
-    most = int(max(_MOST_CELLS, budget) / values_per_task)
-    if most < _LEAST_BLOCK:
+    budget = _VALUES_ON_CPU if jax.default_backend() == "cpu" else _VALUES_ON_ACCELERATOR
+    most = int(max(_MOST_VALUES, budget) / values_per_task)
+    if most < _FEWEST_TASKS:
         # Such tasks are too large to repeat as padding, so the blocks are made as even as they can
         # be. Each has two at least, because an axis of length 1 would be taken for a shared one.
         num_blocks = math.ceil(num_tasks / max(most, 1))
         return max(2, math.ceil(num_tasks / num_blocks))
-    full = max(round_up(int(budget / values_per_task)) // 2, _LEAST_BLOCK)
+    full = max(round_up(int(budget / values_per_task)) // 2, _FEWEST_TASKS)
     return min(full, round_up(max(num_tasks - _EXTRA_TASKS, _EXTRA_TASKS))) + _EXTRA_TASKS
 
 
@@ -175,7 +175,9 @@ def _partition(joint: Joint, rows: ChunkedRows | None, starts: Indices) -> _Part
     return _Partition(size, math.ceil(num_chunks / step) * step, [0, num_tasks])
 
 
-def _hold_rows(sweep: Sweep, rows: ChunkedRows, starts: Indices, num_chunks: int) -> ChunkedRows:
+def _hold_rows(
+    sweep: BlockRunner, rows: ChunkedRows, starts: Indices, num_chunks: int
+) -> ChunkedRows:
     """Give each block its tasks' chunks of rows, padded with copies that have no weight."""
     is_shared = _has_shared_design(rows)
     per_chunk = rows._replace(design=None) if is_shared else rows

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
 from mtl_ppl.data.layout import ChunkedRows
-from mtl_ppl.families.base import Draw, EStepInputs, Family
+from mtl_ppl.families.base import Draw, EStepInputs, Family, Widths
 from mtl_ppl.families.mixture import FamilyMixture, choose, component, over
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.priors.base import Values
@@ -27,10 +27,10 @@ class Sample(NamedTuple):
     responsibilities: Float[AnyArray, " components"]  # averaged over the tasks
 
 
-def widths(mixture: FamilyMixture, e_step_inputs: list[EStepInputs]) -> list[tuple[int, int]]:
+def widths(mixture: FamilyMixture, e_step_inputs: list[EStepInputs]) -> list[Widths]:
     """Return `Family.widths` for each stack of components."""
     pairs = zip(mixture.families, e_step_inputs, strict=True)
-    return [component(family).widths(component(at.setting)) for family, at in pairs]
+    return [component(family).widths(component(inputs.component_state)) for family, inputs in pairs]
 
 
 def draw_each(
@@ -38,9 +38,11 @@ def draw_each(
 ) -> list[Draw]:
     """Draw every task under every component. A component ignores columns that it does not need."""
 
-    def draw(family: Family, at: EStepInputs, standard_normal: Array) -> Draw:
-        own, idle = jnp.split(standard_normal, [family.widths(at.setting)[0]], axis=1)
-        drawn = family.draw(at, own)
+    def draw(family: Family, inputs: EStepInputs, standard_normal: Array) -> Draw:
+        own, idle = jnp.split(
+            standard_normal, [family.widths(inputs.component_state).total], axis=1
+        )
+        drawn = family.draw(inputs, own)
         return drawn._replace(log_density=drawn.log_density + standard_log_density(idle))
 
     return mixture.map(draw, e_step_inputs, [own[None] for own in standard_normal])
@@ -51,9 +53,11 @@ def log_normalisers(
 ) -> Array:
     """Return each component's density of the values that matter, with the rest integrated out."""
 
-    def log_normaliser(family: Family, at: EStepInputs) -> Array:
-        own, idle = jnp.split(standard_normal, [family.widths(at.setting)[1]], axis=1)
-        return family.log_normaliser(at, own) + standard_log_density(idle)
+    def log_normaliser(family: Family, inputs: EStepInputs) -> Array:
+        own, idle = jnp.split(
+            standard_normal, [family.widths(inputs.component_state).non_gaussian], axis=1
+        )
+        return family.log_normaliser(inputs, own) + standard_log_density(idle)
 
     return mixture.join(mixture.map(log_normaliser, e_step_inputs))
 
@@ -84,7 +88,8 @@ def density_width(
     mixture: FamilyMixture, e_step_inputs: list[EStepInputs], rows: ChunkedRows | None
 ) -> int:
     """Return how many values per task `densities` reads."""
-    return max(some if rows is None else every for every, some in widths(mixture, e_step_inputs))
+    each = widths(mixture, e_step_inputs)
+    return max(width.non_gaussian if rows is None else width.total for width in each)
 
 
 def pick(chosen: Float[Array, "components tasks"], values: Array) -> Array:

@@ -36,7 +36,7 @@ class ObservedData(NamedTuple):
     # The log-likelihood of the rows in `gram`, less what their potential gives.
     level: Float[AnyArray, "components tasks"] | None = None
     local_stats: Float[Any, "components tasks statistics"] = None  # of those rows
-    frozen_sites: PyTree = None  # per stack; see `ComponentState.frozen_sites`
+    atom_sites: PyTree = None  # per stack; see `ComponentState.atom_sites`
     present: Float[Array, "1 tasks"] | None = None  # 0 for a task that only pads a block
 
     def total(self, values: Float[Array, "components tasks"]) -> Array:
@@ -59,7 +59,7 @@ class VariationalState(NamedTuple):
 
     @property
     def marked(self) -> PyTree:
-        """The state with its arrays per task marked, for a `Sweep`."""
+        """The state with its arrays per task marked, for a `BlockRunner`."""
         return VariationalState(
             PerTask(self.responsibilities), self.gram and self.gram.marked, PerTask(self.families)
         )
@@ -71,14 +71,14 @@ class SufficientStats(NamedTuple):
     tasks: TaskGram
     level: Float[AnyArray, "components tasks"]  # these three are as in `ObservedData`
     local_stats: Float[AnyArray, "components tasks statistics"]
-    frozen_sites: PyTree
+    atom_sites: PyTree
     families: PyTree  # as in `VariationalState`
 
     def observed(self, rows: ChunkedRows | None = None) -> ObservedData:
         width = sum(part.shape[-1] for part in self.tasks)
         total, count = 0 * self.level[:1, :1, None], 0 * self.level[:1, 0]
         gram = Gram(self.tasks, total.repeat(width, 1).repeat(width, 2), count)
-        return ObservedData(gram, rows, self.level, self.local_stats, self.frozen_sites)
+        return ObservedData(gram, rows, self.level, self.local_stats, self.atom_sites)
 
 
 @jax.jit
@@ -103,7 +103,7 @@ class Factorisation(NamedTuple):
     """The part of the E-step that holds for any values of the linear quantities."""
 
     potential: Potential
-    settings: list[ComponentState]
+    component_states: list[ComponentState]
     absorbed: list[PyTree]  # per stack, the result of `Family.absorb`
     responsibilities: Array | None
 
@@ -114,7 +114,7 @@ class Factorisation(NamedTuple):
         factorisation = cls.pending(joint, shared, observed, state)
         stacks = zip(shared.mixture.families, factorisation.e_step_inputs(shared), strict=True)
         absorbed = [
-            over(lambda family, at: family.absorb(at), *own, compact=True) for own in stacks
+            over(lambda family, inputs: family.absorb(inputs), *own, compact=True) for own in stacks
         ]
         return factorisation._replace(absorbed=absorbed)
 
@@ -133,20 +133,20 @@ class Factorisation(NamedTuple):
         stacks = zip(
             state.families or nothing,
             mixture.split(responsibilities),
-            observed.frozen_sites or nothing,
+            observed.atom_sites or nothing,
             strict=True,
         )
-        settings = [
-            ComponentState(variational, own, frozen_sites, observed.present)
-            for variational, own, frozen_sites in stacks
+        component_states = [
+            ComponentState(variational, own, atom_sites, observed.present)
+            for variational, own, atom_sites in stacks
         ]
-        return cls(potential_of(joint, gram, shared.params), settings, [], responsibilities)
+        return cls(potential_of(joint, gram, shared.params), component_states, [], responsibilities)
 
     def e_step_inputs(self, shared: Shared) -> list[EStepInputs]:
         potentials = shared.mixture.split(self.potential)
         return [
             EStepInputs(p, shared.common[None], s)
-            for p, s in zip(potentials, self.settings, strict=True)
+            for p, s in zip(potentials, self.component_states, strict=True)
         ]
 
     def map(
@@ -260,21 +260,21 @@ def component_posteriors(
 ) -> ComponentsByPath:
     """Return what a prior's M-step needs, under the next potential and responsibilities."""
     mixture, common = shared.mixture, shared.common[None]
-    settings = (
+    component_states = (
         ComponentState(None, own, None, observed.present)
         for own in mixture.split(state.responsibilities)
     )
-    e_step_inputs = map(EStepInputs, mixture.split(potential), repeat(common), settings)
+    e_step_inputs = map(EStepInputs, mixture.split(potential), repeat(common), component_states)
     stacks = map(ComponentPosterior, mixture.families, expected.posteriors, e_step_inputs)
     return dict(zip(mixture.paths, stacks, strict=True))
 
 
 def remember(
-    factorisation: Factorisation, expected: EStepResult, frozen_sites: PyTree
+    factorisation: Factorisation, expected: EStepResult, atom_sites: PyTree
 ) -> SufficientStats:
     """Return what is needed to take these tasks up again without their rows."""
     level = expected.fits - over(Potential.expected_gain, factorisation.potential, expected.moments)
-    states = [setting.state for setting in factorisation.settings]
+    states = [component_state.state for component_state in factorisation.component_states]
     return SufficientStats(
-        factorisation.potential.gram.tasks, level, expected.local_stats, frozen_sites, states
+        factorisation.potential.gram.tasks, level, expected.local_stats, atom_sites, states
     )

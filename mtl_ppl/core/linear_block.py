@@ -45,27 +45,33 @@ class Directions(NamedTuple):
         jacobian = jnp.vstack([of_mean, of_common])
         return cls(None, jnp.eye(len(of_common), len(jacobian), len(of_mean)), jacobian)
 
-    def columns(self, at: EStepInputs) -> Float[Array, "tasks features coordinates"]:
+    def columns(self, inputs: EStepInputs) -> Float[Array, "tasks features coordinates"]:
         """Return how much each task's slope falls along each coordinate, but for its scale."""
-        square, cross = at.potential.gram.tasks.square, at.potential.gram.tasks.cross
+        square, cross = inputs.potential.gram.tasks.square, inputs.potential.gram.tasks.cross
         if self.mean is None:
             return jnp.concatenate([square, cross[:, :, :-1]], axis=2)
         return multiply(square, self.mean) + cross[:, :, :-1] @ self.common
 
-    def total(self, setting: ComponentState, per_task: Array) -> Array:
+    def total(self, component_state: ComponentState, per_task: Array) -> Array:
         """Carry derivatives in each task's mean (second axis) to the coordinates, and add up."""
         if self.mean is not None:
-            return over_all(jnp.tensordot(self.mean, setting.weigh(per_task), ((0, 1), (0, 1))))
+            return over_all(
+                jnp.tensordot(self.mean, component_state.weigh(per_task), ((0, 1), (0, 1)))
+            )
         padding = [(0, len(self.common))] + [(0, 0)] * (per_task.ndim - 2)
-        return jnp.pad(setting.total(per_task), padding)
+        return jnp.pad(component_state.total(per_task), padding)
 
-    def sensitivity(self, family: Family, absorbed: PyTree, at: EStepInputs) -> Array:
+    def sensitivity(self, family: Family, absorbed: PyTree, inputs: EStepInputs) -> Array:
         """Return the derivative of each task's posterior mean in the coordinates."""
-        columns = self.columns(at)
+        columns = self.columns(inputs)
         moved = jnp.eye(columns.shape[1], columns.shape[2]) if self.mean is None else self.mean
-        moved -= at.potential.scale * family.covary(absorbed, at, columns)
-        if (recoil := family.recoil(absorbed, at)) is not None:
-            moved -= recoil if self.mean is None else recoil[:, :, columns.shape[1] :] @ self.common
+        moved -= inputs.potential.scale * family.covary(absorbed, inputs, columns)
+        if (atom_sensitivity := family.atom_sensitivity(absorbed, inputs)) is not None:
+            moved -= (
+                atom_sensitivity
+                if self.mean is None
+                else atom_sensitivity[:, :, columns.shape[1] :] @ self.common
+            )
         return moved
 
 
@@ -113,9 +119,9 @@ class Linearised(NamedTuple):
         """Call `function(directions, family, absorbed, inputs, ...)` for each component."""
 
         def call(
-            family: Family, absorbed: PyTree, at: EStepInputs, of_mean: Array, *more: PyTree
+            family: Family, absorbed: PyTree, inputs: EStepInputs, of_mean: Array, *more: PyTree
         ) -> PyTree:
-            return function(Directions.of(of_mean, self.of_common), family, absorbed, at, *more)
+            return function(Directions.of(of_mean, self.of_common), family, absorbed, inputs, *more)
 
         return factorisation.map(self.shared, call, self.of_means, *per_stack)
 
@@ -138,18 +144,18 @@ class Linearised(NamedTuple):
 
 
 def _quadratic(
-    directions: Directions, family: Family, absorbed: PyTree, at: EStepInputs
+    directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
 ) -> tuple[Array, Array]:
     """Return a component's contribution to the gradient and the curvature in φ."""
-    gram, scale = at.potential.gram, at.potential.scale
+    gram, scale = inputs.potential.gram, inputs.potential.scale
     E, jacobian = directions.common, directions.jacobian
-    total = partial(directions.total, at.setting)
-    cross, columns = gram.tasks.cross[:, :, :-1], directions.columns(at)
-    mean = family.posterior_mean(absorbed, at)
-    gradient = total(at.potential.slope(mean, at.common))
-    gradient -= scale * at.setting.total(transform(cross.mT, mean)) @ E
+    total = partial(directions.total, inputs.component_state)
+    cross, columns = gram.tasks.cross[:, :, :-1], directions.columns(inputs)
+    mean = family.posterior_mean(absorbed, inputs)
+    gradient = total(inputs.potential.slope(mean, inputs.common))
+    gradient -= scale * inputs.component_state.total(transform(cross.mT, mean)) @ E
     curvature = total(columns) + E.T @ total(cross).T
-    explained = family.explained(absorbed, at, columns)
+    explained = family.explained(absorbed, inputs, columns)
     return gradient @ jacobian, scale * jacobian.T @ (curvature - scale * explained) @ jacobian
 
 

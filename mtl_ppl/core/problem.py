@@ -47,5 +47,5 @@ class Problem:
         return ratio[: len(self.joint.terms.varying)]
 
     @cached_property
-    def cells(self) -> SparseRows:
+    def observations(self) -> SparseRows:
         return SparseRows.of(self.table, self.y, self.joint.units)

@@ -47,7 +47,7 @@ def _signature(joint: Joint, tasks: Array, moved: Array) -> Array:
     factorisation = Factorisation.pending(joint, shared, observed, first_state(joint, None, None))
     mixture, e_step_inputs = shared.mixture, factorisation.e_step_inputs(shared)
     standard_normal = jnp.sin(
-        tasks[:, None] * 1.7 + np.arange(max(widths(mixture, e_step_inputs))[0]) + moved[:, None]
+        tasks[:, None] * 1.7 + np.arange(max(widths(mixture, e_step_inputs)).total) + moved[:, None]
     )
     drawn = draw_each(mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
     coef, log_density = mixture.join([(own.coef, own.log_density) for own in drawn])

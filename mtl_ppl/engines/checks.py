@@ -12,7 +12,7 @@ from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.potential import Gram
-from mtl_ppl.posteriors.base import cells_per_draw
+from mtl_ppl.posteriors.base import values_per_draw
 from mtl_ppl.priors.base import FeaturePrior, Prior
 from mtl_ppl.priors.zoo.independent import Independent
 from mtl_ppl.priors.zoo.mixture import Mixture
@@ -27,7 +27,7 @@ _LARGEST_RAW_RESPONSE = 50.0
 
 def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:
     """Refuse more draws of every coefficient and of the covariance than would fit in memory."""
-    require_room_to_keep(num_draws, num_tasks, cells_per_draw(num_tasks, num_features))
+    require_room_to_keep(num_draws, num_tasks, values_per_draw(num_tasks, num_features))
 
 
 def require_room_to_keep(num_draws: int, num_tasks: int, values_each: int) -> None:

@@ -33,7 +33,7 @@ def gram_problem(
 
     start = joint.likelihood.initial_values(rows, problem.natural.response)
     init = None if earlier is None else site_values(joint, earlier.em_estimate.values)
-    start, init = processes.agreed((start, init))
+    start, init = processes.broadcast((start, init))
     summarised = GramProblem(
         joint=joint,
         gram=gram,

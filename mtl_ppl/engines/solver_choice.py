@@ -128,7 +128,7 @@ class WideSolver(Solver):
 
     def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
         checks.warn_of_units(problem, engine.uses_hyperprior)
-        checks.warn_of_collinear_columns(problem.cells, problem.joint.terms)
+        checks.warn_of_collinear_columns(problem.observations, problem.joint.terms)
         if isinstance(engine, MAP):
             return fit_mode(problem, engine.max_steps, engine.tolerance, options.progress)
         assert isinstance(engine, EM)

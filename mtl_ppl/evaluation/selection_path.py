@@ -143,7 +143,7 @@ def selection_path(
     )
     problem = bind(Model(prior, likelihood, standardize=standardize), tasks)
     joint = problem.joint
-    reading = Reading.of(problem.joint, problem.cells, prior.p)
+    reading = Reading.of(problem.joint, problem.observations, prior.p)
     if path is None:
         has_enough_rows = tasks.num_rows > tasks.num_tasks * tasks.num_features
         ratio = _STRENGTH_RATIO if has_enough_rows else _STRENGTH_RATIO_IF_WIDE

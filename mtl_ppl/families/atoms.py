@@ -37,12 +37,12 @@ class Atom(Sources):
     def centred(self) -> bool:
         return False
 
-    def resolve(self, setting: ComponentState, linear: Array) -> Sources:
-        if setting.frozen_sites is not None:
-            precision, H = setting.frozen_sites
+    def resolve(self, component_state: ComponentState, linear: Array) -> Sources:
+        if component_state.atom_sites is not None:
+            precision, H = component_state.atom_sites
             return _AtomGivenOthers(precision, -H @ linear)
-        if setting.responsibilities is not None:
-            return _IntegratedAtom(self.value, setting)
+        if component_state.responsibilities is not None:
+            return _IntegratedAtom(self.value, component_state)
         return self
 
     def factorise(self, A: Array, state: None) -> Inverse:
@@ -52,12 +52,14 @@ class Atom(Sources):
         return jnp.broadcast_to(self.value, h.shape)
 
     def source_posterior(self, factors: Inverse, h: Array) -> SourcePosterior:
-        strain = outer(self.value, self.value)[None]
+        score_moment = outer(self.value, self.value)[None]
         mean = self.mean(factors, h)
-        return SourcePosterior(mean, factors.cov, divergence=jnp.zeros(len(h)), strain=strain)
+        return SourcePosterior(
+            mean, factors.cov, divergence=jnp.zeros(len(h)), score_moment=score_moment
+        )
 
-    def width(self, rank: int, setting: ComponentState) -> int:
-        return 0 if setting.frozen_sites is None else rank
+    def width(self, rank: int, component_state: ComponentState) -> int:
+        return 0 if component_state.atom_sites is None else rank
 
     def unwhiten(
         self, A: Array, h: Array, state: None, standard_normal: Array
@@ -83,10 +85,10 @@ def has_atoms(family: object) -> bool:
 class _IntegratedAtom(Atom):
     """An atom during EM. Its posterior pools the tasks, weighted by their responsibilities."""
 
-    setting: ComponentState
+    component_state: ComponentState
 
     def _total(self, values: Array) -> Array:
-        return self.setting.total(values)[None]
+        return self.component_state.total(values)[None]
 
     def factorise(self, A: Array, state: None) -> Inverse:
         return Inverse(*invert(jnp.eye(A.shape[-1]) + self._total(A)))
@@ -103,20 +105,27 @@ class _IntegratedAtom(Atom):
         return SourcePosterior(
             mean=mean,
             cov=factors.cov,
-            strain=factors.cov + outer(mean[:1], mean[:1]),
+            score_moment=factors.cov + outer(mean[:1], mean[:1]),
             divergence=jnp.zeros(len(h)),
             shared_divergence=divergence,
         )
 
-    def alone(self, A: Array, h: Array, since: tuple[Array, Array] | None) -> tuple[Array, Array]:
+    def given_other_tasks(
+        self, A: Array, h: Array, since: tuple[Array, Array] | None
+    ) -> tuple[Array, Array]:
         source_posterior = self.source_posterior(self.factorise(A, None), h)
-        return cavity(source_posterior, self.setting.weigh(A), self.setting.weigh(h))
+        return cavity(
+            source_posterior, self.component_state.weigh(A), self.component_state.weigh(h)
+        )
 
     def atom_sites(self, A: Array, H: Array) -> tuple[AtomSites, AtomSites]:
         precision = jnp.eye(A.shape[-1]) + self._total(A)
         pooled = self._total(H)
         # A fitted task must not count its own rows twice.
-        of_others = precision - self.setting.weigh(A), pooled - self.setting.weigh(H)
+        of_others = (
+            precision - self.component_state.weigh(A),
+            pooled - self.component_state.weigh(H),
+        )
         return of_others, (precision, pooled)
 
 
@@ -140,7 +149,7 @@ class _AtomGivenOthers(Sources):
         trace = (self.precision * (factors.cov + outer(deviation, deviation))).sum(axis=(1, 2))
         divergence = (trace - h.shape[1] + factors.log_det - prior_log_det) / 2
         return SourcePosterior(
-            mean, factors.cov, divergence, strain=factors.cov + outer(mean, mean)
+            mean, factors.cov, divergence, score_moment=factors.cov + outer(mean, mean)
         )
 
     def unwhiten(

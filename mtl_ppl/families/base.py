@@ -15,7 +15,7 @@ class EStepInputs(NamedTuple):
 
     potential: Potential  # what the rows say of the coefficients
     common: Float[Array, " common"]  # the coefficients that do not vary by task
-    setting: ComponentState = ComponentState()
+    component_state: ComponentState = ComponentState()
 
 
 class NoisePosterior(NamedTuple):
@@ -108,7 +108,7 @@ class Family(ABC):
         self, absorbed: PyTree, inputs: EStepInputs, columns: Float[Array, "tasks features n"]
     ) -> Float[Array, "n n"]:
         """Return the weighted sum over tasks of columnsᵀ `covary`(columns)."""
-        return inputs.setting.contract(columns, self.covary(absorbed, inputs, columns))
+        return inputs.component_state.contract(columns, self.covary(absorbed, inputs, columns))
 
     @abstractmethod
     def improve(
@@ -121,18 +121,18 @@ class Family(ABC):
         """
 
     def atom_sites(self, absorbed: PyTree, inputs: EStepInputs) -> tuple[PyTree, PyTree]:
-        """Return `ComponentState.frozen_sites` for the fitted tasks, and for a new task."""
+        """Return `ComponentState.atom_sites` for the fitted tasks, and for a new task."""
         return None, None
 
-    def recoil(self, absorbed: PyTree, inputs: EStepInputs) -> Array | None:
+    def atom_sensitivity(self, absorbed: PyTree, inputs: EStepInputs) -> Array | None:
         """Return minus the derivative of each task's posterior mean in [mean, common].
 
-        Only the part that passes through `ComponentState.frozen_sites` is counted, so the result
+        Only the part that passes through `ComponentState.atom_sites` is counted, so the result
         is None if there are none.
         """
         return None
 
-    def alone(self, inputs: EStepInputs, since: Potential | None) -> "Family":
+    def given_other_tasks(self, inputs: EStepInputs, since: Potential | None) -> "Family":
         """Return independent tasks, each with its distribution given the other tasks' rows.
 
         `since` holds the rows of later tasks. If it is given, a chain conditions each task only on
@@ -141,7 +141,7 @@ class Family(ABC):
         return self
 
     @abstractmethod
-    def widths(self, setting: ComponentState) -> Widths:
+    def widths(self, component_state: ComponentState) -> Widths:
         """Return how many standard normal values per task `draw` and `log_normaliser` read."""
 
     @abstractmethod

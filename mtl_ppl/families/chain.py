@@ -153,21 +153,23 @@ class Chain(Sources):
         cov = self._covariances(factors)
         path = self._path(factors, h, jnp.zeros_like(h))
         # The independent draws are the innovations, so this is E[ε εᵀ].
-        strain = factors.M + multiply(multiply(path.feedback, _previous(cov)), path.feedback.mT)
-        strain += outer(path.innovations, path.innovations)
-        divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det) / 2
+        score_moment = factors.M + multiply(
+            multiply(path.feedback, _previous(cov)), path.feedback.mT
+        )
+        score_moment += outer(path.innovations, path.innovations)
+        divergence = (diagonal(score_moment).sum(axis=1) - h.shape[1] + factors.log_det) / 2
         return SourcePosterior(
             mean=self._in_task_order(path.sources),
             cov=self._in_task_order(cov),
             divergence=self._in_task_order(divergence),
-            strain=strain,
+            score_moment=score_moment,
         )
 
-    def alone(
+    def given_other_tasks(
         self, A: Array, h: Array, since: tuple[Array, Array] | None
     ) -> tuple[Array, Array] | None:
         if since is None:
-            return super().alone(A, h, None)
+            return super().given_other_tasks(A, h, None)
 
         def kalman_step(
             earlier: tuple[Array, Array], task: tuple[Array, Array, Array, Array]

@@ -118,7 +118,7 @@ class Conditional(Family):
         return None
 
     def posterior(self, absorbed: None, inputs: EStepInputs) -> TaskPosterior:
-        q = inputs.setting.state
+        q = inputs.component_state.state
         at_points = jax.vmap(lambda z: self._given(z, inputs))(self._points(q))
         average = jax.tree.map(lambda x: x.mean(axis=0), at_points)
         deviations = at_points.moments.mean - average.moments.mean
@@ -137,7 +137,7 @@ class Conditional(Family):
         def bound_given(z: Array) -> Array:
             return bound_of(self._given(z, inputs))
 
-        q = inputs.setting.state
+        q = inputs.component_state.state
         gradients = jax.vmap(jax.grad(lambda z: bound_given(z).sum()))(self._points(q))
         gradients = transform(q.root.mT, gradients)
         # By Stein's lemma, the expected Hessian in ε is E[gradient εᵀ].
@@ -162,7 +162,7 @@ class Conditional(Family):
         longest = jnp.where(accepted, steps[:, None], _STEP_SIZES[-1] / 10).max(axis=0)
         return stepped(longest[:, None])
 
-    def widths(self, setting: ComponentState) -> Widths:
+    def widths(self, component_state: ComponentState) -> Widths:
         return Widths(total=self.size + self.inner_width, non_gaussian=self.size)
 
     def _at_standard_normal(self, q: LocalGaussian, standard_normal: Array) -> Conditioned:
@@ -174,16 +174,16 @@ class Conditional(Family):
 
     def draw(self, inputs: EStepInputs, standard_normal: Array) -> Draw:
         for_z, for_gaussian = jnp.split(standard_normal, [self.size], axis=1)
-        prior = self._at_standard_normal(inputs.setting.state, for_z)
+        prior = self._at_standard_normal(inputs.component_state.state, for_z)
         inner = prior.structure.draw(_without_state(inputs), for_gaussian)
         return Draw(inner.coef, prior.log_density + inner.log_density, prior.local | inner.local)
 
     def log_normaliser(self, inputs: EStepInputs, standard_normal: Array) -> Array:
-        prior = self._at_standard_normal(inputs.setting.state, standard_normal)
+        prior = self._at_standard_normal(inputs.component_state.state, standard_normal)
         inner = prior.structure.log_normaliser(_without_state(inputs), standard_normal[:, :0])
         return prior.log_density + inner
 
 
 def _without_state(inputs: EStepInputs) -> EStepInputs:
     """Return the inputs for the Gaussian given z, which has no variational state of its own."""
-    return inputs._replace(setting=ComponentState())
+    return inputs._replace(component_state=ComponentState())

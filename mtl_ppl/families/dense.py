@@ -59,9 +59,11 @@ class Dense(Sources):
         w = self._solve_innovations(factors, h)
         w_cov = jnp.einsum("iris->irs", factors.cov)
         cov = jnp.einsum("krjs,kj->krs", jnp.tensordot(self.root, factors.cov, 1), self.root)
-        strain = w_cov + outer(w, w)
-        divergence = (diagonal(strain).sum(axis=1) - h.shape[1] + factors.log_det / len(h)) / 2
-        return SourcePosterior(self.root @ w, cov, divergence, strain)
+        score_moment = w_cov + outer(w, w)
+        divergence = (
+            diagonal(score_moment).sum(axis=1) - h.shape[1] + factors.log_det / len(h)
+        ) / 2
+        return SourcePosterior(self.root @ w, cov, divergence, score_moment)
 
     def unwhiten(
         self, A: Array, h: Array, state: None, standard_normal: Array

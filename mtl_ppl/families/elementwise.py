@@ -115,9 +115,9 @@ class Elementwise(Sources):
         return SourcePosterior(
             mean=mean,
             cov=factors.cov,
-            strain=outer(slope, mean) + curvature[:, :, None] * factors.cov,
+            score_moment=outer(slope, mean) + curvature[:, :, None] * factors.cov,
             divergence=self._divergence(mean, factors),
-            stiffness=jnp.abs(curvature),
+            prior_curvature=jnp.abs(curvature),
         )
 
     def improve(

@@ -43,28 +43,28 @@ class ComponentPosterior(NamedTuple):
 
     family: Structure
     posterior: TaskPosterior
-    at: EStepInputs
+    inputs: EStepInputs
 
     def weigh(self, values: Array) -> Array:
         """Multiply each task's values by its responsibility."""
-        return self.at.setting.weigh(values)
+        return self.inputs.component_state.weigh(values)
 
     def total(self, values: Array) -> Array:
         """Sum the tasks' values, weighted by their responsibilities."""
-        return self.at.setting.total(values)
+        return self.inputs.component_state.total(values)
 
     @property
     def count(self) -> Any:
         """The expected number of tasks in the component."""
         return self.total(jnp.ones_like(self.posterior.divergence))
 
-    def strain(self) -> tuple[Array, Any]:
-        """Return the sum of `SourcePosterior.strain`, and how many independent draws it is over."""
+    def score_moment(self) -> tuple[Array, Any]:
+        """Return the sum of `SourcePosterior.score_moment`, and how many independent draws it is over."""
         assert self.posterior.sources is not None
-        strain = self.posterior.sources.strain
-        if len(strain) == 1:
-            return strain[0], 1.0
-        return self.total(strain), self.count
+        score_moment = self.posterior.sources.score_moment
+        if len(score_moment) == 1:
+            return score_moment[0], 1.0
+        return self.total(score_moment), self.count
 
 
 class Loadings(NamedTuple):
@@ -87,19 +87,19 @@ class Loadings(NamedTuple):
     @classmethod
     def of_noise(cls, component: ComponentPosterior) -> "Loadings":
         """Return the statistics for the factor of a structure's noise."""
-        family, posterior, inputs = component.family, component.posterior, component.at
-        noise, setting = posterior.noise, inputs.setting
+        family, posterior, inputs = component.family, component.posterior, component.inputs
+        noise, component_state = posterior.noise, inputs.component_state
         assert noise is not None
         unscaled = Potential(inputs.potential.gram)
         if posterior.sources is None:
-            target = setting.moment(unscaled.slope(family.mean, inputs.common), noise.mean)
+            target = component_state.moment(unscaled.slope(family.mean, inputs.common), noise.mean)
             deviation_cov = posterior.moments.cov
         else:
             assert noise.with_sources is not None
             centre = family.given(posterior.sources.mean).mean
             square_basis = multiply(unscaled.gram.tasks.square, family.basis)
-            target = setting.moment(unscaled.slope(centre, inputs.common), noise.mean)
-            target -= setting.contract(square_basis.mT, noise.with_sources.mT)
+            target = component_state.moment(unscaled.slope(centre, inputs.common), noise.mean)
+            target -= component_state.contract(square_basis.mT, noise.with_sources.mT)
             deviation_cov = congruence(noise.cov, family.factor.T)
         return cls._of_tasks(
             component,
@@ -108,21 +108,21 @@ class Loadings(NamedTuple):
             u_mean=noise.mean,
             u_cov=noise.cov,
             deviation_cov=deviation_cov,
-            scatter=component.total(noise.cov) + setting.moment(noise.mean, noise.mean),
+            scatter=component.total(noise.cov) + component_state.moment(noise.mean, noise.mean),
             count=component.count,
         )
 
     @classmethod
     def of_sources(cls, component: ComponentPosterior) -> "Loadings":
         """Return the statistics for a square basis, in a structure without noise."""
-        family, posterior, inputs = component.family, component.posterior, component.at
+        family, posterior, inputs = component.family, component.posterior, component.inputs
         sources = posterior.sources
         assert sources is not None
         gram, scale = inputs.potential.gram, inputs.potential.scale
         slope = Potential(gram).slope(family.mean, inputs.common)
-        target = inputs.setting.moment(slope, sources.mean)
+        target = inputs.component_state.moment(slope, sources.mean)
         if len(sources.cov) > 1:
-            scatter, count = component.strain()
+            scatter, count = component.score_moment()
             return cls._of_tasks(
                 component,
                 factor=family.basis,
@@ -136,7 +136,7 @@ class Loadings(NamedTuple):
         # All the tasks share one atom, so each Cₖ is that atom's second moment.
         square = gram.tasks.square
         total_square = scale * component.total(square)
-        second, count = component.strain()
+        second, count = component.score_moment()
         return cls(
             factor=family.basis,
             curvature=total_square * (family.basis @ second @ family.basis.T),
@@ -163,13 +163,13 @@ class Loadings(NamedTuple):
         count: Array | float,
     ) -> "Loadings":
         """Return the statistics when each task has a u of its own."""
-        square = component.at.potential.gram.tasks.square
+        square = component.inputs.potential.gram.tasks.square
         d = u_mean @ factor.T
         second = component.weigh(u_cov + outer(u_mean, u_mean))
         weighted_square = square * (deviation_cov + outer(d, d))
         # The scale comes from the likelihood's M-step. Multiplying it in after summing lets the
         # sums be taken in the same pass over the tasks as that step's.
-        scale = component.at.potential.scale
+        scale = component.inputs.potential.scale
         return cls(
             factor=factor,
             target=scale * unscaled_target,

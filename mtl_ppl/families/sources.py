@@ -35,7 +35,7 @@ class ComponentState(NamedTuple):
     # The probability that each task is in this component. It is given only while EM fits a mixture.
     responsibilities: Float[Array, " tasks"] | None = None
     # What the other fitted tasks say of the component's atom. It is given only after EM.
-    frozen_sites: AtomSites | None = None
+    atom_sites: AtomSites | None = None
     present: Float[Array, " tasks"] | None = None  # 0 for the padding of a block of tasks
 
     @property
@@ -73,9 +73,9 @@ class SourcePosterior(NamedTuple):
     divergence: Float[Array, " tasks"]  # Kullback-Leibler, from the prior
     # E[-∇ log p(s) sᵀ] for each independent draw, which is E[s sᵀ] if p is standard normal. It
     # averages to I if Λ has the right scale.
-    strain: Float[Array, "draws sources sources"]
+    score_moment: Float[Array, "draws sources sources"]
     # The absolute expected curvature of -log p(s). None stands for 1.
-    stiffness: Float[Array, "tasks sources"] | None = None
+    prior_curvature: Float[Array, "tasks sources"] | None = None
     shared_divergence: Array | float = 0.0  # of an atom, which the tasks share
 
 
@@ -102,7 +102,7 @@ class Sources(ABC):
         """Return the first variational state."""
         return None
 
-    def resolve(self, setting: ComponentState, linear: Array) -> "Sources":
+    def resolve(self, component_state: ComponentState, linear: Array) -> "Sources":
         """Return the distribution to use in this setting, where `linear` is [mean, common, -1]."""
         return self
 
@@ -137,18 +137,18 @@ class Sources(ABC):
         """
         return None, None
 
-    def alone(
+    def given_other_tasks(
         self, A: Array, h: Array, since: tuple[Array, Array] | None
     ) -> tuple[Array, Array] | None:
         """Return the mean and covariance of each task's sources given the other tasks' rows.
 
-        The result is None if the tasks are independent. For `since`, see `Family.alone`.
+        The result is None if the tasks are independent. For `since`, see `Family.given_other_tasks`.
         """
         if not self.coupled:
             return None
         return cavity(self.source_posterior(self.factorise(A, None), h), A, h)
 
-    def width(self, rank: int, setting: ComponentState) -> int:
+    def width(self, rank: int, component_state: ComponentState) -> int:
         """Return how many standard normal values per task `unwhiten` reads."""
         return rank
 
@@ -230,7 +230,7 @@ class Standard(Sources):
         mean = transform(factors.cov, h)
         divergence = standard_divergence(mean, factors.cov, factors.log_det)
         return SourcePosterior(
-            mean, factors.cov, divergence, strain=factors.cov + outer(mean, mean)
+            mean, factors.cov, divergence, score_moment=factors.cov + outer(mean, mean)
         )
 
     def unwhiten(

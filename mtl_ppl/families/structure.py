@@ -108,7 +108,7 @@ class Structure(Family):
     def _resolved(self, inputs: EStepInputs) -> Sources:
         """Return the distribution of the sources to use with these inputs."""
         assert self.sources is not None
-        return self.sources.resolve(inputs.setting, self._linear(inputs))
+        return self.sources.resolve(inputs.component_state, self._linear(inputs))
 
     def _linear(self, inputs: EStepInputs) -> Array:
         """Return [μ, β, -1], in which the slopes are linear. A μ per task counts as zero."""
@@ -155,7 +155,7 @@ class Structure(Family):
         if self.sources is None:
             return Absorbed(collapsed)
         terms = self._source_terms(inputs.potential, collapsed)
-        factors = self._resolved(inputs).factorise(terms.curvature, inputs.setting.state)
+        factors = self._resolved(inputs).factorise(terms.curvature, inputs.component_state.state)
         return Absorbed(collapsed, terms, factors)
 
     def covary(self, absorbed: Absorbed, inputs: EStepInputs, columns: Array) -> Array:
@@ -173,9 +173,9 @@ class Structure(Family):
         # That takes a matrix of columns by columns per task, which is worth it only if it is small.
         projected = multiply(absorbed.sources.sensitivity.mT, columns)
         solved = self._resolved(inputs).solve(absorbed.factors, projected)
-        total = inputs.setting.contract(projected, solved)
+        total = inputs.component_state.contract(projected, solved)
         if self.factor.size:
-            total += inputs.setting.total(congruence(absorbed.collapsed.cov, columns))
+            total += inputs.component_state.total(congruence(absorbed.collapsed.cov, columns))
         return total
 
     def posterior_mean(self, absorbed: Absorbed, inputs: EStepInputs) -> Array:
@@ -246,7 +246,7 @@ class Structure(Family):
             return None
         A = absorbed.sources.curvature
         h = self._source_slope(absorbed.sources, inputs)
-        return self._resolved(inputs).improve(A, h, inputs.setting.state, posterior.sources)
+        return self._resolved(inputs).improve(A, h, inputs.component_state.state, posterior.sources)
 
     def atom_sites(
         self, absorbed: Absorbed, inputs: EStepInputs
@@ -261,20 +261,20 @@ class Structure(Family):
         last = self._source_slope(terms, inputs) + H @ self._linear(inputs)[:-1]
         return self._resolved(inputs).atom_sites(terms.curvature, jnp.dstack([H, last]))
 
-    def recoil(self, absorbed: Absorbed, inputs: EStepInputs) -> Array | None:
-        if absorbed.sources is None or inputs.setting.frozen_sites is None:
+    def atom_sensitivity(self, absorbed: Absorbed, inputs: EStepInputs) -> Array | None:
+        if absorbed.sources is None or inputs.component_state.atom_sites is None:
             return None
-        _, H = inputs.setting.frozen_sites
+        _, H = inputs.component_state.atom_sites
         of_sources = self._resolved(inputs).solve(absorbed.factors, H[:, :, :-1])
         return multiply(absorbed.sources.sensitivity, of_sources)
 
-    def alone(self, inputs: EStepInputs, since: Potential | None) -> "Structure":
+    def given_other_tasks(self, inputs: EStepInputs, since: Potential | None) -> "Structure":
         if self.sources is None:
             return self
         later = None if since is None else self.source_potential(inputs._replace(potential=since))
         sources = self._resolved(inputs)
         A, h = self.source_potential(inputs)
-        if (moments := sources.alone(A, h, later)) is None:
+        if (moments := sources.given_other_tasks(A, h, later)) is None:
             return self
         mean, cov = moments
         # At the start of a chain the covariance is zero, and has no Cholesky factor.
@@ -283,11 +283,13 @@ class Structure(Family):
         of_noise = jnp.broadcast_to(self.factor, (*of_sources.shape[:2], self.factor.shape[-1]))
         return Structure(self.given(mean).mean, jnp.concatenate([of_sources, of_noise], axis=2))
 
-    def _sources_width(self, setting: ComponentState) -> int:
-        return 0 if self.sources is None else self.sources.width(self.basis.shape[-1], setting)
+    def _sources_width(self, component_state: ComponentState) -> int:
+        return (
+            0 if self.sources is None else self.sources.width(self.basis.shape[-1], component_state)
+        )
 
-    def widths(self, setting: ComponentState) -> Widths:
-        of_sources = self._sources_width(setting)
+    def widths(self, component_state: ComponentState) -> Widths:
+        of_sources = self._sources_width(component_state)
         return Widths(
             total=of_sources + self.factor.shape[-1],
             non_gaussian=0 if self.traits.exact else of_sources,
@@ -299,11 +301,13 @@ class Structure(Family):
             curvature = self._noise_curvature(inputs.potential)
             u, log_density = Standard().unwhiten(curvature, slope, None, standard_normal)
             return Draw(self.mean + transform(self.factor, u), log_density, {})
-        width = self._sources_width(inputs.setting)
+        width = self._sources_width(inputs.component_state)
         for_sources, for_noise = jnp.split(standard_normal, [width], axis=1)
         distribution = self._resolved(inputs)
         A, h = self.source_potential(inputs)
-        sources, log_density = distribution.unwhiten(A, h, inputs.setting.state, for_sources)
+        sources, log_density = distribution.unwhiten(
+            A, h, inputs.component_state.state, for_sources
+        )
         rest = self.given(sources).draw(inputs, for_noise)
         return Draw(rest.coef, log_density + rest.log_density, self.shown(sources))
 
@@ -319,4 +323,4 @@ class Structure(Family):
         A, h = self.source_potential(inputs)
         at_zero = Structure(self.mean, self.factor).log_normaliser(inputs, standard_normal)
         sources = self._resolved(inputs)
-        return at_zero + sources.log_normaliser(A, h, inputs.setting.state, standard_normal)
+        return at_zero + sources.log_normaliser(A, h, inputs.component_state.state, standard_normal)

@@ -183,7 +183,7 @@ class BaseLikelihood(ABC):
         """Return the best values of the `closed_forms`, given the expected log-likelihood."""
         return {}
 
-    def caveat(self, gram: Gram, params: PyTree, log_evidence: float) -> str | None:
+    def warning(self, gram: Gram, params: PyTree, log_evidence: float) -> str | None:
         """Return a warning about this estimate for the user, or None."""
         return None
 

@@ -74,7 +74,7 @@ class Bernoulli(BaseLikelihood):
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> tilts.Tilt:
         return tilts.logistic(2 * y - 1, mean, variance)
 
-    def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
+    def warning(self, gram: Gram, params: None, log_evidence: float) -> str | None:
         return separation_warning(gram, log_evidence)
 
     def mean_quantile(

@@ -102,7 +102,7 @@ class Binomial(Counts):
         sites = RowSites(trials * per_trial.precision, trials * per_trial.shift)
         return trials * values + _log_choose(trials, y), sites
 
-    def caveat(self, gram: Gram, params: None, log_evidence: float) -> str | None:
+    def warning(self, gram: Gram, params: None, log_evidence: float) -> str | None:
         return separation_warning(gram, log_evidence)
 
     def mean_quantile(

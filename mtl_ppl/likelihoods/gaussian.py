@@ -108,7 +108,7 @@ class Gaussian(BaseLikelihood):
         sum_of_squares = jnp.maximum(sum_of_squares, _MIN_RELATIVE_NOISE**2 * gram.total[-1, -1])
         return {"noise_sd": params.unit * scale_mode(sum_of_squares, gram.count, hyperprior)}
 
-    def caveat(self, gram: Gram, params: NoiseParams, log_evidence: float) -> str | None:
+    def warning(self, gram: Gram, params: NoiseParams, log_evidence: float) -> str | None:
         size = params.unit * np.sqrt(gram.total[-1, -1] / gram.count)
         if params.sd > 3 * _MIN_RELATIVE_NOISE * size:
             return None

@@ -4,7 +4,7 @@ One loop flattens the state to a vector, extrapolates from recent steps, and ask
 accept the result. There are two rules:
 
 - `ascend` is for an iteration with an exact objective, and never accepts a fall in it.
-- `settle` is for one whose objective is only approximate, such as expectation propagation. It
+- `find_fixed_point` is for one whose objective is only approximate, such as expectation propagation. It
   accepts a step by the length of the residual, which is the proposed state less the present one.
 
 The loop runs in Python, around one compiled step. That keeps the compiled program small, and lets
@@ -32,7 +32,7 @@ _STALLED_DAMPING = 1e-4
 # `ascend` has converged only if the change before the last was within this many tolerances.
 _EARLIER_CHANGE = 300
 
-# The plain steps that `settle` takes at the start, and after it has rejected an extrapolation.
+# The plain steps that `find_fixed_point` takes at the start, and after it has rejected an extrapolation.
 _FIRST_PLAIN_STEPS, _LATER_PLAIN_STEPS = 4, 2
 # It compares the objective's averages over the last two windows of this many steps.
 _WINDOW = 6
@@ -73,16 +73,16 @@ class Ascent(NamedTuple, Generic[Extras]):
 
 
 class ApproximateStep(NamedTuple, Generic[Extras]):
-    """One iteration of `settle`, from some state."""
+    """One iteration of `find_fixed_point`, from some state."""
 
     proposal: State  # the next state
     change: float  # how far the fit still moves, on a scale where 1 is large
-    found: Extras  # whatever else the caller wants to know of that state
+    extras: Extras  # whatever else the caller wants to know of that state
     objective: float = 0.0  # roughly what the fixed point maximises, if that is known
 
 
 class FixedPoint(NamedTuple, Generic[Extras]):
-    """The result of `settle`."""
+    """The result of `find_fixed_point`."""
 
     state: State
     step: ApproximateStep[Extras]  # from that state
@@ -130,7 +130,7 @@ def ascend(
     return Ascent(state, step, rule.history, stop_reason)
 
 
-def settle(
+def find_fixed_point(
     step_from: Callable[[State], ApproximateStep[Extras]],
     start: State,
     units: dict[str, float],

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.evaluation.comparison.plot import brief
+from mtl_ppl.evaluation.drawing import brief
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._canvas import Style, axes_for, height_for, size_in_points
 from mtl_ppl.plots._estimates import in_standard_units, require_coefficients, sites_named

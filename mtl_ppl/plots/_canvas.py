@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.evaluation.comparison.plot import RASTER_FROM
+from mtl_ppl.evaluation.drawing import RASTER_FROM
 
 # Keyword arguments for matplotlib.
 Style = dict[str, Any]

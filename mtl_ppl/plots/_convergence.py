@@ -46,7 +46,7 @@ def convergence(fit: Fit | TopicFit, *, ax: Axes | None = None) -> Axes:
         _draw_objective(ax, fit.history)
     space_numbers(ax.xaxis, whole=True)
     ax.yaxis.set_major_formatter(ticker.ScalarFormatter(useOffset=False))
-    caption(ax, f"{type(report.engine).__name__}: {report.verdict}", report.diagnostics, note)
+    caption(ax, f"{type(report.engine).__name__}: {report.status}", report.diagnostics, note)
     return ax
 
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import kind_of
-from mtl_ppl.evaluation.comparison.plot import brief
+from mtl_ppl.evaluation.drawing import brief
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._canvas import Style, axes_for, size_in_points
 from mtl_ppl.plots._estimates import (

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.transforms import Bbox
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.evaluation.comparison.plot import AS_TEXT
+from mtl_ppl.evaluation.drawing import AS_TEXT
 from mtl_ppl.plots._canvas import size_in_points
 from mtl_ppl.plots._text import CHARACTER_WIDTH, LINE_HEIGHT, points_of
 

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from mtl_ppl.evaluation.comparison.plot import brief
+from mtl_ppl.evaluation.drawing import brief
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.plots._canvas import axes_for, height_for
 from mtl_ppl.plots._estimates import require_coefficients

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.evaluation.comparison.plot import AS_TEXT, brief
+from mtl_ppl.evaluation.drawing import AS_TEXT, brief
 from mtl_ppl.plots._canvas import Style, size_in_points
 
 # A typical character's width, and a line's height, as multiples of the font size.

@@ -36,7 +36,7 @@ class EMEstimate(NamedTuple):
     analysis: ModelTraits
     values: Values  # the learned quantities; see `core.parameters`
     bound: str  # how an inexact likelihood's expectation is approximated
-    frozen_sites: PyTree  # per stack, the `ComponentState.frozen_sites` of a new task
+    atom_sites: PyTree  # per stack, the `ComponentState.atom_sites` of a new task
 
 
 class Posterior(ABC):
@@ -69,7 +69,7 @@ class Posterior(ABC):
 
     @property
     @abstractmethod
-    def cells_per_draw(self) -> int:
+    def values_per_draw(self) -> int:
         """Roughly how many values one draw takes, for limits on memory."""
 
     @property
@@ -118,8 +118,8 @@ class GramPosterior(Posterior):
         return dict(self.em_estimate.analysis.dims)
 
     @property
-    def cells_per_draw(self) -> int:
-        return cells_per_draw(*self.tasks.mean.shape[1:])
+    def values_per_draw(self) -> int:
+        return values_per_draw(*self.tasks.mean.shape[1:])
 
     @property
     def analysis(self) -> ModelTraits:
@@ -138,9 +138,9 @@ class GramPosterior(Posterior):
             return np.where(known, fitted[:, source], for_new)
 
         stats = self.sufficient_stats
-        frozen_sites = jax.tree.map(take, stats.frozen_sites, self.em_estimate.frozen_sites)
-        others = jax.tree.map(take, stats._replace(frozen_sites=None, families=None))
-        return others._replace(frozen_sites=frozen_sites)
+        atom_sites = jax.tree.map(take, stats.atom_sites, self.em_estimate.atom_sites)
+        others = jax.tree.map(take, stats._replace(atom_sites=None, families=None))
+        return others._replace(atom_sites=atom_sites)
 
     @abstractmethod
     def infer(
@@ -158,7 +158,7 @@ class GramPosterior(Posterior):
         """Return the marginals of the chosen tasks, with only what prediction needs."""
 
 
-def cells_per_draw(num_tasks: int, num_features: int) -> int:
+def values_per_draw(num_tasks: int, num_features: int) -> int:
     """Return the number of values in one draw of every coefficient and of a covariance matrix."""
     return (num_tasks + num_features) * num_features
 

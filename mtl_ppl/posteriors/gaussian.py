@@ -88,7 +88,7 @@ class GaussianPosterior(GramPosterior):
                 analysis=analysis.traits,
                 values=parameters_of(joint, final.values),
                 bound=bound,
-                frozen_sites=final.sites_for_new_task,
+                atom_sites=final.sites_for_new_task,
             ),
             sufficient_stats=final.sufficient_stats,
             tasks=marginals,
@@ -106,7 +106,7 @@ class GaussianPosterior(GramPosterior):
         hyperprior: bool, bound: str, blocks: Blocks, values: Values, state: VariationalState
     ) -> None:
         """Start compiling `at` in the background, for arguments of these shapes."""
-        if not blocks.is_single:
+        if not blocks.is_float32:
             blocks.prepare(_summarise, (hyperprior, bound), values, state.marked)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
@@ -349,7 +349,7 @@ def _infer(
     state: VariationalState,
 ) -> tuple[SufficientStats, TaskMarginals]:
     e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
-    sufficient_stats = remember(e_step.factorisation, e_step.result, observed.frozen_sites)
+    sufficient_stats = remember(e_step.factorisation, e_step.result, observed.atom_sites)
     return sufficient_stats, e_step.marginals(joint, root)
 
 

@@ -28,7 +28,7 @@ from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted
 
 # An optional group is built by default if it has at most this many values, which take 80 MB.
-SMALL = 10_000_000
+MOST_DEFAULT_VALUES = 10_000_000
 # How many draws `Posterior.chains` makes for an engine that keeps none.
 _FRESH_DRAWS = 1000
 _LARGEST_COUNT = 2.0**62  # that is safe to convert to int64
@@ -37,7 +37,7 @@ _SAMPLE_DIMS = ("chain", "draw")
 Groups = dict[str, "xr.Dataset"]
 
 
-class Wanted(NamedTuple):
+class RequestedGroups(NamedTuple):
     """For each optional group: True to build it, False not to, and None to do so if it is small."""
 
     log_likelihood: bool | None
@@ -55,7 +55,7 @@ class Exporter:
     training_rows: TrainingRows
     axes: Axes
 
-    def groups(self, wanted: Wanted, seed: int) -> Groups:
+    def groups(self, wanted: RequestedGroups, seed: int) -> Groups:
         """Return the groups by ArviZ's names for them."""
         chosen = self._choose_groups(wanted)
         # Each has its own random stream, so that no group's draws depend on which others are built.
@@ -82,9 +82,9 @@ class Exporter:
                     ) from None
         return self._required_groups() | optional
 
-    def _choose_groups(self, wanted: Wanted) -> list[str]:
+    def _choose_groups(self, wanted: RequestedGroups) -> list[str]:
         """Return the optional groups to build, having refused any that would not fit in memory."""
-        values_per_draw = self.posterior.cells_per_draw
+        values_per_draw = self.posterior.values_per_draw
         num_rows = len(self.training_rows)
         num_draws = self.engine.num_draws or _FRESH_DRAWS
         checks.require_room_to_keep(num_draws, len(self.axes.labels), values_per_draw)
@@ -95,7 +95,7 @@ class Exporter:
             if choice and name != "prior":
                 self.training_rows.require_rows(f"{name}=True")
             size = num_draws * (max(num_rows, values_per_draw) if name == "prior" else num_rows)
-            by_default = size <= SMALL and not self.training_rows.forgotten
+            by_default = size <= MOST_DEFAULT_VALUES and not self.training_rows.sizes_left_out
             if choice or (choice is None and by_default):
                 sizes[name] = size
         # One group at a time is copied, if it turns out to hold integers.
@@ -110,7 +110,7 @@ class Exporter:
     def _required_groups(self) -> Groups:
         posterior = self.axes.dataset(self._chains, _SAMPLE_DIMS)
         groups = groups_of_run(posterior, self.engine, self.outcome)
-        if not self.training_rows.forgotten:
+        if not self.training_rows.sizes_left_out:
             y = self.posterior.joint.likelihood.decode(self.training_rows.y)
             groups["observed_data"] = self._by_row(self._as_integers_if_discrete(y))
         return groups
@@ -134,7 +134,7 @@ class Exporter:
         shown = {name: sites[name] for name in self._draws if name in sites}
         one_chain = {name: x[None] for name, x in shown.items()}
         groups = {"prior": self.axes.dataset(one_chain, _SAMPLE_DIMS)}
-        if not self.training_rows.forgotten:
+        if not self.training_rows.sizes_left_out:
             pointwise = Pointwise(joint, self.training_rows, self.axes.labels, shown)
             y = self._as_integers_if_discrete(pointwise.responses(rng))
             groups["prior_predictive"] = self._by_row(y[None])

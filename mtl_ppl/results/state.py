@@ -37,7 +37,7 @@ class FitState:
     @property
     def posterior(self) -> Posterior:
         """The posterior of every task, in the order of the labels."""
-        return self.task_index.settled.posterior
+        return self.task_index.merged.posterior
 
     @property
     def likelihood(self) -> BaseLikelihood:
@@ -64,7 +64,7 @@ class FitState:
 
     def to_save(self, rows: bool) -> "FitState":
         """Return the state with one posterior for all tasks, and with or without its rows."""
-        task_index = self.task_index.settled
+        task_index = self.task_index.merged
         if rows:
             self.training_rows.require_rows("rows=True")
             return replace(self, task_index=task_index)

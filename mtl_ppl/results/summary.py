@@ -29,7 +29,7 @@ class RunReport(NamedTuple):
     outcome: Outcome
 
     @property
-    def verdict(self) -> str:
+    def status(self) -> str:
         """Why the engine stopped, in words that stand out unless it converged."""
         reason = self.outcome.stop_reason
         return reason.value if reason == StopReason.CONVERGED else f"NOT CONVERGED, {reason.value}"
@@ -47,7 +47,7 @@ class RunReport(NamedTuple):
 
         `evidence_relation` is "=" if the engine's log evidence is exact, and ">=" if it is a bound.
         """
-        line = f"Engine: {self.engine.name}; {self.verdict}"
+        line = f"Engine: {self.engine.name}; {self.status}"
         if self.outcome.log_evidence is not None:
             line += f"; log evidence {evidence_relation} {self.outcome.log_evidence:.2f}"
         return [line, f"Diagnostics: {self.diagnostics}"] if self.diagnostics else [line]

@@ -23,7 +23,7 @@ class TrainingRows:
     """Batches of rows, read as one list. The tables are shared with their `Tasks`, not copied."""
 
     batches: tuple[Batch, ...] = ()
-    forgotten: tuple[int, ...] = ()  # the sizes of earlier batches, which a file left out
+    sizes_left_out: tuple[int, ...] = ()  # the sizes of earlier batches, which a file left out
 
     def extended(self, table: Table, y: Floats) -> "TrainingRows":
         """Return the training rows with these added at the end."""
@@ -32,11 +32,11 @@ class TrainingRows:
 
     def without_rows(self) -> "TrainingRows":
         """Return training rows that keep only the size of each batch."""
-        return TrainingRows(batches=(), forgotten=self._sizes)
+        return TrainingRows(batches=(), sizes_left_out=self._sizes)
 
     def require_rows(self, asked: str) -> None:
         """Refuse what was asked if a file left the rows out."""
-        if self.forgotten:
+        if self.sizes_left_out:
             raise ValueError(
                 f"{asked} needs the training rows, and this fit was saved without them. Save the "
                 "original fit with rows=True."
@@ -48,7 +48,7 @@ class TrainingRows:
 
     @property
     def _sizes(self) -> tuple[int, ...]:
-        return (*self.forgotten, *(len(batch.y) for batch in self.batches))
+        return (*self.sizes_left_out, *(len(batch.y) for batch in self.batches))
 
     def __len__(self) -> int:
         return sum(self._sizes)
@@ -82,7 +82,7 @@ class TrainingRows:
 
     def differs_from(self, other: "TrainingRows") -> bool:
         """Whether the responses are known to differ, other than in their order."""
-        if self.forgotten or other.forgotten:
+        if self.sizes_left_out or other.sizes_left_out:
             return len(self) != len(other)
         return not np.array_equal(np.sort(self.y), np.sort(other.y))
 

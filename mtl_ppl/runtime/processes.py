@@ -73,7 +73,7 @@ class ProcessGroup:
         after = int(counts[self.rank + 1 :].sum())
         return self.sum(np.pad(rows, [(before, after)] + [(0, 0)] * (rows.ndim - 1)))
 
-    def agreed(self, tree: Tree, rank: int = 0) -> Tree:
+    def broadcast(self, tree: Tree, rank: int = 0) -> Tree:
         """Give every process the values of one of them, by default the first."""
         return self.sum(tree if rank == self.rank else jax.tree.map(np.zeros_like, tree))
 

@@ -38,12 +38,12 @@ class Resident:
     whole: np.ndarray | None = None  # the array that was cut, if there was one
 
 
-# A leaf of a function's arguments. A shape alone is enough for `Sweep.program`.
+# A leaf of a function's arguments. A shape alone is enough for `BlockRunner.program`.
 Argument = Resident | AnyArray | float | jax.ShapeDtypeStruct
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep:
+class BlockRunner:
     """This process's tasks as blocks of one size. A short block repeats its last task."""
 
     edges: Sequence[int]  # the index of each block's first task, and then the number of tasks

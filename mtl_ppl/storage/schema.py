@@ -72,16 +72,16 @@ from mtl_ppl.results.task_index.gram import GramTaskIndex
 from mtl_ppl.results.task_index.rows import RowTaskIndex
 from mtl_ppl.results.training_rows import Batch, TrainingRows
 from mtl_ppl.solvers.penalised.fitting import Selection
-from mtl_ppl.solvers.wide.adapt import Frozen
-from mtl_ppl.solvers.wide.diagonal_form import DiagonalColumns, DiagonalSpread
-from mtl_ppl.solvers.wide.dual_covariance import RowColumns, RowSpread, TaskDesign
+from mtl_ppl.solvers.wide.adapt import OriginalFit
+from mtl_ppl.solvers.wide.diagonal_form import DiagonalColumns, DiagonalCovariance
+from mtl_ppl.solvers.wide.dual_covariance import DualCovariance, RowColumns, TaskDesign
 from mtl_ppl.solvers.wide.empirical import WideSettings
 from mtl_ppl.solvers.wide.ep_sites import EPSites
-from mtl_ppl.solvers.wide.form import Normal, Spread
-from mtl_ppl.solvers.wide.gaussian import Homes, WideGaussian
+from mtl_ppl.solvers.wide.form import Normal, PosteriorCovariance
+from mtl_ppl.solvers.wide.gaussian import CovarianceIndex, WideGaussian
 from mtl_ppl.solvers.wide.hyperpriors import Hyperpriors
 from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
-from mtl_ppl.solvers.wide.layout import Block
+from mtl_ppl.solvers.wide.layout import RowSubset
 from mtl_ppl.solvers.wide.mode import WideMode
 from mtl_ppl.solvers.wide.variances import Variances
 from mtl_ppl.storage import formulas, probe
@@ -367,7 +367,7 @@ _ROW_TASKS = Record(
     RowTaskIndex,
     labels="labels",
     num_fitted="num_fitted",
-    forgotten="labels_without_rows",
+    labels_without_rows="labels_without_rows",
     context=DERIVED,
     posterior=DERIVED,
 )
@@ -410,7 +410,7 @@ _LEARNED = Record(
     values="values",
     bound="bound",
     analysis=("traits", _TRAITS),
-    frozen_sites=("atoms_for_new_task", _ATOM_SITES),
+    atom_sites=("atoms_for_new_task", _ATOM_SITES),
 )
 _VARIATIONAL = OneOf[LocalGaussian | SourceSites](
     {
@@ -423,7 +423,7 @@ _SUFFICIENT_STATISTICS = Record(
     tasks=("gram", Record(TaskGram, square="varying", cross="with_common_and_response")),
     level="log_likelihood_constant",
     local_stats="likelihood_statistics",
-    frozen_sites=("atoms", _ATOM_SITES),
+    atom_sites=("atoms", _ATOM_SITES),
     families=("variational", optional(sequence(optional(_VARIATIONAL), list))),
 )
 _TASK_POSTERIORS = Record(
@@ -538,22 +538,22 @@ _WIDE_LEARNED = renamed(
 _PRIOR_VARIANCES = Record(Normal, shared="columns", own="deviations", weights="column_weights")
 _DUAL_COLUMNS = Record(
     RowColumns,
-    whole=("rows", Record(Block, design="design", slopes="is_slope")),
+    whole=("rows", Record(RowSubset, design="design", slopes="is_slope")),
     prior="prior_variances",
     middles="dual_precisions",
 )
 _DUAL_TASK = Record(TaskDesign, rows="rows", middle="dual_precision")
 _DIAGONAL_COLUMNS = Record(DiagonalColumns, prior="prior_variances", precision="data_precisions")
-_WIDE_COVARIANCE = OneOf[Spread](
+_WIDE_COVARIANCE = OneOf[PosteriorCovariance](
     {
         "n by n": Record(
-            RowSpread,
+            DualCovariance,
             prior=("prior_variances", _PRIOR_VARIANCES),
             columns=("columns", _DUAL_COLUMNS),
             views=("tasks", mapping(_DUAL_TASK)),
         ),
         "diagonal": Record(
-            DiagonalSpread,
+            DiagonalCovariance,
             prior=("prior_variances", _PRIOR_VARIANCES),
             columns=("columns", _DIAGONAL_COLUMNS),
             kept="shrinkage",
@@ -562,7 +562,7 @@ _WIDE_COVARIANCE = OneOf[Spread](
 )
 # The state at the end of the fit, which `adapt` does not change.
 _WIDE_FITTED = Record(
-    Frozen,
+    OriginalFit,
     likelihood=DERIVED,
     variances=("prior", _WIDE_PRIOR),
     state=("learned", _WIDE_LEARNED),
@@ -574,7 +574,7 @@ _WIDE_FITTED = Record(
 )
 # Each `adapt` makes a covariance for the tasks that it updates. None stands for the fitted one.
 _TASK_COVARIANCES = Record(
-    Homes,
+    CovarianceIndex,
     spreads=("covariances", sequence(optional(_WIDE_COVARIANCE))),
     spread="covariance_of_task",
     place="position_of_task",
@@ -587,7 +587,7 @@ def _row_posterior(cls: type[T], **further: str | tuple[str, Codec] | None) -> R
         joint=DERIVED,
         reported="shared",
         params=("likelihood_parameters", _LIKELIHOOD_PARAMETERS),
-        cells=("observations", _OBSERVATIONS),
+        observations=("observations", _OBSERVATIONS),
         **further,
     )
 
@@ -597,8 +597,8 @@ _WIDE_GAUSSIAN = _row_posterior(
     own="deviation_means",
     weights="column_weights",
     used="terms_in_use",
-    frozen=DERIVED,
-    homes=DERIVED,
+    original=DERIVED,
+    covariance_index=DERIVED,
 )
 _MODE_SEARCH = Record(
     WideSettings, max_steps="max_steps", tolerance="tolerance", hyperprior=DERIVED, at_mode=DERIVED
@@ -609,16 +609,16 @@ _WIDE_MODE = _row_posterior(
     average=("population", _ESTIMATE),
     settings=("search", _MODE_SEARCH),
     empirical=DERIVED,
-    frozen=DERIVED,
+    original=DERIVED,
 )
 _PENALISED = _row_posterior(Selection, mean="coefficients")
 
 
 def _write_wide_gaussian(posterior: WideGaussian) -> Document:
-    fitted, homes = posterior.frozen, posterior.homes
+    fitted, covariance_index = posterior.original, posterior.covariance_index
     # The fitted covariance is written once, so that a loaded fit also holds only one.
-    section = _TASK_COVARIANCES.write(homes)
-    for position, spread in enumerate(homes.spreads):
+    section = _TASK_COVARIANCES.write(covariance_index)
+    for position, spread in enumerate(covariance_index.spreads):
         if spread is fitted.spread:
             section["covariances"][position] = None
     return _WIDE_GAUSSIAN.write(posterior) | {
@@ -629,10 +629,14 @@ def _write_wide_gaussian(posterior: WideGaussian) -> Document:
 
 def _read_wide_gaussian(section: Document, joint: Joint) -> WideGaussian:
     fitted = _WIDE_FITTED.read(section["fitted"], likelihood=joint.likelihood)
-    homes = _TASK_COVARIANCES.read(section["task_covariances"])
-    homes = homes._replace(spreads=tuple(spread or fitted.spread for spread in homes.spreads))
+    covariance_index = _TASK_COVARIANCES.read(section["task_covariances"])
+    covariance_index = covariance_index._replace(
+        spreads=tuple(spread or fitted.spread for spread in covariance_index.spreads)
+    )
     rest = without(section, "kind", "fitted", "task_covariances")
-    return _WIDE_GAUSSIAN.read(rest, joint=joint, frozen=fitted, homes=homes)
+    return _WIDE_GAUSSIAN.read(
+        rest, joint=joint, original=fitted, covariance_index=covariance_index
+    )
 
 
 def _write_posterior(posterior: Posterior) -> Document:
@@ -645,7 +649,7 @@ def _write_posterior(posterior: Posterior) -> Document:
             return {
                 "kind": "wide mode",
                 **_WIDE_MODE.write(posterior),
-                "column_modes": posterior.frozen.shared,
+                "column_modes": posterior.original.shared,
                 "gaussian": _write_wide_gaussian(posterior.empirical),
             }
         case Selection():
@@ -659,9 +663,9 @@ def _read_posterior(section: Document, joint: Joint) -> Posterior:
             return _read_wide_gaussian(section, joint)
         case "wide mode":
             gaussian = _read_wide_gaussian(section["gaussian"], joint)
-            at_mode = replace(gaussian.frozen, shared=section["column_modes"])
+            at_mode = replace(gaussian.original, shared=section["column_modes"])
             rest = without(section, "kind", "gaussian", "column_modes")
-            return _WIDE_MODE.read(rest, joint=joint, empirical=gaussian, frozen=at_mode)
+            return _WIDE_MODE.read(rest, joint=joint, empirical=gaussian, original=at_mode)
         case "penalised":
             return _PENALISED.read(without(section, "kind"), joint=joint)
     return _GRAM_POSTERIOR.read(without(section, "linear_sites"), joint=joint)
@@ -707,7 +711,7 @@ _TABLE = Record(
 _ROWS = Record(
     TrainingRows,
     batches=("batches", sequence(Record(Batch, table=("table", _TABLE), y="response"))),
-    forgotten=("sizes_left_out", sequence()),
+    sizes_left_out=("sizes_left_out", sequence()),
 )
 
 # The whole document.

@@ -26,8 +26,8 @@ MODEL = mtl.Model(mtl.Noisy(), mtl.Gaussian())
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "_CELLS_ON_CPU", 1)
-    monkeypatch.setattr(blocks, "_LEAST_BLOCK", 8)
+    monkeypatch.setattr(blocks, "_VALUES_ON_CPU", 1)
+    monkeypatch.setattr(blocks, "_FEWEST_TASKS", 8)
 
 
 def blocks_of(sizes):
@@ -67,8 +67,8 @@ def test_many_ragged_blocks_give_the_fit_of_one(likelihood, request):
 def test_large_tasks_are_taken_two_at_a_time(likelihood, monkeypatch):
     frame = examples.simulate(likelihood, 0, [9] * 11)
     whole = examples.fit(frame, mtl.Subspace(1), likelihood)
-    monkeypatch.setattr(blocks, "_CELLS_ON_CPU", 1)
-    monkeypatch.setattr(blocks, "_MOST_CELLS", 1)
+    monkeypatch.setattr(blocks, "_VALUES_ON_CPU", 1)
+    monkeypatch.setattr(blocks, "_MOST_VALUES", 1)
     assert blocks_of([9] * 11).sweep.size == 2
     examples.assert_same_fit(examples.fit(frame, mtl.Subspace(1), likelihood), whole)
 

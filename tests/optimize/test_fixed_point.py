@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mtl_ppl.optimize.acceleration import Anderson, Momentum
-from mtl_ppl.optimize.fixed_point import ApproximateStep, Step, ascend, settle
+from mtl_ppl.optimize.fixed_point import ApproximateStep, Step, ascend, find_fixed_point
 
 CURVATURE = np.array([1.0, 0.5, 0.1])
 
@@ -77,15 +77,15 @@ def test_momentum_needs_fewer_steps_than_plain_iteration():
 def test_the_rule_by_residual_solves_a_linear_system(slope):
     matrix, shift = np.array([[slope, 0.1], [0.0, 0.5]]), np.array([0.02, 0.1])
     step_from = approximate_steps(lambda x: matrix @ x + shift)
-    result = settle(step_from, {"x": np.zeros(2)}, {}, 40, 1e-10)
+    result = find_fixed_point(step_from, {"x": np.zeros(2)}, {}, 40, 1e-10)
     assert result.converged
     assert_allclose(result.state["x"], np.linalg.solve(np.eye(2) - matrix, shift), atol=1e-7)
-    assert_allclose(result.step.found, result.state["x"])
+    assert_allclose(result.step.extras, result.state["x"])
 
 
 def test_the_rule_by_residual_leaves_an_unstable_fixed_point():
     step_from = approximate_steps(lambda x: x + 0.2 * x * (1 - x))
-    result = settle(step_from, {"x": np.array([0.01])}, {}, 200, 1e-10)
+    result = find_fixed_point(step_from, {"x": np.array([0.01])}, {}, 200, 1e-10)
     assert result.converged
     assert_allclose(result.state["x"], 1, atol=1e-8)
 
@@ -94,5 +94,5 @@ def test_the_rule_by_residual_stops_a_drift_only_if_it_gains_nothing():
     start = {"x": np.zeros(1)}
     flat = approximate_steps(lambda x: x + 0.1)
     rising = approximate_steps(lambda x: x + 0.1, objective=np.sum)
-    assert settle(flat, start, {}, 50, 1e-6, min_gain=1e-3).converged
-    assert not settle(rising, start, {}, 50, 1e-6, min_gain=1e-3).converged
+    assert find_fixed_point(flat, start, {}, 50, 1e-6, min_gain=1e-3).converged
+    assert not find_fixed_point(rising, start, {}, 50, 1e-6, min_gain=1e-3).converged

@@ -38,6 +38,13 @@ def analysis(prior):
     return state_of(fitted(prior)).posterior.em_estimate.analysis
 
 
+@pytest.fixture(autouse=True)
+def _runs_in_stages(fallbacks, caplog):
+    """Falling back to plain `jit` is silent, and would only show as a slower fit."""
+    yield
+    assert not [record for record in caplog.get_records("call") if "runtime" in record.name]
+
+
 def test_the_engines_see_the_evidence_of_the_function_and_bounds_lie_below_it(prior):
     assert mtl.check_prior(prior, TASKS)["densities agree"].startswith("to ")
 

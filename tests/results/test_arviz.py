@@ -230,7 +230,7 @@ def test_arviz_reads_it(fit):
 
 def test_large_groups_are_built_only_when_asked_for(fit, monkeypatch):
     assert not names(fit.to_arviz(**NONE)) & OPTIONAL
-    monkeypatch.setattr("mtl_ppl.results.arviz.SMALL", 140 * 1000 - 1)
+    monkeypatch.setattr("mtl_ppl.results.arviz.MOST_DEFAULT_VALUES", 140 * 1000 - 1)
     assert not names(fit.to_arviz()) & OPTIONAL
     assert names(fit.to_arviz(log_likelihood=True)) & OPTIONAL == {"log_likelihood"}
     monkeypatch.setattr(limits, "MEMORY_LIMIT_GB", 0.002)

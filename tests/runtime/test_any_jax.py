@@ -1,7 +1,5 @@
 """Whatever runs under `jax.jit` gives the same result in the runtime, in stages or without them."""
 
-import logging
-
 import examples
 import jax
 import jax.numpy as jnp
@@ -19,7 +17,7 @@ from mtl_ppl.runtime import program, rules, stages
 from mtl_ppl.runtime.layout import TaskMinorLayout
 from mtl_ppl.runtime.marks import PerTask, gradient_over_all, over_all, unmarked
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.runtime.sweep import Sweep
+from mtl_ppl.runtime.sweep import BlockRunner
 
 SIZE = 7
 # Multiples of 1/8 are exact in float32, so no comparison or rounding depends on the precision.
@@ -31,16 +29,9 @@ in_both_precisions = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
-def fallbacks(caplog):
-    """A function that counts the programs which have fallen back to plain `jit`."""
-    caplog.set_level(logging.INFO, logger=program.__name__)
-    return lambda: sum(record.name == program.__name__ for record in caplog.records)
-
-
 def sweep_of(num_blocks, dtype="float64", **settings):
     layout = TaskMinorLayout((SIZE,), np.dtype(dtype))
-    return Sweep(range(0, SIZE * num_blocks + 1, SIZE), SIZE, layout, **settings)
+    return BlockRunner(range(0, SIZE * num_blocks + 1, SIZE), SIZE, layout, **settings)
 
 
 def assert_same_as_jit(function, num_blocks, dtype="float64", error=1e-12):
@@ -225,8 +216,8 @@ def broken_rule(monkeypatch):
 
 
 def test_a_fit_in_blocks_is_the_same_under_plain_jit(monkeypatch, request, fallbacks):
-    monkeypatch.setattr(blocks, "_CELLS_ON_CPU", 1)
-    monkeypatch.setattr(blocks, "_LEAST_BLOCK", 8)
+    monkeypatch.setattr(blocks, "_VALUES_ON_CPU", 1)
+    monkeypatch.setattr(blocks, "_FEWEST_TASKS", 8)
     frame = examples.simulate(mtl.Bernoulli(), 1, examples.SIZES * 3)
     staged = examples.fit(frame, likelihood=mtl.Bernoulli())
     assert fallbacks() == 0

@@ -15,14 +15,14 @@ from mtl_ppl.runtime import threads
 from mtl_ppl.runtime.layout import TaskMinorLayout
 from mtl_ppl.runtime.marks import PerTask, gradient_over_all, over_all, unmarked
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.runtime.sweep import Sweep
+from mtl_ppl.runtime.sweep import BlockRunner
 
 pytestmark = pytest.mark.usefixtures("x64")
 SIZE = 7
 
 
 def sweep_of(edges, dtype="float64", lengths=(SIZE,), **settings):
-    return Sweep(edges, SIZE, TaskMinorLayout(lengths, np.dtype(dtype)), **settings)
+    return BlockRunner(edges, SIZE, TaskMinorLayout(lengths, np.dtype(dtype)), **settings)
 
 
 def present(sweep):

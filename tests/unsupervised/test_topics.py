@@ -95,7 +95,7 @@ def test_a_long_document_settles_between_similar_topics():
 
 
 def test_a_transform_cut_short_warns(monkeypatch):
-    monkeypatch.setattr("mtl_ppl.unsupervised._topics.variational._MOST_SETTLING", 2)
+    monkeypatch.setattr("mtl_ppl.unsupervised._topics.variational._MOST_INFER_STEPS", 2)
     with pytest.warns(UserWarning, match="still moving"):
         LDA(3).fit(SMALL.counts).transform(SMALL.counts)
 

@@ -90,7 +90,7 @@ class EM(Engine):
         mode = find_mode(settings, problem, seed, progress)
         joint, blocks, stop_reason = mode.joint, mode.blocks, mode.ascent.stop_reason
         log_evidence = as_iterated = float(mode.ascent.step.extras.log_evidence)
-        if blocks.is_single:
+        if blocks.is_float32:
             blocks = Blocks.of(joint, problem.observed, problem.processes)
             in_double = blocks.run(log_evidence_at, self.bound, mode.values, mode.state.marked)
             log_evidence = float(in_double)
@@ -99,7 +99,7 @@ class EM(Engine):
         )
 
         params = component(posterior.params)
-        warnings = [joint.likelihood.caveat(problem.gram, params, log_evidence)]
+        warnings = [joint.likelihood.warning(problem.gram, params, log_evidence)]
         if not (error := abs(log_evidence - as_iterated)) <= _SINGLE_ERROR * problem.gram.count:
             warnings.append(
                 "float32 is too coarse for this data: it misjudges the log evidence by "

@@ -86,7 +86,9 @@ def proposals(
             yield from _recruitments(process.rows, responsibilities, warm_start)
 
 
-def _recruitments(rows: Indices, responsibilities: Floats, warm_start: WarmStart) -> Iterator[Floats]:
+def _recruitments(
+    rows: Indices, responsibilities: Floats, warm_start: WarmStart
+) -> Iterator[Floats]:
     """Give an empty atom a group of similar tasks that other members of the mixture have."""
     add, inside = warm_start.processes.sum, responsibilities[rows]
     counts, is_outside = add(inside.sum(axis=1)), inside.sum(axis=0) < 0.5

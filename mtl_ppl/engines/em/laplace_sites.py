@@ -39,13 +39,13 @@ _STEPS_PER_CURVATURE = 12
 _RELAXED = 0.01
 
 
-def land(runner: EMRunner, start: EMPoint, settings: EMSettings) -> EMResult:
+def maximise_with_zeros(runner: EMRunner, start: EMPoint, settings: EMSettings) -> EMResult:
     """Maximise the objective, and put each Laplace value on its kink if its mode lies there."""
     searched = [site for site in runner.plan.searched if site.laplace]
     if not searched:
-        return _with_exact_zeros(runner, runner.climb(start, settings))
+        return _with_exact_zeros(runner, runner.maximise(start, settings))
     brief = settings._replace(max_steps=min(settings.max_steps, _STEPS_PER_CURVATURE))
-    starts = [runner.climb(start, brief)]
+    starts = [runner.maximise(start, brief)]
     if not all(site.linear for site in searched):
         # A basis of zeros is always a local mode, and the full penalty draws nearby starts to it.
         first = EMResult(start, runner.iterate(start, brief))

@@ -15,7 +15,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import grouping
-from mtl_ppl.engines.em.laplace_sites import land
+from mtl_ppl.engines.em.laplace_sites import maximise_with_zeros
 from mtl_ppl.engines.em.plan import make_plan
 from mtl_ppl.engines.em.resume import resumed
 from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
@@ -143,11 +143,11 @@ def _attempt(
                 truncations = sorted((dict(joint.truncations) | larger).items())
                 return replace(joint, truncations=tuple(truncations))
         point, earlier = best.point, best.ascent.history
-    finish = land if settings.exact_zeros else EMRunner.climb
+    finish = maximise_with_zeros if settings.exact_zeros else EMRunner.maximise
     ascent = finish(runner, point, settings).ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
     ascent = ascent._replace(history=history)
-    return Mode(joint, ascent.step.extras.values, ascent.state[1], ascent, runner.blocks)
+    return Mode(joint, ascent.step.extras.values, ascent.state.variational, ascent, runner.blocks)
 
 
 def _briefly(
@@ -155,10 +155,10 @@ def _briefly(
 ) -> EMResult:
     tolerance = max(settings.tolerance, _SCREENING_TOLERANCE)
     rough = settings._replace(tolerance=tolerance, max_steps=min(settings.max_steps, steps))
-    return runner.climb(point, rough, hold)
+    return runner.maximise(point, rough, hold)
 
 
-def _height(result: EMResult) -> float:
+def _score(result: EMResult) -> float:
     """Starts that differ only in their labels tie, and the first wins however the sums round."""
     return round(result.objective, 6)
 
@@ -166,15 +166,15 @@ def _height(result: EMResult) -> float:
 def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) -> EMResult:
     """Run EM briefly from each point, and for longer from the best few."""
 
-    def first_leg(point: EMPoint) -> EMResult:
+    def screened(point: EMPoint) -> EMResult:
         if point.state.responsibilities is not None:
             # The components start wide, and would blur the first groups before they fitted them.
             point = _briefly(runner, settings, point, _HOLDING_STEPS, hold=True).point
         return _briefly(runner, settings, point, _FIRST_STEPS)
 
-    finalists = nlargest(_FINALISTS, map(first_leg, points), key=_height)
+    finalists = nlargest(_FINALISTS, map(screened, points), key=_score)
     return max(
-        (_briefly(runner, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_height
+        (_briefly(runner, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_score
     )
 
 

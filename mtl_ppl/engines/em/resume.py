@@ -1,7 +1,6 @@
 """Start EM from an earlier fit's shared sites, with the tasks' variational state fitted to them."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +10,11 @@ from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import widths_at
 from mtl_ppl.core.parameters import parameters_of
-from mtl_ppl.engines.em import objective as flat
+from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.adapt import step_at
 from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
 from mtl_ppl.engines.em.step import Iterated
-from mtl_ppl.optimize.fixed_point import Step
+from mtl_ppl.optimize.fixed_point import Ascent, SplitState, Step
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.marks import PerTask
@@ -31,11 +30,17 @@ def matched(joint: Joint, earlier: GramPosterior) -> Joint:
             f"init has the terms {listing(earlier.joint.terms.names)}, but these tasks have "
             f"{listing(joint.terms.names)}."
         )
-    joint = replace(joint, truncations=earlier.joint.truncations)
+    values = earlier.em_estimate.values
+    sticks = sorted(values.keys() & set(analyse(joint).names("sticks")))
+    sizes = {name: len(values[name]) + 1 for name in sticks}
+    if any(
+        site.shape != (sizes[site.name] - 1,) for site in analyse(joint).free if site.name in sizes
+    ):
+        joint = replace(joint, truncations=tuple(sizes.items()))
     example = {site.name: np.ones(site.value_shape) for site in analyse(joint).free}
     own, theirs = (
         {(name, np.shape(value)) for name, value in parameters.items()}
-        for parameters in (parameters_of(joint, example), earlier.em_estimate.values)
+        for parameters in (parameters_of(joint, example), values)
     )
     if own != theirs:
         raise ValueError(
@@ -52,25 +57,24 @@ def resumed(
     plan, blocks = runner.plan, runner.blocks
     kinked = tuple(site.name for site in plan.solved if site.kinked and plan.hyperprior)
 
-    def step_from(both: tuple[tuple[()], VariationalState]) -> Step:
-        return blocks.run(_settle, (settings.bound, kinked), values, both[1].marked)
+    def step_from(both: SplitState) -> Step:
+        return blocks.run(_refit, (settings.bound, kinked), values, both.variational.marked)
 
-    def settled(state: VariationalState) -> tuple[VariationalState, Any]:
-        ascent = runner.ascend(step_from, ((), state), _MOST_STEPS, runner.tolerance(settings))
-        return ascent.state[1], ascent.step.extras
+    def converge(state: VariationalState) -> Ascent:
+        return runner.ascend(step_from, ((), state), _MOST_STEPS, runner.tolerance(settings))
 
-    state, (responsibilities, widths) = settled(state)
+    ascent = converge(state)
+    state, (responsibilities, widths) = ascent.state.variational, ascent.step.extras
     if len(responsibilities) > 1:
         # The rows' total is weighed by the responsibilities, so it takes a step to follow them.
-        state = settled(
-            step_from(((), state._replace(responsibilities=responsibilities))).proposal[1]
-        )[0]
-    searched = flat.to_point(plan.searched, runner.joint, values) if plan.searched else []
+        step = step_from(SplitState((), state._replace(responsibilities=responsibilities)))
+        state = converge(step.proposal.variational).state.variational
+    searched = objective.to_point(plan.searched, runner.joint, values) if plan.searched else []
     own = {name: values[name] for name in plan.by_prior + plan.by_likelihood}
     return EMPoint(np.asarray(searched), Iterated(own, widths), state)
 
 
-def _settle(
+def _refit(
     settings: tuple[str, tuple[str, ...]],
     joint: Joint,
     observed: ObservedData,
@@ -80,4 +84,4 @@ def _settle(
     (bound, kinked), evaluation = settings, joint.evaluate(values)
     step = step_at(bound, joint, evaluation.shared, observed, state)
     extras = PerTask(jnp.exp(step.extras)), widths_at(evaluation, kinked)
-    return step._replace(proposal=((), step.proposal[1].marked), extras=extras)
+    return step._replace(proposal=SplitState((), step.proposal.variational.marked), extras=extras)

@@ -106,7 +106,7 @@ class EMRunner:
         least = GENERIC_TOLERANCE if self.analysis.generic else 0.0
         return max(settings.tolerance, least) * self.problem.gram.count
 
-    def climb(
+    def maximise(
         self, start: EMPoint, settings: EMSettings, hold_responsibilities: bool = False
     ) -> EMResult:
         """Maximise the objective over all the shared sites and the variational state."""
@@ -173,7 +173,7 @@ class EMRunner:
         tolerance: float,
     ) -> Ascent[Extras]:
         """Run any iteration over the blocks, in their process group and to their precision."""
-        coarser = _SINGLE_ROUNDING / ROUNDING if self.blocks.is_single else 1.0
+        coarser = _SINGLE_ROUNDING / ROUNDING if self.blocks.is_float32 else 1.0
 
         def with_rounding(state: SplitState) -> Step[Extras]:
             step = step_from(state)

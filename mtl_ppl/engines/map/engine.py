@@ -85,8 +85,8 @@ class MAP(Engine):
         if has_variances and not _is_finished(em_stop_reason, analysis, mode.newton_state):
             stop_reason = em_stop_reason
 
-        estimate, log_evidence = mode.newton_state.found, float(em_extras.log_evidence)
-        warnings = [joint.likelihood.caveat(problem.gram, estimate.params, log_evidence)]
+        estimate, log_evidence = mode.newton_state.estimate, float(em_extras.log_evidence)
+        warnings = [joint.likelihood.warning(problem.gram, estimate.params, log_evidence)]
         if stop_reason != StopReason.CONVERGED:
             warnings.append(f"MAP did not converge ({stop_reason}). {_ADVICE[stop_reason]}")
         warnings += unidentified_warnings("MAP", problem)

@@ -22,7 +22,13 @@ from mtl_ppl.optimize.quasi_newton import BACKTRACKING, SearchSettings, Trial, m
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.mode.coordinates import SharedPoint, coordinates_of, with_known_atoms
 from mtl_ppl.posteriors.mode.newton import ModeProblem, NewtonState, Smoothing
-from mtl_ppl.posteriors.mode.task_modes import BLURS, NEGLIGIBLE, ROUNDING, Peaks, TaskModes
+from mtl_ppl.posteriors.mode.task_modes import (
+    BLURS,
+    NEGLIGIBLE,
+    ROUNDING,
+    TaskModes,
+    TaskModeSolver,
+)
 
 
 class JointMode(NamedTuple):
@@ -36,7 +42,7 @@ def find_joint_mode(
 ) -> JointMode:
     """Maximise from the values that the problem holds. `state` is EM's; `tolerance` is in nats."""
     sites = tuple(site for site in analyse(problem.joint).free if site.linear or site.integrated)
-    solver = Peaks(sites, problem)
+    solver = TaskModeSolver(sites, problem)
     origin, curvature = _start(sites, problem, state)
 
     def trial_of(point: Floats, modes: TaskModes) -> Trial[TaskModes]:
@@ -52,7 +58,7 @@ def find_joint_mode(
         )
 
     def trial_at(point: Floats, nearby: Trial[TaskModes], blur: float) -> Trial[TaskModes]:
-        return trial_of(point, solver.climb(point, nearby.inner.x, Smoothing(blur=blur)))
+        return trial_of(point, solver.maximise(point, nearby.inner.x, Smoothing(blur=blur)))
 
     def evaluate(point: Floats, nearby: Trial[TaskModes], _: float) -> Trial[TaskModes]:
         return trial_at(point, nearby, nearby.inner.blur)

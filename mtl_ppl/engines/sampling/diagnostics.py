@@ -139,7 +139,7 @@ def judge_guide(converged: bool, log_weights: Floats | None) -> Verdict:
         # k takes no account of the weights' scale, so it can be large when all are nearly equal.
         if k > LARGEST_PARETO_K and efficiency < _GOOD_EFFICIENCY:
             warnings = (
-                f"SVI's guide is a rough likeness of the posterior: Pareto k is {k:.2f}, and "
+                f"SVI's guide is a poor approximation of the posterior: Pareto k is {k:.2f}, and "
                 f"should be at most {LARGEST_PARETO_K}. Its intervals may be off. Use NUTS().",
             )
     if converged:

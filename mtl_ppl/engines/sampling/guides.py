@@ -85,7 +85,7 @@ class _Normal(NamedTuple):
         return standard_log_density(noise) - self.log_sd.sum(axis=-1)
 
 
-class Structured(Guide):
+class StructuredGuide(Guide):
     """A multivariate normal for the shared coordinates, and independent normals for the tasks'.
 
     The target's coordinates supply the rest of the dependence: what is Gaussian is integrated out,

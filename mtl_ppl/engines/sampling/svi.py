@@ -17,7 +17,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.diagnostics import judge_guide
-from mtl_ppl.engines.sampling.guides import Guide, MeanAndSd, Parameters, Structured
+from mtl_ppl.engines.sampling.guides import Guide, MeanAndSd, Parameters, StructuredGuide
 from mtl_ppl.engines.sampling.numpyro_guides import wrap_guide
 from mtl_ppl.engines.sampling.target import draw_all
 from mtl_ppl.engines.sampling.whitening import targets_of
@@ -102,7 +102,9 @@ class SVI(Engine):
         rng = np.random.default_rng(seed)
         guide: Guide
         if self.guide is None:
-            guide = Structured(target, Batches.of(target, int(size), rng) if is_batched else None)
+            guide = StructuredGuide(
+                target, Batches.of(target, int(size), rng) if is_batched else None
+            )
         else:
             guide = wrap_guide(self.guide, problem, target, rng)
         (sample, shared), outcome = self.approximate(guide, rng, progress)

@@ -73,9 +73,7 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
     def gradient_on_axes(offset: Floats) -> Floats:
         return gradient(point + axes @ offset) @ axes
 
-    zero = np.zeros(axes.shape[1])
-    root = objective.curvature_root(gradient_on_axes, zero)
-    root = objective.shortened(gradient_on_axes, zero, root, _LARGEST_DROP)
+    root = objective.standard_axes(gradient_on_axes, np.zeros(axes.shape[1]), _LARGEST_DROP)
 
     # That curvature has the atoms integrated out. The target whitens them itself, so here they
     # only get columns of the identity.

@@ -77,7 +77,7 @@ class FoldEstimate(NamedTuple):
     # The rows of the tasks after the fitted ones, which a prior in time absorbs one task at a time.
     later_gram: Gram | None = None
 
-    def alone(self, shared: Shared | None = None) -> Shared:
+    def given_other_tasks(self, shared: Shared | None = None) -> Shared:
         """Return a prior of independent tasks, each distributed as it is given the others' rows.
 
         If the model's tasks are independent already, this returns `shared` itself, which by
@@ -94,7 +94,7 @@ class FoldEstimate(NamedTuple):
         e_step_inputs = factorisation.e_step_inputs(shared)
         later_potential = self.later_gram and potential_of(joint, self.later_gram, shared.params)
         families = mixture.map(
-            lambda family, inputs, later: family.alone(inputs, later),
+            lambda family, inputs, later: family.given_other_tasks(inputs, later),
             e_step_inputs,
             mixture.split(later_potential),
         )
@@ -137,7 +137,7 @@ class FoldEstimate(NamedTuple):
 def _variational_step(
     estimate: FoldEstimate, held_out: HeldOutData, state: VariationalState
 ) -> Step:
-    joint, shared = estimate.joint, estimate.alone()
+    joint, shared = estimate.joint, estimate.given_other_tasks()
     return step_at(BOUND, joint, shared, held_out.observed(joint, shared), state)
 
 
@@ -145,7 +145,7 @@ def _variational_step(
 def _posterior_at(
     estimate: FoldEstimate, responses: Responses, state: VariationalState
 ) -> HeldOutPosterior:
-    joint, shared = estimate.joint, estimate.alone()
+    joint, shared = estimate.joint, estimate.given_other_tasks()
     observed = responses.observed(joint, shared)
     factorisation = Factorisation.of(joint, shared, observed, state)
     expected = expect(joint, shared, observed, factorisation, BOUND)
@@ -172,7 +172,7 @@ def evidence_at(
     num_points: int = _NUM_POINTS,
 ) -> Evidence:
     """Return each task's evidence, with this variational state as the sampler's proposal."""
-    joint, shared = estimate.joint, estimate.alone()
+    joint, shared = estimate.joint, estimate.given_other_tasks()
     observed = held_out.observed(joint, shared)
     constant = held_out.constant(joint, shared)
     e_step_inputs = Factorisation.pending(joint, shared, observed, state).e_step_inputs(shared)

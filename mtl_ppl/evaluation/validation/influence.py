@@ -43,8 +43,8 @@ _SEARCH = SearchSettings(
 
 
 class Influence(NamedTuple):
-    fall: Float[np.ndarray, " tasks"]  # of each task's log evidence, once the estimate ignores it
-    settled: Bool[np.ndarray, " tasks"]  # whether that is known accurately
+    nats: Float[np.ndarray, " tasks"]  # of each task's log evidence, once the estimate ignores it
+    accurate: Bool[np.ndarray, " tasks"]  # whether that is known accurately
 
 
 class FitAtMode(NamedTuple):
@@ -63,12 +63,12 @@ class _LeftOut(NamedTuple):
     log_evidences: Floats  # of every task
 
 
-def pulls(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influence:
+def task_influences(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influence:
     """Return how much each task gains from having been fitted. The caller switches float64 on."""
     joint, values = at_mode.fold_estimate.joint, at_mode.fold_estimate.values
     sites, no_tasks = _estimated_sites(joint), np.zeros(joint.num_tasks)
     if not sites:
-        return Influence(fall=no_tasks, settled=np.ones(joint.num_tasks, bool))
+        return Influence(nats=no_tasks, accurate=np.ones(joint.num_tasks, bool))
     if size_of(sites) > MOST_SHARED:
         raise ValueError(
             f"The model has {size_of(sites):,} shared values, and leave_one_task_out needs their "
@@ -89,8 +89,8 @@ def pulls(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influence:
         for step in _DIFFERENCE * axes.T
     ]
     task_gradients = np.array(differences).T / (2 * _DIFFERENCE)
-    fall = (task_gradients**2).sum(axis=1)
-    settled = fall < _LARGE_FALL
+    nats = (task_gradients**2).sum(axis=1)
+    accurate = nats < _LARGE_FALL
 
     def maximise_without(task: int) -> Maximum[float]:
         """Search from EM's estimate. Each trial's `inner` is the task's log evidence."""
@@ -117,16 +117,16 @@ def pulls(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influence:
             rounding=resolution,
             gradient=lambda: -task_gradients[task],
             # If no step succeeds, the first-order answer stands.
-            inner=fitted.log_evidences[task] - fall[task],
+            inner=fitted.log_evidences[task] - nats[task],
         )
         return maximise(lambda point, *_: trial_at(point), start, np.eye(len(origin)), _SEARCH)
 
-    num_refined = min(_MAX_REFINED_TASKS, (fall > _SMALL_FALL).sum())
-    for task in np.argsort(-fall)[:num_refined]:
+    num_refined = min(_MAX_REFINED_TASKS, (nats > _SMALL_FALL).sum())
+    for task in np.argsort(-nats)[:num_refined]:
         maximum = maximise_without(task)
-        fall[task] = fitted.log_evidences[task] - maximum.end.inner
-        settled[task] = maximum.stop_reason == StopReason.CONVERGED
-    return Influence(fall, settled)
+        nats[task] = fitted.log_evidences[task] - maximum.end.inner
+        accurate[task] = maximum.stop_reason == StopReason.CONVERGED
+    return Influence(nats, accurate)
 
 
 def _estimated_sites(joint: Joint) -> tuple[FreeSite, ...]:
@@ -146,7 +146,7 @@ def _leave_out(objective: Objective, at_mode: FitAtMode, point: Array, dropped: 
         evaluation = joint.evaluate(estimate.values, unflatten(point, _estimated_sites(joint)))
         observed = responses.observed(joint, evaluation.shared)
         # Where the prior ties tasks together, each task's evidence is given the others' rows.
-        alone = estimate.alone(evaluation.shared)
+        alone = estimate.given_other_tasks(evaluation.shared)
         if alone is evaluation.shared:
             value, expected = objective.evaluate(joint, evaluation, observed, state)
         else:

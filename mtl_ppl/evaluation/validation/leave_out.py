@@ -20,7 +20,7 @@ from mtl_ppl.evaluation.validation.evidence import (
     evidence_at,
 )
 from mtl_ppl.evaluation.validation.held_out import Responses
-from mtl_ppl.evaluation.validation.influence import FitAtMode, pulls
+from mtl_ppl.evaluation.validation.influence import FitAtMode, task_influences
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.posteriors.base import GramPosterior, in_double
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
@@ -130,7 +130,7 @@ def _fitted_evidence(at_mode: FitAtMode) -> Evidence:
 
 def _by_newton(at_mode: FitAtMode, hyperprior: bool, bound: str) -> _TaskScores:
     """Score each task at the estimate that Newton steps reach when it is left out."""
-    influence, converged = pulls(at_mode, hyperprior, bound)
+    influence, converged = task_influences(at_mode, hyperprior, bound)
     fitted = _fitted_evidence(at_mode)
     threshold = max(_LARGE_INFLUENCE, _LARGE_INFLUENCE_IN_MEDIANS * np.median(influence))
     is_noisy = np.asarray(fitted.effective_size) < MIN_EFFECTIVE_SIZE

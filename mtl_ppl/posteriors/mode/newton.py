@@ -116,7 +116,7 @@ class NewtonState(NamedTuple):
     step: Proposal | Quadratic  # each group's Newton step, or the model to solve for it
     shared_gradient: Float[AnyArray, " shared"]  # in the shared coordinates, without the penalty
     shared_rates: Float[AnyArray, " shared"]  # of the penalty on those
-    found: ModeEstimate
+    estimate: ModeEstimate
 
 
 @partial(jax.jit, static_argnames="sites")
@@ -195,7 +195,7 @@ def newton_state(
             tasks=stacked(rows.potential.gram.tasks),
             level=stacked(0 * rows.per_task),
             local_stats=stacked(rows.local_stats),
-            frozen_sites=None,
+            atom_sites=None,
             families=None,
         ),
     )
@@ -207,7 +207,7 @@ def newton_state(
         step=step,
         shared_gradient=shared_gradient,
         shared_rates=prior.rates,
-        found=estimate,
+        estimate=estimate,
     )
 
 

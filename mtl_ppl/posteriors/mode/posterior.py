@@ -25,7 +25,7 @@ from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_dra
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.mode.coordinates import Assignment, with_known_atoms
 from mtl_ppl.posteriors.mode.newton import ModeEstimate, ModeProblem, Smoothing
-from mtl_ppl.posteriors.mode.task_modes import Peaks
+from mtl_ppl.posteriors.mode.task_modes import TaskModeSolver
 from mtl_ppl.priors.base import Values
 from mtl_ppl.support.messages import warn
 from mtl_ppl.support.types import AnyArray
@@ -60,7 +60,7 @@ class PointPosterior(GramPosterior):
                 analysis=analysis.traits,
                 values=parameters_of(joint, mode.values),
                 bound=BOUND,
-                frozen_sites=None,
+                atom_sites=None,
             ),
             sufficient_stats=mode.sufficient_stats,
             tasks=_marginals(assignment, mode),
@@ -103,13 +103,15 @@ class PointPosterior(GramPosterior):
             chosen = likeliest(log_responsibilities)
         assignment = Assignment(chosen, self.vacant)
         with jax.enable_x64(True):
-            peaks = Peaks((), ModeProblem(joint, self.em_estimate.values, observed, assignment))
+            peaks = TaskModeSolver(
+                (), ModeProblem(joint, self.em_estimate.values, observed, assignment)
+            )
             peak, blurs = peaks.first(np.zeros(0))
             for blur in blurs:
-                peak = peaks.climb(np.zeros(0), peak.x, Smoothing(blur=blur))
+                peak = peaks.maximise(np.zeros(0), peak.x, Smoothing(blur=blur))
         if not peak.converged:
             warn("Finding the tasks' modes from their new rows did not converge.")
-        mode = peak.newton_state.found
+        mode = peak.newton_state.estimate
         return mode.sufficient_stats, _marginals(assignment, mode)
 
     def predict_tasks(

@@ -48,7 +48,7 @@ class TaskModes(NamedTuple):
     blur: float  # under which it was found
 
 
-class Peaks:
+class TaskModeSolver:
     """Finds the tasks' modes, with the data held on the device. The caller switches float64 on."""
 
     def __init__(self, sites: tuple[FreeSite, ...], problem: ModeProblem) -> None:
@@ -66,22 +66,22 @@ class Peaks:
         """
         origin = np.zeros((self._shape.groups, self._shape.width))
         blurs: tuple[float, ...] = ()
-        from_prior = self.climb(point, origin, Smoothing(), _FIRST_EVALUATIONS)
+        from_prior = self.maximise(point, origin, Smoothing(), _FIRST_EVALUATIONS)
         if not from_prior.converged:
-            from_prior = self.climb(point, origin, Smoothing(blur=BLURS[0]))
+            from_prior = self.maximise(point, origin, Smoothing(blur=BLURS[0]))
             blurs = BLURS[1:]
         if self._shape.unimodal:
             return from_prior, blurs
 
         smoothing = Smoothing(blur=from_prior.blur)
-        unshrunk = self.climb(point, origin, smoothing._replace(vague=True))
-        from_data = self.climb(point, unshrunk.x, smoothing)
+        unshrunk = self.maximise(point, origin, smoothing._replace(vague=True))
+        from_data = self.maximise(point, unshrunk.x, smoothing)
         first, second = from_prior.newton_state.log_densities, from_data.newton_state.log_densities
         is_better = ~(second <= first + NEGLIGIBLE) & np.isfinite(second)
         best = np.where(is_better[:, None], from_data.x, from_prior.x)
-        return self.climb(point, best, smoothing), blurs
+        return self.maximise(point, best, smoothing), blurs
 
-    def climb(
+    def maximise(
         self,
         point: Floats,
         x: Floats,

@@ -159,7 +159,7 @@ def _marginals(sample: Sample) -> TaskMarginals:
 
 def _without_atom_sites(observed: ObservedData) -> ObservedData:
     """Drop EM's posterior of the atoms, since each draw has values for them."""
-    return observed._replace(frozen_sites=None)
+    return observed._replace(atom_sites=None)
 
 
 class _EStep(NamedTuple):
@@ -185,7 +185,7 @@ def _sufficient_stats(
     bound: str, joint: Joint, values: Values, observed: ObservedData, state: VariationalState
 ) -> SufficientStats:
     e_step = _e_step(joint, values, observed, state, bound)
-    return remember(e_step.factorisation, e_step.result, observed.frozen_sites)
+    return remember(e_step.factorisation, e_step.result, observed.atom_sites)
 
 
 @jax.jit

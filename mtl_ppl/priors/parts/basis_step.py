@@ -28,24 +28,26 @@ class Regression(NamedTuple):
 
     target: Float[Array, " entries"]
     curvature: Float[Array, "entries entries"]
-    strain: Float[Array, "sources sources"]
+    score_moment: Float[Array, "sources sources"]
     num_tasks: Array  # expected, in the component
-    stiffness: Float[Array, " sources"]  # the total curvature of -log p(s), or 0 for a normal
+    prior_curvature: Float[Array, " sources"]  # the total curvature of -log p(s), or 0 for a normal
 
     @classmethod
     def of(cls, one: ComponentPosterior) -> "Regression":
         family, sources = one.family, one.posterior.sources
-        potential, common = one.at.potential, one.at.common
+        potential, common = one.inputs.potential, one.inputs.common
         assert sources is not None
-        s, cov, stiffness = sources.mean, sources.cov, sources.stiffness
+        s, cov, prior_curvature = sources.mean, sources.cov, sources.prior_curvature
         J, b = potential.scale * potential.gram.tasks.square, potential.slope(family.mean, common)
         absorbed = multiply(J, family.collapse(potential).cov)
         J, b = J - multiply(absorbed, J), b - transform(absorbed, b)
         curvature = over_all(jnp.einsum("kfg,krs->frgs", J, one.weigh(cov + outer(s, s))))
-        target = one.at.setting.moment(b, s).ravel()
-        stiffness = jnp.zeros(s.shape[1]) if stiffness is None else one.total(stiffness)
-        strain, count = one.strain()
-        return cls(target, curvature.reshape(len(target), -1), strain, count, stiffness)
+        target = one.inputs.component_state.moment(b, s).ravel()
+        prior_curvature = (
+            jnp.zeros(s.shape[1]) if prior_curvature is None else one.total(prior_curvature)
+        )
+        score_moment, count = one.score_moment()
+        return cls(target, curvature.reshape(len(target), -1), score_moment, count, prior_curvature)
 
     def best(self, basis: Array, distribution: dist.Distribution | None) -> Array:
         """Return a better basis, under a zero-mean prior for its entries or none."""
@@ -66,10 +68,12 @@ class Regression(NamedTuple):
             pull = (
                 -basis.T @ jax.grad(lambda basis: distribution.log_prob(basis).sum())(basis) / count
             )
-        gradient = (self.strain - self.num_tasks * identity) / count - pull
+        gradient = (self.score_moment - self.num_tasks * identity) / count - pull
         if isinstance(distribution, dist.Laplace):
             gradient *= identity  # anything else would fill in the zeros
-        gradient /= 1 + jnp.maximum(self.stiffness.max() / count, 1.0) + 4 * jnp.linalg.norm(pull)
+        gradient /= (
+            1 + jnp.maximum(self.prior_curvature.max() / count, 1.0) + 4 * jnp.linalg.norm(pull)
+        )
         return basis @ (identity + gradient / jnp.maximum(1.0, 2 * jnp.linalg.norm(gradient)))
 
 

@@ -32,8 +32,10 @@ def loadings_of(one: ComponentPosterior, placement: Placement) -> Loadings:
         return Loadings.of_sources(one)
     if placement.has_sources:
         # The basis has just been updated, so the noise's posterior is found again.
-        collapsed = one.family.collapse(one.at.potential)
-        one = one._replace(posterior=one.family.complete(collapsed, one.at, one.posterior.sources))
+        collapsed = one.family.collapse(one.inputs.potential)
+        one = one._replace(
+            posterior=one.family.complete(collapsed, one.inputs, one.posterior.sources)
+        )
     return Loadings.of_noise(one)
 
 

@@ -84,7 +84,7 @@ def _reassigned(responsibilities: Floats, warm_start: WarmStart) -> Floats:
         if rank == processes.rank:
             by_misfit = np.argsort(gains / noise - evidence(J, h))
             reassign(by_misfit[is_inside[by_misfit]][: -(-_MOST_REASSIGNED // processes.size)])
-        group_J, group_h, sizes = processes.agreed([group_J, group_h, sizes], rank)
+        group_J, group_h, sizes = processes.broadcast([group_J, group_h, sizes], rank)
     return np.eye(len(responsibilities))[:, members] * totals
 
 
@@ -124,7 +124,7 @@ def _split(
     for group in np.argsort(-excess / np.sqrt(sizes + 1))[:_TRIES]:
         if sizes[group] > 1:
             scatter = residuals[members == group].T @ residuals[members == group]
-            axis = processes.agreed(np.linalg.eigh(processes.sum(scatter)).eigenvectors[:, -1])
+            axis = processes.broadcast(np.linalg.eigh(processes.sum(scatter)).eigenvectors[:, -1])
             movers.append((members == group) & (residuals @ axis > 0))
     in_spare = np.eye(len(responsibilities))[:, [spare]] * totals
     return [np.where(moved, in_spare, responsibilities) for moved in movers]

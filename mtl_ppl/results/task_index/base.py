@@ -51,7 +51,7 @@ class TaskIndex(ABC):
         return False
 
     @property
-    def settled(self) -> "TaskIndex":
+    def merged(self) -> "TaskIndex":
         """An equivalent index whose posterior holds every task, in the order of the labels."""
         return self
 

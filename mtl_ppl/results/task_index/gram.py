@@ -201,14 +201,14 @@ class AmendedTaskIndex(GramTaskIndex):
 
     Keeping the two apart means that the time to adapt and predict does not grow with the number of
     tasks that are left alone. `posterior` is the earlier index's, so only its shared quantities
-    are up to date. `settled` merges the two.
+    are up to date. `merged` joins the two.
     """
 
     earlier: GramTaskIndex
     amendments: GramTaskIndex
 
     @cached_property
-    def settled(self) -> GramTaskIndex:
+    def merged(self) -> GramTaskIndex:
         # A task that is not among the earlier ones is overwritten, so any position will do for it.
         old_position = np.maximum(locate(self.labels, self.earlier.labels), 0)
         amended = locate(self.amendments.labels, self.labels)
@@ -258,7 +258,7 @@ class AmendedTaskIndex(GramTaskIndex):
             labels, _ = appended(labels, self.num_fitted, new, table.row is not None)
         task_index = replace(self, labels=labels, amendments=amendments)
         if len(amendments.labels) > _MAX_AMENDMENTS:
-            return task_index.settled, table_labels
+            return task_index.merged, table_labels
         return task_index, table_labels
 
 

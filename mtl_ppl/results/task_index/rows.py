@@ -20,12 +20,14 @@ class RowTaskIndex(TaskIndex):
     """Adapts by adding the new rows to the old, and solving again for the tasks that have any."""
 
     posterior: WidePosterior
-    forgotten: pd.Index | None = None  # the tasks whose rows were left out of a saved file
+    labels_without_rows: pd.Index | None = (
+        None  # the tasks whose rows were left out of a saved file
+    )
 
     def without_rows(self) -> TaskIndex:
         posterior = self.posterior.without_rows()
-        forgotten = None if len(posterior.cells.y) else self.labels
-        return replace(self, posterior=posterior, forgotten=forgotten)
+        labels_without_rows = None if len(posterior.observations.y) else self.labels
+        return replace(self, posterior=posterior, labels_without_rows=labels_without_rows)
 
     def predictor(self, table: Table, position: Indices) -> Predictor:
         self._require_prior_for(table, position)
@@ -46,8 +48,8 @@ class RowTaskIndex(TaskIndex):
         posterior = self.posterior
         known = locate(table.labels, self.labels)
         self._require_prior_for(table, known)
-        if self.forgotten is not None:
-            gone = table.labels[locate(table.labels, self.forgotten) >= 0]
+        if self.labels_without_rows is not None:
+            gone = table.labels[locate(table.labels, self.labels_without_rows) >= 0]
             if len(gone):
                 raise ValueError(
                     f"The fit was saved without the rows of {listing(gone)}, and on wide data a "
@@ -60,7 +62,7 @@ class RowTaskIndex(TaskIndex):
         is_old = old_position >= 0
         new_position = np.flatnonzero(is_old)[np.argsort(old_position[is_old])]
         new_rows = SparseRows.of(table, y, posterior.joint.units).renumbered(touched, len(labels))
-        all_rows = posterior.cells.renumbered(new_position, len(labels)).joined(new_rows)
+        all_rows = posterior.observations.renumbered(new_position, len(labels)).joined(new_rows)
         posterior = posterior.adapted(all_rows, old_position, np.sort(touched))
         return replace(self, posterior=posterior, labels=labels), labels[touched]
 

@@ -42,14 +42,14 @@ class Selection(RowPointPosterior):
             warn(message)
         mean = reading.coefficients(solution)
         reported = self.reported | _common(self.joint, mean)
-        return replace(self, cells=observations, mean=mean, reported=reported)
+        return replace(self, observations=observations, mean=mean, reported=reported)
 
     def without_rows(self) -> "Selection":
         # A summary takes up to terms² values per task, which is too many for wide data.
-        if is_wide(self.joint, len(self.cells.y)):
-            return replace(self, cells=self.cells.select(slice(0)))
+        if is_wide(self.joint, len(self.observations.y)):
+            return replace(self, observations=self.observations.select(slice(0)))
         logistic = not self.joint.likelihood.exact
-        return replace(self, cells=pseudo_rows(self.cells, self.mean, logistic))
+        return replace(self, observations=pseudo_rows(self.observations, self.mean, logistic))
 
 
 def fit_penalised(
@@ -59,7 +59,7 @@ def fit_penalised(
     joint = problem.joint
     fixed = _fixed_values(joint)
     prior = _prior_of(joint)
-    reading = Reading.of(joint, problem.cells, prior.p)
+    reading = Reading.of(joint, problem.observations, prior.p)
     objective = reading.objective
     strength = fixed.get("strength", prior.strength)
     with progress_bar("Choosing the strength", None, progress) as bar:
@@ -82,7 +82,7 @@ def fit_penalised(
     mean = reading.coefficients(solution)
     posterior = Selection(
         joint=joint,
-        cells=problem.cells,
+        observations=problem.observations,
         params=params,
         reported=reported | _common(joint, mean),
         mean=mean,

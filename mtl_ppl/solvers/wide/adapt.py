@@ -11,10 +11,10 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.optimize.fixed_point import ApproximateStep, State, settle
+from mtl_ppl.optimize.fixed_point import ApproximateStep, State, find_fixed_point
 from mtl_ppl.solvers.wide import ep_sites, route, sources
 from mtl_ppl.solvers.wide.ep_sites import EPSites
-from mtl_ppl.solvers.wide.form import Detail, Means, Normal, Spread, WideForm, over
+from mtl_ppl.solvers.wide.form import Detail, Means, Normal, PosteriorCovariance, WideForm, over
 from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import TaskLayout
 from mtl_ppl.solvers.wide.relative import LocalStats, laplace
@@ -26,7 +26,7 @@ _TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
-class Frozen:
+class OriginalFit:
     """What the original fit estimated, in standard units. `adapt` does not change it.
 
     In any later posterior, the original tasks and observations come before the added ones.
@@ -35,13 +35,13 @@ class Frozen:
     likelihood: BaseLikelihood
     variances: Variances
     state: State
-    spread: Spread
+    spread: PosteriorCovariance
     sites: EPSites
     typical_precision: float  # the mean precision of those Gaussian sites
     shared: Floats  # the posterior means of the shared columns
     own: Floats  # the posterior means of the fitted tasks' own layers
 
-    def without_rows(self) -> "Frozen":
+    def without_rows(self) -> "OriginalFit":
         no_sites = EPSites(np.zeros(0), np.zeros(0))
         return replace(self, spread=self.spread.without_rows(), sites=no_sites)
 
@@ -89,7 +89,7 @@ def subset(observations: SparseRows, tasks: Indices) -> tuple[SparseRows, Indice
     return observations.select(positions).renumbered(new_number, len(tasks)), positions
 
 
-def adapt_tasks(fitted: Frozen, all_observations: SparseRows, tasks: Indices) -> AdaptedTasks:
+def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indices) -> AdaptedTasks:
     """Return the posterior of these tasks, given both their original and their added rows.
 
     The original observations keep their Gaussian sites, and the original tasks their sources.
@@ -151,7 +151,7 @@ def adapt_tasks(fitted: Frozen, all_observations: SparseRows, tasks: Indices) ->
                 observations,
                 sites,
                 mean,
-                assessment.cell_variance,
+                assessment.predictor_variance,
                 extra_variance=products.forward(weights**2),
             )
             proposal |= ep_sites.encode(new_sites)
@@ -165,14 +165,14 @@ def adapt_tasks(fitted: Frozen, all_observations: SparseRows, tasks: Indices) ->
         last_form, last_mean = form, mean
         return ApproximateStep(proposal, change, AdaptedTasks(form, means.own, weights))
 
-    result = settle(step_from, start, {}, _MAX_STEPS, _TOLERANCE)
+    result = find_fixed_point(step_from, start, {}, _MAX_STEPS, _TOLERANCE)
     assert last_form is not None
     if not (result.converged and last_form.solved):
         warn("Inferring the tasks from their new rows did not converge (step limit reached).")
-    return result.step.found
+    return result.step.extras
 
 
-def _updated_weights(fitted: Frozen, form: WideForm, means: Means, weights: Floats) -> Floats:
+def _updated_weights(fitted: OriginalFit, form: WideForm, means: Means, weights: Floats) -> Floats:
     """Return the weights with new sources, from a regression on the basis's posterior mean."""
     layers = fitted.variances.layers
     basis = fitted.shared[-layers.rank :]

@@ -16,7 +16,15 @@ import numpy as np
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.products import Products
-from mtl_ppl.solvers.wide.form import Assessment, Columns, Detail, Normal, Spread, WideForm, over
+from mtl_ppl.solvers.wide.form import (
+    Assessment,
+    Columns,
+    Detail,
+    Normal,
+    PosteriorCovariance,
+    WideForm,
+    over,
+)
 from mtl_ppl.solvers.wide.layout import Powers, TaskLayout, covariance
 
 _MAX_SWEEPS = 50
@@ -53,7 +61,7 @@ class DiagonalColumns(Columns):
 
 
 @dataclass(frozen=True, eq=False)
-class DiagonalSpread(Spread):
+class DiagonalCovariance(PosteriorCovariance):
     kept: Floats  # each own coefficient's posterior variance over its prior variance
 
     def variance(
@@ -127,7 +135,7 @@ class DiagonalForm(WideForm):
 
     def assess(self, detail: Detail) -> Assessment:
         shared, own, weights = self.prior.shared, self.prior.own, self.prior.weights
-        observations = self.layout.cells
+        observations = self.layout.observations
         A, W, marginal = self._discounted, self.precision, self.columns.marginal
         products = Products(
             self._on_rows.T, observations.row, observations.task, observations.num_tasks
@@ -149,15 +157,15 @@ class DiagonalForm(WideForm):
         if len(own) == 1:
             information = information.sum(axis=0, keepdims=True)
         return Assessment(
-            cell_variance=variance,
+            predictor_variance=variance,
             shared_information=self.columns.curvature,
             own_information=information,
             leverage=leverage,
             log_det=self._log_det,
         )
 
-    def spread(self) -> Spread:
-        return DiagonalSpread(self.prior, self.columns, self._kept)
+    def spread(self) -> PosteriorCovariance:
+        return DiagonalCovariance(self.prior, self.columns, self._kept)
 
 
 def _pass_messages(

@@ -11,8 +11,8 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.solvers.wide.form import Columns, Spread
-from mtl_ppl.solvers.wide.layout import Block, covariance, groups
+from mtl_ppl.solvers.wide.form import Columns, PosteriorCovariance
+from mtl_ppl.solvers.wide.layout import RowSubset, covariance, groups
 from mtl_ppl.support.limits import require_memory
 
 _ENTRIES_AT_ONCE = 1 << 23
@@ -23,7 +23,7 @@ _ROWS_PER_ROTATION = 8
 class RowColumns(Columns):
     """The shared columns' covariance, each as diag(v) - diag(v) Xᵀ R X diag(v)."""
 
-    whole: Block  # X
+    whole: RowSubset  # X
     prior: Floats  # v, as columns by terms
     middles: list[Floats]  # R
 
@@ -73,12 +73,12 @@ class TaskDesign(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class RowSpread(Spread):
+class DualCovariance(PosteriorCovariance):
     columns: RowColumns
     views: dict[int, TaskDesign]  # of the tasks that have rows
 
     @cached_property
-    def _blocks(self) -> dict[int, Block]:
+    def _blocks(self) -> dict[int, RowSubset]:
         blocks = self.columns.whole.subsets([view.rows for view in self.views.values()])
         return dict(zip(self.views, blocks, strict=True))
 
@@ -89,7 +89,7 @@ class RowSpread(Spread):
         result = np.empty(len(row))
         sizes = (len(view.rows) for view in self.views.values())
         step = max(1, _ENTRIES_AT_ONCE // max(weights.shape[1] * fitted_design.shape[0], *sizes, 1))
-        among_fitted: dict[Block, Floats] = {}
+        among_fitted: dict[RowSubset, Floats] = {}
         for chunk, chosen in groups(row // step):
             new = design[chunk * step : (chunk + 1) * step]
             local = row[chosen] - chunk * step
@@ -119,7 +119,7 @@ class RowSpread(Spread):
             result[:, task] = _conditioned(block, v, view.middle, result[:, task], rng)
         return result
 
-    def without_rows(self) -> "RowSpread":
+    def without_rows(self) -> "DualCovariance":
         """Hide the rows by a random rotation that is not stored, and rotate A and R to match.
 
         Rows are rotated in small groups, since one rotation of them all would make sparse data
@@ -147,13 +147,13 @@ class RowSpread(Spread):
             rotated_views[k] = TaskDesign(reached[k], mixing @ view.middle @ mixing.T)
         middles = [rotation @ R @ rotation.T for R in self.columns.middles]
         columns = RowColumns(
-            Block(rotation @ whole.design, whole.slopes), self.columns.prior, middles
+            RowSubset(rotation @ whole.design, whole.slopes), self.columns.prior, middles
         )
         return replace(self, columns=columns, views=rotated_views)
 
 
 def _conditioned(
-    block: Block, v: Floats, middle: Floats, draws: Floats, rng: np.random.Generator
+    block: RowSubset, v: Floats, middle: Floats, draws: Floats, rng: np.random.Generator
 ) -> Floats:
     """Turn draws from a layer's prior into draws from its posterior (Matheron's rule)."""
     eigenvalues, axes = np.linalg.eigh(middle - middle @ block.kernel(v) @ middle)

@@ -14,9 +14,9 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.solvers.wide.dual_covariance import RowColumns, RowSpread, TaskDesign
-from mtl_ppl.solvers.wide.form import Assessment, Detail, Normal, Spread, WideForm
-from mtl_ppl.solvers.wide.layout import Block, TaskLayout
+from mtl_ppl.solvers.wide.dual_covariance import DualCovariance, RowColumns, TaskDesign
+from mtl_ppl.solvers.wide.form import Assessment, Detail, Normal, PosteriorCovariance, WideForm
+from mtl_ppl.solvers.wide.layout import RowSubset, TaskLayout
 
 
 class RowForm(WideForm):
@@ -28,7 +28,7 @@ class RowForm(WideForm):
         super().__init__(layout, prior, precision)
         self._log_det = 0.0
         self._task_precisions = []  # A
-        size = layout.cells.design.shape[0]
+        size = layout.observations.design.shape[0]
         shared, weights = prior.shared, prior.weights
         omegas = np.zeros((len(shared), size, size))
         # Consecutive tasks with the same rows and variances reuse one kernel.
@@ -57,8 +57,8 @@ class RowForm(WideForm):
 
     def _submatrix(self, positions: Indices) -> tuple[slice | Indices, ...]:
         """Return the index of these observations' rows in each of several rows-by-rows arrays."""
-        rows = self.layout.cells.row[positions]
-        if np.array_equal(rows, np.arange(self.layout.cells.design.shape[0])):
+        rows = self.layout.observations.row[positions]
+        if np.array_equal(rows, np.arange(self.layout.observations.design.shape[0])):
             return (slice(None),)
         return slice(None), rows[:, None], rows
 
@@ -76,7 +76,7 @@ class RowForm(WideForm):
         own, weights = self.prior.own, self.prior.weights
         variance = np.empty(len(W))
         leverage = np.zeros_like(weights)
-        middles: dict[tuple[Block, int], Floats] = {}
+        middles: dict[tuple[RowSubset, int], Floats] = {}
         for (task, positions), block, A in zip(
             layout.tasks, layout.blocks, self._task_precisions, strict=True
         ):
@@ -92,17 +92,18 @@ class RowForm(WideForm):
         for (block, place), middle in middles.items():
             information[place] += block.diagonal(middle, detail.own)
         return Assessment(
-            cell_variance=variance,
+            predictor_variance=variance,
             shared_information=self.columns.information(detail.shared),
             own_information=information,
             leverage=leverage,
             log_det=self._log_det,
         )
 
-    def spread(self) -> Spread:
+    def spread(self) -> PosteriorCovariance:
         layout = self.layout
         by_task = zip(layout.tasks, self._task_precisions, strict=True)
         views = {
-            task: TaskDesign(layout.cells.row[positions], A) for (task, positions), A in by_task
+            task: TaskDesign(layout.observations.row[positions], A)
+            for (task, positions), A in by_task
         }
-        return RowSpread(self.prior, self.columns, views)
+        return DualCovariance(self.prior, self.columns, views)

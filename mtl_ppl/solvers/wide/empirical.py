@@ -10,7 +10,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.sparse_rows import SparseRows
-from mtl_ppl.optimize.fixed_point import FixedPoint, State, settle
+from mtl_ppl.optimize.fixed_point import FixedPoint, State, find_fixed_point
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.solvers.wide import choose_df, ep_sites, route
@@ -43,7 +43,7 @@ class WideSettings(NamedTuple):
 
 def fit_empirical(problem: Problem, settings: WideSettings, progress: bool | None) -> Run:
     """Return the posterior of the coefficients at the estimate of their variances."""
-    joint, observations = problem.joint, problem.cells
+    joint, observations = problem.joint, problem.observations
     layers = layers_of(joint.prior)
     assert layers is not None
     route.require_room(joint.num_tasks, len(joint.terms.names), layers.rank)
@@ -88,7 +88,9 @@ def _estimate(
     design = observations.design[:, np.flatnonzero(used)]
     layout = TaskLayout(replace(observations, design=design), reduced.slopes)
     state = reduced.start()
-    form_type = route.form_for(layout.cells, variances.layers, len(reduced.normal(state).shared))
+    form_type = route.form_for(
+        layout.observations, variances.layers, len(reduced.normal(state).shared)
+    )
     if not joint.likelihood.exact:
         sites = ep_sites.first(joint.likelihood, observations)
         state |= ep_sites.encode(sites, reduced.scale(state))
@@ -104,7 +106,7 @@ def _estimate(
     fixed_point = _iterate(stepper, state, settings.max_steps, tolerance, min_gain)
 
     # The steps solved for the means roughly. Solve exactly, and put the unused features back.
-    state, last = reduced.feasible(fixed_point.state), fixed_point.step.found
+    state, last = reduced.feasible(fixed_point.state), fixed_point.step.extras
     form = form_type(layout, reduced.normal(state), last.sites.precision, stepper.form)
     means = form.solve(last.sites.shift, last.means, tolerance**3)
     converged = fixed_point.converged and form.solved
@@ -132,11 +134,11 @@ def _iterate(
         for _ in range(_STEPS_BEFORE_BASIS):
             step = stepper(state)
             state = step.proposal
-        state = stepper.variances.with_loadings(state, step.found.means)
+        state = stepper.variances.with_loadings(state, step.extras.means)
     # The other arrays of the state are logarithms, whose natural unit is 1.
     scaled = [name for name in ("loadings", *ep_sites.KEYS) if name in state]
     units = {name: _root_mean_square(state[name]) or 1.0 for name in scaled}
-    return settle(stepper, state, units, max_steps, tolerance, min_gain)
+    return find_fixed_point(stepper, state, units, max_steps, tolerance, min_gain)
 
 
 def _warnings(stop_reason: StopReason, hyperpriors: Hyperpriors, state: State) -> tuple[str, ...]:

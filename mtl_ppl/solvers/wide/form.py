@@ -65,7 +65,7 @@ class Assessment(NamedTuple):
     derivative of the log evidence in that coefficient's prior variance, if its posterior mean is 0.
     """
 
-    cell_variance: Float[np.ndarray, " observations"]  # of the linear predictor
+    predictor_variance: Float[np.ndarray, " observations"]  # of the linear predictor
     shared_information: Float[np.ndarray, "columns terms"]
     own_information: Float[np.ndarray, "#tasks terms"]  # added up if the tasks share variances
     leverage: Float[np.ndarray, "tasks columns"]  # the curvature in wₖⱼ that bⱼ's variance adds
@@ -100,7 +100,7 @@ class Columns(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Spread(ABC):
+class PosteriorCovariance(ABC):
     """The posterior covariance of all coefficients. A finished fit keeps this, not the form."""
 
     prior: Normal
@@ -123,7 +123,7 @@ class Spread(ABC):
         `centres` holds matching draws of Σⱼ wₖⱼ bⱼ, less its posterior mean.
         """
 
-    def without_rows(self) -> "Spread":
+    def without_rows(self) -> "PosteriorCovariance":
         """Return the same covariance in a form that does not hold the original rows."""
         return self
 
@@ -155,7 +155,7 @@ class WideForm(ABC):
         """Return the summaries of the covariance that the next update needs."""
 
     @abstractmethod
-    def spread(self) -> Spread:
+    def spread(self) -> PosteriorCovariance:
         """Return the posterior covariance, for a fit to keep."""
 
     def solve(self, shift: Floats, start: Means | None, tolerance: float) -> Means:

@@ -20,10 +20,10 @@ from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.optimize.fixed_point import State
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.base import Values
-from mtl_ppl.solvers.wide.adapt import Frozen, adapt_tasks
-from mtl_ppl.solvers.wide.dual_covariance import RowSpread
+from mtl_ppl.solvers.wide.adapt import OriginalFit, adapt_tasks
+from mtl_ppl.solvers.wide.dual_covariance import DualCovariance
 from mtl_ppl.solvers.wide.ep_sites import KEYS, EPSites
-from mtl_ppl.solvers.wide.form import Means, Spread, WideForm
+from mtl_ppl.solvers.wide.form import Means, PosteriorCovariance, WideForm
 from mtl_ppl.solvers.wide.hyperpriors import DF
 from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import groups, in_use
@@ -31,15 +31,15 @@ from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.solvers.wide.variances import Variances
 
 
-class Homes(NamedTuple):
+class CovarianceIndex(NamedTuple):
     """Which covariance holds each task's own layer: the fit's, or that of a later `adapt`."""
 
-    spreads: tuple[Spread, ...]
+    spreads: tuple[PosteriorCovariance, ...]
     spread: Indices  # for each task, an index into `spreads`
     place: Indices  # for each task, its position among the tasks of that covariance
 
     @classmethod
-    def all_in(cls, spread: Spread) -> "Homes":
+    def all_in(cls, spread: PosteriorCovariance) -> "CovarianceIndex":
         num_tasks = len(spread.prior.weights)
         return cls((spread,), np.zeros(num_tasks, dtype=np.intp), np.arange(num_tasks))
 
@@ -48,10 +48,10 @@ class Homes(NamedTuple):
 class WideGaussian(WidePosterior):
     """The original fit, and each task's current posterior, which `adapt` may have replaced."""
 
-    frozen: Frozen
+    original: OriginalFit
     own: Floats  # the posterior means of the own layers, tasks by terms
     weights: Floats  # tasks by shared columns
-    homes: Homes
+    covariance_index: CovarianceIndex
     used: Mask  # the terms that are not zero in every row
 
     @classmethod
@@ -71,7 +71,7 @@ class WideGaussian(WidePosterior):
             unit = joint.units.response
             scales["noise_sd"] *= unit
             params = NoiseParams(np.array([scales["noise_sd"]]), np.array([unit]))
-        fitted = Frozen(
+        fitted = OriginalFit(
             likelihood=joint.likelihood,
             # The scales' priors are functions, which a file could not hold.
             variances=replace(variances, hyperpriors=replace(variances.hyperpriors, learned={})),
@@ -82,23 +82,23 @@ class WideGaussian(WidePosterior):
             shared=means.shared,
             own=means.own,
         )
-        observations = form.layout.cells
+        observations = form.layout.observations
         return cls(
             joint=joint,
-            cells=observations,
+            observations=observations,
             params=params,
             reported=_reported_values(joint, fitted, means.shared) | scales,
-            frozen=fitted,
+            original=fitted,
             own=means.own,
             weights=form.prior.weights,
-            homes=Homes.all_in(fitted.spread),
+            covariance_index=CovarianceIndex.all_in(fitted.spread),
             used=in_use(observations.design),
         )
 
     @cached_property
     def mean(self) -> Floats:
         """The coefficients' posterior means, tasks by terms, in standard units."""
-        return Means(self.frozen.shared, self.own).coef(self.weights)
+        return Means(self.original.shared, self.own).coef(self.weights)
 
     @property
     def coef_mean(self) -> Floats:
@@ -109,10 +109,10 @@ class WideGaussian(WidePosterior):
         # A coefficient in the data's units is the linear predictor of one row of the Jacobian.
         rows = self._jacobian[: len(self.joint.terms.varying)]
         num_tasks = len(self.own)
-        prior_variance = self.weights**2 @ self.frozen.spread.prior.shared
-        for index, spread in enumerate(self.homes.spreads):
-            tasks = self.homes.spread == index
-            prior_variance[tasks] += spread.prior.own_of(self.homes.place[tasks])
+        prior_variance = self.weights**2 @ self.original.spread.prior.shared
+        for index, spread in enumerate(self.covariance_index.spreads):
+            tasks = self.covariance_index.spread == index
+            prior_variance[tasks] += spread.prior.own_of(self.covariance_index.place[tasks])
         # A term that is zero in every row keeps its prior variance.
         variance = prior_variance @ (rows**2).T
         (informed,) = np.nonzero(abs(rows) @ self.used.astype(float))
@@ -130,7 +130,7 @@ class WideGaussian(WidePosterior):
 
     @cached_property
     def population(self) -> Estimate:  # type: ignore[override]
-        fitted = self.frozen
+        fitted = self.original
         units = self.joint.units.coefficients
         mean, variance = np.zeros((2, len(units.gain)))
         if len(fitted.shared):
@@ -149,34 +149,43 @@ class WideGaussian(WidePosterior):
 
     def _as_fitted(self) -> "WideGaussian":
         """Return the posterior before any rows were added."""
-        own, spread = self.frozen.own, self.frozen.spread
+        own, spread = self.original.own, self.original.spread
         if self.own is own:
             return self
-        return replace(self, own=own, weights=spread.prior.weights, homes=Homes.all_in(spread))
+        return replace(
+            self,
+            own=own,
+            weights=spread.prior.weights,
+            covariance_index=CovarianceIndex.all_in(spread),
+        )
 
     @property
     def local(self) -> Values:
-        rank = self.frozen.variances.layers.rank
+        rank = self.original.variances.layers.rank
         return {"sources": self.weights[:, -rank:]} if rank else {}
 
     @property
     def evidence_relation(self) -> str:
-        layers = self.frozen.variances.layers
+        layers = self.original.variances.layers
         is_normal = LayerPrior.LAPLACE not in (layers.mean, layers.own, layers.basis)
-        if self.joint.likelihood.exact and isinstance(self.frozen.spread, RowSpread) and is_normal:
+        if (
+            self.joint.likelihood.exact
+            and isinstance(self.original.spread, DualCovariance)
+            and is_normal
+        ):
             return ">=" if layers.rank else "="
         return "≈"
 
     def _variance(self, design: Design, row: Indices, task: Indices) -> Floats:
         """Return the posterior variance of each observation's predictor, for known tasks."""
         result = np.empty(len(row))
-        columns = self.frozen.spread.columns
-        for index, chosen in groups(self.homes.spread[task]):
-            spread = self.homes.spreads[index]
-            tasks = self.homes.spread == index
+        columns = self.original.spread.columns
+        for index, chosen in groups(self.covariance_index.spread[task]):
+            spread = self.covariance_index.spreads[index]
+            tasks = self.covariance_index.spread == index
             weights = np.zeros((len(spread.prior.weights), self.weights.shape[1]))
-            weights[self.homes.place[tasks]] = self.weights[tasks]
-            position = self.homes.place[task[chosen]]
+            weights[self.covariance_index.place[tasks]] = self.weights[tasks]
+            position = self.covariance_index.place[task[chosen]]
             result[chosen] = spread.variance(design, row[chosen], position, columns, weights)
         return result
 
@@ -186,16 +195,16 @@ class WideGaussian(WidePosterior):
         mean[known] = Products(design, row[known], task[known], len(self.own)).forward(self.mean)
         variance[known] = self._variance(design, row[known], task[known])
         if not known.all():
-            mean[~known], variance[~known] = self.frozen.predict_new_task(design[row[~known]])
+            mean[~known], variance[~known] = self.original.predict_new_task(design[row[~known]])
         return mean, variance
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
-        fitted = self.frozen
+        fitted = self.original
         deviations = fitted.spread.columns.draw(number, rng)
         coef = np.empty((number, *self.mean.shape))
-        for index, spread in enumerate(self.homes.spreads):
-            tasks = self.homes.spread == index
-            position = self.homes.place[tasks]
+        for index, spread in enumerate(self.covariance_index.spreads):
+            tasks = self.covariance_index.spread == index
+            position = self.covariance_index.place[tasks]
             centres = np.zeros((number, len(spread.prior.weights), coef.shape[2]))
             centres[:, position] = self.weights[tasks] @ deviations
             coef[:, tasks] = self.mean[tasks] + spread.draw(centres, rng)[:, position]
@@ -208,40 +217,47 @@ class WideGaussian(WidePosterior):
     def adapted(
         self, observations: SparseRows, source: Indices, touched: Indices
     ) -> "WideGaussian":
-        new = adapt_tasks(self.frozen, observations, touched)
+        new = adapt_tasks(self.original, observations, touched)
 
         def merged(of_old_tasks: np.ndarray, of_touched: np.ndarray | int) -> np.ndarray:
             result = of_old_tasks[source]
             result[touched] = of_touched
             return result
 
-        spreads = (*self.homes.spreads, new.form.spread())
+        spreads = (*self.covariance_index.spreads, new.form.spread())
         # A covariance is dropped once all of its tasks have been adapted again.
-        needed, spread = np.unique(merged(self.homes.spread, len(spreads) - 1), return_inverse=True)
+        needed, spread = np.unique(
+            merged(self.covariance_index.spread, len(spreads) - 1), return_inverse=True
+        )
         return replace(
             self,
-            cells=observations,
+            observations=observations,
             own=merged(self.own, new.own),
             weights=merged(self.weights, new.weights),
-            homes=Homes(
+            covariance_index=CovarianceIndex(
                 spreads=tuple(spreads[index] for index in needed),
                 spread=spread,
-                place=merged(self.homes.place, np.arange(len(touched))),
+                place=merged(self.covariance_index.place, np.arange(len(touched))),
             ),
             used=self.used | in_use(observations.design),
         )
 
     def without_rows(self) -> "WideGaussian":
-        fitted = self.frozen.without_rows()
+        fitted = self.original.without_rows()
         spreads = tuple(
-            fitted.spread if spread is self.frozen.spread else spread.without_rows()
-            for spread in self.homes.spreads
+            fitted.spread if spread is self.original.spread else spread.without_rows()
+            for spread in self.covariance_index.spreads
         )
-        homes = self.homes._replace(spreads=spreads)
-        return replace(self, cells=self.cells.select(slice(0)), frozen=fitted, homes=homes)
+        covariance_index = self.covariance_index._replace(spreads=spreads)
+        return replace(
+            self,
+            observations=self.observations.select(slice(0)),
+            original=fitted,
+            covariance_index=covariance_index,
+        )
 
 
-def columns_by_name(joint: Joint, fitted: Frozen, shared: Floats) -> Values:
+def columns_by_name(joint: Joint, fitted: OriginalFit, shared: Floats) -> Values:
     """Split the shared columns into the mean, basis and common coefficients, in data units."""
     layers = fitted.variances.layers
     units = joint.units.coefficients
@@ -257,7 +273,7 @@ def columns_by_name(joint: Joint, fitted: Frozen, shared: Floats) -> Values:
     return values
 
 
-def _reported_values(joint: Joint, fitted: Frozen, shared: Floats) -> Values:
+def _reported_values(joint: Joint, fitted: OriginalFit, shared: Floats) -> Values:
     """Return the entries of `fit.shared` other than the scales, given the shared columns."""
     layers = fitted.variances.layers
     values = columns_by_name(joint, fitted, shared)

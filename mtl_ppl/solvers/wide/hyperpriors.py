@@ -61,7 +61,7 @@ class Hyperpriors:
     @classmethod
     def of(cls, problem: Problem, layers: Layers, slopes: Mask, flat: bool) -> "Hyperpriors":
         joint = problem.joint
-        observations = problem.cells
+        observations = problem.observations
         squared_lengths = (observations.design**2 @ slopes.astype(float))[observations.row]
         norm = np.sqrt(np.average(squared_lengths, weights=observations.weights)) or 1.0
         has_noise = joint.likelihood.exact

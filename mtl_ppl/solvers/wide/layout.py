@@ -42,7 +42,7 @@ def covariance(left: Design, variances: Floats, right: Design) -> Floats:
     return as_dense(scaled @ right.T)
 
 
-class Block:
+class RowSubset:
     """Some rows X of the design, with the products X diag(v) Xᵀ and diag(Xᵀ M X).
 
     The slope columns are kept apart from the intercept and common terms. The slopes often share one
@@ -66,10 +66,10 @@ class Block:
     def _gram(self) -> Floats:
         return as_dense(self._by_slope.T @ self._by_slope)
 
-    def subsets(self, row_sets: list[Indices]) -> list["Block"]:
-        """Return a `Block` for each set of rows. Equal sets share one, and so share its cache."""
+    def subsets(self, row_sets: list[Indices]) -> list["RowSubset"]:
+        """Return a `RowSubset` for each set of rows. Equal sets share one, and so share its cache."""
         distinct = {rows.tobytes(): rows for rows in row_sets}
-        blocks = {key: Block(self.design[rows], self.slopes) for key, rows in distinct.items()}
+        blocks = {key: RowSubset(self.design[rows], self.slopes) for key, rows in distinct.items()}
         return [blocks[rows.tobytes()] for rows in row_sets]
 
     def kernel(self, variances: Floats) -> Floats:
@@ -106,7 +106,7 @@ class TaskLayout:
     """The observations, their positions by task, and cached products of their design."""
 
     def __init__(self, observations: SparseRows, slopes: Mask) -> None:
-        self.cells = observations
+        self.observations = observations
         self.slopes = slopes
         self.products = Products(
             observations.design, observations.row, observations.task, observations.num_tasks
@@ -115,12 +115,12 @@ class TaskLayout:
 
     @cached_property
     def _powers(self) -> tuple[Design, Design]:
-        squares = self.cells.design**2
+        squares = self.observations.design**2
         return squares, squares**2
 
     @cached_property
     def powers_by_task(self) -> Powers:
-        observations = self.cells
+        observations = self.observations
         return Powers(
             *(
                 Products(x, observations.row, observations.task, observations.num_tasks)
@@ -130,19 +130,19 @@ class TaskLayout:
 
     def powers_by_column(self, count: int) -> Powers:
         """Return the maps for `count` shared columns. Each gives columns by rows, flattened."""
-        column, row = np.indices((count, self.cells.design.shape[0])).reshape(2, -1)
+        column, row = np.indices((count, self.observations.design.shape[0])).reshape(2, -1)
         return Powers(*(Products(x, row, column, count) for x in self._powers))
 
     @cached_property
-    def whole(self) -> Block:
-        return Block(self.cells.design, self.slopes)
+    def whole(self) -> RowSubset:
+        return RowSubset(self.observations.design, self.slopes)
 
     @cached_property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[RowSubset]:
         """The rows of each task, in the order of `tasks`."""
-        return self.whole.subsets([self.cells.row[positions] for _, positions in self.tasks])
+        return self.whole.subsets([self.observations.row[positions] for _, positions in self.tasks])
 
     def as_rows_by_tasks(self, values: Floats) -> sparse.csr_array:
         """Arrange one value per observation as a sparse matrix of rows by tasks."""
-        shape = self.cells.design.shape[0], self.cells.num_tasks
-        return sparse.csr_array((values, (self.cells.row, self.cells.task)), shape)
+        shape = self.observations.design.shape[0], self.observations.num_tasks
+        return sparse.csr_array((values, (self.observations.row, self.observations.task)), shape)

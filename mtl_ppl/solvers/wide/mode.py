@@ -18,7 +18,7 @@ from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.priors.base import Values
-from mtl_ppl.solvers.wide.adapt import Frozen, subset
+from mtl_ppl.solvers.wide.adapt import OriginalFit, subset
 from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
 from mtl_ppl.solvers.wide.ep_sites import of_noise
 from mtl_ppl.solvers.wide.form import Means
@@ -36,7 +36,7 @@ class WideMode(RowPointPosterior):
     """The posterior mode of the coefficients, and the EM fit that supplied their variances."""
 
     empirical: WideGaussian  # the EM fit, which holds the sources
-    frozen: Frozen  # that of the EM fit, but with the shared columns at their mode
+    original: OriginalFit  # that of the EM fit, but with the shared columns at their mode
     average: Estimate  # the population's coefficients
     settings: WideSettings
 
@@ -53,28 +53,30 @@ class WideMode(RowPointPosterior):
         new = task < 0
         mean[~new], _ = super().predictor(design, row[~new], task[~new])
         if new.any():
-            mean[new], variance[new] = self.frozen.predict_new_task(design[row[new]])
+            mean[new], variance[new] = self.original.predict_new_task(design[row[new]])
         return mean, variance
 
     def adapted(self, observations: SparseRows, source: Indices, touched: Indices) -> "WideMode":
         empirical = self.empirical.adapted(observations, source, touched)
         # The shared columns stay fixed, so their contribution becomes an offset.
-        centre = empirical.weights[touched] @ self.frozen.shared
+        centre = empirical.weights[touched] @ self.original.shared
         of_touched, _ = subset(observations, touched)
-        offset = TaskLayout(of_touched, self.frozen.variances.slopes).products.forward(centre)
+        offset = TaskLayout(of_touched, self.original.variances.slopes).products.forward(centre)
         of_touched = replace(of_touched, offset=of_touched.offset + offset)
         no_weights = np.zeros((len(touched), 0))
-        means, minimum = _mode(self.frozen, of_touched, no_weights, self.settings)
+        means, minimum = _mode(self.original, of_touched, no_weights, self.settings)
         if not minimum.converged:
             warn("The search for the mode of the tasks that have new rows did not converge.")
         mean = self.mean[source]
         mean[touched] = centre + means.own
-        return replace(self, cells=observations, mean=mean, empirical=empirical)
+        return replace(self, observations=observations, mean=mean, empirical=empirical)
 
     def without_rows(self) -> "WideMode":
         empirical = self.empirical.without_rows()
-        frozen = replace(empirical.frozen, shared=self.frozen.shared)
-        return replace(self, cells=empirical.cells, empirical=empirical, frozen=frozen)
+        original = replace(empirical.original, shared=self.original.shared)
+        return replace(
+            self, observations=empirical.observations, empirical=empirical, original=original
+        )
 
 
 def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool | None) -> Run:
@@ -85,20 +87,20 @@ def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool 
     assert isinstance(empirical, WideGaussian)
     joint = problem.joint
     settings = WideSettings(max_steps, tolerance)
-    means, minimum = _mode(empirical.frozen, problem.cells, empirical.weights, settings)
-    frozen = replace(empirical.frozen, shared=means.shared)
+    means, minimum = _mode(empirical.original, problem.observations, empirical.weights, settings)
+    original = replace(empirical.original, shared=means.shared)
     mean = means.coef(empirical.weights)
-    average = means.shared[0] if frozen.variances.layers.mean else mean.mean(axis=0)
+    average = means.shared[0] if original.variances.layers.mean else mean.mean(axis=0)
     average = Estimate(joint.units.coefficients.to_data(average), np.zeros_like(average))
-    reported = empirical.reported | columns_by_name(joint, frozen, means.shared)
+    reported = empirical.reported | columns_by_name(joint, original, means.shared)
     posterior = WideMode(
         joint=joint,
-        cells=problem.cells,
+        observations=problem.observations,
         params=empirical.params,
         reported=reported,
         mean=mean,
         empirical=empirical,
-        frozen=frozen,
+        original=original,
         average=average,
         settings=settings,
     )
@@ -110,26 +112,28 @@ def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool 
 
 
 def _mode(
-    frozen: Frozen, observations: SparseRows, weights: Floats, settings: WideSettings
+    original: OriginalFit, observations: SparseRows, weights: Floats, settings: WideSettings
 ) -> tuple[Means, Minimum]:
     """Return the mode of the own layers, and of one shared column per column of `weights`.
 
     The search is over the coefficients divided by their prior standard deviations. A Laplace layer
     is an l1 penalty there, and a normal layer is part of the smooth objective.
     """
-    variances, likelihood = frozen.variances, frozen.likelihood
+    variances, likelihood = original.variances, original.likelihood
     layers = variances.layers
     num_tasks, num_shared = weights.shape
     used = in_use(observations.design)
     design = observations.design[:, np.flatnonzero(used)]
     layout = TaskLayout(replace(observations, design=design), variances.slopes[used])
-    prior = variances.normal(variances.without_laplace(frozen.state))
+    prior = variances.normal(variances.without_laplace(original.state))
     prior_variance = np.vstack([prior.shared[:num_shared], prior.own.repeat(num_tasks, axis=0)])
     scale = np.sqrt(prior_variance[:, used])
     of_columns = [layers.mean] * (len(prior.shared) - layers.rank) + [layers.basis] * layers.rank
     layer_priors = of_columns[:num_shared] + [layers.own] * num_tasks
     is_laplace = np.outer([kind is LayerPrior.LAPLACE for kind in layer_priors], layout.slopes)
-    gaussian_sites = of_noise(observations, frozen.state["noise_sd"]) if likelihood.exact else None
+    gaussian_sites = (
+        of_noise(observations, original.state["noise_sd"]) if likelihood.exact else None
+    )
 
     def as_means(values: Floats) -> Means:
         return Means(shared=values[:num_shared], own=values[num_shared:])
@@ -154,7 +158,7 @@ def _mode(
         gradient = scale * np.vstack([weights.T @ by_task, by_task]) + normal
         return float(loss) + np.vdot(normal, normal) / 2, gradient.ravel()
 
-    typical = np.full(len(observations.y), frozen.typical_precision)
+    typical = np.full(len(observations.y), original.typical_precision)
     by_task = layout.powers_by_task.squares.backward(typical)
     curvature = 1 + scale**2 * np.vstack([weights.T**2 @ by_task, by_task])
     tolerance = settings.tolerance * observations.weights.sum()

@@ -33,7 +33,7 @@ class WidePosterior(Posterior):
     """A posterior that keeps its observations, where the gram solver keeps Gram matrices."""
 
     joint: Joint
-    cells: SparseRows  # every observation that the fit has seen
+    observations: SparseRows  # every observation that the fit has seen
     params: NoiseParams | None  # the likelihood's, with a leading axis of length 1
     reported: Values  # in the data's units
 
@@ -42,9 +42,9 @@ class WidePosterior(Posterior):
         return {name: _DIMS.get(name, ()) for name in self.reported}
 
     @property
-    def cells_per_draw(self) -> int:
+    def values_per_draw(self) -> int:
         shared = sum(np.size(value) for value in self.reported.values())
-        return self.cells.num_tasks * len(self.joint.terms.names) + shared
+        return self.observations.num_tasks * len(self.joint.terms.names) + shared
 
     def require_prior_for(self, new: pd.Index) -> None:
         """Raise an error if the prior has no distribution for these new tasks."""

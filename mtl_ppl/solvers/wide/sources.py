@@ -43,7 +43,7 @@ def _varimax(columns: Floats) -> Floats:
 
 def curvature(form: WideForm, basis: Floats) -> Float[np.ndarray, "tasks sources sources"]:
     """Return minus the Hessian of each task's log evidence in its sources, given the basis."""
-    observations = form.layout.cells
+    observations = form.layout.observations
     result = np.zeros((observations.num_tasks, len(basis), len(basis)))
     on_rows = observations.design @ basis.T
     for index, (task, positions) in enumerate(form.layout.tasks):

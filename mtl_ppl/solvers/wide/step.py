@@ -46,7 +46,7 @@ class Stepper:
     standardised: Floats | float = np.inf
 
     def __call__(self, state: State) -> ApproximateStep[WideIterate]:
-        observations, variances = self.layout.cells, self.variances
+        observations, variances = self.layout.observations, self.variances
         is_exact = self.likelihood.exact
         state = variances.feasible(state)
         prior, scale = variances.normal(state), variances.scale(state)
@@ -59,7 +59,7 @@ class Stepper:
         assessment = form.assess(variances.detail)
         # The posterior mean and variance of each observation's predictor.
         mean = self.layout.products.forward(means.coef(prior.weights))
-        variance = assessment.cell_variance
+        variance = assessment.predictor_variance
 
         noise = None
         if is_exact:
@@ -91,7 +91,7 @@ class Stepper:
                 precision=sites.precision + _SITE_DAMPING * (refitted.precision - sites.precision),
                 shift=sites.shift + _SITE_DAMPING * (refitted.shift - sites.shift),
             )
-            proposal = variances.hastened(state, proposal, variance)
+            proposal = variances.with_longer_scale_step(state, proposal, variance)
             proposal = proposal | ep_sites.encode(damped, scale)
         self.standardised = standardised
         self.history.append(log_evidence)
@@ -99,6 +99,6 @@ class Stepper:
         return ApproximateStep(
             proposal=proposal,
             change=max(changes),
-            found=WideIterate(means, sites, log_evidence),
+            extras=WideIterate(means, sites, log_evidence),
             objective=log_evidence + variances.log_prior(state),
         )

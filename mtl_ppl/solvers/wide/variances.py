@@ -26,7 +26,7 @@ LOGISTIC_VARIANCE = np.pi**2 / 3
 
 # The most that one update may change the logarithm of a variance.
 _MAX_LOG_STEP = 3.0
-# The most that `hastened` may add to the logarithm of a scale.
+# The most that `with_longer_scale_step` may add to the logarithm of a scale.
 _MAX_EXTRA_STEP = 0.2
 _TINY = 1e-100
 _WITH_RELATIVE_VARIANCES = (LayerPrior.LAPLACE, LayerPrior.VARIED)
@@ -218,7 +218,7 @@ class Variances:
             new = self._within_cap(new, by_layer["own"], by_layer["basis"])
         return new, log_evidence
 
-    def hastened(self, state: State, new: State, variance: Floats) -> State:
+    def with_longer_scale_step(self, state: State, new: State, variance: Floats) -> State:
         """Lengthen the step from `state` to `new`, in the direction that rescales all predictors.
 
         Once the predictors' `variance` exceeds the likelihood's noise, multiplying them all by one

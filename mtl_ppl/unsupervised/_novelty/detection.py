@@ -13,7 +13,7 @@ from scipy.special import ndtr, ndtri
 from mtl_ppl.data.columns import ColumnLike, as_column, as_floats, require_same_order
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask
-from mtl_ppl.evaluation.comparison.plot import AS_TEXT
+from mtl_ppl.evaluation.drawing import AS_TEXT
 from mtl_ppl.support.messages import require_choice, require_positive
 from mtl_ppl.unsupervised._counts import read_labels
 

@@ -12,7 +12,7 @@ from scipy import sparse
 from mtl_ppl.data.columns import Floats, MatrixLike
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
-from mtl_ppl.results.arviz import SMALL, groups_of_run
+from mtl_ppl.results.arviz import MOST_DEFAULT_VALUES, groups_of_run
 from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.summary import Reported, RunReport
 from mtl_ppl.support.limits import require_memory
@@ -119,7 +119,7 @@ class TopicFit(Reported, Shown):
         chains = chains | {"proportions": chains["proportions"][:, :, state.rows.argsort()]}
         posterior = self._dataset(chains, ("chain", "draw"))
         groups = groups_of_run(posterior, state.engine, state.outcome)
-        if state.counts is not None and len(state.rows) * len(state.seen) <= SMALL:
+        if state.counts is not None and len(state.rows) * len(state.seen) <= MOST_DEFAULT_VALUES:
             counts = state.counts[np.sort(state.rows)].toarray().astype(np.int64)
             groups["observed_data"] = self._dataset({"counts": counts})
         return to_arviz(groups)

@@ -9,7 +9,7 @@ import numpy as np
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
-from mtl_ppl.results.arviz import SMALL
+from mtl_ppl.results.arviz import MOST_DEFAULT_VALUES
 from mtl_ppl.unsupervised._topics.dirichlet import draw_dirichlet
 from mtl_ppl.unsupervised._topics.proportions import Proportions
 from mtl_ppl.unsupervised._topics.variational import TopicEstimate
@@ -60,7 +60,7 @@ class Variational(TopicPosterior):
         """Draw the topics given their assigned words. The other shared sites do not vary."""
         estimate = self.estimate
         values_per_draw = estimate.shapes.size + self.means["proportions"].size
-        number = int(np.clip(SMALL // values_per_draw, _FEWEST_DRAWS, _MOST_DRAWS))
+        number = int(np.clip(MOST_DEFAULT_VALUES // values_per_draw, _FEWEST_DRAWS, _MOST_DRAWS))
         draws = {
             "topics": draw_dirichlet(estimate.shapes, number, rng),
             "proportions": self.distribution.draw(

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.checks import require_room_to_keep
-from mtl_ppl.engines.sampling.guides import Structured
+from mtl_ppl.engines.sampling.guides import StructuredGuide
 from mtl_ppl.engines.sampling.nuts import NUTS, outcome_of_chains
 from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.posteriors.outcome import Outcome
@@ -131,7 +131,7 @@ def sample(
 ) -> tuple[Values, Outcome]:
     """Return aligned draws, which lead with axes of chain and draw, and how the run went."""
     if isinstance(engine, SVI):
-        draws, outcome = engine.approximate(Structured(target, None), rng, progress)
+        draws, outcome = engine.approximate(StructuredGuide(target, None), rng, progress)
         return _in_chains(draws, target, 1), outcome
     assert isinstance(engine, NUTS)
     stats, draws = engine.explore([target], rng, progress)

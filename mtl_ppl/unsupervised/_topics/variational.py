@@ -30,7 +30,7 @@ from mtl_ppl.unsupervised._topics.proportions import Proportions, ProportionsUpd
 _WARM_START_STEPS, _WARM_START_TOLERANCE = 15, 1e-3
 # Under fixed topics, a document has converged when no proportion changes by more than this.
 _INFER_TOLERANCE = 1e-6
-_MOST_SETTLING = 2000
+_MOST_INFER_STEPS = 2000
 # The documents that have not converged after this many steps are given this much momentum.
 _PLAIN_STEPS, _MOMENTUM = 50, 0.99
 
@@ -184,7 +184,7 @@ def infer(distribution: Proportions, shared: Values, counts: Counts, topics: Flo
     means = distribution.mean(shared, local)
     move = np.zeros_like(local)
     within_document = tuple(range(1, local.ndim))
-    for step in range(_MOST_SETTLING):
+    for step in range(_MOST_INFER_STEPS):
         extrapolated = local[active] + move
         updated = expect(distribution, shared, extrapolated, counts, topics).update.local
         if step >= _PLAIN_STEPS:
@@ -200,6 +200,6 @@ def infer(distribution: Proportions, shared: Values, counts: Counts, topics: Flo
             return local
     warn(
         f"The proportions of {counted(len(active), 'document')} were still moving after "
-        f"{_MOST_SETTLING:,} steps. Some topics may be nearly alike: try fewer."
+        f"{_MOST_INFER_STEPS:,} steps. Some topics may be nearly alike: try fewer."
     )
     return local
