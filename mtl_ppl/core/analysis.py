@@ -24,10 +24,9 @@ from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import Path, component
 from mtl_ppl.families.opaque import is_real
 from mtl_ppl.families.slots import Placement
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.part import Part
 from mtl_ppl.priors.sites import Dims, Site
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 _SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
 

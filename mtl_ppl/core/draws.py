@@ -12,8 +12,7 @@ from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.families.base import Draw, EStepInputs, Family, Widths
 from mtl_ppl.families.mixture import FamilyMixture, choose, component, over
 from mtl_ppl.families.sources import standard_log_density
-from mtl_ppl.priors.base import Values
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 
 class Sample(NamedTuple):

@@ -30,7 +30,7 @@ from mtl_ppl.families.slots import Slot
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.priors.base import Prior, Values
+from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.sites import (
     COEFFICIENT_SD,
     Override,
@@ -42,7 +42,7 @@ from mtl_ppl.priors.sites import (
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import listing
 from mtl_ppl.support.refusals import no_coefficients
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 _RESERVED = frozenset(
     {"coef", "coef_raw", "sources_raw", "pick", "y", "common", "membership"}

@@ -24,8 +24,8 @@ from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.linalg import covariance_root, multiply, transform
-from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.marks import over_all
+from mtl_ppl.support.types import Values
 
 _LEAST_WIDTH = 1e-9
 

@@ -19,9 +19,8 @@ from mtl_ppl.families.mixture import FamilyMixture, Path, choose, component, ove
 from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import transform
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import TASK_PLATE, Site, is_variable, tasks_first
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 
 class Observations(NamedTuple):

@@ -16,9 +16,9 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.outcome import Run
-from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.limits import require_room_to_fit
+from mtl_ppl.support.types import Values
 
 
 class GramProblem(NamedTuple):

@@ -35,8 +35,8 @@ from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.likelihoods.gaussian import Gaussian
 from mtl_ppl.model import Model
 from mtl_ppl.posteriors.base import GramPosterior, in_double, random_keys
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.space import Space
+from mtl_ppl.support.types import Values
 
 _NUM_TASKS = 20
 _ROWS_PER_TASK = 3

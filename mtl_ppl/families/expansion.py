@@ -59,7 +59,7 @@ class ComponentPosterior(NamedTuple):
         return self.total(jnp.ones_like(self.posterior.divergence))
 
     def score_moment(self) -> tuple[Array, Any]:
-        """Return the sum of `SourcePosterior.score_moment`, and how many independent draws it is over."""
+        """Return the sum of `SourcePosterior.score_moment`, and its number of independent draws."""
         assert self.posterior.sources is not None
         score_moment = self.posterior.sources.score_moment
         if len(score_moment) == 1:

@@ -142,7 +142,7 @@ class Sources(ABC):
     ) -> tuple[Array, Array] | None:
         """Return the mean and covariance of each task's sources given the other tasks' rows.
 
-        The result is None if the tasks are independent. For `since`, see `Family.given_other_tasks`.
+        It is None if the tasks are independent. For `since`, see `Family.given_other_tasks`.
         """
         if not self.coupled:
             return None

@@ -4,8 +4,8 @@ One loop flattens the state to a vector, extrapolates from recent steps, and ask
 accept the result. There are two rules:
 
 - `ascend` is for an iteration with an exact objective, and never accepts a fall in it.
-- `find_fixed_point` is for one whose objective is only approximate, such as expectation propagation. It
-  accepts a step by the length of the residual, which is the proposed state less the present one.
+- `find_fixed_point` is for one whose objective is only approximate, as in expectation propagation.
+  It accepts a step by the length of the residual, which is the proposed state less the present one.
 
 The loop runs in Python, around one compiled step. That keeps the compiled program small, and lets
 a long fit show progress and be interrupted.
@@ -32,7 +32,7 @@ _STALLED_DAMPING = 1e-4
 # `ascend` has converged only if the change before the last was within this many tolerances.
 _EARLIER_CHANGE = 300
 
-# The plain steps that `find_fixed_point` takes at the start, and after it has rejected an extrapolation.
+# The plain steps that `find_fixed_point` takes at the start, and after a rejected extrapolation.
 _FIRST_PLAIN_STEPS, _LATER_PLAIN_STEPS = 4, 2
 # It compares the objective's averages over the last two windows of this many steps.
 _WINDOW = 6

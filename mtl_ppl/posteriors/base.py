@@ -18,8 +18,8 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
+from mtl_ppl.support.types import Values
 
 Tree = TypeVar("Tree")
 

@@ -38,9 +38,8 @@ from mtl_ppl.families.mixture import over
 from mtl_ppl.kernels.linalg import multiply, scaled
 from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
-from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.marks import PerTask, over_all
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 _DRAWS_PER_CALL = 50
 # A site with a Laplace prior that is estimated at the kink gets the uncertainty that it would have

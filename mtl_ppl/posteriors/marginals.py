@@ -9,8 +9,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.priors.base import Values
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 
 class Estimate(NamedTuple):

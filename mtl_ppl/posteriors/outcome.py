@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import Posterior
-from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import Values
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,6 @@ from mtl_ppl.data.features import FeatureMap
 from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.fingerprint import Watched
-from mtl_ppl.support.types import Values as Values  # noqa: PLC0414
 
 _HOW_TO_GIVE = {
     "covariates": "Build the tasks with covariates=, a data frame indexed by task.",

@@ -18,7 +18,6 @@ from mtl_ppl.engines import checks
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.posteriors.base import Posterior, in_double, random_keys
 from mtl_ppl.posteriors.outcome import Outcome
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.labelled import Axes
 from mtl_ppl.results.pointwise import Pointwise
@@ -26,6 +25,7 @@ from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted
+from mtl_ppl.support.types import Values
 
 # An optional group is built by default if it has at most this many values, which take 80 MB.
 MOST_DEFAULT_VALUES = 10_000_000

@@ -11,10 +11,10 @@ import pandas as pd
 
 from mtl_ppl.data.features import FeatureMap
 from mtl_ppl.data.table import Table, Terms
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.kernel_report import mean_functions
 from mtl_ppl.support.deferred import xr
+from mtl_ppl.support.types import Values
 
 if TYPE_CHECKING:
     from arviz import InferenceData

@@ -24,10 +24,9 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import round_up
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.posteriors.base import in_double, random_keys
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import TASK_PLATE
 from mtl_ppl.results.training_rows import TrainingRows
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 _VALUES_AT_ONCE = 1 << 21
 

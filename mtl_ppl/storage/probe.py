@@ -20,9 +20,10 @@ from mtl_ppl.core.joint import Joint, unconstrained_shape
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.likelihoods.custom import Likelihood
 from mtl_ppl.posteriors.base import in_double
-from mtl_ppl.priors.base import Prior, Values
+from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import listing
+from mtl_ppl.support.types import Values
 
 # These and `_wave` are part of the file format, since saved densities were computed from them.
 _RESPONSES = np.array([0.0, 0.4, 1.0, 2.0, 7.0])

@@ -110,8 +110,8 @@ class Ordered:
 
 TRIALS = np.arange(140) % 7
 POSITIVE = np.random.default_rng(0).uniform(0.5, 3, (100, 12))
-# A likelihood, draws of its sites, and the same law in SciPy.
-LAWS = [
+# A likelihood, draws of its sites, and the same distribution in SciPy.
+TWINS = [
     (mtl.Bernoulli(), {}, lambda eta: stats.bernoulli(special.expit(eta))),
     (mtl.Binomial(), {}, lambda eta: stats.binom(TRIALS, special.expit(eta))),
     (mtl.Poisson(), {}, lambda eta: stats.poisson(np.exp(eta))),
@@ -134,7 +134,7 @@ LAWS = [
 ]
 
 
-@pytest.mark.parametrize(("likelihood", "sites", "twin"), LAWS, ids=[str(x[0]) for x in LAWS])
+@pytest.mark.parametrize(("likelihood", "sites", "twin"), TWINS, ids=[str(x[0]) for x in LAWS])
 def test_every_likelihood_against_scipy(likelihood, sites, twin):
     rng = np.random.default_rng(1)
     draws = {"coef": rng.normal(0, 0.3, (100, 12, 3)), "common": rng.normal(0, 0.3, (100, 1))}

@@ -16,9 +16,9 @@ from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
 from mtl_ppl.engines.em.step import Iterated
 from mtl_ppl.optimize.fixed_point import Ascent, SplitState, Step
 from mtl_ppl.posteriors.base import GramPosterior
-from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.marks import PerTask
 from mtl_ppl.support.messages import listing
+from mtl_ppl.support.types import Values
 
 _MOST_STEPS = 50
 

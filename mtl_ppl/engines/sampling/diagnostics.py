@@ -8,8 +8,8 @@ from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.stopping import StopReason
-from mtl_ppl.priors.base import Values
 from mtl_ppl.support.deferred import stats
+from mtl_ppl.support.types import Values
 
 LARGEST_R_HAT = 1.05
 # With fewer effective draws, a posterior mean is off by over a tenth of its standard deviation.

@@ -24,7 +24,7 @@ from mtl_ppl.engines.sampling.guides import NUM_WEIGHTS, Guide, MeanAndSd, Param
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.posteriors.base import random_keys
-from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import Values
 
 # The number of draws from which a guide's moments are estimated, to judge convergence.
 _DRAWS_FOR_MOMENTS = 32

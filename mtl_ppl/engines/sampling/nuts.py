@@ -25,10 +25,10 @@ from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
-from mtl_ppl.priors.base import Values
 from mtl_ppl.runtime.options import compiler_options
 from mtl_ppl.runtime.threads import num_threads
 from mtl_ppl.support.messages import progress_bar, require_whole
+from mtl_ppl.support.types import Values
 
 
 class _Attempt(NamedTuple):

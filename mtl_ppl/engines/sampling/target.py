@@ -34,8 +34,7 @@ from mtl_ppl.kernels.sticks import unordered_log_density
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled.posterior import SharedDraw
-from mtl_ppl.priors.base import Values
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 # Compiled code handles this many draws per call, so that one compilation serves any number.
 DRAWS_PER_CALL = 25

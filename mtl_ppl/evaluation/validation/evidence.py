@@ -35,8 +35,7 @@ from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.optimize.fixed_point import Step, ascend
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import TaskMarginals
-from mtl_ppl.priors.base import Values
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 BOUND = "quadrature"
 # An estimate whose effective sample size is below this may be off by half a nat.

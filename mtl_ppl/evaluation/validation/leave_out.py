@@ -25,12 +25,12 @@ from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.posteriors.base import GramPosterior, in_double
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.state import FitState
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.refusals import no_task_scores
+from mtl_ppl.support.types import Values
 
 # Under EM, a task is flagged if its influence exceeds both this many nats and this many medians.
 _LARGE_INFLUENCE = 1.0

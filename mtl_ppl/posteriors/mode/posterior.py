@@ -26,9 +26,8 @@ from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.mode.coordinates import Assignment, with_known_atoms
 from mtl_ppl.posteriors.mode.newton import ModeEstimate, ModeProblem, Smoothing
 from mtl_ppl.posteriors.mode.task_modes import TaskModeSolver
-from mtl_ppl.priors.base import Values
 from mtl_ppl.support.messages import warn
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 
 BOUND = "quadrature"
 

@@ -24,8 +24,8 @@ from mtl_ppl.posteriors.sampled.symmetries import (
     to_weights,
     transformed,
 )
-from mtl_ppl.priors.base import Values
 from mtl_ppl.support.deferred import optimize
+from mtl_ppl.support.types import Values
 
 # The first round aligns to the reference, and each later one to the average of the round before.
 _ROUNDS = 3

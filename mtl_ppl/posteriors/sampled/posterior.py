@@ -31,7 +31,7 @@ from mtl_ppl.families.mixture import choose
 from mtl_ppl.posteriors.base import GramPosterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.sampled.alignment import aligned
-from mtl_ppl.priors.base import Values
+from mtl_ppl.support.types import Values
 
 
 class SharedDraw(NamedTuple):

@@ -30,8 +30,7 @@ from mtl_ppl.families.mixture import Path, over, prefix_of
 from mtl_ppl.families.opaque import Opaque, is_real
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import transform
-from mtl_ppl.priors.base import Values
-from mtl_ppl.support.types import ArrayT
+from mtl_ppl.support.types import ArrayT, Values
 
 # How many sets of sites are tried, for each size and kind of symmetry.
 _MOST_CANDIDATES = 2000

@@ -13,7 +13,6 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.outcome import Outcome, Run
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.solvers.penalised.noise import prediction_sd
 from mtl_ppl.solvers.penalised.pseudo_rows import pseudo_rows
@@ -24,6 +23,7 @@ from mtl_ppl.solvers.wide.posterior import RowPointPosterior
 from mtl_ppl.solvers.wide.route import is_wide
 from mtl_ppl.support.messages import listing, progress_bar, warn
 from mtl_ppl.support.refusals import no_new_tasks
+from mtl_ppl.support.types import Values
 
 
 @dataclass(frozen=True, eq=False)

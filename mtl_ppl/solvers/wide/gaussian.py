@@ -19,7 +19,6 @@ from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.optimize.fixed_point import State
 from mtl_ppl.posteriors.marginals import Estimate
-from mtl_ppl.priors.base import Values
 from mtl_ppl.solvers.wide.adapt import OriginalFit, adapt_tasks
 from mtl_ppl.solvers.wide.dual_covariance import DualCovariance
 from mtl_ppl.solvers.wide.ep_sites import KEYS, EPSites
@@ -29,6 +28,7 @@ from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import groups, in_use
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.solvers.wide.variances import Variances
+from mtl_ppl.support.types import Values
 
 
 class CovarianceIndex(NamedTuple):

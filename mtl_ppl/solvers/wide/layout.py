@@ -67,7 +67,7 @@ class RowSubset:
         return as_dense(self._by_slope.T @ self._by_slope)
 
     def subsets(self, row_sets: list[Indices]) -> list["RowSubset"]:
-        """Return a `RowSubset` for each set of rows. Equal sets share one, and so share its cache."""
+        """Return a `RowSubset` for each set of rows. Equal sets share one, with its cache."""
         distinct = {rows.tobytes(): rows for rows in row_sets}
         blocks = {key: RowSubset(self.design[rows], self.slopes) for key, rows in distinct.items()}
         return [blocks[rows.tobytes()] for rows in row_sets]

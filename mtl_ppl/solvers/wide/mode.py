@@ -17,7 +17,6 @@ from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.posteriors.outcome import Outcome, Run
-from mtl_ppl.priors.base import Values
 from mtl_ppl.solvers.wide.adapt import OriginalFit, subset
 from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
 from mtl_ppl.solvers.wide.ep_sites import of_noise
@@ -27,6 +26,7 @@ from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import TaskLayout, in_use, widened
 from mtl_ppl.solvers.wide.posterior import RowPointPosterior
 from mtl_ppl.support.messages import warn
+from mtl_ppl.support.types import Values
 
 _STEPS_FOR_VARIANCES = 2000
 

@@ -16,8 +16,8 @@ from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.marginals import Estimate
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
+from mtl_ppl.support.types import Values
 
 _DIMS = {
     "mean": ("feature",),

@@ -11,8 +11,8 @@ from jax import Array
 from scipy.special import digamma, gammaln, polygamma
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
+from mtl_ppl.support.types import Values
 from mtl_ppl.unsupervised._topics.proportions import (
     Coordinates,
     Proportions,

@@ -10,7 +10,6 @@ import xarray as xr
 from scipy import sparse
 
 from mtl_ppl.data.columns import Floats, MatrixLike
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.arviz import MOST_DEFAULT_VALUES, groups_of_run
 from mtl_ppl.results.labelled import to_arviz
@@ -18,6 +17,7 @@ from mtl_ppl.results.summary import Reported, RunReport
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.markup import Shown, Summary
 from mtl_ppl.support.messages import counted, require_flag, require_whole
+from mtl_ppl.support.types import Values
 from mtl_ppl.unsupervised._counts import Counts, document_labels
 from mtl_ppl.unsupervised._observation import mixed, with_values
 from mtl_ppl.unsupervised._topics.posterior import TopicPosterior, dims_of

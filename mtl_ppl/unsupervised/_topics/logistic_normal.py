@@ -24,10 +24,10 @@ from scipy.linalg import helmert
 from scipy.special import logsumexp, softmax
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.parts.covariance_shape import ShapeCholesky
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.support.limits import require_memory
+from mtl_ppl.support.types import Values
 from mtl_ppl.unsupervised._topics.proportions import (
     Coordinates,
     Proportions,

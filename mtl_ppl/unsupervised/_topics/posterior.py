@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.arviz import MOST_DEFAULT_VALUES
+from mtl_ppl.support.types import Values
 from mtl_ppl.unsupervised._topics.dirichlet import draw_dirichlet
 from mtl_ppl.unsupervised._topics.proportions import Proportions
 from mtl_ppl.unsupervised._topics.variational import TopicEstimate

@@ -11,8 +11,8 @@ from jax import Array
 from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.priors.base import Values
 from mtl_ppl.priors.sites import Dims
+from mtl_ppl.support.types import Values
 
 
 class ProportionsUpdate(NamedTuple):

@@ -15,9 +15,8 @@ from mtl_ppl.engines.sampling.guides import StructuredGuide
 from mtl_ppl.engines.sampling.nuts import NUTS, outcome_of_chains
 from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.posteriors.outcome import Outcome
-from mtl_ppl.priors.base import Values
 from mtl_ppl.support.deferred import optimize
-from mtl_ppl.support.types import AnyArray
+from mtl_ppl.support.types import AnyArray, Values
 from mtl_ppl.unsupervised._counts import Counts
 from mtl_ppl.unsupervised._observation import log_orderings
 from mtl_ppl.unsupervised._topics.posterior import dims_of
