@@ -134,7 +134,7 @@ def test_new_data_of_the_same_size_does_not_recompile(prior, compilations):
 
 def test_cutting_the_tasks_into_blocks_changes_nothing(prior, monkeypatch):
     whole = fitted(prior)
-    monkeypatch.setattr(blocks, "_cuts", lambda *_: (16, 16, [0, 5, 6, 12]))
+    monkeypatch.setattr(blocks, "_partition", lambda *_: blocks._Partition(16, 16, [0, 5, 6, 12]))
     cut = examples.fit(FRAME, prior)
     # Rounding can change which steps are taken, and so where on a flat top the fit stops.
     assert cut.history[-1] == pytest.approx(whole.history[-1], abs=1e-5)

@@ -134,7 +134,7 @@ TWINS = [
 ]
 
 
-@pytest.mark.parametrize(("likelihood", "sites", "twin"), TWINS, ids=[str(x[0]) for x in LAWS])
+@pytest.mark.parametrize(("likelihood", "sites", "twin"), TWINS, ids=[str(x[0]) for x in TWINS])
 def test_every_likelihood_against_scipy(likelihood, sites, twin):
     rng = np.random.default_rng(1)
     draws = {"coef": rng.normal(0, 0.3, (100, 12, 3)), "common": rng.normal(0, 0.3, (100, 1))}
