@@ -190,7 +190,7 @@ def test_there_are_no_coefficients():
         lambda: MODEL.simulate(TASKS, values={"coef": 0.0}),
         lambda: mtl.Model(MODEL.prior, MODEL.likelihood, {"mean": 0.0}).fit(TASKS),
     ):
-        with pytest.raises(ValueError, match="Its tasks are functions"):
+        with pytest.raises(ValueError, match="the tasks are functions"):
             call()
     assert fit.population.empty
     assert "lengthscale: x 0." in repr(fit)

@@ -9,7 +9,6 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import widths_at
-from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.adapt import step_at
 from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
@@ -30,18 +29,12 @@ def matched(joint: Joint, earlier: GramPosterior) -> Joint:
             f"init has the terms {listing(earlier.joint.terms.names)}, but these tasks have "
             f"{listing(joint.terms.names)}."
         )
-    values = earlier.em_estimate.values
-    sticks = sorted(values.keys() & set(analyse(joint).names("sticks")))
-    sizes = {name: len(values[name]) + 1 for name in sticks}
-    if any(
-        site.shape != (sizes[site.name] - 1,) for site in analyse(joint).free if site.name in sizes
-    ):
-        joint = replace(joint, truncations=tuple(sizes.items()))
-    example = {site.name: np.ones(site.value_shape) for site in analyse(joint).free}
-    own, theirs = (
-        {(name, np.shape(value)) for name, value in parameters.items()}
-        for parameters in (parameters_of(joint, example), values)
-    )
+    before = analyse(earlier.joint)
+    theirs = {(site.name, site.shape) for site in before.free}
+    if not theirs.issuperset((site.name, site.shape) for site in analyse(joint).sites("sticks")):
+        sizes = tuple((site.name, site.shape[0] + 1) for site in before.sites("sticks"))
+        joint = replace(joint, truncations=sizes)
+    own = {(site.name, site.shape) for site in analyse(joint).free}
     if own != theirs:
         raise ValueError(
             "init must be a fit of the same model, but it differs in the sites "
