@@ -8,23 +8,49 @@ import jax
 import pytest
 from hypothesis import settings
 
+from mtl_ppl.runtime import stages
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
 
+# Tests in these folders fit the same models to the same shapes, so one worker runs them all.
+_COMPILE_ALIKE = {
+    "zoo": ("core", "evaluation", "posteriors", "priors", "runtime"),
+    "engines": ("data", "engines", "plots", "results", "sklearn", "storage", "tests"),
+}
+
+
 def pytest_configure(config):
-    """Compiling is most of the time of all but the heavy tests. These flags halve it."""
-    flags = [os.environ.get("XLA_FLAGS", "")]
+    """Compiling is most of the time of all but the heavy tests. These settings halve it."""
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
     if jax.__version__.startswith("0.10."):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     if config.option.markexpr != "heavy":
-        flags.append("--xla_backend_optimization_level=0")
+        flags += ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    if config.option.markexpr == "not slow":
+        _leave_stages_unoptimised(config)
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     # Workers inherit this. Each has one core, and tracing makes many objects that live long.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.set_threshold(50_000, 20, 50)
     if not hasattr(config, "workerinput"):
         _share_work(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    groups = {folder: name for name, folders in _COMPILE_ALIKE.items() for folder in folders}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, item.path.stem)))
+
+
+def _leave_stages_unoptimised(config):
+    """EM's stages choose their own level, over the flag. Quick tests would not repay it."""
+    patch, options = pytest.MonkeyPatch(), stages.compiler_options
+    patch.setattr(stages, "compiler_options", lambda one_thread, level: options(one_thread, 0))
+    config.add_cleanup(patch.undo)
 
 
 def _share_work(config):
@@ -68,7 +94,7 @@ def _room_to_compile():
     if len(_compilations) < _compilations_at_last_look + 50:
         return
     _compilations_at_last_look, maps = len(_compilations), Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > 52_000:
         jax.clear_caches()
         gc.collect()
 

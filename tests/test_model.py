@@ -34,7 +34,8 @@ def test_numpyro_tools_accept_the_model():
     guide = AutoNormal(MODEL, init_loc_fn=infer.init_to_median)
     svi = infer.SVI(MODEL, guide, optim.Adam(0.01), infer.Trace_ELBO())
     params = svi.run(key, 3000, TASKS, progress_bar=False).params
-    draws = infer.Predictive(MODEL, guide=guide, params=params, num_samples=200)(key, TASKS)
+    predictive = infer.Predictive(MODEL, guide=guide, params=params, num_samples=200)
+    draws = jax.jit(lambda: predictive(key, TASKS))()
     fit = MODEL.fit(TASKS)
     assert np.abs((draws["coef"].mean(axis=0) - fit.coef.values) / fit.coef_sd.values).max() < 1
     assert "noise_sd" in get_model_relations(MODEL, (TASKS,))["sample_sample"]["y"]

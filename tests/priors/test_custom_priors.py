@@ -40,7 +40,10 @@ def fit(prior, frame=FRAME, **options):
     ],
 )
 def test_the_contract(prior):
-    found = mtl.check_prior(prior)
+    # Later tests fit these three to FRAME, and reuse what is compiled here.
+    on_frame = prior in (own.one_trait, own.shifted_zoo, own.by_place)
+    tasks = mtl.Tasks.from_formula(FORMULA, FRAME, covariates=own.covariates_for(prior))
+    found = mtl.check_prior(prior, tasks if on_frame else None)
     assert found["EM"].startswith("converged")
     assert found["densities agree"].startswith("to ")
     assert (found["path"] == "fast kernels") == (prior not in (own.one_trait, own.unknown_family))
