@@ -10,6 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+import twins
 from examples import each
 from numpy.testing import assert_allclose
 from numpyro import handlers
@@ -57,7 +58,7 @@ def heavy_tails(space):
 
 
 def trend_in_the_mean(space):
-    trend = parts.mean(space, dist.Normal(0, 0.5), name="trend")
+    trend = parts.effect(space, dist.Normal(0, 0.5), name="trend")
     means = parts.mean(space) + space.time[:, None] / 10 * trend
     return space.from_standard(dist.MultivariateNormal(means, scale_tril=parts.covariance(space)))
 
@@ -111,6 +112,14 @@ def test_closed_forms_in_new_company_stop_where_the_gradient_is_zero(prior):
     assert not searched(prior)
     for name, (_, slope) in internals.gradient_at_mode(prior, GAUSSIAN, True).items():
         assert_allclose(slope, 0, atol=1e-3, err_msg=name)
+
+
+def test_a_mean_and_an_effect_are_reported_in_the_datas_units():
+    fit = examples.fit(FRAME, trend_in_the_mean)
+    new = FRAME[:5].assign(g=30)
+    coef = fit.shared["mean"].values + 30 / 10 * fit.shared["trend"].values
+    expected = twins.design(new) @ coef + new["z"] * fit.shared["common"].item()
+    assert_allclose(fit.predict(new, new_tasks="prior"), expected)
 
 
 def doubled(space):

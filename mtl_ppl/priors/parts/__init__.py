@@ -15,7 +15,7 @@ from mtl_ppl.priors.parts.bases import basis
 from mtl_ppl.priors.parts.covariances import covariance
 from mtl_ppl.priors.parts.dirichlet import dirichlet_process
 from mtl_ppl.priors.parts.feature_scales import scales
-from mtl_ppl.priors.parts.means import cluster_prior, level, mean
+from mtl_ppl.priors.parts.means import cluster_prior, effect, level, mean
 from mtl_ppl.priors.parts.mixing_weights import weights
 from mtl_ppl.priors.parts.walks import random_walk, reverting_walk
 
@@ -26,6 +26,7 @@ __all__ = [
     "cluster_prior",
     "covariance",
     "dirichlet_process",
+    "effect",
     "level",
     "mean",
     "random_walk",

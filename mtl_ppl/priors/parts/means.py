@@ -24,6 +24,9 @@ def mean(
 ) -> Array:
     """Sample a coefficient for each varying term, or a row of them for each cluster.
 
+    It is reported as a task's coefficients are, with the response's average in the intercept. For
+    something that is added to a mean, use `effect`.
+
     Args:
         space: The prior's argument.
         prior: Their distribution in standard units, of the result's shape or of one entry. The
@@ -41,6 +44,19 @@ def mean(
             dist.Normal(0.0, COEFFICIENT_SD) if clusters is None else cluster_prior(space, clusters)
         )
     return space._sites.coefficients(name, dims, space._units, expanded(prior, shape, name))
+
+
+def effect(space: Space, prior: dist.Distribution | None = None, *, name: str = "effect") -> Array:
+    """Sample a change in each varying coefficient, such as that which a covariate brings.
+
+    Args:
+        space: The prior's argument.
+        prior: Its distribution in standard units, of all terms or of one. The default is
+            Normal(0, 1).
+        name: The name in `fit.shared` and in `priors=`.
+    """
+    prior = expanded(dist.Normal() if prior is None else prior, (space.num_features,), name)
+    return space._sites.coefficients(name, ("feature",), space._units.differences(1.0), prior)
 
 
 def cluster_prior(
