@@ -102,7 +102,7 @@ def test_a_hand_written_guide_for_the_plain_model_is_fitted_and_found_rough():
             with numpyro.plate("task", 12) if len(shape) == 2 else nullcontext():
                 numpyro.sample(name, distribution)
 
-    with pytest.warns(UserWarning, match="rough likeness"):
+    with pytest.warns(UserWarning, match="poor approximation"):
         fit = NORMAL.fit(TASKS, mtl.SVI(guide=guide, optimizer=optax.adam(0.003)), progress=False)
     exact = NORMAL.fit(TASKS).population
     assert ((fit.population["mean"] - exact["mean"]).abs() < 0.2 * exact["sd"]).all()
