@@ -8,7 +8,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from mtl_ppl.runtime import stages
+from mtl_ppl.runtime import stages, threads
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -30,7 +30,7 @@ def pytest_configure(config):
     if config.option.markexpr != "heavy":
         flags += ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
     if config.option.markexpr == "not slow":
-        _leave_stages_unoptimised(config)
+        _suit_quick_tests(config)
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     # Workers inherit this. Each has one core, and tracing makes many objects that live long.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -46,11 +46,17 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, item.path.stem)))
 
 
-def _leave_stages_unoptimised(config):
-    """EM's stages choose their own level, over the flag. Quick tests would not repay it."""
-    patch, options = pytest.MonkeyPatch(), stages.compiler_options
-    patch.setattr(stages, "compiler_options", lambda one_thread, level: options(one_thread, 0))
+def _suit_quick_tests(config):
+    """Their data is so small that optimising and waking other cores cost more than they gain."""
+    patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
+    patch.setattr(stages, "_FEWEST_VALUES_TO_OPTIMISE", 2_000_000)
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    worker = getattr(config, "workerinput", None)
+    if worker and worker["workercount"] == len(cores):
+        # Each worker takes one core, and still runs blocks on as many threads.
+        os.sched_setaffinity(0, {cores[int(worker["workerid"].removeprefix("gw"))]})
+        patch.setattr(threads, "num_threads", lambda: len(cores))
 
 
 def _share_work(config):
