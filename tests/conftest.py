@@ -23,13 +23,14 @@ _COMPILE_ALIKE = {
 
 def pytest_configure(config):
     """Compiling is most of the time of all but the heavy tests. These settings halve it."""
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    flags = [os.environ.get("XLA_FLAGS", "")]
     if jax.__version__.startswith("0.10."):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     if config.option.markexpr != "heavy":
-        flags += ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+        flags.append("--xla_backend_optimization_level=0")
     if config.option.markexpr == "not slow":
+        flags.append("--xla_llvm_disable_expensive_passes=true")
+        flags.append("--xla_cpu_parallel_codegen_split_count=1")
         _suit_quick_tests(config)
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     # Workers inherit this. Each has one core, and tracing makes many objects that live long.
@@ -46,8 +47,15 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, item.path.stem)))
 
 
+def pytest_sessionfinish():
+    """Spare the collections at exit the millions of objects in JAX's caches."""
+    gc.collect()
+    gc.freeze()
+
+
 def _suit_quick_tests(config):
     """Their data is so small that optimising and waking other cores cost more than they gain."""
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
     patch.setattr(stages, "_FEWEST_VALUES_TO_OPTIMISE", 2_000_000)

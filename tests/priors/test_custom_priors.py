@@ -40,7 +40,7 @@ def fit(prior, frame=FRAME, **options):
     ],
 )
 def test_the_contract(prior):
-    # Later tests fit these three to FRAME, and reuse what is compiled here.
+    # Later tests fit these to FRAME, and reuse what is compiled here.
     on_frame = prior in (own.one_trait, own.shifted_zoo, own.by_place)
     tasks = mtl.Tasks.from_formula(FORMULA, FRAME, covariates=own.covariates_for(prior))
     found = mtl.check_prior(prior, tasks if on_frame else None)

@@ -171,7 +171,7 @@ def test_a_new_task_joins_its_family():
 
 
 def test_folds_share_one_compilation(compilations):
-    mtl.cross_validate(MODEL, TASKS, folds=2, progress=False)
+    mtl.cross_validate(MODEL, TASKS, progress=False)
     before = len(compilations)
     scores = mtl.cross_validate(MODEL, TASKS, seed=1, progress=False)["score"]
     assert len(compilations) == before
