@@ -232,6 +232,12 @@ def test_a_dirichlet_process_keeps_its_moves_and_grows_inside_a_mixture():
     assert ((found[:, None] == found) == (group[:, None] == group)).all()
 
 
+def test_only_standard_normal_sources_limit_the_rank():
+    with pytest.raises(ValueError, match="The rank is 4"):
+        searched(mtl.Latent(4))
+    assert not searched(mtl.Latent(4, dist.Normal(0, 2)))
+
+
 def in_the_plate(space):
     with space.plate:
         return noisy(space)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
+from mtl_ppl.families.distributions import is_centred
 from mtl_ppl.priors import parts
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.parts.covariance_prior import CovarianceForm
@@ -68,6 +69,8 @@ class Latent(Prior):
         return space.from_standard(parts.LatentStructure(mean, basis, self.sources, noise))
 
     def check(self, space: Space) -> None:
-        both = self.sources, self.basis
-        if all(isinstance(each, dist.Normal) and each.loc == 0 for each in both):
+        sources, basis = self.sources, self.basis
+        assert sources is not None
+        are_normal = is_centred(sources, (dist.Normal,)) and is_centred(basis, (dist.Normal,))
+        if are_normal and sources.scale == 1:
             require_terms_for(self.rank, space.num_features)
