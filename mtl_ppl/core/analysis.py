@@ -36,7 +36,6 @@ class FreeSite(NamedTuple):
 
     name: str
     shape: tuple[int, ...]  # in unconstrained space
-    value_shape: tuple[int, ...] = ()
     of_prior: bool = False  # and not of the likelihood, or the common coefficients
     linear: bool = False  # it moves only means and common coefficients, and those linearly
     solvable: bool = False  # linear, and its prior is normal or Laplace
@@ -157,7 +156,6 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
             FreeSite(
                 name,
                 shape,
-                value_shape=jnp.shape(site["value"]),
                 of_prior=name in traced.sites.of_prior,
                 linear=is_linear,
                 solvable=solvable,

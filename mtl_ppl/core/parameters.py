@@ -5,7 +5,6 @@ a shape. A fit keeps the quantity, so that it means the same if a later release 
 `Joint` evaluates the model at either kind of values.
 """
 
-import jax
 import numpy as np
 
 from mtl_ppl.core.analysis import ModelAnalysis, analyse
@@ -16,7 +15,7 @@ from mtl_ppl.support.types import Values
 
 def parameters_of(joint: Joint, values: Values) -> Values:
     """Return the learned quantities, given every free site. Values may have an axis of draws."""
-    analysis = _analyse(joint)
+    analysis = analyse(joint)
     parameters, known = dict(values), _fixed(joint, analysis) | values
     for part in _learned_parts(joint, analysis):
         # A site whose prior the user chose is the user's own, and is kept as well.
@@ -29,16 +28,11 @@ def parameters_of(joint: Joint, values: Values) -> Values:
 
 def site_values(joint: Joint, parameters: Values) -> Values:
     """Return every free site, with the likeliest hyperparameters of the learned quantities."""
-    analysis = _analyse(joint)
+    analysis = analyse(joint)
     values, known = dict(parameters), _fixed(joint, analysis) | parameters
     for part in _learned_parts(joint, analysis):
         values |= part.to_sites(known)
     return {site.name: np.asarray(values[site.name]) for site in analysis.free}
-
-
-def _analyse(joint: Joint) -> ModelAnalysis:
-    with jax.enable_x64(True):
-        return analyse(joint)
 
 
 def _fixed(joint: Joint, analysis: ModelAnalysis) -> Values:
