@@ -306,10 +306,11 @@ class Fit(Reported, Shown):
                 a known task of wide data.
         """
         # This imports HDF5, which a program that saves nothing should not wait for.
-        from mtl_ppl.storage import files, schema  # noqa: PLC0415
+        from mtl_ppl.storage import files  # noqa: PLC0415
+        from mtl_ppl.storage.schema.fit import write_fit  # noqa: PLC0415
 
         require_flag("rows", rows)
-        files.write_document(path, schema.write_fit(self._state.to_save(rows)))
+        files.write_document(path, write_fit(self._state.to_save(rows)))
 
     def _summary(self) -> Summary:
         state = self._state

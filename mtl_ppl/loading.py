@@ -38,7 +38,8 @@ def load(
             says that you trust it.
     """
     # This imports HDF5, which a program that loads nothing should not wait for.
-    from mtl_ppl.storage import files, schema, user_code  # noqa: PLC0415
+    from mtl_ppl.storage import files, user_code  # noqa: PLC0415
+    from mtl_ppl.storage.schema.fit import read_fit  # noqa: PLC0415
 
     if not isinstance(likelihood, BaseLikelihood | None):
         likelihood = Likelihood(likelihood)
@@ -51,7 +52,7 @@ def load(
     document = files.read_document(path)
     with files.refusing_malformed(path):
         if document["kind"] == "fit":
-            return Fit(schema.read_fit(document, passed))
+            return Fit(read_fit(document, passed))
 
         from mtl_ppl.unsupervised._loading import from_document  # noqa: PLC0415
 

@@ -26,6 +26,7 @@ from mtl_ppl.families.opaque import is_real
 from mtl_ppl.families.slots import Placement
 from mtl_ppl.priors.part import Part
 from mtl_ppl.priors.sites import Dims, Site
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
 _SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
@@ -295,7 +296,7 @@ def check_overrides(joint: Joint) -> None:
             )
 
 
-@jax.jit
+@jit
 def _overrides_in_support(joint: Joint) -> dict[str, Array]:
     """Test each override at two points far apart in unconstrained space."""
     valid = dict.fromkeys(joint.overrides, jnp.array(True))

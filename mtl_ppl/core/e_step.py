@@ -24,6 +24,7 @@ from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.potential import Gram, Moments, Potential, TaskGram
 from mtl_ppl.kernels.rows import RowSites, gram_of_sites
 from mtl_ppl.priors.part import ComponentsByPath
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.marks import PerTask, over_all
 from mtl_ppl.support.types import AnyArray
 
@@ -81,7 +82,7 @@ class SufficientStats(NamedTuple):
         return ObservedData(gram, rows, self.level, self.local_stats, self.atom_sites)
 
 
-@jax.jit
+@jit
 def _first_families(joint: Joint) -> list[PyTree]:
     return joint.shared_at({}).mixture.map(lambda family: family.start(joint.num_tasks))
 

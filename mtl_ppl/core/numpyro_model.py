@@ -20,6 +20,7 @@ from mtl_ppl.families.opaque import Opaque
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import transform
 from mtl_ppl.priors.sites import TASK_PLATE, Site, is_variable, tasks_first
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
 
@@ -67,7 +68,7 @@ def generate(
         numpyro.sample("y", response(coef), obs=y)
 
 
-@jax.jit
+@jit
 def simulate(
     joint: Joint, observations: Observations, held: AnyArray | None, keys: Array
 ) -> Values:
@@ -77,7 +78,7 @@ def simulate(
 
 
 # This runs once, and optimising it would take far longer than it saves.
-@partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+@partial(jit, compiler_options={"xla_backend_optimization_level": 0})
 def draw_from_prior(joint: Joint, keys: Array) -> Values:
     """Draw every site but the response, once for each key.
 

@@ -17,6 +17,7 @@ from mtl_ppl.core.e_step import Factorisation, ObservedData, first_state
 from mtl_ppl.core.joint import Joint, Ties
 from mtl_ppl.data.context import Facts
 from mtl_ppl.kernels.potential import Gram, TaskGram
+from mtl_ppl.runtime.compiled import jit
 
 _PROBES = 4
 
@@ -54,7 +55,7 @@ def _signature(joint: Joint, tasks: Array, moved: Array) -> Array:
     return jnp.dstack([coef, log_density + mixture.log_weights]).swapaxes(0, 1).reshape(K, -1)
 
 
-@jax.jit
+@jit
 def _probe(joint: Joint) -> tuple[Array, Array]:
     def differ(a: Array, b: Array) -> Array:
         return ~jnp.isclose(a, b, rtol=1e-7, atol=1e-9, equal_nan=True).all(axis=-1)

@@ -69,6 +69,7 @@ class Terms:
     intercept: int | None  # its position among `names`
     display_order: tuple[int, ...]  # positions among `names`, in the order that the user wrote
     mapped: bool = False  # whether the varying terms are kernel features of the user's columns
+    zero_mean: tuple[int, ...] = ()  # positions of the varying terms that are only in the bar
 
     @property
     def names(self) -> tuple[Hashable, ...]:

@@ -36,6 +36,7 @@ from mtl_ppl.likelihoods.gaussian import Gaussian
 from mtl_ppl.model import Model
 from mtl_ppl.posteriors.base import GramPosterior, in_double, random_keys
 from mtl_ppl.priors.space import Space
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import Values
 
 _NUM_TASKS = 20
@@ -211,7 +212,7 @@ def _sample_from_prior(fitted: _FittedModel, num_draws: int, rng: np.random.Gene
     return log_terms
 
 
-@jax.jit
+@jit
 def _log_likelihood_of_prior_draws(fitted: _FittedModel, keys: Array) -> Array:
     """Return each task's log-likelihood, less a constant, at draws from the function itself."""
     joint, values = fitted.joint, fitted.values
@@ -259,7 +260,7 @@ def _num_sampled_values(fitted: _FittedModel) -> int:
         return jax.eval_shape(zeros, fitted).shape[0]
 
 
-@jax.jit
+@jit
 def _log_density(fitted: _FittedModel, points: Array) -> tuple[Array, Array]:
     """Return each task's log density as the samplers see it, and the constant that they add."""
     shared = fitted.joint.shared_at(fitted.values)

@@ -20,6 +20,7 @@ from numpyro.primitives import Message, Messenger
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.likelihoods.rowwise import CodedCategorical
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.fingerprint import Watched
 from mtl_ppl.support.types import AnyArray
 
@@ -181,7 +182,7 @@ def _log_prob(distribution: dist.Distribution, y: Array) -> Array:
     return distribution.log_prob(y.astype(int) if distribution.is_discrete else y)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _evaluate(
     function: ResponseFunction, quantity: Quantity, params: SiteValues, eta: Array, y: Array
 ) -> Array:
@@ -196,7 +197,7 @@ def _evaluate(
     return jax.vmap(one_entry)(params, eta, y)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jit, static_argnums=(0, 1))
 def _draw(
     function: ResponseFunction, count: int, params: SiteValues, mean: Array, sd: Array
 ) -> Array:
@@ -233,7 +234,7 @@ def _traits(function: ResponseFunction) -> ResponseTraits:
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _try_out(function: ResponseFunction) -> _Trial:
     """Call the function on trial predictors, check its shapes, and measure its properties."""
     eta = jnp.asarray(_TRIAL_PREDICTORS)

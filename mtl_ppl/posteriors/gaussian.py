@@ -38,6 +38,7 @@ from mtl_ppl.families.mixture import over
 from mtl_ppl.kernels.linalg import multiply, scaled
 from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.marks import PerTask, over_all
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -338,7 +339,7 @@ def _marginals_given_others(
     return PerTask(e_step.marginals(joint, root))
 
 
-@partial(jax.jit, static_argnames="bound")
+@partial(jit, static_argnames="bound")
 def _infer(
     bound: str,
     joint: Joint,
@@ -363,7 +364,7 @@ class _DrawInputs(NamedTuple):
     log_responsibilities: AnyArray | None
 
 
-@jax.jit
+@jit
 def _draw(inputs: _DrawInputs, keys: Array) -> Sample:
     """Return a draw for each key: of the linear block, and then of the tasks given it."""
     joint, values, root = inputs.joint, inputs.values, inputs.root

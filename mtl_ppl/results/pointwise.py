@@ -26,6 +26,7 @@ from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.priors.sites import TASK_PLATE
 from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
 _VALUES_AT_ONCE = 1 << 21
@@ -154,7 +155,7 @@ def _distribution(
     return likelihood.distribution(predictor + rows.offset, params, rows.trials)
 
 
-@partial(jax.jit, static_argnames="likelihood")
+@partial(jit, static_argnames="likelihood")
 def _log_likelihood(
     likelihood: BaseLikelihood, response_unit: Array, draws: Values, rows: _Rows
 ) -> Array:
@@ -167,7 +168,7 @@ def _log_likelihood(
         return jax.lax.map(log_prob, draws)
 
 
-@partial(jax.jit, static_argnames="likelihood")
+@partial(jit, static_argnames="likelihood")
 def _responses(
     likelihood: BaseLikelihood, response_unit: Array, draws: Values, rows: _Rows, keys: Array
 ) -> Array:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -22,6 +21,7 @@ from mtl_ppl.likelihoods.custom import Likelihood
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.messages import listing
 from mtl_ppl.support.types import Values
 
@@ -100,7 +100,7 @@ def _waves(joint: Joint, point: Values) -> Values:
     }
 
 
-@jax.jit
+@jit
 def _point(joint: Joint) -> Values:
     traced = joint.trace({}, _waves(joint, {}))
     point: Values = {}
@@ -111,7 +111,7 @@ def _point(joint: Joint) -> Values:
     return point
 
 
-@partial(jax.jit, static_argnames="replaced")
+@partial(jit, static_argnames="replaced")
 def _evaluate(joint: Joint, point: Values, replaced: frozenset[str]) -> Mapping[str, Array | None]:
     """Return the log densities, with None for each site that is the library's own."""
     densities: dict[str, Array | None] = {}

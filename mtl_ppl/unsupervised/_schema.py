@@ -2,7 +2,9 @@
 
 from functools import partial
 
-from mtl_ppl.storage.schema import ENGINE, MATRIX, RUN
+from mtl_ppl.storage.schema.fit import RUN
+from mtl_ppl.storage.schema.model import ENGINE
+from mtl_ppl.storage.schema.readers import MATRIX
 from mtl_ppl.storage.tables import Conversion, OneOf, Record
 from mtl_ppl.unsupervised._counts import ADVICE, Vocabulary
 from mtl_ppl.unsupervised._novelty.clusters import ClusterCounts, Rate, Rules

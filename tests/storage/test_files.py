@@ -35,8 +35,9 @@ import mtl_ppl as mtl
 from mtl_ppl.data.table import Given, Purpose
 from mtl_ppl.data.tasks import data_of
 from mtl_ppl.solvers.wide import route
-from mtl_ppl.storage import files, formulas, netcdf, schema
+from mtl_ppl.storage import files, formulas, netcdf
 from mtl_ppl.storage.manifest import Reader, Writer
+from mtl_ppl.storage.schema.readers import READER
 from mtl_ppl.unsupervised import LDA, CorrelatedTopics, NoveltyDetector
 
 FRAME = examples.simulate()
@@ -340,10 +341,10 @@ def test_transforms_are_remembered(term):
     frame = FRAME.assign(kind=np.where(FRAME["z"] > 0, "b", "a"), **{"a b": FRAME["z"]})
     tasks = mtl.Tasks.from_formula(f"log(y + 99) ~ {term} + offset(x1 / 2) + (1 | g)", frame)
     reader = data_of(tasks).reader
-    section = through_json(schema.READER.write(reader))
+    section = through_json(READER.write(reader))
     formulas.require_trusted(section, None)
     for rows in (frame, frame[5:6]):
-        ours = schema.READER.read(section).read(Given(rows), Purpose.FIT)
+        ours = READER.read(section).read(Given(rows), Purpose.FIT)
         theirs = reader.read(Given(rows), Purpose.FIT)
         for part in ("design", "offset", "y"):
             assert_array_equal(getattr(ours, part), getattr(theirs, part))

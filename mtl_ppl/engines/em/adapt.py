@@ -24,6 +24,7 @@ from mtl_ppl.optimize.fixed_point import ROUNDING, SplitState, Step, ascend
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.mode.posterior import PointPosterior
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.messages import warn
 from mtl_ppl.support.types import Values
 
@@ -82,7 +83,7 @@ def step_at(
     )
 
 
-@partial(jax.jit, static_argnames="bound")
+@partial(jit, static_argnames="bound")
 def _step_at_values(
     bound: str, joint: Joint, values: Values, observed: ObservedData, state: VariationalState
 ) -> Step[PyTree]:

@@ -27,6 +27,7 @@ from mtl_ppl.optimize.quasi_newton import (
 )
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.mode.coordinates import SharedPoint, coordinates_of
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import Values
 
 # Rotating a basis leaves its zeros within this many Laplace scales of the kink.
@@ -120,20 +121,20 @@ def _penalised_search(
     return result._replace(ascent=ascent)
 
 
-@partial(jax.jit, static_argnames="sites")
+@partial(jit, static_argnames="sites")
 def _coordinates(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> tuple[Array, Array]:
     """Return the point that has these values, and the rate of the penalty on each coordinate."""
     point = coordinates_of(joint.evaluate(values), sites)
     return point, SharedPoint.at(joint, values, sites, point).rates
 
 
-@partial(jax.jit, static_argnames="sites")
+@partial(jit, static_argnames="sites")
 def _unconstrained(sites: tuple[FreeSite, ...], joint: Joint, held: Values, point: Array) -> Array:
     """Convert a point from the coordinates of `SharedPoint` to those of `EMPoint.searched`."""
     return flatten(SharedPoint.at(joint, held, sites, point).evaluation.unconstrained, sites)
 
 
-@partial(jax.jit, static_argnames="sites")
+@partial(jit, static_argnames="sites")
 def _rounded(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> Values:
     """Return the values, with those that are within rounding of a kink put on it."""
     point = coordinates_of(joint.evaluate(values), sites)
@@ -141,7 +142,7 @@ def _rounded(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> Value
     return SharedPoint.at(joint, values, sites, point).evaluation.values
 
 
-@partial(jax.jit, static_argnames=("objective", "sites"))
+@partial(jit, static_argnames=("objective", "sites"))
 def _smooth_gradient(
     objective: Objective,
     sites: tuple[FreeSite, ...],

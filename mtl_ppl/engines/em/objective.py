@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,6 +18,7 @@ from mtl_ppl.core.e_step import EStepResult, Factorisation, ObservedData, Variat
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.curvature import Gradient, curvature_root, shortened
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.marks import gradient_over_all
 from mtl_ppl.support.types import Values
 
@@ -64,14 +64,14 @@ def e_step(
     return expect(joint, shared, observed, state, bound, hold_responsibilities)
 
 
-@partial(jax.jit, static_argnames="sites")
+@partial(jit, static_argnames="sites")
 def to_point(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> Array:
     """Return these sites as one unconstrained vector. A value outside its support becomes zero."""
     point = flatten(joint.evaluate(values).unconstrained, sites)
     return jnp.where(jnp.isfinite(point), point, 0.0)
 
 
-@partial(jax.jit, static_argnames="sites")
+@partial(jit, static_argnames="sites")
 def to_values(sites: tuple[FreeSite, ...], joint: Joint, point: Array) -> Values:
     """Return the constrained values of these sites. This is the inverse of `to_point`."""
     values = joint.evaluate({}, unflatten(point, sites)).values

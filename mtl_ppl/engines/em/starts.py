@@ -14,6 +14,7 @@ from mtl_ppl.core.joint import Joint, unconstrained_shape
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.priors.sites import Site
 from mtl_ppl.priors.warm_start import WarmStart
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
 _DRAWS = 101
@@ -32,7 +33,7 @@ def starts_of_parts(joint: Joint, warm_start: WarmStart, rng: np.random.Generato
     return starts
 
 
-@jax.jit
+@jit
 def default_quantities(joint: Joint, starts: Values, key: AnyArray) -> Values:
     """Return a start for every site, replaced or not."""
     if joint.prior.is_custom:

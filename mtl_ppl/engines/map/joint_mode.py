@@ -29,6 +29,7 @@ from mtl_ppl.posteriors.mode.task_modes import (
     TaskModes,
     TaskModeSolver,
 )
+from mtl_ppl.runtime.compiled import jit
 
 
 class JointMode(NamedTuple):
@@ -99,7 +100,7 @@ def _start(
     return point, curvature
 
 
-@partial(jax.jit, static_argnames="sites")
+@partial(jit, static_argnames="sites")
 def _quadratic_at_estimate(
     sites: tuple[FreeSite, ...], problem: ModeProblem, state: VariationalState
 ) -> tuple[Array, Array, Array]:

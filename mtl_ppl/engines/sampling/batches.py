@@ -14,6 +14,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows, round_up
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray
 
 Tree = TypeVar("Tree")
@@ -135,7 +136,7 @@ def _index_chunks(rows: ChunkedRows, task_rank: Indices, num_batches: int, size:
     )
 
 
-@jax.jit
+@jit
 def _value_and_gradient_at_mode(
     batches: Batches, target: Target, standard_normal: Array
 ) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.target import Density, Target
 from mtl_ppl.families.sources import standard_log_density
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, ArrayT
 
 # With more shared values than this, the guide keeps the correlations that EM's curvature implies.
@@ -171,7 +172,7 @@ def _loss(
     return shared.log_density(shared_draw) - shared_term - tasks_elbo
 
 
-@jax.jit
+@jit
 def _log_densities(target: Density, shared: Array, per_task: Array) -> Array:
     """Return the log density at each row of `shared`."""
     return jax.lax.map(lambda row: sum(map(jnp.sum, target.terms(row, per_task))), shared)

@@ -24,6 +24,7 @@ from mtl_ppl.engines.sampling.guides import NUM_WEIGHTS, Guide, MeanAndSd, Param
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.posteriors.base import random_keys
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import Values
 
 # The number of draws from which a guide's moments are estimated, to judge convergence.
@@ -59,7 +60,7 @@ def _whitened_model(target: Target) -> None:
     numpyro.factor("posterior", _log_density(target, position) - standard_log_density(position))
 
 
-_log_density = jax.jit(Target.log_density)
+_log_density = jit(Target.log_density)
 
 
 class _NumPyroGuide(Guide):
@@ -89,7 +90,7 @@ class _NumPyroGuide(Guide):
                 key, self._constrain(shared), model, guide, *args
             )
         )
-        self._compiled_draw = jax.jit(self._draw, static_argnames="number")
+        self._compiled_draw = jit(self._draw, static_argnames="number")
 
     def _draw(self, unconstrained: Values, key: Array, number: int) -> Values:
         params = self._constrain(unconstrained)
@@ -108,7 +109,7 @@ class _NumPyroGuide(Guide):
         def weigh(unconstrained: Values, keys: Array) -> Array:
             return jax.lax.map(lambda key: -self.loss(unconstrained, None, 0, key), keys)
 
-        weights = np.asarray(jax.jit(weigh)(parameters.shared, random_keys(rng, NUM_WEIGHTS)))
+        weights = np.asarray(jit(weigh)(parameters.shared, random_keys(rng, NUM_WEIGHTS)))
         # The weights are all equal under a point mass, such as AutoDelta, which has no density.
         return weights if np.ptp(weights) != 0 else None
 

@@ -25,6 +25,7 @@ from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.options import compiler_options
 from mtl_ppl.runtime.threads import num_threads
 from mtl_ppl.support.messages import progress_bar, require_whole
@@ -220,14 +221,14 @@ def _kernel(
     return transition, state
 
 
-@partial(jax.jit, static_argnames="warmup")
+@partial(jit, static_argnames="warmup")
 def _first_state(warmup: int, position: Array, key: Array) -> HMCState:
     # The state depends on neither the acceptance rate nor the density, so any will do.
     _, state = _kernel(warmup, 0.8, jnp.sum, position, key)
     return state
 
 
-@partial(jax.jit, static_argnames="warmup")
+@partial(jit, static_argnames="warmup")
 def _advance(
     warmup: int, target_accept: float, target: Density, state: HMCState, count: int
 ) -> tuple[HMCState, Values]:

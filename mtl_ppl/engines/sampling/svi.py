@@ -24,6 +24,7 @@ from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.deferred import optax
 from mtl_ppl.support.messages import progress_bar, require_whole
 
@@ -173,7 +174,7 @@ def _is_near(new: MeanAndSd, old: MeanAndSd) -> bool:
     return bool(np.count_nonzero(change > _TOLERANCE * unit) <= 0.05 * change.size)
 
 
-@partial(jax.jit, static_argnames="optimizer")
+@partial(jit, static_argnames="optimizer")
 def _first_optimizer_state(
     optimizer: "optax.GradientTransformation", start: Parameters
 ) -> Parameters:
@@ -182,7 +183,7 @@ def _first_optimizer_state(
     return Parameters(optimizer.init(start.shared), local)
 
 
-@partial(jax.jit, static_argnames="optimizer")
+@partial(jit, static_argnames="optimizer")
 def _advance(
     optimizer: "optax.GradientTransformation",
     loss: Partial,

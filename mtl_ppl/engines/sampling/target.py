@@ -34,6 +34,7 @@ from mtl_ppl.kernels.sticks import unordered_log_density
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled.posterior import SharedDraw
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
 # Compiled code handles this many draws per call, so that one compilation serves any number.
@@ -232,7 +233,7 @@ class Target(NamedTuple):
         )
 
 
-@jax.jit
+@jit
 def _zeros_of_width(target: Target) -> Array:
     """Return a vector of length `target.width`. It is only traced, for its shape, and never run."""
     model = target._replace(average_task=None)._model_at(jnp.zeros(target.num_shared))
@@ -240,7 +241,7 @@ def _zeros_of_width(target: Target) -> Array:
     return jnp.zeros(density_width(mixture, model.e_step_inputs, target.observed.rows))
 
 
-@jax.jit
+@jit
 def draws_at(target: Density, positions: Array, keys: Array) -> PyTree:
     """Return `target.draw` at each position, stacked along a first axis."""
     return jax.lax.map(lambda position_and_key: target.draw(*position_and_key), (positions, keys))

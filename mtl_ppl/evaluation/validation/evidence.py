@@ -35,6 +35,7 @@ from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.optimize.fixed_point import Step, ascend
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import TaskMarginals
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
 BOUND = "quadrature"
@@ -132,7 +133,7 @@ class FoldEstimate(NamedTuple):
         return in_double(_posterior_at, self, responses, self.variational_state(responses))
 
 
-@jax.jit
+@jit
 def _variational_step(
     estimate: FoldEstimate, held_out: HeldOutData, state: VariationalState
 ) -> Step:
@@ -140,7 +141,7 @@ def _variational_step(
     return step_at(BOUND, joint, shared, held_out.observed(joint, shared), state)
 
 
-@jax.jit
+@jit
 def _posterior_at(
     estimate: FoldEstimate, responses: Responses, state: VariationalState
 ) -> HeldOutPosterior:
@@ -163,7 +164,7 @@ def _posterior_at(
     return HeldOutPosterior(tasks=marginals, common=shared.common, params=params)
 
 
-@partial(jax.jit, static_argnames="num_points")
+@partial(jit, static_argnames="num_points")
 def evidence_at(
     estimate: FoldEstimate,
     held_out: HeldOutData,

@@ -24,6 +24,7 @@ from mtl_ppl.evaluation.validation.evidence import FoldEstimate
 from mtl_ppl.evaluation.validation.held_out import Responses
 from mtl_ppl.optimize.quasi_newton import BACKTRACKING, Maximum, SearchSettings, Trial, maximise
 from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.runtime.compiled import jit
 
 # The most shared values whose Hessian is computed.
 MOST_SHARED = 2000
@@ -133,7 +134,7 @@ def _estimated_sites(joint: Joint) -> tuple[FreeSite, ...]:
     return tuple(site for site in analyse(joint).free if not site.integrated)
 
 
-@partial(jax.jit, static_argnames="objective")
+@partial(jit, static_argnames="objective")
 def _leave_out(objective: Objective, at_mode: FitAtMode, point: Array, dropped: Array) -> Array:
     """Return the fields of `_LeftOut` end to end, since one array leaves the device soonest.
 

@@ -28,6 +28,7 @@ from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.state import FitState
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.refusals import no_task_scores
 from mtl_ppl.support.types import Values
@@ -163,7 +164,7 @@ def _by_reweighting(at_mode: FitAtMode, draws: Values) -> _TaskScores:
     )
 
 
-@jax.jit
+@jit
 def _evidence_at_draws(at_mode: FitAtMode, draws: Values) -> Evidence:
     """Return the evidence at each draw, as draws by tasks."""
 

@@ -34,6 +34,7 @@ from mtl_ppl.posteriors.mode.coordinates import (
     width_of,
     with_known_atoms,
 )
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -58,7 +59,7 @@ def mode_shape_of(joint: Joint) -> ModeShape:
     return _mode_shape.eval_shape(joint)
 
 
-@jax.jit
+@jit
 def _mode_shape(joint: Joint) -> ModeShape:
     families = [component(family) for family in joint.shared_at({}).mixture.families]
     groups = 1 if any(family.traits.coupled for family in families) else joint.num_tasks
@@ -119,7 +120,7 @@ class NewtonState(NamedTuple):
     estimate: ModeEstimate
 
 
-@partial(jax.jit, static_argnames="sites")
+@partial(jit, static_argnames="sites")
 def newton_state(
     sites: tuple[FreeSite, ...],
     problem: ModeProblem,

@@ -26,6 +26,7 @@ from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.mode.coordinates import Assignment, with_known_atoms
 from mtl_ppl.posteriors.mode.newton import ModeEstimate, ModeProblem, Smoothing
 from mtl_ppl.posteriors.mode.task_modes import TaskModeSolver
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.messages import warn
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -145,7 +146,7 @@ def _marginals(assignment: Assignment, mode: ModeEstimate) -> TaskMarginals:
     )
 
 
-@jax.jit
+@jit
 def _expect(
     joint: Joint, values: Values, vacant: Array, observed: ObservedData, state: VariationalState
 ) -> TaskMarginals:

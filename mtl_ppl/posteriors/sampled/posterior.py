@@ -31,6 +31,7 @@ from mtl_ppl.families.mixture import choose
 from mtl_ppl.posteriors.base import GramPosterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.sampled.alignment import aligned
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import Values
 
 
@@ -180,7 +181,7 @@ def _e_step(
     return _EStep(evaluation, factorisation, result)
 
 
-@partial(jax.jit, static_argnames="bound")
+@partial(jit, static_argnames="bound")
 def _sufficient_stats(
     bound: str, joint: Joint, values: Values, observed: ObservedData, state: VariationalState
 ) -> SufficientStats:
@@ -188,7 +189,7 @@ def _sufficient_stats(
     return remember(e_step.factorisation, e_step.result, observed.atom_sites)
 
 
-@jax.jit
+@jit
 def _draw_tasks(
     joint: Joint, draws: Values, sufficient_stats: SufficientStats, seeds: Array, keys: Array
 ) -> Sample:
@@ -221,7 +222,7 @@ def _draw_tasks(
     return jax.lax.map(draw, (draws, keys))
 
 
-@jax.jit
+@jit
 def _predict_tasks(
     joint: Joint,
     draws: Values,

@@ -30,6 +30,7 @@ from mtl_ppl.families.mixture import Path, over, prefix_of
 from mtl_ppl.families.opaque import Opaque, is_real
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import transform
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import ArrayT, Values
 
 # How many sets of sites are tried, for each size and kind of symmetry.
@@ -108,7 +109,7 @@ class ModelOutputs(NamedTuple):
     variables: Values  # the sites that a fit reports, deterministic ones included
 
 
-@jax.jit
+@jit
 def run_model(joint: Joint, values: Values) -> ModelOutputs:
     """Run the model's NumPyro statements at these values.
 

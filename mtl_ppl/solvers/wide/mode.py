@@ -17,6 +17,7 @@ from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.posteriors.outcome import Outcome, Run
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.solvers.wide.adapt import OriginalFit, subset
 from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
 from mtl_ppl.solvers.wide.ep_sites import of_noise
@@ -174,7 +175,7 @@ def _mode(
     return as_means(values), minimum
 
 
-@partial(jax.jit, static_argnames="likelihood")
+@partial(jit, static_argnames="likelihood")
 @partial(jax.value_and_grad, argnums=1)
 def _loss(
     likelihood: BaseLikelihood, eta: Array, y: Array, weights: Array, trials: Array | None

@@ -1,0 +1,5 @@
+"""The one way in which the library compiles a function."""
+
+import jax
+
+jit = jax.jit

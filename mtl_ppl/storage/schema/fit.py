@@ -1,0 +1,202 @@
+"""The whole document of a fit: its tasks, its run, its rows, and the other sections."""
+
+from dataclasses import replace
+from functools import partial
+
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.data.context import Context
+from mtl_ppl.data.table import Table
+from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.base import GramPosterior, Posterior
+from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.results.state import FitState
+from mtl_ppl.results.task_index.base import TaskIndex
+from mtl_ppl.results.task_index.gram import GramTaskIndex
+from mtl_ppl.results.task_index.rows import RowTaskIndex
+from mtl_ppl.results.training_rows import Batch, TrainingRows
+from mtl_ppl.solvers.penalised.fitting import Selection
+from mtl_ppl.solvers.wide.gaussian import WideGaussian
+from mtl_ppl.solvers.wide.mode import WideMode
+from mtl_ppl.storage import formulas
+from mtl_ppl.storage.manifest import UnsavableError
+from mtl_ppl.storage.schema.gram import GRAM_POSTERIOR, write_gram_posterior
+from mtl_ppl.storage.schema.model import ENGINE, read_model, write_model
+from mtl_ppl.storage.schema.readers import READER
+from mtl_ppl.storage.schema.wide import (
+    PENALISED,
+    WIDE_MODE,
+    read_wide_gaussian,
+    write_wide_gaussian,
+)
+from mtl_ppl.storage.tables import (
+    DERIVED,
+    Document,
+    Record,
+    choice,
+    labelled,
+    optional,
+    sequence,
+    without,
+)
+from mtl_ppl.storage.user_code import UserCode
+
+# The tasks' labels, times and covariates.
+
+_CONTEXT = Record(
+    Context,
+    levels="ordered_labels",
+    period=("period", optional(labelled("start", "span"))),
+    covariates="covariates",  # as the user gave them
+    centre="covariate_centres",
+    scale="covariate_scales",
+)
+_GRAM_TASKS = Record(
+    GramTaskIndex, labels="labels", num_fitted="num_fitted", context=DERIVED, posterior=DERIVED
+)
+_ROW_TASKS = Record(
+    RowTaskIndex,
+    labels="labels",
+    num_fitted="num_fitted",
+    labels_without_rows="labels_without_rows",
+    context=DERIVED,
+    posterior=DERIVED,
+)
+
+
+def _write_posterior(posterior: Posterior) -> Document:
+    match posterior:
+        case GramPosterior():
+            return write_gram_posterior(posterior)
+        case WideGaussian():
+            return {"kind": "wide gaussian", **write_wide_gaussian(posterior)}
+        case WideMode():
+            return {
+                "kind": "wide mode",
+                **WIDE_MODE.write(posterior),
+                "column_modes": posterior.original.shared,
+                "gaussian": write_wide_gaussian(posterior.empirical),
+            }
+        case Selection():
+            return {"kind": "penalised", **PENALISED.write(posterior)}
+    raise UnsavableError(f"A file cannot hold a {type(posterior).__name__}.")
+
+
+def _read_posterior(section: Document, joint: Joint) -> Posterior:
+    match section["kind"]:
+        case "wide gaussian":
+            return read_wide_gaussian(section, joint)
+        case "wide mode":
+            gaussian = read_wide_gaussian(section["gaussian"], joint)
+            at_mode = replace(gaussian.original, shared=section["column_modes"])
+            rest = without(section, "kind", "gaussian", "column_modes")
+            return WIDE_MODE.read(rest, joint=joint, empirical=gaussian, original=at_mode)
+        case "penalised":
+            return PENALISED.read(without(section, "kind"), joint=joint)
+    return GRAM_POSTERIOR.read(without(section, "linear_sites"), joint=joint)
+
+
+# The run, and the training rows, which are in the data's units.
+
+_STOP_REASON = choice(
+    {
+        "converged": StopReason.CONVERGED,
+        "step_limit": StopReason.STEP_LIMIT,
+        "stalled": StopReason.STALLED,
+        "poor_mixing": StopReason.POOR_MIXING,
+        "several_modes": StopReason.SEVERAL_MODES,
+        "divergences": StopReason.DIVERGENCES,
+        "few_effective_draws": StopReason.FEW_EFFECTIVE_DRAWS,
+    }
+)
+RUN = Record(
+    Outcome,
+    stop_reason=("stop_reason", _STOP_REASON),
+    history="history",
+    log_evidence="log_evidence",
+    sample_stats="sample_stats",
+    warnings=("warnings", sequence()),
+    diagnostics="diagnostics",
+)
+_TABLE = Record(
+    Table,
+    partial(Table, y=None),
+    design="design",
+    row="row",
+    task="task",
+    labels="labels",
+    levels="ordered_labels",
+    weights="weights",
+    offset="offset",
+    trials="trials",
+    kept="is_complete",
+    y=DERIVED,
+    whole=DERIVED,
+)
+_ROWS = Record(
+    TrainingRows,
+    batches=("batches", sequence(Record(Batch, table=("table", _TABLE), y="response"))),
+    sizes_left_out=("sizes_left_out", sequence()),
+)
+
+# The whole document.
+
+_FIT = Record(
+    FitState,
+    title="title",
+    engine=("engine", ENGINE),
+    solver="solver",
+    reader=("data", READER),
+    classes=("classes", sequence()),
+    outcome=("run", RUN),
+    training_rows=("rows", _ROWS),
+    task_index=DERIVED,
+)
+
+
+def write_fit(state: FitState) -> Document:
+    """Return the document of a fit whose state `FitState.to_save` has prepared."""
+    index = state.task_index
+    if isinstance(index, RowTaskIndex):
+        tasks = _ROW_TASKS.write(index)
+    else:
+        assert isinstance(index, GramTaskIndex)
+        tasks = _GRAM_TASKS.write(index)
+    document = {
+        "kind": "fit",
+        **_FIT.write(state),
+        "model": write_model(index.posterior.joint),
+        "tasks": tasks | {"context": _CONTEXT.write(index.context)},
+        "posterior": _write_posterior(index.posterior),
+    }
+    formulas.warn_if_untrusted(document["data"])
+    return document
+
+
+def read_fit(document: Document, passed: UserCode) -> FitState:
+    """Return the fit that a document describes, with the user's code put back."""
+    formulas.require_trusted(document["data"], passed.formula)
+    # The model takes its terms and classes from the data, so the task index is added last.
+    rest = without(document, "kind", "model", "tasks", "posterior")
+    state = _FIT.read(rest, task_index=None)
+    return replace(state, task_index=_read_task_index(document, passed, state))
+
+
+def _read_task_index(document: Document, passed: UserCode, state: FitState) -> TaskIndex:
+    tasks, section = document["tasks"], document["posterior"]
+    context = _CONTEXT.read(tasks["context"])
+    is_gram = section["kind"] in GRAM_POSTERIOR.records
+    joint = read_model(
+        document["model"],
+        passed,
+        state.classes,
+        state.reader.terms,
+        # On wide data, `adapt` adds tasks to the posterior and leaves the model as it was fitted.
+        num_tasks=len(tasks["labels"]) if is_gram else tasks["num_fitted"],
+        covariate_names=context.covariate_names,
+        facts=context.facts(
+            tasks["labels"], section["learned"]["traits"]["reads"] if is_gram else ()
+        ),
+    )
+    posterior = _read_posterior(section, joint)
+    record = _GRAM_TASKS if is_gram else _ROW_TASKS
+    return record.read(without(tasks, "context"), context=context, posterior=posterior)
