@@ -170,11 +170,6 @@ def columns_of(text: str, frame: pd.DataFrame) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def terms_of(text: str) -> list[Term]:
-    """Return formulaic's terms, which compare equal however their factors are ordered."""
-    return list(_parse(text))
-
-
 @lru_cache(maxsize=256)
 def _parse(text: str) -> Formula:
     with _formula_errors(text):

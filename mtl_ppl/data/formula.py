@@ -17,10 +17,11 @@ from mtl_ppl.data.columns import (
     require_distinct,
     require_same_order,
 )
-from mtl_ppl.data.encoding import Encoding, EncodingState, columns_of, terms_of
+from mtl_ppl.data.encoding import Encoding, EncodingState, columns_of
 from mtl_ppl.data.labels import code_labels, ordered_levels
 from mtl_ppl.data.syntax import ParsedFormula, column_name, parse
 from mtl_ppl.data.table import (
+    INTERCEPT,
     Given,
     Mask,
     Purpose,
@@ -52,6 +53,8 @@ class FormulaReader(Reader):
     failures: Encoding | None  # the second argument of cbind()
     trials_column: str | None
     needs_trials_array: bool
+    bar: Encoding | None = None  # None if all of the bar's columns are also outside it
+    only_in_bar: tuple[int, ...] = ()
 
     @classmethod
     def learn(cls, formula: str, arguments: Given) -> tuple["FormulaReader", Table]:
@@ -67,6 +70,7 @@ class FormulaReader(Reader):
             *expressions.response,
             *expressions.failures,
             parsed.outer,
+            parsed.varying,
             *expressions.offsets,
         ]:
             columns += columns_of(text, frame)
@@ -77,9 +81,14 @@ class FormulaReader(Reader):
             return encoding
 
         features, matrix = Encoding.learn(parsed.outer, rows.frame)
+        with gathering():  # the outer terms have warned already
+            bar, _ = Encoding.learn(parsed.varying, rows.frame)
+        terms, only_in_bar = _split_terms(features, bar)
         reader = cls(
+            bar=bar if only_in_bar else None,
+            only_in_bar=only_in_bar,
             formula=formula,
-            terms=_split_terms(parsed, features, rows.frame),
+            terms=terms,
             groups=parsed.groups,
             features=features,
             offsets=tuple(encode(text) for text in expressions.offsets),
@@ -111,7 +120,8 @@ class FormulaReader(Reader):
         if purpose is Purpose.FIT and arguments.weights is None and self.weights_column in frame:
             arguments = arguments._replace(weights=self.weights_column)
 
-        columns = [name for encoding in (self.features, *self.offsets) for name in encoding.numeric]
+        encodings = filter(None, (self.features, self.bar, *self.offsets))
+        columns = [name for encoding in encodings for name in encoding.numeric]
         if purpose is not Purpose.PREDICT:
             columns += self._response_columns
         arguments = arguments._replace(trials=self._find_trials(arguments, purpose))
@@ -120,7 +130,7 @@ class FormulaReader(Reader):
 
     @property
     def learned(self) -> list[EncodingState | None]:
-        encodings = (self.features, *self.offsets, self.response, self.failures)
+        encodings = (self.features, self.bar, *self.offsets, self.response, self.failures)
         return [encoding.learned for encoding in encodings if isinstance(encoding, Encoding)]
 
     @property
@@ -193,6 +203,8 @@ class FormulaReader(Reader):
             trials = trials + require_counts(failures, "The failures", advice)
         groups = [rows.frame[name] for name in self.groups]
         task, labels = code_labels(groups)
+        if self.bar:
+            matrix = np.hstack([matrix, self.bar.matrix(rows.frame)[:, list(self.only_in_bar)]])
         order = np.argsort(self.terms.display_order)
         return Table(
             design=matrix if (np.diff(order) > 0).all() else matrix.T[order].T,
@@ -270,7 +282,11 @@ def _require_frame(data: object) -> pd.DataFrame:
 def texts_of(formula: str) -> list[str]:
     """Return every bar-free formula that a reader of this formula evaluates."""
     parsed = parse(formula)
-    return [parsed.outer, *(text for texts in _expressions(parsed) for text in texts)]
+    return [
+        parsed.outer,
+        parsed.varying,
+        *(text for texts in _expressions(parsed) for text in texts),
+    ]
 
 
 class _Expressions(NamedTuple):
@@ -302,41 +318,27 @@ def _single_column(encoding: Encoding, frame: pd.DataFrame) -> Floats:
     return encoding.matrix(frame)[:, 0]
 
 
-def _split_terms(parsed: ParsedFormula, outer: Encoding, frame: pd.DataFrame) -> Terms:
-    """Split the design's columns into the varying ones, which are in the bar, and the rest."""
+def _split_terms(outer: Encoding, bar: Encoding) -> tuple[Terms, tuple[int, ...]]:
+    """Return the terms, and the bar's columns that are not also outside it."""
     require_distinct(outer.names, "The formula's terms")
-    columns = outer.term_columns
-    bar = terms_of(parsed.varying)
-    if not bar:
-        raise ValueError(f"Nothing varies by task in '({parsed.varying} | ...)'.")
-    for term in bar:
-        if term == "1" and term not in columns:
-            raise ValueError(
-                "The intercept varies in the bar but is removed outside it. Keep it outside, or "
-                f"write '(0 + {parsed.varying} | ...)'."
-            )
-        if term not in columns:
-            raise ValueError(
-                f"'{term}' is in the bar but not outside it. A varying term needs an average "
-                f"too: write '... ~ {term} + ... + ({parsed.varying} | ...)'."
-            )
-    if any(factor.expr in outer.levels for term in bar for factor in term.factors):
-        with gathering():  # the outer terms have warned already
-            bar_encoding, _ = Encoding.learn(parsed.varying, frame)
-        bar_columns = bar_encoding.term_columns
-        if clash := [term for term in bar if len(bar_columns[term]) != len(columns[term])]:
-            raise ValueError(
-                f"'{clash[0]}' is coded with different columns inside and outside the bar. Give "
-                "both the same intercept and lower-order terms: '0 +' in both or in neither."
-            )
-    varying = sorted(index for term in bar for index in columns[term])
-    if not varying:
-        raise ValueError(f"Nothing varies by task: '{parsed.varying}' has only one level.")
-    common = [index for index in range(len(outer.names)) if index not in varying]
-    position = np.argsort(varying + common).tolist()
-    return Terms(
-        varying=tuple(outer.names[index] for index in varying),
-        common=tuple(outer.names[index] for index in common),
-        intercept=position[0] if terms_of("1")[0] in columns else None,
-        display_order=tuple(position),
+    if not bar.names:
+        raise ValueError(f"Nothing varies by task in '({bar.text} | ...)'.")
+    outside = {frozenset(name.split(":")): index for index, name in enumerate(outer.names)}
+    matches = [outside.get(frozenset(name.split(":"))) for name in bar.names]
+    only_in_bar = tuple(index for index, match in enumerate(matches) if match is None)
+    names = [*outer.names, *(bar.names[index] for index in only_in_bar)]
+    zero_mean = range(len(outer.names), len(names))
+    varying = sorted(
+        [*(match for match in matches if match is not None), *zero_mean],
+        key=lambda index: (names[index] != INTERCEPT, index),
     )
+    common = [index for index in range(len(names)) if index not in varying]
+    position = np.argsort(varying + common).tolist()
+    terms = Terms(
+        varying=tuple(names[index] for index in varying),
+        common=tuple(names[index] for index in common),
+        intercept=position[names.index(INTERCEPT)] if INTERCEPT in names else None,
+        display_order=tuple(position),
+        zero_mean=tuple(sorted(position[index] for index in zero_mean)),
+    )
+    return terms, only_in_bar

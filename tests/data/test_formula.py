@@ -47,6 +47,33 @@ def test_terms(frame, formula, varying, common):
     assert (list(terms.varying), list(terms.common)) == (varying, common)
 
 
+@pytest.mark.parametrize(
+    ("formula", "varying", "common", "zero_mean"),
+    [
+        ("y ~ (x1 | g)", ["Intercept", "x1"], [], (1,)),
+        ("y ~ 0 + x1 + (x1 | g)", ["Intercept", "x1"], [], (0,)),
+        ("y ~ 0 + kind + (1 | g)", ["Intercept"], ["kind[u]", "kind[v]", "kind[w]"], (0,)),
+        (
+            "y ~ kind + (0 + kind | g)",
+            ["kind[u]", "kind[v]", "kind[w]"],
+            ["Intercept", "kind[T.v]", "kind[T.w]"],
+            (0, 1, 2),
+        ),
+    ],
+)
+def test_a_column_that_is_only_in_the_bar_has_mean_zero(frame, formula, varying, common, zero_mean):
+    data = data_of(mtl.Tasks.from_formula(formula, frame))
+    terms = data.reader.terms
+    assert (list(terms.varying), list(terms.common)) == (varying, common)
+    assert terms.zero_mean == zero_mean == terms.display_order[-len(zero_mean) :]
+    assert terms.names[terms.intercept] == "Intercept"
+    expected = frame.assign(Intercept=1)
+    for level in "uvw":
+        expected[f"kind[{level}]"] = expected[f"kind[T.{level}]"] = frame["kind"] == level
+    assert_array_equal(data.table.design, expected[varying + common].astype(float))
+    assert_array_equal(read(formula, frame, frame[5:6]).design, data.table.design[5:6])
+
+
 def test_columns_response_and_offsets(frame):
     formula = "log(n) ~ z + x1 + offset(log(n) - 1) + x2 + offset(z) + (0 + x2 + x1 | g)"
     tasks = mtl.Tasks.from_formula(formula, frame, offset="half", weights="n")
@@ -135,9 +162,6 @@ def test_new_data_that_cannot_be_read(frame, term, change, message):
         ("y ~ (1 | g) + (1 | kind)", r"has 2.*factor\(group\)"),
         ("y ~ (1 | g/kind)", r"\(1 \| g:kind\)"),
         ("y ~ x1 + (x1 || g)", 'covariance="diagonal"'),
-        ("y ~ (x1 | g)", "'x1' is in the bar but not outside"),
-        ("y ~ 0 + x1 + (x1 | g)", r"\(0 \+ x1"),
-        ("y ~ kind + (0 + kind | g)", "different columns inside and outside"),
         ("y ~ x1 + (0 | g)", "Nothing varies"),
         ("y ~ x1 + (x1 | g", "brackets"),
         ("y ~ x1 * (1 | g)", "exactly one bar"),
