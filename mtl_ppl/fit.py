@@ -292,7 +292,7 @@ class Fit(Reported, Shown):
             exporter.groups(RequestedGroups(log_likelihood, posterior_predictive, prior), seed)
         )
 
-    def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], *, rows: bool | None = None) -> None:
         """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.
 
         The file holds no code, and by default no training rows. It does hold the tasks' labels
@@ -309,7 +309,8 @@ class Fit(Reported, Shown):
         from mtl_ppl.storage import files  # noqa: PLC0415
         from mtl_ppl.storage.schema.fit import write_fit  # noqa: PLC0415
 
-        require_flag("rows", rows)
+        if rows is not None:
+            require_flag("rows", rows)
         files.write_document(path, write_fit(self._state.to_save(rows)))
 
     def _summary(self) -> Summary:
