@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,12 @@ from mtl_ppl.support.messages import counted, listing, warn
 INTERCEPT = "Intercept"
 
 Mask = NDArray[np.bool_]
+WeightType = Literal["frequency", "precision", "sampling"]
+
+# Arithmetic such as p * n misses a whole number by about 1e-16 of n, or by 1e-7 in float32.
+_RELATIVE_ROUNDING = 2e-7
+_LEAST_ROUNDING = 1e-9
+_MOST_ROUNDING = 1e-2
 
 
 class Purpose(Enum):
@@ -102,13 +108,22 @@ class Table:
     task: Indices  # each observation's position in `labels`
     labels: pd.Index
     y: pd.Series | None
-    weights: Floats
+    weights: Floats  # these multiply the log-likelihoods of the rows
     offset: Floats
     kept: Mask  # which input rows are here; for multi-output data, rows by tasks
     row: Indices | None = None  # for multi-output data, each observation's row of the design
-    trials: Floats | None = None  # may hold NaN in rows that are only predicted
+    # A binomial row's trials, or a normal row's precision weight, which gives it the variance of an
+    # average of that many. It may be NaN in rows that are only predicted.
+    trials: Floats | None = None
     levels: pd.Index | None = None  # all the categories, if the labels are an ordered categorical
     whole: "Table | None" = None  # the full table, if this one is a subset made by `only`
+    weight_type: WeightType | None = None  # None if the user did not say
+    task_weights: Floats | None = None  # each task's sampling weight, up to a factor
+
+    @property
+    def precision(self) -> Floats | None:
+        """The rows' precision weights, if they have any."""
+        return self.trials if self.weight_type == "precision" else None
 
     def only(self, chosen: Mask) -> "Table":
         """Return the chosen observations. Every task keeps its label, even if it has none left."""
@@ -171,19 +186,21 @@ def read_numbers(values: ColumnLike | None, name: str, num_rows: int, default: f
 
 
 def not_counts(values: Floats) -> Mask:
-    """Mark the values that are negative or fractional. NaN is neither."""
-    return (values < 0) | (values % 1 > 0)
+    """Mark the values that are negative or fractional, beyond rounding. NaN is neither."""
+    whole = np.rint(values)
+    tolerance = np.clip(_RELATIVE_ROUNDING * whole, _LEAST_ROUNDING, _MOST_ROUNDING)
+    return (whole < 0) | (np.abs(values - whole) > tolerance)
 
 
 def require_counts(values: Floats, name: str, advice: str = "") -> Floats:
-    """Return the values if they are all whole numbers from 0, or missing."""
+    """Return the values, rounded, if they are all whole numbers from 0, or missing."""
     if (wrong := not_counts(values)).any():
         raise ValueError(
             f"{name} must be counts (0, 1, 2, ...), but there are others in "
             f"{counted(int(wrong.sum()), 'row')}, such as {listing(np.unique(values[wrong])[:3])}. "
             f"{advice}".rstrip()
         )
-    return values
+    return np.abs(np.rint(values))
 
 
 def read_trials(values: ColumnLike | None, name: str, num_rows: int) -> Floats | None:

@@ -1,0 +1,116 @@
+"""The three meanings of `weights=`, and what each does to a table of rows.
+
+Frequencies stay in `Table.weights`, which multiply the rows' log-likelihoods. Precision weights
+belong to a row's distribution, as a binomial row's trials do, and move to `Table.trials`. Sampling
+weights are split into a weight for each task and one for each row within it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+
+from mtl_ppl.data.columns import as_floats, holds_numbers
+from mtl_ppl.data.table import Given, Purpose, Reader, Table, Terms, WeightType, not_counts
+from mtl_ppl.runtime.processes import ProcessGroup
+from mtl_ppl.support.messages import require_choice
+
+# A continuous response seldom repeats exactly, so larger weights are unlikely to be frequencies.
+_LARGEST_AVERAGE_FREQUENCY = 20
+
+_MEANINGS = (
+    'Say what they mean with weight_type=: "frequency" if a row stands for that many identical '
+    'rows; "precision" if its noise variance is divided by its weight, as in lmer; or "sampling" '
+    "for survey weights, of which only the ratios matter."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedReader(Reader):
+    """Reads rows as another reader does, and gives their weights a stated meaning."""
+
+    source: Reader
+    weight_type: WeightType
+
+    def __post_init__(self) -> None:
+        require_choice("weight_type", self.weight_type, get_args(WeightType))
+
+    @property
+    def terms(self) -> Terms:  # type: ignore[override]
+        return self.source.terms
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return f"{self.source.description}, with {self.weight_type} weights"
+
+    @property
+    def learned(self) -> object:
+        return self.source.learned, self.weight_type
+
+    def read(self, arguments: Given, purpose: Purpose) -> Table:
+        return with_meaning(self.source.read(arguments, purpose), self.weight_type)
+
+
+def with_meaning(table: Table, weight_type: WeightType) -> Table:
+    """Return a table that was read with plain weights, with these given their meaning."""
+    table = replace(table, weight_type=weight_type)
+    if weight_type == "frequency" or not len(table.task):
+        return table
+    if weight_type == "sampling":
+        return _with_sampling_weights(table)
+    if table.trials is not None:
+        raise ValueError(
+            "Precision weights are for Gaussian(), and trials for Binomial(), so the data cannot "
+            "have both."
+        )
+    return replace(table, weights=np.ones(len(table.task)), trials=table.weights)
+
+
+def _with_sampling_weights(table: Table) -> Table:
+    """Write each weight as its task's weight times a weight within the task.
+
+    Those within a task add up to its effective number of rows, (Σw)² / Σw², so that its weighted
+    average has the variance that the likelihood takes it to have (Pfeffermann et al. 1998).
+    """
+    weights = table.weights / table.weights.max()
+    task_weights = np.bincount(table.task, weights**2) / np.bincount(table.task, weights)
+    return replace(table, weights=weights / task_weights[table.task], task_weights=task_weights)
+
+
+def require_plain_frequencies(table: Table, continuous: bool = False) -> None:
+    """Refuse weights whose meaning was not stated, unless they can only be frequencies.
+
+    `continuous` says that the likelihood is, which a response of whole numbers does not show.
+    """
+    weights = (table.whole or table).weights
+    if table.weight_type is not None or weights.min() == weights.max() == 1:
+        return
+    if (fractional := not_counts(weights)).any():
+        shown = ", ".join(f"{weight:.4g}" for weight in weights[fractional][:3])
+        raise ValueError(f"The weights are not whole numbers ({shown}). {_MEANINGS}")
+    average = weights.mean()
+    if average > _LARGEST_AVERAGE_FREQUENCY and (continuous or _has_fractions(table.y)):
+        raise ValueError(
+            f"The weights average {average:,.0f}, which is large for frequencies of a continuous "
+            f"response. {_MEANINGS}"
+        )
+
+
+def _has_fractions(y: pd.Series | None) -> bool:
+    if y is None or not holds_numbers(y) or y.nunique() <= 2:
+        return False
+    return bool(not_counts(np.abs(as_floats(y, "y"))).any())
+
+
+def for_measuring(table: Table, processes: ProcessGroup) -> tuple[Table, np.float64]:
+    """Return the table as standard units are measured on it, and a typical precision weight.
+
+    An imprecise row must not inflate the response's scale, nor a very precise one shrink it to
+    nothing. So rows count by their precision, but by no more than its geometric mean.
+    """
+    if (precision := table.precision) is None:
+        return table, np.float64(1)
+    count, log_sum = processes.sum(np.array([len(precision), np.log(precision).sum()]))
+    capped = np.minimum(precision, np.exp(log_sum / count))
+    return replace(table, weights=capped), np.float64(processes.sum(capped.sum()) / count)
