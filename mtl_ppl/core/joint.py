@@ -171,7 +171,7 @@ class Joint:
             with nullcontext() if self.prior.is_custom else validation_enabled(False):
                 distribution = self.prior(space)
             sites.of_prior = sites.dims.keys() - before
-            params = self.likelihood.sample_shared(self.units.response)
+            params = self.likelihood.sample_shared(self.units.noise)
         if unknown := sorted(self.overrides.keys() - sites.replaceable):
             names = [name for name in sites.dims if name in sites.replaceable]
             raise ValueError(

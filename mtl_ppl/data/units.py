@@ -13,6 +13,7 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.table import Mask, Table, Terms
+from mtl_ppl.data.weights import for_measuring
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.runtime.threads import in_threads
 from mtl_ppl.support.types import AnyArray, ArrayT
@@ -70,6 +71,12 @@ class Units(NamedTuple):
 
     coefficients: CoefficientMap  # the varying terms, then the common ones
     response: Float[Any, ""]  # the response's scale
+    precision: Float[Any, ""] = np.float64(1)  # a typical precision weight, if the rows have them
+
+    @property
+    def noise(self) -> Float[Any, ""]:
+        """The scale of a normal likelihood's `noise_sd`, which is that of a row of weight 1."""
+        return self.response * self.precision**0.5
 
     @classmethod
     def identity(cls, num_terms: int) -> "Units":
@@ -87,6 +94,7 @@ class Units(NamedTuple):
         centred only if an intercept can absorb the shift: a varying intercept for a varying column,
         and any intercept for a common column or the response.
         """
+        table, precision = for_measuring(table, processes)
         num_varying, num_terms = len(terms.varying), len(terms.names)
         has_intercept = terms.intercept is not None
         intercept_varies = terms.varying_intercept is not None
@@ -116,7 +124,7 @@ class Units(NamedTuple):
         coefficients = CoefficientMap(
             gain=unit / scale, centre=centre, pivot=pivot, level=np.float64(level)
         )
-        return cls(coefficients, np.float64(unit))
+        return cls(coefficients, np.float64(unit), precision)
 
     def common(self, num_varying: int) -> CoefficientMap:
         """Return the map of the common coefficients."""

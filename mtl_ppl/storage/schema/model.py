@@ -123,7 +123,12 @@ ENGINE = OneOf[Engine](
 _COEFFICIENT_UNITS = Record(
     CoefficientMap, gain="gain", centre="column_centres", pivot="intercept", level="response_centre"
 )
-_UNITS = Record(Units, coefficients=("coefficients", _COEFFICIENT_UNITS), response="response_scale")
+_UNITS = Record(
+    Units,
+    coefficients=("coefficients", _COEFFICIENT_UNITS),
+    response="response_scale",
+    precision="typical_precision",
+)
 _TIES = choice({"none": Ties.NONE, "position": Ties.POSITION, "sites": Ties.SITES})
 _MODEL = Record(
     Joint,
