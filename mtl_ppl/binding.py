@@ -53,11 +53,13 @@ def coded_response(likelihood: BaseLikelihood, table: Table) -> tuple[Floats, Cl
         # A fold may lack a class, or be constant, where the whole is not.
         classes = likelihood.classes(table.whole.y)
         return likelihood.encode(column, classes, table.trials), classes
-    likelihood.check_trials(table.trials)
+    likelihood.check_rows(table)
     classes = likelihood.classes(column)
     y = likelihood.encode(column, classes, table.trials)
     compared = y - table.offset if likelihood.has_units else y
-    if is_constant(compared if table.trials is None else y / np.maximum(table.trials, 1)):
+    if table.trials is not None and table.precision is None:
+        compared = y / np.maximum(table.trials, 1)
+    if is_constant(compared):
         raise ValueError(
             f"The response is constant over all tasks (such as {listing(column[:1].tolist())}"
             ", less any offset), so there is nothing to fit."
@@ -81,7 +83,7 @@ def joint_of(
     """Return the model for the sizes and units of these tasks."""
     data, context, prior = data_of(tasks), context_of(model, tasks), model.prior.as_of_now()
     terms, table = data.reader.terms, data.table
-    model.likelihood.check_trials(table.trials)
+    model.likelihood.check_rows(table)
     units = Units.identity(len(terms.names))
     if model.standardize:
         units = Units.measure(table, terms, y if model.likelihood.has_units else None, processes)
@@ -130,7 +132,7 @@ def _working_response(model: ModelLike, tasks: Tasks) -> Working:
         weights=table.weights[None],
         offset=offset[None],
         task=np.zeros(1, int),
-        trials=None if table.trials is None else table.trials[None],
+        trials=None if table.trials is None else table.trials[None] / units.precision,
     )
     # NumPyro may be tracing the caller.
     with jax.enable_x64(True), jax.ensure_compile_time_eval():

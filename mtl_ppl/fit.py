@@ -11,7 +11,8 @@ import pandas as pd
 
 from mtl_ppl.data.columns import ColumnLike, Floats, MatrixLike
 from mtl_ppl.data.features import features_of
-from mtl_ppl.data.table import Given, Purpose
+from mtl_ppl.data.table import Given, Purpose, WeightType
+from mtl_ppl.data.weights import as_added, check_new_weights
 from mtl_ppl.engines import checks
 from mtl_ppl.engines.solver_choice import SOLVERS
 from mtl_ppl.kernels.mixtures import NormalMixture
@@ -174,6 +175,7 @@ class Fit(Reported, Shown):
         task: ColumnLike | None = None,
         common: MatrixLike | None = None,
         offset: ColumnLike | None = None,
+        weights: ColumnLike | None = None,
         trials: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
@@ -181,15 +183,19 @@ class Fit(Reported, Shown):
         """Return the `lower`, `median` and `upper` of a central interval for each row.
 
         The interval is for a new observation, or with `of="mean"` for its expected value. For
-        multi-output tasks, each of the three is a frame of rows by tasks.
+        multi-output tasks, each of the three is a frame of rows by tasks. With precision weights,
+        a new observation has the weight in their column, or in `weights=`.
         """
         if np.ndim(level) or not 0 < level < 1:
             raise ValueError(f"level must be a number between 0 and 1, such as 0.9, not {level!r}.")
         if of not in ("observation", "mean"):
             raise ValueError(f"of must be 'observation' or 'mean', not {of!r}.")
         state = self._state
-        arguments = Given.of(data, task=task, common=common, offset=offset, trials=trials)
+        arguments = Given.of(
+            data, task=task, common=common, offset=offset, weights=weights, trials=trials
+        )
         table = state.reader.read(arguments, Purpose.PREDICT)
+        check_new_weights(arguments, table, needed=of == "observation")
         cuts = {"lower": (1 - level) / 2, "median": 0.5, "upper": (1 + level) / 2}
         likelihood = state.likelihood
         quantile = likelihood.mean_quantile if of == "mean" else likelihood.predictive_quantile
@@ -212,14 +218,21 @@ class Fit(Reported, Shown):
         task: ColumnLike | None = None,
         common: MatrixLike | None = None,
         offset: ColumnLike | None = None,
+        weights: ColumnLike | None = None,
         trials: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
-        """Return the log predictive density of each row's response, as one unweighted row."""
+        """Return the log predictive density of each row's response, as that of one row.
+
+        Only precision weights change it. They are taken from their column, or from `weights=`.
+        """
         state = self._state
-        arguments = Given.of(data, y, task=task, common=common, offset=offset, trials=trials)
+        arguments = Given.of(
+            data, y, task=task, common=common, offset=offset, weights=weights, trials=trials
+        )
         table = state.reader.read(arguments, Purpose.SCORE)
+        check_new_weights(arguments, table, needed=True)
         response = state.coded_response(table)
 
         def log_density(eta: NormalMixture, context: RowContext, rows: slice) -> Floats:
@@ -236,6 +249,7 @@ class Fit(Reported, Shown):
         common: MatrixLike | None = None,
         offset: ColumnLike | None = None,
         weights: ColumnLike | None = None,
+        weight_type: WeightType | None = None,
         trials: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
     ) -> Fit:
@@ -244,13 +258,14 @@ class Fit(Reported, Shown):
         The shared quantities, or their draws, are kept. The tasks' posteriors given them are
         exact for `Gaussian` under a Gaussian prior or mixture, and variational otherwise.
         New tasks are listed after the fitted ones. If the prior ties tasks together, as
-        `Evolving` does, all are updated.
+        `Evolving` does, all are updated. `weights` mean what the fit's did; `weight_type` is
+        for a fit whose tasks stated none.
         """
         state = self._state
         arguments = Given.of(
             data, y, task=task, common=common, offset=offset, weights=weights, trials=trials
         )
-        table = state.reader.read(arguments, Purpose.FIT)
+        table = as_added(state.reader.read(arguments, Purpose.FIT), weight_type)
         response = state.coded_response(table)
         task_index, labels = state.task_index.with_covariates(covariates).adapted(table, response)
         adapted = replace(

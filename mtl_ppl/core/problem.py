@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.sparse_rows import SparseRows
@@ -39,6 +41,13 @@ class Problem:
             return self.joint.units
         measured = self.y if self.joint.likelihood.has_units else None
         return Units.measure(self.table, self.joint.terms, measured, self.processes)
+
+    @property
+    def log_constant(self) -> float:
+        """The term of the log-likelihood that solvers leave out, which precision weights bring."""
+        if (precision := self.table.precision) is None:
+            return 0.0
+        return float(self.processes.sum(np.log(precision).sum())) / 2
 
     @property
     def spread(self) -> Floats:

@@ -28,7 +28,7 @@ class ChunkedRows(NamedTuple):
     weights: Float[Any, "chunks slots"]
     offset: Float[Any, "chunks slots"]
     task: Int[Any, " chunks"]
-    trials: Float[Any, "chunks slots"] | None = None
+    trials: Float[Any, "chunks slots"] | None = None  # or precision weights, over a typical one
 
 
 def round_up(size: int) -> int:
@@ -75,13 +75,14 @@ def lay_out(
 
     y = (y - units.coefficients.level) / units.response
     offset = table.offset / units.response if table.offset.any() else table.offset
+    trials = None if table.trials is None else _scatter(table.trials / units.precision, slot, shape)
     return ChunkedRows(
         design=design,
         y=_scatter(y, slot, shape),
         weights=_scatter(table.weights, slot, shape),
         offset=_scatter(offset, slot, shape),
         task=chunk_task,
-        trials=None if table.trials is None else _scatter(table.trials, slot, shape),
+        trials=trials,
     )
 
 

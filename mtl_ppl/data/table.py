@@ -31,7 +31,7 @@ WeightType = Literal["frequency", "precision", "sampling"]
 
 # Arithmetic such as p * n misses a whole number by about 1e-16 of n, or by 1e-7 in float32.
 _RELATIVE_ROUNDING = 2e-7
-_LEAST_ROUNDING = 1e-9
+_LEAST_ROUNDING = 1e-7
 _MOST_ROUNDING = 1e-2
 
 

@@ -10,8 +10,9 @@ from mtl_ppl.data.columns import ColumnLike, MatrixLike
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.features import FeatureMap, MappedReader
 from mtl_ppl.data.formula import FormulaReader
-from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table
+from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table, WeightType
 from mtl_ppl.data.text import warn_of_lookalikes
+from mtl_ppl.data.weights import require_plain_frequencies, with_meaning, with_stated_weights
 from mtl_ppl.support.messages import counted, listing, warn
 
 
@@ -46,7 +47,12 @@ class Tasks:
         intercept: Whether to put a varying `Intercept` before the columns of `X`.
         common: Further columns, each with one coefficient for all tasks.
         features: Names for the columns of `X`.
-        weights: Frequency weights: 2 counts a row twice, and 0 leaves it out.
+        weights: A weight for each row. 0 leaves the row out.
+        weight_type: What a weight w means. "frequency": the row stands for w identical rows.
+            "precision": its noise variance is `noise_sd`² / w, as in `lmer`. "sampling": w is a
+            survey weight, so only ratios matter, and the standard errors allow for them. None
+            means frequencies if that is plain, and is otherwise an error: they must be whole
+            numbers, and for a continuous response must average at most 20.
         offset: A known part of each row's linear predictor.
         trials: For `Binomial`, the number of trials that each response is out of.
         covariates: A numeric data frame indexed by task, for a custom prior to read.
@@ -63,6 +69,7 @@ class Tasks:
         common: MatrixLike | None = None,
         features: Sequence[Hashable] | None = None,
         weights: ColumnLike | None = None,
+        weight_type: WeightType | None = None,
         offset: ColumnLike | None = None,
         trials: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
@@ -70,7 +77,8 @@ class Tasks:
         arguments = Given.of(
             X, y, task, common=common, offset=offset, weights=weights, trials=trials
         )
-        reader = ArrayReader.learn(arguments, intercept, features)
+        reader: Reader = ArrayReader.learn(arguments, intercept, features)
+        reader = with_stated_weights(reader, arguments, weight_type)
         self._set_data(reader, reader.read(arguments, Purpose.FIT), covariates)
 
     @classmethod
@@ -80,6 +88,7 @@ class Tasks:
         frame: MatrixLike,
         *,
         weights: ColumnLike | None = None,
+        weight_type: WeightType | None = None,
         offset: ColumnLike | None = None,
         trials: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
@@ -88,14 +97,17 @@ class Tasks:
 
         Terms in the bar vary by task and the others are common. Transforms and category levels
         are remembered for new data. `weights`, `offset` and `trials` are arrays or column names.
-        Leave the response out (`~ x + (x | task)`) for tasks that are only simulated.
-
-        A formula is Python code: use only formulas that you trust.
+        `weight_type` is as for `Tasks`. Leave the response out (`~ x + (x | task)`) for tasks that
+        are only simulated.
         """
         arguments = Given.of(frame, offset=offset, weights=weights, trials=trials)
         reader, table = FormulaReader.learn(formula, arguments)
         tasks = cls.__new__(cls)
-        tasks._set_data(reader, table, covariates)
+        tasks._set_data(
+            with_stated_weights(reader, arguments, weight_type),
+            table if weight_type is None else with_meaning(table, weight_type),
+            covariates,
+        )
         return tasks
 
     @classmethod
@@ -121,12 +133,9 @@ class Tasks:
 
     def _set_data(self, reader: Reader, table: Table, covariates: MatrixLike | None) -> None:
         warn_of_lookalikes(table.labels)
-        if table.weights.max() < 1 and table.weights.sum() < len(table.labels) + 1e-6:
-            warn(
-                f"The weights add up to {table.weights.sum():.3g}, so the data counts as that many "
-                "rows. Weights are frequencies: "
-                "if these are proportions, scale them to average 1."
-            )
+        require_plain_frequencies(table)
+        if table.weight_type == "frequency":
+            _warn_of_proportions(table)
         self._data = TaskData(reader, table, Context.learn(table, covariates))
 
     @property
@@ -158,6 +167,14 @@ class Tasks:
         sizes = f"{counted(self.num_tasks, 'task')}, {counted(self.num_rows, 'row')}"
         common = listing(self._data.reader.terms.common) or "none"
         return f"Tasks({sizes}; varying: {listing(self.features)}; common: {common})"
+
+
+def _warn_of_proportions(table: Table) -> None:
+    if table.weights.max() < 1 and table.weights.sum() < len(table.labels) + 1e-6:
+        warn(
+            f"The weights add up to {table.weights.sum():.3g}, so the data counts as that many "
+            'rows. If only their ratios matter, use weight_type="sampling".'
+        )
 
 
 def data_of(tasks: Tasks) -> TaskData:

@@ -11,10 +11,26 @@ from typing import get_args
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.data.columns import as_floats, holds_numbers
-from mtl_ppl.data.table import Given, Purpose, Reader, Table, Terms, WeightType, not_counts
+from mtl_ppl.data.columns import (
+    Floats,
+    as_floats,
+    holds_numbers,
+    require_columns,
+    require_same_order,
+)
+from mtl_ppl.data.table import (
+    Given,
+    Mask,
+    Purpose,
+    Reader,
+    Table,
+    Terms,
+    WeightType,
+    not_counts,
+    read_numbers,
+)
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.support.messages import require_choice
+from mtl_ppl.support.messages import require_choice, warn
 
 # A continuous response seldom repeats exactly, so larger weights are unlikely to be frequencies.
 _LARGEST_AVERAGE_FREQUENCY = 20
@@ -32,6 +48,7 @@ class WeightedReader(Reader):
 
     source: Reader
     weight_type: WeightType
+    column: str | None  # of the weights, if a formula's frame has them
 
     def __post_init__(self) -> None:
         require_choice("weight_type", self.weight_type, get_args(WeightType))
@@ -49,7 +66,67 @@ class WeightedReader(Reader):
         return self.source.learned, self.weight_type
 
     def read(self, arguments: Given, purpose: Purpose) -> Table:
-        return with_meaning(self.source.read(arguments, purpose), self.weight_type)
+        if self.weight_type != "precision":
+            return with_meaning(self.source.read(arguments, purpose), self.weight_type)
+        if arguments.weights is None and self.column in getattr(arguments.data, "columns", ()):
+            arguments = arguments._replace(weights=self.column)
+        if purpose is Purpose.FIT:
+            if arguments.weights is None:
+                raise ValueError("The fit has precision weights, so pass weights= for these rows.")
+            return with_meaning(self.source.read(arguments, purpose), self.weight_type)
+        # A mean does not depend on the weight, so a row that lacks one is still read.
+        table = self.source.read(arguments._replace(weights=None), purpose)
+        return replace(table, weight_type="precision", trials=_known_weights(arguments, table.kept))
+
+
+def with_stated_weights(reader: Reader, arguments: Given, weight_type: WeightType | None) -> Reader:
+    """Return the reader for tasks that are built with these arguments."""
+    if weight_type is None:
+        return reader
+    if arguments.weights is None:
+        raise ValueError(f"weight_type={weight_type!r} needs weights=.")
+    column = arguments.weights if isinstance(arguments.weights, str) else None
+    return WeightedReader(reader, weight_type, column)
+
+
+def _known_weights(arguments: Given, kept: Mask) -> Floats | None:
+    """Return any weights of the kept rows, with NaN for those that are missing or not positive."""
+    if (weights := arguments.weights) is None:
+        return None
+    if isinstance(weights, str) and isinstance(arguments.data, pd.DataFrame):
+        require_columns(arguments.data, [weights])
+        weights = arguments.data[weights]
+    require_same_order(data=arguments.data, weights=weights)
+    numbers = read_numbers(weights, "weights", len(kept), 1.0)[kept]
+    return np.where(numbers > 0, numbers, np.nan)
+
+
+def check_new_weights(arguments: Given, table: Table, needed: bool) -> None:
+    """Check the weights of rows that are predicted. `needed` says that their noise matters."""
+    if table.weight_type != "precision":
+        arguments.refuse("weights", because="only precision weights change a prediction")
+    elif needed and table.trials is None:
+        warn(
+            "The fit has precision weights and these rows have none, so each is taken to have "
+            "weight 1. Pass weights= to give their own."
+        )
+
+
+def as_added(table: Table, weight_type: WeightType | None) -> Table:
+    """Return rows that `adapt` has read, with the meaning that it was given for their weights."""
+    if weight_type is None or weight_type == table.weight_type:
+        return table
+    require_choice("weight_type", weight_type, get_args(WeightType))
+    if table.weight_type is not None:
+        raise ValueError(
+            f"The fit has {table.weight_type} weights, so new rows cannot have {weight_type} ones."
+        )
+    if weight_type == "precision":
+        raise ValueError(
+            "Precision weights change what noise_sd means, so they cannot be added to a fit that "
+            'has none. Build the tasks with weight_type="precision", and fit again.'
+        )
+    return with_meaning(table, weight_type)
 
 
 def with_meaning(table: Table, weight_type: WeightType) -> Table:
@@ -84,9 +161,9 @@ def require_plain_frequencies(table: Table, continuous: bool = False) -> None:
     `continuous` says that the likelihood is, which a response of whole numbers does not show.
     """
     weights = (table.whole or table).weights
-    if table.weight_type is not None or weights.min() == weights.max() == 1:
+    if table.weight_type is not None or (weights == 1).all():
         return
-    if (fractional := not_counts(weights)).any():
+    if (fractional := not_counts(weights) | (weights < 0.5)).any():
         shown = ", ".join(f"{weight:.4g}" for weight in weights[fractional][:3])
         raise ValueError(f"The weights are not whole numbers ({shown}). {_MEANINGS}")
     average = weights.mean()

@@ -15,12 +15,14 @@ from numpy.typing import ArrayLike
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
-from mtl_ppl.data.table import Terms
+from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.data.weights import require_plain_frequencies
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments, Potential
 from mtl_ppl.kernels.rows import RowSites, predictor, sum_by_task
 from mtl_ppl.kernels.tilts import Tilt
 from mtl_ppl.support.messages import listing
+from mtl_ppl.support.types import ArrayT
 
 Classes = tuple[Hashable, ...]
 
@@ -75,6 +77,14 @@ class BaseLikelihood(ABC):
         return False
 
     @property
+    def takes_precision(self) -> bool:
+        """Whether it has a noise variance, which any `trials` divide as precision weights.
+
+        Its log-likelihoods of `ChunkedRows` then leave out a constant, half the weights' logs.
+        """
+        return False
+
+    @property
     def is_logistic(self) -> bool:
         """Whether it has a logistic link, so that `EM(bound=)` applies."""
         return False
@@ -95,6 +105,18 @@ class BaseLikelihood(ABC):
         """
         return self
 
+    def check_rows(self, table: Table) -> None:
+        """Raise if the rows' weights or trials do not suit this likelihood."""
+        require_plain_frequencies(table, continuous=self.has_units)
+        if table.weight_type != "precision":
+            self.check_trials(table.trials)
+        elif not self.takes_precision:
+            raise ValueError(
+                f"Precision weights divide a noise variance, so they need Gaussian(), not "
+                f"{self}. For a proportion, use Binomial() with trials. For a rate, use "
+                'log(exposure) as an offset. Otherwise use weight_type="frequency" or "sampling".'
+            )
+
     def check_trials(self, trials: Floats | None) -> None:
         """Raise if trials are given but would be ignored, or are needed but absent."""
         if trials is not None:
@@ -109,7 +131,7 @@ class BaseLikelihood(ABC):
         return y
 
     def sample_shared(self, unit: Array) -> PyTree:
-        """Sample the likelihood's shared NumPyro sites, for a response measured in `unit`."""
+        """Sample the likelihood's shared NumPyro sites, for noise that is measured in `unit`."""
         return None
 
     def sample_local(self, plate: numpyro.plate, params: PyTree, task: Array) -> PyTree:
@@ -213,6 +235,11 @@ class BaseLikelihood(ABC):
         """Return the probability of each class (first axis) for each row."""
         codes = np.broadcast_to(np.arange(count)[:, None], (count, predictor.mean.shape[1]))
         return np.exp([self.log_predictive(predictor, context, y) for y in codes])
+
+
+def precision_of(trials: ArrayT | None) -> ArrayT | float:
+    """Return the precision weights of a normal likelihood's rows, which are 1 if it has none."""
+    return 1.0 if trials is None else trials
 
 
 def code_classes(y: pd.Series, classes: Classes) -> Floats:

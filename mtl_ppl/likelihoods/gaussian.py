@@ -18,7 +18,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Potential
 from mtl_ppl.kernels.rows import least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext, precision_of
 from mtl_ppl.likelihoods.task_noise import TaskNoise
 from mtl_ppl.support.types import AnyArray
 
@@ -30,7 +30,7 @@ class NoiseParams(NamedTuple):
     """The parameters of `Gaussian()`."""
 
     sd: AnyArray  # in the data's units
-    unit: AnyArray  # the response's scale
+    unit: AnyArray  # the scale of the noise; see `Units.noise`
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,6 +39,8 @@ class Gaussian(BaseLikelihood):
 
     Each task is reduced once to a Gram matrix, and its coefficients are integrated out exactly.
     The site `noise_sd` has a half-normal prior whose scale is the response's standard deviation.
+    With precision weights w, a row's noise is `noise_sd` / √w, and that scale is multiplied by the
+    root of a typical weight.
 
     Args:
         per_task: Whether each task has a noise level of its own, `task_noise_sd`. The levels are
@@ -72,6 +74,10 @@ class Gaussian(BaseLikelihood):
     def suits_wide_data(self) -> bool:
         return self.exact
 
+    @property
+    def takes_precision(self) -> bool:
+        return True
+
     def bound_to(self, classes: Classes, terms: Terms) -> BaseLikelihood:
         return TaskNoise() if self.per_task else self
 
@@ -82,12 +88,19 @@ class Gaussian(BaseLikelihood):
         return NoiseParams(numpyro.sample("noise_sd", dist.HalfNormal(unit)), unit)
 
     def distribution(
-        self, predictor: Array, params: NoiseParams, trials: None
+        self, predictor: Array, params: NoiseParams, trials: AnyArray | None
     ) -> dist.Distribution:
-        return dist.Normal(predictor, params.sd)
+        return dist.Normal(predictor, params.sd / precision_of(trials) ** 0.5)
 
     def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
-        return least_squares_gram(rows, rows.y - rows.offset, num_tasks, num_features)
+        weighted = (
+            rows if rows.trials is None else rows._replace(weights=rows.weights * rows.trials)
+        )
+        gram = least_squares_gram(weighted, rows.y - rows.offset, num_tasks, num_features)
+        return gram._replace(count=rows.weights.sum())
+
+    def start(self, rows: ChunkedRows) -> tuple[Floats | float, Floats]:
+        return precision_of(rows.trials), rows.y
 
     def potential(self, gram: Gram, params: NoiseParams) -> Potential:
         constant = -gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
@@ -129,12 +142,13 @@ class Gaussian(BaseLikelihood):
     def predictive_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
-        return _with_noise(predictor, context.params).quantile(probability)
+        return _with_noise(predictor, context).quantile(probability)
 
     def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
-        return _with_noise(predictor, context.params).log_density(y)
+        return _with_noise(predictor, context).log_density(y)
 
 
-def _with_noise(predictor: NormalMixture, params: NoiseParams) -> NormalMixture:
+def _with_noise(predictor: NormalMixture, context: RowContext) -> NormalMixture:
     """Return the distribution of a new response, which is its predictor plus noise."""
-    return predictor._replace(variance=predictor.variance + params.sd[:, None] ** 2)
+    noise = context.params.sd[:, None] ** 2 / precision_of(context.trials)
+    return predictor._replace(variance=predictor.variance + noise)

@@ -28,7 +28,7 @@ from mtl_ppl.kernels.predictive import log_average
 from mtl_ppl.kernels.quadrature import NODES, WEIGHTS
 from mtl_ppl.kernels.rows import RowSites, predictor, predictor_variance, sum_by_task
 from mtl_ppl.kernels.special import backend, log_rising_ratio
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, Expectation, RowContext
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, Expectation, RowContext, precision_of
 from mtl_ppl.likelihoods.rowwise import response_variance, starting_gram
 from mtl_ppl.support.types import AnyArray, ArrayT
 
@@ -42,7 +42,7 @@ class Pool(NamedTuple):
 
     sd: Float[Any, "..."]  # the typical level, in the data's units
     df: Float[Any, "..."]
-    unit: AnyArray | float  # the response's scale
+    unit: AnyArray | float  # the scale of the noise; see `Units.noise`
 
     def after(self, local_stats: AnyArray) -> "Pool":
         """Return the posterior of each task's noise level, given its sufficient statistics."""
@@ -66,6 +66,10 @@ class TaskNoise(BaseLikelihood):
     def local_stats_size(self) -> int:
         return 2
 
+    @property
+    def takes_precision(self) -> bool:
+        return True
+
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
 
@@ -88,11 +92,17 @@ class TaskNoise(BaseLikelihood):
         xp, _ = backend(df)
         return {"task_noise_sd": sd * xp.exp(log_rising_ratio(xp.maximum(df / 2, 0.51), -0.5))}
 
-    def distribution(self, predictor: Array, params: Pool, trials: None) -> dist.Distribution:
-        return dist.Normal(predictor, params.sd)
+    def distribution(
+        self, predictor: Array, params: Pool, trials: AnyArray | None
+    ) -> dist.Distribution:
+        return dist.Normal(predictor, params.sd / precision_of(trials) ** 0.5)
 
     def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
-        return starting_gram(rows, 4 / response_variance(rows), rows.y, num_tasks, num_features)
+        precision = 4 * precision_of(rows.trials) / response_variance(rows)
+        return starting_gram(rows, precision, rows.y, num_tasks, num_features)
+
+    def start(self, rows: ChunkedRows) -> tuple[Floats | float, Floats]:
+        return precision_of(rows.trials), rows.y
 
     def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, ArrayLike]:
         return {"noise_sd": 0.5 * spread, "noise_df": 10.0}
@@ -106,7 +116,8 @@ class TaskNoise(BaseLikelihood):
         )
         before = params.after(earlier)
         task_precision = (params.unit / before.after(local_stats).sd) ** 2
-        precision = jnp.broadcast_to(task_precision[rows.task, None], residual.shape)
+        precision = task_precision[rows.task, None] * precision_of(rows.trials)
+        precision = jnp.broadcast_to(precision, residual.shape)
         values = _log_evidence(before, local_stats[:, 0], params.unit**2 * local_stats[:, 1])
         return Expectation(values, RowSites(precision, precision * rows.y), local_stats)
 
@@ -158,8 +169,9 @@ class TaskNoise(BaseLikelihood):
 
 
 def _local_stats(rows: ChunkedRows, squares: Array, num_tasks: int) -> Array:
-    """Return each task's weighted number of rows and sum of `squares`."""
-    sums = [sum_by_task(rows, values, num_tasks) for values in (jnp.ones_like(squares), squares)]
+    """Return each task's weighted number of rows, and sum of `squares` times their precision."""
+    per_row = jnp.ones_like(squares), squares * precision_of(rows.trials)
+    sums = [sum_by_task(rows, values, num_tasks) for values in per_row]
     return jnp.stack(sums, axis=1)
 
 
@@ -172,7 +184,8 @@ def _log_evidence(pool: Pool, count: ArrayT | float, squares: ArrayT) -> ArrayT:
 
 
 def _noise_by_row(context: RowContext) -> Pool:
-    """Return the posterior of the noise level of each row's task, as components by rows."""
+    """Return the posterior of the noise level of each row, as components by rows."""
     params = context.params
     prior = Pool(sd=params.sd[:, None], df=params.df[:, None], unit=params.unit[:, None])
-    return prior.after(context.local_stats)
+    of_task = prior.after(context.local_stats)
+    return of_task._replace(sd=of_task.sd / precision_of(context.trials) ** 0.5)

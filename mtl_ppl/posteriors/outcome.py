@@ -1,6 +1,6 @@
 """What every engine returns: a posterior, and an account of how the run went."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mtl_ppl.data.columns import Floats
@@ -19,6 +19,11 @@ class Outcome:
     sample_stats: Values = field(default_factory=dict)  # NUTS's, under ArviZ's names
     warnings: tuple[str, ...] = ()
     diagnostics: dict[str, float] = field(default_factory=dict)  # by the names that users see
+
+    def shifted(self, constant: float) -> "Outcome":
+        """Return the outcome with a constant added to the log evidence and the objective."""
+        log_evidence = None if self.log_evidence is None else self.log_evidence + constant
+        return replace(self, history=self.history + constant, log_evidence=log_evidence)
 
 
 class Run(NamedTuple):

@@ -60,7 +60,7 @@ class Pointwise:
         self, joint: Joint, training_rows: TrainingRows, labels: pd.Index, draws: Values
     ) -> None:
         self._likelihood = joint.likelihood
-        self._response_unit = joint.units.response
+        self._noise_unit = joint.units.noise
         self._training_rows = training_rows
         self._task = training_rows.task(labels)
         self._num_draws = len(draws["coef"])
@@ -77,7 +77,7 @@ class Pointwise:
     def log_likelihood(self) -> Floats:
         """Return draws by rows. A row of weight w counts w times, as it did in the fit."""
         values = self._evaluate(
-            partial(in_double, _log_likelihood, self._likelihood, self._response_unit)
+            partial(in_double, _log_likelihood, self._likelihood, self._noise_unit)
         )
         values *= self._training_rows.weights
         return values
@@ -87,7 +87,7 @@ class Pointwise:
 
         def simulate(draws: Values, rows: _Rows) -> Floats:
             keys = random_keys(rng, self._num_draws)
-            coded = in_double(_responses, self._likelihood, self._response_unit, draws, rows, keys)
+            coded = in_double(_responses, self._likelihood, self._noise_unit, draws, rows, keys)
             return self._likelihood.decode(np.asarray(coded))
 
         return self._evaluate(simulate)
@@ -130,7 +130,7 @@ def trace_likelihood(joint: Joint, draw: Values) -> LikelihoodTrace:
 
     def run(draw: Values, rows: _Rows) -> None:
         with handlers.block(), handlers.trace() as trace:
-            distribution = _distribution(joint.likelihood, joint.units.response, draw, rows)
+            distribution = _distribution(joint.likelihood, joint.units.noise, draw, rows)
         traces.append(LikelihoodTrace(list(trace), bool(distribution.is_discrete)))
 
     one = np.ones(1)
@@ -142,7 +142,7 @@ def trace_likelihood(joint: Joint, draw: Values) -> LikelihoodTrace:
 
 
 def _distribution(
-    likelihood: BaseLikelihood, response_unit: Array, draw: Values, rows: _Rows
+    likelihood: BaseLikelihood, noise_unit: Array, draw: Values, rows: _Rows
 ) -> dist.Distribution:
     """Return the distribution of the rows' responses under one draw."""
     coef = draw["coef"]
@@ -150,17 +150,17 @@ def _distribution(
     varying, common = jnp.split(rows.design, [coef.shape[1]], axis=1)
     predictor = (varying * coef[task]).sum(axis=1) + common @ draw.get("common", jnp.zeros(0))
     with handlers.substitute(data=draw):
-        params = likelihood.sample_shared(response_unit)
+        params = likelihood.sample_shared(noise_unit)
         params = likelihood.sample_local(numpyro.plate(TASK_PLATE, len(coef)), params, task)
     return likelihood.distribution(predictor + rows.offset, params, rows.trials)
 
 
 @partial(jit, static_argnames="likelihood")
 def _log_likelihood(
-    likelihood: BaseLikelihood, response_unit: Array, draws: Values, rows: _Rows
+    likelihood: BaseLikelihood, noise_unit: Array, draws: Values, rows: _Rows
 ) -> Array:
     def log_prob(draw: Values) -> Array:
-        distribution = _distribution(likelihood, response_unit, draw, rows)
+        distribution = _distribution(likelihood, noise_unit, draw, rows)
         # Some discrete distributions index by the value, and so need integers.
         return distribution.log_prob(rows.y.astype(int) if distribution.is_discrete else rows.y)
 
@@ -170,11 +170,11 @@ def _log_likelihood(
 
 @partial(jit, static_argnames="likelihood")
 def _responses(
-    likelihood: BaseLikelihood, response_unit: Array, draws: Values, rows: _Rows, keys: Array
+    likelihood: BaseLikelihood, noise_unit: Array, draws: Values, rows: _Rows, keys: Array
 ) -> Array:
     def sample(draw_and_key: tuple[Values, Array]) -> Array:
         draw, key = draw_and_key
-        return _distribution(likelihood, response_unit, draw, rows).sample(key)
+        return _distribution(likelihood, noise_unit, draw, rows).sample(key)
 
     with handlers.block():
         return jax.lax.map(sample, (draws, keys))

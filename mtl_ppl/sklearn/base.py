@@ -160,6 +160,7 @@ class MultiTaskEstimator(BaseEstimator):
             common=data.inputs.common,
             features=names,
             weights=data.weights,
+            weight_type=None if data.weights is None else "frequency",
         )
 
     @property

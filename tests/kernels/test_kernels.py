@@ -65,7 +65,7 @@ def test_chunks_hold_every_row_once(rng, sizes, compiled, rounded):
     task = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
     x, (y, z) = rng.normal(size=(len(task), 2)), rng.normal(size=(2, len(task)))
     weights = rng.uniform(1, 3, len(task))
-    table = data_of(mtl.Tasks(x, y, task, common=z, weights=weights)).table
+    table = data_of(mtl.Tasks(x, y, task, common=z, weights=weights, weight_type="frequency")).table
     rows = lay_out(table, y, Units.identity(4), compiled, rounded)
     assert rows.y.size <= (4 if rounded else 2) * len(task)
     gram = least_squares_gram(rows, rows.y, len(sizes), 3)

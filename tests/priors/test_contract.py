@@ -182,7 +182,7 @@ def test_adapting_and_new_tasks(prior):
     saved.assert_survives(fit, rows)
 
     # Rows of no weight leave a known task as it was, and a new one at its prior.
-    faint = fit.adapt(rows, weights=1e-12)
+    faint = fit.adapt(rows, weights=1e-12, weight_type="frequency")
     assert np.abs((faint.coef[:12] - fit.coef) / fit.coef_sd).max(axis=None) < 1e-3
     before = fit.predict_interval(rows[8:], of="mean", new_tasks="prior")
     assert_allclose(faint.predict_interval(rows[8:], of="mean"), before, atol=1e-3)

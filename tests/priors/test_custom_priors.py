@@ -131,13 +131,21 @@ def test_a_prior_that_numbers_its_tasks_adapts_in_their_places():
         return dist.Normal(wide_mean(space) + jnp.arange(space.num_tasks)[:, None], 2.0).to_event(1)
 
     result = fit(numbered)
-    assert_allclose(result.adapt(FRAME[-3:], weights=1e-12).coef, result.coef, atol=1e-8)
+    assert_allclose(
+        result.adapt(FRAME[-3:], weights=1e-12, weight_type="frequency").coef,
+        result.coef,
+        atol=1e-8,
+    )
 
 
 def test_a_prior_with_arrays_of_its_own_refuses_only_new_tasks():
     shifts = np.linspace(0, 2, 12)[:, None]
     result = fit(lambda space: dist.Normal(wide_mean(space) + shifts, 2.0).to_event(1))
-    assert_allclose(result.adapt(FRAME[-3:], weights=1e-12).coef, result.coef, atol=1e-8)
+    assert_allclose(
+        result.adapt(FRAME[-3:], weights=1e-12, weight_type="frequency").coef,
+        result.coef,
+        atol=1e-8,
+    )
     with pytest.raises(ValueError, match="no distribution for a new task"):
         result.adapt(FRAME[-3:].assign(g=20))
 

@@ -184,11 +184,17 @@ def _loss(
     context: RowContext,
     coded_y: Floats,
 ) -> Floats:
-    """Return each row's squared error, or for two classes, 1 if it is misclassified and else 0."""
+    """Return each row's squared error, or for two classes, 1 if it is misclassified and else 0.
+
+    A squared error is multiplied by any precision weight.
+    """
     mean = likelihood.predictive_mean(eta, context)
     y = likelihood.decode(coded_y)
     if len(classes) == 2:
         low, high = likelihood.decode(np.arange(2.0))
         return (np.abs(mean - y) >= abs(high - low) / 2).astype(float)
-    prediction = mean if context.trials is None else mean * context.trials
-    return (prediction - y) ** 2
+    if context.trials is None:
+        return (mean - y) ** 2
+    if likelihood.takes_precision:
+        return context.trials * (mean - y) ** 2
+    return (mean * context.trials - y) ** 2

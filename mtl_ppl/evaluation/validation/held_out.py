@@ -19,6 +19,7 @@ from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.families.mixture import stacked
 from mtl_ppl.kernels.potential import Gram, TaskGram
 from mtl_ppl.kernels.rows import predictor, sum_by_task
+from mtl_ppl.likelihoods.base import precision_of
 from mtl_ppl.support.types import AnyArray
 
 # A point estimate is treated as a normal observation with this variance, in standard units.
@@ -48,19 +49,23 @@ class Responses(NamedTuple):
         return ObservedData(gram=None, rows=self.rows)
 
     def constant(self, joint: Joint, shared: Shared) -> Array | float:
-        """Return each task's log-likelihood at θ = 0, if the potential leaves it out."""
-        if not joint.likelihood.exact:
-            return 0.0
+        """Return each task's log-likelihood at θ = 0, as far as the E-step leaves it out."""
         rows, num_tasks = self.rows, joint.num_tasks
+        of_weights: Array | float = 0.0
+        if joint.likelihood.takes_precision and rows.trials is not None:
+            weights = jnp.where(rows.weights > 0, rows.trials * joint.units.precision, 1.0)
+            of_weights = sum_by_task(rows, jnp.log(weights) / 2, num_tasks)
+        if not joint.likelihood.exact:
+            return of_weights
         residual = rows.y - predictor(rows, jnp.zeros((num_tasks, 0)), shared.common)
 
         def log_likelihood_at_zero(sum_of_squares: Array, count: Array) -> Array:
             gram = Gram(tasks=self.gram.tasks, total=sum_of_squares[None, None], count=count)
             return joint.likelihood.potential(gram, shared.params).log_at_zero(jnp.zeros(0))
 
-        sums_of_squares = sum_by_task(rows, residual**2, num_tasks)
+        sums_of_squares = sum_by_task(rows, precision_of(rows.trials) * residual**2, num_tasks)
         counts = sum_by_task(rows, jnp.ones(()), num_tasks)
-        return jax.vmap(log_likelihood_at_zero)(sums_of_squares, counts)
+        return of_weights + jax.vmap(log_likelihood_at_zero)(sums_of_squares, counts)
 
 
 class PointEstimates(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.sparse_rows import SparseRows
-from mtl_ppl.likelihoods.base import BaseLikelihood
+from mtl_ppl.likelihoods.base import BaseLikelihood, precision_of
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 
 KEYS = ("root_precision", "shift")
@@ -56,7 +56,7 @@ def decode(state: dict[str, Floats], scale: float = 1.0) -> EPSites:
 
 def of_noise(observations: SparseRows, log_sd: float) -> EPSites:
     """Return the exact sites of a Gaussian likelihood with this log noise sd."""
-    precision = observations.weights * np.exp(-2 * log_sd)
+    precision = observations.weights * precision_of(observations.trials) * np.exp(-2 * log_sd)
     return EPSites(precision, precision * (observations.y - observations.offset))
 
 

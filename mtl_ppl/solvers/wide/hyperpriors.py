@@ -69,11 +69,13 @@ class Hyperpriors:
         response_sd = float(problem.natural.response) / unit
         reference = (1.0 if has_noise else COEFFICIENT_SD) / norm if problem.standardized else 1.0
         initial = response_sd * (0.5 if has_noise else 2.0)
+        noise_scale = float(joint.units.noise) / unit
+        largest_noise = float(problem.natural.noise) / unit
         defaults = {
             "mean_scale": (initial / norm, partial(_log_half_normal, reference)),
             "slope_scale": (initial / norm, partial(_log_half_normal, reference)),
             "intercept_scale": (initial / 2, partial(_log_half_normal, 1.0)),
-            "noise_sd": (initial, partial(_log_half_normal, 1.0)),
+            "noise_sd": (largest_noise / 2, partial(_log_half_normal, noise_scale)),
         }
         starts, learned = {}, {}
         for name in scale_names(layers, joint.terms.varying_intercept is not None, has_noise):
@@ -87,7 +89,7 @@ class Hyperpriors:
             elif override is not None:
                 starts[name] = _positive(name, override) / site_unit
                 continue
-            floor = _MIN_NOISE * response_sd if name == "noise_sd" else _MIN_SCALE * start
+            floor = _MIN_NOISE * largest_noise if name == "noise_sd" else _MIN_SCALE * start
             bounds = np.maximum(bounds, floor)
             low, high = np.log(bounds)
             learned[name] = Scale((lambda _: 0.0) if flat else log_density, low, high)
