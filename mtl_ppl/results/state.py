@@ -59,7 +59,7 @@ class FitState:
         """Return the response of new rows, coded as the fitted one was."""
         if table.y is None:
             raise ValueError("This needs the response too: pass it after X.")
-        self.likelihood.check_trials(table.trials)
+        self.likelihood.check_rows(table)
         return self.likelihood.encode(table.y, self.classes, table.trials)
 
     def to_save(self, rows: bool) -> "FitState":

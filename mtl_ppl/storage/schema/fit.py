@@ -129,6 +129,8 @@ _TABLE = Record(
     offset="offset",
     trials="trials",
     kept="is_complete",
+    weight_type="weight_type",
+    task_weights="task_weights",
     y=DERIVED,
     whole=DERIVED,
 )

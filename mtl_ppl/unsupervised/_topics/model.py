@@ -148,7 +148,8 @@ class TopicModel(ABC):
         reason = ascent.stop_reason
         warnings = []
         if reason != StopReason.CONVERGED:
-            warnings.append(f"EM did not converge ({reason}). Raise max_steps or tolerance.")
+            setting = "max_steps" if reason == StopReason.STEP_LIMIT else "tolerance"
+            warnings.append(f"EM did not converge ({reason}). Raise {setting}.")
         outcome = Outcome(
             stop_reason=reason,
             history=np.array(ascent.history),
