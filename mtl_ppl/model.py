@@ -29,6 +29,7 @@ from mtl_ppl.priors.space import Space
 from mtl_ppl.results.labelled import Axes
 from mtl_ppl.results.state import FitState, index_of
 from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.runtime import backend
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.limits import require_memory
@@ -92,11 +93,13 @@ class Model:
         tasks = with_features(self, tasks)
         if not is_traced():
             return lambda: self(tasks)
+        backend.require_usable()
         table = data_of(tasks).table
         y, classes = (None, ()) if table.y is None else coded_response(self.likelihood, table)
         checks.require_room_to_run(tasks.num_features, tasks.num_rows)
         joint = joint_of(self, tasks, y, classes)
-        generate(joint, Observations.of(table, joint.units), y)
+        with backend.NUMPYRO_LOCK:
+            generate(joint, Observations.of(table, joint.units), y)
         return None
 
     def fit(

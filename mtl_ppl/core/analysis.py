@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import jax
@@ -26,7 +25,9 @@ from mtl_ppl.families.opaque import is_real
 from mtl_ppl.families.slots import Placement
 from mtl_ppl.priors.part import Part
 from mtl_ppl.priors.sites import Dims, Site
+from mtl_ppl.runtime import cache
 from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.runtime.tracing import tracing
 from mtl_ppl.support.types import AnyArray, Values
 
 _SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
@@ -112,11 +113,14 @@ def is_exchangeable(joint: Joint) -> bool:
 def analyse(joint: Joint) -> ModelAnalysis:
     """Describe the model. This traces it once per shape."""
     leaves, structure = jax.tree.flatten(joint)
-    return _examined(structure, tuple(map(np.shape, leaves)))
+    shapes = tuple(map(np.shape, leaves))
+    key = _examined, structure, shapes
+    return cache.CACHE.get(key, lambda: _examined(structure, shapes), tracing)
 
 
-@lru_cache(maxsize=1024)
-def _examined(structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...]) -> ModelAnalysis:
+def _examined(
+    structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...]
+) -> cache.Sized[ModelAnalysis]:
     found = []
 
     def run(joint: Joint) -> Watched:
@@ -129,7 +133,8 @@ def _examined(structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...]) -> Mode
         graph, watched = jax.make_jaxpr(run, return_shape=True)(joint)
     ((traced, analysis),) = found
     nodes = jax.tree.unflatten(jax.tree.structure(watched), map(id, graph.outvars))
-    return replace(analysis, parts=placements(traced, nodes, graph.eqns))
+    analysis = replace(analysis, parts=placements(traced, nodes, graph.eqns))
+    return cache.Sized(analysis, cache.BYTES_PER_TRACED_OPERATION * cache.num_operations(graph))
 
 
 def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:

@@ -5,7 +5,6 @@ and use their own code for it. So the evidence is estimated twice, from the func
 from the engines' density, and the two estimates have to agree.
 """
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -37,6 +36,8 @@ from mtl_ppl.model import Model
 from mtl_ppl.posteriors.base import GramPosterior, in_double, random_keys
 from mtl_ppl.priors.space import Space
 from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.support.deferred import stats
+from mtl_ppl.support.messages import gathering
 from mtl_ppl.support.types import Values
 
 _NUM_TASKS = 20
@@ -98,8 +99,7 @@ def check_prior(
     """
     model = Model(prior, Gaussian())
     tasks = _first_rows(_example_tasks(model) if tasks is None else tasks)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
+    with gathering():
         tasks = with_features(model, tasks)
         fit = model.fit(tasks, progress=False)
     posterior = state_of(fit).posterior
@@ -239,25 +239,22 @@ def _sample_from_density(
 
     The weights leave out a constant, which is returned too.
     """
-    width = _num_sampled_values(fitted)
+    with jax.enable_x64(True):
+        (width,) = _zeros_of_width.eval_shape(fitted).shape
     # If everything is integrated out in closed form, one draw of nothing is exact.
     points = rng.standard_t(
         _PROPOSAL_DF, (num_draws if width else 1, fitted.joint.num_tasks, width)
     )
     log_density, constant = in_double(_log_density, fitted, points)
-    log_proposal = in_double(dist.StudentT(_PROPOSAL_DF).log_prob, points).sum(axis=2)
+    log_proposal = stats.t.logpdf(points, _PROPOSAL_DF).sum(axis=2)
     return log_density - log_proposal, float(constant)
 
 
-def _num_sampled_values(fitted: _FittedModel) -> int:
-    """Return how many values per task cannot be integrated out. This compiles nothing."""
-
-    def zeros(fitted: _FittedModel) -> Array:
-        shared = fitted.joint.shared_at(fitted.values)
-        return jnp.zeros(density_width(shared.mixture, fitted.e_step_inputs(shared), None))
-
-    with jax.enable_x64(True):
-        return jax.eval_shape(zeros, fitted).shape[0]
+@jit
+def _zeros_of_width(fitted: _FittedModel) -> Array:
+    """Return a zero for each value of a task that cannot be integrated out."""
+    shared = fitted.joint.shared_at(fitted.values)
+    return jnp.zeros(density_width(shared.mixture, fitted.e_step_inputs(shared), None))
 
 
 @jit

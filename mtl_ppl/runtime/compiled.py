@@ -1,5 +1,182 @@
-"""The one way in which the library compiles a function."""
+"""The one way in which the library compiles a function.
+
+`jit` is `jax.jit`, but for three things. It traces under the lock on NumPyro, and neither compiles
+nor runs under it. It raises in a forked process where JAX would hang. And it keeps its code in the
+bounded cache.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import update_wrapper
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from jax.stages import Compiled, Traced, Wrapped
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
-jit = jax.jit
+from mtl_ppl.runtime import backend, cache
+from mtl_ppl.runtime.cache import Sized
+from mtl_ppl.runtime.options import Options
+from mtl_ppl.runtime.tracing import default_settings, tracing
+from mtl_ppl.support.concurrency import Lock
+
+# What even the smallest compiled program takes.
+_BYTES_PER_PROGRAM = 200_000
+
+
+class Executable:
+    """A function that has been traced for arguments of some shapes. It compiles on first use."""
+
+    def __init__(self, traced: Traced, options: Options) -> None:
+        self._code: Traced | Compiled = traced
+        self._options = options
+        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self._lock = Lock()
+
+    def compile(self) -> Compiled:
+        """Return the compiled function of the arguments' leaves. Any thread may ask."""
+        backend.require_usable()
+        if isinstance(self._code, Compiled):
+            return self._code
+        with self._lock, default_settings(), jax.enable_x64(self._x64):
+            if isinstance(self._code, Traced):
+                self._code = self._code.lower().compile(dict(self._options))
+            return self._code
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        """Run it on the arguments that are not static."""
+        return self.compile()(*jax.tree.leaves(arguments))
+
+
+class _Signature(NamedTuple):
+    """All that the code traced for a call depends on, besides the function."""
+
+    static: tuple[tuple[int | str, Hashable], ...]  # by position or by keyword
+    structure: PyTreeDef  # of the positional and the keyword arguments, with None for static ones
+    leaf_types: tuple[Hashable, ...]
+    settings: Hashable
+
+
+class Jitted:
+    """A function that is compiled once for each shape of its arguments.
+
+    Args:
+        function: A function of trees of arrays.
+        static_argnums: The positions of the arguments that are hashable constants instead.
+        static_argnames: Or their names.
+        compiler_options: XLA's options.
+        uses_numpyro: False lets the function be traced while another thread uses NumPyro.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., PyTree],
+        *,
+        static_argnums: int | Sequence[int] = (),
+        static_argnames: str | Sequence[str] = (),
+        compiler_options: Options | None = None,
+        uses_numpyro: bool = True,
+    ) -> None:
+        update_wrapper(self, function)
+        self._function = function
+        self._options = compiler_options or {}
+        self._guard = tracing if uses_numpyro else self._tracing_alone
+        self._lock = Lock()
+        parameters = list(inspect.signature(function).parameters)
+        names = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
+        self._static_names = names | {parameters[i] for i in np.atleast_1d(static_argnums)}
+        self._static_positions = sorted(map(parameters.index, self._static_names))
+
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
+        """Return the result. Unless an argument is being traced, that is made of actual arrays."""
+        leaves, signature = self._read(args, kwargs)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            with self._guard():
+                return self._inner(leaves, signature)(*leaves)
+        return self._executable(leaves, signature, {}).compile()(*leaves)
+
+    def executable(self, *args: object, options: Options | None = None) -> Executable:
+        """Trace the function for these arguments or shapes, with further options for XLA."""
+        return self._executable(*self._read(args, {}), options or {})
+
+    def eval_shape(self, *args: object) -> PyTree:
+        """Return the shapes of the results, and whatever is static in them, compiling nothing."""
+        leaves, signature = self._read(args, {})
+
+        def build() -> Sized[PyTree]:
+            shapes = self._of_leaves(signature).trace(*leaves).out_info
+            return Sized(shapes, _BYTES_PER_PROGRAM)
+
+        return cache.CACHE.get((self, signature, "shapes"), build, self._guard)
+
+    def _executable(self, leaves: list[object], signature: _Signature, more: Options) -> Executable:
+        def build() -> Sized[Executable]:
+            traced = self._of_leaves(signature).trace(*leaves)
+            num_bytes = _num_bytes(traced, cache.BYTES_PER_COMPILED_OPERATION)
+            return Sized(Executable(traced, {**self._options, **more}), num_bytes)
+
+        return cache.CACHE.get((self, signature, tuple(more.items())), build, self._guard)
+
+    def _inner(self, leaves: list[object], signature: _Signature) -> Wrapped:
+        """Return the function of the leaves, for use inside another trace."""
+
+        def build() -> Sized[Wrapped]:
+            inner = self._of_leaves(signature)
+            return Sized(inner, _num_bytes(inner.trace(*leaves), cache.BYTES_PER_TRACED_OPERATION))
+
+        return cache.CACHE.get((self, signature, "inner"), build, self._guard)
+
+    def _read(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[list[object], _Signature]:
+        positional, named = list(args), dict(kwargs)
+        static: list[tuple[int | str, Hashable]] = []
+        for position in self._static_positions:
+            if position < len(args):
+                static.append((position, args[position]))
+                positional[position] = None
+        static += [(name, named.pop(name)) for name in kwargs if name in self._static_names]
+        leaves, structure = jax.tree.flatten((positional, named))
+        settings = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+        return leaves, _Signature(tuple(static), structure, tuple(map(_type_of, leaves)), settings)
+
+    def _of_leaves(self, signature: _Signature) -> Wrapped:
+        """Return a new function, so that what JAX caches for it goes when our entry does."""
+
+        def of_leaves(*leaves: jax.Array) -> PyTree:
+            positional, named = signature.structure.unflatten(leaves)
+            for place, value in signature.static:
+                (positional if isinstance(place, int) else named)[place] = value
+            return self._function(*positional, **named)
+
+        # JAX's logs and profiles show this name.
+        of_leaves.__name__ = getattr(self._function, "__name__", "function")
+        return jax.jit(of_leaves)
+
+    @contextmanager
+    def _tracing_alone(self) -> Iterator[None]:
+        backend.require_usable()
+        with self._lock, default_settings():
+            yield
+
+
+jit = Jitted
+
+
+def _type_of(leaf: object) -> Hashable:
+    """Return a leaf's shape and dtype, whether that is weak, and any device that it is tied to."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.shape, leaf.dtype, False, None
+    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return leaf.shape, leaf.dtype, leaf.weak_type, None
+    if isinstance(leaf, jax.Array):
+        return leaf.shape, leaf.dtype, leaf.weak_type, leaf.sharding if leaf.committed else None
+    return type(leaf)
+
+
+def _num_bytes(traced: Traced, per_operation: int) -> int:
+    constants = sum(getattr(constant, "nbytes", 0) for constant in traced.jaxpr.consts)
+    return _BYTES_PER_PROGRAM + constants + per_operation * cache.num_operations(traced.jaxpr)

@@ -1,11 +1,13 @@
 """XLA's options for a CPU. They apply to our own programs, and not to the rest of the process."""
 
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 import jax
 
-_ALWAYS: dict[str, Any] = {
+Options = Mapping[str, str | bool | int]
+
+_ALWAYS: dict[str, str | bool | int] = {
     # The newer emitters take twice as long to compile code that is no faster here.
     "xla_cpu_use_fusion_emitters": False,
     # If YNNPACK also took over sums of products, it would write every product to memory first.
@@ -14,14 +16,14 @@ _ALWAYS: dict[str, Any] = {
     # Our stages are compiled in parallel already.
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-_ONE_THREAD: dict[str, Any] = {
+_ONE_THREAD: dict[str, str | bool | int] = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 
 
-def compiler_options(one_thread: bool, level: int | None = None) -> dict[str, Any]:
-    """Return the `compiler_options` for `jax.jit`.
+def compiler_options(one_thread: bool, level: int | None = None) -> Options:
+    """Return the `compiler_options` for `jit`.
 
     Pass `one_thread` if the caller keeps the cores busy by running several programs at once.
     `level` is XLA's level of optimisation, from 0 to 3.

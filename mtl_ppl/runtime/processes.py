@@ -11,6 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
+from mtl_ppl.runtime.compiled import jit
+
 Tree = TypeVar("Tree")
 
 _AXIS = "processes"
@@ -111,4 +113,4 @@ def _adder() -> tuple[Callable[[jax.Array], jax.Array], NamedSharding]:
     split = PartitionSpec(_AXIS)
     add = partial(jax.lax.psum, axis_name=_AXIS)
     mapped = jax.shard_map(add, mesh=mesh, in_specs=split, out_specs=PartitionSpec())
-    return jax.jit(mapped), NamedSharding(mesh, split)
+    return jit(mapped, uses_numpyro=False), NamedSharding(mesh, split)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,11 +12,14 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
+from mtl_ppl.runtime import backend, cache
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.graph import Graph, TracedFunction, Value
 from mtl_ppl.runtime.layout import TaskMinorLayout, tracing_for_rewriting
 from mtl_ppl.runtime.marks import BLOCK_AXIS, marks_of, unmarked
 from mtl_ppl.runtime.stages import CompiledStage, jit_stages
 from mtl_ppl.runtime.threads import in_background
+from mtl_ppl.runtime.tracing import tracing
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -64,6 +67,7 @@ class Program:
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
             traced, returned = jax.make_jaxpr(of_leaves, return_shape=True)(*shapes)
 
+        self.num_bytes = cache.BYTES_PER_TRACED_OPERATION * cache.num_operations(traced)
         self.arguments = arguments
         self.result_shapes = unmarked(returned)
         self.result_structure = jax.tree.structure(self.result_shapes)
@@ -111,7 +115,23 @@ class Program:
         _LOGGER.info("%s runs under plain jax.jit.", self._name, exc_info=error)
 
 
-program_of = lru_cache(maxsize=256)(Program)
+def program_of(
+    function: Callable[..., PyTree],
+    static: Hashable,
+    structure: PyTreeDef,
+    arguments: tuple[ArgumentShape, ...],
+    layout: TaskMinorLayout,
+    is_cut: bool,
+) -> Program:
+    """Return the `Program` of these arguments, from the cache if it is there."""
+    key = function, static, structure, arguments, layout, is_cut
+
+    def build() -> cache.Sized[Program]:
+        program = Program(*key)
+        return cache.Sized(program, program.num_bytes)
+
+    backend.require_usable()
+    return cache.CACHE.get(key, build, tracing)
 
 
 def _plain_jit(
@@ -140,4 +160,4 @@ def _plain_jit(
         results = zip(of_block(leaves), out_axes, strict=True)
         return [x if axis is None else x[None] for x, axis in results]
 
-    return jax.jit(plain, static_argnums=0)
+    return jit(plain, static_argnums=0)

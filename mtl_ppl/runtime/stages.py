@@ -3,16 +3,16 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.stages import Wrapped
 
 from mtl_ppl.runtime import rules
+from mtl_ppl.runtime.compiled import Jitted, jit
 from mtl_ppl.runtime.graph import Operation, Stage, Value
 from mtl_ppl.runtime.layout import Permuted, TaskMinorLayout
 from mtl_ppl.runtime.options import compiler_options
@@ -59,7 +59,7 @@ class CompiledStage(NamedTuple):
 
     stage: Stage
     inputs: list[StageInput]
-    function: Wrapped
+    function: Jitted
     totals: PackedTotals
 
     def compile(self, layout: TaskMinorLayout) -> None:
@@ -72,7 +72,7 @@ class CompiledStage(NamedTuple):
             return jax.ShapeDtypeStruct(shape, layout.dtype_of(source))
 
         with jax.enable_x64(True):
-            self.function.lower(*map(stored_shape, self.inputs)).compile()
+            self.function.executable(*map(stored_shape, self.inputs)).compile()
 
 
 def jit_stages(
@@ -139,8 +139,13 @@ class _Computation:
         return outputs, PackedTotals(stage.totals).pack(arrays)
 
 
-@lru_cache(maxsize=1024)
-def _jit(computation: _Computation, one_thread: bool) -> Wrapped:
+# Each stays for as long as the cache holds its code, or a program that uses it.
+_JITTED: WeakValueDictionary[Hashable, Jitted] = WeakValueDictionary()
+
+
+def _jit(computation: _Computation, one_thread: bool) -> Jitted:
+    if (known := _JITTED.get((computation, one_thread))) is not None:
+        return known
     operations = computation.stage.operations
     num_values = sum(math.prod(value.shape) for op in operations for value in op.outputs)
     has_loop = any(op.primitive.name in ("scan", "while") for op in operations)
@@ -150,4 +155,6 @@ def _jit(computation: _Computation, one_thread: bool) -> Wrapped:
     def stage(*stored: Array) -> tuple[list[Array], Array | None]:
         return computation.run(*stored)
 
-    return jax.jit(stage, compiler_options=compiler_options(one_thread, level=int(optimise)))
+    options = compiler_options(one_thread, level=int(optimise))
+    jitted = jit(stage, compiler_options=options, uses_numpyro=False)
+    return _JITTED.setdefault((computation, one_thread), jitted)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from mtl_ppl.runtime import backend
 from mtl_ppl.runtime.graph import Value
 from mtl_ppl.runtime.layout import TaskMinorLayout
 from mtl_ppl.runtime.marks import is_marked, marks_of
@@ -18,6 +19,7 @@ from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.runtime.program import ArgumentShape, Program, StagedFunction, program_of
 from mtl_ppl.runtime.stages import CompiledStage, StageInput
 from mtl_ppl.runtime.threads import in_threads, split_range
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import AnyArray
 
 Result = TypeVar("Result")
@@ -59,6 +61,7 @@ class BlockRunner:
 
     def hold(self, of_block: Callable[[int], PyTree], whole: PyTree = None) -> PyTree:
         """Put each block's tree of arrays on its device, and return one tree of `Resident`s."""
+        backend.require_usable()
         devices = self.processes.devices
         first = of_block(0)
 

@@ -1,5 +1,7 @@
 """Whatever runs under `jax.jit` gives the same result in the runtime, in stages or without them."""
 
+import math
+
 import examples
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import mtl_ppl as mtl
 from mtl_ppl.core import blocks
-from mtl_ppl.runtime import program, rules, stages
+from mtl_ppl.runtime import cache, rules, stages
 from mtl_ppl.runtime.layout import TaskMinorLayout
 from mtl_ppl.runtime.marks import PerTask, gradient_over_all, over_all, unmarked
 from mtl_ppl.runtime.processes import ProcessGroup
@@ -209,10 +211,8 @@ def broken_rule(monkeypatch):
         raise TypeError("This primitive has changed.")
 
     monkeypatch.setitem(rules.RULES, "dot_general", rules.Rule(broken))
-    monkeypatch.setattr(stages, "_jit", stages._jit.__wrapped__)
-    program.program_of.cache_clear()
-    yield
-    program.program_of.cache_clear()
+    monkeypatch.setattr(stages, "_JITTED", {})
+    monkeypatch.setattr(cache, "CACHE", cache.BoundedCache(math.inf, 1))
 
 
 def test_a_fit_in_blocks_is_the_same_under_plain_jit(monkeypatch, request, fallbacks):

@@ -25,12 +25,14 @@ from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.runtime.tracing import tracing
 from mtl_ppl.support.types import Values
 
 # The number of draws from which a guide's moments are estimated, to judge convergence.
 _DRAWS_FOR_MOMENTS = 32
 
 
+@tracing()
 def wrap_guide(
     guide: Callable[..., object], problem: GramProblem, target: Target, rng: np.random.Generator
 ) -> Guide:

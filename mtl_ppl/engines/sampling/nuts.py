@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.stages import Compiled
 from jaxtyping import PyTree
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
@@ -25,7 +24,7 @@ from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
-from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.runtime.compiled import Executable, jit
 from mtl_ppl.runtime.options import compiler_options
 from mtl_ppl.runtime.threads import num_threads
 from mtl_ppl.support.messages import progress_bar, require_whole
@@ -131,14 +130,14 @@ class NUTS(Engine):
             _first_state(self.warmup, start, key)
             for start, key in zip(starts, keys[:, 0], strict=True)
         ]
-        # NumPyro's handlers are not thread-safe, so all tracing is here, before the threads run.
         positions_shape = jax.ShapeDtypeStruct((DRAWS_PER_CALL, starts.shape[1]), starts.dtype)
         keys_shape = jax.ShapeDtypeStruct((DRAWS_PER_CALL, 2), keys.dtype)
-        lowered = [
-            _advance.lower(self.warmup, attempt.target_accept, targets[0], states[0], 0),
-            draws_at.lower(targets[0], positions_shape, keys_shape),
-        ]
         options = compiler_options(one_thread=self.chains >= num_threads())
+        # All tracing is here, so that the chains' threads never wait for the lock on NumPyro.
+        advance = _advance.executable(
+            self.warmup, attempt.target_accept, targets[0], states[0], 0, options=options
+        )
+        draw = draws_at.executable(targets[0], positions_shape, keys_shape, options=options)
 
         divergences: list[int] = []  # every chain appends its counts
         stopped = Event()
@@ -146,7 +145,7 @@ class NUTS(Engine):
         def too_many_diverged() -> bool:
             return sum(divergences) > attempt.most_divergent * self.num_draws
 
-        def run_chain(chain: int, advance: Compiled, draw: Compiled) -> list[_Chains]:
+        def run_chain(chain: int) -> list[_Chains]:
             target = targets[chain % len(targets)]
             state = states[chain]
             pieces = []
@@ -170,9 +169,9 @@ class NUTS(Engine):
             progress_bar("NUTS", self.chains * num_steps, progress) as bar,
         ):
             try:
-                advance, draw = pool.map(lambda program: program.compile(options), lowered)
-                run = partial(run_chain, advance=advance, draw=draw)
-                pieces = [piece for chain in pool.map(run, range(self.chains)) for piece in chain]
+                list(pool.map(Executable.compile, (advance, draw)))
+                chains = pool.map(run_chain, range(self.chains))
+                pieces = [piece for chain in chains for piece in chain]
             finally:
                 # Without this, an interrupt would wait for the chains to finish.
                 stopped.set()
