@@ -69,14 +69,15 @@ class Fit(Reported, Shown):
 
         These are lme4's fixed effects and standard errors. Under a prior that learns no mean,
         such as `Independent`, the average is over the fitted tasks. Under `ProcessClusters`
-        there are only the common terms.
+        there are only the common terms. A term that is only in the bar varies around zero, and has
+        no row.
         """
         terms = self._state.reader.terms
         population = self._state.posterior.population
         table = pd.DataFrame(
             {"mean": population.mean, "sd": population.sd}, pd.Index(terms.names, name="term")
         )
-        return table.iloc[list(terms.display_order)].copy()
+        return table.iloc[[i for i in terms.display_order if i not in terms.zero_mean]].copy()
 
     @property
     def shared(self) -> xr.Dataset:

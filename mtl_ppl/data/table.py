@@ -76,6 +76,22 @@ class Terms:
     display_order: tuple[int, ...]  # positions among `names`, in the order that the user wrote
     mapped: bool = False  # whether the varying terms are kernel features of the user's columns
     zero_mean: tuple[int, ...] = ()  # positions of the varying terms that are only in the bar
+    # The positions of each factor that has a column for every level. Such columns add up to 1.
+    indicators: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def constant(self) -> tuple[int, ...]:
+        """The positions of columns that add up to 1 and have means: the intercept or a factor's."""
+        return next((own for own in self._constants if own[0] not in self.zero_mean), ())
+
+    @property
+    def varying_constant(self) -> tuple[int, ...]:
+        """The positions of varying columns that add up to 1."""
+        return next((own for own in self._constants if max(own) < len(self.varying)), ())
+
+    @property
+    def _constants(self) -> tuple[tuple[int, ...], ...]:
+        return self.indicators if self.intercept is None else ((self.intercept,), *self.indicators)
 
     @property
     def names(self) -> tuple[Hashable, ...]:

@@ -53,7 +53,7 @@ def test_later_changes_to_the_input_do_not_reach_the_tasks():
 
 
 def test_weights_that_look_like_shares_get_a_warning():
-    with pytest.warns(UserWarning, match="add up to 1, .* frequencies"):
+    with pytest.warns(UserWarning, match="add up to 1, .* ratios"):
         mtl.Tasks(X, Y, G, weights=1 / 140, weight_type="frequency")
 
 
