@@ -6,7 +6,7 @@ cover, runs unchanged on arrays in their logical order, which is slower and give
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from mtl_ppl.support.types import AnyArray
 
 # A matrix product that adds up no more terms than this is faster as multiplications and a sum.
 _MOST_TERMS_MULTIPLIED_OUT = 8
+# A sum over the batch axis is large if its result has more rows and more columns than this.
+_LARGE_SIDE = 64
 
 
 class Rule(NamedTuple):
@@ -218,7 +220,15 @@ class _Product(NamedTuple):
     def summed_within_task(self) -> list[int]:
         return [index for index in self.summed if index != self.batch_index]
 
-    def size_of(self, indices: Sequence[int]) -> int:
+    @property
+    def is_large_sum(self) -> bool:
+        """Whether the terms of its sum, held apart, would take far more memory than the factors."""
+        sides = (
+            set(x.indices).difference(self.paired, self.summed) for x in (self.left, self.right)
+        )
+        return self.sums_batch and min(map(self.size_of, sides)) > _LARGE_SIDE
+
+    def size_of(self, indices: Iterable[int]) -> int:
         return math.prod(self.sizes[index] for index in indices)
 
 
@@ -230,7 +240,7 @@ def _product(layout: TaskMinorLayout, op: Operation, left: Permuted, right: Perm
 
 
 def _is_faster_multiplied_out(product: _Product) -> bool:
-    if product.batch_index is None:
+    if product.batch_index is None or product.is_large_sum:
         return False
     within_task = product.summed_within_task
     is_short = bool(within_task) and product.size_of(within_task) <= _MOST_TERMS_MULTIPLIED_OUT
@@ -263,8 +273,10 @@ def _as_matrix_product(product: _Product) -> Permuted:
     if batch_index in left.indices and not product.sums_batch:
         left, right = right, left
     # A sum over the batch axis is a matrix product of its own. Other sums then follow it.
-    summed_later = product.summed_within_task if product.sums_batch else []
+    is_apart = product.sums_batch and not product.is_large_sum
+    summed_later = product.summed_within_task if is_apart else []
     summed = [index for index in product.summed if index not in summed_later]
+    summed.sort(key=lambda index: index == batch_index)
     stacked = product.paired + summed_later
 
     def free_indices(factor: _Factor) -> list[int]:
