@@ -155,7 +155,7 @@ class Model:
             reader=data_of(tasks).reader,
             classes=problem.classes,
             task_index=index_of(posterior, context_of(self, tasks), tasks.labels),
-            outcome=outcome,
+            outcome=outcome.shifted(problem.log_constant),
             training_rows=TrainingRows().extended(problem.table, problem.y),
         )
         return Fit(state)

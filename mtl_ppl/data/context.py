@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats, as_floats, require_columns, require_distinct
 from mtl_ppl.data.frames import in_pandas
-from mtl_ppl.data.labels import kind_of, locate
+from mtl_ppl.data.labels import kind_of, locate, positions_in
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import is_constant
 from mtl_ppl.support.messages import counted, listing
@@ -140,7 +140,7 @@ def _times(labels: pd.Index, levels: pd.Index | None) -> Floats | None:
     if isinstance(labels, pd.CategoricalIndex):
         labels = labels.astype(labels.categories.dtype)
     if levels is not None:
-        position = levels.get_indexer(labels)
+        position = positions_in(levels, labels)
         return None if (position < 0).any() else position.astype(float)
     if isinstance(labels, pd.PeriodIndex):
         labels = labels.to_timestamp()

@@ -6,9 +6,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from mtl_ppl.support.concurrency import Lock
 from mtl_ppl.support.messages import listing
 
 Indices = NDArray[np.intp]
+
+# pandas builds the hash table of an index at its first lookup, and is not thread-safe meanwhile.
+_LOOKUP = Lock()
 
 _KINDS = {
     "string": "text",
@@ -85,7 +89,13 @@ def locate(labels: pd.Index, known: pd.Index) -> Indices:
         # A converted index would have to build its hash table again.
         labels = pd.to_datetime(labels)
         known = known if isinstance(known, pd.DatetimeIndex) else pd.to_datetime(known)
-    return known.get_indexer(labels)
+    return positions_in(known, labels)
+
+
+def positions_in(index: pd.Index, labels: pd.Index) -> Indices:
+    """Return `index.get_indexer(labels)`, for an index that other threads may be reading."""
+    with _LOOKUP:
+        return index.get_indexer(labels)
 
 
 def kind_of(labels: pd.Index) -> str:

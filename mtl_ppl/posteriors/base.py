@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -19,6 +18,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.priors.sites import Dims
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import Values
 
 Tree = TypeVar("Tree")
@@ -119,7 +119,7 @@ class GramPosterior(Posterior):
 
     @property
     def values_per_draw(self) -> int:
-        return values_per_draw(*self.tasks.mean.shape[1:])
+        return values_per_draw(*self.tasks.mean.shape[1:]) + len(self.joint.terms.common)
 
     @property
     def analysis(self) -> ModelTraits:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.labelled import Axes
 from mtl_ppl.results.pointwise import Pointwise
 from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted

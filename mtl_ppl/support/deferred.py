@@ -1,28 +1,43 @@
 """Lazy imports of libraries that most fits do not need, which keep `import mtl_ppl` fast."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["elementwise", "optax", "optimize", "stats", "xr"]
+from mtl_ppl.support.concurrency import Lock, cached_property
+
+__all__ = ["arviz", "elementwise", "optax", "optimize", "stats", "xr"]
+
+# These libraries import one another, and their own modules in circles. If two threads start on them
+# at once, Python may give either a half-imported module.
+_IMPORTING = Lock()
 
 
 class _LazyModule:
     """A proxy that imports a module when one of its attributes is first read."""
 
     def __init__(self, module: str) -> None:
-        self._module = module
+        self._name = module
+
+    @cached_property
+    def _module(self) -> ModuleType:
+        with _IMPORTING:
+            return import_module(self._name)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # tools that inspect a module's contents ask for these
+        # Tools that inspect a module's contents ask for private names.
+        if name.startswith("_") and name != "__version__":
             raise AttributeError(name)
-        return getattr(import_module(self._module), name)
+        return getattr(self._module, name)
 
 
 if TYPE_CHECKING:
+    import arviz
     import optax
     import xarray as xr
     from scipy import optimize, stats
     from scipy.optimize import elementwise
 else:
     optax, stats, xr = _LazyModule("optax"), _LazyModule("scipy.stats"), _LazyModule("xarray")
+    arviz = _LazyModule("arviz")
     optimize, elementwise = _LazyModule("scipy.optimize"), _LazyModule("scipy.optimize.elementwise")

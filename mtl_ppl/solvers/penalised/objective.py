@@ -1,7 +1,6 @@
 """The penalised objective, and the regression on its unpenalised terms."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Mask
 from mtl_ppl.solvers.penalised.designs import DesignOperator
 from mtl_ppl.solvers.penalised.losses import Logistic, Loss
+from mtl_ppl.support.concurrency import cached_property
 
 
 class Unpenalised(NamedTuple):

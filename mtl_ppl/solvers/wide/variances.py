@@ -6,7 +6,6 @@ each feature.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from mtl_ppl.solvers.wide.hyperpriors import Hyperpriors, Scale
 from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 from mtl_ppl.solvers.wide.layout import widened
 from mtl_ppl.solvers.wide.relative import LocalStats, laplace, varied
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.deferred import optimize
 
 LOGISTIC_VARIANCE = np.pi**2 / 3
