@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 from mtl_ppl.core.analysis import analyse, is_exchangeable
 from mtl_ppl.core.e_step import ObservedData
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Facts
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows, round_up
@@ -77,10 +78,15 @@ class Blocks:
             held = ObservedData(sweep.hold_marked(gram.marked))
         if rows is not None:
             held = held._replace(rows=_hold_rows(sweep, rows, starts, partition.num_chunks))
+        if exchangeable or observed.present is not None:
+            weights = np.ones(joint.num_tasks) if observed.present is None else observed.present[0]
+
+            def present(block: int) -> Floats:
+                own = weights[partition.edges[block] : partition.edges[block + 1]]
+                return np.pad(own, (0, size - len(own)))[None]
+
+            held = held._replace(present=sweep.hold(present))
         if exchangeable:
-            counts = np.diff(partition.edges)
-            present = sweep.hold(lambda block: 1.0 * (np.arange(size) < counts[block])[None])
-            held = held._replace(present=present)
             joint = _joint_of_block(joint, size)
         return cls(sweep, jax.device_put(joint), held)
 

@@ -26,7 +26,7 @@ class SparseRows:
     y: Floats
     weights: Floats
     offset: Floats
-    trials: Floats | None  # or precision weights, over a typical one
+    trials: Floats | None  # or precision weights, as they were given
     num_tasks: int
 
     @classmethod
@@ -39,7 +39,7 @@ class SparseRows:
             y=(y - units.coefficients.level) / units.response,
             weights=np.asarray(table.weights),
             offset=table.offset / units.response,
-            trials=None if table.trials is None else table.trials / units.precision,
+            trials=table.trials,
             num_tasks=len(table.labels),
         )
 

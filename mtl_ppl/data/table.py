@@ -31,7 +31,6 @@ WeightType = Literal["frequency", "precision", "sampling"]
 
 # Arithmetic such as p * n misses a whole number by about 1e-16 of n, or by 1e-7 in float32.
 _RELATIVE_ROUNDING = 2e-7
-_LEAST_ROUNDING = 1e-7
 _MOST_ROUNDING = 1e-2
 
 
@@ -204,7 +203,7 @@ def read_numbers(values: ColumnLike | None, name: str, num_rows: int, default: f
 def not_counts(values: Floats) -> Mask:
     """Mark the values that are negative or fractional, beyond rounding. NaN is neither."""
     whole = np.rint(values)
-    tolerance = np.clip(_RELATIVE_ROUNDING * whole, _LEAST_ROUNDING, _MOST_ROUNDING)
+    tolerance = min(_RELATIVE_ROUNDING * np.nanmax(whole, initial=1), _MOST_ROUNDING)
     return (whole < 0) | (np.abs(values - whole) > tolerance)
 
 

@@ -21,6 +21,14 @@ from mtl_ppl.support.limits import require_room_to_fit
 from mtl_ppl.support.types import Values
 
 
+class SurveyDesign(NamedTuple):
+    """What sampling weights add to a problem."""
+
+    rows: ChunkedRows  # with their weights within the tasks
+    task_weights: Floats  # they add up to the effective number of tasks
+    unweighted_gram: Gram  # whose totals, unlike the problem's, do not weight the tasks
+
+
 class GramProblem(NamedTuple):
     """A problem with each task's rows summarised by a Gram matrix."""
 
@@ -33,12 +41,22 @@ class GramProblem(NamedTuple):
     call: ModelCall
     processes: ProcessGroup = ProcessGroup()
     init: Values | None = None  # an earlier fit's shared sites, to start from
+    design: SurveyDesign | None = None
 
     @property
     def observed(self) -> ObservedData:
+        present = None if self.design is None else self.design.task_weights[None]
         if self.rows is not None:
-            return ObservedData(None, self.rows)
-        return ObservedData(jax.tree.map(lambda part: np.asarray(part)[None], self.gram))
+            return ObservedData(None, self.rows, present=present)
+        gram = jax.tree.map(lambda part: np.asarray(part)[None], self.gram)
+        return ObservedData(gram, present=present)
+
+    @property
+    def unweighted(self) -> "GramProblem":
+        """The problem with the same weight for every task. The rows keep theirs."""
+        if self.design is None:
+            return self
+        return self._replace(gram=self.design.unweighted_gram, design=None)
 
     def require_room(self) -> None:
         """Refuse a problem that would not fit in memory."""

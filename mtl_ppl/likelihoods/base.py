@@ -164,16 +164,16 @@ class BaseLikelihood(ABC):
         """Return the Gaussian potential on the coefficients that these Gram matrices define."""
         return Potential(gram)
 
+    @abstractmethod
     def expect(
         self, rows: ChunkedRows, params: PyTree, moments: Moments, bound: str, earlier: Array
     ) -> Expectation:
         """Return the expected log-likelihood of these rows, given the coefficients' moments.
 
         `earlier` holds the `local_stats` of rows that the tasks had before, and the result holds
-        those of these rows alone. The values are differentiable in `params` and `moments`. This is
-        never called on an exact likelihood.
+        those of these rows alone. The values are differentiable in `params` and `moments`. The E-step
+        does not call this on an exact likelihood, whose potential is enough.
         """
-        raise TypeError(f"{self} is exact, so use its potential and not expect().")
 
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> Tilt:
         """Return each row's marginal likelihood under a normal predictor, with its derivatives.

@@ -15,10 +15,16 @@ from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram, Potential
-from mtl_ppl.kernels.rows import least_squares_gram
+from mtl_ppl.kernels.potential import Gram, Moments, Potential
+from mtl_ppl.kernels.rows import (
+    RowSites,
+    least_squares_gram,
+    predictor,
+    predictor_variance,
+    sum_by_task,
+)
 from mtl_ppl.kernels.scales import scale_mode
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext, precision_of
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, Expectation, RowContext, precision_of
 from mtl_ppl.likelihoods.task_noise import TaskNoise
 from mtl_ppl.support.types import AnyArray
 
@@ -105,6 +111,16 @@ class Gaussian(BaseLikelihood):
     def potential(self, gram: Gram, params: NoiseParams) -> Potential:
         constant = -gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
         return Potential(gram, (params.unit / params.sd) ** 2, constant)
+
+    def expect(
+        self, rows: ChunkedRows, params: NoiseParams, moments: Moments, bound: str, earlier: Array
+    ) -> Expectation:
+        residual = rows.y - predictor(rows, moments.mean, moments.common)
+        precision = (params.unit / params.sd) ** 2 * precision_of(rows.trials)
+        misfit = precision * (residual**2 + predictor_variance(rows, moments))
+        values = -(misfit + jnp.log(2 * jnp.pi * params.sd**2)) / 2
+        sites = RowSites(jnp.broadcast_to(precision, residual.shape), precision * rows.y)
+        return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
 
     def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, ArrayLike]:
         return {"noise_sd": 0.5 * spread}

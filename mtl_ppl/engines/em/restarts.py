@@ -60,7 +60,7 @@ def find_mode(settings: EMSettings, problem: GramProblem, seed: int, progress: b
 
 def warm_start_of(problem: GramProblem) -> WarmStart:
     return WarmStart(
-        gram=problem.gram,
+        gram=problem.unweighted.gram,
         spread=problem.spread,
         noise_unknown=problem.joint.likelihood.exact,
         processes=problem.processes,
