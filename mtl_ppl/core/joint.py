@@ -19,6 +19,7 @@ from jaxtyping import PyTree
 from numpyro import handlers, validation_enabled
 from numpyro.distributions.transforms import biject_to
 
+from mtl_ppl.core import zero_mean
 from mtl_ppl.data.context import Facts
 from mtl_ppl.data.table import Terms
 from mtl_ppl.data.units import Units
@@ -31,6 +32,7 @@ from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.mean_sites import MeanSites
 from mtl_ppl.priors.sites import (
     COEFFICIENT_SD,
     Override,
@@ -89,6 +91,7 @@ class Statements(NamedTuple):
     shared: Shared
     sites: SiteHandler
     slots: tuple[Slot, ...]
+    shifted: Values  # sampled sites that are reported with the shift of `core.zero_mean`
 
 
 class Traced(NamedTuple):
@@ -97,6 +100,7 @@ class Traced(NamedTuple):
     shared: Shared
     sites: SiteHandler
     slots: tuple[Slot, ...]
+    shifted: Values
     trace: Mapping[str, Site]
 
     def sampled(self, local: bool) -> dict[str, Site]:
@@ -133,7 +137,12 @@ class Joint:
     # The number of sticks that each Dirichlet process has grown to, by the name of its site.
     truncations: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
 
-    def space(self, common: AnyArray, sites: SiteHandler | None = None) -> Space:
+    def space(
+        self,
+        common: AnyArray,
+        sites: SiteHandler | None = None,
+        mean_sites: MeanSites | None = None,
+    ) -> Space:
         """Return what the prior is told, given the common coefficients."""
         return Space(
             num_tasks=self.num_tasks,
@@ -143,12 +152,19 @@ class Joint:
             facts=self.facts,
             units=self.units.varying(common),
             sites=sites or SiteHandler({}),
+            mean_sites=mean_sites or MeanSites(self.terms.zero_mean),
         )
 
     def call_prior(self, common: AnyArray) -> dist.Distribution:
         """Run the prior's statements alone, and return its distribution in the data's units."""
-        with SiteHandler(self.overrides, truncations=dict(self.truncations)) as sites:
-            return self.prior(self.space(common, sites))
+        mean_sites = MeanSites(self.terms.zero_mean)
+        with mean_sites, SiteHandler(self.overrides, truncations=dict(self.truncations)) as sites:
+            distribution = self.prior(self.space(common, sites, mean_sites))
+        if not self.terms.zero_mean:
+            return distribution
+        called = zero_mean.Called(self.prior, distribution, sites, mean_sites)
+        centred = zero_mean.centred(called, self.terms, self.units, common)
+        return zero_mean.shifted(distribution, centred.shift)
 
     def sample_shared(self, parameters: Values | None = None) -> Statements:
         """Run the NumPyro statements of the prior, and of every other shared site.
@@ -159,13 +175,15 @@ class Joint:
         if self.terms.mapped and given:
             raise no_coefficients(f"{listing(given)} cannot be given")
         sites = SiteHandler(self.overrides, parameters, dict(self.truncations))
-        with sites:
+        mean_sites = MeanSites(self.terms.zero_mean)
+        mean_sites.names |= {"common"} - self.overrides.keys()
+        with mean_sites, sites:
             common = jnp.zeros(0)
             if self.terms.common:
                 units = self.units.common(len(self.terms.varying))
                 distribution = dist.Normal(0.0, COEFFICIENT_SD).expand([len(self.terms.common)])
                 common = sites.coefficients("common", ("common_term",), units, distribution)
-            space, before = self.space(common, sites), set(sites.dims)
+            space, before = self.space(common, sites, mean_sites), set(sites.dims)
             sites.reserved |= _RESERVED
             # NumPyro checks arguments eagerly, which compiles a program for each step of a check.
             with nullcontext() if self.prior.is_custom else validation_enabled(False):
@@ -178,8 +196,18 @@ class Joint:
                 f"This model has no site {listing(unknown)} that can be replaced. Those that can: "
                 f"{listing(names, 20)}."
             )
-        recognised = recognise(distribution, self.units.varying(common))
-        return Statements(Shared(recognised.mixture, common, params), sites, recognised.slots)
+        if not self.terms.zero_mean:
+            recognised = recognise(distribution, self.units.varying(common))
+            shared = Shared(recognised.mixture, common, params)
+            return Statements(shared, sites, recognised.slots, shifted={})
+
+        called = zero_mean.Called(self.prior, distribution, sites, mean_sites)
+        centred = zero_mean.centred(called, self.terms, self.units, common)
+        if "common" not in self.overrides:
+            common += centred.common_shift / self.units.common(len(self.terms.varying)).gain
+        shifted = mean_sites.report(centred.shift, centred.common_shift)
+        shared = Shared(centred.recognised.mixture, common, params)
+        return Statements(shared, sites, centred.recognised.slots, shifted)
 
     def trace(self, values: Values, unconstrained: Values | None = None) -> Traced:
         """Set each site from `unconstrained`, else `values`, else unconstrained zero."""
@@ -208,7 +236,9 @@ class Joint:
             handlers.substitute(substitute_fn=substitute),
         ):
             statements = self.sample_shared(parameters)
-        return Traced(statements.shared, statements.sites, statements.slots, trace)
+        return Traced(
+            statements.shared, statements.sites, statements.slots, statements.shifted, trace
+        )
 
     def shared_at(self, values: Values, unconstrained: Values | None = None) -> Shared:
         """Return `evaluate(...).shared`, without the time that tracing the densities takes."""
@@ -234,7 +264,7 @@ class Joint:
             log_priors=log_priors,
             values=free | sites.learned,
             unconstrained=inverse,
-            reported={name: traced.trace[name]["value"] for name in shown},
+            reported={name: traced.trace[name]["value"] for name in shown} | traced.shifted,
             per_task={} if traced.sampled(local=True) else traced.per_task(),
             distributions={name: site["fn"] for name, site in latent.items()},
         )

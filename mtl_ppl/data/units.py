@@ -21,11 +21,19 @@ from mtl_ppl.support.types import AnyArray, ArrayT
 _VALUES_AT_ONCE = 1 << 17
 
 
+class Centring(NamedTuple):
+    """The centres of some columns, and the terms that absorb them."""
+
+    centre: Float[Any, " terms"]
+    pivot: Float[Any, " terms"]  # 1 at columns that add up to 1, and 0 elsewhere
+
+
 class CoefficientMap(NamedTuple):
     """The affine map of coefficients (last axis) from standard units to the data's units.
 
     Each coefficient is multiplied by its `gain`. The intercept then has the response's `level`
-    added, and `coefficients @ centre` subtracted, which undoes the centring of the columns.
+    added, and `coefficients @ centre` subtracted, which undoes the centring of the columns. In
+    `y ~ 0 + f`, the columns of `f` together take the intercept's place.
     """
 
     # The fields are traced inside compiled code, and NumPy arrays or scalars elsewhere.
@@ -33,6 +41,8 @@ class CoefficientMap(NamedTuple):
     centre: Float[Any, " terms"]  # of each column
     pivot: Float[Any, " terms"]  # 1 at the intercept and 0 elsewhere
     level: Float[Any, ""]  # the centre of the response
+    # An intercept that is only in the bar absorbs the varying columns' centres, and nothing else.
+    bar: Centring | None = None
 
     def to_data(self, standard: ArrayT) -> ArrayT:
         scaled = standard * self.gain
@@ -43,17 +53,33 @@ class CoefficientMap(NamedTuple):
 
     def _correction(self, coefficients: ArrayT) -> ArrayT:
         """Return what centring adds to the intercept, with zeros for the other terms."""
-        return self.pivot * (self.level - coefficients @ self.centre)[..., None]
+        correction = self.pivot * (self.level - coefficients @ self.centre)[..., None]
+        if self.bar is None:
+            return correction
+        return correction - self.bar.pivot * (coefficients @ self.bar.centre)[..., None]
+
+    @property
+    def column_centres(self) -> Float[Any, " terms"]:
+        """What is subtracted from each column."""
+        return self.centre if self.bar is None else self.centre + self.bar.centre
+
+    @property
+    def _absorbed(self) -> Float[Any, "terms terms"]:
+        """The centre of each column (second axis) that each term absorbs."""
+        absorbed = self.pivot[:, None] * self.centre
+        if self.bar is None:
+            return absorbed
+        return absorbed + self.bar.pivot[:, None] * self.bar.centre
 
     @property
     def matrix(self) -> Float[Any, "terms terms"]:
         """The Jacobian of `to_data`."""
-        return (np.eye(len(self.gain)) - self.pivot[:, None] * self.centre) * self.gain
+        return (np.eye(len(self.gain)) - self._absorbed) * self.gain
 
     @property
     def inverse_matrix(self) -> Float[Any, "terms terms"]:
         """The Jacobian of `to_standard`."""
-        return (np.eye(len(self.gain)) + self.pivot[:, None] * self.centre) / self.gain[:, None]
+        return (np.eye(len(self.gain)) + self._absorbed) / self.gain[:, None]
 
     def differences(self, per: AnyArray | float = 1.0) -> "CoefficientMap":
         """Return the map of differences between coefficients, divided by `per`."""
@@ -62,7 +88,10 @@ class CoefficientMap(NamedTuple):
     def part(self, columns: slice) -> "CoefficientMap":
         """Return the map of these coefficients alone."""
         return self._replace(
-            gain=self.gain[columns], centre=self.centre[columns], pivot=self.pivot[columns]
+            gain=self.gain[columns],
+            centre=self.centre[columns],
+            pivot=self.pivot[columns],
+            bar=self.bar and Centring(self.bar.centre[columns], self.bar.pivot[columns]),
         )
 
 
@@ -92,12 +121,14 @@ class Units(NamedTuple):
 
         Varying columns that are sparse or are kernel features are left as they are. A column is
         centred only if an intercept can absorb the shift: a varying intercept for a varying column,
-        and any intercept for a common column or the response.
+        and one that has a mean for a common column or the response. A factor that has a column
+        for every level serves as an intercept.
         """
         table, precision = for_measuring(table, processes)
         num_varying, num_terms = len(terms.varying), len(terms.names)
-        has_intercept = terms.intercept is not None
-        intercept_varies = terms.varying_intercept is not None
+        places = np.arange(num_terms)
+        pivot, of_bar = np.isin(places, terms.constant), np.isin(places, terms.varying_constant)
+        has_intercept, is_varying = bool(terms.constant), places < num_varying
         weights = table.weights
         if table.row is not None:
             weights = np.bincount(table.row, minlength=table.design.shape[0]).astype(float)
@@ -106,15 +137,17 @@ class Units(NamedTuple):
 
         centre = np.zeros(num_terms)
         scale = np.ones(num_terms)
-        centred = np.where(np.arange(num_terms) < num_varying, intercept_varies, has_intercept)
+        centred = np.where(is_varying, of_bar.any(), has_intercept)
         skip_varying = terms.mapped or sparse.issparse(table.design)
         measured = slice(num_varying if skip_varying else 0, None)
         columns = as_dense(table.design[:, measured])[used]
         centre[measured], scale[measured] = centre_and_scale(
             columns, weights, centred[measured], processes
         )
-        pivot = (np.arange(num_terms) == terms.intercept).astype(float)
-        centre[pivot > 0], scale[pivot > 0] = 0.0, 1.0
+        centre[pivot | of_bar], scale[pivot | of_bar] = 0.0, 1.0
+        bar = None
+        if (of_bar & ~pivot).any():
+            bar, centre = Centring(centre * is_varying, of_bar.astype(float)), centre * ~is_varying
         level, unit = 0.0, 1.0
         if y is not None:
             row_weights = table.weights / processes.sum(table.weights.sum())
@@ -122,7 +155,11 @@ class Units(NamedTuple):
             summary = _measure(response, row_weights, has_intercept, processes)
             level, unit = summary.centre[0], summary.spread[0]
         coefficients = CoefficientMap(
-            gain=unit / scale, centre=centre, pivot=pivot, level=np.float64(level)
+            gain=unit / scale,
+            centre=centre,
+            pivot=pivot.astype(float),
+            level=np.float64(level),
+            bar=bar,
         )
         return cls(coefficients, np.float64(unit), precision)
 
@@ -141,7 +178,7 @@ class Units(NamedTuple):
     def standard_design(self, design: Design) -> Design:
         """Return the design with its columns centred and scaled."""
         gain = self.coefficients.gain / self.response
-        centre = self.coefficients.centre
+        centre = self.coefficients.column_centres
         if sparse.issparse(design):
             # Only common columns are centred, so the varying ones stay sparse.
             centres = sparse.csr_array(np.ones((design.shape[0], 1))) @ sparse.csr_array([centre])

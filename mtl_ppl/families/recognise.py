@@ -47,6 +47,13 @@ class _Stack(NamedTuple):
     family: Structure | Opaque
     paths: tuple[Path, ...]
     slots: tuple[Slot, ...] = ()
+    log_share: ArrayLike = 0.0  # the components' total weight
+
+    def within(self, log_weight: Array) -> "_Stack":
+        """Return the stack as part of a mixture's member that has this weight."""
+        return self._replace(
+            log_weights=self.log_weights + log_weight, log_share=self.log_share + log_weight
+        )
 
 
 class Recognised(NamedTuple):
@@ -54,6 +61,7 @@ class Recognised(NamedTuple):
 
     mixture: FamilyMixture
     slots: tuple[Slot, ...]
+    log_shares: tuple[ArrayLike, ...]  # the total weight of each stack
 
 
 def recognise(distribution: dist.Distribution, units: CoefficientMap) -> Recognised:
@@ -69,7 +77,8 @@ def recognise(distribution: dist.Distribution, units: CoefficientMap) -> Recogni
         families=tuple(stack.family for stack in stacks),
         paths=tuple(stack.paths for stack in stacks),
     )
-    return Recognised(mixture, tuple(slot for stack in stacks for slot in stack.slots))
+    slots = tuple(slot for stack in stacks for slot in stack.slots)
+    return Recognised(mixture, slots, tuple(stack.log_share for stack in stacks))
 
 
 def _is_affine(distribution: dist.Distribution) -> bool:
@@ -91,7 +100,7 @@ def _stacks(
         log_weights = log_weights.reshape(-1, core.mixture_size).T
         if isinstance(core, dist.MixtureGeneral):
             stacks = [
-                stack._replace(log_weights=stack.log_weights + log_weights[index])
+                stack.within(log_weights[index])
                 for index, member in enumerate(core.component_distributions)
                 for stack in _stacks(member, maps, (*path, index), size)
             ]
@@ -145,9 +154,8 @@ def _stacks_of_same_family(
         stacks = []
         for index, own_path in enumerate(paths):
             single = _location_scale(type(core)(**component(parameters, index)), size)
-            stacks.append(
-                _Stack(log_weights[index, None], _mapped(stacked(single), maps), (own_path,))
-            )
+            stack = _Stack(jnp.zeros((1, 1)), _mapped(stacked(single), maps), (own_path,))
+            stacks.append(stack.within(log_weights[index]))
         return stacks
     family = _structure(core, size, path)
     if family is None or not isinstance(family.sources, Atom | Standard | None):

@@ -86,7 +86,7 @@ class Ordinal(RowWise):
                 "With no response, Ordinal() cannot know the classes. List them, as in "
                 "Ordinal(levels=range(1, 6))."
             )
-        return Ordinal(levels, _centred=terms.intercept is not None)
+        return Ordinal(levels, _centred=terms.intercept is not None and bool(terms.constant))
 
     @property
     def _scores(self) -> Floats:

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -48,6 +48,21 @@ class Prior(ABC):
         """Whether it may need the tasks' labels as times."""
         return self.is_custom
 
+    @property
+    def learns_slopes(self) -> bool:
+        """Whether it learns a mean of the slopes, and does not draw them toward zero."""
+        return True
+
+    def centred_terms(self, terms: Terms) -> Terms:
+        """Return the terms with only those factors marked that may serve as an intercept.
+
+        If slopes are drawn toward zero, centring on a varying factor would change the model.
+        """
+        if self.learns_slopes:
+            return terms
+        common = tuple(own for own in terms.indicators if min(own) >= len(terms.varying))
+        return replace(terms, indicators=common)
+
     def as_of_now(self) -> "Prior":
         """Return the prior with the present values of the variables that its function reads."""
         return self
@@ -59,6 +74,10 @@ class Prior(ABC):
 
 class FeaturePrior(Prior):
     """A prior on the weights of features that it makes from the columns."""
+
+    @property
+    def learns_slopes(self) -> bool:
+        return False
 
     @abstractmethod
     def feature_map(self, table: Table, terms: Terms, working: Working | None) -> FeatureMap:

@@ -10,6 +10,7 @@ from jax import Array
 from mtl_ppl.data.context import Clock, Facts
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.distributions import ToDataUnits
+from mtl_ppl.priors.mean_sites import MeanSites
 from mtl_ppl.priors.sites import TASK_PLATE, SiteHandler
 from mtl_ppl.support.messages import counted, listing
 
@@ -35,6 +36,7 @@ class Space:
         facts: Facts,
         units: CoefficientMap,
         sites: SiteHandler,
+        mean_sites: MeanSites,
     ) -> None:
         self.features = features
         self.intercept = intercept
@@ -43,6 +45,7 @@ class Space:
         self._facts = facts
         self._units = units
         self._sites = sites
+        self._mean_sites = mean_sites
 
     def __repr__(self) -> str:
         return f"Space({counted(self._num_tasks, 'task')}; varying: {listing(self.features)})"
@@ -91,6 +94,7 @@ class Space:
     def from_standard(self, distribution: dist.Distribution) -> dist.Distribution:
         """Return a distribution written for centred and scaled data, in the data's units."""
         self._require_distribution(distribution, "from_standard was given")
+        self._mean_sites.in_standard_units = True
         return dist.TransformedDistribution(distribution, ToDataUnits(self._units))
 
     def _require_distribution(self, distribution: object, subject: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.labels import Indices, kind_of, locate
+from mtl_ppl.data.table import Terms
 from mtl_ppl.evaluation.comparison.marginals import Marginals, contrast, draws_of, population_draws
 from mtl_ppl.evaluation.comparison.plot import draw_comparison
 from mtl_ppl.evaluation.comparison.shared import ComparedFit, compare_shared, tabulate
@@ -75,7 +76,7 @@ def compare_posteriors(a: Fit, b: Fit) -> Comparison:
     terms_a, terms_b = state_a.reader.terms, state_b.reader.terms
     tasks = _match_labels("task", state_a.task_index.labels, state_b.task_index.labels)
     features = _match_terms("varying term", terms_a.varying, terms_b.varying)
-    terms = _match_terms("population term", terms_a.names, terms_b.names)
+    terms = _match_population(terms_a, terms_b)
     compared_a = ComparedFit(a, draws_of(a), tasks.in_a)
     compared_b = ComparedFit(b, draws_of(b), tasks.in_b)
 
@@ -113,6 +114,16 @@ class _MatchedLabels(NamedTuple):
     in_a: Indices
     in_b: Indices
     note: str  # names the labels that only one fit has; empty if there are none
+
+
+def _match_population(a: Terms, b: Terms) -> _MatchedLabels:
+    """Match the terms that have a mean, and give their positions among all the terms."""
+    in_a, in_b = (np.delete(np.arange(len(own.names)), own.zero_mean) for own in (a, b))
+    names_a, names_b = [a.names[place] for place in in_a], [b.names[place] for place in in_b]
+    if not (names_a or names_b):
+        return _MatchedLabels(pd.Index([]), in_a, in_b, "")
+    matched = _match_terms("population term", names_a, names_b)
+    return matched._replace(in_a=in_a[matched.in_a], in_b=in_b[matched.in_b])
 
 
 def _match_terms(noun: str, a: Sequence[Hashable], b: Sequence[Hashable]) -> _MatchedLabels:

@@ -69,6 +69,7 @@ def dirichlet_process(
         of_atoms = dist.Normal().expand([size, basis.shape[1]]).to_event(2)
         marks = {"hidden": True, "integrated": True}
         atoms = numpyro.sample(parameter_name(name), of_atoms, infer=marks)
+        space._mean_sites.names.add(full_name(name))
         sites.report(name, space._units.to_data(mean + atoms @ basis.T), ("cluster", "feature"))
         sites.report("weights", weights, ("cluster",))
     may_grow = max_truncation is None or 2 * size <= max_truncation

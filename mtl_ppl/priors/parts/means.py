@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import ReshapeTransform
 
-from mtl_ppl.priors.sites import COEFFICIENT_SD
+from mtl_ppl.priors.sites import COEFFICIENT_SD, full_name
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import require_whole
 
@@ -25,7 +25,8 @@ def mean(
     """Sample a coefficient for each varying term, or a row of them for each cluster.
 
     It is reported as a task's coefficients are, with the response's average in the intercept. For
-    something that is added to a mean, use `effect`.
+    something that is added to a mean, use `effect`. In a term that is only in the bar, the
+    average over all tasks is zero, and only the differences between clusters are learned.
 
     Args:
         space: The prior's argument.
@@ -43,7 +44,10 @@ def mean(
         prior = (
             dist.Normal(0.0, COEFFICIENT_SD) if clusters is None else cluster_prior(space, clusters)
         )
-    return space._sites.coefficients(name, dims, space._units, expanded(prior, shape, name))
+    space._mean_sites.names.add(full_name(name))
+    value = space._sites.coefficients(name, dims, space._units, expanded(prior, shape, name))
+    space._mean_sites.means[full_name(name)] = value
+    return value
 
 
 def effect(space: Space, prior: dist.Distribution | None = None, *, name: str = "effect") -> Array:
@@ -105,7 +109,8 @@ def level(space: Space, *, name: str = "level") -> Array:
     with space._sites.sampling_part():
         marks = {"linear": True, "hidden": True}
         intercept = numpyro.sample(name, dist.Normal(0.0, COEFFICIENT_SD), infer=marks)
-    return zeros.at[space.intercept].set(intercept)
+    value = space._mean_sites.means[full_name(name)] = zeros.at[space.intercept].set(intercept)
+    return value
 
 
 def expanded(prior: object, shape: tuple[int, ...], name: str) -> dist.Distribution:

@@ -21,6 +21,10 @@ class Independent(Prior):
     baseline that sharing has to beat. `Pooled` is the other.
     """
 
+    @property
+    def learns_slopes(self) -> bool:
+        return False
+
     def __call__(self, space: Space) -> dist.Distribution:
         zero = jnp.zeros(space.num_features)
         scale_tril = parts.covariance(space, "isotropic", intercept_sd=INTERCEPT_SD)

@@ -50,6 +50,10 @@ class JointSparse(Prior):
                 )
             object.__setattr__(self, "strength", float(self.strength))
 
+    @property
+    def learns_slopes(self) -> bool:
+        return False
+
     def __call__(self, space: Space) -> dist.Distribution:
         K, F = space.num_tasks, space.num_features
         if self.strength is None:
@@ -59,6 +63,14 @@ class JointSparse(Prior):
         else:
             strength = numpyro.deterministic("strength", jnp.asarray(self.strength))
         return space.from_standard(NormPenalised(strength, self.p, (K, F), space.intercept))
+
+    def check(self, space: Space) -> None:
+        if space.intercept in space._mean_sites.zero_mean:
+            raise ValueError(
+                f"The intercept is only in the bar, so it should vary around zero, but {self} "
+                "leaves each task's intercept free. Remove the '0 +' outside the bar, as in "
+                "y ~ f + x + (x | g), or write (0 + x | g)."
+            )
 
 
 class NormPenalised(dist.Distribution):

@@ -62,6 +62,10 @@ class Mixture(Prior):
     def reads_time(self) -> bool:
         return any(prior.reads_time for prior in self.priors)
 
+    @property
+    def learns_slopes(self) -> bool:
+        return all(prior.learns_slopes for prior in self.priors)
+
     def as_of_now(self) -> Prior:
         return Mixture([prior.as_of_now() for prior in self.priors])
 

@@ -136,6 +136,7 @@ class ProcessClusters(FeaturePrior):
         return used
 
     def feature_map(self, table: Table, terms: Terms, working: Working | None) -> FeatureMap:
+        self._require_means(terms)
         num_inputs = len(terms.inputs)
         rank = self.rank or (_RANK_OF_A_CURVE if num_inputs == 1 else _RANK)
         is_smooth, is_linear = "rbf" in self._kernels, set(self._kernels) != {"rbf"}
@@ -153,6 +154,19 @@ class ProcessClusters(FeaturePrior):
         return FeatureMap(
             terms, kernels, kernel_fit.landmarks, self._used(feature_names(terms, kernels))
         )
+
+    def _require_means(self, terms: Terms) -> None:
+        """Refuse a term that varies around zero, unless it is an intercept beside a factor's."""
+        if inputs := [terms.varying[place] for place in terms.inputs if place in terms.zero_mean]:
+            raise ValueError(
+                f"{self} learns mean functions of its inputs, so {listing(inputs)} cannot vary "
+                "around zero. Write every term of the bar outside it too, as in y ~ x + (x | g)."
+            )
+        if terms.zero_mean and not terms.constant:
+            raise ValueError(
+                f"{self} learns the level of its mean functions, so the intercept cannot vary "
+                "around zero. Remove the '0 +' outside the bar, as in y ~ x + (x | g)."
+            )
 
     def _require_room(self, table: Table, terms: Terms, size: int) -> None:
         """Refuse tasks that cannot be fitted, before the kernels are learned."""

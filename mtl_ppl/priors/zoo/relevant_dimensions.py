@@ -18,6 +18,10 @@ class RelevantDimensions(Prior):
     `Noisy("diagonal")`. The intercept scatters around a learned level.
     """
 
+    @property
+    def learns_slopes(self) -> bool:
+        return False
+
     def __call__(self, space: Space) -> dist.Distribution:
         mean = parts.level(space)
         sd = parts.scales(space, name="relevance")
