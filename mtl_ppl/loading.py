@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.likelihoods.custom import Likelihood
+from mtl_ppl.likelihoods.custom import Likelihood, untried_likelihood
 from mtl_ppl.model import read_overrides
 from mtl_ppl.priors.base import Prior, as_prior
 from mtl_ppl.priors.space import Space
+from mtl_ppl.runtime import backend
 
 
 def load(
@@ -29,6 +30,9 @@ def load(
     Your own functions are not in the file, so pass them again. An error says which are missing,
     or that one is not the function that was fitted.
 
+    Loading does not start JAX, so a server can load and then fork. Checking a function needs JAX.
+    If that has not started yet, the check is made by the first call that uses the function.
+
     Args:
         path: The file.
         prior: A custom prior, or a `Mixture` that has one, as the model was given it.
@@ -42,7 +46,7 @@ def load(
     from mtl_ppl.storage.schema.fit import read_fit  # noqa: PLC0415
 
     if not isinstance(likelihood, BaseLikelihood | None):
-        likelihood = Likelihood(likelihood)
+        likelihood = (Likelihood if backend.is_ready() else untried_likelihood)(likelihood)
     passed = user_code.UserCode(
         prior=None if prior is None else as_prior(prior).as_of_now(),
         likelihood=likelihood,

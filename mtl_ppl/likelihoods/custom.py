@@ -23,6 +23,7 @@ from mtl_ppl.kernels.rows import RowSites
 from mtl_ppl.likelihoods.base import Classes, RowContext
 from mtl_ppl.likelihoods.response_function import EXAMPLE, Quantity, ResponseFunction, SiteValues
 from mtl_ppl.likelihoods.rowwise import RowWise, response_variance
+from mtl_ppl.runtime.postponed import PostponedCheck
 from mtl_ppl.support.fingerprint import Watched
 from mtl_ppl.support.messages import counted, listing
 
@@ -59,20 +60,29 @@ class Likelihood(RowWise):
     """
 
     function: Callable[[Array], dist.Distribution] = field(compare=False)
-    _response: ResponseFunction = field(init=False)
+    _wrapped: ResponseFunction = field(init=False)
+    _postponed: PostponedCheck | None = field(default=None, init=False, compare=False)
 
     def __post_init__(self) -> None:
+        self._wrap()
+        self._wrapped.check()
+
+    def _wrap(self) -> None:
         if isinstance(self.function, dist.Distribution) or not callable(self.function):
             raise TypeError(
                 "Likelihood takes a function from the linear predictor to a NumPyro "
                 f"distribution, such as {EXAMPLE}, not a {type(self.function).__name__}."
             )
-        response = ResponseFunction(Watched(self.function))
-        object.__setattr__(self, "_response", response)
-        response.check()
+        object.__setattr__(self, "_wrapped", ResponseFunction(Watched(self.function)))
+
+    @property
+    def _response(self) -> ResponseFunction:
+        if self._postponed is not None:
+            self._postponed()
+        return self._wrapped
 
     def __repr__(self) -> str:
-        return f"Likelihood({self._response.function.name})"
+        return f"Likelihood({self._wrapped.function.name})"
 
     @property
     def has_units(self) -> bool:
@@ -219,6 +229,16 @@ class Likelihood(RowWise):
             return np.fmax(values, -np.inf)
 
         return log_average(predictor, log_density, y, _component_index(predictor))
+
+
+def untried_likelihood(
+    function: Callable[[Array], dist.Distribution], check: PostponedCheck | None = None
+) -> Likelihood:
+    """Return `Likelihood(function)` without starting JAX. Its first use runs `check` first."""
+    likelihood = object.__new__(Likelihood)
+    vars(likelihood).update(function=function, _postponed=check)
+    likelihood._wrap()
+    return likelihood
 
 
 def _component_index(predictor: NormalMixture) -> Indices:

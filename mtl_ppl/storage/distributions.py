@@ -7,6 +7,8 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.transforms import Transform
 
+from mtl_ppl.runtime.in_numpy import in_numpy
+from mtl_ppl.runtime.tracing import tracing, without_validation
 from mtl_ppl.storage.manifest import UnsavableError, ValueType
 
 _CLASSES = {
@@ -50,8 +52,18 @@ def _split(distribution: dist.Distribution | Transform) -> dict[str, object]:
 
 
 def _build(name: str, arguments: dict[str, object]) -> dist.Distribution | Transform:
-    with jax.enable_x64(True):
-        return jax.tree.map(lambda leaf: np.asarray(leaf, float), _CLASSES[name](**arguments))
+    """Call the class, if possible without starting JAX, so that the process can still fork."""
+
+    def construct(arguments: dict[str, object]) -> dist.Distribution | Transform:
+        with without_validation():
+            return _CLASSES[name](**arguments)
+
+    try:
+        built = in_numpy(construct, arguments)
+    except NotImplementedError:
+        with tracing(), jax.enable_x64(True):
+            built = construct(arguments)
+    return jax.tree.map(lambda leaf: np.asarray(leaf, float), built)
 
 
 TYPES = [

@@ -17,11 +17,13 @@ from numpyro import handlers
 
 from mtl_ppl.core.joint import Joint, unconstrained_shape
 from mtl_ppl.families.distributions import core_of
-from mtl_ppl.likelihoods.custom import Likelihood
+from mtl_ppl.likelihoods.custom import Likelihood, untried_likelihood
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
+from mtl_ppl.runtime import backend
 from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.runtime.postponed import PostponedCheck
 from mtl_ppl.support.messages import listing
 from mtl_ppl.support.types import Values
 
@@ -47,6 +49,19 @@ def log_densities(joint: Joint, point: Values, replaced: frozenset[str]) -> Valu
     """
     densities = in_double(_evaluate, joint, point, replaced)
     return {name: density for name, density in densities.items() if density is not None}
+
+
+def checked(joint: Joint, point: Values, replaced: frozenset[str], saved: Values) -> Joint:
+    """Return the joint after `require_same`, or with that postponed if JAX has not started."""
+    if backend.is_ready():
+        require_same(joint, point, replaced, saved)
+        return joint
+    check = PostponedCheck(partial(require_same, joint, point, replaced, saved))
+    likelihood = joint.likelihood
+    if isinstance(likelihood, Likelihood):
+        # Predictions use the likelihood without the joint.
+        likelihood = untried_likelihood(likelihood.function, check)
+    return replace(joint, likelihood=likelihood, postponed=check)
 
 
 def require_same(joint: Joint, point: Values, replaced: frozenset[str], saved: Values) -> None:
