@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import PyTree
-from numpyro import handlers, validation_enabled
+from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core import zero_mean
@@ -42,6 +42,8 @@ from mtl_ppl.priors.sites import (
     tasks_first,
 )
 from mtl_ppl.priors.space import Space
+from mtl_ppl.runtime.postponed import PostponedCheck
+from mtl_ppl.runtime.tracing import without_validation
 from mtl_ppl.support.messages import listing
 from mtl_ppl.support.refusals import no_coefficients
 from mtl_ppl.support.types import AnyArray, Values
@@ -136,6 +138,8 @@ class Joint:
     ties: Ties = field(default=Ties.NONE, metadata={"static": True})
     # The number of sticks that each Dirichlet process has grown to, by the name of its site.
     truncations: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
+    # That a loaded model's functions are the fitted ones. It runs when the joint is given to JAX.
+    postponed: PostponedCheck | None = None
 
     def space(
         self,
@@ -185,8 +189,7 @@ class Joint:
                 common = sites.coefficients("common", ("common_term",), units, distribution)
             space, before = self.space(common, sites, mean_sites), set(sites.dims)
             sites.reserved |= _RESERVED
-            # NumPyro checks arguments eagerly, which compiles a program for each step of a check.
-            with nullcontext() if self.prior.is_custom else validation_enabled(False):
+            with nullcontext() if self.prior.is_custom else without_validation():
                 distribution = self.prior(space)
             sites.of_prior = sites.dims.keys() - before
             params = self.likelihood.sample_shared(self.units.noise)

@@ -4,7 +4,6 @@ It is NumPy, so that it compiles nothing.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from mtl_ppl.data.context import Clock
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.runtime.processes import ProcessGroup
+from mtl_ppl.support.concurrency import cached_property
 
 _STEPS = 12
 _LLOYD_STEPS = 10
