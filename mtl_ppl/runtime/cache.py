@@ -18,12 +18,12 @@ from mtl_ppl.support.concurrency import Lock
 Value = TypeVar("Value")
 
 _VARIABLE = "MTL_PPL_CACHE_MB"
-_DEFAULT_MEGABYTES = 400
+_DEFAULT_MEGABYTES = 600
 # This many entries stay whatever their size, so that no one fit drops code that it still needs.
 _FEWEST_ENTRIES = 64
 # The resident memory that one JAX operation takes, as measured on a CPU.
-BYTES_PER_TRACED_OPERATION = 1_000
-BYTES_PER_COMPILED_OPERATION = 3_000
+BYTES_PER_TRACED_OPERATION = 1_500
+BYTES_PER_COMPILED_OPERATION = 7_000
 
 
 class Sized(NamedTuple, Generic[Value]):
