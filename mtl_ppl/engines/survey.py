@@ -1,0 +1,180 @@
+"""The standard errors of a fit with sampling weights.
+
+EM maximises a pseudo-likelihood, in which a row has its weight within its task, and a task has a
+weight v in every sum over tasks (Rabe-Hesketh and Skrondal 2006). The curvature B of that objective
+in the linear block is not the variance M of its gradient, so the covariance is the sandwich
+B⁻¹ M B⁻¹. Here the linear block is in the coordinates in which B is the identity.
+
+M adds up a variance for each task, which adds up one for each row. The model gives both, but is
+wrong if the weights are related to the response, and the residuals give both, but with noise. So
+the model's is used for the part of a weight that all have, and the residuals' for the excess. With
+equal weights, the result is the unweighted fit's.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, PyTree
+from scipy import sparse
+
+from mtl_ppl.core.analysis import analyse, flatten
+from mtl_ppl.core.e_step import Factorisation, SufficientStats, VariationalState, expect
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.linear_block import Directions, Linearised
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.layout import ChunkedRows
+from mtl_ppl.engines.base import SurveyDesign
+from mtl_ppl.families.base import EStepInputs, Family
+from mtl_ppl.families.mixture import over
+from mtl_ppl.kernels.potential import Moments
+from mtl_ppl.kernels.rows import predictor, predictor_variance
+from mtl_ppl.posteriors.base import in_double
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.runtime.processes import ProcessGroup
+from mtl_ppl.support.types import AnyArray, Values
+
+# A task that decides a coefficient alone has no residual to show its variance.
+_MOST_LEVERAGE = 0.95
+_LEAST_VARIANCE = 1e-2
+
+
+class _Derivatives(NamedTuple):
+    """The fit's derivatives: of each row's log-likelihood, and of the tasks in the linear block."""
+
+    slope: Float[AnyArray, "components chunks slots"]  # in the predictor, for a row of weight 1
+    curvature: Float[AnyArray, "components chunks slots"]
+    variance: Float[AnyArray, "components chunks slots"]  # of the predictor, given the block
+    of_prior_mean: Float[AnyArray, "components tasks features linear"]
+    of_posterior_mean: Float[AnyArray, "components tasks features linear"]
+    of_common: Float[AnyArray, "common linear"]
+
+
+class _ComponentRows(NamedTuple):
+    """The rows under one component of the prior, weighted by their tasks' responsibilities."""
+
+    slope: Float[np.ndarray, " rows"]
+    curvature: Float[np.ndarray, " rows"]
+    slope_variance: Float[np.ndarray, " rows"]
+    direct: Float[np.ndarray, "rows linear"]  # the predictor's gradient under the prior
+    total: Float[np.ndarray, "rows linear"]  # the same, when the task's posterior follows
+
+
+def sandwich_factor(
+    posterior: GaussianPosterior, design: SurveyDesign, processes: ProcessGroup
+) -> Float[np.ndarray, "linear linear"]:
+    """Return the matrix by which the root of the linear block's covariance is to be multiplied."""
+    estimate, rows, v = posterior.em_estimate, design.rows, design.task_weights
+    derivatives = in_double(
+        _derivatives,
+        estimate.bound,
+        posterior.joint,
+        estimate.values,
+        posterior.root,
+        posterior.sufficient_stats,
+        rows,
+    )
+    responsibilities = np.exp(np.asarray(posterior.tasks.log_responsibilities))
+    task = np.repeat(rows.task, rows.weights.shape[1])
+    by_task = sparse.csr_array(
+        (np.ones(len(task)), (task, np.arange(len(task)))), (len(v), len(task))
+    )
+    weights = v[task] * rows.weights.ravel()
+    least = processes.gather(weights[weights > 0].min()).min()
+    excess = 1 - (least / np.maximum(weights, least)) ** 2
+    each_component = partial(_component_rows, derivatives, rows, responsibilities, excess)
+
+    num_tasks, total = processes.sum(np.array([len(v), v.sum()]))
+    modelled = np.minimum(v, total / num_tasks) ** 2
+    size = len(posterior.root)
+    change, scores = np.zeros((size, size)), np.zeros((len(v), size))
+    for own in each_component():
+        scores += by_task @ (own.slope[:, None] * own.direct)
+        change += own.direct.T @ (((modelled - v)[task] * own.curvature)[:, None] * own.total)
+        surplus = modelled[task] * (own.slope_variance - own.curvature)
+        change += own.total.T @ (surplus[:, None] * own.total)
+
+    # A task draws the estimate toward itself, which shrinks its score. This undoes that.
+    leverage = np.zeros(len(v))
+    for own in each_component():
+        direct, total_ = ((x * scores[task]).sum(axis=1) for x in (own.direct, own.total))
+        leverage += v * (by_task @ (own.curvature * direct * total_))
+    leverage /= (scores**2).sum(axis=1) + 1e-300
+    scores /= 1 - np.clip(leverage, 0, _MOST_LEVERAGE)[:, None]
+    change += scores.T @ ((v**2 - modelled)[:, None] * scores)
+
+    change = processes.sum(change)
+    variances, axes = np.linalg.eigh(np.eye(size) + (change + change.T) / 2)
+    return (axes * np.sqrt(np.maximum(variances, _LEAST_VARIANCE))) @ axes.T
+
+
+def _component_rows(
+    derivatives: _Derivatives, rows: ChunkedRows, responsibilities: Floats, excess: Floats
+) -> Iterator[_ComponentRows]:
+    """Yield each component's rows. `excess` is the residual's share in a row's variance."""
+    num_features = derivatives.of_prior_mean.shape[2]
+    varying, common = np.split(rows.design, [num_features], axis=2)
+    of_common = common @ derivatives.of_common
+    weights = rows.weights.ravel()
+
+    def gradient(of_mean: AnyArray) -> Floats:
+        return (varying @ of_mean[rows.task] + of_common).reshape(len(weights), -1)
+
+    for index, of_tasks in enumerate(responsibilities):
+        share = weights * np.repeat(of_tasks[rows.task], rows.weights.shape[1])
+        slope, curvature = derivatives.slope[index].ravel(), derivatives.curvature[index].ravel()
+        total = gradient(derivatives.of_posterior_mean[index])
+        variance = derivatives.variance[index].ravel() + (total**2).sum(axis=1)
+        # This is the posterior mean of the squared slope at the row's true predictor.
+        observed = slope**2 + curvature**2 * variance
+        yield _ComponentRows(
+            slope=share * slope,
+            curvature=share * curvature,
+            slope_variance=share * weights * (curvature + excess * (observed - curvature)),
+            direct=gradient(derivatives.of_prior_mean[index]),
+            total=total,
+        )
+
+
+@partial(jit, static_argnames="bound")
+def _derivatives(
+    bound: str, joint: Joint, values: Values, root: Array, stats: SufficientStats, rows: ChunkedRows
+) -> _Derivatives:
+    sites = analyse(joint).sites("linear")
+    linearised = Linearised.at(joint, values, sites, flatten(values, sites), None)
+    shared, observed = linearised.shared, stats.observed()
+    state = VariationalState(None, None, stats.families)
+    factorisation = Factorisation.of(joint, shared, observed, state)
+    moments = expect(joint, shared, observed, factorisation, bound).moments
+
+    def of_means(
+        directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
+    ) -> tuple[Array, Array]:
+        of_posterior = directions.sensitivity(family, absorbed, inputs)
+        held_back = family.covary(absorbed, inputs, directions.columns(inputs))
+        loading = directions.jacobian @ root
+        return (of_posterior + inputs.potential.scale * held_back) @ loading, of_posterior @ loading
+
+    def of_rows(moments: Moments) -> tuple[Array, Array, Array]:
+        no_rows = jnp.zeros((joint.num_tasks, joint.likelihood.local_stats_size))
+        row_sites = joint.likelihood.expect(rows, shared.params, moments, bound, no_rows).sites
+        assert row_sites is not None
+        slope = row_sites.shift - row_sites.precision * predictor(
+            rows, moments.mean, moments.common
+        )
+        return slope, row_sites.precision, predictor_variance(rows, moments)
+
+    of_prior_mean, of_posterior_mean = shared.mixture.join(linearised.map(factorisation, of_means))
+    slope, curvature, variance = over(of_rows, moments)
+    return _Derivatives(
+        slope=slope,
+        curvature=curvature,
+        variance=variance,
+        of_prior_mean=of_prior_mean,
+        of_posterior_mean=of_posterior_mean,
+        of_common=linearised.of_common @ root,
+    )
