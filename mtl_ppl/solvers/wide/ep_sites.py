@@ -22,8 +22,9 @@ _INITIAL_VARIANCE = 4.0
 _LEVEL_STEPS = 5
 _MIN_PRECISION = 1e-7
 _MIN_VARIANCE = 1e-10
-# The largest ratio of a predictor's cavity variance to its posterior variance.
-_MAX_WIDENING = 1e6
+# Ratios of a predictor's cavity variance to its posterior variance: that from which a site counts as
+# dominant, and the largest that one update of a site may give.
+_DOMINANT_WIDENING, _MAX_WIDENING = 1e4, 1e6
 
 
 class EPSites(NamedTuple):
@@ -94,18 +95,21 @@ def refit(
     fraction = 1 / np.maximum(observations.weights, 1.0)
     variance = np.maximum(variance, _MIN_VARIANCE)
     precision, shift = fraction * sites.precision, fraction * sites.shift
-    widening = 1 / np.maximum(1 - precision * variance, 1 / _MAX_WIDENING)
-    site_gradient = shift - precision * mean
-    cavity_mean = mean - widening * variance * site_gradient
+    # A site that outweighs all the others, as that of a huge count does, leaves a cavity that is
+    # mostly rounding error. Any wide normal then gives the same site, so one around `mean` is used.
+    is_dominant = 1 - precision * variance < 1 / _DOMINANT_WIDENING
+    widening = 1 / np.maximum(1 - precision * variance, 1 / _DOMINANT_WIDENING)
     cavity_variance = widening * variance
+    cavity_mean = mean - np.where(is_dominant, 0.0, cavity_variance * (shift - precision * mean))
     tilt = likelihood.tilt(
         cavity_mean + observations.offset,
         cavity_variance + extra_variance,
         observations.y,
         observations.trials,
     )
-    site_log_z = (shift - precision * mean / 2) * mean
-    site_log_z -= (cavity_variance * site_gradient**2 + np.log(widening)) / 2
+    narrowing = 1 + precision * cavity_variance
+    site_log_z = (shift - precision * cavity_mean / 2) * cavity_mean - np.log(narrowing) / 2
+    site_log_z += cavity_variance * (shift - precision * cavity_mean) ** 2 / (2 * narrowing)
     correction = observations.weights @ tilt.log_z - (site_log_z / fraction).sum()
 
     precision = tilt.curvature / np.maximum(1 - tilt.curvature * cavity_variance, 1 / _MAX_WIDENING)
