@@ -82,7 +82,7 @@ def joint_of(
 ) -> Joint:
     """Return the model for the sizes and units of these tasks."""
     data, context, prior = data_of(tasks), context_of(model, tasks), model.prior.as_of_now()
-    terms, table = data.reader.terms, data.table
+    terms, table = prior.centred_terms(data.reader.terms), data.table
     model.likelihood.check_rows(table)
     units = Units.identity(len(terms.names))
     if model.standardize:
@@ -121,7 +121,7 @@ def bind(model: ModelLike, tasks: Tasks, processes: ProcessGroup = ProcessGroup(
 
 
 def _working_response(model: ModelLike, tasks: Tasks) -> Working:
-    table, terms = data_of(tasks).table, data_of(tasks).reader.terms
+    table, terms = data_of(tasks).table, model.prior.centred_terms(data_of(tasks).reader.terms)
     y, classes = coded_response(model.likelihood, table)
     likelihood = model.likelihood.bound_to(classes, terms)
     units = Units.measure(table, terms, y if likelihood.has_units else None)

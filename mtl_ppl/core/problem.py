@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.data.units import Units
 from mtl_ppl.likelihoods.base import Classes
 from mtl_ppl.runtime.processes import ProcessGroup
+from mtl_ppl.support.concurrency import cached_property
 
 
 class ModelCall(NamedTuple):

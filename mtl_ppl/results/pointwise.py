@@ -6,6 +6,7 @@ the prior as well as from the posterior.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -42,10 +43,12 @@ class _Rows(NamedTuple):
     trials: Float[AnyArray, " rows"] | None
 
 
-class LikelihoodTrace(NamedTuple):
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class LikelihoodTrace:
     """What running a likelihood's NumPyro statements shows."""
 
-    sites: list[str]
+    sites: tuple[str, ...]
     is_discrete: bool
 
 
@@ -126,19 +129,20 @@ class Pointwise:
 
 def trace_likelihood(joint: Joint, draw: Values) -> LikelihoodTrace:
     """Run the likelihood's statements on one abstract row, which compiles nothing."""
-    traces = []
-
-    def run(draw: Values, rows: _Rows) -> None:
-        with handlers.block(), handlers.trace() as trace:
-            distribution = _distribution(joint.likelihood, joint.units.noise, draw, rows)
-        traces.append(LikelihoodTrace(list(trace), bool(distribution.is_discrete)))
-
     one = np.ones(1)
     design = np.ones((1, len(joint.terms.names)))
     row = _Rows(design=design, task=np.zeros(1, int), offset=one, y=one, trials=one)
     with jax.enable_x64(True):
-        jax.eval_shape(run, draw, row)
-    return traces[0]
+        return _trace.eval_shape(joint.likelihood, joint.units.noise, draw, row)
+
+
+@partial(jit, static_argnames="likelihood")
+def _trace(
+    likelihood: BaseLikelihood, noise_unit: Array, draw: Values, rows: _Rows
+) -> LikelihoodTrace:
+    with handlers.block(), handlers.trace() as trace:
+        distribution = _distribution(likelihood, noise_unit, draw, rows)
+    return LikelihoodTrace(tuple(trace), bool(distribution.is_discrete))
 
 
 def _distribution(

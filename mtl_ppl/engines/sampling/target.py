@@ -76,6 +76,18 @@ class AverageTask(NamedTuple):
     num_tasks: Float[AnyArray, " components"]
 
 
+class Adjustment(NamedTuple):
+    """An affine map of the unconstrained shared sites, which is applied to the draws alone.
+
+    A task's sampling weight is a power of its marginal likelihood, which a sampler cannot take. So
+    the tasks are sampled with equal weights, and the draws are moved to the centre and the sandwich
+    covariance that EM finds with the weights (Williams and Savitsky 2021).
+    """
+
+    offset: Float[AnyArray, " sites"]
+    matrix: Float[AnyArray, "sites sites"]
+
+
 class _ModelAtPosition(NamedTuple):
     """The model at one value of the shared coordinates."""
 
@@ -101,6 +113,7 @@ class Target(NamedTuple):
     average_task: AverageTask | None = None  # if the prior has atoms, which it helps to whiten
     # Whether the stick-breaking prior is averaged over all the orders of the atoms.
     unordered: Array | bool = False
+    adjustment: Adjustment | None = None  # if the rows have sampling weights
 
     @property
     def num_shared(self) -> int:
@@ -146,7 +159,7 @@ class Target(NamedTuple):
         """Return every unknown at this position. Those that were integrated out are drawn."""
         shared, standard_normal, _ = self._split(position)
         normal_key, label_key, likelihood_key = jax.random.split(key, 3)
-        model = self._model_at(shared)
+        model = self._adjusted()._model_at(shared)
         mixture = model.evaluation.shared.mixture
         log_odds, local_stats, drawn = self._task_densities(model, standard_normal)
         if drawn is None:
@@ -166,6 +179,12 @@ class Target(NamedTuple):
             self.joint, model.evaluation, drawn, log_odds, local_stats, uniform, likelihood_key
         )
         return sample, SharedDraw.of(self.joint, model.evaluation, sample)
+
+    def _adjusted(self) -> "Target":
+        if (adjustment := self.adjustment) is None:
+            return self
+        origin = adjustment.offset + adjustment.matrix @ self.origin
+        return self._replace(origin=origin, root=adjustment.matrix @ self.root)
 
     def _model_at(self, shared: Array) -> _ModelAtPosition:
         vector = self.origin + self.root @ shared

@@ -6,14 +6,22 @@ import numpy as np
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.parameters import site_values
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import objective
-from mtl_ppl.engines.em.restarts import Mode, find_modes
+from mtl_ppl.engines.em.posterior import posterior_at
+from mtl_ppl.engines.em.restarts import Mode, find_mode, find_modes
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.sampling.rotations import fix_rotations, rotated_matrices
-from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL, AverageTask, Target, draw_all
+from mtl_ppl.engines.sampling.target import (
+    DRAWS_PER_CALL,
+    Adjustment,
+    AverageTask,
+    Target,
+    draw_all,
+)
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.sampled.symmetries import may_rotate, symmetries_at
@@ -31,15 +39,42 @@ def targets_of(
 
     The targets are one density in different coordinates, so they share a compilation.
     """
+    if problem.design is not None:
+        return _weighted_target(problem, seed, progress)
     modes = find_modes(_EM, problem, seed, progress and None, count)
     best = modes[0]
-    posterior = GaussianPosterior.at(
-        best.joint, best.values, best.blocks, best.state, _EM.hyperprior, _EM.bound
-    )
+    posterior = posterior_at(problem, best, _EM)
     joint, observed = jax.device_put((best.joint, problem.observed))
     modes = [mode._replace(joint=joint) for mode in modes]
     rotated = _find_rotations(modes[0], observed, seed) if may_rotate(joint) else []
     return [_target_around(mode, observed, rotated) for mode in modes], posterior
+
+
+def _weighted_target(
+    problem: GramProblem, seed: int, progress: bool | None
+) -> tuple[list[Target], GaussianPosterior]:
+    """Return the target without the tasks' weights, with its `Adjustment` for them.
+
+    There is one target, because the adjustment holds for one labelling of clusters and factors.
+    """
+    (target,), plain = targets_of(problem.unweighted, seed, progress)
+    joint = plain.joint
+    start = site_values(joint, plain.em_estimate.values)
+    problem = problem._replace(joint=joint, init=start)
+    mode = find_mode(_EM, problem, seed, progress and None)
+    weighted = posterior_at(problem, mode, _EM)
+
+    free, sites = analyse(joint).free, _estimated_sites(joint)
+    sizes = [size_of((site,)) for site in free]
+    is_linear = np.repeat([site.linear for site in free], sizes).astype(bool)
+    is_estimated = np.repeat([site in sites for site in free], sizes).astype(bool)
+    centres = np.zeros((2, sum(sizes)))
+    centres[:, is_estimated] = [objective.to_point(sites, joint, x) for x in (start, mode.values)]
+    before, after = centres
+    matrix = np.eye(sum(sizes))
+    matrix[np.ix_(is_linear, is_linear)] = weighted.root @ np.linalg.pinv(plain.root)
+    adjustment = Adjustment(offset=after - matrix @ before, matrix=matrix)
+    return [target._replace(adjustment=jax.device_put(adjustment))], weighted
 
 
 def _find_rotations(mode: Mode, observed: ObservedData, seed: int) -> list[Indices]:

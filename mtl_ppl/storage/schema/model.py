@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from mtl_ppl.core.joint import Joint, Ties
 from mtl_ppl.data.table import Terms
-from mtl_ppl.data.units import CoefficientMap, Units
+from mtl_ppl.data.units import Centring, CoefficientMap, Units
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.em.engine import EM
 from mtl_ppl.engines.map.engine import MAP
@@ -121,7 +121,12 @@ ENGINE = OneOf[Engine](
 )
 
 _COEFFICIENT_UNITS = Record(
-    CoefficientMap, gain="gain", centre="column_centres", pivot="intercept", level="response_centre"
+    CoefficientMap,
+    gain="gain",
+    centre="column_centres",
+    pivot="intercept",
+    level="response_centre",
+    bar=("centring_in_bar", optional(Record(Centring, centre="column_centres", pivot="intercept"))),
 )
 _UNITS = Record(
     Units,
@@ -143,6 +148,7 @@ _MODEL = Record(
     num_tasks=DERIVED,
     covariate_names=DERIVED,
     facts=DERIVED,
+    postponed=DERIVED,
 )
 
 
@@ -189,7 +195,7 @@ def read_model(
     )
     if (signature := model["signature"]) is not None:
         point, densities = signature["point"], signature["log_densities"]
-        probe.require_same(joint, point, _replaced_by_code(model), densities)
+        return probe.checked(joint, point, _replaced_by_code(model), densities)
     return joint
 
 
