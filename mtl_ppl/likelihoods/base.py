@@ -171,8 +171,8 @@ class BaseLikelihood(ABC):
         """Return the expected log-likelihood of these rows, given the coefficients' moments.
 
         `earlier` holds the `local_stats` of rows that the tasks had before, and the result holds
-        those of these rows alone. The values are differentiable in `params` and `moments`. The E-step
-        does not call this on an exact likelihood, whose potential is enough.
+        those of these rows alone. The values are differentiable in `params` and `moments`. The
+        E-step does not call this on an exact likelihood, whose potential is enough.
         """
 
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> Tilt:

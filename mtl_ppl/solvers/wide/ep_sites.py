@@ -22,8 +22,8 @@ _INITIAL_VARIANCE = 4.0
 _LEVEL_STEPS = 5
 _MIN_PRECISION = 1e-7
 _MIN_VARIANCE = 1e-10
-# Ratios of a predictor's cavity variance to its posterior variance: that from which a site counts as
-# dominant, and the largest that one update of a site may give.
+# Ratios of a predictor's cavity variance to its posterior variance: that from which a site counts
+# as dominant, and the largest that one update of a site may give.
 _DOMINANT_WIDENING, _MAX_WIDENING = 1e4, 1e6
 
 
