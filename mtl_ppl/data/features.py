@@ -118,7 +118,21 @@ class FeatureMap:
         display_order = tuple(
             new_position[position] for position in source.display_order if position in new_position
         )
-        return Terms(varying, source.common, intercept, display_order, mapped=True)
+        indicators = tuple(
+            tuple(new_position[position] for position in factor)
+            for factor in source.indicators
+            if factor[0] in new_position
+        )
+        zero_mean = (0,) if source.intercept in source.zero_mean else ()
+        return Terms(
+            varying,
+            source.common,
+            intercept,
+            display_order,
+            mapped=True,
+            zero_mean=zero_mean,
+            indicators=indicators,
+        )
 
     def of_inputs(self, x: Floats) -> Floats:
         """Return the varying columns at these inputs: any intercept, then the features."""

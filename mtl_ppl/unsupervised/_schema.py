@@ -5,7 +5,7 @@ from functools import partial
 from mtl_ppl.storage.schema.fit import RUN
 from mtl_ppl.storage.schema.model import ENGINE
 from mtl_ppl.storage.schema.readers import MATRIX
-from mtl_ppl.storage.tables import Conversion, OneOf, Record
+from mtl_ppl.storage.tables import Conversion, OneOf, Record, optional
 from mtl_ppl.unsupervised._counts import ADVICE, Vocabulary
 from mtl_ppl.unsupervised._novelty.clusters import ClusterCounts, Rate, Rules
 from mtl_ppl.unsupervised._novelty.state import DetectorSettings, DetectorState, Learned
@@ -13,7 +13,7 @@ from mtl_ppl.unsupervised._topics.dirichlet import DirichletProportions
 from mtl_ppl.unsupervised._topics.logistic_normal import LogisticNormalProportions
 from mtl_ppl.unsupervised._topics.posterior import Sampled, TopicPosterior, Variational
 from mtl_ppl.unsupervised._topics.proportions import Proportions
-from mtl_ppl.unsupervised._topics.state import TopicFitState
+from mtl_ppl.unsupervised._topics.state import CorpusTotals, TopicFitState
 from mtl_ppl.unsupervised._topics.variational import TopicEstimate
 
 _COLUMNS = Conversion(MATRIX.write, partial(MATRIX.read, advice=ADVICE))
@@ -43,6 +43,9 @@ _TOPIC_POSTERIOR = OneOf[TopicPosterior](
         "draws": Record(Sampled, distribution=("proportions", _PROPORTIONS), draws="draws"),
     }
 )
+_CORPUS_TOTALS = Record(
+    CorpusTotals, num_documents="num_documents", num_empty="num_empty", shares="topic_shares"
+)
 _TOPIC_FIT = Record(
     TopicFitState,
     title="title",
@@ -55,6 +58,7 @@ _TOPIC_FIT = Record(
     lengths="lengths",
     seen="words_in_use",
     counts="counts",
+    totals=("totals", optional(_CORPUS_TOTALS)),
 )
 
 _SETTINGS = Record(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -19,6 +18,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.marginals import TaskMarginals
 from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.limits import require_room_to_fit
 from mtl_ppl.support.refusals import no_new_tasks
 

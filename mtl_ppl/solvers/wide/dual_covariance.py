@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.solvers.wide.form import Columns, PosteriorCovariance
 from mtl_ppl.solvers.wide.layout import RowSubset, covariance, groups
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.limits import require_memory
 
 _ENTRIES_AT_ONCE = 1 << 23

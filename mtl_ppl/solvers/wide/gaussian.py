@@ -4,7 +4,6 @@ The variances and sources are point estimates. Given them, the coefficients are 
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import groups, in_use
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.solvers.wide.variances import Variances
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import Values
 
 
@@ -137,7 +137,7 @@ class WideGaussian(WidePosterior):
             columns = fitted.spread.columns
             mean = units.to_data(fitted.shared[0])
             variance = self._jacobian**2 @ columns.marginal[0]
-            if (intercept := self.joint.terms.intercept) is not None:
+            for intercept in np.flatnonzero(units.pivot):
                 variance[intercept] = columns.variance(self._jacobian[[intercept]])[0, 0]
         if fitted.variances.layers.mean is None:
             # The prior has no mean, so the average of the fitted tasks is reported.

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -17,6 +16,7 @@ from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.sites import Dims
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import Values
 
 _DIMS = {

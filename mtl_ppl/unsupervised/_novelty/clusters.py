@@ -153,12 +153,14 @@ class StreamClusters:
         gains[cut:] = _log_rising(gains[cut:], counts[entries.word[cut:]])
         gains -= _log_rising(base, counts)[entries.word]
 
+        with np.errstate(divide="ignore"):  # a cluster that a file left out is empty
+            prior_odds = np.log(self.sizes / self._rules.rate.at(self._num_added + 1))
         odds = np.zeros(len(self.sizes) + 1)
         odds[:-1] = (
             np.bincount(entries.clusters, gains, len(self.sizes))
             + _log_rising(smoothing, length)
             - _log_rising(smoothing + self._lengths, length)
-            + np.log(self.sizes / self._rules.rate.at(self._num_added + 1))
+            + prior_odds
         )
         best = odds.argmax()
         odds -= odds[best]

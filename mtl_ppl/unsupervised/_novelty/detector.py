@@ -9,16 +9,18 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import ColumnLike, MatrixLike, as_column, require_same_order
+from mtl_ppl.runtime import backend
+from mtl_ppl.support.concurrency import Lock
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.markup import Shown, Summary
 from mtl_ppl.support.messages import (
     counted,
     progress_bar,
     require_choice,
-    require_flag,
     require_positive,
     require_whole,
 )
+from mtl_ppl.support.saving import require_rows_argument
 from mtl_ppl.unsupervised._counts import Vocabulary, document_labels, read_labels
 from mtl_ppl.unsupervised._novelty import history
 from mtl_ppl.unsupervised._novelty.arrivals import generate
@@ -29,6 +31,7 @@ from mtl_ppl.unsupervised._novelty.clusters import (
     StreamClusters,
     documents,
 )
+from mtl_ppl.unsupervised._novelty.saving import counts_to_save
 from mtl_ppl.unsupervised._novelty.state import DetectorSettings, DetectorState, Learned
 from mtl_ppl.unsupervised._observation import require_room_for_model
 
@@ -143,6 +146,7 @@ class Detector(Shown):
         learned = self._learned = state.learned
         self._num_seen = state.num_seen
         self._clusters = StreamClusters(learned.frequencies, learned.rules, state.clusters)
+        self._lock = Lock()
 
     @property
     def frequencies(self) -> pd.Series:
@@ -169,7 +173,10 @@ class Detector(Shown):
     @property
     def sizes(self) -> pd.Series:
         """The number of documents in each cluster, which soft updates make fractional."""
-        return pd.Series(self._clusters.sizes, copy=True).rename_axis("cluster")
+        with self._lock:
+            sizes = pd.Series(self._clusters.sizes, copy=True).rename_axis("cluster")
+        # A cluster that a file left out is empty, so that the others keep their numbers.
+        return sizes if sizes.all() else sizes[sizes > 0]
 
     def stream(self, counts: MatrixLike, *, progress: bool | None = None) -> pd.DataFrame:
         """Take the next documents in, and return each one's `cluster` and `novelty`.
@@ -180,10 +187,10 @@ class Detector(Shown):
         through the whole stream.
         """
         matrix = self._learned.vocabulary.read(counts)
-        index = document_labels(counts, self._num_seen)
-        clusters = np.zeros(len(index), np.int64)
-        novelty = np.zeros(len(index))
-        with progress_bar("Stream", len(index), progress, "document") as bar:
+        clusters = np.zeros(matrix.shape[0], np.int64)
+        novelty = np.zeros(matrix.shape[0])
+        with self._lock, progress_bar("Stream", len(novelty), progress, "document") as bar:
+            index = document_labels(counts, self._num_seen)
             for row, document in enumerate(documents(matrix)):
                 clusters[row], novelty[row] = self._clusters.add(document)
                 self._num_seen += 1
@@ -196,11 +203,14 @@ class Detector(Shown):
         The detector does not take them in.
         """
         matrix = self._learned.vocabulary.read(counts)
-        columns = pd.Index([*self.sizes.index, "new"], name="cluster")
-        require_memory(matrix.shape[0] * len(columns), "This table", "Pass fewer documents.")
-        table = np.zeros((matrix.shape[0], len(columns)))
-        for row, document in enumerate(documents(matrix)):
-            table[row] = np.exp(self._clusters.log_probabilities(document))
+        with self._lock:
+            numbers = self.sizes.index
+            columns = pd.Index([*numbers, "new"], name="cluster")
+            require_memory(matrix.shape[0] * len(columns), "This table", "Pass fewer documents.")
+            table = np.zeros((matrix.shape[0], len(columns)))
+            shown = np.append(numbers, -1)
+            for row, document in enumerate(documents(matrix)):
+                table[row] = np.exp(self._clusters.log_probabilities(document)[shown])
         return pd.DataFrame(table, document_labels(counts), columns)
 
     def restarted(self) -> "Detector":
@@ -215,25 +225,32 @@ class Detector(Shown):
         """
         matrix = self._learned.vocabulary.read(counts)
         require_room_for_model(*matrix.shape)
-        generate(self._learned.frequencies, self._learned.rules, matrix, observed)
+        backend.require_usable()
+        with backend.NUMPYRO_LOCK:
+            generate(self._learned.frequencies, self._learned.rules, matrix, observed)
 
-    def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], *, rows: bool | None = None) -> None:
         """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.
 
         The loaded detector goes on from this point of the stream. The file holds each cluster's
-        word counts, and for a cluster of one document those are the document's. A file that is
-        already there is replaced only once the new one is complete.
+        word counts, which give away the documents of a cluster that has only one or two. A file
+        that is already there is replaced only once the new one is complete.
 
         Args:
             path: Where to write, such as "detector.nc".
-            rows: Has no effect, since a detector keeps no documents.
+            rows: True stores every cluster. False leaves out those of one or two documents, so
+                their next story counts as new; the others then keep their numbers, and their
+                counts are rounded. None is False if that leaves out no cluster, and otherwise an
+                error.
         """
         # These import HDF5, which a program that saves nothing should not wait for.
         from mtl_ppl.storage.files import write_document  # noqa: PLC0415
         from mtl_ppl.unsupervised._schema import DOCUMENT  # noqa: PLC0415
 
-        require_flag("rows", rows)
-        state = DetectorState(self._learned, self._num_seen, self._clusters.counts())
+        require_rows_argument(rows)
+        with self._lock:
+            num_seen, clusters = self._num_seen, self._clusters.counts()
+        state = DetectorState(self._learned, num_seen, counts_to_save(clusters, rows))
         write_document(path, DOCUMENT.write(state))
 
     def _summary(self) -> Summary:
@@ -246,12 +263,16 @@ class Detector(Shown):
         if settings.rate == "variable":
             rate = f"{self.rate.a:.4g} / i + {rate} + {self.rate.c:.4g} i"
         words = counted(len(learned.frequencies), "word")
-        seen = counted(self._num_seen, "document")
+        with self._lock:
+            seen, clusters = (
+                counted(self._num_seen, "document"),
+                counted(len(self.sizes), "cluster"),
+            )
         return Summary(
             [
                 repr(settings),
                 f"Learned: {words}; smoothing {self.smoothing:.4g} {source}; rate {rate}",
-                f"Stream: {seen} in {counted(len(self._clusters.sizes), 'cluster')}",
+                f"Stream: {seen} in {clusters}",
             ]
         )
 

@@ -1,7 +1,7 @@
 """The result of fitting a topic model, whichever engine ran."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,14 @@ from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.summary import Reported, RunReport
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.markup import Shown, Summary
-from mtl_ppl.support.messages import counted, require_flag, require_whole
+from mtl_ppl.support.messages import counted, require_whole
+from mtl_ppl.support.saving import require_rows_argument
 from mtl_ppl.support.types import Values
 from mtl_ppl.unsupervised._counts import Counts, document_labels
 from mtl_ppl.unsupervised._observation import mixed, with_values
 from mtl_ppl.unsupervised._topics.posterior import TopicPosterior, dims_of
-from mtl_ppl.unsupervised._topics.state import TopicFitState
+from mtl_ppl.unsupervised._topics.saving import without_documents
+from mtl_ppl.unsupervised._topics.state import CorpusTotals, TopicFitState
 from mtl_ppl.unsupervised._topics.variational import infer
 
 _MOST_SHOWN = 20
@@ -48,6 +50,11 @@ class TopicFit(Reported, Shown):
     def proportions(self) -> pd.DataFrame:
         """The fitted documents' topic proportions. An empty one has the prior's."""
         state = self._state
+        if state.totals is not None:
+            raise ValueError(
+                "This fit was saved without its documents. Use transform(counts), or save the "
+                "original fit with rows=True."
+            )
         of_empty = self._infer(sparse.csr_array((1, len(state.seen))))
         table = of_empty.repeat(len(state.labels), axis=0)
         table[state.rows] = self._posterior.means["proportions"]
@@ -111,12 +118,14 @@ class TopicFit(Reported, Shown):
         """Return the fit for ArviZ, with draws of `topics`, `proportions` and what is `shared`.
 
         Empty documents are left out. EM's draws are made afresh from `seed`: 1,000, or as many as
-        fit in 10 million values. `observed_data` is included up to the same size.
+        fit in 10 million values. `observed_data` is included up to the same size. A fit that was
+        saved without its documents has neither that nor `proportions`.
         """
         require_whole("seed", seed, 0)
         state = self._state
         chains = self._posterior.chains(np.random.default_rng(seed))
-        chains = chains | {"proportions": chains["proportions"][:, :, state.rows.argsort()]}
+        if state.totals is None:
+            chains = chains | {"proportions": chains["proportions"][:, :, state.rows.argsort()]}
         posterior = self._dataset(chains, ("chain", "draw"))
         groups = groups_of_run(posterior, state.engine, state.outcome)
         if state.counts is not None and len(state.rows) * len(state.seen) <= MOST_DEFAULT_VALUES:
@@ -124,34 +133,40 @@ class TopicFit(Reported, Shown):
             groups["observed_data"] = self._dataset({"counts": counts})
         return to_arviz(groups)
 
-    def save(self, path: str | os.PathLike[str], *, rows: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], *, rows: bool | None = None) -> None:
         """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.
 
-        The file holds each document's label, length and proportions. A file that is already
-        there is replaced only once the new one is complete.
+        By default the file holds the topics, and nothing about any one document: with the topics,
+        a document's proportions would show which rare words it has. A file that is already there
+        is replaced only once the new one is complete.
 
         Args:
             path: Where to write, such as "topics.nc".
-            rows: Whether to store the counts too. After a load they are needed only for ArviZ's
-                `observed_data`.
+            rows: True stores the documents too, which `proportions` and ArviZ's `observed_data`
+                need. False does not, and replaces any topic that is made of one or two documents
+                by the average topic. None is False if there is no such topic, and otherwise an
+                error.
         """
         # These import HDF5, which a program that saves nothing should not wait for.
         from mtl_ppl.storage.files import write_document  # noqa: PLC0415
         from mtl_ppl.unsupervised._schema import DOCUMENT  # noqa: PLC0415
 
-        require_flag("rows", rows)
-        if rows and self._state.counts is None:
-            raise ValueError("rows=True needs the counts, and this fit was saved without them.")
-        state = self._state if rows else replace(self._state, counts=None)
+        require_rows_argument(rows)
+        state = self._state
+        if rows and state.totals is not None:
+            raise ValueError("rows=True needs the documents, and this fit was saved without them.")
+        if not rows and state.totals is None:
+            state = without_documents(state, self._totals, may_lose=rows is not None)
         write_document(path, DOCUMENT.write(state))
 
     def _summary(self) -> Summary:
         state = self._state
-        sizes = f"{counted(len(state.labels), 'document')}, {len(state.seen):,} words"
-        if empty := len(state.labels) - len(state.rows):
-            sizes += f"; {counted(empty, 'empty document')} left out"
+        totals = self._totals
+        sizes = f"{counted(totals.num_documents, 'document')}, {len(state.seen):,} words"
+        if totals.num_empty:
+            sizes += f"; {counted(totals.num_empty, 'empty document')} left out"
         heading = [state.title, f"Data: {sizes}", *self._report().lines(">=")]
-        usage = np.average(self.proportions, axis=0, weights=state.lengths)
+        usage = totals.shares
         top = self.top_words(_WORDS_SHOWN).iloc[:, :_MOST_SHOWN]
         table = pd.DataFrame(
             [(f"{usage[topic]:.1%}", " ".join(map(str, words))) for topic, words in top.items()],
@@ -160,6 +175,15 @@ class TopicFit(Reported, Shown):
         more = len(usage) - len(table)
         rest = f"... and {more:,} more topics in .top_words()" if more else ""
         return Summary(heading, table, rest, prose="words")
+
+    @property
+    def _totals(self) -> CorpusTotals:
+        state = self._state
+        return state.totals or CorpusTotals(
+            num_documents=len(state.labels),
+            num_empty=len(state.labels) - len(state.rows),
+            shares=np.average(self.proportions, axis=0, weights=state.lengths),
+        )
 
     @property
     def _posterior(self) -> TopicPosterior:

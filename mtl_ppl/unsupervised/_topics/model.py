@@ -18,6 +18,7 @@ from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.priors.sites import is_traced
+from mtl_ppl.runtime import backend
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted, progress_bar, require_positive, require_whole, warn
 from mtl_ppl.unsupervised._counts import Counts, Vocabulary, document_labels
@@ -63,12 +64,14 @@ class TopicModel(ABC):
         require_room_for_model(*matrix.shape)
         if not is_traced():
             return lambda: self(counts, observed)
-        of_topic = dist.Dirichlet(jnp.full(matrix.shape[1], float(self.smoothing)))
-        topics = numpyro.sample("topics", of_topic.expand([self.n]).to_event(1))
-        documents = numpyro.plate("document", matrix.shape[0])
-        proportions = self._distribution(documents)
-        with documents:
-            sample_counts(matrix, proportions @ topics, observed)
+        backend.require_usable()
+        with backend.NUMPYRO_LOCK:
+            of_topic = dist.Dirichlet(jnp.full(matrix.shape[1], float(self.smoothing)))
+            topics = numpyro.sample("topics", of_topic.expand([self.n]).to_event(1))
+            documents = numpyro.plate("document", matrix.shape[0])
+            proportions = self._distribution(documents)
+            with documents:
+                sample_counts(matrix, proportions @ topics, observed)
         return None
 
     def fit(
@@ -133,6 +136,7 @@ class TopicModel(ABC):
             "Use fewer topics, leave out rare words, or fit a sample and transform the rest.",
         )
         if not isinstance(engine, EM):
+            backend.require_usable()
             sampling.require_small(self.n, counts, engine)
         settings = engine if isinstance(engine, EM) else _DEFAULT_ENGINE
         with progress_bar("EM", None, progress) as bar:

@@ -1,14 +1,15 @@
 """What a topic fit needs from its engine: means, and draws."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.table import Mask
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.arviz import MOST_DEFAULT_VALUES
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import Values
 from mtl_ppl.unsupervised._topics.dirichlet import draw_dirichlet
 from mtl_ppl.unsupervised._topics.proportions import Proportions
@@ -39,6 +40,10 @@ class TopicPosterior(ABC):
     def chains(self, rng: np.random.Generator) -> Values:
         """Return draws of the same quantities, which lead with axes of chain and draw."""
 
+    @abstractmethod
+    def without_documents(self, blurred: Mask) -> "TopicPosterior":
+        """Return the posterior of no documents, in which the `blurred` topics are the average."""
+
 
 @dataclass(frozen=True, eq=False)
 class Variational(TopicPosterior):
@@ -61,15 +66,20 @@ class Variational(TopicPosterior):
         estimate = self.estimate
         values_per_draw = estimate.shapes.size + self.means["proportions"].size
         number = int(np.clip(MOST_DEFAULT_VALUES // values_per_draw, _FEWEST_DRAWS, _MOST_DRAWS))
-        draws = {
-            "topics": draw_dirichlet(estimate.shapes, number, rng),
-            "proportions": self.distribution.draw(
+        draws = {"topics": draw_dirichlet(estimate.shapes, number, rng)}
+        if len(self.lengths):
+            draws["proportions"] = self.distribution.draw(
                 estimate.shared, estimate.local, self.lengths, number, rng
-            ),
-        }
+            )
         for name, value in self.distribution.report(estimate.shared).items():
             draws[name] = value[None].repeat(number, 0)
         return {name: values[None] for name, values in draws.items()}
+
+    def without_documents(self, blurred: Mask) -> "Variational":
+        estimate = self.estimate
+        shapes = _averaged(estimate.shapes, blurred)
+        estimate = estimate._replace(shapes=shapes, local=estimate.local[:0])
+        return replace(self, estimate=estimate, lengths=self.lengths[:0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,3 +94,19 @@ class Sampled(TopicPosterior):
 
     def chains(self, rng: np.random.Generator) -> Values:
         return self.draws
+
+    def without_documents(self, blurred: Mask) -> "Sampled":
+        draws = {name: x for name, x in self.draws.items() if name != "proportions"}
+        return replace(self, draws=draws | {"topics": _averaged(draws["topics"], blurred)})
+
+
+def _averaged(topics: Floats, chosen: Mask) -> Floats:
+    """Replace the chosen topics by the average of the others, or if there are none by a flat one.
+
+    The last two axes are topics and words.
+    """
+    if not chosen.any():
+        return topics
+    if chosen.all():
+        return np.broadcast_to(topics.mean(axis=-1, keepdims=True), topics.shape).copy()
+    return np.where(chosen[:, None], topics[..., ~chosen, :].mean(axis=-2, keepdims=True), topics)

@@ -1,6 +1,7 @@
 """What a `TopicFit` holds."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -11,6 +12,14 @@ from mtl_ppl.engines.base import Engine
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.unsupervised._counts import Counts, Vocabulary
 from mtl_ppl.unsupervised._topics.posterior import TopicPosterior
+
+
+class CorpusTotals(NamedTuple):
+    """What a printed fit says of its documents."""
+
+    num_documents: int
+    num_empty: int
+    shares: Floats  # each topic's fraction of all the words
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,3 +36,5 @@ class TopicFitState:
     lengths: Floats  # of all the documents, in words
     seen: Mask  # the words that some document had
     counts: Counts | None  # None if the fit was saved without them
+    # Set if a file left the documents out. The arrays that have an entry for each are then empty.
+    totals: CorpusTotals | None = None
