@@ -22,7 +22,7 @@ from mtl_ppl.families.expansion import ComponentPosterior
 from mtl_ppl.families.mixture import component, over
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.potential import Gram, Moments, Potential, TaskGram
-from mtl_ppl.kernels.rows import RowSites, gram_of_sites
+from mtl_ppl.kernels.rows import RowSites, task_gram_of_sites, total_of_sites
 from mtl_ppl.priors.part import ComponentsByPath
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.marks import PerTask, over_all
@@ -38,7 +38,8 @@ class ObservedData(NamedTuple):
     level: Float[AnyArray, "components tasks"] | None = None
     local_stats: Float[Any, "components tasks statistics"] = None  # of those rows
     atom_sites: PyTree = None  # per stack; see `ComponentState.atom_sites`
-    present: Float[Array, "1 tasks"] | None = None  # 0 for a task that only pads a block
+    # Each task's weight in sums over tasks: 0 if it only pads a block, or else a sampling weight.
+    present: Float[Array, "1 tasks"] | None = None
 
     def total(self, values: Float[Array, "components tasks"]) -> Array:
         """Add up over the components and all the tasks."""
@@ -47,6 +48,8 @@ class ObservedData(NamedTuple):
     def with_sites(self, sites: Gram | None) -> Gram:
         """Return the Gram form of all the rows, given that of the sites of `rows`."""
         grams = [gram for gram in (self.gram, sites) if gram is not None]
+        if any(gram.total is None for gram in grams):
+            grams = [gram.without_total() for gram in grams]
         return jax.tree.map(lambda first, *rest: sum(rest, first), *grams)
 
 
@@ -55,7 +58,7 @@ class VariationalState(NamedTuple):
 
     # Only while a mixture is being fitted. In `marked` it is wrapped in `PerTask`.
     responsibilities: Float[Any, "components tasks"] | None
-    gram: Gram | None  # of the rows' sites, per component
+    gram: Gram | None  # of the rows' sites: `tasks` per component, and one `total` for all
     families: PyTree  # per stack, or None if none has any
 
     @property
@@ -76,9 +79,7 @@ class SufficientStats(NamedTuple):
     families: PyTree  # as in `VariationalState`
 
     def observed(self, rows: ChunkedRows | None = None) -> ObservedData:
-        width = sum(part.shape[-1] for part in self.tasks)
-        total, count = 0 * self.level[:1, :1, None], 0 * self.level[:1, 0]
-        gram = Gram(self.tasks, total.repeat(width, 1).repeat(width, 2), count)
+        gram = Gram(self.tasks, total=None, count=0 * self.level[:1, 0])
         return ObservedData(gram, rows, self.level, self.local_stats, self.atom_sites)
 
 
@@ -93,8 +94,11 @@ def first_state(
     """Return a start, given the Gram form of the rows' first sites if they have any."""
     analysis = analyse(joint)
     if gram is not None:
-        gram = gram._replace(total=gram.total / analysis.components)
-        gram = jax.tree.map(lambda x: np.broadcast_to(x, (analysis.components, *np.shape(x))), gram)
+        gram = jax.tree.map(lambda x: np.asarray(x)[None], gram)
+        tasks = jax.tree.map(
+            lambda x: np.broadcast_to(x, (analysis.components, *x.shape[1:])), gram.tasks
+        )
+        gram = gram._replace(tasks=tasks)
     return VariationalState(
         responsibilities, gram, None if analysis.exact else _first_families(joint)
     )
@@ -237,12 +241,8 @@ def next_state(
     if factorisation.responsibilities is not None:
         responsibilities = jnp.exp(expected.log_responsibilities)
     if (rows := observed.rows) is not None:
-        _, K, F = expected.moments.mean.shape
-        gram = over(
-            lambda sites, own: gram_of_sites(rows, sites, K, F, own),
-            expected.sites,
-            responsibilities,
-        )
+        has_total = factorisation.potential.gram.total is not None
+        gram = _gram_of_components(rows, observed.present, expected, has_total)
     tangents = shared.mixture.split(
         factorisation.potential._replace(gram=observed.with_sites(gram))
     )
@@ -250,6 +250,25 @@ def next_state(
         shared, lambda family, *given: family.improve(*given), expected.posteriors, tangents
     )
     return VariationalState(responsibilities, gram, families if jax.tree.leaves(families) else None)
+
+
+def _gram_of_components(
+    rows: ChunkedRows, present: Array | None, expected: EStepResult, has_total: bool
+) -> Gram:
+    """Return the Gram form of each component's sites. The total averages over the components."""
+    num_components, K, F = expected.moments.mean.shape
+    weights = jnp.ones((1, K)) if present is None else present
+    of_chunks = weights[:, rows.task, None]
+    tasks = over(lambda sites: task_gram_of_sites(rows, sites, K, F), expected.sites)
+    count = over_all((of_chunks * rows.weights).sum(axis=(1, 2)))
+    if not has_total:
+        return Gram(tasks, None, count)
+    if num_components > 1:
+        weights = weights * jnp.exp(expected.log_responsibilities)
+        of_chunks = weights[:, rows.task, None]
+    sites = jax.tree.map(lambda x: (of_chunks * x).sum(axis=0), expected.sites)
+    summed = jax.tree.map(lambda x: jnp.tensordot(weights, x, 2), tasks)
+    return Gram(tasks, total_of_sites(rows, sites, summed)[None], count)
 
 
 def component_posteriors(

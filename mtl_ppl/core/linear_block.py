@@ -3,8 +3,10 @@
 With the variational parameters held, the objective is quadratic in φ once the coefficients are
 integrated out. EM solves for φ, and its curvature gives the uncertainty of every estimate.
 
-A component whose tasks have one mean is handled in γ = [mean, common], which is short however
-many clusters there are. A component with a mean per task is handled in φ itself.
+Each component is handled in coordinates for its means, and in the common coefficients. If its tasks
+have one mean, the coordinates are that mean, which is short however many clusters there are. If
+each task has its own, they are φ itself. There may be thousands of common coefficients, so no
+matrix of them by themselves is made for a task or for a component, but only for the sum of all.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +24,7 @@ from mtl_ppl.core.e_step import Factorisation
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
 from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.distributions import core_of
+from mtl_ppl.families.mixture import component
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.linalg import covariance_root, multiply, transform
 from mtl_ppl.runtime.marks import over_all
@@ -30,49 +33,50 @@ from mtl_ppl.support.types import Values
 _LEAST_WIDTH = 1e-9
 
 
-class Directions(NamedTuple):
-    """How a component's means and the common coefficients follow its coordinates."""
+class Sensitivity(NamedTuple):
+    """The derivatives of each task's posterior mean."""
 
-    mean: Float[Array, "tasks features coordinates"] | None  # None if these are γ
-    common: Float[Array, "common coordinates"]
+    to_coordinates: Float[Array, "tasks features coordinates"]
+    to_common: Float[Array, "tasks features common"]
+
+
+class Directions(NamedTuple):
+    """How a component's means follow its coordinates."""
+
+    mean: Float[Array, "tasks features coordinates"] | None  # None if they are the one mean
     jacobian: Float[Array, "coordinates linear"]  # of the coordinates in φ
 
     @classmethod
-    def of(cls, of_mean: Array, of_common: Array) -> "Directions":
-        """Choose the coordinates, given the Jacobians in φ."""
+    def of(cls, of_mean: Array) -> "Directions":
+        """Choose the coordinates, given the Jacobian of the means in φ."""
         if of_mean.ndim == 3:
-            return cls(of_mean, of_common, jnp.eye(of_mean.shape[-1]))
-        jacobian = jnp.vstack([of_mean, of_common])
-        return cls(None, jnp.eye(len(of_common), len(jacobian), len(of_mean)), jacobian)
+            return cls(of_mean, jnp.eye(of_mean.shape[-1]))
+        return cls(None, of_mean)
 
     def columns(self, inputs: EStepInputs) -> Float[Array, "tasks features coordinates"]:
         """Return how much each task's slope falls along each coordinate, but for its scale."""
-        square, cross = inputs.potential.gram.tasks.square, inputs.potential.gram.tasks.cross
-        if self.mean is None:
-            return jnp.concatenate([square, cross[:, :, :-1]], axis=2)
-        return multiply(square, self.mean) + cross[:, :, :-1] @ self.common
+        square = inputs.potential.gram.tasks.square
+        return square if self.mean is None else multiply(square, self.mean)
 
     def total(self, component_state: ComponentState, per_task: Array) -> Array:
         """Carry derivatives in each task's mean (second axis) to the coordinates, and add up."""
-        if self.mean is not None:
-            return over_all(
-                jnp.tensordot(self.mean, component_state.weigh(per_task), ((0, 1), (0, 1)))
-            )
-        padding = [(0, len(self.common))] + [(0, 0)] * (per_task.ndim - 2)
-        return jnp.pad(component_state.total(per_task), padding)
+        if self.mean is None:
+            return component_state.total(per_task)
+        return over_all(jnp.tensordot(self.mean, component_state.weigh(per_task), ((0, 1), (0, 1))))
 
-    def sensitivity(self, family: Family, absorbed: PyTree, inputs: EStepInputs) -> Array:
-        """Return the derivative of each task's posterior mean in the coordinates."""
+    def sensitivity(self, family: Family, absorbed: PyTree, inputs: EStepInputs) -> Sensitivity:
+        """Return how each task's posterior mean follows the coordinates and the common terms."""
         columns = self.columns(inputs)
-        moved = jnp.eye(columns.shape[1], columns.shape[2]) if self.mean is None else self.mean
-        moved -= inputs.potential.scale * family.covary(absorbed, inputs, columns)
-        if (atom_sensitivity := family.atom_sensitivity(absorbed, inputs)) is not None:
-            moved -= (
-                atom_sensitivity
-                if self.mean is None
-                else atom_sensitivity[:, :, columns.shape[1] :] @ self.common
-            )
-        return moved
+        _, num_features, size = columns.shape
+        both = jnp.concatenate([columns, _cross(inputs)], axis=2)
+        falls = inputs.potential.scale * family.covary(absorbed, inputs, both)
+        moved = jnp.eye(num_features) if self.mean is None else self.mean
+        to_coordinates, to_common = moved - falls[:, :, :size], -falls[:, :, size:]
+        if (through_atom := family.atom_sensitivity(absorbed, inputs)) is not None:
+            to_common -= through_atom[:, :, num_features:]
+            if self.mean is None:
+                to_coordinates -= through_atom[:, :, :num_features]
+        return Sensitivity(to_coordinates, to_common)
 
 
 class Linearised(NamedTuple):
@@ -121,7 +125,7 @@ class Linearised(NamedTuple):
         def call(
             family: Family, absorbed: PyTree, inputs: EStepInputs, of_mean: Array, *more: PyTree
         ) -> PyTree:
-            return function(Directions.of(of_mean, self.of_common), family, absorbed, inputs, *more)
+            return function(Directions.of(of_mean), family, absorbed, inputs, *more)
 
         return factorisation.map(self.shared, call, self.of_means, *per_stack)
 
@@ -133,30 +137,88 @@ class Linearised(NamedTuple):
 
     def quadratic(self, factorisation: Factorisation) -> tuple[Array, Array]:
         """Return the objective's gradient and curvature in φ."""
-        mixture, common = self.shared.mixture, self.shared.common
-        gradient, precision = mixture.join(self.map(factorisation, _quadratic))
+        stacks = self.map(factorisation, _component_terms)
+        gradient, precision = self.slope, -self.hessian
+        for stack in stacks:
+            gradient += jnp.tensordot(stack.gradient, stack.jacobian, 2)
+            precision += _carried(stack.curvature @ stack.jacobian, stack.jacobian)
+        if not len(common := self.shared.common):
+            return gradient, precision
+
         # What the rows say of the common coefficients alone is kept only in total.
-        total, scale = factorisation.potential.gram.total, factorisation.potential.scale
-        rest = scale[0] * total.sum(axis=0)[-len(common) - 1 : -1, -len(common) - 1 :]
-        gradient = gradient.sum(axis=0) - self.of_common.T @ rest @ jnp.append(common, -1.0)
-        precision = precision.sum(axis=0) + self.of_common.T @ rest[:, :-1] @ self.of_common
-        return gradient + self.slope, precision - self.hessian
+        potential, E = component(factorisation.potential), self.of_common
+        rest = potential.gram.total[-len(common) - 1 : -1, -len(common) - 1 :]
+        slope, curvature, mixed = -rest @ jnp.append(common, -1.0), rest[:, :-1], jnp.zeros(())
+        for stack, inputs in zip(stacks, factorisation.e_step_inputs(self.shared), strict=True):
+            slope += stack.common.gradient.sum(axis=0)
+            mixed += _carried(stack.common.curvature, stack.jacobian)
+            curvature -= _contract(_cross(inputs), stack.common.falls)
+        # The mixed derivatives count once on each side of the diagonal.
+        of_common = potential.scale * E.T @ (curvature @ E + 2 * mixed)
+        return gradient + potential.scale * slope @ E, precision + (of_common + of_common.T) / 2
 
 
-def _quadratic(
+class _CommonTerms(NamedTuple):
+    """A component's terms that involve the common coefficients, over the potential's scale."""
+
+    gradient: Float[Array, " common"]
+    curvature: Float[Array, "coordinates common"]
+    # How much each task's posterior mean falls along each of them, times the task's weight.
+    falls: Float[Array, "tasks features common"]
+
+
+class _ComponentTerms(NamedTuple):
+    """A component's terms of the gradient and the curvature."""
+
+    gradient: Float[Array, " coordinates"]
+    curvature: Float[Array, "coordinates coordinates"]
+    jacobian: Float[Array, "coordinates linear"]
+    common: _CommonTerms | None  # None if there are no common coefficients
+
+
+def _component_terms(
     directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
-) -> tuple[Array, Array]:
-    """Return a component's contribution to the gradient and the curvature in φ."""
-    gram, scale = inputs.potential.gram, inputs.potential.scale
-    E, jacobian = directions.common, directions.jacobian
-    total = partial(directions.total, inputs.component_state)
-    cross, columns = gram.tasks.cross[:, :, :-1], directions.columns(inputs)
+) -> _ComponentTerms:
+    state, scale = inputs.component_state, inputs.potential.scale
+    columns, cross = directions.columns(inputs), _cross(inputs)
+    total = partial(directions.total, state)
     mean = family.posterior_mean(absorbed, inputs)
-    gradient = total(inputs.potential.slope(mean, inputs.common))
-    gradient -= scale * inputs.component_state.total(transform(cross.mT, mean)) @ E
-    curvature = total(columns) + E.T @ total(cross).T
-    explained = family.explained(absorbed, inputs, columns)
-    return gradient @ jacobian, scale * jacobian.T @ (curvature - scale * explained) @ jacobian
+    common = None
+    if cross.size:
+        falls = scale * family.covary(absorbed, inputs, cross)
+        common = _CommonTerms(
+            gradient=-state.total(transform(cross.mT, mean)),
+            curvature=total(cross) - state.contract(columns, falls),
+            falls=state.weigh(falls),
+        )
+    return _ComponentTerms(
+        gradient=total(inputs.potential.slope(mean, inputs.common)),
+        curvature=scale * (total(columns) - scale * family.explained(absorbed, inputs, columns)),
+        jacobian=directions.jacobian,
+        common=common,
+    )
+
+
+def _carried(
+    values: Float[Array, "components coordinates n"],
+    jacobian: Float[Array, "components coordinates linear"],
+) -> Float[Array, "n linear"]:
+    """Carry derivatives in the components' coordinates to φ, and add up."""
+    return jnp.tensordot(values, jacobian, ((0, 1), (0, 1)))
+
+
+def _cross(inputs: EStepInputs) -> Float[Array, "*components tasks features common"]:
+    return inputs.potential.gram.tasks.cross[..., :-1]
+
+
+def _contract(
+    left: Float[Array, "#components tasks features common"],
+    right: Float[Array, "components tasks features common"],
+) -> Float[Array, "common common"]:
+    """Return the sum of leftᵀ right over the components and all the tasks, as one product."""
+    if len(left) == 1:
+        return over_all(jnp.einsum("kfa,kfb->ab", left[0], right.sum(axis=0)))
+    return over_all(jnp.einsum("ckfa,ckfb->ab", left, right))
 
 
 def _smooth(joint: Joint, evaluation: Evaluation, widths: Values) -> Array:

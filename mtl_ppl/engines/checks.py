@@ -23,6 +23,8 @@ from mtl_ppl.support.messages import counted, listing, warn
 _DRAW_COPIES, _MODEL_COPIES = 4, 4
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0
+# Terms are collinear if their scaled products have an eigenvalue below this.
+_COLLINEAR = 1e-11
 
 
 def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:
@@ -109,11 +111,23 @@ def _warn_of_relations(products: Floats, names: Sequence[Hashable], num_common: 
         return
     norms = np.sqrt(np.diagonal(products))
     norms = np.where(norms > 0, norms, 1.0)
-    sizes, directions = np.linalg.eigh(products / norms / norms[:, None])
-    involved = np.linalg.norm(directions[:, sizes < 1e-11], axis=1) > 1e-4
+    correlations = products / norms / norms[:, None]
+    if _is_definite(correlations - _COLLINEAR * np.eye(len(norms))):
+        return
+    sizes, directions = np.linalg.eigh(correlations)
+    involved = np.linalg.norm(directions[:, sizes < _COLLINEAR], axis=1) > 1e-4
     if involved[-num_common:].any():
         names = [name for name, flag in zip(names, involved, strict=True) if flag]
         warn(
             f"These terms are collinear or constant: {listing(names, 20)}. Predictions are sound, "
             "but the data cannot tell their coefficients apart; consider dropping one."
         )
+
+
+def _is_definite(matrix: Floats) -> bool:
+    """Whether every eigenvalue is positive. This takes a fraction of the time of finding them."""
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    return True

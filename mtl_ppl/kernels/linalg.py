@@ -20,6 +20,8 @@ LARGEST_UNROLLED = 8
 _LARGEST_PAIRED = 28
 # Directions with less relative curvature than this are lost in a Gram matrix's rounding.
 _NEGLIGIBLE = 1e-12
+# Up to this size, eigenvectors take less time than compiling a quicker way would.
+_LARGEST_DIAGONALISED = 100
 
 
 class _Inverses(NamedTuple):
@@ -214,8 +216,17 @@ def covariance_root(precision: Float[Array, "n n"]) -> Float[Array, "n n"]:
     if precision.size == 0:
         return precision
     scale = lax.rsqrt(jnp.where(diagonal(precision) > 0, diagonal(precision), 1.0))
-    curvatures, directions = lapack.eigh(precision * scale * scale[:, None])
-    return scale[:, None] * directions * lax.rsqrt(jnp.maximum(curvatures, _NEGLIGIBLE))
+
+    def from_eigenvectors() -> Array:
+        curvatures, directions = lapack.eigh(precision * scale * scale[:, None])
+        return scale[:, None] * directions * lax.rsqrt(jnp.maximum(curvatures, _NEGLIGIBLE))
+
+    if len(precision) <= _LARGEST_DIAGONALISED:
+        return from_eigenvectors()
+    root = lapack.inverse_cholesky(precision * scale * scale[:, None]).T
+    # The trace of the inverse bounds its largest eigenvalue, and is NaN if there is no inverse.
+    is_definite = (root**2).sum() < 1 / _NEGLIGIBLE
+    return lax.cond(is_definite, lambda: scale[:, None] * root, from_eigenvectors)
 
 
 def semidefinite_cholesky(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:

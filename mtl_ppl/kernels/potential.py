@@ -30,6 +30,9 @@ class Gram(NamedTuple):
     X has the varying terms and Z the common ones. Under a likelihood that is not Gaussian, the
     weights and y come from the rows' Gaussian sites. The entries that do not involve X are needed
     only in the sum over tasks, `total`. `count` is the total weight of the rows.
+
+    With the shared quantities fixed, `total` only adds a constant to the log potential. It is as
+    large as the square of the number of terms, so it is then left out, as None.
     """
 
     tasks: TaskGram
@@ -40,6 +43,9 @@ class Gram(NamedTuple):
     def marked(self) -> PyTree:
         """This, with the arrays per task marked. They must have a first axis of components."""
         return Gram._make([PerTask(self.tasks), self.total, self.count])
+
+    def without_total(self) -> "Gram":
+        return self._replace(total=None)
 
 
 class Potential(NamedTuple):
@@ -61,6 +67,8 @@ class Potential(NamedTuple):
 
     def log_at_zero(self, common: Array) -> Array:
         """Return the log potential with every task at θ = 0."""
+        if self.gram.total is None:
+            return self.constant
         point = jnp.append(common, -1.0)
         rest = self.gram.total[-len(point) :, -len(point) :]
         return self.constant - self.scale / 2 * point @ rest @ point

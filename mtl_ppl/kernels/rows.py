@@ -15,6 +15,8 @@ from mtl_ppl.runtime.marks import over_all
 from mtl_ppl.runtime.threads import in_threads, split_range
 
 _VALUES_AT_ONCE = 1 << 16
+# With fewer rows per term, the threads' sums would take as much memory as the design.
+_LEAST_ROWS_PER_TERM = 32
 
 
 class RowSites(NamedTuple):
@@ -53,40 +55,43 @@ def sum_by_task(
     return jax.ops.segment_sum(chunks, rows.task, num_tasks, indices_are_sorted=True)
 
 
-def gram_of_sites(
-    rows: ChunkedRows,
-    sites: RowSites,
-    num_tasks: int,
-    num_features: int,
-    responsibilities: Array | None = None,
-) -> Gram:
-    """Return the Gram matrices of the rows' weighted Gaussian sites, up to a constant.
+def gram_of_sites(rows: ChunkedRows, sites: RowSites, num_tasks: int, num_features: int) -> Gram:
+    """Return the Gram matrices of the rows' weighted Gaussian sites, up to a constant."""
+    tasks = task_gram_of_sites(rows, sites, num_tasks, num_features)
+    total = total_of_sites(rows, sites, jax.tree.map(lambda part: part.sum(axis=0), tasks))
+    return Gram(tasks, total, over_all(rows.weights.sum()))
 
-    For a component of a mixture, `responsibilities` weight the tasks in the total.
-    """
-    design = rows.design
+
+def task_gram_of_sites(
+    rows: ChunkedRows, sites: RowSites, num_tasks: int, num_features: int
+) -> TaskGram:
+    """Return the `tasks` of `gram_of_sites`."""
+    axes, x = _axes(rows), rows.design[..., :num_features]
+    precision, shift = _weighted(rows, sites)
+    curvature = jnp.einsum(f"{axes}f,bs,{axes}g->bfg", x, precision, rows.design)
+    linear = jnp.einsum(f"{axes}f,bs->bf", x, shift)
+    chunks = jnp.concatenate([curvature, linear[:, :, None]], axis=2)
+    return _split(jax.ops.segment_sum(chunks, rows.task, num_tasks, indices_are_sorted=True))
+
+
+def total_of_sites(rows: ChunkedRows, sites: RowSites, summed: TaskGram) -> Array:
+    """Return the `total` of `gram_of_sites`, given the sum of its `tasks`."""
+    z = rows.design[..., len(summed.square) :]
+    precision, shift = _weighted(rows, sites)
+    if z.ndim == 2:
+        precision, shift = precision.sum(axis=0), shift.sum(axis=0)
     axes = _axes(rows)
-    precision = rows.weights * sites.precision
-    shift = rows.weights * sites.shift - precision * rows.offset
-    x, z = design[..., :num_features], design[..., num_features:]
-    curvature = jnp.einsum(f"{axes}f,bs,{axes}g->bfg", x, precision, design)
-    linear = jnp.einsum(f"{axes}f,bs->bf", design, shift)
-    chunks = jnp.concatenate([curvature, linear[:, :num_features, None]], axis=2)
-    task = jax.ops.segment_sum(chunks, rows.task, num_tasks, indices_are_sorted=True)
+    square = jnp.einsum(f"{axes}f,{axes},{axes}g->fg", z, precision, z)
+    linear = jnp.einsum(f"{axes}f,{axes}->f", z, shift)
+    summed, square, linear = over_all((summed, square, linear))
+    rest = jnp.block([[square, linear[:, None]], [linear[None], jnp.zeros((1, 1))]])
+    return jnp.block([[summed.square, summed.cross], [summed.cross.T, rest]])
 
-    weighted = task
-    if responsibilities is not None:
-        of_chunks = responsibilities[rows.task, None]
-        weighted = responsibilities[:, None, None] * task
-        linear = of_chunks * linear
-        precision = of_chunks * precision
-    top = weighted.sum(axis=0)[:, :-1]
-    linear = linear.sum(axis=0)
-    common = jnp.einsum(f"{axes}f,bs,{axes}g->fg", z, precision, z)
-    square = jnp.block([[top], [top[:, num_features:].T, common]])
-    total = jnp.block([[square, linear[:, None]], [linear[None], jnp.zeros((1, 1))]])
-    total, count = over_all((total, rows.weights.sum()))
-    return Gram(_split(task), total, count)
+
+def _weighted(rows: ChunkedRows, sites: RowSites) -> RowSites:
+    """Return the sites of the predictors less their offsets, times the rows' weights."""
+    precision = rows.weights * sites.precision
+    return RowSites(precision, rows.weights * sites.shift - precision * rows.offset)
 
 
 def least_squares_gram(
@@ -101,7 +106,10 @@ def least_squares_gram(
     width = rows.design.shape[-1] + 1
     design = np.broadcast_to(rows.design, (num_chunks, size, width - 1))
     task = np.zeros((num_tasks, num_features, width))
-    step = max(1, _VALUES_AT_ONCE // (width * max(size, num_features)))
+    # Each step makes a matrix of terms by terms, so it reads about as many values.
+    values_at_once = max(_VALUES_AT_ONCE, width**2 // 4)
+    step = max(1, values_at_once // (width * max(size, num_features)))
+    is_split = num_chunks > 2 * step and width**2 * _LEAST_ROWS_PER_TERM <= design.size
 
     def add(tasks: range) -> Floats:
         """Fill in these tasks, and return their sum of the Gram matrix's rows for Z and y."""
@@ -121,7 +129,7 @@ def least_squares_gram(
             task[owner[starts]] += chunks
         return rest
 
-    pieces = split_range(num_tasks) if num_chunks > 2 * step else [range(num_tasks)]
+    pieces = split_range(num_tasks) if is_split else [range(num_tasks)]
     rest = sum(in_threads(add, pieces))
     return Gram(_split(task), np.vstack([task.sum(axis=0), rest]), rows.weights.sum())
 

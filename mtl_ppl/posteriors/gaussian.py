@@ -32,6 +32,7 @@ from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.linear_block import Directions, Linearised, widths_at
 from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.labels import Indices
+from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.mixture import over
@@ -63,25 +64,24 @@ class GaussianPosterior(GramPosterior):
         state: VariationalState,
         hyperprior: bool,
         bound: str,
+        widening: Float[np.ndarray, "linear linear"] | None = None,
     ) -> "GaussianPosterior":
-        """Return the posterior at the values and the variational state where EM stopped."""
+        """Return the posterior at the values and the variational state where EM stopped.
+
+        If `widening` is given, R is the root that the curvature implies, times that matrix.
+        """
         with jax.enable_x64(True):
             analysis = analyse(joint)
-            final = blocks.run(_summarise, (hyperprior, bound), values, state.marked)
+            final = blocks.run(_summarise, (hyperprior, bound), values, state.marked, widening)
             marginals = final.marginals
             if analysis.has_atoms:
                 # During EM a task's own rows draw its atom toward it, which overstates its
                 # responsibility. So it is recomputed from what the other tasks say of each atom.
                 stats = PerTask(final.sufficient_stats._replace(families=state.families))
-                marginals = blocks.run(
-                    _marginals_given_others, bound, final.values, final.root, stats
-                )
+                roots = final.root, final.population.common_root
+                marginals = blocks.run(_marginals_given_others, bound, final.values, *roots, stats)
 
-        population, units = final.population, joint.units.coefficients
-        num_varying = len(population.remaining_cov)
-        of_varying = units.matrix[:, :num_varying]
-        variance = ((units.matrix @ population.loading) ** 2).sum(axis=1)
-        variance += ((of_varying @ population.remaining_cov) * of_varying).sum(axis=1)
+        population, num_varying = final.population, len(joint.terms.varying)
         return cls(
             joint=joint,
             em_estimate=EMEstimate(
@@ -92,11 +92,11 @@ class GaussianPosterior(GramPosterior):
             ),
             sufficient_stats=final.sufficient_stats,
             tasks=marginals,
-            common=Common(population.mean[None, num_varying:], population.loading[num_varying:]),
+            common=Common(population.mean[None, num_varying:], np.asarray(population.common_root)),
             params=jax.tree.map(
                 lambda x: np.broadcast_to(x, (analysis.components, *x.shape)), final.params
             ),
-            population=Estimate(units.to_data(population.mean), np.sqrt(np.maximum(variance, 0))),
+            population=population.estimate(joint.units.coefficients),
             reported=final.reported,
             root=final.root,
         )
@@ -107,7 +107,7 @@ class GaussianPosterior(GramPosterior):
     ) -> None:
         """Start compiling `at` in the background, for arguments of these shapes."""
         if not blocks.is_float32:
-            blocks.prepare(_summarise, (hyperprior, bound), values, state.marked)
+            blocks.prepare(_summarise, (hyperprior, bound), values, state.marked, None)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         with jax.enable_x64(True):
@@ -130,8 +130,8 @@ class GaussianPosterior(GramPosterior):
     def infer(
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
     ) -> tuple[SufficientStats, TaskMarginals]:
-        estimate = self.em_estimate
-        return in_double(_infer, estimate.bound, joint, estimate.values, self.root, observed, state)
+        estimate, roots = self.em_estimate, (self.root, self.common.root)
+        return in_double(_infer, estimate.bound, joint, estimate.values, *roots, observed, state)
 
     def predict_tasks(
         self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
@@ -144,8 +144,18 @@ class _Population(NamedTuple):
     """The posterior of the average varying coefficients, followed by the common ones."""
 
     mean: Float[Array, " terms"]
-    loading: Float[Array, "terms linear"]  # on ε
+    average_root: Float[Array, "features linear"]  # these two are loadings on ε
+    common_root: Float[Array, "common linear"]
     remaining_cov: Float[Array, "features features"]  # of the average, given ε
+
+    def estimate(self, units: CoefficientMap) -> Estimate:
+        """Return the means and standard deviations in the data's units."""
+        of_varying = units.part(slice(len(self.remaining_cov))).matrix
+        roots = np.vstack([self.average_root, self.common_root])
+        loadings = units.differences().to_data(roots.T)
+        variance = np.einsum("lt,lt->t", loadings, loadings)
+        variance[: len(of_varying)] += ((of_varying @ self.remaining_cov) * of_varying).sum(axis=1)
+        return Estimate(units.to_data(np.asarray(self.mean)), np.sqrt(np.maximum(variance, 0)))
 
 
 class _Summary(NamedTuple):
@@ -202,18 +212,27 @@ class _LinearisedEStep(NamedTuple):
         result = expect(joint, linearised.shared, observed, factorisation, bound)
         return cls(evaluation, linearised, factorisation, result)
 
-    def marginals(self, joint: Joint, root: Array) -> TaskMarginals:
-        """Return each task's posterior, with the uncertainty of the linear block included."""
+    def marginals(self, joint: Joint, root: Array, common_root: Array) -> TaskMarginals:
+        """Return each task's posterior, with the uncertainty of the linear block included.
+
+        `common_root` is the loading of the common coefficients on ε.
+        """
 
         def covariances_from_linear_block(
             directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
         ) -> tuple[Array, Array]:
-            sensitivity = directions.sensitivity(family, absorbed, inputs)
+            to_coordinates, to_common = directions.sensitivity(family, absorbed, inputs)
             loading = directions.jacobian @ root
-            with_coordinates = sensitivity @ (loading @ loading.T)
-            return multiply(
-                with_coordinates, sensitivity.mT
-            ), with_coordinates @ directions.common.T
+            with_coordinates = to_coordinates @ (loading @ loading.T)
+            if not len(common_root):
+                return multiply(with_coordinates, to_coordinates.mT), to_common
+            between = loading @ common_root.T
+            with_coordinates += to_common @ between.T
+            # For a few tasks, `einsum` finds an order that does not square `common_root`.
+            with_common = jnp.einsum("kfa,al,bl->kfb", to_common, common_root, common_root)
+            with_common += to_coordinates @ between
+            cov = multiply(with_coordinates, to_coordinates.mT)
+            return cov + multiply(with_common, to_common.mT), with_common
 
         shared, result = self.linearised.shared, self.result
         mixture = shared.mixture
@@ -257,12 +276,14 @@ class _LinearisedEStep(NamedTuple):
             inputs: EStepInputs,
             weights: Array,
         ) -> tuple[Array, Array]:
-            sensitivity = jnp.tensordot(
-                weights, directions.sensitivity(family, absorbed, inputs), 1
+            to_coordinates, to_common = (
+                over_all(jnp.tensordot(weights, derivative, 1))
+                for derivative in directions.sensitivity(family, absorbed, inputs)
             )
-            columns = scaled(weights, jnp.eye(len(sensitivity))[None])
+            jacobian = to_coordinates @ directions.jacobian + to_common @ linearised.of_common
+            columns = scaled(weights, jnp.eye(len(jacobian))[None])
             cov = jnp.tensordot(weights, family.covary(absorbed, inputs, columns), 1)
-            return over_all(sensitivity) @ directions.jacobian / count, over_all(cov) / count**2
+            return jacobian / count, over_all(cov) / count**2
 
         if analyse(joint).learns_average:
             weights = over_all(responsibilities.sum(axis=1)) / count
@@ -280,8 +301,12 @@ class _LinearisedEStep(NamedTuple):
             jacobians, covs = mixture.join(per_stack)
             jacobian = jacobians.sum(axis=0)
             cov = covs.sum(axis=0)
-        loading = jnp.vstack([jacobian, linearised.of_common]) @ root
-        return _Population(jnp.concatenate([average, linearised.shared.common]), loading, cov)
+        return _Population(
+            mean=jnp.concatenate([average, linearised.shared.common]),
+            average_root=jacobian @ root,
+            common_root=linearised.of_common @ root,
+            remaining_cov=cov,
+        )
 
     def atoms(self, joint: Joint) -> Values:
         """Return the posterior means of the atoms, which EM integrated out."""
@@ -300,16 +325,20 @@ def _summarise(
     observed: ObservedData,
     values: Values,
     state: VariationalState,
+    widening: Array | None,
 ) -> _Summary:
     """Run the last E-step of a fit, on a block of tasks."""
     hyperprior, bound = settings
     e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior, bound)
     shared, factorisation = e_step.linearised.shared, e_step.factorisation
     _, root = e_step.linearised.solve(factorisation)
+    if widening is not None:
+        root = root @ widening
     atom_sites = factorisation.map(
         shared, lambda family, absorbed, inputs: family.atom_sites(absorbed, inputs)
     )
     evaluation = joint.evaluate(values | e_step.atoms(joint))
+    population = e_step.population(joint, observed, root)
     return _Summary(
         values=evaluation.values,
         reported=evaluation.reported,
@@ -319,8 +348,8 @@ def _summarise(
         sufficient_stats=remember(
             factorisation, e_step.result, [for_fitted for for_fitted, _ in atom_sites]
         ),
-        marginals=e_step.marginals(joint, root),
-        population=e_step.population(joint, observed, root),
+        marginals=e_step.marginals(joint, root, population.common_root),
+        population=population,
     ).marked
 
 
@@ -330,13 +359,14 @@ def _marginals_given_others(
     _: ObservedData,
     values: Values,
     root: Array,
+    common_root: Array,
     sufficient_stats: SufficientStats,
 ) -> PerTask:
     """Return a block's marginals, with each task's prior for an atom set by the other tasks."""
     observed = sufficient_stats.observed()
     state = VariationalState(None, None, sufficient_stats.families)
     e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
-    return PerTask(e_step.marginals(joint, root))
+    return PerTask(e_step.marginals(joint, root, common_root))
 
 
 @partial(jit, static_argnames="bound")
@@ -345,12 +375,13 @@ def _infer(
     joint: Joint,
     values: Values,
     root: Array,
+    common_root: Array,
     observed: ObservedData,
     state: VariationalState,
 ) -> tuple[SufficientStats, TaskMarginals]:
     e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
     sufficient_stats = remember(e_step.factorisation, e_step.result, observed.atom_sites)
-    return sufficient_stats, e_step.marginals(joint, root)
+    return sufficient_stats, e_step.marginals(joint, root, common_root)
 
 
 class _DrawInputs(NamedTuple):

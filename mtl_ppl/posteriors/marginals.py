@@ -53,7 +53,9 @@ class TaskMarginals(NamedTuple):
         mean = (responsibilities * component_means).sum(axis=0)
         variance = (component_means - mean) ** 2
         # Undoing the centring of the features mixes the common coefficients into the intercept.
-        of_varying, of_common = np.hsplit(units.coefficients.matrix[:size], [size])
+        varying, of_all = units.coefficients.part(slice(size)), units.coefficients
+        of_varying = varying.matrix
+        of_common = -np.outer(varying.pivot, (of_all.centre * of_all.gain)[size:])
         if self.cov is not None:
             variance += ((of_varying @ self.cov) * of_varying).sum(axis=3)
         if self.with_common is not None:

@@ -59,7 +59,7 @@ def revisit(
         return _step_at_values(estimate.bound, joint, estimate.values, observed, state.variational)
 
     with jax.enable_x64(True):
-        state = first_state(joint, None, new_gram)
+        state = first_state(joint, None, new_gram and new_gram.without_total())
         if not jax.tree.leaves(state):
             return observed, state
         tolerance = GENERIC_TOLERANCE * joint.num_tasks if estimate.analysis.generic else _TOLERANCE

@@ -104,14 +104,15 @@ class FoldEstimate(NamedTuple):
         """Return the estimate that predicts each of these later tasks from all earlier ones."""
         if not analyse(self.joint).coupled:
             return self
-        gram = jax.tree.map(lambda array: np.asarray(array)[None], later.gram)
+        gram = jax.tree.map(lambda array: np.asarray(array)[None], later.gram.without_total())
         # Under an inexact likelihood, the later rows' Gaussian sites have to be fitted first.
         without_later_rows = self._replace(later_gram=jax.tree.map(np.zeros_like, gram))
         return self._replace(later_gram=without_later_rows.variational_state(later).gram or gram)
 
     def variational_state(self, held_out: HeldOutData) -> VariationalState:
         """Fit the held-out tasks' variational parameters, with the shared quantities fixed."""
-        start = first_state(self.joint, None, held_out.initial_gram(self.joint))
+        gram = held_out.initial_gram(self.joint)
+        start = first_state(self.joint, None, gram and gram.without_total())
         if not jax.tree.leaves(start):
             return start
         estimate, held_out = jax.device_put((self, held_out))
