@@ -8,6 +8,7 @@ import numpy as np
 from mtl_ppl.core.analysis import ModelAnalysis, analyse, check_overrides
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import Problem
+from mtl_ppl.core.zero_mean import require_zero
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Terms
@@ -51,6 +52,7 @@ def require_room_to_run(num_features: int, num_rows: int) -> None:
 
 def examine(joint: Joint) -> ModelAnalysis:
     """Trace the model, and refuse it if it is faulty or would ignore part of the data."""
+    require_zero(joint.overrides, joint.terms)
     with jax.enable_x64(True):
         analysis = analyse(joint)
         check_overrides(joint)
@@ -93,6 +95,8 @@ def warn_of_collinearity(gram: Gram, terms: Terms) -> None:
     """Name the terms in any exact linear relation that involves a common term."""
     # A prior's features nearly span every smooth function, and mean nothing to the user.
     left_out = terms.inputs if terms.mapped else []
+    # A term that is only in the bar has no mean that the others could be confused with.
+    left_out += terms.zero_mean
     places = np.delete(np.arange(len(terms.names)), left_out)
     names = [terms.names[place] for place in places]
     _warn_of_relations(gram.total[np.ix_(places, places)], names, len(terms.common))
