@@ -12,8 +12,10 @@ from mtl_ppl.core.ties import with_ties
 from mtl_ppl.engines import checks
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.failures import causes_of_overflow
 from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.map.engine import MAP
+from mtl_ppl.optimize.stopping import NotFiniteError
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Run
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
@@ -58,9 +60,15 @@ class Solver(ABC):
                 f"{subject}, which always takes its own start, so init= is refused. Leave it out."
             )
 
-    @abstractmethod
     def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
         """Fit the problem. The caller has switched float64 on."""
+        try:
+            return self._run(problem, engine, options)
+        except NotFiniteError as error:
+            raise FloatingPointError(f"{error} {causes_of_overflow(problem)}") from None
+
+    @abstractmethod
+    def _run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run: ...
 
 
 class GramSolver(Solver):
@@ -96,7 +104,7 @@ class GramSolver(Solver):
                 "that it starts from, so init= is refused. Leave it out."
             )
 
-    def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
+    def _run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
         assert isinstance(options.init, GramPosterior | None)
         progress = options.progress if problem.processes.rank == 0 else False
         return engine.run(gram_problem(problem, engine, options.init), options.seed, progress)
@@ -126,7 +134,7 @@ class WideSolver(Solver):
         if isinstance(engine, EM) and engine.dtype != "float64":
             raise ValueError("Wide data is fitted in float64 only. Leave dtype out.")
 
-    def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
+    def _run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
         checks.warn_of_units(problem, engine.uses_hyperprior)
         checks.warn_of_collinear_columns(problem.observations, problem.joint.terms)
         if isinstance(engine, MAP):
@@ -145,7 +153,7 @@ class PenalisedSolver(Solver):
             return None
         return "it fits only JointSparse, under MAP()"
 
-    def run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
+    def _run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
         assert isinstance(engine, MAP)
         steps = _PROXIMAL_STEPS_PER_STEP * engine.max_steps
         return fit_penalised(problem, options.seed, options.progress, steps)

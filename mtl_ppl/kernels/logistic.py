@@ -8,7 +8,7 @@ They return a value f(m, v), and the Gaussian site whose precision is -2 âˆ‚f/âˆ
 import jax.numpy as jnp
 from jax import Array
 
-from mtl_ppl.kernels.quadrature import LEAST_VARIANCE, NODES, WEIGHTS
+from mtl_ppl.kernels.quadrature import LEAST_VARIANCE, NODES, WEIGHTS, without_least_variance
 from mtl_ppl.kernels.rows import RowSites
 
 # The series in `_log1p` stops here, since its next term is below float64's rounding.
@@ -31,7 +31,8 @@ def quadrature(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]
     softplus = jnp.maximum(eta, 0.0) + _log1p(tail)
     precision = probability @ (WEIGHTS * NODES) / sd
     slope = y - probability @ WEIGHTS
-    return y * mean - softplus @ WEIGHTS, RowSites(precision, slope + precision * mean)
+    value = without_least_variance(y * mean - softplus @ WEIGHTS, precision)
+    return value, RowSites(precision, slope + precision * mean)
 
 
 def _log1p(value: Array) -> Array:

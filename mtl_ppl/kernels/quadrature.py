@@ -17,7 +17,7 @@ LogDensity = Callable[[Array], Array]
 
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
 WEIGHTS = WEIGHTS / WEIGHTS.sum()
-# Added to each variance to avoid 0/0. It changes a row's value by this times half its curvature.
+# Added to each variance to avoid 0/0. See `without_least_variance`.
 LEAST_VARIANCE = 1e-10
 
 _SIDE_NODES, _SIDE_WEIGHTS = np.polynomial.legendre.leggauss(16)
@@ -36,7 +36,14 @@ def with_sites(
     values, pull_back = jax.vjp(value, mean, variance + LEAST_VARIANCE)
     by_mean, by_variance = pull_back(jnp.ones_like(values))
     precision = -2 * by_variance
-    return values, RowSites(precision, by_mean + precision * mean)
+    return without_least_variance(values, precision), RowSites(
+        precision, by_mean + precision * mean
+    )
+
+
+def without_least_variance(values: Array, precision: Array) -> Array:
+    """Undo what adding `LEAST_VARIANCE` did to f, which shows in a row of millions of trials."""
+    return values + jax.lax.stop_gradient(precision) * (LEAST_VARIANCE / 2)
 
 
 def gauss_hermite(log_density: LogDensity, mean: Array, variance: Array) -> Array:

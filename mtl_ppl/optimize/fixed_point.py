@@ -11,6 +11,7 @@ The loop runs in Python, around one compiled step. That keeps the compiled progr
 a long fit show progress and be interrupted.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -20,7 +21,7 @@ from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.acceleration import MEMORY, Accelerator, Anderson, Momentum
-from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.optimize.stopping import NotFiniteError, StopReason
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.types import AnyArray
 
@@ -29,6 +30,9 @@ ROUNDING = 2e-15
 
 # `ascend` gives up once it has had to damp its steps to less than this.
 _STALLED_DAMPING = 1e-4
+# Before it does, it compares a full step with this many of the shortest. The changes are rounding
+# error if the full step's is within this factor of theirs, and under this many nats.
+_SHORTEST_STEPS, _ROUNDING_FACTOR, _MOST_ROUNDING = 3, 30.0, 0.1
 # `ascend` has converged only if the change before the last was within this many tolerances.
 _EARLIER_CHANGE = 300
 
@@ -86,7 +90,7 @@ class FixedPoint(NamedTuple, Generic[Extras]):
 
     state: State
     step: ApproximateStep[Extras]  # from that state
-    converged: bool
+    stop_reason: StopReason
 
 
 def ascend(
@@ -110,7 +114,7 @@ def ascend(
         is_local: With several processes, whether each leaf of the state differs between them.
 
     Raises:
-        FloatingPointError: If the objective is not finite at the start.
+        NotFiniteError: If the objective is not finite at the start.
     """
     state = SplitState._make(start)
     # Measuring each leaf by its starting size makes the path the same in any units.
@@ -152,8 +156,7 @@ def find_fixed_point(
     scales = {name: units.get(name, 1.0) * max(np.size(x), 1) ** 0.5 for name, x in start.items()}
     flattener = _Flattener(start, np.array(jax.tree.leaves(scales)))
     rule = _ByResidual(Anderson(flattener.size), tolerance, min_gain)
-    state, step, stop_reason = _iterate(step_from, start, flattener, rule, max_steps)
-    return FixedPoint(state, step, stop_reason == StopReason.CONVERGED)
+    return FixedPoint(*_iterate(step_from, start, flattener, rule, max_steps))
 
 
 class _Flattener:
@@ -235,6 +238,10 @@ class _ByObjective:
     variational parameters overshoot, and steps are then damped for a while. The variational half
     of a damped step is a natural gradient, which is sure to raise the objective. The shared half
     has no such guarantee, so it is damped twice over.
+
+    With huge counts, the objective's terms are far larger than their sum, and its rounding error
+    can exceed what a step reports. A true fall shrinks with the step, and rounding error does not.
+    So when even the shortest steps fail, one more full step tells a stall from convergence.
     """
 
     def __init__(
@@ -252,28 +259,35 @@ class _ByObjective:
         self._processes = processes
         self._damping = 1.0
         self._last_change = np.inf
-        self._converged = False
+        self._falls: deque[float] = deque([0.0], _SHORTEST_STEPS)  # of the last plain steps to fail
+        self._stop_reason: StopReason | None = None
 
     def begin(self, start: _Iterate[Step]) -> None:
         objective, self.rounding, _ = self._agreed(start)
         if not np.isfinite(objective):
-            raise FloatingPointError(
-                "The objective is not finite at the start of the fit. Check that the values and "
-                "distributions in priors= suit the data's units, or use standardize=True."
-            )
+            raise NotFiniteError("The objective is not finite at the start of the fit.")
         self.history.append(objective)
 
     def move(self, current: _Iterate[Step]) -> Floats:
+        if self._damping < _STALLED_DAMPING:
+            return current.residual
         damping = np.where(self._is_shared, self._damping**2, self._damping)
         return self.accelerator.direction(current.residual, damping)
 
     def accepts(self, current: _Iterate[Step], trial: _Iterate[Step]) -> bool:
         objective, rounding, is_finite = self._agreed(trial)
         gain = objective - self.history[-1]
+        if self._damping < _STALLED_DAMPING:
+            is_rounding = abs(gain) <= min(_ROUNDING_FACTOR * max(self._falls), _MOST_ROUNDING)
+            if is_rounding:
+                self.rounding = max(self.rounding, *self._falls)
+            self._stop_reason = StopReason.CONVERGED if is_rounding else StopReason.STALLED
+            return False
         negligible = max(self._tolerance * self._damping, self.rounding)
         is_flat = abs(gain) <= negligible
         # One small change alone could be an extrapolation that happened to follow a contour.
-        self._converged = is_flat and self._last_change <= _EARLIER_CHANGE * negligible
+        if is_flat and self._last_change <= _EARLIER_CHANGE * negligible:
+            self._stop_reason = StopReason.CONVERGED
         self._last_change = abs(gain)
 
         if gain >= 0 and is_finite:
@@ -286,12 +300,11 @@ class _ByObjective:
             self.accelerator.reset()
         elif not is_flat:
             self._damping /= 2
+            self._falls.append(-gain if np.isfinite(gain) else 0.0)
         return False
 
     def stop_reason(self, current: _Iterate[Step]) -> StopReason | None:
-        if self._converged:
-            return StopReason.CONVERGED
-        return StopReason.STALLED if self._damping < _STALLED_DAMPING else None
+        return self._stop_reason
 
     def _agreed(self, iterate: _Iterate[Step]) -> tuple[float, float, bool]:
         """Return the objective, its rounding, and whether every process has a finite residual.

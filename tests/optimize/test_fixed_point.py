@@ -46,6 +46,19 @@ def test_ascent_reports_steps_that_go_downhill():
     assert result.stop_reason == "no step raised the objective"
 
 
+def test_ascent_tells_rounding_error_from_a_stall():
+    """The start is the maximum, and had the luckiest rounding error."""
+    rng = np.random.default_rng(0)
+
+    def step_from(state):
+        error = 0.0 if (state.variational == 1).all() else -1e-5 * rng.uniform(0.2, 1)
+        return Step(error, 0.0, ({}, state.variational + 1e-6), None)
+
+    result = ascend(step_from, ({}, np.ones(1)), 99, 1e-9)
+    assert result.stop_reason == "converged"
+    assert 1e-6 < result.step.rounding < 1e-5
+
+
 def test_ascent_reports_its_step_limit():
     result = ascend(gradient_steps(0.001), ({}, np.ones(3)), 2, 1e-14)
     assert result.stop_reason == "step limit reached"
@@ -78,7 +91,7 @@ def test_the_rule_by_residual_solves_a_linear_system(slope):
     matrix, shift = np.array([[slope, 0.1], [0.0, 0.5]]), np.array([0.02, 0.1])
     step_from = approximate_steps(lambda x: matrix @ x + shift)
     result = find_fixed_point(step_from, {"x": np.zeros(2)}, {}, 40, 1e-10)
-    assert result.converged
+    assert result.stop_reason == "converged"
     assert_allclose(result.state["x"], np.linalg.solve(np.eye(2) - matrix, shift), atol=1e-7)
     assert_allclose(result.step.extras, result.state["x"])
 
@@ -86,7 +99,7 @@ def test_the_rule_by_residual_solves_a_linear_system(slope):
 def test_the_rule_by_residual_leaves_an_unstable_fixed_point():
     step_from = approximate_steps(lambda x: x + 0.2 * x * (1 - x))
     result = find_fixed_point(step_from, {"x": np.array([0.01])}, {}, 200, 1e-10)
-    assert result.converged
+    assert result.stop_reason == "converged"
     assert_allclose(result.state["x"], 1, atol=1e-8)
 
 
@@ -94,5 +107,5 @@ def test_the_rule_by_residual_stops_a_drift_only_if_it_gains_nothing():
     start = {"x": np.zeros(1)}
     flat = approximate_steps(lambda x: x + 0.1)
     rising = approximate_steps(lambda x: x + 0.1, objective=np.sum)
-    assert find_fixed_point(flat, start, {}, 50, 1e-6, min_gain=1e-3).converged
-    assert not find_fixed_point(rising, start, {}, 50, 1e-6, min_gain=1e-3).converged
+    assert find_fixed_point(flat, start, {}, 50, 1e-6, 1e-3).stop_reason == "converged"
+    assert find_fixed_point(rising, start, {}, 50, 1e-6, 1e-3).stop_reason == "step limit reached"

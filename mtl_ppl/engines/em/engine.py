@@ -6,12 +6,14 @@ from typing import Literal
 
 import numpy as np
 
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.em.plan import unidentified
 from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.em.step import log_evidence_at
+from mtl_ppl.engines.failures import not_converged
 from mtl_ppl.families.mixture import component
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.optimize.stopping import StopReason
@@ -23,12 +25,6 @@ from mtl_ppl.support.messages import counted, require_choice, require_flag, requ
 _FEWEST_TASKS = 5
 # In nats per row. If float32 misjudges the log evidence by more, it may have misled the fit.
 _SINGLE_ERROR = 1e-5
-_ADVICE = {
-    StopReason.STEP_LIMIT: "Raise max_steps, keep the hyperprior, or let fewer terms vary.",
-    StopReason.STALLED: (
-        "The mode may not exist, or may lie at a kink in a prior such as Laplace. Try NUTS()."
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,8 @@ class EM(Engine):
                 f"{error:.3g}, so the estimate may be poor. Leave dtype out."
             )
         if stop_reason != StopReason.CONVERGED:
-            warnings.append(f"EM did not converge ({stop_reason}). {_ADVICE[stop_reason]}")
+            laplace_sites = analyse(joint).names("laplace") if hyperprior else ()
+            warnings.append(not_converged("EM", stop_reason, problem, hyperprior, laplace_sites))
         warnings += unidentified_warnings("EM", problem)
         if (num_tasks := int(problem.processes.sum(joint.num_tasks))) < _FEWEST_TASKS:
             warnings.append(

@@ -23,6 +23,7 @@ from mtl_ppl.engines.em.search import EMAscent, search
 from mtl_ppl.engines.em.starts import default_quantities
 from mtl_ppl.engines.em.step import EMExtras, Iterated, iterate
 from mtl_ppl.optimize.fixed_point import ROUNDING, Ascent, SplitState, Step, ascend
+from mtl_ppl.optimize.stopping import rows_for_tolerance
 from mtl_ppl.runtime.marks import marks_of
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -85,6 +86,8 @@ class EMRunner:
         self.blocks = Blocks.of(problem.joint, problem.observed, problem.processes, settings.dtype)
         self.joint = self.blocks.joint  # of one block of tasks
         self._bar = bar
+        num_rows = int(problem.processes.sum(problem.num_rows))
+        self._num_rows = rows_for_tolerance(float(problem.gram.count), num_rows)
         self._precompile = settings.precompile
         self._unidentified = unidentified(problem)
 
@@ -104,7 +107,7 @@ class EMRunner:
     def tolerance(self, settings: EMSettings) -> float:
         """Return the gain in nats that counts as none."""
         least = GENERIC_TOLERANCE if self.analysis.generic else 0.0
-        return max(settings.tolerance, least) * self.problem.gram.count
+        return max(settings.tolerance, least) * self._num_rows
 
     def maximise(
         self, start: EMPoint, settings: EMSettings, hold_responsibilities: bool = False

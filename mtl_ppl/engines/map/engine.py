@@ -10,9 +10,10 @@ from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.em.engine import unidentified_warnings
 from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
+from mtl_ppl.engines.failures import not_converged
 from mtl_ppl.engines.map.joint_mode import find_joint_mode
 from mtl_ppl.optimize.lasso import Quadratic
-from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.optimize.stopping import StopReason, rows_for_tolerance
 from mtl_ppl.posteriors.mode.coordinates import Assignment
 from mtl_ppl.posteriors.mode.newton import ModeProblem, NewtonState, mode_shape_of
 from mtl_ppl.posteriors.mode.posterior import BOUND, PointPosterior, likeliest
@@ -21,13 +22,6 @@ from mtl_ppl.support.messages import progress_bar, require_choice, require_whole
 
 # If there is no variance to learn, EM only provides a start, for which these steps are enough.
 _STARTING_STEPS = 10
-_ADVICE = {
-    StopReason.STEP_LIMIT: "Raise max_steps, or let fewer terms vary.",
-    StopReason.STALLED: (
-        "The mode may not exist, or may lie at a kink of a distribution other than Laplace. "
-        "Try NUTS()."
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -78,7 +72,7 @@ class MAP(Engine):
             chosen = likeliest(em_extras.responsibilities)
         assignment = Assignment(chosen, vacant=1 - chosen.max(axis=1))
         mode_problem = ModeProblem(joint, em_mode.values, problem.observed, assignment)
-        tolerance = self.tolerance * float(problem.gram.count)
+        tolerance = self.tolerance * rows_for_tolerance(float(problem.gram.count), problem.num_rows)
         with progress_bar("MAP", None, progress) as bar:
             mode = find_joint_mode(mode_problem, em_mode.state, self.max_steps, tolerance, bar)
         stop_reason, em_stop_reason = mode.stop_reason, em_mode.ascent.stop_reason
@@ -88,7 +82,7 @@ class MAP(Engine):
         estimate, log_evidence = mode.newton_state.estimate, float(em_extras.log_evidence)
         warnings = [joint.likelihood.warning(problem.gram, estimate.params, log_evidence)]
         if stop_reason != StopReason.CONVERGED:
-            warnings.append(f"MAP did not converge ({stop_reason}). {_ADVICE[stop_reason]}")
+            warnings.append(not_converged("MAP", stop_reason, problem))
         warnings += unidentified_warnings("MAP", problem)
         outcome = Outcome(
             stop_reason, np.array(mode.history), warnings=tuple(filter(None, warnings))

@@ -19,7 +19,7 @@ from mtl_ppl.core.linear_block import Linearised
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.lasso import positive_definite
 from mtl_ppl.optimize.quasi_newton import BACKTRACKING, SearchSettings, Trial, maximise
-from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.optimize.stopping import NotFiniteError, StopReason
 from mtl_ppl.posteriors.mode.coordinates import SharedPoint, coordinates_of, with_known_atoms
 from mtl_ppl.posteriors.mode.newton import ModeProblem, NewtonState, Smoothing
 from mtl_ppl.posteriors.mode.task_modes import (
@@ -67,10 +67,7 @@ def find_joint_mode(
     modes, blurs = solver.first(origin)
     start = trial_of(origin, modes)
     if not np.isfinite(start.value):
-        raise FloatingPointError(
-            "The density is not finite at the start of the search for its mode. Check that the "
-            "prior has a density for every value of its sites, or use EM()."
-        )
+        raise NotFiniteError("The density is not finite at the start of the search for its mode.")
     settings = SearchSettings(BACKTRACKING, max_steps, tolerance, NEGLIGIBLE)
     rates = np.asarray(modes.newton_state.shared_rates)
     maximum = maximise(evaluate, start, curvature, settings, rates)

@@ -11,7 +11,6 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.likelihoods.gaussian import NoiseParams
-from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.solvers.penalised.noise import prediction_sd
@@ -74,7 +73,7 @@ def fit_penalised(
         reported["noise_sd"] = np.float64(sd)
         params = NoiseParams(np.array([sd]), np.array([unit]))
     outcome = Outcome(
-        StopReason.CONVERGED if solution.converged else StopReason.STEP_LIMIT,
+        solution.stop_reason,
         -np.array(solution.history),
         warnings=_warnings(solution),
         diagnostics={"features in use": len(solution.features)},
@@ -119,6 +118,7 @@ def _warnings(solution: Solution) -> tuple[str, ...]:
     if solution.converged:
         return ()
     return (
-        f"The feature selection did not converge: its objective may exceed the minimum by a "
-        f"fraction {solution.gap:.1g}. Raise the strength, or drop nearly collinear features.",
+        f"The feature selection did not converge ({solution.stop_reason}): its objective may "
+        f"exceed the minimum by a fraction {solution.gap:.1g}. Raise the strength, or drop nearly "
+        "collinear features.",
     )

@@ -12,11 +12,13 @@ import numpy as np
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.row_norms import conjugate, row_norms
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.solvers.penalised.descent import QuadraticModel, descend, hessian_diagonal
 from mtl_ppl.solvers.penalised.objective import Objective, Unpenalised, UnpenalisedRegression
 
 TOLERANCE = 1e-6
 MAX_STEPS = 50_000
+# The search has stalled if this many rounds together lower the objective by under the tolerance.
 _MAX_ROUNDS = 200
 _STEPS_PER_ROUND = 1000
 _MAX_NEWTON_STEPS = 50
@@ -40,7 +42,11 @@ class Solution(NamedTuple):
     eta: Floats  # each observation's predictor
     history: tuple[float, ...] = ()  # the objective at each round
     gap: float = np.inf  # the duality gap over the objective, which bounds its relative error
-    converged: bool = False
+    stop_reason: StopReason = StopReason.STEP_LIMIT
+
+    @property
+    def converged(self) -> bool:
+        return self.stop_reason == StopReason.CONVERGED
 
 
 def without_features(objective: Objective) -> Solution:
@@ -79,7 +85,7 @@ def solve(
             - scale * np.vdot(correlation[features], coef)
         )
         gap = max(float(gap), 0.0) / (history[-1] + objective.negligible)
-        if gap <= tolerance or max_steps <= 0 or len(history) > _MAX_ROUNDS:
+        if stop_reason := _stop_reason(history, gap, tolerance, max_steps):
             eta = eta - objective.baseline(unpenalised)
             unpenalised = objective.with_finite_intercepts(unpenalised)
             return Solution(
@@ -89,7 +95,7 @@ def solve(
                 eta=eta + objective.baseline(unpenalised),
                 history=tuple(history),
                 gap=gap,
-                converged=gap <= tolerance,
+                stop_reason=stop_reason,
             )
 
         working_set, is_complete = _working_set(dual_norms, features)
@@ -106,7 +112,7 @@ def solve(
         if is_complete:
             reduction = min(max(0.3 * tolerance / gap, objective.loss.inner_tolerance), reduction)
         new, steps = descend(model, old, p, strength, reduction, min(max_steps, _STEPS_PER_ROUND))
-        max_steps -= steps
+        max_steps -= max(steps, 1)
 
         change = design.forward(new - old)
         absorbed, explained = regression.fit(curvature * change)
@@ -119,6 +125,19 @@ def solve(
         used = coef.any(axis=1)
         features, coef = working_set[used], coef[used]
         unpenalised, eta = unpenalised.moved(absorbed, -size), eta + size * change
+
+
+def _stop_reason(
+    history: list[float], gap: float, tolerance: float, steps_left: int
+) -> StopReason | None:
+    if gap <= tolerance:
+        return StopReason.CONVERGED
+    if steps_left <= 0:
+        return StopReason.STEP_LIMIT
+    if len(history) <= _MAX_ROUNDS:
+        return None
+    is_falling = history[-_MAX_ROUNDS] - history[-1] > tolerance * abs(history[-1])
+    return None if is_falling else StopReason.STALLED
 
 
 def _loss_gap(objective: Objective, eta: Floats, scale: float) -> float:

@@ -12,6 +12,7 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.optimize.fixed_point import ApproximateStep, State, find_fixed_point
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.solvers.wide import ep_sites, route, sources
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import Detail, Means, Normal, PosteriorCovariance, WideForm, over
@@ -167,8 +168,9 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
 
     result = find_fixed_point(step_from, start, {}, _MAX_STEPS, _TOLERANCE)
     assert last_form is not None
-    if not (result.converged and last_form.solved):
-        warn("Inferring the tasks from their new rows did not converge (step limit reached).")
+    stop_reason = result.stop_reason if last_form.solved else StopReason.UNSOLVED
+    if stop_reason != StopReason.CONVERGED:
+        warn(f"Inferring the tasks from their new rows did not converge ({stop_reason}).")
     return result.step.extras
 
 

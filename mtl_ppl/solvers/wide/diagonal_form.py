@@ -3,13 +3,12 @@
 The thesis (4.1.4) takes the diagonal of XᵀWX as the precision. With more features than rows, that
 credits each feature with all of a row's information, and so underestimates the scales. Here a row's
 precision is first discounted to W / (1 + W · variance), where the variance is that of the row's
-predictor given the other rows. This is approximate message passing, and it is exact in the limit of
-many uncorrelated features.
+predictor given the other rows. See `message_passing`. That is exact in the limit of many
+uncorrelated features, and for indicators of one factor.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,10 +24,8 @@ from mtl_ppl.solvers.wide.form import (
     WideForm,
     over,
 )
-from mtl_ppl.solvers.wide.layout import Powers, TaskLayout, covariance
-
-_MAX_SWEEPS = 50
-_TOLERANCE = 1e-4
+from mtl_ppl.solvers.wide.layout import TaskLayout, covariance
+from mtl_ppl.solvers.wide.message_passing import Messages, pass_messages
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,53 +75,43 @@ class DiagonalCovariance(PosteriorCovariance):
         return self.kept * centres + noise
 
 
-class _Messages(NamedTuple):
-    """The fixed point of message passing between the rows and the coefficients of one layer."""
-
-    cavity_variance: Floats  # the variance of each row's predictor, without that row
-    discounted: Floats  # each row's precision, W / (1 + W · cavity_variance)
-    coef_precision: Floats  # what the rows add to each coefficient's prior precision
-    log_det: float
-
-
 class DiagonalForm(WideForm):
     columns: DiagonalColumns
-    # The cavity variances of the own layers and the shared columns, for the next warm start.
-    cavity_variances: tuple[Floats, Floats]
+    # Those of the own layers and of the shared columns, for the next warm start.
+    messages: tuple[Messages, Messages]
 
     def __init__(
         self, layout: TaskLayout, prior: Normal, precision: Floats, last: WideForm | None = None
     ) -> None:
         super().__init__(layout, prior, precision)
         shared, own, weights = prior.shared, prior.own, prior.weights
-        own_start, shared_start = (
-            last.cavity_variances if isinstance(last, DiagonalForm) else (0.0, 0.0)
-        )
-        own_messages = _pass_messages(own, precision, layout.powers_by_task, own_start)
+        own_start, shared_start = last.messages if isinstance(last, DiagonalForm) else (None, None)
+        own_messages = pass_messages(own, precision, layout.by_task, own_start)
         self._discounted = own_messages.discounted
         self._kept = 1 / (1 + own * own_messages.coef_precision)
         self._curvature = own_messages.coef_precision * self._kept
 
         # What a task's own layer can explain by a feature is no evidence about the shared columns.
         available = weights.T**2 @ self._curvature
-        passed_fraction = over(available, weights.T**2 @ own_messages.coef_precision)
+        if_independent = weights.T**2 @ layout.by_task.squares.backward(self._discounted)
+        passed_fraction = np.minimum(over(available, if_independent), 1.0)
         row_precision = (layout.as_rows_by_tasks(self._discounted) @ weights**2).T
-        powers = layout.powers_by_column(len(shared))
-        shared_messages = _pass_messages(
-            shared * passed_fraction, row_precision.ravel(), powers, shared_start
+        by_column = layout.by_column(len(shared))
+        shared_messages = pass_messages(
+            shared * passed_fraction, row_precision.ravel(), by_column, shared_start
         )
         self.columns = DiagonalColumns(shared, passed_fraction * shared_messages.coef_precision)
         self._used_fraction = over(passed_fraction * shared_messages.coef_precision, available)
         # The variance that each column adds to a row's predictor, less what the own layers absorb.
         left = 1 / (1 + row_precision.ravel() * shared_messages.cavity_variance)
-        taken = powers.squares.forward(
+        taken = by_column.squares.forward(
             self.columns.marginal * passed_fraction * (1 - passed_fraction)
         )
         self._on_rows = (left * (shared_messages.cavity_variance - left * taken)).reshape(
             row_precision.shape
         )
         self._log_det = own_messages.log_det + shared_messages.log_det
-        self.cavity_variances = own_messages.cavity_variance, shared_messages.cavity_variance
+        self.messages = own_messages, shared_messages
 
     def curvature_times(self, vectors: Floats) -> Floats:
         return self._curvature * vectors
@@ -141,10 +128,10 @@ class DiagonalForm(WideForm):
             self._on_rows.T, observations.row, observations.task, observations.num_tasks
         )
         of_columns = products.forward(weights**2)
-        own_cavity_variance, _ = self.cavity_variances
-        variance = A / W * (own_cavity_variance + A / W * of_columns)
+        own_messages, _ = self.messages
+        variance = A / W * (own_messages.cavity_variance + A / W * of_columns)
         # The columns explain part of each row, and part of each feature.
-        by_row = self.layout.powers_by_task.squares.backward(A * np.minimum(A * of_columns, 1.0))
+        by_row = self.layout.by_task.squares.backward(A * np.minimum(A * of_columns, 1.0))
         by_feature = self._curvature * (weights**2 @ (marginal * self._used_fraction**2))
         explained = self._curvature * by_feature + self._kept**2 * by_row
         # Each degree of freedom that the columns fit is one fewer for the noise or the own layers.
@@ -166,31 +153,3 @@ class DiagonalForm(WideForm):
 
     def spread(self) -> PosteriorCovariance:
         return DiagonalCovariance(self.prior, self.columns, self._kept)
-
-
-def _pass_messages(
-    prior: Floats, precision: Floats, powers: Powers, start: Floats | float
-) -> _Messages:
-    """Pass messages until they converge, from a first guess at each row's cavity variance.
-
-    The terms in fourth powers are Onsager corrections. To first order, they remove from each
-    message the part that its own recipient sent.
-    """
-    squares, fourths = powers.squares, powers.fourths
-    variance = prior
-    discounted = precision / (1 + precision * start)
-    for sweep in range(_MAX_SWEEPS):
-        coef_precision = squares.backward(discounted)
-        variance = variance if sweep else variance / (1 + prior * coef_precision)
-        reaction = fourths.backward(discounted**2)
-        coef_precision += variance * reaction
-        variance = prior / (1 + prior * coef_precision)
-        cavity_variance = squares.forward(variance) + discounted * fourths.forward(variance**2)
-        previous = discounted
-        discounted = precision / (1 + precision * cavity_variance)
-        if sweep and (np.abs(discounted - previous) <= _TOLERANCE * previous).all():
-            break
-    # The Bethe approximation.
-    log_det = np.log1p(precision * cavity_variance).sum() + np.log1p(prior * coef_precision).sum()
-    log_det -= np.vdot(variance, coef_precision + variance * reaction / 2)
-    return _Messages(cavity_variance, discounted, coef_precision, log_det)

@@ -11,7 +11,7 @@ from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.optimize.fixed_point import FixedPoint, State, find_fixed_point
-from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.optimize.stopping import StopReason, rows_for_tolerance
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.solvers.wide import choose_df, ep_sites, route
 from mtl_ppl.solvers.wide.form import Means
@@ -91,37 +91,36 @@ def _estimate(
     form_type = route.form_for(
         layout.observations, variances.layers, len(reduced.normal(state).shared)
     )
-    if not joint.likelihood.exact:
-        sites = ep_sites.first(joint.likelihood, observations)
-        state |= ep_sites.encode(sites, reduced.scale(state))
-
     stepper = Stepper(
         likelihood=joint.likelihood, layout=layout, variances=reduced, form_type=form_type, bar=bar
     )
+    if not joint.likelihood.exact:
+        sites = ep_sites.first(joint.likelihood, observations)
+        state |= ep_sites.encode(sites, stepper.site_scale(state))
+
     tolerance = np.sqrt(max(settings.tolerance, _MIN_TOLERANCE))
     count = observations.weights.sum()
     # With many sources or variances, the state goes on changing long after the evidence has
     # stopped rising.
-    min_gain = max(settings.tolerance, _MIN_GAIN) * count
+    min_gain = max(settings.tolerance, _MIN_GAIN) * rows_for_tolerance(count, len(observations.y))
     fixed_point = _iterate(stepper, state, settings.max_steps, tolerance, min_gain)
 
     # The steps solved for the means roughly. Solve exactly, and put the unused features back.
     state, last = reduced.feasible(fixed_point.state), fixed_point.step.extras
     form = form_type(layout, reduced.normal(state), last.sites.precision, stepper.form)
     means = form.solve(last.sites.shift, last.means, tolerance**3)
-    converged = fixed_point.converged and form.solved
+    stop_reason = fixed_point.stop_reason if form.solved else StopReason.UNSOLVED
     means = Means(shared=widened(means.shared, used), own=widened(means.own, used))
     state = reduced.widened(state, used, variances.slopes)
     layout = TaskLayout(observations, variances.slopes)
     form = form_type(layout, variances.normal(state), last.sites.precision, form)
 
-    stop_reason = StopReason.CONVERGED if converged else StopReason.STEP_LIMIT
     log_jacobian = count * np.log(joint.units.response)
     outcome = Outcome(
         stop_reason,
         np.array(stepper.history) - log_jacobian,
         log_evidence=float(last.log_evidence - log_jacobian),
-        warnings=_warnings(stop_reason, variances.hyperpriors, state),
+        warnings=_warnings(stop_reason, variances, state),
     )
     return WideGaussian.at(joint, variances, state, form, last.sites, means), outcome
 
@@ -141,13 +140,19 @@ def _iterate(
     return find_fixed_point(stepper, state, units, max_steps, tolerance, min_gain)
 
 
-def _warnings(stop_reason: StopReason, hyperpriors: Hyperpriors, state: State) -> tuple[str, ...]:
+def _warnings(stop_reason: StopReason, variances: Variances, state: State) -> tuple[str, ...]:
     warnings = []
     if stop_reason != StopReason.CONVERGED:
-        warnings.append(
-            f"EM did not converge ({stop_reason}). Raise max_steps, or fix some scales."
-        )
-    noise = hyperpriors.learned.get("noise_sd")
+        advice = "Fix some scales with priors=."
+        if stop_reason == StopReason.UNSOLVED:
+            advice = (
+                "The rows are so precise that the system for the coefficients is ill-conditioned. "
+                "Drop nearly collinear features, or use solver='gram'."
+            )
+        elif not variances.at_mode:  # MAP's max_steps does not limit this stage
+            advice = "Raise max_steps, or fix some scales with priors=."
+        warnings.append(f"EM did not converge ({stop_reason}). {advice}")
+    noise = variances.hyperpriors.learned.get("noise_sd")
     if noise is not None and state["noise_sd"] < noise.low + _AT_LIMIT:
         warnings.append(
             "noise_sd is at its lower limit, so intervals may be too narrow. With more features "

@@ -27,6 +27,11 @@ from mtl_ppl.solvers.wide.layout import TaskLayout
 _MAX_STEPS = 1000
 # A squared distance from the posterior mean, in standard deviations, that counts as zero.
 _NEGLIGIBLE = 1e-18
+# The most that may remain of it, per observation. With very precise rows, a start is so far away
+# that a small fraction of the distance would still mislead the updates.
+_NEAR = 0.1
+# If rounding error keeps a solve from its tolerance, this much of it does no harm.
+_HARMLESS = 1e-4
 
 
 class Normal(NamedTuple):
@@ -196,7 +201,7 @@ class WideForm(ABC):
         residual = likelihood_gradient(means(point), shift) - point
         direction = precondition(residual)
         distance = inner(residual, means(direction))
-        threshold = max(tolerance**2 * distance, _NEGLIGIBLE)
+        threshold = np.clip(tolerance**2 * distance, _NEGLIGIBLE, _NEAR * len(shift))
         for _ in range(_MAX_STEPS):
             if distance <= threshold:
                 break
@@ -210,7 +215,7 @@ class WideForm(ABC):
             distance = inner(residual, means(preconditioned))
             direction *= distance / previous
             direction += preconditioned
-        self.solved = distance <= threshold
+        self.solved = distance <= max(threshold, _HARMLESS)
         return means(point)
 
 

@@ -1,7 +1,6 @@
 """The observations of a wide problem, grouped by task, with products that every step reuses."""
 
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -11,6 +10,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.products import Products
+from mtl_ppl.solvers.wide.message_passing import Connections
 
 _ENTRIES_AT_ONCE = 1 << 22
 
@@ -95,13 +95,6 @@ class RowSubset:
         return result
 
 
-class Powers(NamedTuple):
-    """Linear maps whose matrices are the design with its entries squared, and to the fourth."""
-
-    squares: Products
-    fourths: Products
-
-
 class TaskLayout:
     """The observations, their positions by task, and cached products of their design."""
 
@@ -112,26 +105,24 @@ class TaskLayout:
             observations.design, observations.row, observations.task, observations.num_tasks
         )
         self.tasks = groups(observations.task)
+        self._by_column: dict[int, Connections] = {}
 
     @cached_property
-    def _powers(self) -> tuple[Design, Design]:
-        squares = self.observations.design**2
-        return squares, squares**2
+    def _squares(self) -> Design:
+        return self.observations.design**2
 
     @cached_property
-    def powers_by_task(self) -> Powers:
-        observations = self.observations
-        return Powers(
-            *(
-                Products(x, observations.row, observations.task, observations.num_tasks)
-                for x in self._powers
-            )
-        )
+    def by_task(self) -> Connections:
+        """The links between the observations and the tasks' own layers."""
+        rows = self.observations
+        return Connections(self._squares, self.slopes, rows.row, rows.task, rows.num_tasks)
 
-    def powers_by_column(self, count: int) -> Powers:
-        """Return the maps for `count` shared columns. Each gives columns by rows, flattened."""
-        column, row = np.indices((count, self.observations.design.shape[0])).reshape(2, -1)
-        return Powers(*(Products(x, row, column, count) for x in self._powers))
+    def by_column(self, count: int) -> Connections:
+        """Return the links of `count` shared columns to the rows, as columns by rows, flattened."""
+        if count not in self._by_column:
+            column, row = np.indices((count, self.observations.design.shape[0])).reshape(2, -1)
+            self._by_column[count] = Connections(self._squares, self.slopes, row, column, count)
+        return self._by_column[count]
 
     @cached_property
     def whole(self) -> RowSubset:

@@ -13,7 +13,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.optimize.owlqn import Minimum, minimise
-from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.optimize.stopping import StopReason, rows_for_tolerance
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.posteriors.outcome import Outcome, Run
@@ -21,7 +21,7 @@ from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.solvers.wide.adapt import OriginalFit, subset
 from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
 from mtl_ppl.solvers.wide.ep_sites import of_noise
-from mtl_ppl.solvers.wide.form import Means
+from mtl_ppl.solvers.wide.form import Means, over
 from mtl_ppl.solvers.wide.gaussian import WideGaussian, columns_by_name
 from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import TaskLayout, in_use, widened
@@ -88,7 +88,11 @@ def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool 
     assert isinstance(empirical, WideGaussian)
     joint = problem.joint
     settings = WideSettings(max_steps, tolerance)
-    means, minimum = _mode(empirical.original, problem.observations, empirical.weights, settings)
+    shared = empirical.original.shared
+    near = Means(shared=shared, own=empirical.mean - empirical.weights @ shared)
+    means, minimum = _mode(
+        empirical.original, problem.observations, empirical.weights, settings, near
+    )
     original = replace(empirical.original, shared=means.shared)
     mean = means.coef(empirical.weights)
     average = means.shared[0] if original.variances.layers.mean else mean.mean(axis=0)
@@ -108,17 +112,24 @@ def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool 
     reason, warnings = outcome.stop_reason, outcome.warnings
     if not minimum.converged:
         reason = StopReason.STEP_LIMIT if len(minimum.history) > max_steps else StopReason.STALLED
-        warnings += (f"MAP did not converge ({reason}). Raise max_steps or the tolerance.",)
+        setting = "max_steps" if reason == StopReason.STEP_LIMIT else "the tolerance"
+        warnings += (f"MAP did not converge ({reason}). Raise {setting}.",)
     return Run(posterior, Outcome(reason, -minimum.history, warnings=warnings))
 
 
 def _mode(
-    original: OriginalFit, observations: SparseRows, weights: Floats, settings: WideSettings
+    original: OriginalFit,
+    observations: SparseRows,
+    weights: Floats,
+    settings: WideSettings,
+    near: Means | None = None,
 ) -> tuple[Means, Minimum]:
     """Return the mode of the own layers, and of one shared column per column of `weights`.
 
     The search is over the coefficients divided by their prior standard deviations. A Laplace layer
-    is an l1 penalty there, and a normal layer is part of the smooth objective.
+    is an l1 penalty there, and a normal layer is part of the smooth objective. Large counts make
+    that ill-conditioned, so with no penalty and a likelihood that is not normal, the search starts
+    from `near`, if that is given.
     """
     variances, likelihood = original.variances, original.likelihood
     layers = variances.layers
@@ -160,12 +171,17 @@ def _mode(
         return float(loss) + np.vdot(normal, normal) / 2, gradient.ravel()
 
     typical = np.full(len(observations.y), original.typical_precision)
-    by_task = layout.powers_by_task.squares.backward(typical)
+    by_task = layout.by_task.squares.backward(typical)
     curvature = 1 + scale**2 * np.vstack([weights.T**2 @ by_task, by_task])
-    tolerance = settings.tolerance * observations.weights.sum()
+    tolerance = settings.tolerance * rows_for_tolerance(
+        observations.weights.sum(), len(observations.y)
+    )
+    start = np.zeros(scale.shape)
+    if near is not None and not (likelihood.exact or is_laplace.any()):
+        start = over(np.vstack([near.shared, near.own])[:, used], scale)
     minimum = minimise(
         smooth,
-        np.zeros(scale.size),
+        start.ravel(),
         np.sqrt(2) * is_laplace.ravel(),
         curvature.ravel(),
         settings.max_steps,

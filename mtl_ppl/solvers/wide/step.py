@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.optimize.fixed_point import ApproximateStep, State
+from mtl_ppl.optimize.stopping import NotFiniteError
 from mtl_ppl.solvers.wide import ep_sites
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import Means, WideForm, over
@@ -20,6 +21,8 @@ from mtl_ppl.solvers.wide.variances import LOGISTIC_VARIANCE, Variances
 _SOLVE_TOLERANCE = 0.1
 # The fraction of its full update that each EP site takes.
 _SITE_DAMPING = 0.8
+# With no more trials a row than this, on average, the classes can often be separated.
+_FEW_TRIALS = 10
 
 
 class WideIterate(NamedTuple):
@@ -45,11 +48,22 @@ class Stepper:
     # Each predictor at the last step, over the standard deviation of its response.
     standardised: Floats | float = np.inf
 
+    def site_scale(self, state: State) -> float:
+        """Return the unit in which the state holds the EP sites.
+
+        The sites of binary rows widen along with the prior. Those of counts, or of many trials,
+        stay where the data puts them.
+        """
+        rows = self.layout.observations
+        trials = rows.weights * (1.0 if rows.trials is None else rows.trials)
+        follows_prior = self.likelihood.is_logistic and trials.mean() <= _FEW_TRIALS
+        return self.variances.scale(state) if follows_prior else 1.0
+
     def __call__(self, state: State) -> ApproximateStep[WideIterate]:
         observations, variances = self.layout.observations, self.variances
         is_exact = self.likelihood.exact
         state = variances.feasible(state)
-        prior, scale = variances.normal(state), variances.scale(state)
+        prior, scale = variances.normal(state), self.site_scale(state)
         if is_exact:
             sites = ep_sites.of_noise(observations, state["noise_sd"])
         else:
@@ -77,10 +91,7 @@ class Stepper:
         penalty += np.vdot(means.own, over(means.own, prior.own))
         log_evidence = of_rows + of_laplace - (penalty + assessment.log_det) / 2
         if not np.isfinite(log_evidence):
-            raise FloatingPointError(
-                "The evidence is not finite. Check that the values in priors= suit the data's "
-                "units, or use standardize=True."
-            )
+            raise NotFiniteError("The evidence is not finite.")
 
         noise_variance = 1 / sites.precision if is_exact else LOGISTIC_VARIANCE
         standardised = mean / np.sqrt(variance + noise_variance)
