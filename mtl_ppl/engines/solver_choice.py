@@ -120,6 +120,8 @@ class WideSolver(Solver):
             return "it runs only under EM() and MAP()"
         if (layers := layers_of(joint.prior)) is None:
             return 'it needs a built-in prior with independent entries, such as Noisy("diagonal")'
+        if joint.terms.zero_mean:
+            return "it needs every term of the bar to be outside it too"
         if not joint.likelihood.suits_wide_data:
             return f"it has no step for {joint.likelihood}"
         if isinstance(engine, EM) and joint.likelihood.is_logistic and engine.bound != "quadrature":

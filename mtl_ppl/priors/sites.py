@@ -16,6 +16,8 @@ from numpyro.primitives import Messenger, apply_stack
 
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.priors.part import Part
+from mtl_ppl.runtime.backend import NUMPYRO_LOCK
+from mtl_ppl.runtime.tracing import without_validation
 from mtl_ppl.support.types import Values
 
 # The prior standard deviation of an average or common coefficient, in standard units.
@@ -82,8 +84,7 @@ class SiteHandler(Messenger):
         """Mark the sites inside as those of one of the library's parts."""
         outer, self._in_part = self._in_part, True
         try:
-            # NumPyro checks arguments eagerly, which compiles a program for each step of a check.
-            with numpyro.validation_enabled(False):
+            with without_validation():
                 yield
         finally:
             self._in_part = outer
@@ -214,7 +215,8 @@ def parameter_name(quantity: str) -> str:
 
 def is_traced() -> bool:
     """Whether some NumPyro handler is active. NumPyro has no public way to ask."""
-    return bool(numpyro.primitives._PYRO_STACK)
+    with NUMPYRO_LOCK:
+        return bool(numpyro.primitives._PYRO_STACK)
 
 
 def full_name(name: str) -> str:

@@ -13,7 +13,7 @@ from mtl_ppl.data.features import FeatureMap
 from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.results.kernel_report import mean_functions
-from mtl_ppl.support.deferred import xr
+from mtl_ppl.support.deferred import arviz, xr
 from mtl_ppl.support.types import Values
 
 if TYPE_CHECKING:
@@ -76,8 +76,6 @@ class Axes:
 
 def to_arviz(groups: Mapping[str, xr.Dataset]) -> InferenceData | xr.DataTree:
     """Return the groups as an `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x."""
-    import arviz  # noqa: PLC0415 (it takes seconds to import)
-
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**groups)
     return xr.DataTree.from_dict(groups)

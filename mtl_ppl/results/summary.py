@@ -87,12 +87,17 @@ def report_of(fit: Reported) -> RunReport:
 
 def summarise(heading: list[str], population: pd.DataFrame, shared: xr.Dataset) -> Summary:
     """Return the heading, a table of the terms, and a line for each small shared quantity."""
-    table = population.map(_format_number)
+    table = population.head(_MAX_TERMS).map(_format_number)
+    num_hidden = len(population) - len(table)
     if "covariance" in shared and shared["covariance"].dims == ("feature", "feature_2"):
-        for title, column in _covariance_columns(shared["covariance"], population["sd"]).items():
+        # A term that is only in the bar has a spread to show, and no mean.
+        features = shared["covariance"].indexes["feature"]
+        only_in_bar = features[~features.isin(population.index)][:_MAX_TERMS]
+        table = table.reindex([*table.index, *only_in_bar])
+        population_sd = population["sd"].reindex(features, fill_value=0.0)
+        for title, column in _covariance_columns(shared["covariance"], population_sd).items():
             table[title] = column
-    num_hidden = len(table) - _MAX_TERMS
-    table = table.head(_MAX_TERMS).fillna("").rename_axis(None)
+    table = table.fillna("").rename_axis(None)
     return Summary(
         heading=heading,
         table=None if table.empty else table,

@@ -1,7 +1,6 @@
 """Infer tasks from further rows under the wide solver, with the shared columns held fixed."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import TaskLayout
 from mtl_ppl.solvers.wide.relative import LocalStats, laplace
 from mtl_ppl.solvers.wide.variances import Variances
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.messages import warn
 
 _MAX_STEPS = 500

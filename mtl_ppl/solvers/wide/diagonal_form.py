@@ -8,7 +8,6 @@ uncorrelated features, and for indicators of one factor.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from mtl_ppl.solvers.wide.form import (
 )
 from mtl_ppl.solvers.wide.layout import TaskLayout, covariance
 from mtl_ppl.solvers.wide.message_passing import Messages, pass_messages
+from mtl_ppl.support.concurrency import cached_property
 
 
 @dataclass(frozen=True, eq=False)

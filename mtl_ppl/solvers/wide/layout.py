@@ -1,7 +1,5 @@
 """The observations of a wide problem, grouped by task, with products that every step reuses."""
 
-from functools import cached_property
-
 import numpy as np
 from scipy import sparse
 
@@ -11,6 +9,7 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.solvers.wide.message_passing import Connections
+from mtl_ppl.support.concurrency import cached_property
 
 _ENTRIES_AT_ONCE = 1 << 22
 
