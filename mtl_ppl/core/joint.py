@@ -161,8 +161,9 @@ class Joint:
 
     def call_prior(self, common: AnyArray) -> dist.Distribution:
         """Run the prior's statements alone, and return its distribution in the data's units."""
+        sites = SiteHandler(self.overrides, truncations=dict(self.truncations))
         mean_sites = MeanSites(self.terms.zero_mean)
-        with mean_sites, SiteHandler(self.overrides, truncations=dict(self.truncations)) as sites:
+        with mean_sites, sites:
             distribution = self.prior(self.space(common, sites, mean_sites))
         if not self.terms.zero_mean:
             return distribution

@@ -92,9 +92,7 @@ def require_zero(overrides: Mapping[str, Override], terms: Terms) -> None:
     if not isinstance(given, np.ndarray) or given.shape not in [(), (len(terms.varying),)]:
         return
     values = np.broadcast_to(given, len(terms.varying))
-    # The mean that a fit reports is zero only up to rounding.
-    is_zero = np.abs(values) <= 1e-9 * np.abs(values).max()
-    if names := [terms.varying[place] for place in terms.zero_mean if not is_zero[place]]:
+    if names := [terms.varying[place] for place in terms.zero_mean if values[place]]:
         raise ValueError(
             f"{MEAN!r} must be 0 for {listing(names)}: a term that is only in the bar varies "
             "around zero. To give it another mean, write it outside the bar too."

@@ -6,6 +6,7 @@ but knows the shift only once the prior has returned. These sites are therefore 
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
@@ -15,6 +16,7 @@ from mtl_ppl.support.types import Values
 
 # The name under which `priors=` gives the one mean of all tasks.
 MEAN = "mean"
+_ROUNDING = 1e-10
 
 
 class MeanSites(Messenger):
@@ -50,10 +52,16 @@ class MeanSites(Messenger):
 
         def shifted(values: Values) -> Values:
             return {
-                name: value + (of_common if name == "common" else shift)
+                name: _sum(value, of_common if name == "common" else shift)
                 for name, value in values.items()
             }
 
         for name, value in shifted(self._computed).items():
             numpyro.deterministic(name, value)
         return shifted(self._sampled)
+
+
+def _sum(value: Array, shift: Array) -> Array:
+    """Add the two, and give exactly zero where they cancel up to rounding."""
+    total = value + shift
+    return jnp.where(jnp.abs(total) < _ROUNDING * jnp.abs(shift), 0.0, total)
