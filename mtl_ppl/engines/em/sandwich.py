@@ -150,14 +150,19 @@ def _derivatives(
     state = VariationalState(None, None, stats.families)
     factorisation = Factorisation.of(joint, shared, observed, state)
     moments = expect(joint, shared, observed, factorisation, bound).moments
+    of_common = linearised.of_common @ root
 
     def of_means(
         directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
     ) -> tuple[Array, Array]:
-        of_posterior = directions.sensitivity(family, absorbed, inputs)
-        held_back = family.covary(absorbed, inputs, directions.columns(inputs))
+        sensitivity = directions.sensitivity(family, absorbed, inputs)
         loading = directions.jacobian @ root
-        return (of_posterior + inputs.potential.scale * held_back) @ loading, of_posterior @ loading
+        of_posterior = sensitivity.to_coordinates @ loading + sensitivity.to_common @ of_common
+        # The prior's mean moves further, by as much as the task's own rows hold it back.
+        cross = inputs.potential.gram.tasks.cross[:, :, :-1]
+        pull = directions.columns(inputs) @ loading + cross @ of_common
+        held_back = inputs.potential.scale * family.covary(absorbed, inputs, pull)
+        return of_posterior + held_back, of_posterior
 
     def of_rows(moments: Moments) -> tuple[Array, Array, Array]:
         no_rows = jnp.zeros((joint.num_tasks, joint.likelihood.local_stats_size))
@@ -176,5 +181,5 @@ def _derivatives(
         variance=variance,
         of_prior_mean=of_prior_mean,
         of_posterior_mean=of_posterior_mean,
-        of_common=linearised.of_common @ root,
+        of_common=of_common,
     )
