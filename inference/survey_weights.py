@@ -33,7 +33,7 @@ class Design(NamedTuple):
 
 DESIGNS = {
     "equal chances": Design(30, 5),
-    "unrelated, 1 to 3": Design(30, 5, lambda rows: 1 + 2 * stats.norm.cdf(rows["other"])),
+    "unrelated, 1 to 3": Design(30, 5, lambda rows: 2 + np.tanh(rows["other"])),
     "unrelated, skewed": Design(30, 10, lambda rows: np.exp(rows["other"])),
     "rows by x": Design(30, 20, lambda rows: 1 + 4 * (rows["x"].abs() < 1)),
     "rows by residual": Design(30, 20, lambda rows: 1 + 2 * (rows["residual"] > 0)),
@@ -43,25 +43,28 @@ DESIGNS = {
 }
 
 
-def sampled(candidates: pd.DataFrame, chance: Chance, rng: np.random.Generator) -> pd.DataFrame:
-    """Return one candidate in `CANDIDATES`, each with the inverse of its chance as `weight`."""
+def sampled(
+    candidates: pd.DataFrame, chance: Chance, groups: int, rng: np.random.Generator
+) -> pd.DataFrame:
+    """Return one in `CANDIDATES` of each equal group, with the inverse chance as `weight`."""
     candidates = candidates.assign(other=rng.normal(size=len(candidates)))
-    chances = np.asarray(chance(candidates), dtype=float)
-    chances /= chances.sum()
-    chosen = rng.choice(len(candidates), len(candidates) // CANDIDATES, p=chances)
-    return candidates.iloc[chosen].assign(weight=1 / chances[chosen])
+    chances = chance(candidates).to_numpy(dtype=float).reshape(groups, -1)
+    chances = chances / chances.sum(axis=1, keepdims=True)
+    counts = rng.multinomial(chances.shape[1] // CANDIDATES, chances).ravel()
+    chosen = np.repeat(np.arange(len(counts)), counts)
+    return candidates.assign(weight=1 / chances.ravel()).iloc[chosen].reset_index(drop=True)
 
 
 def survey(design: Design, seed: int) -> pd.DataFrame:
-    rng, pieces = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
     effects = pd.DataFrame({"effect": rng.normal(0, TASK_SD, CANDIDATES * design.tasks)})
-    for number, task in enumerate(sampled(effects, design.of_task, rng).itertuples()):
-        x = rng.normal(size=CANDIDATES * design.rows)
-        mean = task.effect + x
-        y = rng.binomial(1, special.expit(mean)) if design.binary else rng.normal(mean)
-        rows = sampled(pd.DataFrame({"x": x, "y": y, "residual": y - mean}), design.of_row, rng)
-        pieces.append(rows.assign(task=number, effect=task.effect, w=task.weight * rows["weight"]))
-    return pd.concat(pieces, ignore_index=True)
+    tasks = sampled(effects, design.of_task, 1, rng)
+    task = np.repeat(np.arange(design.tasks), CANDIDATES * design.rows)
+    effect, x = tasks["effect"].to_numpy()[task], rng.normal(size=len(task))
+    y = rng.binomial(1, special.expit(effect + x)) if design.binary else rng.normal(effect + x)
+    columns = {"task": task, "effect": effect, "x": x, "y": y, "residual": y - effect - x}
+    rows = sampled(pd.DataFrame(columns), design.of_row, design.tasks, rng)
+    return rows.assign(w=rows["weight"] * tasks["weight"].to_numpy()[rows["task"]])
 
 
 def score(name: str, seed: int) -> dict[str, float]:
