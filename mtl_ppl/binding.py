@@ -16,6 +16,7 @@ from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
 from mtl_ppl.data.units import Units, is_constant
 from mtl_ppl.engines import checks
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
+from mtl_ppl.likelihoods.offsets import require_link_scale, warn_of_exposures
 from mtl_ppl.priors.base import FeaturePrior, Prior, Working
 from mtl_ppl.priors.sites import Override
 from mtl_ppl.runtime.processes import ProcessGroup
@@ -64,6 +65,7 @@ def coded_response(likelihood: BaseLikelihood, table: Table) -> tuple[Floats, Cl
             f"The response is constant over all tasks (such as {listing(column[:1].tolist())}"
             ", less any offset), so there is nothing to fit."
         )
+    require_link_scale(likelihood, table, y)
     return y, classes
 
 
@@ -106,6 +108,8 @@ def bind(model: ModelLike, tasks: Tasks, processes: ProcessGroup = ProcessGroup(
     """Return the problem of fitting the model to tasks that `with_features` has prepared."""
     table = data_of(tasks).table
     y, classes = coded_response(model.likelihood, table)
+    if table.whole is None:
+        warn_of_exposures(model.likelihood, table, y)
     joint = joint_of(model, tasks, y, classes, processes)
     if not model.prior.is_custom:
         checks.refuse_covariates(joint)

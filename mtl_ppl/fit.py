@@ -26,7 +26,8 @@ from mtl_ppl.results.summary import Reported, RunReport, summarise
 from mtl_ppl.results.top_features import RankedBy, top_features
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.markup import Shown, Summary
-from mtl_ppl.support.messages import counted, listing, require_flag, require_whole
+from mtl_ppl.support.messages import counted, listing, require_whole
+from mtl_ppl.support.saving import require_rows_argument
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -311,22 +312,22 @@ class Fit(Reported, Shown):
     def save(self, path: str | os.PathLike[str], *, rows: bool | None = None) -> None:
         """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.
 
-        The file holds no code, and by default no training rows. It does hold the tasks' labels
-        and a summary of each task, from which the rows of a very small task can be worked out.
-        A file that is already there is replaced only once the new one is complete.
+        The file holds no code. By default it has the tasks' labels and a summary of each, and no
+        training rows. A file that is already there is replaced only once the new one is complete.
 
         Args:
             path: Where to write, such as "schools.nc".
-            rows: Whether to store the training rows too. After a load they are needed only for
-                `leave_one_task_out`, for ArviZ's groups that have a value per row, and to adapt
-                a known task of wide data.
+            rows: True stores the rows too, which `leave_one_task_out`, ArviZ's groups with a value
+                per row, and adapting a known task of wide data need. False leaves out the rows,
+                and any task whose summary would show one: a task of one or two rows, or with the
+                only row of a level of a varying factor. Such tasks then predict as new. None is
+                False if that loses no task, and otherwise an error.
         """
         # This imports HDF5, which a program that saves nothing should not wait for.
         from mtl_ppl.storage import files  # noqa: PLC0415
         from mtl_ppl.storage.schema.fit import write_fit  # noqa: PLC0415
 
-        if rows is not None:
-            require_flag("rows", rows)
+        require_rows_argument(rows)
         files.write_document(path, write_fit(self._state.to_save(rows)))
 
     def _summary(self) -> Summary:

@@ -16,7 +16,7 @@ from mtl_ppl.data.columns import (
     require_distinct,
     require_same_order,
 )
-from mtl_ppl.data.labels import code_labels, ordered_levels
+from mtl_ppl.data.labels import code_labels, locate, ordered_levels
 from mtl_ppl.data.matrices import Matrix, is_named
 from mtl_ppl.data.table import (
     INTERCEPT,
@@ -195,7 +195,13 @@ class MultiOutputReader(Reader):
         )
 
     def with_tasks(self, labels: pd.Index) -> Reader:
-        return replace(self, outputs=labels)
+        # A task that a file left out keeps its column of Y, so the columns only ever grow.
+        new = labels[locate(labels, self.outputs) < 0]
+        return (
+            replace(self, outputs=self.outputs.append(new).rename(self.outputs.name))
+            if len(new)
+            else self
+        )
 
     def _responses(self, values: MatrixLike, num_rows: int) -> tuple[pd.Index, np.ndarray, Mask]:
         """Return the task labels, the values of Y, and a mask of the observed ones."""

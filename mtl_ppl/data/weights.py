@@ -150,9 +150,10 @@ def _with_sampling_weights(table: Table) -> Table:
     Those within a task add up to its effective number of rows, (Σw)² / Σw², so that its weighted
     average has the variance that the likelihood takes it to have (Pfeffermann et al. 1998).
     """
-    weights = table.weights / table.weights.max()
-    task_weights = np.bincount(table.task, weights**2) / np.bincount(table.task, weights)
-    return replace(table, weights=weights / task_weights[table.task], task_weights=task_weights)
+    task, largest = table.task, table.weights.max()
+    relative = table.weights / largest  # or the squares might overflow
+    task_weights = largest * np.bincount(task, relative**2) / np.bincount(task, relative)
+    return replace(table, weights=table.weights / task_weights[task], task_weights=task_weights)
 
 
 def require_plain_frequencies(table: Table, continuous: bool = False) -> None:

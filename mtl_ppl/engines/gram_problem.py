@@ -1,13 +1,21 @@
 """Summarise a problem's rows by Gram matrices, after the checks that have to come first."""
 
+import numpy as np
+
+from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.parameters import site_values
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.core.ties import with_ties
-from mtl_ppl.data.layout import lay_out
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.layout import ChunkedRows, lay_out
+from mtl_ppl.data.table import Table
 from mtl_ppl.engines import checks
-from mtl_ppl.engines.base import Engine, GramProblem
+from mtl_ppl.engines.base import Engine, GramProblem, SurveyDesign
 from mtl_ppl.engines.em.resume import matched
+from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.limits import require_room_to_fit
 
 
@@ -26,9 +34,13 @@ def gram_problem(
 
     room = len((table.whole or table).task)  # so that folds compile once
     rows = lay_out(table, problem.y, joint.units, compiled=not exact, room=room)
-    gram = joint.likelihood.summarise(rows, num_tasks, num_features)
-    total, count = processes.sum((gram.total, gram.count))
-    gram = gram._replace(total=total, count=count)
+    gram, design = _summarised(joint, rows, processes), None
+    if table.task_weights is not None:
+        design = SurveyDesign(rows, _task_weights(joint, table, processes), unweighted_gram=gram)
+        weights = rows.weights * design.task_weights[rows.task, None]
+        gram = _summarised(joint, rows._replace(weights=weights), processes)._replace(
+            tasks=gram.tasks
+        )
     checks.warn_of_collinearity(gram, terms)
 
     start = joint.likelihood.initial_values(rows, problem.natural.response)
@@ -44,6 +56,27 @@ def gram_problem(
         call=problem.call,
         processes=processes,
         init=init,
+        design=design,
     )
     summarised.require_room()
     return summarised
+
+
+def _summarised(joint: Joint, rows: ChunkedRows, processes: ProcessGroup) -> Gram:
+    gram = joint.likelihood.summarise(rows, joint.num_tasks, len(joint.terms.varying))
+    total, count = processes.sum((gram.total, gram.count))
+    return gram._replace(total=total, count=count)
+
+
+def _task_weights(joint: Joint, table: Table, processes: ProcessGroup) -> Floats:
+    """Return the tasks' sampling weights, scaled to add up to their effective number.
+
+    Tasks that depend on one another, as times do, are not units of a sample, and count equally.
+    """
+    if analyse(joint).coupled:
+        return np.ones(joint.num_tasks)
+    assert table.task_weights is not None
+    weights = table.task_weights / processes.gather(table.task_weights.max()).max()
+    has_rows = np.bincount(table.task, minlength=len(weights)) > 0
+    total, squares = processes.sum((weights @ has_rows, weights**2 @ has_rows))
+    return weights * total / squares

@@ -122,6 +122,8 @@ class WideSolver(Solver):
             return 'it needs a built-in prior with independent entries, such as Noisy("diagonal")'
         if joint.terms.zero_mean:
             return "it needs every term of the bar to be outside it too"
+        if problem.table.weight_type == "sampling":
+            return "its standard errors cannot allow for sampling weights"
         if not joint.likelihood.suits_wide_data:
             return f"it has no step for {joint.likelihood}"
         if isinstance(engine, EM) and joint.likelihood.is_logistic and engine.bound != "quadrature":
@@ -165,8 +167,24 @@ GRAM, WIDE, PENALISED = GramSolver(), WideSolver(), PenalisedSolver()
 SOLVERS = {solver.name: solver for solver in (GRAM, WIDE, PENALISED)}
 
 
+def _require_usable_weights(problem: Problem, engine: Engine) -> None:
+    weight_type, prior = problem.table.weight_type, problem.joint.prior
+    advice = 'For a weighted loss, scale the weights to average 1, with weight_type="frequency".'
+    if weight_type == "sampling" and isinstance(engine, MAP):
+        raise ValueError(
+            "MAP() has no standard errors, so it cannot allow for sampling weights. Use EM() or "
+            f"NUTS(). {advice}"
+        )
+    if weight_type == "precision" and not PENALISED.obstacle(problem, engine):
+        raise ValueError(
+            f"Under MAP(), {prior} minimises a loss that has no noise variance, so precision "
+            f"weights are refused. {advice}"
+        )
+
+
 def choose_solver(problem: Problem, engine: Engine) -> Solver:
     """Return the solver that the engine names, or else the one that suits the problem."""
+    _require_usable_weights(problem, engine)
     if isinstance(engine, EM | MAP) and engine.solver is not None:
         solver = SOLVERS[engine.solver]
         if reason := solver.obstacle(problem, engine):

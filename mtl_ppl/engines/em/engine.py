@@ -10,6 +10,7 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.em.plan import unidentified
+from mtl_ppl.engines.em.posterior import posterior_at
 from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.em.step import log_evidence_at
@@ -90,9 +91,7 @@ class EM(Engine):
             blocks = Blocks.of(joint, problem.observed, problem.processes)
             in_double = blocks.run(log_evidence_at, self.bound, mode.values, mode.state.marked)
             log_evidence = float(in_double)
-        posterior = GaussianPosterior.at(
-            joint, mode.values, blocks, mode.state, hyperprior, self.bound
-        )
+        posterior = posterior_at(problem, mode._replace(blocks=blocks), settings)
 
         params = component(posterior.params)
         warnings = [joint.likelihood.warning(problem.gram, params, log_evidence)]
