@@ -2,7 +2,6 @@ import gc
 import logging
 import os
 import tempfile
-from pathlib import Path
 
 import jax
 import pytest
@@ -96,21 +95,6 @@ def _count(event, duration, **_):
 
 
 jax.monitoring.register_event_duration_secs_listener(_count)
-
-
-_compilations_at_last_look = 0
-
-
-@pytest.fixture(autouse=True)
-def _room_to_compile():
-    """Linux allows a process 65,530 memory maps, and every program that JAX keeps holds some."""
-    global _compilations_at_last_look
-    if len(_compilations) < _compilations_at_last_look + 50:
-        return
-    _compilations_at_last_look, maps = len(_compilations), Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 52_000:
-        jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture
