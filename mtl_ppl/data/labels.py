@@ -78,8 +78,8 @@ def label_text(label: Hashable) -> str:
 
 def locate(labels: pd.Index, known: pd.Index) -> Indices:
     """Return the position of each label among the known ones, or -1."""
-    if len(labels) == 0:
-        return np.empty(0, dtype=np.intp)
+    if len(labels) == 0 or len(known) == 0:
+        return np.full(len(labels), -1, dtype=np.intp)
     if kind_of(labels) != kind_of(known):
         raise ValueError(
             f"The fitted task labels are {_describe(known)}, but these are {_describe(labels)}. "

@@ -5,11 +5,16 @@ not the threads, so any computation there would wait for ever.
 """
 
 import os
+from typing import TypeVar
+
+import jax
 
 # JAX has no public way to ask without starting the backend.
 from jax._src.xla_bridge import backends_are_initialized
 
 from mtl_ppl.support.concurrency import Lock
+
+Tree = TypeVar("Tree")
 
 # NumPyro has one stack of handlers for the whole process, so one thread at a time may use it.
 NUMPYRO_LOCK = Lock()
@@ -35,6 +40,12 @@ def require_usable() -> None:
             "started. Start the workers with spawn, as in multiprocessing.get_context('spawn'). Or "
             "fork them earlier: mtl_ppl.load does not start JAX, but a fit or adapt does."
         )
+
+
+def device_put(tree: Tree, device: jax.Device | None = None) -> Tree:
+    """Return `jax.device_put(tree, device)`, which also needs the backend's threads."""
+    require_usable()
+    return jax.device_put(tree, device)
 
 
 def _is_broken() -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from mtl_ppl.runtime import backend
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.graph import Value
 from mtl_ppl.runtime.layout import TaskMinorLayout
 from mtl_ppl.runtime.marks import is_marked, marks_of
@@ -61,14 +61,13 @@ class BlockRunner:
 
     def hold(self, of_block: Callable[[int], PyTree], whole: PyTree = None) -> PyTree:
         """Put each block's tree of arrays on its device, and return one tree of `Resident`s."""
-        backend.require_usable()
         devices = self.processes.devices
         first = of_block(0)
 
         def put(block: int) -> PyTree:
             stored = jax.tree.map(self.layout.store, of_block(block) if block else first)
             device = devices[block % len(devices)] if len(devices) > 1 else None
-            return jax.device_put(stored, device)
+            return device_put(stored, device)
 
         parts = list(chain(*self._in_threads(lambda blocks: list(map(put, blocks)))))
         return jax.tree.map(
@@ -83,7 +82,7 @@ class BlockRunner:
 
         def put(node: PyTree) -> PyTree:
             if not is_marked(node):
-                return jax.device_put(node)
+                return device_put(node)
             whole = jax.tree.map(np.asarray, node.tree)
             return self.hold(lambda block: jax.tree.map(partial(self._cut, block), whole), whole)
 

@@ -14,6 +14,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows, round_up
 from mtl_ppl.engines.sampling.target import Target
 from mtl_ppl.kernels.potential import Gram
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray
 
@@ -64,7 +65,7 @@ class Batches(NamedTuple):
             excess_value=value - value.mean(axis=0),
             excess_gradient=gradient - gradient.mean(axis=0),
         )
-        return jax.device_put(batches)
+        return device_put(batches)
 
     def terms(
         self, target: Target, batch: Array, shared: Array, standard_normal: Array

@@ -24,6 +24,7 @@ from mtl_ppl.evaluation.validation.evidence import FoldEstimate
 from mtl_ppl.evaluation.validation.held_out import Responses
 from mtl_ppl.optimize.quasi_newton import BACKTRACKING, Maximum, SearchSettings, Trial, maximise
 from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.compiled import jit
 
 # The most shared values whose Hessian is computed.
@@ -75,7 +76,7 @@ def task_influences(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influen
             f"The model has {size_of(sites):,} shared values, and leave_one_task_out needs their "
             f"Hessian, for which the limit is {MOST_SHARED:,}. Use cross_validate."
         )
-    objective, on_device = Objective(hyperprior, bound), jax.device_put(at_mode)
+    objective, on_device = Objective(hyperprior, bound), device_put(at_mode)
     origin = np.asarray(to_point(sites, joint, values))
 
     def evaluate(point: Floats, dropped: Floats = no_tasks) -> _LeftOut:

@@ -6,7 +6,6 @@ by the tasks that they hold (Stephens 2000), and factors by least squares.
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from mtl_ppl.core.analysis import analyse
@@ -24,6 +23,7 @@ from mtl_ppl.posteriors.sampled.symmetries import (
     to_weights,
     transformed,
 )
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.support.deferred import optimize
 from mtl_ppl.support.types import Values
 
@@ -46,7 +46,7 @@ def aligned(joint: Joint, draws: Values, reference: Values) -> Values:
     sticks = analysis.names("sticks")
     draws = draws | {name: to_weights(draws[name]) for name in sticks}
     last_draw = {name: values[-1] for name, values in draws.items()}
-    search = SymmetrySearch(jax.device_put(joint), last_draw)
+    search = SymmetrySearch(device_put(joint), last_draw)
     if not (symmetries := search.symmetries()):
         return {}
 
