@@ -69,7 +69,7 @@ def test_a_messy_table_is_fitted_saved_and_served(prior, engine, tmp_path):
 
     known, passed = disguised(frame[::9]), saved.functions_of(prior)
     rows = disguised(frame[-8:].assign(g=[3] * 4 + [3 if has_penalty else 14] * 4))
-    fit.save(tmp_path / "fit.nc")
+    fit.save(tmp_path / "fit.nc", rows=True)
     (tmp_path / "rows").write_bytes(pickle.dumps((passed, known, rows)))
     output = run("-c", SERVICE, tmp_path / "fit.nc", tmp_path / "rows")
     loaded, adapted = pickle.loads(bytes.fromhex(output))
