@@ -13,6 +13,7 @@ import numpy as np
 from numpyro.distributions import constraints
 from scipy import sparse
 
+from mtl_ppl.storage.format1_formulas import migrate_formula
 from mtl_ppl.storage.tables import Document, without
 
 _INDEPENDENT_INTERCEPT_SD = 2.5
@@ -252,17 +253,11 @@ def _reader(old: Document) -> Document:
         }
     terms = {"terms": _terms(old["terms"])}
     if old["type"] == "formula_reader":
-        response = old["response"]
-        if isinstance(response, dict):
-            response = {"kind": "expression", **_expression(response)}
         return terms | {
             "kind": "formula",
             **_take(old, "formula", "groups", "weights_column", "offset_column", "trials_column"),
             **_take(old, "needs_offset_array", "needs_trials_array"),
-            "features": _expression(old["features"]),
-            "offsets": list(map(_expression, old["offsets"])),
-            "response": response,
-            "failures": _maybe(_expression, old["failures"]),
+            **migrate_formula(old),
         }
     varying = terms | {"varying": _matrix(old["x"])}
     if old["type"] == "multi_output_reader":
@@ -276,13 +271,6 @@ def _reader(old: Document) -> Document:
 
 def _terms(old: Document) -> Document:
     return _take(old, "varying", "common", "intercept", "display_order")
-
-
-def _expression(old: Document) -> Document:
-    return {
-        **_take(old, "text > expression", "numeric > numeric_columns", "names"),
-        "learned": _labelled(old["learned"], "transforms", "levels"),
-    }
 
 
 def _labelled(old: tuple[object, ...] | None, *keys: str) -> Document | None:

@@ -8,6 +8,7 @@ from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.sites import Override
 from mtl_ppl.storage.distributions import alike
+from mtl_ppl.storage.tables import Document
 from mtl_ppl.support.messages import listing
 
 T = TypeVar("T")
@@ -42,6 +43,16 @@ class UserCode:
             name: _choose(override, self.priors.get(name), f"priors={{{name!r}: ...}}", alike)
             for name, override in saved.items()
         }
+
+    def check_formula(self, reader: Document) -> None:
+        """A file holds all of its formula, so one that is passed need only be the same."""
+        while source := reader.get("inputs") or reader.get("rows"):
+            reader = source
+        saved = reader.get("formula", "")
+        if self.formula is not None and "".join(self.formula.split()) != "".join(saved.split()):
+            raise ValueError(
+                f"formula=... differs from what the file has, {saved!r}. Leave it out."
+            )
 
 
 def _choose(

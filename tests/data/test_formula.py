@@ -170,11 +170,8 @@ def test_new_data_that_cannot_be_read(frame, term, change, message):
         ("yy ~ (1 | g)", "no column 'yy'"),
         ("y ~ (1 | h)", "no column 'h'"),
         ("y ~ log(x9) + (1 | g)", "x9"),
-        ("y ~ I(x1^2) + (1 | g)", r"x\*\*2"),
         ("y ~ log(x1) + (1 | g)", r"log\(x1\).*NaN or infinite"),
-        ("y ~ I(x1 - x1.mean()) + (1 | g)", "depends on other rows"),
         ("y ~ offset(kind) + (1 | g)", "one column of numbers"),
-        ("y ~ . + (1 | g)", "List the terms"),
         ("cbind(n, half, n) ~ (1 | g)", "successes, failures"),
     ],
 )

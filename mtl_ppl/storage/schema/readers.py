@@ -1,18 +1,21 @@
 """How a fit reads new data."""
 
 from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
-from mtl_ppl.data.encoding import Encoding
 from mtl_ppl.data.features import FeatureMap, Linear, MappedReader, Nystrom
 from mtl_ppl.data.formula import FormulaReader
+from mtl_ppl.data.formula.design import Block, Design, Part
+from mtl_ppl.data.formula.expressions import Call, Constant, Expression, Input, Unreadable
+from mtl_ppl.data.formula.values import Kind
+from mtl_ppl.data.formula.variables import Variable
 from mtl_ppl.data.matrices import Matrix
 from mtl_ppl.data.table import Reader, Terms
+from mtl_ppl.data.weights import WeightedReader
 from mtl_ppl.storage.tables import (
     DERIVED,
     OneOf,
     Record,
-    labelled,
+    choice,
     optional,
-    plain_or,
     sequence,
 )
 
@@ -23,18 +26,44 @@ _TERMS = Record(
     intercept="intercept",
     display_order=("display_order", sequence()),
     zero_mean=("zero_mean", sequence()),
+    indicators=("indicators", sequence(sequence())),
     mapped=DERIVED,  # the terms of kernel features follow from their `FeatureMap`
 )
-# `formulas` finds what it has to check by the first two keys.
-_EXPRESSION = Record(
-    Encoding,
-    Encoding.restore,
-    text="expression",
-    numeric="numeric_columns",
-    names=("names", sequence()),
-    learned=("learned", optional(labelled("transforms", "levels"))),
-    term_columns=DERIVED,
-    spec=DERIVED,
+_KINDS = {"real": Kind.REAL, "whole": Kind.WHOLE, "logical": Kind.LOGICAL, "other": Kind.OTHER}
+# An expression is data. Its functions are names in the table that typed formulas use.
+_EXPRESSION = OneOf[Expression](
+    {
+        "column": Record(
+            Input,
+            name="name",
+            kind=("holds", optional(choice(_KINDS))),
+            order=("ordered_categories", optional(sequence())),
+        ),
+        "constant": Record(Constant, value="value"),
+        "unreadable": Record(Unreadable, reason="reason"),
+    }
+)
+_EXPRESSION.records["call"] = Record(
+    Call,
+    function="function",
+    arguments=("arguments", sequence(_EXPRESSION)),
+    keywords=("keywords", sequence()),
+)
+_VARIABLE = Record(
+    Variable,
+    name="name",
+    expression=("expression", _EXPRESSION),
+    levels=("levels", optional(sequence())),
+    optional=("optional_columns", sequence()),
+    gives_missing="gives_missing",
+)
+_BLOCK = Record(
+    Block,
+    parts=("parts", sequence(Record(Part, variable="variable", reduced="reduced"))),
+    places=("columns", sequence()),
+)
+_DESIGN = Record(
+    Design, variables=("variables", sequence(_VARIABLE)), blocks=("blocks", sequence(_BLOCK))
 )
 MATRIX = Record(
     Matrix,
@@ -51,12 +80,10 @@ READER = OneOf[Reader](
             formula="formula",
             terms=("terms", _TERMS),
             groups=("groups", sequence()),
-            features=("features", _EXPRESSION),
-            bar=("bar", optional(_EXPRESSION)),
-            only_in_bar=("only_in_bar", sequence()),
-            offsets=("offsets", sequence(_EXPRESSION)),
-            response=("response", plain_or({"expression": _EXPRESSION})),
-            failures=("failures", optional(_EXPRESSION)),
+            design=("design", _DESIGN),
+            offsets=("offsets", sequence(_VARIABLE)),
+            response=("response", optional(_VARIABLE)),
+            failures=("failures", optional(_VARIABLE)),
             weights_column="weights_column",
             offset_column="offset_column",
             trials_column="trials_column",
@@ -103,4 +130,7 @@ _FEATURE_MAP = Record(
 )
 READER.records["kernel features"] = Record(
     MappedReader, source=("inputs", READER), features=("features", _FEATURE_MAP)
+)
+READER.records["weighted"] = Record(
+    WeightedReader, source=("rows", READER), weight_type="weight_type", column="column"
 )
