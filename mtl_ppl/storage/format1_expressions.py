@@ -2,8 +2,8 @@
 
 The code is parsed and never run, and keeps the meaning that it had. Python's operators become
 NumPy's functions, so `^` stays XOR, and what formulaic's transforms learned becomes constants.
-Code that no expression stands for is marked unreadable. The fit then still opens, and only reading
-new data is refused.
+Code that no expression stands for becomes a call of a function that does not exist. The fit then
+still opens, and only reading new data is refused.
 """
 
 import ast
@@ -81,7 +81,8 @@ def call(function: str, *arguments: Document, **keywords: Document) -> Document:
 
 def translate(code: str, columns: Mapping[str, Document], states: Document) -> Document:
     """Return the expression for some code, given the columns and each transform's state."""
-    names, aliases = dict(columns), {}
+    names = dict(columns)
+    aliases: dict[str, str] = {}
 
     def unquoted(match: re.Match[str]) -> str:
         if match[2] is None:
@@ -95,11 +96,7 @@ def translate(code: str, columns: Mapping[str, Document], states: Document) -> D
         tree = ast.parse(_TEXT_OR_NAME.sub(unquoted, code), mode="eval")
         return _Translator(names, aliases, states).expression(tree.body)
     except (LookupError, SyntaxError, ValueError):
-        return {
-            "kind": "unreadable",
-            "reason": "An earlier release ran this as Python code, which may depend on other rows "
-            "and is never run from a file. Compute it as a column, and fit the model again.",
-        }
+        return call(f"{{{code}}}")
 
 
 def _bound(node: ast.Call, parameters: str | Sequence[str]) -> dict[str, ast.expr]:
@@ -174,9 +171,9 @@ class _Translator:
 
     def _sum(self, node: ast.expr) -> Document:
         """Translate a sum in a loop, and keep it flat, since it may have hundreds of terms."""
-        later = []
+        later: list[ast.expr] = []
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-            node, later = node.left, [node.right, *later]
+            later, node = [node.right, *later], node.left
         total = self.expression(node)
         for term in self._all(later):
             if total.get("function") == "+":
@@ -205,7 +202,7 @@ class _Translator:
     ) -> Document:
         owner, name = node.value, f".{node.attr}"
         if isinstance(owner, ast.Attribute) and owner.attr in ("str", "dt", "cat"):
-            owner, name = owner.value, f".{owner.attr}{name}"
+            name, owner = f".{owner.attr}{name}", owner.value
         return call(self._renamed(name), self.expression(owner), *arguments, **keywords)
 
     def _renamed(self, name: str) -> str:

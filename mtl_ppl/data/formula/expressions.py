@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import as_floats, holds_numbers
-from mtl_ppl.data.formula.functions import look_up
+from mtl_ppl.data.formula.functions import FUNCTIONS, look_up
 from mtl_ppl.data.formula.functions.base import (
     Learned,
     Settings,
@@ -75,14 +75,7 @@ class Call:
         return cls(function, arguments, (None,) * len(arguments))
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    """A part of an older file's formula that no expression stands for."""
-
-    reason: str
-
-
-Expression: TypeAlias = Input | Constant | Call | Unreadable
+Expression: TypeAlias = Input | Constant | Call
 
 
 class Trained(NamedTuple):
@@ -112,9 +105,11 @@ def evaluate(expression: Expression, columns: Columns) -> Value:
             return value
         case Input(name):
             return expression.read(columns[name])
-        case Unreadable(reason):
-            raise ValueError(reason)
-    function = look_up(expression.function)
+    if (function := FUNCTIONS.get(expression.function)) is None:
+        raise ValueError(
+            f"The saved formula has {shown(expression.function)}, which depends on other rows or "
+            "is Python code that is not run from a file. Compute it as a column, and fit again."
+        )
     values = [evaluate(argument, columns) for argument in expression.arguments]
     if not isinstance(function, Summary):
         return call(expression.function, function.apply, values, expression.keywords)
@@ -130,8 +125,8 @@ def train(expression: Expression, columns: Columns) -> Trained:
     """Replace all that an expression takes from these rows by constants, each in its own node."""
     if isinstance(expression, Input):
         return _train_input(expression.name, columns[expression.name])
-    if not isinstance(expression, Call):
-        return Trained(expression, evaluate(expression, columns))
+    if isinstance(expression, Constant):
+        return _constant(expression.value)
     name, keywords = expression.function, expression.keywords
     function = look_up(name)
     arguments = [train(argument, columns) for argument in expression.arguments]

@@ -4,7 +4,7 @@ from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
 from mtl_ppl.data.features import FeatureMap, Linear, MappedReader, Nystrom
 from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.formula.design import Block, Design, Part
-from mtl_ppl.data.formula.expressions import Call, Constant, Expression, Input, Unreadable
+from mtl_ppl.data.formula.expressions import Call, Constant, Expression, Input
 from mtl_ppl.data.formula.values import Kind
 from mtl_ppl.data.formula.variables import Variable
 from mtl_ppl.data.matrices import Matrix
@@ -40,7 +40,6 @@ _EXPRESSION = OneOf[Expression](
             order=("ordered_categories", optional(sequence())),
         ),
         "constant": Record(Constant, value="value"),
-        "unreadable": Record(Unreadable, reason="reason"),
     }
 )
 _EXPRESSION.records["call"] = Record(

@@ -1,7 +1,7 @@
 """Arithmetic, R's mathematical functions and NumPy's elementwise ones. All work in float64."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 from scipy import special
@@ -114,7 +114,7 @@ def _log(x: Numbers, base: Numbers | None = None) -> Numbers:
 
 
 def _round(x: Numbers, digits: int = 0, *, decimals: int = 0, ndigits: int = 0) -> Numbers:
-    return _counted(lambda values: np.round(values, digits or decimals or ndigits), x)
+    return _counted(partial(np.round, decimals=digits or decimals or ndigits), x)
 
 
 def _signif(x: Numbers, digits: int = 6) -> Numbers:
@@ -193,7 +193,7 @@ def _ufunc(ufunc: np.ufunc) -> Function:
         dtype: type = float if has_loop("d") else np.int64
         if kind is Kind.LOGICAL and has_loop("?", "?"):
             dtype = bool
-        arrays = [each.values.astype(dtype) for each in numbers]
+        arrays: list[np.ndarray] = [each.values.astype(dtype) for each in numbers]
         result = ufunc(*arrays)
         if result.dtype == bool:
             kind = Kind.LOGICAL

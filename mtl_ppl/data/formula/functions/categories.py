@@ -98,7 +98,7 @@ def _contrast_settings(x: Labels, levels: Vector, given: GivenContrast) -> Setti
         options["base"] = _reference(x, levels, options["base"])
     if contrast.scheme == "custom" and contrast.matrix(levels, True).shape[0] != len(levels):
         raise ValueError(f"The contrasts need a row for each of the levels, {listing(levels)}.")
-    return {"scheme": contrast.scheme, "options": options}  # type: ignore[dict-item]
+    return {"scheme": contrast.scheme, "options": options}
 
 
 def _learn_c(
