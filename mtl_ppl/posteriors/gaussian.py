@@ -39,6 +39,7 @@ from mtl_ppl.families.mixture import over
 from mtl_ppl.kernels.linalg import multiply, scaled
 from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.marks import PerTask, over_all
 from mtl_ppl.support.types import AnyArray, Values
@@ -119,7 +120,7 @@ class GaussianPosterior(GramPosterior):
                 state=VariationalState(None, None, self.sufficient_stats.families),
                 log_responsibilities=self.tasks.log_responsibilities,
             )
-            inputs = jax.device_put(inputs)
+            inputs = device_put(inputs)
         keys = random_keys(rng, -(-number // _DRAWS_PER_CALL), _DRAWS_PER_CALL)
         pieces = [in_double(_draw, inputs, keys_of_call) for keys_of_call in keys]
         sample = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:number], *pieces)

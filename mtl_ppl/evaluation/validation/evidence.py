@@ -35,6 +35,7 @@ from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.optimize.fixed_point import Step, ascend
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import TaskMarginals
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -115,7 +116,7 @@ class FoldEstimate(NamedTuple):
         start = first_state(self.joint, None, gram and gram.without_total())
         if not jax.tree.leaves(start):
             return start
-        estimate, held_out = jax.device_put((self, held_out))
+        estimate, held_out = device_put((self, held_out))
 
         # `ascend` iterates on shared values and a variational state. Here there are no values.
         def step(iterate: tuple[tuple[()], VariationalState]) -> Step:
