@@ -38,6 +38,7 @@ def table(key, task):
     kind = np.array(["a", "b", "c"])[np.arange(len(task)) % 3]
     day = pd.Timestamp("2024-01-01", tz="Europe/Paris") + pd.to_timedelta(task, unit="D")
     frame = pd.DataFrame({"y": y, "x": x, "z": z, "kind": kind, "g": task, "day": day, "up": y > 0})
+    frame["w"] = 1.5 + np.cos(np.arange(len(task)))
     return frame.assign(grade=np.digitize(y + e, [-1, 1]), count=np.round(np.exp(y / 2 + 2 * e)))
 
 
@@ -147,7 +148,7 @@ CASES = {
     "selection": Case(selection, (NEW[["x", "z"]], NEW["y"]), NEW["g"] % 6),
     "lda": Case(lambda: LDA(2).fit(COUNTS), rows=True),
     "correlated": Case(lambda: CorrelatedTopics(2).fit(COUNTS, engine=SHORT, progress=False)),
-    "detector": Case(detector),
+    "detector": Case(detector, rows=True),
     "mixture": Case(
         lambda: fit(
             "grade ~ x + z + (x | g)",
@@ -164,6 +165,10 @@ CASES = {
             priors={"slope_scale": dist.Exponential(2.0)},
         )
     ),
+    "weighted": Case(
+        lambda: fit(PLAIN, mtl.Noisy(), mtl.Gaussian(), weights="w", weight_type="precision"),
+        rows=True,
+    ),
     "calls_zoo": Case(
         lambda: fit(PLAIN, prior_that_calls_the_zoo, mtl.Gaussian()),
         passed={"prior": prior_that_calls_the_zoo},
@@ -179,6 +184,7 @@ if __name__ == "__main__":
         made.save(folder / f"{name}.nc", rows=case.rows)
         # Adapting is taken from the file, since a fit with no rows may have to approximate.
         loaded = mtl.load(folder / f"{name}.nc", **case.passed or {})
-        expected = {"loaded": case.results(made, False), "adapted": case.results(loaded, True)}
+        source = loaded if name == "wide" else made  # whose saved variances are approximate
+        expected = {"loaded": case.results(source, False), "adapted": case.results(loaded, True)}
         text = json.dumps(expected, default=lambda x: [float(f"{v:.11g}") for v in x])
         (folder / f"{name}.json").write_text(text + "\n")

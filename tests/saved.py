@@ -9,10 +9,17 @@ import numpy as np
 import mtl_ppl as mtl
 
 
-def reloaded(fit, rows=False, **passed):
+def reloaded(fit, rows=None, **passed):
+    """With no `rows`, this saves by default, or with the rows if that is refused."""
     with tempfile.TemporaryDirectory() as folder:
-        fit.save(Path(folder, "fit.nc"), rows=rows)
-        return mtl.load(Path(folder, "fit.nc"), **passed)
+        path = Path(folder, "fit.nc")
+        try:
+            fit.save(path, rows=rows)
+        except ValueError as error:
+            if rows is not None or "rows=True" not in str(error):
+                raise
+            fit.save(path, rows=True)
+        return mtl.load(path, **passed)
 
 
 def results(fit, data, *y, **task):
@@ -35,7 +42,8 @@ def assert_same_results(ours, theirs, tolerance=0.0):
 
 def assert_survives(fit, *data, tolerance=0.0, passed=None, **task):
     """The loaded fit says the same, to the last digit, before and after adapting to these rows."""
-    loaded, of = reloaded(fit, **passed or {}), partial(results, **task)
+    rows = True if fit.solver == "wide" else None  # or else its variances would be approximate
+    loaded, of = reloaded(fit, rows, **passed or {}), partial(results, **task)
     assert (repr(loaded), loaded.history.tolist()) == (repr(fit), fit.history.tolist())
     assert_same_results(of(loaded, *data), of(fit, *data), tolerance)
     ours, theirs = loaded.adapt(*data, **task), fit.adapt(*data, **task)

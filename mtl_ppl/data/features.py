@@ -13,12 +13,16 @@ import pandas as pd
 from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats, as_dense
+from mtl_ppl.data.landmarks import landmarks_for, points_like
 from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table, Terms
 
 # Added to the kernel's eigenvalues, so that one at the level of rounding gives a feature near 0.
 _NUGGET = 1e-6
+_RELATIVE_NUGGET = 1e-11  # for a least-squares fit, as a fraction of the largest singular value
 _MAX_DISTANCE = 1e100  # scaled inputs are clipped to this, so that their squares do not overflow
 _ROWS_AT_ONCE = 4096
+# For moving features to other landmarks.
+_NEW_LANDMARKS, _PROBES = 200, 1000
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,13 @@ class Nystrom(NamedTuple):
         missed = np.maximum(1 - (leading**2).sum(axis=1), 0.0)
         return self.amplitude * np.column_stack([leading, np.sqrt(missed)])
 
+    def moved_to(self, landmarks: Floats, probes: Floats) -> "Nystrom":
+        """Return the features on other landmarks that are nearest to these, at the probes."""
+        scaled, at = ((x - self.centre) / self.lengthscale for x in (landmarks, probes))
+        target = squared_exponential(at, self.landmarks) @ self.projection
+        projection = np.linalg.lstsq(squared_exponential(at, scaled), target, _RELATIVE_NUGGET)[0]
+        return self._replace(landmarks=scaled, projection=projection)
+
     def share_held(self, x: Floats) -> float:
         """Return the fraction of the kernel's variance at `x` that the eigenfunctions explain."""
         return 1 - float(np.mean((self(x)[:, -1] / self.amplitude) ** 2))
@@ -98,7 +109,7 @@ class FeatureMap:
 
     source: Terms  # before the mapping
     kernels: tuple[Linear | Nystrom, ...]
-    points: Float[np.ndarray, "points inputs"]  # a sample of the training inputs
+    points: Float[np.ndarray, "points inputs"]  # spread as the training inputs are
     used: Mask  # which of the mapped varying columns (second axis) each cluster (first) uses
 
     @property
@@ -138,6 +149,17 @@ class FeatureMap:
         """Return the varying columns at these inputs: any intercept, then the features."""
         ones = np.ones((len(x), int(self.source.varying_intercept is not None)))
         return np.hstack([ones, *(kernel(x) for kernel in self.kernels)])
+
+    def on_other_landmarks(self) -> tuple["FeatureMap", float]:
+        """Return a map that holds none of these points, and the most that a feature differs."""
+        points = landmarks_for(self.points, np.zeros(len(self.points), dtype=bool), _NEW_LANDMARKS)
+        probes = np.vstack([self.points, points_like(self.points, _PROBES)])
+        kernels = tuple(
+            kernel.moved_to(points, probes) if isinstance(kernel, Nystrom) else kernel
+            for kernel in self.kernels
+        )
+        moved = replace(self, kernels=kernels, points=points)
+        return moved, float(np.abs(moved.of_inputs(probes) - self.of_inputs(probes)).max())
 
     def __call__(self, table: Table) -> Table:
         design = np.empty((table.design.shape[0], len(self.terms.names)))

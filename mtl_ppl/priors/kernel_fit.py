@@ -17,10 +17,12 @@ from scipy import linalg
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.features import Linear, Nystrom, squared_exponential
 from mtl_ppl.data.labels import Indices
+from mtl_ppl.data.landmarks import evenly, landmarks_for
 from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.data.units import centre_and_scale
 from mtl_ppl.priors.base import Working
 from mtl_ppl.support.deferred import optimize
+from mtl_ppl.support.saving import FEWEST_ROWS
 
 LANDMARKS = 200
 _MOST_ROWS, _BATCH, _ROWS_OF_A_TASK = 2000, 200, 50
@@ -47,6 +49,7 @@ class KernelFit:
 
     distinct: Floats  # inputs, in sorted order
     frequencies: Floats  # the fraction of the rows that has each of them
+    landmarks: Floats
     has_intercept: bool  # that varies
     batches: tuple[_Batch, ...]
 
@@ -67,17 +70,23 @@ class KernelFit:
             common = np.where((common == 1).all(axis=0), 1.0, (common - centre) / scale)
             batches = _batches(x, common, _sample(table, place[row], working))
         varies = terms.varying_intercept is not None
-        return cls(distinct, np.bincount(same, frequencies).astype(float), varies, batches)
-
-    @property
-    def landmarks(self) -> Floats:
-        """Some of the distinct inputs, evenly spaced in their order."""
-        return self.distinct[_evenly(len(self.distinct), LANDMARKS)]
+        # In multi-output data, all the tasks have an input because they have the same row.
+        is_shared = np.zeros(len(distinct), dtype=bool)
+        if table.row is None:
+            pairs = np.unique(same[place] * len(table.labels) + table.task)
+            is_shared = np.bincount(pairs // len(table.labels)) >= FEWEST_ROWS
+        return cls(
+            distinct=distinct,
+            frequencies=np.bincount(same, frequencies).astype(float),
+            landmarks=landmarks_for(distinct, is_shared, LANDMARKS),
+            has_intercept=varies,
+            batches=batches,
+        )
 
     @property
     def probes(self) -> Floats:
-        """More of them, at which to judge the features."""
-        return self.distinct[_evenly(len(self.distinct), _MOST_ROWS)]
+        """Some of the distinct inputs, at which to judge the features."""
+        return evenly(self.distinct, _MOST_ROWS)
 
     def linear(self) -> Linear:
         unit = Linear(*centre_and_scale(self.distinct, self.frequencies, self.has_intercept), 1.0)
@@ -152,10 +161,6 @@ def _maximise(objective: Callable[[Floats], tuple[float, Floats]], start: Floats
     size = len(_FIRST_SCALES)
     bounds = np.log([_SCALE_RANGE] * size + [_LENGTH_RANGE] * (len(start) - size))
     return optimize.minimize(negative, start, jac=True, method="L-BFGS-B", bounds=bounds).x
-
-
-def _evenly(size: int, most: int) -> Indices:
-    return np.linspace(0, size - 1, min(size, most)).round().astype(np.intp)
 
 
 def _sample(table: Table, place: Indices, working: Working) -> pd.DataFrame:

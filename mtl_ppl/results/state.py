@@ -13,6 +13,7 @@ from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.results.labelled import Axes
+from mtl_ppl.results.saving import Contents, contents_to_save
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.results.task_index.gram import GramTaskIndex
 from mtl_ppl.results.task_index.rows import RowTaskIndex
@@ -62,17 +63,11 @@ class FitState:
         self.likelihood.check_rows(table)
         return self.likelihood.encode(table.y, self.classes, table.trials)
 
-    def to_save(self, rows: bool) -> "FitState":
-        """Return the state with one posterior for all tasks, and with or without its rows."""
-        task_index = self.task_index.merged
-        if rows:
-            self.training_rows.require_rows("rows=True")
-            return replace(self, task_index=task_index)
-        return replace(
-            self,
-            task_index=task_index.without_rows(),
-            training_rows=self.training_rows.without_rows(),
-        )
+    def to_save(self, rows: bool | None) -> "FitState":
+        """Return the state that `Fit.save` writes, given its `rows`."""
+        contents = Contents(self.reader, self.task_index.merged, self.training_rows)
+        reader, task_index, training_rows = contents_to_save(contents, rows)
+        return replace(self, reader=reader, task_index=task_index, training_rows=training_rows)
 
 
 def index_of(posterior: Posterior, context: Context, labels: pd.Index) -> TaskIndex:

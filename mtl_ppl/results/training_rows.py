@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices, locate
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Table
 
 
@@ -24,15 +26,23 @@ class TrainingRows:
 
     batches: tuple[Batch, ...] = ()
     sizes_left_out: tuple[int, ...] = ()  # the sizes of earlier batches, which a file left out
+    # The tasks that such a file kept, having checked their rows. Format 1 checked none.
+    screened: pd.Index | None = None
+    in_landmarks: bool = False  # whether a kernel's landmarks are training inputs, as in format 1
 
     def extended(self, table: Table, y: Floats) -> "TrainingRows":
         """Return the training rows with these added at the end."""
         batch = Batch(replace(table, y=None), np.array(y))
         return replace(self, batches=(*self.batches, batch))
 
-    def without_rows(self) -> "TrainingRows":
-        """Return training rows that keep only the size of each batch."""
-        return TrainingRows(batches=(), sizes_left_out=self._sizes)
+    def without_rows(self, kept: pd.Index, num_dropped: int) -> "TrainingRows":
+        """Return only the size of each batch, less the rows of the tasks that are not kept."""
+        sizes = list(self.sizes_left_out)
+        for table in self._tables:
+            sizes.append(int((locate(table.labels, kept) >= 0)[table.task].sum()))
+        # The other dropped rows were in a batch that an earlier file left out.
+        sizes[0] = max(sizes[0] + len(self) - sum(sizes) - num_dropped, 0)
+        return TrainingRows(sizes_left_out=tuple(sizes), screened=kept)
 
     def require_rows(self, asked: str) -> None:
         """Refuse what was asked if a file left the rows out."""
@@ -57,6 +67,11 @@ class TrainingRows:
     def num_added(self) -> int:
         """The number of rows after the first batch."""
         return sum(self._sizes[1:])
+
+    @property
+    def num_on_hand(self) -> int:
+        """The number of rows that no file has left out."""
+        return len(self) - sum(self.sizes_left_out)
 
     @property
     def y(self) -> Floats:
@@ -89,6 +104,29 @@ class TrainingRows:
     def task(self, labels: pd.Index) -> Indices:
         """Return the position of each row's task among these labels."""
         return np.concatenate([locate(table.labels, labels)[table.task] for table in self._tables])
+
+    def observations(self, labels: pd.Index) -> SparseRows:
+        """Return the rows in the data's units, with their tasks' positions among these labels."""
+        designs = [table.design for table in self._tables]
+        starts = np.cumsum([0, *(design.shape[0] for design in designs[:-1])])
+        rows = [
+            np.arange(len(table.task)) if table.row is None else table.row for table in self._tables
+        ]
+        design = designs[0]
+        if len(designs) > 1:
+            design = (
+                sparse.vstack(designs, "csr") if sparse.issparse(design) else np.vstack(designs)
+            )
+        return SparseRows(
+            design=design,
+            row=np.concatenate([start + row for start, row in zip(starts, rows, strict=True)]),
+            task=self.task(labels),
+            y=self.y,
+            weights=self.weights,
+            offset=self.offset,
+            trials=self.trials,
+            num_tasks=len(labels),
+        )
 
     def design(self, start: int, stop: int) -> Floats:
         """Return some rows of the design. For multi-output tasks the whole could be huge."""

@@ -138,7 +138,7 @@ def test_float32_is_near_float64(likelihood, tmp_path):
     assert 0 < (np.abs(rough.coef - exact.coef) / exact.coef_sd).max(axis=None) < 0.01
     assert_allclose(rough.coef_sd, exact.coef_sd, rtol=0.01)
     assert rough.coef.to_numpy().dtype == np.float64
-    rough.save(tmp_path / "fit.nc")
+    rough.save(tmp_path / "fit.nc", rows=True)
     assert "EM(dtype='float32')" in str(mtl.load(tmp_path / "fit.nc"))
 
 
@@ -162,7 +162,7 @@ def test_a_saved_fit_goes_on_from_where_it_stopped(prior, likelihood, tmp_path):
     model = mtl.Model(prior, likelihood)
     tasks = mtl.Tasks.from_formula(FORMULA, examples.simulate(likelihood))
     with pytest.warns(UserWarning, match="did not converge"):
-        model.fit(tasks, mtl.EM(max_steps=2)).save(tmp_path / "fit.nc")
+        model.fit(tasks, mtl.EM(max_steps=2)).save(tmp_path / "fit.nc", rows=True)
     stopped = mtl.load(tmp_path / "fit.nc")
     resumed = model.fit(tasks, init=stopped)
     assert resumed.converged

@@ -5,7 +5,7 @@ take in more rows. How that is done depends on what the posterior keeps of the r
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import pandas as pd
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.labels import Indices, locate
-from mtl_ppl.data.table import Table
+from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.base import Posterior
 
@@ -65,9 +65,20 @@ class TaskIndex(ABC):
             return self
         return replace(self, context=self.context.extended(covariates, self.labels))
 
-    def without_rows(self) -> "TaskIndex":
-        """Return an index that makes the same predictions, but holds only summaries of the rows."""
-        return self
+    def _context_of(self, kept: Mask, reads: Collection[str] = ()) -> Context:
+        """Return the context with no trace of the other tasks, beyond what the prior `reads`."""
+        context, dropped = self.context, self.labels[~kept]
+        if len(dropped) and (covariates := context.covariates) is not None:
+            context = replace(context, covariates=covariates[locate(covariates.index, dropped) < 0])
+        if len(dropped) and "time" not in reads:
+            levels = context.levels
+            levels = None if levels is None else levels[~levels.isin(dropped)]
+            context = replace(context, levels=levels, period=None)
+        return context
+
+    @abstractmethod
+    def without_rows(self, kept: Mask) -> "TaskIndex":
+        """Return an index that predicts the kept tasks from summaries, and the others as new."""
 
     @abstractmethod
     def predictor(self, table: Table, position: Indices) -> Predictor:

@@ -12,12 +12,14 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices, appended, extend, label_text, locate
 from mtl_ppl.data.layout import lay_out, round_up
-from mtl_ppl.data.table import Table
+from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.engines.em.adapt import revisit
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.marginals import TaskMarginals
+from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
+from mtl_ppl.results.task_index.leave_out import with_means_explained
 from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.limits import require_room_to_fit
 from mtl_ppl.support.refusals import no_new_tasks
@@ -80,8 +82,39 @@ class GramTaskIndex(TaskIndex):
         """Return where to find the tasks at these positions, which came from `position_of`."""
         return [_Lookup(self.posterior.tasks, position)]
 
+    def without_rows(self, kept: Mask) -> TaskIndex:
+        if kept.all():
+            return self
+        analysis, num_fitted = self.posterior.analysis, int(kept[: self.num_fitted].sum())
+        context = self._context_of(kept, analysis.reads)
+        index = replace(self._subset(np.flatnonzero(kept)), context=context, num_fitted=num_fitted)
+        posterior = replace(index.posterior, joint=index._joint(index.labels))
+        if not analysis.learns_average and not kept[: self.num_fitted].all():
+            # The population is the tasks' average, from which the others could be subtracted.
+            average = posterior.coef_mean[:num_fitted].sum(axis=0) / (num_fitted or np.nan)
+            mean = np.append(average, posterior.population.mean[len(average) :])
+            posterior = replace(posterior, population=posterior.population._replace(mean=mean))
+        # The Monte Carlo error of draws already hides what one neighbour adds to their mean.
+        is_linear = analysis.exact and analysis.components == 1
+        if analysis.coupled and is_linear and not isinstance(posterior, SampledPosterior):
+            every = np.arange(len(index.labels))
+
+            def infer(trial: GramPosterior) -> TaskMarginals:
+                return replace(index, posterior=trial)._predict_tasks(index.labels, every, every)
+
+            posterior = with_means_explained(posterior, infer) if len(every) else posterior
+        return replace(index, posterior=posterior)
+
+    @cached_property
+    def _nonempty_posterior(self) -> GramPosterior:
+        """The posterior, with a blank task for new ones to overwrite if a file left all out."""
+        if len(self.labels):
+            return self.posterior
+        return _map_task_arrays(lambda x: np.zeros((len(x), 1, *x.shape[2:])), self.posterior)
+
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
-        if self.posterior.analysis.coupled:  # new rows then change every task
+        # Under a prior that couples the tasks, new rows change every one.
+        if self.posterior.analysis.coupled or not len(self.labels):
             return self._adapted_by_copying(table, y)
         amended = AmendedTaskIndex(
             posterior=self.posterior,
@@ -104,7 +137,7 @@ class GramTaskIndex(TaskIndex):
 
     def _adapted_by_copying(self, table: Table, y: Floats) -> tuple["GramTaskIndex", pd.Index]:
         """Infer the tasks that the rows affect, and copy the arrays of all the others."""
-        posterior = self.posterior
+        posterior = self._nonempty_posterior
         analysis = posterior.analysis
         known = locate(table.labels, self.labels)
         self._require_prior_for(table.labels[known < 0])
@@ -162,7 +195,7 @@ class GramTaskIndex(TaskIndex):
     @cached_property
     def _exchangeable_new_task(self) -> TaskMarginals:
         """The one distribution of all new tasks, if the prior has no way to tell them apart."""
-        return self._predict_tasks(self.labels.take([0]), np.array([-1]), np.array([0]))
+        return self._predict_tasks(pd.RangeIndex(1), np.array([-1]), np.array([0]))
 
     def _predict_tasks(self, labels: pd.Index, source: Indices, chosen: Indices) -> TaskMarginals:
         """Return the marginals of the `chosen` ones among these tasks.
@@ -170,7 +203,7 @@ class GramTaskIndex(TaskIndex):
         `source` is each task's position in the posterior, or -1 if it is new.
         """
         joint, source = self._padded(labels, source)
-        observed, state = revisit(self.posterior, joint, source, None)
+        observed, state = revisit(self._nonempty_posterior, joint, source, None)
         return self.posterior.predict_tasks(joint, observed, state, chosen)
 
     def _require_prior_for(self, new: pd.Index) -> None:

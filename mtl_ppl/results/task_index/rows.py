@@ -8,9 +8,12 @@ import pandas as pd
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices, extend, locate
 from mtl_ppl.data.sparse_rows import SparseRows
-from mtl_ppl.data.table import Table
+from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
+from mtl_ppl.solvers.penalised import saving as penalised
+from mtl_ppl.solvers.penalised.fitting import Selection
+from mtl_ppl.solvers.wide import saving as wide
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.support.messages import listing
 
@@ -20,14 +23,23 @@ class RowTaskIndex(TaskIndex):
     """Adapts by adding the new rows to the old, and solving again for the tasks that have any."""
 
     posterior: WidePosterior
-    labels_without_rows: pd.Index | None = (
-        None  # the tasks whose rows were left out of a saved file
-    )
+    labels_without_rows: pd.Index | None = None  # the tasks whose rows a file left out
 
-    def without_rows(self) -> TaskIndex:
-        posterior = self.posterior.without_rows()
-        labels_without_rows = None if len(posterior.observations.y) else self.labels
-        return replace(self, posterior=posterior, labels_without_rows=labels_without_rows)
+    def without_rows(self, kept: Mask) -> TaskIndex:
+        posterior, labels = self.posterior, self.labels[kept]
+        num_fitted = int(kept[: self.num_fitted].sum())
+        if isinstance(posterior, wide.WideFit):
+            posterior = wide.without_rows(posterior, kept)
+        else:
+            assert isinstance(posterior, Selection)
+            posterior = penalised.without_rows(posterior, kept)
+        return RowTaskIndex(
+            posterior=posterior,
+            context=self._context_of(kept),
+            labels=labels,
+            num_fitted=num_fitted,
+            labels_without_rows=None if len(posterior.observations.y) else labels,
+        )
 
     def predictor(self, table: Table, position: Indices) -> Predictor:
         self._require_prior_for(table, position)
@@ -52,8 +64,8 @@ class RowTaskIndex(TaskIndex):
             gone = table.labels[locate(table.labels, self.labels_without_rows) >= 0]
             if len(gone):
                 raise ValueError(
-                    f"The fit was saved without the rows of {listing(gone)}, and on wide data a "
-                    "task's new rows have to be weighed with its old ones. Save with rows=True."
+                    f"The fit was saved without the rows of {listing(gone)}, and its solver has "
+                    "to weigh a task's new rows with its old ones. Save with rows=True."
                 )
         labels, old_position, touched = extend(
             self.labels, self.num_fitted, table.labels, known, table.row is not None

@@ -1,22 +1,20 @@
 """The posterior covariance of the n × n form. `dual_form` defines the symbols."""
 
-import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.solvers.wide.form import Columns, PosteriorCovariance
+from mtl_ppl.kernels.products import Products
+from mtl_ppl.solvers.wide.form import Columns, PosteriorCovariance, over
 from mtl_ppl.solvers.wide.layout import RowSubset, covariance, groups
 from mtl_ppl.support.concurrency import cached_property
-from mtl_ppl.support.limits import require_memory
 
 _ENTRIES_AT_ONCE = 1 << 23
-_ROWS_PER_ROTATION = 8
+# A correction that would leave less of a predictor's variance than this has gone too far.
+_LEAST_FRACTION = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +24,13 @@ class RowColumns(Columns):
     whole: RowSubset  # X
     prior: Floats  # v, as columns by terms
     middles: list[Floats]  # R
+    # If X holds summary rows, each entry of each column is multiplied by this.
+    scale: Floats | float = 1.0
+
+    @cached_property
+    def _scaled_prior(self) -> Floats:
+        """The covariance of each scaled entry with the unscaled one, under the prior."""
+        return self.scale * self.prior
 
     def curvature_times(self, vectors: Floats) -> Floats:
         rows = zip(self.middles, vectors @ self.whole.design.T, strict=True)
@@ -38,22 +43,23 @@ class RowColumns(Columns):
 
     @cached_property
     def marginal(self) -> Floats:
-        return np.maximum(self.prior - self.prior**2 * self.information(True), 0.0)
+        return self.scale**2 * np.maximum(self.prior - self.prior**2 * self.information(True), 0.0)
 
     def cross_covariance(self, left: Design, right: Design) -> Floats:
         result = np.empty((len(self.prior), left.shape[0], right.shape[0]))
-        for j, (v, R) in enumerate(zip(self.prior, self.middles, strict=True)):
+        variances = self.scale * self._scaled_prior
+        for j, (v, R) in enumerate(zip(self._scaled_prior, self.middles, strict=True)):
             factors = (
                 covariance(left, v, self.whole.design),
                 R,
                 covariance(self.whole.design, v, right),
             )
-            result[j] = covariance(left, v, right) - np.linalg.multi_dot(factors)
+            result[j] = covariance(left, variances[j], right) - np.linalg.multi_dot(factors)
         return result
 
     def variance(self, design: Design) -> Floats:
-        result = self.prior @ (design**2).T
-        for variance, v, R in zip(result, self.prior, self.middles, strict=True):
+        result = (self.scale * self._scaled_prior) @ (design**2).T
+        for variance, v, R in zip(result, self._scaled_prior, self.middles, strict=True):
             cross = covariance(design, v, self.whole.design)
             variance -= ((cross @ R) * cross).sum(axis=1)
         return result
@@ -62,7 +68,7 @@ class RowColumns(Columns):
         result = np.sqrt(self.prior) * rng.standard_normal((number, *self.prior.shape))
         for j, (v, R) in enumerate(zip(self.prior, self.middles, strict=True)):
             result[:, j] = _conditioned(self.whole, v, R, result[:, j], rng)
-        return result
+        return self.scale * result
 
 
 class TaskDesign(NamedTuple):
@@ -72,13 +78,28 @@ class TaskDesign(NamedTuple):
     middle: Floats  # A
 
 
+class Correction(NamedTuple):
+    """What makes a covariance of summary rows give each coefficient its true variance."""
+
+    marginal: Floats  # the true variances, as tasks by terms
+    excess: Floats  # those given the summary rows, less the true ones
+
+    def applied(self, variance: Floats, design: Design, row: Indices, task: Indices) -> Floats:
+        """Return the corrected variances of these observations' predictors."""
+        squares = Products(design**2, row, task, len(self.marginal))
+        least = np.minimum(_LEAST_FRACTION * variance, squares.forward(self.marginal))
+        return np.maximum(variance - squares.forward(self.excess), least)
+
+
 @dataclass(frozen=True, eq=False)
 class DualCovariance(PosteriorCovariance):
     columns: RowColumns
     views: dict[int, TaskDesign]  # of the tasks that have rows
+    correction: Correction | None = None  # set once summary rows have replaced the real ones
 
     @cached_property
-    def _blocks(self) -> dict[int, RowSubset]:
+    def blocks(self) -> dict[int, RowSubset]:
+        """The rows of each task that has any."""
         blocks = self.columns.whole.subsets([view.rows for view in self.views.values()])
         return dict(zip(self.views, blocks, strict=True))
 
@@ -101,7 +122,7 @@ class DualCovariance(PosteriorCovariance):
                 v = self.prior.own_of(k)
                 total = new[rows] ** 2 @ v + squares @ column_variance[:, rows]
                 if k in self.views:
-                    block, view = self._blocks[k], self.views[k]
+                    block, view = self.blocks[k], self.views[k]
                     if block not in among_fitted:
                         among_fitted[block] = columns.cross_covariance(block.design, block.design)
                     cross = covariance(new[rows], v, block.design)
@@ -110,46 +131,18 @@ class DualCovariance(PosteriorCovariance):
                     back = gain @ np.tensordot(squares, among_fitted[block], 1)
                     total -= (gain * (cross + 2 * shared - back)).sum(axis=1)
                 result[chosen[of_task]] = total
-        return np.maximum(result, 0.0)
+        result = np.maximum(result, 0.0)
+        return self.correction.applied(result, design, row, task) if self.correction else result
 
     def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
         result = centres + np.sqrt(self.prior.own) * rng.normal(size=centres.shape)
         for task, view in self.views.items():
-            block, v = self._blocks[task], self.prior.own_of(task)
+            block, v = self.blocks[task], self.prior.own_of(task)
             result[:, task] = _conditioned(block, v, view.middle, result[:, task], rng)
+        if self.correction:
+            marginal, excess = self.correction
+            result *= np.sqrt(np.maximum(over(marginal, marginal + excess), 0.0))
         return result
-
-    def without_rows(self) -> "DualCovariance":
-        """Hide the rows by a random rotation that is not stored, and rotate A and R to match.
-
-        Rows are rotated in small groups, since one rotation of them all would make sparse data
-        dense.
-        """
-        whole, views = self.columns.whole, self.views
-        order = pd.unique(np.concatenate([view.rows for view in views.values()]))
-        # The seed is a hash of the rows, so the result is repeatable, but the rotation cannot be
-        # rebuilt without them.
-        digest = hashlib.sha256(np.asarray(whole.design.sum(axis=1)).tobytes()).digest()
-        rng = np.random.default_rng(list(digest))
-        row_groups = np.array_split(order, -(-len(order) // _ROWS_PER_ROTATION))
-        blocks = [
-            sparse.coo_array(np.linalg.qr(rng.normal(size=[len(x)] * 2)).Q) for x in row_groups
-        ]
-        chosen = sparse.eye_array(whole.design.shape[0], format="csr")[order]
-        rotation = sparse.block_diag(blocks, format="csr") @ chosen
-
-        reached = {k: np.unique(rotation[:, view.rows].tocoo().row) for k, view in views.items()}
-        num_entries = sum(len(rows) ** 2 for rows in reached.values())
-        require_memory(3 * num_entries, "Summarising these rows", "Pass rows=True.")
-        rotated_views = {}
-        for k, view in views.items():
-            mixing = rotation[reached[k]][:, view.rows]
-            rotated_views[k] = TaskDesign(reached[k], mixing @ view.middle @ mixing.T)
-        middles = [rotation @ R @ rotation.T for R in self.columns.middles]
-        columns = RowColumns(
-            RowSubset(rotation @ whole.design, whole.slopes), self.columns.prior, middles
-        )
-        return replace(self, columns=columns, views=rotated_views)
 
 
 def _conditioned(

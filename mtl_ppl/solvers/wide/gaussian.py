@@ -242,20 +242,6 @@ class WideGaussian(WidePosterior):
             used=self.used | in_use(observations.design),
         )
 
-    def without_rows(self) -> "WideGaussian":
-        fitted = self.original.without_rows()
-        spreads = tuple(
-            fitted.spread if spread is self.original.spread else spread.without_rows()
-            for spread in self.covariance_index.spreads
-        )
-        covariance_index = self.covariance_index._replace(spreads=spreads)
-        return replace(
-            self,
-            observations=self.observations.select(slice(0)),
-            original=fitted,
-            covariance_index=covariance_index,
-        )
-
 
 def columns_by_name(joint: Joint, fitted: OriginalFit, shared: Floats) -> Values:
     """Split the shared columns into the mean, basis and common coefficients, in data units."""

@@ -64,10 +64,6 @@ class WidePosterior(Posterior):
         `touched` lists the tasks that have new rows.
         """
 
-    @abstractmethod
-    def without_rows(self) -> "WidePosterior":
-        """Return a posterior with the same predictions, whose rows are dropped or synthetic."""
-
 
 @dataclass(frozen=True, eq=False)
 class RowPointPosterior(WidePosterior):

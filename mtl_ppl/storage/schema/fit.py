@@ -5,6 +5,7 @@ from functools import partial
 
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.context import Context
+from mtl_ppl.data.labels import locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
@@ -136,8 +137,11 @@ _TABLE = Record(
 )
 _ROWS = Record(
     TrainingRows,
+    partial(TrainingRows, in_landmarks=True),  # for format 1, which lacks the key
     batches=("batches", sequence(Record(Batch, table=("table", _TABLE), y="response"))),
     sizes_left_out=("sizes_left_out", sequence()),
+    in_landmarks="inputs_are_landmarks",
+    screened=DERIVED,  # a file has it as a mask of its tasks
 )
 
 # The whole document.
@@ -170,6 +174,8 @@ def write_fit(state: FitState) -> Document:
         "tasks": tasks | {"context": _CONTEXT.write(index.context)},
         "posterior": _write_posterior(index.posterior),
     }
+    if (screened := state.training_rows.screened) is not None:
+        document["tasks"]["screened"] = locate(index.labels, screened) >= 0
     formulas.warn_if_untrusted(document["data"])
     return document
 
@@ -180,7 +186,10 @@ def read_fit(document: Document, passed: UserCode) -> FitState:
     # The model takes its terms and classes from the data, so the task index is added last.
     rest = without(document, "kind", "model", "tasks", "posterior")
     state = _FIT.read(rest, task_index=None)
-    return replace(state, task_index=_read_task_index(document, passed, state))
+    index, rows = _read_task_index(document, passed, state), state.training_rows
+    if (screened := document["tasks"].get("screened")) is not None:
+        rows = replace(rows, screened=index.labels[screened])
+    return replace(state, task_index=index, training_rows=rows)
 
 
 def _read_task_index(document: Document, passed: UserCode, state: FitState) -> TaskIndex:
@@ -201,4 +210,4 @@ def _read_task_index(document: Document, passed: UserCode, state: FitState) -> T
     )
     posterior = _read_posterior(section, joint)
     record = _GRAM_TASKS if is_gram else _ROW_TASKS
-    return record.read(without(tasks, "context"), context=context, posterior=posterior)
+    return record.read(without(tasks, "context", "screened"), context=context, posterior=posterior)

@@ -12,7 +12,7 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.solvers.penalised.fitting import Selection
 from mtl_ppl.solvers.wide.adapt import OriginalFit
 from mtl_ppl.solvers.wide.diagonal_form import DiagonalColumns, DiagonalCovariance
-from mtl_ppl.solvers.wide.dual_covariance import DualCovariance, RowColumns, TaskDesign
+from mtl_ppl.solvers.wide.dual_covariance import Correction, DualCovariance, RowColumns, TaskDesign
 from mtl_ppl.solvers.wide.empirical import WideSettings
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import Normal, PosteriorCovariance
@@ -97,8 +97,10 @@ _DUAL_COLUMNS = Record(
     whole=("rows", Record(RowSubset, design="design", slopes="is_slope")),
     prior="prior_variances",
     middles="dual_precisions",
+    scale="scales",
 )
 _DUAL_TASK = Record(TaskDesign, rows="rows", middle="dual_precision")
+_CORRECTION = Record(Correction, marginal="variances", excess="excess_variances")
 _DIAGONAL_COLUMNS = Record(DiagonalColumns, prior="prior_variances", precision="data_precisions")
 _WIDE_COVARIANCE = OneOf[PosteriorCovariance](
     {
@@ -107,6 +109,7 @@ _WIDE_COVARIANCE = OneOf[PosteriorCovariance](
             prior=("prior_variances", _PRIOR_VARIANCES),
             columns=("columns", _DUAL_COLUMNS),
             views=("tasks", mapping(_DUAL_TASK)),
+            correction=("correction", optional(_CORRECTION)),
         ),
         "diagonal": Record(
             DiagonalCovariance,

@@ -1,0 +1,134 @@
+"""Find the tasks of a fit whose posteriors would give a training row away."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mtl_ppl.data.columns import Floats, as_dense
+from mtl_ppl.data.exposure import informative, singles_out_a_row
+from mtl_ppl.data.labels import Indices, locate
+from mtl_ppl.data.table import Mask
+from mtl_ppl.posteriors.base import GramPosterior, Posterior
+from mtl_ppl.results.task_index.base import TaskIndex
+from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.solvers.penalised.fitting import Selection
+from mtl_ppl.solvers.penalised.saving import has_summaries
+from mtl_ppl.solvers.wide import saving
+from mtl_ppl.solvers.wide.layout import groups
+from mtl_ppl.support.saving import FEWEST_ROWS
+
+_ROUNDING = 1e-9
+
+
+class Exposure(NamedTuple):
+    """Each mask has an entry per task."""
+
+    is_small: Mask  # it has only one or two rows
+    singles_out: Mask  # it is larger, but its summary shows one of its rows
+    num_rows: Indices  # estimated, if a file left the rows out
+
+    @property
+    def tasks(self) -> Mask:
+        return self.is_small | self.singles_out
+
+
+def exposure_of(index: TaskIndex, rows: TrainingRows) -> Exposure:
+    """Return which tasks give a row away.
+
+    The gram solver's summaries have the varying terms, and the penalised solver's have all terms.
+    """
+    posterior, num_tasks = index.posterior, len(index.labels)
+    terms = posterior.joint.terms
+    num_terms = len(terms.varying if isinstance(posterior, GramPosterior) else terms.names)
+    is_small, singles_out = np.zeros((2, num_tasks), dtype=bool)
+    num_rows = np.zeros(num_tasks, np.intp)
+    if rows.batches:
+        observations = rows.observations(index.labels)
+        num_rows = np.bincount(observations.task, minlength=num_tasks)
+        observations = informative(observations)
+        sizes = np.bincount(observations.task, minlength=num_tasks)
+        is_small = (sizes > 0) & (sizes < FEWEST_ROWS)
+        if _has_task_summaries(posterior):
+            design = observations.design[:, :num_terms]
+            singles_out = singles_out_a_row(design, observations.row, observations.task, num_tasks)
+    if rows.sizes_left_out:
+        estimate = _from_summaries(posterior, len(rows))
+        if rows.screened is None:
+            return estimate
+        # A task that an earlier file kept is large enough, but a later row may be alone in a level.
+        known = locate(index.labels, rows.screened) >= 0
+        is_small &= ~known
+        singles_out = np.where(known, estimate.singles_out & (num_rows > 0), singles_out)
+        num_rows = np.where(known, estimate.num_rows, num_rows)
+    return Exposure(is_small, singles_out & ~is_small, num_rows)
+
+
+def _has_task_summaries(posterior: Posterior) -> bool:
+    if isinstance(posterior, Selection):
+        return has_summaries(posterior)
+    return isinstance(posterior, GramPosterior)
+
+
+def _from_summaries(posterior: Posterior, total_rows: int) -> Exposure:
+    """Estimate the exposure without the rows, from each task's share of the total weight."""
+    if isinstance(posterior, saving.WideFit):
+        return _from_weights(saving.task_weights(posterior), total_rows)
+    if isinstance(posterior, GramPosterior):
+        grams = np.asarray(posterior.sufficient_stats.tasks.square[0])
+    else:
+        assert isinstance(posterior, Selection)
+        if not has_summaries(posterior):
+            return _from_weights(np.zeros(len(posterior.mean)), total_rows)
+        grams = _grams_of(posterior)
+    size = grams.shape[1]
+    constant = np.isin(np.arange(size), posterior.joint.terms.varying_constant).astype(float)
+    weights = constant @ grams @ constant if constant.any() else np.einsum("kff->k", grams)
+    estimate = _from_weights(weights, total_rows)
+    is_small = estimate.is_small
+    if not np.isclose(weights.sum(), total_rows):  # then the weights are not numbers of rows
+        rank = np.linalg.matrix_rank(grams, hermitian=True, rtol=_ROUNDING)
+        is_small = (rank < FEWEST_ROWS) & (is_small | ((rank > 0) & (rank < size)))
+    singles_out = np.zeros(len(grams), dtype=bool)
+    if constant.any() and len(grams):
+        joint = posterior.joint
+        units = joint.units.coefficients.part(slice(size))
+        # Row j of this gives the data's column j in terms of the standard columns.
+        columns = np.diag(joint.units.response / units.gain) + np.outer(units.centre, constant)
+        counts = _level_weights(grams, columns, constant) * total_rows / weights.sum()
+        singles_out = ((counts > _ROUNDING * total_rows) & (counts < 1.5)).any(axis=1)
+    return Exposure(is_small, singles_out & ~is_small, estimate.num_rows)
+
+
+def _from_weights(weights: Floats, total_rows: int) -> Exposure:
+    num_rows = np.rint(weights * total_rows / (weights.sum() or 1.0)).astype(np.intp)
+    is_small = (weights > 0) & (num_rows < FEWEST_ROWS)
+    return Exposure(is_small, np.zeros_like(is_small), num_rows)
+
+
+def _grams_of(posterior: Selection) -> Floats:
+    observations = posterior.observations
+    size = observations.design.shape[1]
+    grams = np.zeros((observations.num_tasks, size, size))
+    for task, own in groups(observations.task):
+        rows = as_dense(observations.design[observations.row[own]])
+        grams[task] = rows.T * observations.weights[own] @ rows
+    return grams
+
+
+def _level_weights(grams: Floats, columns: Floats, constant: Floats) -> Floats:
+    """Return each task's weight in each level of the dummy columns, as tasks by levels.
+
+    The levels include a dummy's complement, and the reference level of a factor's columns.
+    """
+    total = columns @ grams.sum(axis=0)
+    products, sums = total @ columns.T, total @ constant
+    dummies = np.flatnonzero(np.isclose(np.diagonal(products), sums))
+    factors: list[list[int]] = []
+    for dummy in dummies:
+        if factors and np.allclose(products[dummy, factors[-1]], 0, atol=_ROUNDING * sums[dummy]):
+            factors[-1].append(dummy)
+        else:
+            factors.append([dummy])
+    references = [constant - columns[factor].sum(axis=0) for factor in factors]
+    levels = np.vstack([columns[dummies], constant - columns[dummies], *references])
+    return grams @ constant @ levels.T

@@ -1,0 +1,129 @@
+"""What `Fit.save` writes, for each value of its `rows`."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mtl_ppl.data.features import MappedReader
+from mtl_ppl.data.table import Reader
+from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.results.exposed_tasks import Exposure, exposure_of
+from mtl_ppl.results.task_index.base import TaskIndex
+from mtl_ppl.results.task_index.leave_out import with_hidden_totals
+from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.solvers.penalised import saving as penalised
+from mtl_ppl.solvers.penalised.fitting import Selection
+from mtl_ppl.solvers.wide import saving as wide
+from mtl_ppl.support.messages import counted, listing
+from mtl_ppl.support.saving import FEWEST_ROWS, must_choose
+
+# The most that a default save may change: the sd of a typical new row's predictor on wide data, as
+# a fraction, and the features of a kernel whose landmarks have to be moved.
+_SD_TOLERANCE = 0.05
+_FEATURE_TOLERANCE = 1e-3
+
+
+class Contents(NamedTuple):
+    """The parts of a fit that can show its rows."""
+
+    reader: Reader
+    index: TaskIndex  # with one posterior for all tasks
+    training_rows: TrainingRows
+
+
+def contents_to_save(contents: Contents, rows: bool | None) -> Contents:
+    """Return the contents with or without the rows, or raise if the user has to choose."""
+    index, training_rows = contents.index, contents.training_rows
+    if rows and not training_rows.sizes_left_out:
+        return contents
+
+    exposure = exposure_of(index, training_rows)
+    if isinstance(index.posterior, Selection) and exposure.singles_out.any():
+        # It predicts from its coefficients, so only the summaries have to go.
+        index = replace(index, posterior=penalised.coefficients_only(index.posterior))
+        exposure = exposure._replace(singles_out=np.zeros_like(exposure.singles_out))
+    reader, feature_error = _with_safe_landmarks(contents.reader, training_rows)
+    if rows is None and (refusal := _refusal(index, exposure, feature_error)):
+        raise refusal
+    if rows:
+        # A fit that has no rows is saved as it is, if that is the only way to lose nothing.
+        if not _refusal(index, exposure, feature_error):
+            training_rows.require_rows("rows=True")
+        return contents
+
+    if obstacle := _obstacle(index, exposure):
+        raise ValueError(f"{obstacle} Pass rows=True, or fit again without those tasks.")
+    num_dropped = int(exposure.num_rows[exposure.tasks].sum())
+    saved = index.without_rows(~exposure.tasks)
+    # The rows of an earlier file that was checked have been dealt with.
+    added = training_rows.num_added if training_rows.screened is None else training_rows.num_on_hand
+    if isinstance(saved.posterior, GramPosterior) and 0 < num_dropped + added < FEWEST_ROWS:
+        saved = replace(saved, posterior=with_hidden_totals(saved.posterior, len(training_rows)))
+    return Contents(reader, saved, training_rows.without_rows(saved.labels, num_dropped))
+
+
+def _with_safe_landmarks(reader: Reader, rows: TrainingRows) -> tuple[Reader, float]:
+    """Return a reader that holds no training inputs, and the most that its features differ."""
+    if not (isinstance(reader, MappedReader) and rows.in_landmarks):
+        return reader, 0.0
+    features, error = reader.features.on_other_landmarks()
+    return MappedReader(reader.source, features), error
+
+
+def _refusal(index: TaskIndex, exposure: Exposure, feature_error: float) -> ValueError | None:
+    """Return the error for a default save, if a file without the rows would lose something."""
+    if exposure.tasks.any():
+        causes = {
+            "only one or two different rows": exposure.is_small,
+            "a row that the varying terms single out, such as the only one of a factor's level": (
+                exposure.singles_out
+            ),
+        }
+        found = [
+            f"{counted(tasks.sum(), 'task')} ({listing(index.labels[tasks], 5)}) "
+            f"{'has' if tasks.sum() == 1 else 'have'} {cause}"
+            for cause, tasks in causes.items()
+            if tasks.any()
+        ]
+        reason = f"A file would give training rows away, because {', and '.join(found)}."
+        if obstacle := _obstacle(index, exposure):
+            return ValueError(
+                f"{reason} Pass rows=True to save everything, in a file as private as the data. "
+                f"rows=False would not work. {obstacle}"
+            )
+        return must_choose(reason, "leave out those tasks, which then count as new")
+    if feature_error > _FEATURE_TOLERANCE:
+        return must_choose(
+            "This fit comes from a file of format 1, whose landmarks are training rows, and other "
+            f"landmarks would change its features by up to {feature_error:.1g}.",
+            "accept that. A new fit can be saved exactly",
+        )
+    error = wide.summary_error(index.posterior) if isinstance(index.posterior, wide.WideFit) else 0
+    if np.isnan(error):
+        return must_choose(
+            "This fit comes from a file of format 1, from whose covariance the training rows can "
+            "be worked out.",
+            "store a rough one, which changes intervals and probabilities. A new fit does better",
+        )
+    if error > _SD_TOLERANCE:
+        return must_choose(
+            "The exact covariance of this wide fit would give training rows away, and one that "
+            f"does not would change the sd of a typical prediction by {error:.0%}.",
+            "accept that change in intervals and probabilities",
+        )
+    return None
+
+
+def _obstacle(index: TaskIndex, exposure: Exposure) -> str | None:
+    """Return the reason, if any, why the exposed tasks cannot be left out."""
+    posterior = index.posterior
+    if not exposure.tasks.any():
+        return None
+    if isinstance(posterior, GramPosterior) and posterior.analysis.extends:
+        return None
+    if posterior.joint.prior.is_custom:
+        return "The prior is written for exactly the fitted tasks, so none can be left out."
+    if exposure.tasks[: index.num_fitted].all():
+        return "Every fitted task would be left out, and this fit cannot predict with none."
+    return None
