@@ -124,7 +124,7 @@ def _level_weights(grams: Floats, columns: Floats, constant: Floats) -> Floats:
     products, sums = total @ columns.T, total @ constant
     dummies = np.flatnonzero(np.isclose(np.diagonal(products), sums))
     factors: list[list[int]] = []
-    for dummy in dummies:
+    for dummy in dummies.tolist():
         if factors and np.allclose(products[dummy, factors[-1]], 0, atol=_ROUNDING * sums[dummy]):
             factors[-1].append(dummy)
         else:

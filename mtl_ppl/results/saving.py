@@ -28,13 +28,13 @@ class Contents(NamedTuple):
     """The parts of a fit that can show its rows."""
 
     reader: Reader
-    index: TaskIndex  # with one posterior for all tasks
+    task_index: TaskIndex  # with one posterior for all tasks
     training_rows: TrainingRows
 
 
 def contents_to_save(contents: Contents, rows: bool | None) -> Contents:
     """Return the contents with or without the rows, or raise if the user has to choose."""
-    index, training_rows = contents.index, contents.training_rows
+    index, training_rows = contents.task_index, contents.training_rows
     if rows and not training_rows.sizes_left_out:
         return contents
 

@@ -129,7 +129,7 @@ class WideGaussian(WidePosterior):
         return sparse.diags_array(units.gain, format="csr") - centring
 
     @cached_property
-    def population(self) -> Estimate:  # type: ignore[override]
+    def population(self) -> Estimate:
         fitted = self.original
         units = self.joint.units.coefficients
         mean, variance = np.zeros((2, len(units.gain)))

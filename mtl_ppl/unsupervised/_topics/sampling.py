@@ -15,6 +15,7 @@ from mtl_ppl.engines.sampling.guides import StructuredGuide
 from mtl_ppl.engines.sampling.nuts import NUTS, outcome_of_chains
 from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.support.deferred import optimize
 from mtl_ppl.support.types import AnyArray, Values
 from mtl_ppl.unsupervised._counts import Counts
@@ -66,7 +67,7 @@ class TopicTarget:
             counts=counts.toarray(),
             log_orderings=log_orderings(counts),
         )
-        return jax.device_put(target)
+        return device_put(target)
 
     @property
     def num_tasks(self) -> int:
