@@ -40,14 +40,14 @@ def held_out_errors(exams: pd.DataFrame) -> pd.DataFrame:
 
 def estimates(fit: mtl.Fit) -> pd.Series:
     """Return the shared quantities and two schools' coefficients, as text."""
-    rows = {term: f"{m:.3f} ± {sd:.3f}" for term, (m, sd) in fit.population.iterrows()}
+    rows = {term: f"{m:.3f} +/- {sd:.3f}" for term, (m, sd) in fit.population.iterrows()}
     for term, variance in zip(fit.coef, np.diagonal(fit.shared["covariance"]), strict=True):
         rows[f"between-school sd of {term}"] = f"{np.sqrt(variance):.3f}"
     rows["noise sd"] = f"{fit.shared['noise_sd'].item():.3f}"
     for school in fit.coef.index[:2]:
         for term in fit.coef:
             mean, sd = fit.coef.loc[school, term], fit.coef_sd.loc[school, term]
-            rows[f"school {school}: {term}"] = f"{mean:.3f} ± {sd:.3f}"
+            rows[f"school {school}: {term}"] = f"{mean:.3f} +/- {sd:.3f}"
     return pd.Series(rows)
 
 

@@ -1,5 +1,6 @@
 """What the plots read from a fit: its terms, its coefficients' sizes and their intervals."""
 
+import re
 from collections.abc import Hashable, Iterable
 from numbers import Real
 
@@ -93,5 +94,5 @@ def percent(level: float) -> str:
 
 
 def sites_named(sites: Iterable[str], name: str) -> list[str]:
-    """Return the site of this name, then those of a mixture's members."""
-    return sorted((site for site in sites if site.rpartition(".")[2] == name), key=len)
+    """Return the site of this name, then those under a scope, such as a mixture's members'."""
+    return sorted((site for site in sites if re.fullmatch(rf"(.*[\W_])?{name}", site)), key=len)

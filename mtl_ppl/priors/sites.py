@@ -125,6 +125,7 @@ class SiteHandler(Messenger):
                 f"The site {name!r} is discrete, which no engine can sample. For a choice per "
                 "task, return a MixtureSameFamily or use Mixture([...]), which sum it out."
             )
+        _unscope_task_plate(msg)
         shape = msg["fn"].shape() if kind == "sample" else jnp.shape(msg["value"])
         if (axis := _task_axis(msg)) is not None:
             self.task_axes[name] = axis
@@ -222,6 +223,16 @@ def is_traced() -> bool:
 def full_name(name: str) -> str:
     """Return the name as the enclosing scopes make it. They rename any message that passes."""
     return apply_stack({"type": "full_name", "name": name, "value": name})["value"]
+
+
+def _unscope_task_plate(msg: dict[str, Any]) -> None:
+    """Give the plate over tasks its own name back. A scope renames it, with any divider."""
+    plates = [h for h in numpyro.primitives._PYRO_STACK if isinstance(h, numpyro.plate)]
+    dims = {plate.dim for plate in plates if plate.name == TASK_PLATE}
+    if frames := msg.get("cond_indep_stack"):
+        msg["cond_indep_stack"] = [
+            frame._replace(name=TASK_PLATE) if frame.dim in dims else frame for frame in frames
+        ]
 
 
 def _task_axis(site: Site) -> int | None:

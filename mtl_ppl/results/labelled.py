@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -53,6 +55,8 @@ class Axes:
                 values = values | {"mean": mean_functions(self.features, values["mean"])}
                 dims["mean"] = "cluster", "point"
             values = {name: x for name, x in values.items() if "feature" not in dims[name]}
+        shapes = {name: np.shape(x)[len(leading) :] for name, x in values.items()}
+        dims = _without_clashes(dims, shapes)
         result = xr.Dataset(
             {name: (leading + dims[name], np.array(x)) for name, x in values.items()}
         )
@@ -74,8 +78,51 @@ class Axes:
         return self.dataset(sites, ("draw",)).assign(y=(dims, np.array(y)))
 
 
+def _without_clashes(
+    dims: Mapping[str, Dims], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Dims]:
+    """Rename any dimension that has several sizes, as `source` does in two bases of unequal rank.
+
+    It takes the scope of each site, as in `a/source`, or if that is not enough, the site's name.
+    """
+    unique = {name: dims[name] for name in shapes}
+    # A scope may end in any divider, of which an underscore is the least likely.
+    scopes = [{name: re.sub(last, "", name) for name in shapes} for last in (r"\w*$", r"[^\W_]*$")]
+    for prefixes in (*scopes, {name: f"{name}_" for name in shapes}):
+        sizes = defaultdict(set)
+        for name, shape in shapes.items():
+            for dim, size in zip(unique[name], shape, strict=True):
+                sizes[dim].add(size)
+        unique = {
+            name: tuple(
+                prefixes[name] + plain.rpartition(".")[2] if len(sizes[dim]) > 1 else dim
+                for dim, plain in zip(own, dims[name], strict=True)
+            )
+            for name, own in unique.items()
+        }
+    return unique
+
+
+def _without_slashes(names: Iterable[str]) -> dict[str, str]:
+    """Return a new name for each that has a slash, which netCDF and ArviZ 1.x take for a path."""
+    taken, renamed = set(names), {}
+    for name in sorted(name for name in taken if "/" in name):
+        new = name.replace("/", ".")
+        while new in taken:
+            new += "_"
+        taken.add(new)
+        renamed[name] = new
+    return renamed
+
+
 def to_arviz(groups: Mapping[str, xr.Dataset]) -> InferenceData | xr.DataTree:
     """Return the groups as an `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x."""
+    names = {key: set(map(str, [*group.variables, *group.dims])) for key, group in groups.items()}
+    renamed = _without_slashes(name for own in names.values() for name in own)
+    groups = {
+        key: group.rename({name: renamed[name] for name in names[key] & renamed.keys()})
+        for key, group in groups.items()
+    }
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**groups)
     return xr.DataTree.from_dict(groups)

@@ -83,7 +83,7 @@ def test_the_diagonal_form_has_exact_means_and_close_variances(prior, monkeypatc
         fit.coef_sd.values[:, 1:], np.sqrt(np.diagonal(cov)).reshape(K, F)[:, 1:], rtol=0.2
     )
     assert abs(fit.log_evidence - evidence) < 0.1 * len(ROWS.y)
-    assert "log evidence ≈ " in repr(fit)
+    assert "log evidence ~ " in repr(fit)
 
 
 def test_the_diagonal_form_learns_the_scales_of_the_exact_one(monkeypatch):

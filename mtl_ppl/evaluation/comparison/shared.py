@@ -8,6 +8,7 @@ The sites of a `Mixture`'s member have names such as "1.mean". The prefix "1." i
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
@@ -171,7 +172,9 @@ def _name_in_b(name: str, matches: _Matches) -> str | None:
 
 
 def _unscoped_dims(values: xr.DataArray) -> tuple[str, ...]:
-    return tuple(str(dim).rpartition(".")[2] for dim in values.dims)
+    """Return the dimensions without the prefix that a mixture or a clash of sizes gave them."""
+    names = (str(dim).rpartition(".")[2] for dim in values.dims)
+    return tuple(re.sub(r".*[\W_](cluster|source)$", r"\1", name) for name in names)
 
 
 def _align(a: xr.DataArray, b: xr.DataArray, matches: _Matches) -> _MomentPair | None:

@@ -80,7 +80,7 @@ class Finding:
     def __str__(self) -> str:
         return (
             f"{self.subject}: a's {LEVEL:.0%} intervals hold {self.coverage.value:.1%} "
-            f"(± {100 * self.coverage.error:.1f}) of b's posterior: {self._describe_intervals()}. "
+            f"(+/- {100 * self.coverage.error:.1f}) of b's posterior: {self._describe_intervals()}. "
             f"The median sd ratio is {self.sd_ratio:.2f}. {self._describe_means()}"
         )
 

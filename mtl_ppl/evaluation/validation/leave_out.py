@@ -1,6 +1,5 @@
 """Each task's evidence under a fit to all the other tasks, estimated without refitting."""
 
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -22,14 +21,13 @@ from mtl_ppl.evaluation.validation.evidence import (
 from mtl_ppl.evaluation.validation.held_out import Responses
 from mtl_ppl.evaluation.validation.influence import FitAtMode, task_influences
 from mtl_ppl.fit import Fit, state_of
+from mtl_ppl.kernels import pareto
 from mtl_ppl.posteriors.base import GramPosterior, in_double
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
-from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.state import FitState
 from mtl_ppl.runtime.compiled import jit
-from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.refusals import no_task_scores
 from mtl_ppl.support.types import Values
 
@@ -176,13 +174,8 @@ def _evidence_at_draws(at_mode: FitAtMode, draws: Values) -> Evidence:
 
 
 def _pareto_smoothed_loo(log_evidence: Floats) -> tuple[Floats, Floats]:
-    """Return ArviZ's leave-one-out score and Pareto k of each task, from draws by tasks."""
-    import arviz  # noqa: PLC0415 (it takes seconds to import)
-
-    group = xr.Dataset({"y": (("chain", "draw", "task"), log_evidence[None])})
-    with warnings.catch_warnings():
-        # The frame says which tasks have a large k.
-        warnings.filterwarnings("ignore", "Estimated shape parameter")
-        loo = arviz.loo(to_arviz({"log_likelihood": group}), pointwise=True, reff=1.0)
-    scores = loo.loo_i if arviz.__version__.startswith("0.") else loo.elpd_i
-    return np.asarray(scores), np.asarray(loo.pareto_k)
+    """Return the leave-one-out score and Pareto k of each task, from draws by tasks."""
+    by_task = [pareto.smooth(-of_task) for of_task in log_evidence.T]
+    log_weights = special.log_softmax([task.log_weights for task in by_task], axis=1)
+    scores = special.logsumexp(log_weights + log_evidence.T, axis=1)
+    return scores, np.array([task.k for task in by_task])
