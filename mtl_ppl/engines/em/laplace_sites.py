@@ -27,6 +27,7 @@ from mtl_ppl.optimize.quasi_newton import (
 )
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.mode.coordinates import SharedPoint, coordinates_of
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import Values
 
@@ -83,7 +84,7 @@ def _penalised_search(
     sites, joint = runner.plan.searched, runner.problem.joint
     tolerance = runner.tolerance(settings)
     objective = Objective(hyperprior=True, bound=settings.bound)
-    on_device = jax.device_put((joint, runner.problem.observed))
+    on_device = device_put((joint, runner.problem.observed))
     held = start.ascent.step.extras.values
     origin, rates = map(np.asarray, _coordinates(sites, joint, held))
 

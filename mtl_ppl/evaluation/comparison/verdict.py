@@ -80,8 +80,9 @@ class Finding:
     def __str__(self) -> str:
         return (
             f"{self.subject}: a's {LEVEL:.0%} intervals hold {self.coverage.value:.1%} "
-            f"(+/- {100 * self.coverage.error:.1f}) of b's posterior: {self._describe_intervals()}. "
-            f"The median sd ratio is {self.sd_ratio:.2f}. {self._describe_means()}"
+            f"(+/- {100 * self.coverage.error:.1f}) of b's posterior: "
+            f"{self._describe_intervals()}. The median sd ratio is {self.sd_ratio:.2f}. "
+            f"{self._describe_means()}"
         )
 
     def _describe_intervals(self) -> str:

@@ -90,6 +90,11 @@ def _require_posterior(state: FitState) -> GramPosterior:
             "no evidence to leave a task out of. Fit by EM() or NUTS()."
         )
     state.training_rows.require_rows("leave_one_task_out")
+    if state.training_rows.batches[0].table.weight_type == "sampling":
+        raise ValueError(
+            "leave_one_task_out counts every task equally, so it cannot follow a fit with sampling "
+            "weights. Use cross_validate."
+        )
     if state.training_rows.num_added:
         raise ValueError(
             "This fit has rows from adapt, which the shared quantities have not seen. Pass the "

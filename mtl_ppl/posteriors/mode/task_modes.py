@@ -21,6 +21,7 @@ from mtl_ppl.posteriors.mode.newton import (
     mode_shape_of,
     newton_state,
 )
+from mtl_ppl.runtime.backend import device_put
 
 # The error of a sum, relative to the size of its terms.
 ROUNDING = 2e-14
@@ -54,7 +55,7 @@ class TaskModeSolver:
     def __init__(self, sites: tuple[FreeSite, ...], problem: ModeProblem) -> None:
         """`sites` are the shared sites whose coordinates each method takes as `point`."""
         self._sites = sites
-        self._problem = jax.device_put(problem)
+        self._problem = device_put(problem)
         self._shape = mode_shape_of(problem.joint)
 
     def first(self, point: Floats) -> tuple[TaskModes, tuple[float, ...]]:
