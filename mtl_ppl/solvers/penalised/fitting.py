@@ -14,12 +14,10 @@ from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.solvers.penalised.noise import prediction_sd
-from mtl_ppl.solvers.penalised.pseudo_rows import pseudo_rows
 from mtl_ppl.solvers.penalised.reading import Reading
 from mtl_ppl.solvers.penalised.solver import MAX_STEPS, Solution, solve
 from mtl_ppl.solvers.penalised.tuning import cross_validated
 from mtl_ppl.solvers.wide.posterior import RowPointPosterior
-from mtl_ppl.solvers.wide.route import is_wide
 from mtl_ppl.support.messages import listing, progress_bar, warn
 from mtl_ppl.support.refusals import no_new_tasks
 from mtl_ppl.support.types import Values
@@ -42,13 +40,6 @@ class Selection(RowPointPosterior):
         mean = reading.coefficients(solution)
         reported = self.reported | _common(self.joint, mean)
         return replace(self, observations=observations, mean=mean, reported=reported)
-
-    def without_rows(self) -> "Selection":
-        # A summary takes up to terms² values per task, which is too many for wide data.
-        if is_wide(self.joint, len(self.observations.y)):
-            return replace(self, observations=self.observations.select(slice(0)))
-        logistic = not self.joint.likelihood.exact
-        return replace(self, observations=pseudo_rows(self.observations, self.mean, logistic))
 
 
 def fit_penalised(

@@ -1,6 +1,6 @@
 """Infer tasks from further rows under the wide solver, with the shared columns held fixed."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -41,10 +41,6 @@ class OriginalFit:
     typical_precision: float  # the mean precision of those Gaussian sites
     shared: Floats  # the posterior means of the shared columns
     own: Floats  # the posterior means of the fitted tasks' own layers
-
-    def without_rows(self) -> "OriginalFit":
-        no_sites = EPSites(np.zeros(0), np.zeros(0))
-        return replace(self, spread=self.spread.without_rows(), sites=no_sites)
 
     @cached_property
     def new_task_prior(self) -> Normal:

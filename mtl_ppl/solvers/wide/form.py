@@ -128,10 +128,6 @@ class PosteriorCovariance(ABC):
         `centres` holds matching draws of Σⱼ wₖⱼ bⱼ, less its posterior mean.
         """
 
-    def without_rows(self) -> "PosteriorCovariance":
-        """Return the same covariance in a form that does not hold the original rows."""
-        return self
-
 
 class WideForm(ABC):
     """The posterior for one setting of the prior variances and the Gaussian sites."""

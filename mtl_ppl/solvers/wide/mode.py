@@ -72,13 +72,6 @@ class WideMode(RowPointPosterior):
         mean[touched] = centre + means.own
         return replace(self, observations=observations, mean=mean, empirical=empirical)
 
-    def without_rows(self) -> "WideMode":
-        empirical = self.empirical.without_rows()
-        original = replace(empirical.original, shared=self.original.shared)
-        return replace(
-            self, observations=empirical.observations, empirical=empirical, original=original
-        )
-
 
 def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool | None) -> Run:
     """Return the joint mode of the mean, the basis and the tasks' own layers."""
