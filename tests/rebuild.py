@@ -3,6 +3,8 @@
 Each function returns candidate rows, which a test compares with the real ones.
 """
 
+from itertools import chain
+
 import numpy as np
 from scipy import sparse, special
 
@@ -81,7 +83,7 @@ def from_wide(path):
     found = [*_nodes(posterior, "deviation_means"), *_nodes(posterior, "coefficients")]
     for covariance in [
         *_nodes(posterior, "covariance"),
-        *sum(_nodes(posterior, "covariances"), []),
+        *chain.from_iterable(_nodes(posterior, "covariances")),
     ]:
         if covariance and covariance["kind"] == "n by n":
             design = dense(covariance["columns"]["rows"]["design"])

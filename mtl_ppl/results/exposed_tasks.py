@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.exposure import informative, singles_out_a_row
 from mtl_ppl.data.labels import Indices, locate
@@ -81,7 +82,7 @@ def _from_summaries(posterior: Posterior, total_rows: int) -> Exposure:
             return _from_weights(np.zeros(len(posterior.mean)), total_rows)
         grams = _grams_of(posterior)
     size = grams.shape[1]
-    constant = np.isin(np.arange(size), posterior.joint.terms.varying_constant).astype(float)
+    constant = _constant(posterior.joint, size)
     weights = constant @ grams @ constant if constant.any() else np.einsum("kff->k", grams)
     estimate = _from_weights(weights, total_rows)
     is_small = estimate.is_small
@@ -90,11 +91,7 @@ def _from_summaries(posterior: Posterior, total_rows: int) -> Exposure:
         is_small = (rank < FEWEST_ROWS) & (is_small | ((rank > 0) & (rank < size)))
     singles_out = np.zeros(len(grams), dtype=bool)
     if constant.any() and len(grams):
-        joint = posterior.joint
-        units = joint.units.coefficients.part(slice(size))
-        # Row j of this gives the data's column j in terms of the standard columns.
-        columns = np.diag(joint.units.response / units.gain) + np.outer(units.centre, constant)
-        counts = _level_weights(grams, columns, constant) * total_rows / weights.sum()
+        counts = _level_weights(grams, posterior.joint) * total_rows / weights.sum()
         singles_out = ((counts > _ROUNDING * total_rows) & (counts < 1.5)).any(axis=1)
     return Exposure(is_small, singles_out & ~is_small, estimate.num_rows)
 
@@ -115,17 +112,37 @@ def _grams_of(posterior: Selection) -> Floats:
     return grams
 
 
-def _level_weights(grams: Floats, columns: Floats, constant: Floats) -> Floats:
+def dummy_columns(grams: Floats, joint: Joint) -> Indices:
+    """Return the columns of these tasks' XᵀX that hold only 0 and 1, in the data's units."""
+    columns = _data_columns(joint, grams.shape[1])
+    total = columns @ grams.sum(axis=0)
+    sums = total @ _constant(joint, grams.shape[1])
+    return np.flatnonzero(np.isclose((total * columns).sum(axis=1), sums))
+
+
+def _constant(joint: Joint, size: int) -> Floats:
+    """Return the combination of the first columns that is 1 in every row, or else zeros."""
+    return np.isin(np.arange(size), joint.terms.varying_constant).astype(float)
+
+
+def _data_columns(joint: Joint, size: int) -> Floats:
+    """Return each of the data's first columns as a combination of the standard ones."""
+    units = joint.units.coefficients.part(slice(size))
+    scales = np.diag(joint.units.response / units.gain)
+    return scales + np.outer(units.centre, _constant(joint, size))
+
+
+def _level_weights(grams: Floats, joint: Joint) -> Floats:
     """Return each task's weight in each level of the dummy columns, as tasks by levels.
 
     The levels include a dummy's complement, and the reference level of a factor's columns.
     """
-    total = columns @ grams.sum(axis=0)
-    products, sums = total @ columns.T, total @ constant
-    dummies = np.flatnonzero(np.isclose(np.diagonal(products), sums))
+    columns, constant = _data_columns(joint, grams.shape[1]), _constant(joint, grams.shape[1])
+    products = columns @ grams.sum(axis=0) @ columns.T
+    dummies = dummy_columns(grams, joint)
     factors: list[list[int]] = []
     for dummy in dummies.tolist():
-        if factors and np.allclose(products[dummy, factors[-1]], 0, atol=_ROUNDING * sums[dummy]):
+        if factors and products[dummy, factors[-1]].sum() <= _ROUNDING * products[dummy, dummy]:
             factors[-1].append(dummy)
         else:
             factors.append([dummy])

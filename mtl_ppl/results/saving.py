@@ -8,7 +8,7 @@ import numpy as np
 from mtl_ppl.data.features import MappedReader
 from mtl_ppl.data.table import Reader
 from mtl_ppl.posteriors.base import GramPosterior
-from mtl_ppl.results.exposed_tasks import Exposure, exposure_of
+from mtl_ppl.results.exposed_tasks import Exposure, dummy_columns, exposure_of
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.results.task_index.leave_out import with_hidden_totals
 from mtl_ppl.results.training_rows import TrainingRows
@@ -56,10 +56,12 @@ def contents_to_save(contents: Contents, rows: bool | None) -> Contents:
         raise ValueError(f"{obstacle} Pass rows=True, or fit again without those tasks.")
     num_dropped = int(exposure.num_rows[exposure.tasks].sum())
     saved = index.without_rows(~exposure.tasks)
-    # The rows of an earlier file that was checked have been dealt with.
-    added = training_rows.num_added if training_rows.screened is None else training_rows.num_on_hand
-    if isinstance(saved.posterior, GramPosterior) and 0 < num_dropped + added < FEWEST_ROWS:
-        saved = replace(saved, posterior=with_hidden_totals(saved.posterior, len(training_rows)))
+    # An earlier file that was checked has hidden the rows that it knew of.
+    is_unchanged = training_rows.screened is not None and not training_rows.batches
+    posterior, num_changed = saved.posterior, num_dropped + training_rows.num_added
+    if isinstance(posterior, GramPosterior) and 0 < num_changed < FEWEST_ROWS and not is_unchanged:
+        dummies = dummy_columns(posterior.sufficient_stats.tasks.square[0], posterior.joint)
+        saved = replace(saved, posterior=with_hidden_totals(posterior, len(training_rows), dummies))
     return Contents(reader, saved, training_rows.without_rows(saved.labels, num_dropped))
 
 

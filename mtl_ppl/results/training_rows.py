@@ -69,11 +69,6 @@ class TrainingRows:
         return sum(self._sizes[1:])
 
     @property
-    def num_on_hand(self) -> int:
-        """The number of rows that no file has left out."""
-        return len(self) - sum(self.sizes_left_out)
-
-    @property
     def y(self) -> Floats:
         return np.concatenate([batch.y for batch in self.batches])
 

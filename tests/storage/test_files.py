@@ -32,17 +32,16 @@ from running import run
 from saved import assert_same_results, reloaded, results
 
 import mtl_ppl as mtl
-from mtl_ppl.data.table import Given, Purpose
-from mtl_ppl.data.tasks import data_of
 from mtl_ppl.solvers.wide import route
-from mtl_ppl.storage import files, formulas, netcdf
+from mtl_ppl.storage import files, netcdf
 from mtl_ppl.storage.manifest import Reader, Writer
-from mtl_ppl.storage.schema.readers import READER
 from mtl_ppl.unsupervised import LDA, CorrelatedTopics, NoveltyDetector
 
 FRAME = examples.simulate()
 NEW = FRAME[-8:].assign(g=[3, 3, 3, 14, 14, 14, 14, 14])
-RELEASED = sorted(released.FOLDER.glob("*/*.nc"))
+RELEASED = sorted(
+    path for path in released.FOLDER.glob("*/*.nc") if path.parent.name != "version-1-formulas"
+)
 every_released = pytest.mark.parametrize(
     "path", RELEASED, ids=lambda p: f"{p.parent.name}-{p.stem}"
 )
@@ -339,89 +338,18 @@ def test_another_function_than_the_fitted_one_is_refused(path, folder):
     assert repr(mtl.load(path, mtl.Noisy(), mtl.Gaussian())) == repr(fitted())
 
 
-@pytest.mark.parametrize(
-    "term",
-    [
-        "scale(`a b`)",
-        "poly(z, 1)",
-        "cr(z, df=3, constraints='center'):I(z > 9)",
-        "factor(z > 0.5)",
-        "C(kind, contr.treatment('b'))",
-        "np.where(z > 0, np.tanh(z), -sqrt(abs(z)) ** 2)",
-    ],
-)
-def test_transforms_are_remembered(term):
-    frame = FRAME.assign(kind=np.where(FRAME["z"] > 0, "b", "a"), **{"a b": FRAME["z"]})
-    tasks = mtl.Tasks.from_formula(f"log(y + 99) ~ {term} + offset(x1 / 2) + (1 | g)", frame)
-    reader = data_of(tasks).reader
-    section = through_json(READER.write(reader))
-    formulas.require_trusted(section, None)
-    for rows in (frame, frame[5:6]):
-        ours = READER.read(section).read(Given(rows), Purpose.FIT)
-        theirs = reader.read(Given(rows), Purpose.FIT)
-        for part in ("design", "offset", "y"):
-            assert_array_equal(getattr(ours, part), getattr(theirs, part))
-
-
-def test_a_formula_that_does_more_is_passed_again():
-    formula = FORMULA.replace("+ z", "+ I(z.astype(int))")
-    fit = examples.fit(FRAME, formula=formula)
-    for passed, message in [(None, "not run on the word of a file"), (FORMULA, "passed does not")]:
-        with (
-            pytest.warns(UserWarning, match="formula again"),
-            pytest.raises(ValueError, match=message),
-        ):
-            reloaded(fit, formula=passed)
-    with pytest.warns(UserWarning, match="formula again"):
-        assert_array_equal(reloaded(fit, formula=formula).predict(FRAME), fit.predict(FRAME))
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "I(__import__('os').getpid())",
-        "open(x)",
-        "np.load(x)",
-        "I(np.exp.__class__)",
-        "I(x.to_pickle('a'))",
-        "I(x[0])",
-        "I([eval][0](x))",
-        "I((lambda: x)())",
-        "I([y for y in x])",
-        "I(f'{x}')",
-        "C(x, eval)",
-        "x(1)",
-        "scale(x, _state=x)",
-        """scale(x, '"+print()+"')""",
-        "C(x, levels=['} + {print()'])",
-    ],
-)
-def test_code_that_a_file_may_not_run(code):
-    assert formulas.untrusted(f"1 + x + {code}", ["x"])
-
-
-def test_every_expression_in_a_section_is_checked():
-    plain = {"expression": "expression", "numeric_columns": {"expression": True}}
-    formulas.require_trusted({"features": plain}, None)
-    with pytest.raises(ValueError, match="not run"):
-        formulas.require_trusted(plain | {"features": plain | {"expression": "open(x)"}}, None)
-
-
 @pytest.mark.parametrize("with_checksum", [False, True])
 def test_a_formula_edited_to_call_a_function_is_not_run(tmp_path, with_checksum):
-    path, mark = tmp_path / "fit.nc", tmp_path / "mark"
+    path = tmp_path / "fit.nc"
     examples.fit(FRAME, formula=FORMULA.replace("+ z", "+ scale(z)")).save(path, rows=False)
     arrays = netcdf.read(path).arrays
     with h5netcdf.File(path, "r+") as file:
-        text = file.attrs["manifest"].replace(
-            "scale(z)", f"scale(z + open('{mark}', 'w').fileno())"
-        )
+        text = file.attrs["manifest"].replace('"scale"', '"open"', 1)
         file.attrs["manifest"] = text
         if with_checksum:
             file.attrs["checksum"] = netcdf.checksum(text, arrays)
     with pytest.raises(ValueError, match="not run" if with_checksum else "edited"):
         mtl.load(path).predict(FRAME)
-    assert not mark.exists()
 
 
 @pytest.mark.parametrize(

@@ -124,17 +124,22 @@ def test_rows_that_adapt_adds_count(write):
         write(loaded.adapt(FRAME[-1:].assign(g=30), weights=[9]))
 
 
-@pytest.mark.slow
-def test_a_row_cannot_be_subtracted_from_the_totals(write):
-    rows = FRAME[FRAME["g"] != 1]
-    fit = examples.fit(rows, formula="y ~ x1 + x2 + z + (1 | g)")
-    with mock.patch.object(saving, "with_hidden_totals", lambda posterior, _: posterior):
+@pytest.mark.parametrize("change", ["left out", "added"])
+def test_one_row_cannot_be_subtracted_from_the_totals(change, write):
+    frame = FRAME.assign(g=FRAME["g"].mask(FRAME.index == 139, 1))  # only the first task is small
+    if change == "added":
+        frame.loc[[137, 138], "g"] = 0
+    fit, extra = examples.fit(frame), examples.simulate(seed=1)[-1:]
+    fit, rows = (fit.adapt(extra), extra) if change == "added" else (fit, frame[:1])
+    with mock.patch.object(saving, "with_hidden_totals", lambda posterior, *_: posterior):
         assert count_found(rows[COLUMNS], rebuild.from_summaries(write(fit, False))) == 1
     path = write(fit, False)
-    assert count_found(rows[COLUMNS], rebuild.from_summaries(path), 0.1) == 0
-    ours, theirs = (each.adapt(LARGE[::9]) for each in (mtl.load(path), fit))
-    assert_allclose(ours.predict(LARGE), theirs.predict(LARGE), rtol=1e-10)
-    assert_allclose(ours.coef_sd, theirs.coef_sd[1:], rtol=0.02)
+    assert count_found(rows[COLUMNS], rebuild.from_summaries(path), 0.2) == 0
+
+    loaded = mtl.load(path)
+    assert_same_results(predictions(loaded, LARGE), predictions(fit, LARGE), 1e-12)
+    ours, theirs = (each.adapt(examples.simulate(seed=2)[-3:]) for each in (loaded, fit))
+    assert (abs(ours.coef.loc[11] - theirs.coef.loc[11]) < 0.05 * theirs.coef_sd.loc[11]).all()
 
 
 @pytest.mark.slow
@@ -182,7 +187,8 @@ def test_the_only_row_of_a_varying_level(write):
     document = files.read_document(path := write(fit, True))
     document["rows"] = {"batches": [], "sizes_left_out": [len(frame)]}
     files.write_document(path, document)
-    assert len((old := mtl.load(path)).coef) == 12
+    old = mtl.load(path)
+    assert len(old.coef) == 12
     with pytest.raises(ValueError, match=r"\(0, 1\) have only.*\(2, 11\) have a row"):
         write(old)
     assert count_found(frame[COLUMNS], rebuild.from_summaries(write(old, False))) == 0
@@ -226,7 +232,8 @@ def test_an_output_that_is_left_out_keeps_its_column(write):
     fit = mtl.Model(mtl.Noisy(), mtl.Gaussian()).fit(mtl.Tasks.from_multioutput(X, Y))
     row = np.append(X.iloc[0], Y[0, 1])[None]
     assert count_found(row, rebuild.from_summaries(write(fit, True))) == 1
-    assert count_found(row, rebuild.from_summaries(path := write(fit, False))) == 0
+    path = write(fit, False)
+    assert count_found(row, rebuild.from_summaries(path)) == 0
     others = [0, 2, 3, 4, 5]
     Y[:, others] = np.nan
     for loaded in (mtl.load(path), mtl.load(path).adapt(X, Y)):
@@ -243,7 +250,8 @@ def test_the_penalised_solver(write):
     for frame, rows in [(FRAME, False), (lone, None)]:
         whole = fit(frame)
         assert count_found(frame[COLUMNS], rebuild.from_summaries(write(whole, True))) > 0
-        assert count_found(frame[COLUMNS], rebuild.from_summaries(path := write(whole, rows))) == 0
+        path = write(whole, rows)
+        assert count_found(frame[COLUMNS], rebuild.from_summaries(path)) == 0
         arguments = {"task": LARGE["g"], "common": LARGE[["z"]]}
         ours, theirs = (
             x.predict(LARGE[["x1", "x2"]], **arguments) for x in (mtl.load(path), whole)
@@ -259,14 +267,16 @@ def test_the_penalised_solver(write):
 def test_the_landmarks_of_format_1_are_moved(write):
     inputs, old = released.OLD[["x"]][:12], mtl.load(VERSION_1 / "curves.nc")
     assert count_found(inputs, rebuild.from_kernels(VERSION_1 / "curves.nc")) == 12
-    assert count_found(inputs, rebuild.from_kernels(path := write(old))) == 0
+    path = write(old)
+    assert count_found(inputs, rebuild.from_kernels(path)) == 0
     assert_allclose(mtl.load(path).predict(released.NEW[["x"]]), old.predict(released.NEW[["x"]]))
 
 
 @pytest.mark.slow
 def test_a_new_fit_has_no_input_as_a_landmark(write):
     fit, inputs = released.curves(), released.OLD[["x"]][:12]
-    assert count_found(inputs, rebuild.from_kernels(path := write(fit))) == 0
+    path = write(fit)
+    assert count_found(inputs, rebuild.from_kernels(path)) == 0
     assert_array_equal(mtl.load(path).predict(inputs), fit.predict(inputs))
 
 
@@ -296,7 +306,7 @@ def test_only_inputs_that_tasks_share_can_be_landmarks():
 def test_the_mixed_rows_of_format_1_are_not_saved_again(write):
     rows, old = released.WIDE[:15], mtl.load(VERSION_1 / "wide.nc")
     assert count_parallel(rows, rebuild.from_wide(VERSION_1 / "wide.nc")) == 15
-    with pytest.raises(ValueError, match="format 1.*" + OFFERS_BOTH):
+    with pytest.raises(ValueError, match=r"format 1.*" + OFFERS_BOTH):
         write(old)
     assert count_parallel(rows, rebuild.from_wide(write(old, False))) == 0
 
@@ -349,7 +359,8 @@ def test_dense_wide_data_keeps_its_exact_covariance(layout, write):
     fit = mtl.Model(mtl.Noisy("isotropic"), likelihood, standardize=False).fit(tasks)
     # These rows are so alike that some are near their first principal axis by chance.
     assert count_parallel(X, rebuild.from_wide(write(fit, True)), 0.999) == 60
-    assert count_parallel(X, rebuild.from_wide(path := write(fit)), 0.999) == 0
+    path = write(fit)
+    assert count_parallel(X, rebuild.from_wide(path), 0.999) == 0
     assert_same_results(results(mtl.load(path), X, y, **task), results(fit, X, y, **task), 1e-8)
 
 
@@ -370,7 +381,8 @@ def test_rare_words_cannot_be_traced_to_their_documents(write):
     counts = np.hstack([plant(0, 40).counts, np.eye(40, dtype=int)])
     fit, words = LDA(4).fit(counts), np.arange(80, 120)
     assert (rebuild.rare_words_by_document(write(fit, True), words) == np.arange(40)).mean() > 0.5
-    assert rebuild.rare_words_by_document(path := write(fit), words) is None
+    path = write(fit)
+    assert rebuild.rare_words_by_document(path, words) is None
     assert 40 not in {size for x in files.netcdf.read(path).arrays.values() for size in x.shape}
     with pytest.raises(ValueError, match=r"transform\(counts\).*rows=True"):
         _ = mtl.load(path).proportions
@@ -383,7 +395,8 @@ def test_a_topic_that_is_one_document(write):
     assert count_parallel(counts[-1:], rebuild.from_topics(write(fit, True))) == 1
     with pytest.raises(ValueError, match=r"1 topic \(2\).*" + OFFERS_BOTH):
         write(fit)
-    assert count_parallel(counts[-1:], rebuild.from_topics(path := write(fit, False))) == 0
+    path = write(fit, False)
+    assert count_parallel(counts[-1:], rebuild.from_topics(path)) == 0
     assert mtl.load(path).topics[:2].equals(fit.topics[:2])
 
 
@@ -397,7 +410,8 @@ def test_a_detector_leaves_out_its_small_clusters(update, memory, write):
     assert count_parallel(stories, rebuild.from_detector(write(detector, True))) >= 2
     with pytest.raises(ValueError, match=r"3 clusters.*" + OFFERS_BOTH):
         write(detector)
-    assert count_parallel(stories, rebuild.from_detector(path := write(detector, False))) == 0
+    path = write(detector, False)
+    assert count_parallel(stories, rebuild.from_detector(path)) == 0
 
     loaded = mtl.load(write(mtl.load(path)))
     assert loaded.sizes.equals(detector.sizes[np.unique(clusters[labels > 2])])

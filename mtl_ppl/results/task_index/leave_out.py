@@ -11,6 +11,8 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.labels import Indices
+from mtl_ppl.kernels.potential import TaskGram
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.marginals import TaskMarginals
 
@@ -18,25 +20,37 @@ _TOLERANCE = 1e-8
 _MAX_STEPS = 1000
 
 
-def with_hidden_totals(posterior: GramPosterior, num_rows: int) -> GramPosterior:
-    """Move each task's common columns a little, so that in all they move as if by one more row.
+def with_hidden_totals(posterior: GramPosterior, num_rows: int, dummies: Indices) -> GramPosterior:
+    """Move each task's rows a little, so that the columns' totals move as if by one more row.
 
-    The fitted columns add up to zero in standard units. So if a file has all the rows but one, the
-    tasks' sums would add up to minus that row. The response moves too, by what the common
-    coefficients predict, and so the tasks' posterior means are unchanged.
+    The fitted columns add up to zero in standard units. So if a file has one row more or less than
+    was fitted, the tasks' sums would give that row. The responses move along each task's fitted
+    line, which keeps its posterior mean. The varying `dummies` stay as they are.
     """
-    gram = posterior.sufficient_stats.tasks
-    common = np.mean(posterior.common.mean, axis=0)
-    constant = list(posterior.joint.terms.varying_constant)
-    sums = np.asarray(gram.square)[..., constant].sum(axis=3)
-    weights = sums[0][:, constant].sum(axis=1)
+    square, cross = map(np.asarray, posterior.sufficient_stats.tasks)
+    constant, size = list(posterior.joint.terms.varying_constant), square.shape[-1]
+    if not constant:
+        return posterior
+    sums = np.concatenate([square, cross[..., :-1]], axis=3)[:, :, constant].sum(axis=2)
+    weights = sums[..., constant].sum(axis=2)
     # The seed is repeatable, and cannot be found from the file.
-    digest = hashlib.sha256(np.ascontiguousarray(gram.cross).tobytes()).digest()
-    noise = np.random.default_rng(list(digest)).standard_normal((len(weights), len(common)))
-    moves = noise * weights.sum() / max(num_rows, 1) / np.sqrt(max(len(weights), 1))
-    moves /= np.where(weights > 0, weights, np.inf)[:, None]
-    moves = np.column_stack([moves, moves @ common])
-    return _with_cross(posterior, gram.cross + sums[..., None] * moves[:, None])
+    digest = hashlib.sha256(np.ascontiguousarray(cross).tobytes()).digest()
+    moves = np.random.default_rng(list(digest)).standard_normal(sums.shape[1:])
+    moves *= weights[0].sum() / max(num_rows, 1) / (np.linalg.norm(weights[0]) or 1.0)
+    moves[:, dummies] = moves[:, constant] = 0.0
+    moved_sums = sums + weights[..., None] * moves
+    change = (
+        moves[:, :size, None] * moved_sums[:, :, None] + sums[..., :size, None] * moves[:, None]
+    )
+
+    tasks = posterior.tasks
+    mean = np.mean(tasks.mean, axis=0)
+    if tasks.log_responsibilities is not None:
+        mean = np.einsum("ck,ckf->kf", np.exp(tasks.log_responsibilities), tasks.mean)
+    common = np.tile(np.mean(posterior.common.mean, axis=0), (len(mean), 1))
+    response = change @ np.hstack([mean, common])[:, :, None]
+    cross = cross + np.concatenate([change[..., size:], response], axis=3)
+    return _with_gram(posterior, TaskGram(square + change[..., :size], cross))
 
 
 def with_means_explained(
@@ -47,14 +61,15 @@ def with_means_explained(
     In a chain, a task's mean owes something to its neighbours. What the stored statistics leave
     unexplained would be the response of a neighbour that was left out.
     """
-    cross = np.asarray(posterior.sufficient_stats.tasks.cross)
+    gram = posterior.sufficient_stats.tasks
     start = infer(posterior)
     assert start.cov is not None
     shape, precision = start.mean.shape, np.linalg.pinv(start.cov, hermitian=True)
 
     def shifted(change: Floats) -> GramPosterior:
-        response = cross[..., -1:] + change.reshape(*shape, 1)
-        return _with_cross(posterior, np.concatenate([cross[..., :-1], response], axis=3))
+        cross = np.array(gram.cross)
+        cross[..., -1] += change.reshape(shape)
+        return _with_gram(posterior, gram._replace(cross=cross))
 
     def effect_on_means(change: Floats) -> Floats:
         size = np.linalg.norm(change) or 1.0  # the effect is linear, and a small one would round
@@ -74,8 +89,5 @@ def with_means_explained(
     return shifted(change)
 
 
-def _with_cross(posterior: GramPosterior, cross: Floats) -> GramPosterior:
-    stats = posterior.sufficient_stats
-    return replace(
-        posterior, sufficient_stats=stats._replace(tasks=stats.tasks._replace(cross=cross))
-    )
+def _with_gram(posterior: GramPosterior, gram: TaskGram) -> GramPosterior:
+    return replace(posterior, sufficient_stats=posterior.sufficient_stats._replace(tasks=gram))

@@ -174,7 +174,7 @@ class WideGaussian(WidePosterior):
             and is_normal
         ):
             return ">=" if layers.rank else "="
-        return "≈"
+        return "~"
 
     def _variance(self, design: Design, row: Indices, task: Indices) -> Floats:
         """Return the posterior variance of each observation's predictor, for known tasks."""

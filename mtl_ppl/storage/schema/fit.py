@@ -18,7 +18,6 @@ from mtl_ppl.results.training_rows import Batch, TrainingRows
 from mtl_ppl.solvers.penalised.fitting import Selection
 from mtl_ppl.solvers.wide.gaussian import WideGaussian
 from mtl_ppl.solvers.wide.mode import WideMode
-from mtl_ppl.storage import formulas
 from mtl_ppl.storage.manifest import UnsavableError
 from mtl_ppl.storage.schema.gram import GRAM_POSTERIOR, write_gram_posterior
 from mtl_ppl.storage.schema.model import ENGINE, read_model, write_model
@@ -177,13 +176,12 @@ def write_fit(state: FitState) -> Document:
     }
     if (screened := state.training_rows.screened) is not None:
         document["tasks"]["screened"] = locate(index.labels, screened) >= 0
-    formulas.warn_if_untrusted(document["data"])
     return document
 
 
 def read_fit(document: Document, passed: UserCode) -> FitState:
     """Return the fit that a document describes, with the user's code put back."""
-    formulas.require_trusted(document["data"], passed.formula)
+    passed.check_formula(document["data"])
     # The model takes its terms and classes from the data, so the task index is added last.
     rest = without(document, "kind", "model", "tasks", "posterior")
     state = _FIT.read(rest, task_index=None)

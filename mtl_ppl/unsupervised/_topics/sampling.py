@@ -119,8 +119,8 @@ def require_small(size: int, counts: Counts, engine: Engine) -> None:
     num_counts = num_documents * num_words
     if unknowns > _MOST_UNKNOWNS or num_counts > _MOST_COUNTS:
         raise ValueError(
-            f"{engine.name} takes small corpora: topics × (documents + words) up to "
-            f"{_MOST_UNKNOWNS:,}, and documents × words up to {_MOST_COUNTS:,}. These are "
+            f"{engine.name} takes small corpora: topics * (documents + words) up to "
+            f"{_MOST_UNKNOWNS:,}, and documents * words up to {_MOST_COUNTS:,}. These are "
             f"{unknowns:,} and {num_counts:,}. Use EM, or fewer documents and words."
         )
     require_room_to_keep(engine.num_draws, num_documents, unknowns)
