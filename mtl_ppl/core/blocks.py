@@ -20,6 +20,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Facts
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows, round_up
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.layout import MOST_TASK_MINOR_FEATURES, TaskMinorLayout
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.runtime.sweep import BlockRunner
@@ -88,7 +89,7 @@ class Blocks:
             held = held._replace(present=sweep.hold(present))
         if exchangeable:
             joint = _joint_of_block(joint, size)
-        return cls(sweep, jax.device_put(joint), held)
+        return cls(sweep, device_put(joint), held)
 
     @property
     def is_float32(self) -> bool:
@@ -198,4 +199,4 @@ def _hold_rows(
         return selected._replace(weights=selected.weights * is_used[:, None], task=task)
 
     held = sweep.hold(of_block)
-    return held._replace(design=jax.device_put(rows.design)) if is_shared else held
+    return held._replace(design=device_put(rows.design)) if is_shared else held

@@ -27,6 +27,7 @@ from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.priors.sites import TASK_PLATE
 from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -100,7 +101,7 @@ class Pointwise:
         num_rows = len(self._training_rows)
         result = np.empty((self._num_draws, num_rows))
         with jax.enable_x64(True):
-            draws = jax.device_put(self._draws)
+            draws = device_put(self._draws)
         for start, rows in self._batches():
             values = function(draws, rows)
             result[:, start : start + self._rows_at_once] = values[:, : num_rows - start]

@@ -25,6 +25,7 @@ from mtl_ppl.engines.sampling.target import (
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.sampled.symmetries import may_rotate, symmetries_at
+from mtl_ppl.runtime.backend import device_put
 
 # The mode only sets the coordinates, so EM need not converge tightly.
 _EM = EMSettings(hyperprior=True, bound="quadrature", max_steps=200, tolerance=1e-8)
@@ -44,7 +45,7 @@ def targets_of(
     modes = find_modes(_EM, problem, seed, progress and None, count)
     best = modes[0]
     posterior = posterior_at(problem, best, _EM)
-    joint, observed = jax.device_put((best.joint, problem.observed))
+    joint, observed = device_put((best.joint, problem.observed))
     modes = [mode._replace(joint=joint) for mode in modes]
     rotated = _find_rotations(modes[0], observed, seed) if may_rotate(joint) else []
     return [_target_around(mode, observed, rotated) for mode in modes], posterior
@@ -74,7 +75,7 @@ def _weighted_target(
     matrix = np.eye(sum(sizes))
     matrix[np.ix_(is_linear, is_linear)] = weighted.root @ np.linalg.pinv(plain.root)
     adjustment = Adjustment(offset=after - matrix @ before, matrix=matrix)
-    return [target._replace(adjustment=jax.device_put(adjustment))], weighted
+    return [target._replace(adjustment=device_put(adjustment))], weighted
 
 
 def _find_rotations(mode: Mode, observed: ObservedData, seed: int) -> list[Indices]:
@@ -140,7 +141,7 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
         rotation_jacobian=jacobian if rotated else None,
         average_task=average_task,
     )
-    return jax.device_put(target)
+    return device_put(target)
 
 
 def _average_components(gram: Gram, responsibilities: Floats) -> Gram:
