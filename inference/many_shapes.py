@@ -20,19 +20,21 @@ import mtl_ppl as mtl
 ROWS_PER_TASK = 8
 
 
-def fit_and_use(index: int) -> None:
+def fit_and_adapt(index: int) -> None:
     """Fit the index-th shape, Gaussian or logistic in turn, and adapt the fit to a new task."""
     rng = np.random.default_rng(index)
-    num_tasks, num_columns = 10 + index, 1 + index // 2 % 5
+    # Similar numbers of tasks share their code, so it is mostly the terms that differ.
+    num_columns, num_common = 1 + index // 2 % 5, 1 + index // 10 % 10
+    num_tasks = 12 * (1 + index // 100)
     task = np.repeat(np.arange(num_tasks), ROWS_PER_TASK)
-    X = rng.normal(size=(len(task), num_columns))
+    X, Z = (rng.normal(size=(len(task), width)) for width in (num_columns, num_common))
     eta = (X * rng.normal(0.5, 0.5, (num_tasks, num_columns))[task]).sum(axis=1)
     is_logistic = index % 2
     y = rng.binomial(1, special.expit(eta)) if is_logistic else rng.normal(eta)
     model = mtl.Model(mtl.Noisy(), mtl.Bernoulli() if is_logistic else mtl.Gaussian())
-    fit = model.fit(mtl.Tasks(X, y, task), progress=False)
-    new = [-1] * ROWS_PER_TASK
-    fit.adapt(X[:ROWS_PER_TASK], y[:ROWS_PER_TASK], task=new).predict(X[:ROWS_PER_TASK], task=new)
+    fit = model.fit(mtl.Tasks(X, y, task, common=Z), progress=False)
+    first = task == 0
+    fit.adapt(X[first], y[first], task=task[first] - 1, common=Z[first])
 
 
 def resident_megabytes() -> float:
@@ -52,7 +54,7 @@ def main() -> None:
     warnings.simplefilter("ignore", UserWarning)
     print(f"{'fits':>5} {'resident MB':>12} {'memory maps':>12}")
     for done in range(1, arguments.fits + 1):
-        fit_and_use(done - 1)
+        fit_and_adapt(done - 1)
         if done % arguments.every == 0:
             gc.collect()
             print(f"{done:5} {resident_megabytes():12.0f} {num_memory_maps():12}", flush=True)

@@ -24,7 +24,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import computer_survey
-import jax
 import landmine
 import movielens
 import numpy as np
@@ -191,7 +190,6 @@ def main() -> None:
             "chosen most": pd.Series(picked).mode()[0],
         }
         print(name, rows[name], picked, file=sys.stderr)
-        jax.clear_caches()  # the next set has other shapes
     print(f"Held-out loss (± standard error, over {arguments.seeds} splits)")
     print(pd.DataFrame(rows).T.to_string())
     results.show_warnings()

@@ -38,8 +38,7 @@ def load(
         prior: A custom prior, or a `Mixture` that has one, as the model was given it.
         likelihood: A custom `Likelihood`, or its function.
         priors: The model's `priors`, if any of them is a distribution of your own making.
-        formula: The formula, if it does more than arithmetic and the usual transforms. Passing it
-            says that you trust it.
+        formula: Not needed, since the file holds it. If it is passed, it must be the saved one.
     """
     # This imports HDF5, which a program that loads nothing should not wait for.
     from mtl_ppl.storage import files, user_code  # noqa: PLC0415

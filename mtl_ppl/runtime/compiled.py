@@ -26,6 +26,20 @@ from mtl_ppl.support.concurrency import Lock
 # What even the smallest compiled program takes.
 _BYTES_PER_PROGRAM = 200_000
 
+_NUMPY = np.ndarray, np.generic
+_ABSTRACT = jax.core.Tracer, jax.ShapeDtypeStruct
+
+
+class _Settings(NamedTuple):
+    """The settings of JAX that we take from the caller."""
+
+    x64: bool
+    device: jax.Device | None
+
+    @classmethod
+    def of_this_thread(cls) -> "_Settings":
+        return cls(jax.enable_x64.value, jax.default_device.value)
+
 
 class Executable:
     """A function that has been traced for arguments of some shapes. It compiles on first use."""
@@ -33,7 +47,7 @@ class Executable:
     def __init__(self, traced: Traced, options: Options) -> None:
         self._code: Traced | Compiled = traced
         self._options = options
-        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self._settings = _Settings.of_this_thread()
         self._lock = Lock()
 
     def compile(self) -> Compiled:
@@ -41,7 +55,8 @@ class Executable:
         backend.require_usable()
         if isinstance(self._code, Compiled):
             return self._code
-        with self._lock, default_settings(), jax.enable_x64(self._x64):
+        x64, device = self._settings
+        with self._lock, default_settings(), jax.enable_x64(x64), jax.default_device(device):
             if isinstance(self._code, Traced):
                 self._code = self._code.lower().compile(dict(self._options))
             return self._code
@@ -57,7 +72,7 @@ class _Signature(NamedTuple):
     static: tuple[tuple[int | str, Hashable], ...]  # by position or by keyword
     structure: PyTreeDef  # of the positional and the keyword arguments, with None for static ones
     leaf_types: tuple[Hashable, ...]
-    settings: Hashable
+    settings: _Settings
 
 
 class Jitted:
@@ -93,7 +108,7 @@ class Jitted:
     def __call__(self, *args: object, **kwargs: object) -> PyTree:
         """Return the result. Unless an argument is being traced, that is made of actual arrays."""
         leaves, signature = self._read(args, kwargs)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
             with self._guard():
                 return self._inner(leaves, signature)(*leaves)
         return self._executable(leaves, signature, {}).compile()(*leaves)
@@ -140,7 +155,7 @@ class Jitted:
                 positional[position] = None
         static += [(name, named.pop(name)) for name in kwargs if name in self._static_names]
         leaves, structure = jax.tree.flatten((positional, named))
-        settings = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+        settings = _Settings.of_this_thread()
         return leaves, _Signature(tuple(static), structure, tuple(map(_type_of, leaves)), settings)
 
     def _of_leaves(self, signature: _Signature) -> Wrapped:
@@ -168,9 +183,9 @@ jit = Jitted
 
 def _type_of(leaf: object) -> Hashable:
     """Return a leaf's shape and dtype, whether that is weak, and any device that it is tied to."""
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, _NUMPY):
         return leaf.shape, leaf.dtype, False, None
-    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+    if isinstance(leaf, _ABSTRACT):
         return leaf.shape, leaf.dtype, leaf.weak_type, None
     if isinstance(leaf, jax.Array):
         return leaf.shape, leaf.dtype, leaf.weak_type, leaf.sharding if leaf.committed else None

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from mtl_ppl.support.concurrency import Lock, cached_property
 
-__all__ = ["arviz", "elementwise", "optax", "optimize", "stats", "xr"]
+__all__ = ["IMPORT_LOCK", "arviz", "elementwise", "optax", "optimize", "stats", "xr"]
 
 # These libraries import one another, and their own modules in circles. If two threads start on them
 # at once, Python may give either a half-imported module.
-_IMPORTING = Lock()
+IMPORT_LOCK = Lock()
 
 
 class _LazyModule:
@@ -21,7 +21,7 @@ class _LazyModule:
 
     @cached_property
     def _module(self) -> ModuleType:
-        with _IMPORTING:
+        with IMPORT_LOCK:
             return import_module(self._name)
 
     def __getattr__(self, name: str) -> Any:

@@ -75,16 +75,15 @@ if __name__ == "__main__":
     for path in sorted(released.FOLDER.glob("*/*.nc")):
         repr(load(path))
         assert not backends_are_initialized(), path
-    FITS = {path.stem: load(path) for path in FOLDER.glob("*.nc")}
+    FITS = {path.stem: load(path) for path in released.FOLDER.glob("version-1*/*.nc")}
     WRONG_LIKELIHOOD = mtl.load(FOLDER / "custom.nc", released.own_prior, thinner)
     WRONG_PRIOR = mtl.load(
         released.FOLDER / "version-1-more/calls_zoo.nc", custom_priors.heavy_tailed
     )
     KNOWN = FITS["sources"].predict(OLD)
-    for name in FITS.keys() - {"custom", "lda", "correlated", "detector", "curves"}:
-        if released.CASES[name].data[0] is NEW:
-            FITS[name].predict_interval(OLD)
-    assert not backends_are_initialized()
+    for name in FITS.keys() - {"custom"}:
+        released.CASES[name].results(FITS[name], adapt=False)
+        assert not backends_are_initialized(), name
 
     in_fork(before_jax_started)
     FITS["point"].adapt(NEW)
