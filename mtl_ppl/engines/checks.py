@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import ModelAnalysis, analyse, check_overrides
+from mtl_ppl.core.analysis import ModelAnalysis, analyse, check_overrides, size_of
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.core.zero_mean import require_zero
@@ -17,7 +17,7 @@ from mtl_ppl.posteriors.base import values_per_draw
 from mtl_ppl.priors.base import FeaturePrior, Prior
 from mtl_ppl.priors.zoo.independent import Independent
 from mtl_ppl.priors.zoo.mixture import Mixture
-from mtl_ppl.support.limits import require_memory
+from mtl_ppl.support.limits import FitSize, require_memory
 from mtl_ppl.support.messages import counted, listing, warn
 
 # Roughly how many arrays of each kind are alive at once.
@@ -26,6 +26,26 @@ _DRAW_COPIES, _MODEL_COPIES = 4, 4
 _LARGEST_RAW_RESPONSE = 50.0
 # Terms are collinear if their scaled products have an eigenvalue below this.
 _COLLINEAR = 1e-11
+
+
+def size_of_fit(problem: Problem) -> FitSize:
+    """Return the sizes that are known without tracing the model."""
+    joint, table = problem.joint, problem.table
+    return FitSize(
+        num_tasks=joint.num_tasks,
+        num_varying=len(joint.terms.varying),
+        num_common=len(joint.terms.common),
+        exact=joint.likelihood.exact,
+        num_rows=len(table.task) if table.row is None else table.kept.size,
+        shares_design=table.row is not None,
+        has_sampling_weights=table.task_weights is not None,
+    )
+
+
+def with_model(size: FitSize, joint: Joint) -> FitSize:
+    """Return the sizes with those that tracing the model shows."""
+    analysis = analyse(joint)
+    return size._replace(components=analysis.copies, num_linear=size_of(analysis.sites("linear")))
 
 
 def require_room_for_draws(num_draws: int, num_tasks: int, num_features: int) -> None:

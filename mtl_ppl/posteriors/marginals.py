@@ -1,5 +1,6 @@
 """Each task's marginal posterior as a mixture of Gaussians, and its summaries in NumPy."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,12 @@ class TaskMarginals(NamedTuple):
             variance += 2 * ((of_varying @ self.with_common) * of_common).sum(axis=3)
             variance += ((of_common @ common.root) ** 2).sum(axis=1)
         return Estimate(mean, np.sqrt(np.maximum((responsibilities * variance).sum(axis=0), 0)))
+
+    @property
+    def values_per_row(self) -> int:
+        """About how many values `predictor` holds for each row and component."""
+        of_tasks = (self.mean, self.cov, self.with_common)
+        return 2 * sum(math.prod(array.shape[2:]) for array in of_tasks if array is not None)
 
     def predictor(self, common: Common, design: Floats, task: Indices) -> NormalMixture:
         """Return the distribution of each row's linear predictor. All is in standard units."""
