@@ -208,8 +208,9 @@ class Joint:
         called = zero_mean.Called(self.prior, distribution, sites, mean_sites)
         centred = zero_mean.centred(called, self.terms, self.units, common)
         if "common" not in self.overrides:
-            common += centred.common_shift / self.units.common(len(self.terms.varying)).gain
-        shifted = mean_sites.report(centred.shift, centred.common_shift)
+            common += centred.common_shift
+        gain = self.units.common(len(self.terms.varying)).gain
+        shifted = mean_sites.report(centred.shift, gain * centred.common_shift)
         shared = Shared(centred.recognised.mixture, common, params)
         return Statements(shared, sites, centred.recognised.slots, shifted)
 

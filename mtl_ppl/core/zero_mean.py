@@ -15,8 +15,8 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import AffineTransform
 
-from mtl_ppl.data.table import Terms
-from mtl_ppl.data.units import Centring, Units
+from mtl_ppl.data.table import Mask, Terms
+from mtl_ppl.data.units import Units
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.elementwise import Elementwise
 from mtl_ppl.families.mixture import over
@@ -45,9 +45,7 @@ class Centred(NamedTuple):
 
     recognised: Recognised
     shift: Array  # what was added to every task's coefficients, in the data's units
-    # What to add to the common coefficients, likewise, for their default prior to be one for
-    # centred columns. The bar's intercept cannot absorb the centres on average, so they must.
-    common_shift: Array
+    common_shift: Array  # in standard units; see `standard_shifts`
 
 
 def centred(called: Called, terms: Terms, units: Units, common: AnyArray) -> Centred:
@@ -56,23 +54,38 @@ def centred(called: Called, terms: Terms, units: Units, common: AnyArray) -> Cen
     The mean is subtracted in the units that the prior was written in, where it cancels exactly. In
     any others, rounding would leave a trace of it for maximum likelihood to magnify.
     """
-    size, varying = len(terms.varying), units.varying(common)
-    is_zero = np.isin(np.arange(size), terms.zero_mean)
-    bar = varying.bar or Centring(np.zeros(size), np.zeros(size))
+    varying = units.varying(common)
     if called.mean_sites.in_standard_units:
         recognised = recognise(called.distribution, varying)
-        mean = _mean_of(called, recognised, terms)
-        at_centres = (mean * ~is_zero * varying.gain) @ bar.centre
-        # The intercept is to be zero where the columns are zero, and not at their centres.
-        standard_shift = bar.pivot * at_centres / varying.gain - mean * is_zero
-        recognised = _moved(recognised, standard_shift)
-        shift = varying.differences().to_data(standard_shift)
-    else:
-        as_written = recognise(called.distribution, Units.identity(size).coefficients)
-        mean = _mean_of(called, as_written, terms)
-        at_centres, shift = (mean * ~is_zero) @ bar.centre, -mean * is_zero
-        recognised = recognise(shifted(called.distribution, shift), varying)
-    return Centred(recognised, shift, -units.common(size).pivot * at_centres)
+        shift, common_shift = standard_shifts(_mean_of(called, recognised, terms), terms, units)
+        return Centred(
+            _moved(recognised, shift), varying.differences().to_data(shift), common_shift
+        )
+
+    as_written = recognise(called.distribution, Units.identity(len(terms.varying)).coefficients)
+    mean = _mean_of(called, as_written, terms)
+    shift = -mean * _is_zero(terms)
+    _, common_shift = standard_shifts((mean + shift) / varying.gain, terms, units)
+    return Centred(recognise(shifted(called.distribution, shift), varying), shift, common_shift)
+
+
+def standard_shifts(mean: Array, terms: Terms, units: Units) -> tuple[Array, Array]:
+    """Return what to add to the tasks' and the common coefficients, given the prior's mean.
+
+    All are in standard units. An intercept that is only in the bar is to average zero where the
+    columns are zero, and not at their centres. The common coefficients make up the difference, so
+    that their default prior remains one for centred columns.
+    """
+    size, full, is_zero = len(mean), units.coefficients, _is_zero(terms)
+    shifts = jnp.zeros(len(full.gain))
+    if full.bar is not None:
+        at_centres = (mean * ~is_zero * full.gain[:size]) @ full.bar.centre[:size]
+        shifts = (full.bar.pivot - full.pivot) * at_centres / full.gain
+    return shifts[:size] - mean * is_zero, shifts[size:]
+
+
+def _is_zero(terms: Terms) -> Mask:
+    return np.isin(np.arange(len(terms.varying)), terms.zero_mean)
 
 
 def shifted(distribution: dist.Distribution, shift: Array) -> dist.Distribution:

@@ -45,7 +45,9 @@ class Comparison(Shown):
     coverage: pd.DataFrame
     agrees: bool
     verdict: str
-    _population: pd.DataFrame  # the population terms' rows of `shared`, indexed by term
+    _population: (
+        pd.DataFrame
+    )  # the population's rows of `shared`, by term; NaN for one with no mean
 
     def _summary(self) -> Summary:
         return Summary(self.verdict.split("\n"))
@@ -82,28 +84,30 @@ def compare_posteriors(a: Fit, b: Fit) -> Comparison:
 
     coef_a = _coef_marginals(compared_a, features.in_a)
     coef_b = _coef_marginals(compared_b, features.in_b)
-    population_a = _population_marginals(compared_a, terms.in_a)
-    population_b = _population_marginals(compared_b, terms.in_b)
     coef_index = pd.MultiIndex.from_product([tasks.labels, features.labels], names=["task", "term"])
     term_index = terms.labels.rename("term")
-    findings = [
-        Finding.of("Tasks' coefficients", coef_index, coef_a, coef_b),
-        Finding.of("Population terms", term_index, population_a, population_b),
-    ]
-    population = tabulate(
-        [f"population[{term}]" for term in term_index], population_a.estimate, population_b.estimate
-    )
+    findings = [Finding.of("Tasks' coefficients", coef_index, coef_a, coef_b)]
+    estimates = [Estimate(np.zeros(0), np.zeros(0))] * 2
+    if len(term_index):
+        population_a = _population_marginals(compared_a, terms.in_a)
+        population_b = _population_marginals(compared_b, terms.in_b)
+        findings.append(Finding.of("Population terms", term_index, population_a, population_b))
+        estimates = [population_a.estimate, population_b.estimate]
+    population = tabulate([f"population[{term}]" for term in term_index], *estimates)
     shared = compare_shared(compared_a, compared_b, population)
     notes = [matched.note for matched in (tasks, features, terms) if matched.note]
     return Comparison(
         table=pd.DataFrame(contrast(coef_a.estimate, coef_b.estimate)._asdict(), coef_index),
         shared=shared.table,
         coverage=pd.DataFrame(
-            [finding.coverage for finding in findings], ["coefficients", "population"]
+            [finding.coverage for finding in findings],
+            ["coefficients", "population"][: len(findings)],
         ),
         agrees=all(finding.agrees for finding in findings),
         verdict=write_verdict(a, b, findings, shared, notes),
-        _population=population.set_axis(term_index),
+        _population=population.set_axis(term_index).reindex(
+            term_index.union(features.labels, sort=False)
+        ),
     )
 
 
@@ -120,8 +124,9 @@ def _match_population(a: Terms, b: Terms) -> _MatchedLabels:
     """Match the terms that have a mean, and give their positions among all the terms."""
     in_a, in_b = (np.delete(np.arange(len(own.names)), own.zero_mean) for own in (a, b))
     names_a, names_b = [a.names[place] for place in in_a], [b.names[place] for place in in_b]
-    if not (names_a or names_b):
-        return _MatchedLabels(pd.Index([]), in_a, in_b, "")
+    if set(names_a).isdisjoint(names_b):
+        note = "The fits have no population term in common." if names_a or names_b else ""
+        return _MatchedLabels(pd.Index([]), in_a[:0], in_b[:0], note)
     matched = _match_terms("population term", names_a, names_b)
     return matched._replace(in_a=in_a[matched.in_a], in_b=in_b[matched.in_b])
 
