@@ -51,6 +51,18 @@ class CoefficientMap(NamedTuple):
     def to_standard(self, coefficients: ArrayT) -> ArrayT:
         return (coefficients - self._correction(coefficients)) / self.gain
 
+    def to_population(self, standard: ArrayT) -> ArrayT:
+        """Convert the average varying coefficients, followed by the common ones.
+
+        An intercept that is only in the bar is not shown among them. Under some priors the fitted
+        tasks' average of it is not zero, so that is added to the terms that stand in its place.
+        """
+        coefficients = self.to_data(standard)
+        if self.bar is None:
+            return coefficients
+        average = coefficients @ self.bar.pivot / self.bar.pivot.sum()
+        return coefficients + self.pivot * average[..., None]
+
     def _correction(self, coefficients: ArrayT) -> ArrayT:
         """Return what centring adds to the intercept, with zeros for the other terms."""
         correction = self.pivot * (self.level - coefficients @ self.centre)[..., None]

@@ -53,7 +53,7 @@ class PointPosterior(GramPosterior):
         average = mode.coef.mean(axis=0)
         if mode.means is not None:
             average = assignment.chosen.mean(axis=1) @ mode.means
-        population = joint.units.coefficients.to_data(np.concatenate([average, mode.common]))
+        population = joint.units.coefficients.to_population(np.concatenate([average, mode.common]))
         return cls(
             joint=joint,
             em_estimate=EMEstimate(
