@@ -34,7 +34,7 @@ model, path = mtl.Model(mtl.Noisy(), mtl.Gaussian()), given.data.with_suffix(".n
 fit = mtl.load(path) if path.exists() else None
 while True:
     fit = model.fit(tasks, mtl.EM(max_steps=given.steps), init=fit, distributed=True)
-    fit.save(path)
+    fit.save(path, rows=True)  # or False, which leaves out any task of one or two rows
     if fit.stop_reason != "step limit reached":
         break
 print(fit)
