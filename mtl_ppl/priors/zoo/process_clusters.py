@@ -16,7 +16,7 @@ from mtl_ppl.priors.parts.covariance_prior import CovarianceForm
 from mtl_ppl.priors.parts.covariances import require_form
 from mtl_ppl.priors.space import Space
 from mtl_ppl.priors.zoo.checks import require_tasks_for
-from mtl_ppl.support.limits import require_memory, require_room_to_fit
+from mtl_ppl.support.limits import FitSize, require_memory
 from mtl_ppl.support.messages import counted, listing, require_whole, warn
 
 Kernel = Literal["rbf", "linear", "random_subsets"]
@@ -39,8 +39,8 @@ class ProcessClusters(FeaturePrior):
     likelihood, and every engine then holds them.
 
     A fit has predictions and `local["membership"]`, but no `coef`. `fit.shared` has each
-    cluster's `mean` and `covariance` at some of the fitted inputs. If the tasks are linear and
-    you want their coefficients, use `Clusters`.
+    cluster's `mean` and `covariance` at points that are spread as the fitted inputs are. If the
+    tasks are linear and you want their coefficients, use `Clusters`.
 
     Args:
         n: The number of clusters.
@@ -181,7 +181,7 @@ class ProcessClusters(FeaturePrior):
                 "vary. Reduce them first, or use a prior for wide data, such as Subspace(rank)."
             )
         require_tasks_for(self.n, len(table.labels))
-        require_room_to_fit(len(table.labels), size, size + len(terms.common), 0, self.n)
+        FitSize(len(table.labels), size, len(terms.common), components=self.n).require_room_to_fit()
         require_memory(
             4 * table.design.shape[0] * (len(terms.names) + size),
             f"Mapping {counted(table.design.shape[0], 'row')} to {counted(size, 'feature')}",
