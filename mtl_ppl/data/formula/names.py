@@ -109,6 +109,10 @@ class Scope:
             pairs = zip(node.operators, pairwise(operands), strict=True)
             tests = [_comparison(operator, *sides) for operator, sides in pairs]
             return tests[0] if len(tests) == 1 else Call.of("&", *tests)
+        if node.precedence is Precedence.COLON and all(map(_is_factor, operands)):
+            settings = Constant(":"), Constant(True)
+            keywords = (*[None] * len(operands), "sep", "lex_order")
+            return Call("interaction", (*operands, *settings), keywords)
         result = operands[0]
         for operator, operand in zip(node.operators, operands[1:], strict=True):
             if operator in _JOINED and isinstance(result, Call) and result.function == operator:
@@ -137,6 +141,10 @@ class Scope:
                 for test, choice in reversed(list(zip(tests, choices, strict=True))):
                     result = Call.of("np.where", self.resolve(test), self.resolve(choice), result)
                 return result
+            case "poly", (_, Name() | Application(), *_) if (
+                keywords[1] is None and "degree" in keywords
+            ):
+                name = "polym"
             case "range", (Literal(), *_):
                 name = "np.arange"
         is_function = name in FUNCTIONS and bool(arguments)
@@ -227,6 +235,10 @@ class Scope:
 
 def _is_call(expression: Expression, *functions: str) -> bool:
     return isinstance(expression, Call) and expression.function in functions
+
+
+def _is_factor(expression: Expression) -> bool:
+    return isinstance(expression, Input) or _is_call(expression, "factor", "as.factor")
 
 
 def _comparison(operator: str, left: Expression, right: Expression) -> Expression:

@@ -80,7 +80,9 @@ class Labels:
 
     @classmethod
     def of(cls, values: pd.Series | pd.Index | NDArray[np.object_]) -> "Labels":
-        codes, distinct = pd.factorize(values)
+        # From a series of integers pandas would build an index, inside `warnings.catch_warnings`.
+        is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind not in "mM"
+        codes, distinct = pd.factorize(np.asarray(values) if is_plain else values)
         return cls(codes, tuple(distinct.tolist()))
 
     def __len__(self) -> int:
@@ -251,6 +253,11 @@ def holds_times(column: Column) -> bool:
     if isinstance(column, Labels):
         return pd.api.types.infer_dtype(column.distinct) in _TIME_TYPES
     return isinstance(column, Times)
+
+
+def as_python_text(column: Column) -> Labels:
+    """Return `str` of each value. Only a column that held floats in training shows a ".0"."""
+    return as_labels(column).relabelled(str if isinstance(column, Numbers) else label_text)
 
 
 def as_text(label: Hashable) -> str:

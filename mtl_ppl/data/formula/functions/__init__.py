@@ -60,6 +60,10 @@ _ADVICE = {
         ["s", "te", "ti", "rcs", "pspline", "lo"], "For a smooth curve, write ns(x, df=4)."
     ),
     **dict.fromkeys(["case_when", "switch"], "Write one ifelse() inside another."),
+    **dict.fromkeys(
+        ["diag", "us", "ar1"],
+        "Write the bar in parentheses alone, and choose a prior for its terms.",
+    ),
     "offset": "Add offset() to the formula on its own, with '+'.",
     "ln": "The natural logarithm is log().",
 }
@@ -81,5 +85,5 @@ def look_up(name: str) -> Function:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a question that offers the nearest known name, if one is near."""
     by_folded = {each.casefold(): each for each in known}
-    nearest = get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.7)
+    nearest = get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.65)
     return f"Did you mean {by_folded[nearest[0]]!r}? " if nearest else ""

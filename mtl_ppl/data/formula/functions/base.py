@@ -220,9 +220,8 @@ def _operand(name: str, parameter: Parameter, value: Value, size: int) -> Value:
 def _setting(name: str, parameter: Parameter, value: Value, size: int) -> Value:
     if isinstance(value, Column | Basis):
         raise ValueError(
-            f"{parameter.name!r} of {shown(name)} must be a constant, not a column: a result that "
-            "took all of a column's values would depend on other rows. A summary such as "
-            "median(x) is a constant."
+            f"{parameter.name!r} of {shown(name)} must be a constant, such as 2 or median(x). A "
+            "column there would make the result depend on other rows."
         )
     types = parameter.types
     if isinstance(value, types):

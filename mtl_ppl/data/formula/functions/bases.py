@@ -1,6 +1,7 @@
 """Scaling, polynomials and splines, whose centres and knots are learned."""
 
 from collections.abc import Mapping
+from itertools import product
 
 import numpy as np
 from formulaic.transforms import basis_spline, natural_cubic_spline, poly
@@ -13,6 +14,7 @@ from mtl_ppl.data.formula.functions.summaries import present
 from mtl_ppl.data.formula.values import Basis, Numbers, Vector
 from mtl_ppl.support.messages import listing, require_choice, require_whole, warn
 
+_RECURRENCE = ("alpha", "norms2")  # formulaic's state of an orthogonal polynomial
 _EXTRAPOLATIONS = ("extend", "clip", "zero", "na", "raise")
 
 
@@ -28,7 +30,7 @@ def _numbered(values: Floats, spans_intercept: bool = False, first: int = 1) -> 
     return Basis(values, tuple(range(first, first + values.shape[1])), spans_intercept)
 
 
-def _stacked(columns: Mapping[int, Floats], spans_intercept: bool) -> Basis:
+def _stacked(columns: Mapping[str, Floats], spans_intercept: bool) -> Basis:
     return Basis(np.column_stack(list(columns.values())), tuple(columns), spans_intercept)
 
 
@@ -81,6 +83,30 @@ def _poly(
     if alpha is None:
         return _numbered(poly(x.values, degree, raw=True), first=0)
     return _numbered(np.asarray(poly(x.values, degree, _state={"alpha": alpha, "norms2": norms2})))
+
+
+def _learn_polym(*columns: Numbers, degree: int = 1, raw: bool = False) -> Settings:
+    each = [_learn_poly(x, degree, raw) for x in columns]
+    return {"degree": degree, **{key: tuple(one.get(key) for one in each) for key in _RECURRENCE}}
+
+
+def _polym(
+    *columns: Numbers,
+    degree: int,
+    alpha: tuple[Vector | None, ...],
+    norms2: tuple[Vector | None, ...],
+) -> Basis:
+    """The products of the columns' polynomials, up to this total degree, in R's order."""
+    bases = [
+        _poly(x, degree, *state).values for x, *state in zip(columns, alpha, norms2, strict=True)
+    ]
+    products = {}
+    for backwards in product(range(degree + 1), repeat=len(columns)):
+        if 0 < sum(powers := backwards[::-1]) <= degree:
+            pairs = zip(bases, powers, strict=True)
+            factors = [basis[:, power - 1] for basis, power in pairs if power]
+            products[".".join(map(str, powers))] = np.prod(factors, axis=0)
+    return _stacked(products, spans_intercept=False)
 
 
 def _knots(
@@ -254,6 +280,7 @@ FUNCTIONS: dict[str, Function] = {
     "center": Learned(_learn_center, _scale),
     "standardize": Learned(_learn_standardize, _scale),
     "poly": Learned(_learn_poly, _poly),
+    "polym": Learned(_learn_polym, _polym),
     "bs": Learned(_learn_bs, _bs),
     "ns": Learned(_learn_ns, _ns),
     **named("cr cs", _cubic_spline(cyclic=False)),

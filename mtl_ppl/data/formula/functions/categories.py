@@ -19,6 +19,7 @@ from mtl_ppl.data.formula.values import (
     Labels,
     Numbers,
     Vector,
+    as_python_text,
     as_text,
 )
 from mtl_ppl.support.messages import listing
@@ -189,11 +190,11 @@ def _dummy(x: Labels, levels: Vector, kept: Vector) -> Numbers | Basis:
     return Numbers(values[:, 0]) if len(kept) == 1 else Basis(values, kept)
 
 
-def _hashed(x: Labels, levels: int) -> Labels:
-    def bucket(label: Hashable) -> int:
-        return int(hashlib.md5(str(label).encode(), usedforsecurity=False).hexdigest(), 16) % levels
+def _hashed(x: Column, levels: int) -> Labels:
+    def bucket(text: str) -> int:
+        return int(hashlib.md5(text.encode(), usedforsecurity=False).hexdigest(), 16) % levels
 
-    buckets = x.relabelled(bucket)
+    buckets = as_python_text(x).relabelled(bucket)
     return _factor(buckets, tuple(range(levels)), spans_intercept=False, keeps_unused=True)
 
 

@@ -14,6 +14,7 @@ from mtl_ppl.data.formula.values import (
     Numbers,
     Vector,
     as_labels,
+    as_python_text,
     as_times,
     holds_times,
 )
@@ -66,7 +67,7 @@ def _codes(x: Labels, levels: Vector) -> Numbers:
 def _astype(x: Column, dtype: str) -> Column:
     name = dtype.lower()
     if name in ("str", "string"):
-        return as_labels(x).relabelled(str)
+        return as_python_text(x)
     if name in ("category", "object"):
         return as_labels(x)
     if name.startswith("datetime64"):

@@ -9,8 +9,7 @@ from mtl_ppl.data.formula.functions.base import Function, RowWise, named
 from mtl_ppl.data.formula.values import Column, Kind, Labels, Numbers, Times, as_times
 
 _WHOLE_FIELDS = (
-    "year quarter month day hour minute second dayofweek day_of_week weekday dayofyear "
-    "day_of_year days_in_month days seconds"
+    "year quarter month day hour minute second day_of_week day_of_year days_in_month days seconds"
 )
 _LOGICAL_FIELDS = (
     "is_month_start is_month_end is_quarter_start is_quarter_end is_year_start is_year_end "
@@ -69,7 +68,7 @@ def _month_name(x: Times) -> Labels:
 
 def _week_day(x: Times) -> Numbers:
     """lubridate's `wday`, which is 1 on Sunday."""
-    return Numbers((_field("dayofweek")(x).values + 1) % 7 + 1, Kind.WHOLE)
+    return Numbers((_field("day_of_week")(x).values + 1) % 7 + 1, Kind.WHOLE)
 
 
 def _to_datetime(x: Column, format: str | None = None) -> Times:
@@ -106,7 +105,8 @@ FUNCTIONS: dict[str, Function] = {
     **_fields(_WHOLE_FIELDS, Kind.WHOLE, ".dt.", "."),
     **_fields(_LOGICAL_FIELDS, Kind.LOGICAL, ".dt.", "."),
     **_fields("year quarter month day hour minute", Kind.WHOLE, ""),
-    "yday": RowWise(_field("dayofyear")),
+    **named(".dt.dayofweek .dayofweek .dt.weekday .weekday", RowWise(_field("day_of_week"))),
+    **named(".dt.dayofyear .dayofyear yday", RowWise(_field("day_of_year"))),
     "wday": RowWise(_week_day),
     "difftime": RowWise(_difftime),
 }
