@@ -98,7 +98,7 @@ class MultiTaskRegressor(RegressorMixin, MultiTaskEstimator):
             if (rows := column.notna().to_numpy() & (weights > 0)).sum() > 1
         ]
         if not scores:
-            raise ValueError("R² needs a column of y with at least two observed values.")
+            raise ValueError("R-squared needs a column of y with at least two observed values.")
         return float(np.mean(scores))
 
     @property
