@@ -151,6 +151,8 @@ def _tasks_per_block(joint: Joint, rows: ChunkedRows | None) -> int:
     values_per_task = len(terms.varying) + rows_per_task
     values_per_task *= (len(terms.names) + 1) * analyse(joint).copies
     budget = _VALUES_ON_CPU if jax.default_backend() == "cpu" else _VALUES_ON_ACCELERATOR
+    # Each block adds to a matrix of common terms by common terms, so it may as well be that large.
+    budget = max(budget, len(terms.common) ** 2)
     most = int(max(_MOST_VALUES, budget) / values_per_task)
     if most < _FEWEST_TASKS:
         # Such tasks are too large to repeat as padding, so the blocks are made as even as they can

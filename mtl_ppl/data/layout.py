@@ -1,6 +1,7 @@
 """Arrange tasks of unequal size as equal chunks of rows, in memory proportional to the rows."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
 
 _ROWS_AT_ONCE = 1 << 12
+_VALUES_AT_ONCE = 1 << 18
+# With more common terms than this, the design's padding is what takes the memory.
+_FEW_COMMON = 32
 
 
 class ChunkedRows(NamedTuple):
@@ -37,7 +41,13 @@ def round_up(size: int) -> int:
 
 
 def lay_out(
-    table: Table, y: Floats, units: Units, compiled: bool, rounded: bool = False, room: int = 0
+    table: Table,
+    y: Floats,
+    units: Units,
+    compiled: bool,
+    rounded: bool = False,
+    room: int = 0,
+    num_common: int = 0,
 ) -> ChunkedRows:
     """Standardise the table's rows and cut them into chunks.
 
@@ -46,8 +56,9 @@ def lay_out(
             how the rows divide among tasks, so that new data of the same size never recompiles.
         rounded: Round the numbers of rows and tasks up to powers of two first.
         room: With `compiled`, make the shapes large enough for at least this many rows.
+        num_common: How many of the terms are common. With many, the chunks are smaller.
     """
-    design = units.standard_design(as_dense(table.design))
+    design = as_dense(table.design)
     num_rows, num_tasks = len(design), len(table.labels)
     if compiled and table.row is None:
         num_rows = max(num_rows, room)
@@ -59,19 +70,21 @@ def lay_out(
         shape = (num_tasks, num_rows)
         slot = table.task * num_rows + table.row
         chunk_task = np.arange(num_tasks)
-        design = np.pad(design, ((0, num_rows - len(design)), (0, 0)))
+        design = np.pad(units.standard_design(design), ((0, num_rows - len(design)), (0, 0)))
     else:
         size = max(1, -(-num_rows // num_tasks))
-        if compiled:
-            # The worst case wastes a chunk per task, which favours small chunks. But each chunk
-            # costs a Gram matrix, which favours large ones.
+        # The worst case wastes a chunk per task, which favours small chunks. But each chunk
+        # costs a Gram matrix of the varying terms by all, which favours large ones.
+        if num_common > _FEW_COMMON:
+            size = min(size, math.isqrt(size * (design.shape[1] - num_common)))
+        elif compiled:
             size = min(size, max(math.isqrt(size), design.shape[1]))
         slot, chunk_task = _assign_slots(table.task, size)
         if compiled:
             worst_case = (num_rows + num_tasks * (size - 1)) // size
             chunk_task = np.pad(chunk_task, (0, worst_case - len(chunk_task)), mode="edge")
         shape = (len(chunk_task), size)
-        design = _scatter(design, slot, shape)
+        design = _scatter(design, slot, shape, units.standard_design)
 
     y = (y - units.coefficients.level) / units.response
     offset = table.offset / units.response if table.offset.any() else table.offset
@@ -113,15 +126,21 @@ def _argsort_tasks(task: Indices) -> Indices:
     return sparse.coo_array(entries).tocsr().indices
 
 
-def _scatter(values: Floats, slot: Indices | None, shape: tuple[int, int]) -> Floats:
-    """Put each row's values in its slot of an array of chunks by slots, with zeros elsewhere."""
+def _scatter(
+    values: Floats,
+    slot: Indices | None,
+    shape: tuple[int, int],
+    convert: Callable[[Floats], Floats] = np.asarray,
+) -> Floats:
+    """Put each row's converted values in its slot of an array of chunks by slots, or else zeros."""
     num_slots = math.prod(shape)
     row_shape = values.shape[1:]
     if slot is None and len(values) == num_slots:
-        return values.reshape(shape + row_shape)
+        return convert(values).reshape(shape + row_shape)
     result = np.zeros((num_slots, *row_shape))
     # A batch of rows is small enough to stay in the cache while it is made contiguous.
-    for start in range(0, len(values), _ROWS_AT_ONCE):
-        rows = slice(start, min(start + _ROWS_AT_ONCE, len(values)))
-        result[rows if slot is None else slot[rows]] = np.ascontiguousarray(values[rows])
+    step = min(_ROWS_AT_ONCE, 1 + _VALUES_AT_ONCE // math.prod(row_shape))
+    for start in range(0, len(values), step):
+        rows = slice(start, min(start + step, len(values)))
+        result[rows if slot is None else slot[rows]] = np.ascontiguousarray(convert(values[rows]))
     return result.reshape(shape + row_shape)

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.e_step import ObservedData
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import ModelCall
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
+from mtl_ppl.engines import checks
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.outcome import Run
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.support.limits import require_room_to_fit
+from mtl_ppl.support.limits import FitSize
 from mtl_ppl.support.types import Values
 
 
@@ -39,6 +39,7 @@ class GramProblem(NamedTuple):
     spread: Floats  # a size of each coefficient that would explain the response
     likelihood_start: Values
     call: ModelCall
+    size: FitSize
     processes: ProcessGroup = ProcessGroup()
     init: Values | None = None  # an earlier fit's shared sites, to start from
     design: SurveyDesign | None = None
@@ -59,12 +60,8 @@ class GramProblem(NamedTuple):
         return self._replace(gram=self.design.unweighted_gram, design=None)
 
     def require_room(self) -> None:
-        """Refuse a problem that would not fit in memory."""
-        terms, held = self.joint.terms, 0 if self.rows is None else self.num_rows
-        copies = analyse(self.joint).copies
-        require_room_to_fit(
-            self.joint.num_tasks, len(terms.varying), len(terms.names), held, copies
-        )
+        """Refuse a problem whose model has grown too large to fit in memory."""
+        checks.with_model(self.size, self.joint).require_room_to_fit()
 
 
 @dataclass(frozen=True)

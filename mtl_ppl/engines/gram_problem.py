@@ -16,7 +16,6 @@ from mtl_ppl.engines.em.resume import matched
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.support.limits import require_room_to_fit
 
 
 def gram_problem(
@@ -25,15 +24,20 @@ def gram_problem(
     """Return the problem as `Engine.run` takes it, to start from any `earlier` fit."""
     joint, table, processes = problem.joint, problem.table, problem.processes
     terms, exact = joint.terms, joint.likelihood.exact
-    num_tasks, num_features = joint.num_tasks, len(terms.varying)
-    require_room_to_fit(num_tasks, num_features, len(terms.names), 0 if exact else table.kept.size)
-    checks.require_room_for_draws(engine.num_draws, num_tasks, num_features)
+    # Tracing the model makes matrices of terms by terms, so the first check comes before it.
+    size = checks.size_of_fit(problem)
+    size.require_room_to_fit()
+    checks.require_room_for_draws(engine.num_draws, size.num_tasks, size.num_varying)
+    size = size._replace(num_draws=engine.num_draws)
     checks.examine(joint)
     joint = with_ties(joint if earlier is None else matched(joint, earlier))
+    checks.with_model(size, joint).require_room_to_fit()
     checks.warn_of_units(problem, engine.uses_hyperprior)
 
     room = len((table.whole or table).task)  # so that folds compile once
-    rows = lay_out(table, problem.y, joint.units, compiled=not exact, room=room)
+    rows = lay_out(
+        table, problem.y, joint.units, compiled=not exact, room=room, num_common=size.num_common
+    )
     gram, design = _summarised(joint, rows, processes), None
     if table.task_weights is not None:
         design = SurveyDesign(rows, _task_weights(joint, table, processes), unweighted_gram=gram)
@@ -46,7 +50,7 @@ def gram_problem(
     start = joint.likelihood.initial_values(rows, problem.natural.response)
     init = None if earlier is None else site_values(joint, earlier.em_estimate.values)
     start, init = processes.broadcast((start, init))
-    summarised = GramProblem(
+    return GramProblem(
         joint=joint,
         gram=gram,
         rows=None if exact else rows,
@@ -54,12 +58,11 @@ def gram_problem(
         spread=problem.spread,
         likelihood_start=start,
         call=problem.call,
+        size=size,
         processes=processes,
         init=init,
         design=design,
     )
-    summarised.require_room()
-    return summarised
 
 
 def _summarised(joint: Joint, rows: ChunkedRows, processes: ProcessGroup) -> Gram:

@@ -142,18 +142,24 @@ def _trace(
     likelihood: BaseLikelihood, noise_unit: Array, draw: Values, rows: _Rows
 ) -> LikelihoodTrace:
     with handlers.block(), handlers.trace() as trace:
-        distribution = _distribution(likelihood, noise_unit, draw, rows)
+        distribution = _distribution(likelihood, noise_unit, draw, rows, _of_common(draw, rows))
     return LikelihoodTrace(tuple(trace), bool(distribution.is_discrete))
 
 
+def _of_common(draws: Values, rows: _Rows) -> Array:
+    """Return what the common terms add to each row's predictor, in one product for all draws."""
+    coef = draws["coef"]
+    common = draws.get("common", jnp.zeros((*coef.shape[:-2], 0)))
+    return jnp.matmul(common, rows.design[:, coef.shape[-1] :].T)
+
+
 def _distribution(
-    likelihood: BaseLikelihood, noise_unit: Array, draw: Values, rows: _Rows
+    likelihood: BaseLikelihood, noise_unit: Array, draw: Values, rows: _Rows, of_common: Array
 ) -> dist.Distribution:
-    """Return the distribution of the rows' responses under one draw."""
+    """Return the distribution of the rows' responses under one draw, given its `_of_common`."""
     coef = draw["coef"]
     task = jnp.asarray(rows.task)
-    varying, common = jnp.split(rows.design, [coef.shape[1]], axis=1)
-    predictor = (varying * coef[task]).sum(axis=1) + common @ draw.get("common", jnp.zeros(0))
+    predictor = (rows.design[:, : coef.shape[1]] * coef[task]).sum(axis=1) + of_common
     with handlers.substitute(data=draw):
         params = likelihood.sample_shared(noise_unit)
         params = likelihood.sample_local(numpyro.plate(TASK_PLATE, len(coef)), params, task)
@@ -164,22 +170,23 @@ def _distribution(
 def _log_likelihood(
     likelihood: BaseLikelihood, noise_unit: Array, draws: Values, rows: _Rows
 ) -> Array:
-    def log_prob(draw: Values) -> Array:
-        distribution = _distribution(likelihood, noise_unit, draw, rows)
+    def log_prob(own: tuple[Values, Array]) -> Array:
+        draw, of_common = own
+        distribution = _distribution(likelihood, noise_unit, draw, rows, of_common)
         # Some discrete distributions index by the value, and so need integers.
         return distribution.log_prob(rows.y.astype(int) if distribution.is_discrete else rows.y)
 
     with handlers.block():
-        return jax.lax.map(log_prob, draws)
+        return jax.lax.map(log_prob, (draws, _of_common(draws, rows)))
 
 
 @partial(jit, static_argnames="likelihood")
 def _responses(
     likelihood: BaseLikelihood, noise_unit: Array, draws: Values, rows: _Rows, keys: Array
 ) -> Array:
-    def sample(draw_and_key: tuple[Values, Array]) -> Array:
-        draw, key = draw_and_key
-        return _distribution(likelihood, noise_unit, draw, rows).sample(key)
+    def sample(own: tuple[Values, Array, Array]) -> Array:
+        draw, of_common, key = own
+        return _distribution(likelihood, noise_unit, draw, rows, of_common).sample(key)
 
     with handlers.block():
-        return jax.lax.map(sample, (draws, keys))
+        return jax.lax.map(sample, (draws, _of_common(draws, rows), keys))

@@ -135,7 +135,10 @@ class _FittedFold(NamedTuple):
         """Return the chosen observations, laid out for compiled code."""
         joint = self.estimate.joint
         table, y = self._read(chosen)
-        rows = lay_out(table, y, joint.units, compiled=True, room=self.max_rows)
+        num_common = len(joint.terms.common)
+        rows = lay_out(
+            table, y, joint.units, compiled=True, room=self.max_rows, num_common=num_common
+        )
         return Responses.of(joint, rows)
 
     def log_evidence(self, held_out: HeldOutData, task: Indices) -> Floats:
