@@ -10,7 +10,8 @@ from mtl_ppl.evaluation.validation.leave_out import _pareto_smoothed_loo
 from mtl_ppl.kernels.pareto import smooth
 from mtl_ppl.results.labelled import to_arviz
 
-LOG_EVIDENCE = -3 - np.random.default_rng(0).normal(size=(800, 4)) ** 2 * [0.01, 0.2, 0.5, 5]
+# ArviZ's generations round the tail's size, 3 √draws, in opposite ways. Here it is whole.
+LOG_EVIDENCE = -3 - np.random.default_rng(0).normal(size=(900, 4)) ** 2 * [0.01, 0.2, 0.5, 5]
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
