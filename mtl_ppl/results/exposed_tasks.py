@@ -55,11 +55,16 @@ def exposure_of(index: TaskIndex, rows: TrainingRows) -> Exposure:
     if rows.sizes_left_out:
         estimate = _from_summaries(posterior, len(rows))
         if rows.screened is None:
-            return estimate
-        # A task that an earlier file kept is large enough, but a later row may be alone in a level.
-        known = locate(index.labels, rows.screened) >= 0
-        is_small &= ~known
-        singles_out = np.where(known, estimate.singles_out & (num_rows > 0), singles_out)
+            # Unless the file had rows from `adapt`, the tasks after the fitted ones came later.
+            known = (np.arange(num_tasks) < index.num_fitted) | (len(rows.sizes_left_out) > 1)
+        else:
+            # Its tasks are large enough, but a later row may be alone in its level.
+            known = locate(index.labels, rows.screened) >= 0
+            estimate = estimate._replace(
+                is_small=np.zeros_like(known), singles_out=estimate.singles_out & (num_rows > 0)
+            )
+        is_small = np.where(known, estimate.is_small, is_small)
+        singles_out = np.where(known, estimate.singles_out, singles_out)
         num_rows = np.where(known, estimate.num_rows, num_rows)
     return Exposure(is_small, singles_out & ~is_small, num_rows)
 

@@ -24,6 +24,7 @@ import mtl_ppl as mtl
 from mtl_ppl.data.exposure import informative, singles_out_a_row
 from mtl_ppl.data.landmarks import landmarks_for
 from mtl_ppl.data.sparse_rows import SparseRows
+from mtl_ppl.fit import state_of
 from mtl_ppl.results import saving
 from mtl_ppl.solvers.wide import route
 from mtl_ppl.storage import files
@@ -76,6 +77,7 @@ def assert_leaves_out_the_small_tasks(fit, write, columns=COLUMNS):
 def test_small_tasks_are_left_out_and_predict_as_new(write):
     loaded = assert_leaves_out_the_small_tasks(fitted(), write)
     assert "10 tasks, 137 rows" in repr(loaded)
+    assert state_of(loaded).task_index.context.period == (2, 9)  # the labels can be read as times
     as_new = predictions(fitted(), FRAME[:3].assign(g=99))
     assert_same_results(predictions(loaded, FRAME[:3]), as_new, 1e-12)
     again = loaded.adapt(FRAME[:3])
@@ -192,6 +194,8 @@ def test_the_only_row_of_a_varying_level(write):
     with pytest.raises(ValueError, match=r"\(0, 1\) have only.*\(2, 11\) have a row"):
         write(old)
     assert count_found(frame[COLUMNS], rebuild.from_summaries(write(old, False))) == 0
+    with pytest.raises(ValueError, match=r"\(0, 1, 30\) have only"):
+        write(old.adapt(frame[-1:].assign(g=30), weights=[9]))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
@@ -73,7 +74,10 @@ class TaskIndex(ABC):
         if len(dropped) and "time" not in reads:
             levels = context.levels
             levels = None if levels is None else levels[~levels.isin(dropped)]
-            context = replace(context, levels=levels, period=None)
+            context = replace(context, levels=levels)
+            clock = context.facts(self.labels[kept], ["time"]).clock if kept.any() else None
+            period = clock and (clock.time.min(), np.ptp(clock.time) or 1.0)
+            context = replace(context, period=period)
         return context
 
     @abstractmethod

@@ -93,11 +93,19 @@ class Summariser(NamedTuple):
         They are None if this is the fit's covariance, and then come from its summary rows.
         """
         sites = _Sites.of(self.spread)
-        summary = (self._principal_axes(sites) or self._centres(sites)).covariance(self.spread)
+        axes = self._principal_axes(sites)
+        summary = (axes or self._centres(sites)).covariance(self.spread)
         if saved_columns is None:
             scale = np.sqrt(over(self.columns.marginal, summary.columns.marginal))
             saved_columns = replace(summary.columns, scale=scale)
             summary = replace(summary, columns=saved_columns)
+        is_rescaled = isinstance(saved_columns, RowColumns) and not np.allclose(
+            saved_columns.marginal, replace(saved_columns, scale=1.0).marginal
+        )
+        if axes and not is_rescaled:
+            shape = len(self.weights), sites.design.shape[1]
+            unchanged = Correction(np.broadcast_to(1.0, shape), np.broadcast_to(0.0, shape))
+            return replace(summary, correction=unchanged)
         used = in_use(sites.design)
         if isinstance(self.columns, RowColumns):
             used |= in_use(self.columns.whole.design)
