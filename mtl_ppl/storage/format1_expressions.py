@@ -95,7 +95,7 @@ def translate(code: str, columns: Mapping[str, Document], states: Document) -> D
     try:
         tree = ast.parse(_TEXT_OR_NAME.sub(unquoted, code), mode="eval")
         return _Translator(names, aliases, states).expression(tree.body)
-    except (LookupError, SyntaxError, ValueError):
+    except (AttributeError, LookupError, SyntaxError, TypeError, ValueError):
         return call(f"{{{code}}}")
 
 
@@ -122,7 +122,7 @@ def _is_number(expression: Document) -> bool:
 
 @dataclass(frozen=True)
 class _Translator:
-    """Raises `ValueError` or `LookupError` for code that it cannot translate."""
+    """Translates a syntax tree, or raises if the code or its state is of an unknown form."""
 
     names: Mapping[str, Document]  # the columns, and the parameters of enclosing lambdas
     aliases: Mapping[str, str]  # formulaic's name for each column that is in backticks
@@ -221,6 +221,11 @@ class _Translator:
                 return call("np.power", self.expression(only), constant(10))
             case _, "np.column_stack", [ast.List(items) | ast.Tuple(items)]:
                 return call("cbind", *self._all(items))
+            case _, "sum" | "np.sum" | "np.mean", [ast.List(items), *_] if (
+                _literal(_bound(node, "a axis").get("axis"), 0 if name == "sum" else None) == 0
+            ):
+                across = "rowMeans" if name == "np.mean" else "rowSums"
+                return call(across, call("cbind", *self._all(items)))
             case _, "np.select", [ast.List(tests), ast.List(choices), *_]:
                 result = self.expression(
                     _bound(node, "a b default").get("default", ast.Constant(0))

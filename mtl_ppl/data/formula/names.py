@@ -36,9 +36,12 @@ from mtl_ppl.support.messages import listing
 
 _PACKAGES = ("base", "stats", "splines", "dplyr", "tidyr", "lubridate", "lme4", "MASS", "boot")
 _ACCESSORS = ("str", "dt", "cat")
+_PROPERTIES = (*_ACCESSORS, "values", "size", "shape", "index")
 _OPERATORS = {"**": "^", "%": "%%", "//": "%/%", "<<": "np.left_shift", ">>": "np.right_shift"}
 # These take any number of operands, or a sum of hundreds would be too deep to recurse into.
 _JOINED = ("+", "&", "|")
+# What these mean when they are given a list of columns, as in `np.mean([x, z], axis=0)`.
+_ACROSS = {"sum": "rowSums", "np.sum": "rowSums", "np.mean": "rowMeans"}
 # In a lambda, these names are given one row's value, and not a column.
 _IN_A_LAMBDA = {"max": "pmax", "min": "pmin", "len": "nchar", ".replace": ".str.replace"}
 
@@ -94,9 +97,9 @@ class Scope:
         return Constant(CONSTANTS[name]) if name in CONSTANTS else None
 
     def _dotted(self, name: Name) -> Expression:
-        """Resolve a name such as `d.dt.year`. One such as `x.lag1` is a column that is absent."""
+        """Resolve a name such as `d.dt.year`. One such as `x.mean` is a column that is absent."""
         _, words = self._owner_of(name) or (None, [""])
-        if words[0] in (*_ACCESSORS, "size", "shape", "index") or f".{words[0]}" in FUNCTIONS:
+        if words[0] in _PROPERTIES or name.text.partition(".")[0] in self.parameters:
             return self._method(name, (), ())
         return self.column(name.text)
 
@@ -136,6 +139,10 @@ class Scope:
                 return self._call("np.ptp", [], inner, inner_keywords)
             case "np.column_stack", (Collection(_, items),):
                 return Call.of("cbind", *map(self.resolve, items))
+            case _, (Collection(_, items), *axis) if name in _ACROSS and (
+                axis == ([] if name == "sum" else [Literal(0)])
+            ):
+                return Call.of(_ACROSS[name], Call.of("cbind", *map(self.resolve, items)))
             case "np.select", (Collection(_, tests), Collection(_, choices), *default):
                 result = self.resolve(default[0]) if default else Constant(0)
                 for test, choice in reversed(list(zip(tests, choices, strict=True))):

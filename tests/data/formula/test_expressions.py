@@ -34,6 +34,7 @@ FRAME = mixed_frame()
         "x.map(lambda v: v**2 if v > 0 else 0) + z.apply(lambda v: max(v, 2)) + z.map(np.log)",
         "z.map(lambda v: 2 < v < 4) + f.map(lambda s: s not in ('a', 'b') and len(s) == 1)",
         "np.select([x > 1, x > 0], [2, 1], 0) + np.digitize(z, [2, 3]) + I(o >= 'mid')",
+        "sum([x, z]) + np.mean([x, z, k], axis=0) + t.map(lambda d: d.month) + I(x.values)",
         "I(x > x.quantile(0.9)) + I(z - np.percentile(z, 10)) + I(x / np.std(x) / z.std())",
     ],
 )

@@ -55,7 +55,7 @@ def test_reading_other_rows(term):
     [
         ("log(X)", "no column 'X'. Did you mean 'x'"),
         ("bs(x, knots=mine)", "no column 'mine'.*does not see your variables"),
-        ("x.lag1", r"no column 'x\.lag1'"),
+        ("I(x - x.mean)", r"no column 'x\.mean'"),
         ("as.facter(k)", r"as\.facter\(\) is not.*Did you mean 'as\.factor'"),
         ("I(__import__('os').getpid())", "'__import__' is not among"),
         ("x.to_csv('a')", r"to_csv\(\) is not among"),

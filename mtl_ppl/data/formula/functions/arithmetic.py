@@ -42,7 +42,7 @@ _CURVES: dict[str, Callable[[Floats], Floats]] = {
     "digamma": special.digamma,
     "factorial": lambda x: special.gamma(x + 1),
     "lfactorial": lambda x: special.gammaln(x + 1),
-    "np.sinc": np.sinc,
+    **{f"np.{name}": getattr(np, name) for name in ("sinc", "zeros_like", "ones_like")},
     "np.fix": np.trunc,
 }
 
