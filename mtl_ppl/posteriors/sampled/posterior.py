@@ -86,7 +86,9 @@ class SampledPosterior(GramPosterior):
             return {name: changed.get(name, x) for name, x in draws.items()}
 
         reported = align(sample.reported)
-        population = joint.units.coefficients.to_data(np.hstack([shared.average, sample.common]))
+        population = joint.units.coefficients.to_population(
+            np.hstack([shared.average, sample.common])
+        )
         return cls(
             joint=joint,
             em_estimate=em_posterior.em_estimate,
