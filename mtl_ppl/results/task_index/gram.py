@@ -21,7 +21,7 @@ from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
 from mtl_ppl.results.task_index.leave_out import with_means_explained
 from mtl_ppl.support.concurrency import cached_property
-from mtl_ppl.support.limits import require_room_to_fit
+from mtl_ppl.support.limits import FitSize
 from mtl_ppl.support.refusals import no_new_tasks
 
 # With more amended tasks than this, copying them at each `adapt` would cost more than merging them
@@ -73,10 +73,10 @@ class GramTaskIndex(TaskIndex):
                     local_stats[:, found] = marginals.local_stats[:, chosen]
             return PredictedRows(NormalMixture._make(eta), local_stats)
 
-        num_terms = table.design.shape[1]
-        has_cov = is_new.any() or posterior.tasks.cov is not None
-        per_component = max(2 * num_terms**2 if has_cov else num_terms, QUADRATURE_VALUES)
-        return Predictor(of_rows, values_per_row=num_components * per_component)
+        # A row holds its design a few times, and in each component its task's covariances.
+        per_component = max(QUADRATURE_VALUES, *(x.marginals.values_per_row for x in lookups))
+        values_per_row = num_components * per_component + 4 * table.design.shape[1]
+        return Predictor(of_rows, values_per_row)
 
     def _known_tasks(self, position: Indices) -> list[_Lookup]:
         """Return where to find the tasks at these positions, which came from `position_of`."""
@@ -155,11 +155,19 @@ class GramTaskIndex(TaskIndex):
         affected_labels = labels[affected]
         joint, source = self._padded(affected_labels, source)
         terms, exact = joint.terms, joint.likelihood.exact
-        num_kept_rows = 0 if exact else len(y)
-        require_room_to_fit(
-            joint.num_tasks, len(terms.varying), len(terms.names), num_kept_rows, analysis.copies
+        size = FitSize(
+            num_tasks=joint.num_tasks,
+            num_varying=len(terms.varying),
+            num_common=len(terms.common),
+            exact=exact,
+            num_rows=len(y),
+            shares_design=table.row is not None,
+            components=analysis.copies,
         )
-        rows = lay_out(table, y, joint.units, compiled=not exact, rounded=analysis.paddable)
+        size.require_room_to_adapt()
+        rows = lay_out(
+            table, y, joint.units, not exact, rounded=analysis.paddable, num_common=size.num_common
+        )
         observed, state = revisit(posterior, joint, source, rows)
         names = [label_text(label) for label in affected_labels]
         inferred = posterior.infer(joint, observed, state, names)
