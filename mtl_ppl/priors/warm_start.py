@@ -21,6 +21,8 @@ _LLOYD_STEPS = 10
 _SEEDINGS = 3
 # Of each process's tasks, for the starts that need no more than a sample.
 _MOST_POINTS = 20_000
+# Times the residual standard deviation of one regression on all rows.
+_MOST_NOISE = 10.0
 
 
 class Rough(NamedTuple):
@@ -55,11 +57,9 @@ class WarmStart:
         total, count = self.gram.total, self.gram.count
         add, size = self.processes.sum, square.shape[1]
         num_tasks = add(len(square))
-        ridge = 1e-6 * np.diag(np.diagonal(total)[:-1] + 1e-12)
-        pooled = np.linalg.solve(total[:-1, :-1] + ridge, total[:-1, -1])
+        pooled, left = _pooled_fit(total)
         point = np.append(pooled, -1.0)
         slope = -(square @ pooled[:size] + cross @ point[size:])
-        left = max(point @ total @ point, 1e-12 * total[-1, -1])
         noise = left / count / 2 if self.noise_unknown else 1.0
         target = np.diag(self.spread**2)
         mean, covariance = np.zeros(size), target / size
@@ -104,6 +104,26 @@ class WarmStart:
         distances = (self.rough.deviations**2).sum(axis=1)
         edges = np.quantile((self.points**2).sum(axis=1), np.sqrt(np.arange(1, number) / number))
         return _nearly_hard(np.searchsorted(edges, distances), number)
+
+
+def most_noise(gram: Gram) -> float:
+    """Return the largest noise to start from, in standard units.
+
+    From a start far above what one regression on all rows leaves, the tasks' differences look like
+    nothing, and maximum likelihood sets their variance to a zero that it cannot leave.
+    """
+    if gram.count < 2 * len(gram.total):
+        return np.inf
+    _, left = _pooled_fit(gram.total)
+    return _MOST_NOISE * float(np.sqrt(left / gram.count))
+
+
+def _pooled_fit(total: Floats) -> tuple[Floats, float]:
+    """Return the coefficients of one regression on all rows, and its residual sum of squares."""
+    ridge = 1e-6 * np.diag(np.diagonal(total)[:-1] + 1e-12)
+    pooled = np.linalg.solve(total[:-1, :-1] + ridge, total[:-1, -1])
+    point = np.append(pooled, -1.0)
+    return pooled, max(point @ total @ point, 1e-12 * total[-1, -1])
 
 
 def _by_length(points: Floats) -> Floats:
