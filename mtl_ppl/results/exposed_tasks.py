@@ -27,14 +27,37 @@ class Exposure(NamedTuple):
     is_small: Mask  # it has only one or two rows
     singles_out: Mask  # it is larger, but its summary shows one of its rows
     num_rows: Indices  # estimated, if a file left the rows out
+    # It has the only row that `adapt` has added to the fitted tasks.
+    has_added_row: Mask | bool = False
 
     @property
     def tasks(self) -> Mask:
-        return self.is_small | self.singles_out
+        return self.is_small | self.singles_out | self.has_added_row
 
 
 def exposure_of(index: TaskIndex, rows: TrainingRows) -> Exposure:
     """Return which tasks give a row away.
+
+    The shared quantities balance the rows that were fitted, so the coefficients show a single row
+    that was added since. Leaving its task out hides it among that task's other rows.
+    """
+    exposure = _of_summaries(index, rows)
+    if num_changed(index, rows, exposure) != 1:
+        return exposure
+    has_row = np.zeros(len(index.labels), dtype=bool)
+    has_row[rows.added_to(index.labels[: index.num_fitted]).task] = True
+    return exposure._replace(has_added_row=has_row & (exposure.num_rows > FEWEST_ROWS))
+
+
+def num_changed(index: TaskIndex, rows: TrainingRows, exposure: Exposure) -> int:
+    """Return the number of rows that the fitted tasks have gained, or that a file leaves out."""
+    fitted = slice(index.num_fitted)
+    num_dropped = int(exposure.num_rows[fitted][exposure.tasks[fitted]].sum())
+    return rows.num_changed + num_dropped + rows.added_to(index.labels[fitted]).num_rows
+
+
+def _of_summaries(index: TaskIndex, rows: TrainingRows) -> Exposure:
+    """Return which tasks have a summary that shows a row.
 
     The gram solver's summaries have the varying terms, and the penalised solver's have all terms.
     """

@@ -8,7 +8,7 @@ import numpy as np
 from mtl_ppl.data.features import MappedReader
 from mtl_ppl.data.table import Reader
 from mtl_ppl.posteriors.base import GramPosterior
-from mtl_ppl.results.exposed_tasks import Exposure, dummy_columns, exposure_of
+from mtl_ppl.results.exposed_tasks import Exposure, dummy_columns, exposure_of, num_changed
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.results.task_index.leave_out import with_hidden_totals
 from mtl_ppl.results.training_rows import TrainingRows
@@ -56,13 +56,12 @@ def contents_to_save(contents: Contents, rows: bool | None) -> Contents:
         raise ValueError(f"{obstacle} Pass rows=True, or fit again without those tasks.")
     num_dropped = int(exposure.num_rows[exposure.tasks].sum())
     saved = index.without_rows(~exposure.tasks)
-    # An earlier file that was checked has hidden the rows that it knew of.
-    is_unchanged = training_rows.screened is not None and not training_rows.batches
-    posterior, num_changed = saved.posterior, num_dropped + training_rows.num_added
-    if isinstance(posterior, GramPosterior) and 0 < num_changed < FEWEST_ROWS and not is_unchanged:
+    posterior, changed = saved.posterior, num_changed(index, training_rows, exposure)
+    # An earlier file has hidden the changes that it knew of.
+    if isinstance(posterior, GramPosterior) and training_rows.num_changed < changed < FEWEST_ROWS:
         dummies = dummy_columns(posterior.sufficient_stats.tasks.square[0], posterior.joint)
         saved = replace(saved, posterior=with_hidden_totals(posterior, len(training_rows), dummies))
-    return Contents(reader, saved, training_rows.without_rows(saved.labels, num_dropped))
+    return Contents(reader, saved, training_rows.without_rows(saved.labels, num_dropped, changed))
 
 
 def _with_safe_landmarks(reader: Reader, rows: TrainingRows) -> tuple[Reader, float]:
@@ -81,12 +80,13 @@ def _refusal(index: TaskIndex, exposure: Exposure, feature_error: float) -> Valu
             "a row that the varying terms single out, such as the only one of a factor's level": (
                 exposure.singles_out
             ),
+            "the only row that adapt has added to the fitted tasks": exposure.has_added_row,
         }
         found = [
             f"{counted(tasks.sum(), 'task')} ({listing(index.labels[tasks], 5)}) "
             f"{'has' if tasks.sum() == 1 else 'have'} {cause}"
             for cause, tasks in causes.items()
-            if tasks.any()
+            if isinstance(tasks, np.ndarray) and tasks.any()
         ]
         reason = f"A file would give training rows away, because {', and '.join(found)}."
         if obstacle := _obstacle(index, exposure):

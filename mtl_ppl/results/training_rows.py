@@ -20,6 +20,13 @@ class Batch(NamedTuple):
     y: Floats  # as the likelihood codes it
 
 
+class Added(NamedTuple):
+    """Some of the observations that `adapt` added."""
+
+    task: Indices
+    num_rows: int  # in multi-output data, several observations have one row
+
+
 @dataclass(frozen=True, eq=False)
 class TrainingRows:
     """Batches of rows, read as one list. The tables are shared with their `Tasks`, not copied."""
@@ -28,6 +35,9 @@ class TrainingRows:
     sizes_left_out: tuple[int, ...] = ()  # the sizes of earlier batches, which a file left out
     # The tasks that such a file kept, having checked their rows. Format 1 checked none.
     screened: pd.Index | None = None
+    num_changed: int = (
+        0  # the rows that the fitted tasks had gained, or that were lost, in that file
+    )
     in_landmarks: bool = False  # whether a kernel's landmarks are training inputs, as in format 1
 
     def extended(self, table: Table, y: Floats) -> "TrainingRows":
@@ -35,14 +45,23 @@ class TrainingRows:
         batch = Batch(replace(table, y=None), np.array(y))
         return replace(self, batches=(*self.batches, batch))
 
-    def without_rows(self, kept: pd.Index, num_dropped: int) -> "TrainingRows":
+    def without_rows(self, kept: pd.Index, num_dropped: int, num_changed: int) -> "TrainingRows":
         """Return only the size of each batch, less the rows of the tasks that are not kept."""
         sizes = list(self.sizes_left_out)
         for table in self._tables:
             sizes.append(int((locate(table.labels, kept) >= 0)[table.task].sum()))
         # The other dropped rows were in a batch that an earlier file left out.
         sizes[0] = max(sizes[0] + len(self) - sum(sizes) - num_dropped, 0)
-        return TrainingRows(sizes_left_out=tuple(sizes), screened=kept)
+        return TrainingRows(sizes_left_out=tuple(sizes), screened=kept, num_changed=num_changed)
+
+    def added_to(self, labels: pd.Index) -> Added:
+        """Return what has been added to these tasks, since the fit or since it was loaded."""
+        tasks, num_rows = [np.zeros(0, np.intp)], 0
+        for table in self._tables[0 if self.sizes_left_out else 1 :]:
+            task = locate(table.labels, labels)[table.task]
+            tasks.append(task[task >= 0])
+            num_rows += len(tasks[-1] if table.row is None else np.unique(table.row[task >= 0]))
+        return Added(np.concatenate(tasks), num_rows)
 
     def require_rows(self, asked: str) -> None:
         """Refuse what was asked if a file left the rows out."""

@@ -109,6 +109,17 @@ def test_a_classifier_leaves_them_out(write):
         assert count_found(frame[COLUMNS[:3]], inputs) == expected
 
 
+def test_the_only_row_added_to_a_large_task(write):
+    fit = examples.fit(FRAME.assign(g=FRAME["g"].mask(FRAME.index > 135, np.arange(140) % 2)))
+    row = examples.simulate(seed=1)[-1:]
+    for adapted in (fit.adapt(row), mtl.load(write(fit)).adapt(row)):
+        assert count_found(row[COLUMNS], rebuild.from_summaries(write(adapted, True))) == 1
+        with pytest.raises(ValueError, match=r"\(11\) has the only row that adapt.*" + OFFERS_BOTH):
+            write(adapted)
+        assert count_found(row[COLUMNS], rebuild.from_summaries(write(adapted, False)), 0.2) == 0
+    write(mtl.load(write(fit.adapt(FRAME[-3:]))).adapt(row))
+
+
 def test_rows_that_adapt_adds_count(write):
     extra = FRAME[-6:].assign(g=[0, 0, 1, 20, 20, 20])
     whole = fitted().adapt(extra)
@@ -129,9 +140,9 @@ def test_rows_that_adapt_adds_count(write):
 @pytest.mark.parametrize("change", ["left out", "added"])
 def test_one_row_cannot_be_subtracted_from_the_totals(change, write):
     frame = FRAME.assign(g=FRAME["g"].mask(FRAME.index == 139, 1))  # only the first task is small
-    if change == "added":
-        frame.loc[[137, 138], "g"] = 0
-    fit, extra = examples.fit(frame), examples.simulate(seed=1)[-1:]
+    if change == "added":  # to that task, which would show as much if it were left out
+        frame.loc[138, "g"] = 0
+    fit, extra = examples.fit(frame), examples.simulate(seed=1)[:1]
     fit, rows = (fit.adapt(extra), extra) if change == "added" else (fit, frame[:1])
     with mock.patch.object(saving, "with_hidden_totals", lambda posterior, *_: posterior):
         assert count_found(rows[COLUMNS], rebuild.from_summaries(write(fit, False))) == 1

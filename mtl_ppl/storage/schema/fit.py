@@ -140,6 +140,7 @@ _ROWS = Record(
     partial(TrainingRows, in_landmarks=True),  # for format 1, which lacks the key
     batches=("batches", sequence(Record(Batch, table=("table", _TABLE), y="response"))),
     sizes_left_out=("sizes_left_out", sequence()),
+    num_changed="num_changed",
     in_landmarks="inputs_are_landmarks",
     screened=DERIVED,  # a file has it as a mask of its tasks
 )
