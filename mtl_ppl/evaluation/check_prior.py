@@ -189,16 +189,16 @@ def _compare_evidence(
     gap = (from_density.value - from_draws.value).sum()
     _require(
         abs(gap) < tolerance,
-        f"the evidence from its density is {gap:+.2f} ± {error:.2f} nats from that of its own "
+        f"the evidence from its density is {gap:+.2f} +/- {error:.2f} nats from that of its own "
         "draws. Check that every distribution's log_prob is normalised and matches its sample",
     )
-    report = {"densities agree": f"to {gap:+.3f} ± {error:.3f} nats"}
+    report = {"densities agree": f"to {gap:+.3f} +/- {error:.3f} nats"}
     if analysis.coupled or analysis.has_atoms:
         return report
     assert fit.log_evidence is not None
     excess = fit.log_evidence - constant - from_draws.value.sum()
     _require(excess < tolerance, f"EM's bound is {excess:.2f} above the evidence")
-    return report | {"EM's evidence": f"{excess:+.3f} ± {error:.3f} nats from the exact value"}
+    return report | {"EM's evidence": f"{excess:+.3f} +/- {error:.3f} nats from the exact value"}
 
 
 def _sample_from_prior(fitted: _FittedModel, num_draws: int, rng: np.random.Generator) -> Floats:

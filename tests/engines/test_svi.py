@@ -19,8 +19,9 @@ import mtl_ppl as mtl
 from mtl_ppl.binding import bind
 from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.sampling.batches import Batches
-from mtl_ppl.engines.sampling.diagnostics import judge_guide, pareto_k
+from mtl_ppl.engines.sampling.diagnostics import judge_guide
 from mtl_ppl.engines.sampling.whitening import targets_of
+from mtl_ppl.kernels.pareto import smooth
 
 TASKS = mtl.Tasks.from_formula(FORMULA, examples.simulate())
 # With the variances fixed the posterior is normal, and EM's is exact.
@@ -112,7 +113,7 @@ def test_a_hand_written_guide_for_the_plain_model_is_fitted_and_found_rough():
 @pytest.mark.parametrize("shape", [0.2, 0.5, 0.9])
 def test_pareto_k_recovers_a_known_tail(shape):
     weights = stats.genpareto(shape).rvs((10, 20_000), random_state=0)
-    assert np.mean([pareto_k(np.log(own)) for own in weights]) == pytest.approx(shape, abs=0.07)
+    assert np.mean([smooth(np.log(own)).k for own in weights]) == pytest.approx(shape, abs=0.07)
 
 
 def test_only_weights_that_are_uneven_and_heavy_tailed_warn():

@@ -7,6 +7,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.kernels import pareto
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.support.deferred import stats
 from mtl_ppl.support.types import Values
@@ -112,19 +113,6 @@ def judge_chains(chains: Values, diverging: Floats, multimodal: bool) -> Verdict
     return Verdict(next(iter(problems), StopReason.CONVERGED), warnings, diagnostics)
 
 
-def pareto_k(log_weights: Floats) -> float:
-    """Return the shape of the importance weights' tail (Vehtari et al. 2024; Yao et al. 2018)."""
-    largest = np.sort(log_weights)[-int(3 * np.sqrt(len(log_weights))) - 1 :]
-    if not largest[-1] - largest[0] < 100:
-        return np.inf
-    if not largest[-1] - largest[0] > 1e-9:
-        return 0.0
-    excess = np.expm1(largest[1:] - largest[0])
-    with np.errstate(all="ignore"):
-        shape, _, _ = stats.genpareto.fit(excess / np.median(excess), 0.5, floc=0, scale=1.0)
-    return float(shape)
-
-
 def judge_guide(converged: bool, log_weights: Floats | None) -> Verdict:
     """Diagnose SVI's guide, with one warning if it has not converged or is unlike the posterior.
 
@@ -134,7 +122,7 @@ def judge_guide(converged: bool, log_weights: Floats | None) -> Verdict:
     warnings: tuple[str, ...] = ()
     if log_weights is not None:
         log_weights = np.where(np.isnan(log_weights), -np.inf, log_weights)
-        k = diagnostics["Pareto k"] = pareto_k(log_weights)
+        k = diagnostics["Pareto k"] = pareto.smooth(log_weights).k
         efficiency = 1 / (len(log_weights) * (special.softmax(log_weights) ** 2).sum())
         # k takes no account of the weights' scale, so it can be large when all are nearly equal.
         if k > LARGEST_PARETO_K and efficiency < _GOOD_EFFICIENCY:
