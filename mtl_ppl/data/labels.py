@@ -55,6 +55,10 @@ def _code_column(column: pd.Series) -> tuple[Indices, pd.Index]:
         codes, arrow_labels = pd.factorize(column)
         order, labels = _code_column(pd.Series(arrow_labels.tolist()))
         return order[codes], labels
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu":
+        # Given a Series of integers, pandas changes the filters of `warnings`, which threads share.
+        codes, integers = pd.factorize(column.to_numpy(), sort=True)
+        return codes, pd.Index(integers)
     codes, labels = pd.factorize(column, sort=True)
     if isinstance(labels, pd.CategoricalIndex):
         labels = labels.astype(labels.categories.dtype)
@@ -142,8 +146,8 @@ def appended(
     if kind_of(labels) == "dates":
         added = pd.to_datetime(added)
         added = pd.Index(added.date) if labels.inferred_type == "date" else added
-    elif labels.dtype.kind in "iu" and (added % 1 == 0).all():
-        added = added.astype(np.int64)
+    elif labels.dtype.kind in "iu" and (added.to_numpy() % 1 == 0).all():
+        added = pd.Index(added.to_numpy().astype(np.int64), name=added.name)
     fixed, later = labels, added
     if num_fixed < len(labels):
         # Slicing an index of Arrow's text would turn all of it into Python strings.

@@ -46,19 +46,19 @@ class Executable:
 
     def __init__(self, traced: Traced, options: Options) -> None:
         self._code: Traced | Compiled = traced
-        self._options = options
+        self._options = dict(options)
         self._settings = _Settings.of_this_thread()
         self._lock = Lock()
 
     def compile(self) -> Compiled:
         """Return the compiled function of the arguments' leaves. Any thread may ask."""
         backend.require_usable()
-        if isinstance(self._code, Compiled):
-            return self._code
+        if isinstance(code := self._code, Compiled):
+            return code
         x64, device = self._settings
         with self._lock, default_settings(), jax.enable_x64(x64), jax.default_device(device):
-            if isinstance(self._code, Traced):
-                self._code = self._code.lower().compile(dict(self._options))
+            code = self._code  # which another thread may have compiled meanwhile
+            self._code = code.lower().compile(self._options) if isinstance(code, Traced) else code
             return self._code
 
     def __call__(self, *arguments: PyTree) -> PyTree:
@@ -189,7 +189,7 @@ def _type_of(leaf: object) -> Hashable:
         return leaf.shape, leaf.dtype, leaf.weak_type, None
     if isinstance(leaf, jax.Array):
         return leaf.shape, leaf.dtype, leaf.weak_type, leaf.sharding if leaf.committed else None
-    return type(leaf)
+    return type(leaf).__name__
 
 
 def _num_bytes(traced: Traced, per_operation: int) -> int:

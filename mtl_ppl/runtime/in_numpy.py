@@ -35,7 +35,7 @@ def in_numpy(function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
     numbers = {i: leaf for i, leaf in enumerate(leaves) if np.asarray(leaf).dtype.kind == "f"}
 
     def of_numbers(numbers: dict[int, jax.Array]) -> PyTree:
-        return function(structure.unflatten(numbers.get(i, x) for i, x in enumerate(leaves)))
+        return function(jax.tree.unflatten(structure, (dict(enumerate(leaves)) | numbers).values()))
 
     try:
         with NUMPYRO_LOCK, default_settings(), jax.enable_x64(True):
@@ -52,7 +52,7 @@ def in_numpy(function: Callable[[PyTree], PyTree], argument: PyTree) -> PyTree:
         inputs = list(map(evaluate, value.source.inputs))
         return np.array(_apply(value.source, inputs, value.shape), value.dtype)
 
-    return jax.tree.structure(shapes).unflatten(map(evaluate, graph.results))
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(evaluate, graph.results))
 
 
 def _apply(op: Operation, inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import jax
 
-Options = Mapping[str, str | bool | int]
+Options = Mapping[str, Any]  # text, flags and integers, though JAX declares only the first two
 
-_ALWAYS: dict[str, str | bool | int] = {
+_ALWAYS: dict[str, Any] = {
     # The newer emitters take twice as long to compile code that is no faster here.
     "xla_cpu_use_fusion_emitters": False,
     # If YNNPACK also took over sums of products, it would write every product to memory first.
@@ -16,7 +17,7 @@ _ALWAYS: dict[str, str | bool | int] = {
     # Our stages are compiled in parallel already.
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-_ONE_THREAD: dict[str, str | bool | int] = {
+_ONE_THREAD: dict[str, Any] = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
