@@ -39,7 +39,7 @@ class ObservedData(NamedTuple):
     local_stats: Float[Any, "components tasks statistics"] = None  # of those rows
     atom_sites: PyTree = None  # per stack; see `ComponentState.atom_sites`
     # Each task's weight in sums over tasks: 0 if it only pads a block, or else a sampling weight.
-    present: Float[AnyArray, "1 tasks"] | None = None
+    present: Float[Any, "1 tasks"] = None
 
     def total(self, values: Float[Array, "components tasks"]) -> Array:
         """Add up over the components and all the tasks."""
@@ -253,7 +253,7 @@ def next_state(
 
 
 def _gram_of_components(
-    rows: ChunkedRows, present: AnyArray | None, expected: EStepResult, has_total: bool
+    rows: ChunkedRows, present: Array | None, expected: EStepResult, has_total: bool
 ) -> Gram:
     """Return the Gram form of each component's sites. The total averages over the components."""
     num_components, K, F = expected.moments.mean.shape
