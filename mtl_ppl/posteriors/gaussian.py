@@ -39,6 +39,7 @@ from mtl_ppl.families.mixture import over
 from mtl_ppl.kernels.linalg import multiply, scaled
 from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
+from mtl_ppl.posteriors.weights_error import error_of_weights
 from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.marks import PerTask, over_all
@@ -148,15 +149,18 @@ class _Population(NamedTuple):
     average_root: Float[Array, "features linear"]  # these two are loadings on ε
     common_root: Float[Array, "common linear"]
     remaining_cov: Float[Array, "features features"]  # of the average, given ε
+    of_weights: Float[Array, "terms components"]  # loadings on the error of a mixture's weights
 
     def estimate(self, units: CoefficientMap) -> Estimate:
         """Return the means and standard deviations in the data's units."""
-        of_varying = units.part(slice(len(self.remaining_cov))).matrix
-        roots = np.vstack([self.average_root, self.common_root])
-        loadings = units.differences().to_data(roots.T)
+        convert = units.differences().to_population
+        roots = np.hstack([np.vstack([self.average_root, self.common_root]), self.of_weights])
+        loadings = convert(roots.T)
+        of_average = convert(np.eye(len(self.remaining_cov), len(self.mean)))
         variance = np.einsum("lt,lt->t", loadings, loadings)
-        variance[: len(of_varying)] += ((of_varying @ self.remaining_cov) * of_varying).sum(axis=1)
-        return Estimate(units.to_data(np.asarray(self.mean)), np.sqrt(np.maximum(variance, 0)))
+        variance += np.einsum("ft,ft->t", np.asarray(self.remaining_cov) @ of_average, of_average)
+        mean = units.to_population(np.asarray(self.mean))
+        return Estimate(mean, np.sqrt(np.maximum(variance, 0)))
 
 
 class _Summary(NamedTuple):
@@ -292,8 +296,9 @@ class _LinearisedEStep(NamedTuple):
             means, jacobians = mixture.join([(family.mean, of_mean) for family, of_mean in stacks])
             average = weights @ means
             jacobian = jnp.tensordot(weights, jacobians, 1)
-            # This is the sampling variance of a mixture's weights, carried to the average.
-            cov = scaled(weights, means - average).T @ (means - average) / count
+            spread = scaled(jnp.sqrt(weights / count), means - average).T
+            of_weights = error_of_weights(joint, linearised, self.factorisation, jacobian, spread)
+            cov = jnp.zeros((len(average),) * 2)
         else:
             average = over_all(jnp.tensordot(responsibilities, self.result.moments.mean, 2)) / count
             per_stack = linearised.map(
@@ -301,12 +306,13 @@ class _LinearisedEStep(NamedTuple):
             )
             jacobians, covs = mixture.join(per_stack)
             jacobian = jacobians.sum(axis=0)
-            cov = covs.sum(axis=0)
+            cov, of_weights = covs.sum(axis=0), jnp.zeros((len(joint.terms.names), 0))
         return _Population(
             mean=jnp.concatenate([average, linearised.shared.common]),
             average_root=jacobian @ root,
             common_root=linearised.of_common @ root,
             remaining_cov=cov,
+            of_weights=of_weights,
         )
 
     def atoms(self, joint: Joint) -> Values:
