@@ -15,6 +15,7 @@ from mtl_ppl.engines.base import Engine, GramProblem, SurveyDesign
 from mtl_ppl.engines.em.resume import matched
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.priors.warm_start import most_noise
 from mtl_ppl.runtime.processes import ProcessGroup
 
 
@@ -47,7 +48,10 @@ def gram_problem(
         )
     checks.warn_of_collinearity(gram, terms)
 
-    start = joint.likelihood.initial_values(rows, problem.natural.response)
+    spread = problem.natural.response
+    if joint.likelihood.has_units:
+        spread = min(spread, joint.units.response * most_noise(gram))
+    start = joint.likelihood.initial_values(rows, spread)
     init = None if earlier is None else site_values(joint, earlier.em_estimate.values)
     start, init = processes.broadcast((start, init))
     return GramProblem(
