@@ -17,11 +17,11 @@ from mtl_ppl.posteriors.base import values_per_draw
 from mtl_ppl.priors.base import FeaturePrior, Prior
 from mtl_ppl.priors.zoo.independent import Independent
 from mtl_ppl.priors.zoo.mixture import Mixture
-from mtl_ppl.support.limits import FitSize, require_memory
+from mtl_ppl.support.limits import FEWER_COMMON, FitSize, require_memory
 from mtl_ppl.support.messages import counted, listing, warn
 
 # Roughly how many arrays of each kind are alive at once.
-_DRAW_COPIES, _MODEL_COPIES = 4, 4
+_DRAW_COPIES, _MODEL_COPIES, _COLLINEARITY_COPIES = 4, 4, 6
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0
 # Terms are collinear if their scaled products have an eigenvalue below this.
@@ -126,6 +126,11 @@ def warn_of_collinear_columns(rows: SparseRows, terms: Terms) -> None:
     """Do the same for wide data, among the common terms and the intercept alone."""
     places = [] if terms.varying_intercept is None else [terms.varying_intercept]
     places += range(len(terms.varying), len(terms.names))
+    require_memory(
+        (2 * rows.design.shape[0] + _COLLINEARITY_COPIES * len(places)) * len(places),
+        f"Checking {counted(len(terms.common), 'common term')} for collinearity",
+        FEWER_COMMON,
+    )
     columns = as_dense(rows.design[:, places])
     _warn_of_relations(columns.T @ columns, [terms.names[i] for i in places], len(terms.common))
 

@@ -12,14 +12,10 @@ _FEWER_VARYING = (
     "in docs/wide.md, with Gaussian(), Bernoulli(), Binomial() or Poisson(), under EM() or "
     "MAP(), and with priors= for its scales alone."
 )
-_FEWER_COMMON = (
+FEWER_COMMON = (
     "Every common term, such as a level of a factor, is a dense column. Merge the rare levels, "
     "drop some common terms, or make the factor with the most levels the task."
 )
-# Roughly how many Gram matrices per task are in memory at once. An exact likelihood reduces the
-# rows to one Gram matrix per task at the start. The others rebuild it at every step.
-_GRAM_COPIES_EXACT = 12
-_GRAM_COPIES_ITERATIVE = 36
 
 
 class _Copies(NamedTuple):
@@ -35,8 +31,8 @@ class _Copies(NamedTuple):
 
 # `inference/peak_memory.py` compares these with measurements. An exact likelihood reduces the rows
 # to Gram matrices once. The others rebuild them at every step, and EM extrapolates from the last 8.
-_EXACT = _Copies(design=2, column=8, varying=12, cross=3, cross_per_component=2, square=16)
-_INEXACT = _Copies(design=6, column=30, varying=36, cross=2, cross_per_component=30, square=38)
+_EXACT = _Copies(design=2, column=8, varying=12, cross=3, cross_per_component=3, square=18)
+_INEXACT = _Copies(design=7, column=30, varying=36, cross=2, cross_per_component=34, square=42)
 # The further copies of the design that standard errors take under sampling weights.
 _SANDWICH_DESIGNS = 6
 # The copies of each draw of a coefficient that a sampler makes.
@@ -117,26 +113,9 @@ class FitSize(NamedTuple):
     def _require_room(self, num_values: int) -> None:
         terms, advice = counted(self.num_varying, "varying term"), _FEWER_VARYING
         if self.num_common > self.num_varying:
-            terms, advice = f"{terms} and {counted(self.num_common, 'common term')}", _FEWER_COMMON
+            terms, advice = f"{terms} and {counted(self.num_common, 'common term')}", FEWER_COMMON
         what = f"Fitting {counted(self.num_tasks, 'task')} with {terms}"
         if 2 * self._values_of_rows > num_values:
             what += f" to {counted(self.num_rows, 'row')}"
             advice = f"Most of that is copies of the rows, so fit fewer of them. {advice}"
         require_memory(num_values, what, advice)
-
-
-def require_room_to_fit(
-    num_tasks: int, num_features: int, num_terms: int, rows_held: int, components: int = 1
-) -> None:
-    """Raise if the gram solver's matrices, one per task and component, would exceed the limit.
-
-    `rows_held` is the number of rows that stay in memory, which is 0 for an exact likelihood.
-    """
-    width = num_terms + 1
-    copies = _GRAM_COPIES_EXACT if rows_held == 0 else _GRAM_COPIES_ITERATIVE
-    num_values = copies * (num_tasks * num_features * width + width**2)
-    require_memory(
-        components * (num_values + rows_held * (4 * width + 60)),
-        f"Fitting {counted(num_tasks, 'task')} with {counted(num_features, 'varying term')}",
-        _FEWER_VARYING,
-    )

@@ -17,12 +17,14 @@ from mtl_ppl.solvers.penalised.designs import DesignOperator, PerTaskDesign, Sha
 from mtl_ppl.solvers.penalised.losses import Logistic, Loss, Squared
 from mtl_ppl.solvers.penalised.objective import Objective
 from mtl_ppl.solvers.penalised.solver import Solution
-from mtl_ppl.support.limits import require_memory
+from mtl_ppl.support.limits import FEWER_COMMON, require_memory
 from mtl_ppl.support.messages import counted
 
 _LOSSES = {Gaussian(): Squared(), Bernoulli(): Logistic(), Binomial(): Logistic()}
 # About how many arrays of tasks by terms are alive at once.
 _COPIES = 8
+# The same for rows by common terms, and for common terms by common terms.
+_COMMON_COPIES, _SQUARE_COPIES = 9, 6
 # A shared design uses a full table of rows by tasks, if at least this fraction of it is observed.
 _MIN_FILL = 0.01
 
@@ -61,6 +63,12 @@ class Reading:
             f"Selecting among {counted(len(terms.varying), 'term')} "
             f"for {counted(num_tasks, 'task')}",
             "Fit fewer tasks at a time, or drop the rarest features.",
+        )
+        num_rows, num_common = len(observations.y), len(terms.common)
+        require_memory(
+            (_COMMON_COPIES * num_rows + _SQUARE_COPIES * min(num_rows, num_common)) * num_common,
+            f"Fitting {counted(num_common, 'common term')} to {counted(num_rows, 'row')}",
+            FEWER_COMMON,
         )
         intercept = terms.varying_intercept
         has_intercepts = intercept is not None
