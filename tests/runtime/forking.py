@@ -16,7 +16,7 @@ from jax._src.xla_bridge import backends_are_initialized
 
 import mtl_ppl as mtl
 
-FOLDER = released.FOLDER / "version-1"
+FOLDER, MORE = released.FOLDER / "version-1", released.FOLDER / "version-1-more"
 NEW, OLD = released.NEW, released.OLD
 
 
@@ -33,7 +33,8 @@ def thinner(eta):
 
 
 def load(path):
-    return mtl.load(path, **released.CASES[path.stem].passed or {})
+    case = released.CASES.get(path.stem)
+    return mtl.load(path, **(case and case.passed) or {})
 
 
 def before_jax_started():
@@ -75,11 +76,9 @@ if __name__ == "__main__":
     for path in sorted(released.FOLDER.glob("*/*.nc")):
         repr(load(path))
         assert not backends_are_initialized(), path
-    FITS = {path.stem: load(path) for path in released.FOLDER.glob("version-1*/*.nc")}
+    FITS = {path.stem: load(path) for path in [*FOLDER.glob("*.nc"), *MORE.glob("*.nc")]}
     WRONG_LIKELIHOOD = mtl.load(FOLDER / "custom.nc", released.own_prior, thinner)
-    WRONG_PRIOR = mtl.load(
-        released.FOLDER / "version-1-more/calls_zoo.nc", custom_priors.heavy_tailed
-    )
+    WRONG_PRIOR = mtl.load(MORE / "calls_zoo.nc", custom_priors.heavy_tailed)
     KNOWN = FITS["sources"].predict(OLD)
     for name in FITS.keys() - {"custom"}:
         released.CASES[name].results(FITS[name], adapt=False)
