@@ -98,6 +98,13 @@ def inputs_of(expression: Expression) -> list[str]:
     return list(dict.fromkeys(part.name for part in walk(expression) if isinstance(part, Input)))
 
 
+def row_inputs_of(expression: Expression) -> set[str]:
+    """Return the columns that an expression reads row by row, and not only in a summary."""
+    if isinstance(expression, Call) and not isinstance(FUNCTIONS.get(expression.function), Summary):
+        return {name for argument in expression.arguments for name in row_inputs_of(argument)}
+    return {expression.name} if isinstance(expression, Input) else set()
+
+
 def evaluate(expression: Expression, columns: Columns) -> Value:
     """Return the value of a learned expression. Only row-wise functions are ever called."""
     match expression:

@@ -52,8 +52,7 @@ class GivenRows:
         require_columns(frame, names)
         self._arguments, self._purpose = arguments, purpose
         self._columns = {name: frame[name] for name in dict.fromkeys(names)}
-        needed = {name for each in variables for name in each.inputs if name not in each.optional}
-        needed.update(other_columns)
+        needed = set(other_columns).union(*(variable.needed for variable in variables))
         self._missing: dict[Hashable, Mask] = {
             name: missing_values(column, name)
             for name, column in self._columns.items()

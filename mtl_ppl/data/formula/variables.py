@@ -17,6 +17,7 @@ from mtl_ppl.data.formula.expressions import (
     Input,
     evaluate,
     inputs_of,
+    row_inputs_of,
     train,
     walk,
 )
@@ -70,6 +71,11 @@ class Variable:
     @cached_property
     def inputs(self) -> list[str]:
         return inputs_of(self.expression)
+
+    @cached_property
+    def needed(self) -> set[str]:
+        """The columns without which a row is missing."""
+        return row_inputs_of(self.expression).difference(self.optional)
 
     @property
     def learned(self) -> tuple[object, ...]:

@@ -108,9 +108,10 @@ def test_a_factor_with_one_level_is_reported_and_refuses_another():
         features(reader, FRAME)
 
 
-def test_a_column_that_only_a_summary_reads_is_not_needed_again():
-    reader, _ = learned("y ~ I(x - mean(z)) + (1 | g)", FRAME)
-    assert_allclose(features(reader, FRAME[["x", "g"]])[:, 1], FRAME.x - FRAME.z.mean())
+def test_a_column_that_only_a_summary_reads_drops_no_row_and_is_not_needed_again():
+    reader, table = learned("y ~ I(x - mean(m)) + (1 | g)", FRAME)
+    assert table.kept.all()
+    assert_allclose(features(reader, FRAME[["x", "g"]])[:, 1], FRAME.x - FRAME.m.mean())
 
 
 def test_long_identifiers_stay_apart():

@@ -1,7 +1,7 @@
 """Arithmetic, R's mathematical functions and NumPy's elementwise ones. All work in float64."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 from scipy import special
@@ -114,7 +114,7 @@ def _log(x: Numbers, base: Numbers | None = None) -> Numbers:
 
 
 def _round(x: Numbers, digits: int = 0, *, decimals: int = 0, ndigits: int = 0) -> Numbers:
-    return _counted(partial(np.round, decimals=digits or decimals or ndigits), x)
+    return Numbers(x.values.round(digits or decimals or ndigits), x.kind)
 
 
 def _signif(x: Numbers, digits: int = 6) -> Numbers:
