@@ -165,6 +165,7 @@ CASES = {
             priors={"slope_scale": dist.Exponential(2.0)},
         )
     ),
+    "cell_means": Case(lambda: fit("y ~ 0 + kind + x + (x | g)", mtl.Noisy(), mtl.Gaussian())),
     "weighted": Case(
         lambda: fit(PLAIN, mtl.Noisy(), mtl.Gaussian(), weights="w", weight_type="precision"),
         rows=True,

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,9 +22,10 @@ from mtl_ppl.kernels.potential import Gram, Moments, Potential
 from mtl_ppl.kernels.rows import RowSites, predictor, sum_by_task
 from mtl_ppl.kernels.tilts import Tilt
 from mtl_ppl.support.messages import listing
-from mtl_ppl.support.types import ArrayT
+from mtl_ppl.support.types import AnyArray
 
 Classes = tuple[Hashable, ...]
+Weights = TypeVar("Weights", bound=AnyArray)
 
 
 class Expectation(NamedTuple):
@@ -237,7 +238,7 @@ class BaseLikelihood(ABC):
         return np.exp([self.log_predictive(predictor, context, y) for y in codes])
 
 
-def precision_of(trials: ArrayT | None) -> ArrayT | float:
+def precision_of(trials: Weights | None) -> Weights | float:
     """Return the precision weights of a normal likelihood's rows, which are 1 if it has none."""
     return 1.0 if trials is None else trials
 
