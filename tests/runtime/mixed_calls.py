@@ -18,6 +18,8 @@ import mtl_ppl as mtl
 from mtl_ppl.runtime import cache, stages
 
 THREADS, CALLS = 8, 200
+# A thread begins with each kind of call, and then repeats all but the first few, which are slow.
+NUM_SLOW = 5
 FRAME = examples.simulate()
 BINARY = examples.simulate(mtl.Bernoulli())
 TASKS = mtl.Tasks.from_formula(examples.FORMULA, FRAME)
@@ -35,9 +37,9 @@ def mixed_calls(fits):
     """Return functions of a small number, each of which gives an array."""
     new, old, wide = released.NEW, released.OLD, released.WIDE_NEW
 
-    def adapt(name, i):
+    def adapt(i):
         rows = new.assign(y=new.y + i)
-        return fits[name].adapt(rows).predict(rows)
+        return fits["sources"].adapt(rows).predict(rows)
 
     def save_and_load(i):
         with tempfile.TemporaryDirectory() as folder:
@@ -54,17 +56,17 @@ def mixed_calls(fits):
     return [
         lambda i: examples.fit(FRAME.assign(y=FRAME.y + i * FRAME.z)).coef,
         lambda i: examples.fit(BINARY, likelihood=mtl.Bernoulli()).coef_sd,
+        save_and_load,
+        lambda i: fits["custom"].log_predictive(old[i : i + 2]),
+        lambda i: fits["lda"].transform(released.COUNTS[i:]),
         lambda i: MODEL.simulate(TASKS, 2, seed=i)["y"],
         lambda i: callable(MODEL(TASKS)),
         lambda i: fits["sources"].predict_interval(old[i:]),
         lambda i: fits["sources"].predict(new[i:], new_tasks="prior"),
         lambda i: fits["sources"].draws(5, seed=i)["coef"],
         lambda i: fits["evolving"].predict(old[i:]),
-        lambda i: fits["custom"].log_predictive(old[i : i + 2]),
         lambda i: fits["wide"].predict(wide["data"][0], task=wide["task"], new_tasks="prior"),
-        lambda i: fits["lda"].transform(released.COUNTS[i:]),
-        lambda i: adapt("sources", i),
-        save_and_load,
+        adapt,
         refuses_a_negative_scale,
     ]
 
@@ -74,16 +76,17 @@ def global_state():
     return list(numpyro.primitives._PYRO_STACK), [flag is True for flag in flags]
 
 
-def compare(make_calls, calls_per_thread):
+def compare():
     """Run the calls in threads and then serially, each time with nothing traced or compiled."""
-    before, calls = global_state(), make_calls()
+    before, calls = global_state(), mixed_calls(shared_fits())
     start = threading.Barrier(THREADS)
 
     def work(thread):
         rng = np.random.default_rng(thread)
-        chosen = np.resize(rng.permutation(len(calls)), calls_per_thread)
+        later = rng.integers(NUM_SLOW, len(calls), CALLS - len(calls))
+        chosen = [*rng.permutation(len(calls)), *later]
         start.wait()
-        plan = zip(chosen, rng.integers(3, size=calls_per_thread).tolist(), strict=True)
+        plan = zip(chosen, rng.integers(3, size=CALLS).tolist(), strict=True)
         return [(which, i, np.asarray(calls[which](i))) for which, i in plan]
 
     with ThreadPoolExecutor(THREADS) as pool:
@@ -91,7 +94,7 @@ def compare(make_calls, calls_per_thread):
     assert global_state() == before
 
     cache.CACHE, stages._JITTED = cache.BoundedCache(math.inf, 1), {}
-    calls = make_calls()
+    calls = mixed_calls(shared_fits())
     serial = {(which, i): calls[which](i) for which, i in {result[:2] for result in found}}
     for which, i, values in found:
         np.testing.assert_array_equal(values, serial[which, i], f"call {which}")
@@ -101,4 +104,4 @@ def compare(make_calls, calls_per_thread):
 if __name__ == "__main__":
     warnings.simplefilter("ignore", UserWarning)
     sys.setswitchinterval(1e-3)
-    compare(lambda: mixed_calls(shared_fits()), CALLS)
+    compare()
