@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from running import numbers, run
 from scipy import linalg, stats
 
 import mtl_ppl as mtl
@@ -107,7 +108,7 @@ def test_no_compiled_program_holds_a_matrix_of_terms_for_each_task(fitted):
 
 
 @pytest.mark.slow
-def test_nor_for_each_row_of_a_chunk_or_each_cluster():
+def test_counts_need_no_matrix_of_terms_for_each_row_or_cluster():
     tasks = mtl.Tasks.from_formula(FORMULA, simulate(counts=True))
     with compiled_peak() as peak, pytest.warns(UserWarning, match="did not converge"):
         fit = mtl.Model(mtl.Clusters(4), mtl.Poisson()).fit(tasks, mtl.EM(max_steps=1))
@@ -122,7 +123,7 @@ def test_nor_for_each_row_of_a_chunk_or_each_cluster():
         assert peak() < 6 * SQUARE
 
 
-def test_prediction_takes_no_more_memory_for_more_rows(fitted):
+def test_prediction_on_many_rows_makes_no_dense_design(fitted):
     frame, fit, _ = fitted
     many = pd.concat([frame] * 60)
     with numpy_peak() as peak:
@@ -147,14 +148,11 @@ def test_chunks_take_little_more_than_the_design(compiled):
 def test_the_root_of_a_large_precision_even_if_it_is_singular(rank):
     factor = np.random.default_rng(0).normal(size=(120, rank))
     precision = factor @ factor.T
-    root = in_double(_covariance_root, precision)
+    root = in_double(jit(covariance_root), precision)
     # Along the columns of the factor the variance is 1, however large it is in other directions.
     whitened = factor.T @ root
     assert_allclose(whitened @ whitened.T, np.eye(rank), atol=1e-6)
     assert np.abs(root).max() < 1e6
-
-
-_covariance_root = jit(covariance_root)
 
 
 @pytest.mark.parametrize("engine", [mtl.EM(), mtl.MAP(), mtl.SVI(), mtl.NUTS()], ids=str)
@@ -175,3 +173,9 @@ def test_the_rows_count_toward_the_limit(monkeypatch):
     monkeypatch.setattr(limits, "MEMORY_LIMIT_GB", 0.005)
     with pytest.raises(ValueError, match=r"to 100,000 rows would need.*copies of the rows"):
         mtl.Model(mtl.Noisy(), mtl.Gaussian()).fit(tasks)
+
+
+@pytest.mark.slow
+def test_the_estimate_is_within_a_factor_of_two_of_the_peak():
+    _, estimate, peak, _ = numbers(run("inference/peak_memory.py", "survey"), "survey")
+    assert peak / 2 < estimate < 2 * peak
