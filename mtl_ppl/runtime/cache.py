@@ -4,7 +4,9 @@ JAX's own caches are bounded by a count that is far too large. They do forget a 
 longer exists, so each entry here is traced from a function of its own.
 """
 
+import ctypes
 import os
+import sys
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -21,6 +23,8 @@ _VARIABLE = "MTL_PPL_CACHE_MB"
 _DEFAULT_MEGABYTES = 600
 # This many entries stay whatever their size, so that no one fit drops code that it still needs.
 _FEWEST_ENTRIES = 64
+# Freed memory is handed back to the system each time that this much has been dropped.
+_BYTES_BETWEEN_TRIMS = 50e6
 # The resident memory that one JAX operation takes, as measured on a CPU.
 BYTES_PER_TRACED_OPERATION = 1_500
 BYTES_PER_COMPILED_OPERATION = 7_000
@@ -48,6 +52,7 @@ class BoundedCache:
         self._fewest_entries = fewest_entries
         self._entries: dict[Hashable, _Entry] = {}
         self._clock = count()
+        self._bytes_since_trim = 0
         self._lock = Lock()
 
     def get(
@@ -73,6 +78,10 @@ class BoundedCache:
                     break
                 del self._entries[old_key]
                 excess -= old.num_bytes
+                self._bytes_since_trim += old.num_bytes
+            if self._bytes_since_trim > _BYTES_BETWEEN_TRIMS:
+                self._bytes_since_trim = 0
+                _trim_heap()
         return entry
 
 
@@ -81,6 +90,12 @@ def num_operations(jaxpr: Jaxpr | ClosedJaxpr) -> int:
     return sum(
         1 + sum(map(num_operations, jaxprs_in_params(equation.params))) for equation in jaxpr.eqns
     )
+
+
+def _trim_heap() -> None:
+    """Return free pages to the system. glibc would keep those of each thread that has compiled."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _megabytes() -> int:
