@@ -80,7 +80,8 @@ class FitSize(NamedTuple):
     @property
     def values_to_adapt(self) -> int:
         """The same for inferring these tasks from these rows, given the shared quantities."""
-        return self._values_of_data + _SQUARES_TO_ADAPT * self._num_terms**2
+        # Unlike a fit, this rounds the number of rows up, and takes all the tasks at once.
+        return 3 * self._values_of_data // 2 + _SQUARES_TO_ADAPT * self._num_terms**2
 
     def require_room_to_fit(self) -> None:
         self._require_room(self.values_to_fit)
