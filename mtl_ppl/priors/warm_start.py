@@ -121,7 +121,7 @@ def most_noise(gram: Gram) -> float:
 def _pooled_fit(total: Floats) -> tuple[Floats, float]:
     """Return the coefficients of one regression on all rows, and its residual sum of squares."""
     ridge = 1e-6 * np.diag(np.diagonal(total)[:-1] + 1e-12)
-    pooled = np.linalg.solve(total[:-1, :-1] + ridge, total[:-1, -1])
+    pooled = np.linalg.solve(total[:-1, :-1] + ridge, total[:-1, -1]).astype(float)
     point = np.append(pooled, -1.0)
     return pooled, max(point @ total @ point, 1e-12 * total[-1, -1])
 
