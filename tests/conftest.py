@@ -76,6 +76,8 @@ def _share_work(config):
         # Without one, a process that meets a half-written entry warns, and compiles for itself.
         PYTHONWARNINGS="ignore:Error reading persistent compilation cache",
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.08",
+        # Tests come back to the same models. Much more would pass Linux's limit on memory maps.
+        MTL_PPL_CACHE_MB="2400",
         # Or glibc returns the compiler's memory to the system, and faults it in again each time.
         MALLOC_TOP_PAD_=str(2**26),
         MALLOC_TRIM_THRESHOLD_=str(2**30),
