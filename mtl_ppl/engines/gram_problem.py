@@ -43,14 +43,13 @@ def gram_problem(
     if table.task_weights is not None:
         design = SurveyDesign(rows, _task_weights(joint, table, processes), unweighted_gram=gram)
         weights = rows.weights * design.task_weights[rows.task, None]
-        gram = _summarised(joint, rows._replace(weights=weights), processes)._replace(
-            tasks=gram.tasks
-        )
+        weighted = _summarised(joint, rows._replace(weights=weights), processes)
+        gram = weighted._replace(tasks=gram.tasks)
     checks.warn_of_collinearity(gram, terms)
 
-    spread = problem.natural.response
+    spread = problem.natural.noise
     if joint.likelihood.has_units:
-        spread = min(spread, joint.units.response * most_noise(gram))
+        spread = min(spread, joint.units.noise * most_noise(gram))
     start = joint.likelihood.initial_values(rows, spread)
     init = None if earlier is None else site_values(joint, earlier.em_estimate.values)
     start, init = processes.broadcast((start, init))
