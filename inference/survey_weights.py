@@ -17,6 +17,7 @@ import mtl_ppl as mtl
 
 TASK_SD = 0.5
 TRUTH = pd.Series({"Intercept": 0.0, "x": 1.0})
+FIRST_SEED = 1000  # the earlier ones were used to develop the method
 CANDIDATES = 40  # for each task or row that is sampled
 Chance = Callable[[pd.DataFrame], pd.Series]
 
@@ -69,7 +70,7 @@ def survey(design: Design, seed: int) -> pd.DataFrame:
 
 def score(name: str, seed: int) -> dict[str, float]:
     design = DESIGNS[name]
-    frame, z = survey(design, seed), stats.norm.ppf(0.95)
+    frame, z = survey(design, FIRST_SEED + seed), stats.norm.ppf(0.95)
     model = mtl.Model(mtl.Noisy(), mtl.Bernoulli() if design.binary else mtl.Gaussian())
 
     def fitted(**weights: str) -> mtl.Fit:

@@ -8,7 +8,8 @@ B⁻¹ M B⁻¹. Here the linear block is in the coordinates in which B is the i
 M adds up a variance for each task, which adds up one for each row. The model gives both, but is
 wrong if the weights are related to the response, and the residuals give both, but with noise. So
 the model's is used for the part of a weight that all have, and the residuals' for the excess. With
-equal weights, the result is the unweighted fit's.
+equal weights, the result is the unweighted fit's. If a few heavy rows or tasks decide M, the
+covariance is widened to that of a t distribution with Satterthwaite's degrees of freedom.
 """
 
 from collections.abc import Iterator
@@ -59,7 +60,8 @@ class _ComponentRows(NamedTuple):
 
     slope: Float[np.ndarray, " rows"]
     curvature: Float[np.ndarray, " rows"]
-    slope_variance: Float[np.ndarray, " rows"]
+    modelled_variance: Float[np.ndarray, " rows"]  # these two add up to the slope's variance
+    observed_variance: Float[np.ndarray, " rows"]
     direct: Float[np.ndarray, "rows linear"]  # the predictor's gradient under the prior
     total: Float[np.ndarray, "rows linear"]  # the same, when the task's posterior follows
 
@@ -88,28 +90,38 @@ def sandwich_factor(
     excess = 1 - (least / np.maximum(weights, least)) ** 2
     each_component = partial(_component_rows, derivatives, rows, responsibilities, excess)
 
-    num_tasks, total = processes.sum(np.array([len(v), v.sum()]))
-    modelled = np.minimum(v, total / num_tasks) ** 2
+    num_tasks, total_weight = processes.sum(np.array([len(v), v.sum()]))
+    modelled = np.minimum(v, total_weight / num_tasks) ** 2  # the model's share of v²
     size = len(posterior.root)
-    change, scores = np.zeros((size, size)), np.zeros((len(v), size))
+    change, scores = np.zeros((size, size)), np.zeros((len(v), size))  # M is B + change
     for own in each_component():
         scores += by_task @ (own.slope[:, None] * own.direct)
         change += own.direct.T @ (((modelled - v)[task] * own.curvature)[:, None] * own.total)
-        surplus = modelled[task] * (own.slope_variance - own.curvature)
+        surplus = modelled[task] * (own.modelled_variance + own.observed_variance - own.curvature)
         change += own.total.T @ (surplus[:, None] * own.total)
 
     # A task draws the estimate toward itself, which shrinks its score. This undoes that.
     leverage = np.zeros(len(v))
     for own in each_component():
-        direct, total_ = ((x * scores[task]).sum(axis=1) for x in (own.direct, own.total))
-        leverage += v * (by_task @ (own.curvature * direct * total_))
+        direct, total = ((x * scores[task]).sum(axis=1) for x in (own.direct, own.total))
+        leverage += v * (by_task @ (own.curvature * direct * total))
     leverage /= (scores**2).sum(axis=1) + 1e-300
     scores /= 1 - np.clip(leverage, 0, _MOST_LEVERAGE)[:, None]
     change += scores.T @ ((v**2 - modelled)[:, None] * scores)
 
     change = processes.sum(change)
     variances, axes = np.linalg.eigh(np.eye(size) + (change + change.T) / 2)
-    return (axes * np.sqrt(np.maximum(variances, _LEAST_VARIANCE))) @ axes.T
+    variances = np.maximum(variances, _LEAST_VARIANCE)
+
+    # These are the residuals' contributions to each variance. That of a squared normal residual is
+    # two thirds of the mean of its square.
+    of_rows = sum(
+        own.observed_variance[:, None] * (own.total @ axes) ** 2 for own in each_component()
+    )
+    of_tasks = (v**2 - modelled)[:, None] * (scores @ axes) ** 2
+    squares = ((modelled[task, None] * of_rows) ** 2).sum(axis=0) + (of_tasks**2).sum(axis=0)
+    relative_noise = 2 / 3 * processes.sum(squares) / variances**2
+    return (axes * np.sqrt(variances * (1 + np.minimum(relative_noise, 1)))) @ axes.T
 
 
 def _component_rows(
@@ -129,12 +141,13 @@ def _component_rows(
         slope, curvature = derivatives.slope[index].ravel(), derivatives.curvature[index].ravel()
         total = gradient(derivatives.of_posterior_mean[index])
         variance = derivatives.variance[index].ravel() + (total**2).sum(axis=1)
-        # This is the posterior mean of the squared slope at the row's true predictor.
-        observed = slope**2 + curvature**2 * variance
+        # A row draws its predictor toward itself, by more if it is heavy. This undoes that.
+        observed = np.maximum(slope**2 + (2 * weights - 1) * curvature**2 * variance, 0)
         yield _ComponentRows(
             slope=share * slope,
             curvature=share * curvature,
-            slope_variance=share * weights * (curvature + excess * (observed - curvature)),
+            modelled_variance=share * weights * (1 - excess) * curvature,
+            observed_variance=share * weights * excess * observed,
             direct=gradient(derivatives.of_prior_mean[index]),
             total=total,
         )
