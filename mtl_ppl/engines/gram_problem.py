@@ -48,7 +48,7 @@ def gram_problem(
     checks.warn_of_collinearity(gram, terms)
 
     spread = problem.natural.noise
-    if joint.likelihood.has_units:
+    if joint.likelihood.has_units and not engine.uses_hyperprior:
         spread = min(spread, joint.units.noise * most_noise(gram))
     start = joint.likelihood.initial_values(rows, spread)
     init = None if earlier is None else site_values(joint, earlier.em_estimate.values)

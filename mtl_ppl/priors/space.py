@@ -23,6 +23,8 @@ class Space:
     Attributes:
         features: The names of the varying terms.
         intercept: The intercept's position among them, or None.
+        zero_mean: The positions of the terms that are only in the bar. The prior's mean in those
+            is subtracted after it returns.
         covariate_names: The names of the tasks' covariates, or None.
     """
 
@@ -40,6 +42,7 @@ class Space:
     ) -> None:
         self.features = features
         self.intercept = intercept
+        self.zero_mean = mean_sites.zero_mean
         self.covariate_names = covariate_names
         self._num_tasks = num_tasks
         self._facts = facts

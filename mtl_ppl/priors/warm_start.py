@@ -23,6 +23,8 @@ _SEEDINGS = 3
 _MOST_POINTS = 20_000
 # Times the residual standard deviation of one regression on all rows.
 _MOST_NOISE = 10.0
+# From less noise than this, in standard units, the first steps would be lost to rounding.
+_LEAST_NOISE = 1e-3
 
 
 class Rough(NamedTuple):
@@ -115,7 +117,7 @@ def most_noise(gram: Gram) -> float:
     if gram.count < 2 * len(gram.total):
         return np.inf
     _, left = _pooled_fit(gram.total)
-    return _MOST_NOISE * float(np.sqrt(left / gram.count))
+    return max(_MOST_NOISE * float(np.sqrt(left / gram.count)), _LEAST_NOISE)
 
 
 def _pooled_fit(total: Floats) -> tuple[Floats, float]:

@@ -114,6 +114,16 @@ def test_a_response_without_noise(engine):
 
 
 @both_objectives
+@pytest.mark.parametrize("size", [1e-5, 3e-5, 1e-3])
+def test_faint_noise_and_faint_differences_between_tasks(engine, size):
+    frame, rng = examples.simulate(), np.random.default_rng(0)
+    faint = size * (rng.normal(size=140) + rng.normal(size=12)[frame["g"]])
+    fit = examples.fit(frame.assign(y=1 + 2 * frame["x1"] - frame["z"] + faint), engine=engine)
+    assert fit.converged
+    assert_allclose([fit.shared.noise_sd, fit.shared.covariance[0, 0] ** 0.5], size, rtol=0.25)
+
+
+@both_objectives
 def test_tasks_far_apart_beside_their_noise(engine):
     frame = examples.simulate()
     apart = examples.fit(frame.assign(y=frame["y"] + 1e5 * np.cos(frame["g"])), engine=engine)

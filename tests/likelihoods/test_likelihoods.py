@@ -66,9 +66,14 @@ class Case(NamedTuple):
         distribution = self.distribution(eta)
         return distribution.logpmf(y) if hasattr(distribution, "logpmf") else distribution.logpdf(y)
 
+    @property
+    def trials(self):
+        """A normal likelihood would read them as precision weights."""
+        return 1.0 if self.likelihood.takes_precision else TRIALS
+
     def given(self, components, rows):
         params = jax.tree.map(lambda value: np.stack([value] * components), self.params)
-        return RowContext(params, np.full(rows, TRIALS), np.zeros((components, rows, 2)))
+        return RowContext(params, np.full(rows, self.trials), np.zeros((components, rows, 2)))
 
 
 BUILDERS = {
@@ -117,12 +122,12 @@ def normal_average(function, mean, sd):
     return integrate.trapezoid(function(mean + sd * z) * stats.norm.pdf(z), z)
 
 
-def one_row_each(y, weights=1.0):
+def one_row_each(y, trials=TRIALS):
     """Return a task per response, each with an unused slot whose predictor is huge."""
     real = np.tile([1.0, 0.0], (len(y), 1))
     design = np.tile([[1.0], [1e4]], (len(y), 1, 1))
     y = np.array(y, dtype=float)[:, None] * real
-    return ChunkedRows(design, y, weights * real, 0 * real, np.arange(len(y)), TRIALS * real)
+    return ChunkedRows(design, y, real, 0 * real, np.arange(len(y)), trials * real)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -141,7 +146,7 @@ def expect(likelihood, bound, rows, params, mean, variance):
 @every_case
 def test_log_likelihoods_match_scipy(name):
     case = BUILDERS[name]()
-    rows, y = one_row_each(case.y), np.array(case.y, dtype=float)
+    rows, y = one_row_each(case.y, case.trials), np.array(case.y, dtype=float)
     exact = jax.jit(case.likelihood.log_likelihood)(rows, case.params, MEAN[:, None], np.zeros(0))
     assert_allclose(exact.values, case.log_density(MEAN, y), rtol=1e-10)
     if name != "task noise":
@@ -149,10 +154,22 @@ def test_log_likelihoods_match_scipy(name):
         assert_allclose(distribution(case.params), exact.values, rtol=1e-6)
 
 
+def test_a_precision_weight_narrows_a_row_under_task_noise():
+    case, weights = BUILDERS["task noise"](), np.array([0.1, 1.0, 30.0])
+    y = np.array(case.y, dtype=float)
+    expected = case.log_density(MEAN, MEAN + (y - MEAN) * weights**0.5)
+    rows = one_row_each(case.y, weights[:, None])
+    exact = jax.jit(case.likelihood.log_likelihood)(rows, case.params, MEAN[:, None], np.zeros(0))
+    assert_allclose(exact.values, expected, rtol=1e-10)
+    known = NormalMixture(MEAN[None], np.zeros((1, 3)), np.zeros((1, 3)))
+    predicted = case.likelihood.log_predictive(known, case.given(1, 3)._replace(trials=weights), y)
+    assert_allclose(predicted, expected + np.log(weights) / 2, rtol=1e-6)
+
+
 @every_case
 def test_expectations_match_integration_and_sites_are_their_derivatives(name):
     case = BUILDERS[name]()
-    rows = one_row_each(case.y)
+    rows = one_row_each(case.y, case.trials)
     result, (by_params, by_mean, by_variance) = expect(
         case.likelihood, "quadrature", rows, case.params, MEAN, SD**2
     )
@@ -177,7 +194,7 @@ def test_expectations_match_integration_and_sites_are_their_derivatives(name):
 @every_case
 def test_the_start_is_finite_and_pulls_towards_the_response(name):
     case = BUILDERS[name]()
-    gram = case.likelihood.summarise(one_row_each(case.y), 3, 1)
+    gram = case.likelihood.summarise(one_row_each(case.y, case.trials), 3, 1)
     assert np.isfinite(gram.total).all()
     assert gram.count == 3
     assert (np.diff(gram.tasks.cross.ravel() / gram.tasks.square.ravel()) > 0).all()

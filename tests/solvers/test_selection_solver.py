@@ -84,7 +84,7 @@ class Ragged:
     def fit(self, p, strength, form=np.asarray):
         more = {"weights": self.weights, "offset": self.offset, "trials": self.trials}
         given = form(self.X), self.y, self.task, self.intercept
-        tasks = mtl.Tasks(*given, common=self.z[:, None], **more)
+        tasks = mtl.Tasks(*given, common=self.z[:, None], weight_type="frequency", **more)
         result = fit(tasks, self.likelihood, p, strength)
         coef = result.coef.to_numpy().T
         (common,) = result.population["mean"].drop(result.coef.columns)

@@ -65,7 +65,7 @@ class JointSparse(Prior):
         return space.from_standard(NormPenalised(strength, self.p, (K, F), space.intercept))
 
     def check(self, space: Space) -> None:
-        if space.intercept in space._mean_sites.zero_mean:
+        if space.intercept in space.zero_mean:
             raise ValueError(
                 f"The intercept is only in the bar, so it should vary around zero, but {self} "
                 "leaves each task's intercept free. Remove the '0 +' outside the bar, as in "

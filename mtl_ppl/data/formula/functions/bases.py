@@ -6,12 +6,12 @@ from itertools import product
 import numpy as np
 from formulaic.transforms import basis_spline, natural_cubic_spline, poly
 from numpy.typing import ArrayLike
-from scipy.interpolate import BSpline
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.formula.functions.base import Function, Learned, RowWise, Settings, named
 from mtl_ppl.data.formula.functions.summaries import present
 from mtl_ppl.data.formula.values import Basis, Numbers, Vector
+from mtl_ppl.support.deferred import interpolate
 from mtl_ppl.support.messages import listing, require_choice, require_whole, warn
 
 _RECURRENCE = ("alpha", "norms2")  # formulaic's state of an orthogonal polynomial
@@ -206,9 +206,9 @@ def _ns(x: Numbers, knots: Vector, intercept: bool) -> Basis:
     padded = _floats(knots)
     bounds = padded[[0, -1]]
     coefficients = np.eye(len(padded) - 4)[:, 0 if intercept else 1 :]
-    curvature = BSpline(padded, coefficients, 3)(bounds, nu=2)
+    curvature = interpolate.BSpline(padded, coefficients, 3)(bounds, nu=2)
     rotation, _ = np.linalg.qr(curvature.T, mode="complete")
-    splines = BSpline(padded, coefficients @ rotation[:, 2:], 3)
+    splines = interpolate.BSpline(padded, coefficients @ rotation[:, 2:], 3)
     inside = np.clip(x.values, *bounds)
     values = splines(inside) + (x.values - inside)[:, None] * splines(inside, nu=1)
     return _numbered(values, intercept)
