@@ -22,25 +22,29 @@ NORMAL = [
     mtl.Independent(),
     mtl.Pooled(),
 ]
+# These vary a prior that the quick tests already have, so their tests are slow ones.
+VARIANTS = [
+    mtl.Clusters(2, "diagonal", tied=True),
+    mtl.Latent(1, dist.StudentT(5), dist.Normal(0, 0.5), "full"),
+    mtl.Subspace(1, exponent=None),
+    mtl.Duplicated(1),
+    mtl.Evolving(1, reverting=True),
+]
 # Adding a prior here gives it the whole contract suite.
 ZOO = [
     mtl.Noisy(),
     mtl.Independent(),
     mtl.Pooled(),
     mtl.Clusters(2),
-    mtl.Clusters(2, "diagonal", tied=True),
-    mtl.Latent(1, dist.StudentT(5), dist.Normal(0, 0.5), "full"),
     mtl.Subspace(2),
-    mtl.Subspace(1, exponent=None),
     mtl.SparseSources(2),
     mtl.SparseBasis(2),
     mtl.SharedComponent("laplace", "laplace"),
     mtl.RelevantDimensions(),
     mtl.Duplicated(),
-    mtl.Duplicated(1),
     mtl.Evolving(),
-    mtl.Evolving(1, reverting=True),
     mtl.Mixture([mtl.Pooled(), mtl.Subspace(1)]),
+    *VARIANTS,
 ]
 MAIN_PRIORS = [mtl.Noisy(), mtl.Independent(), mtl.Pooled()]
 LIKELIHOODS = [mtl.Gaussian(), mtl.Bernoulli()]
@@ -49,12 +53,17 @@ ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
 guide_may_be_rough = pytest.mark.filterwarnings("ignore:SVI's guide is a poor approximation")
 
 
-def each(name, values):
-    """Parametrise a test over priors, likelihoods or engines."""
+def each(name, values, slow=()):
+    """Parametrise a test over priors, likelihoods or engines. Those in `slow` are slow tests."""
     ids = [
         getattr(v, "__name__", f"{type(v).__name__}{getattr(v, 'covariance', '')}") for v in values
     ]
-    return pytest.mark.parametrize(name, values, ids=ids)
+    marks = [
+        [pytest.mark.slow] * (value in slow or any(value is variant for variant in VARIANTS))
+        for value in values
+    ]
+    cases = [pytest.param(value, marks=own) for value, own in zip(values, marks, strict=True)]
+    return pytest.mark.parametrize(name, cases, ids=ids)
 
 
 def simulate(likelihood=None, seed=0, sizes=SIZES):

@@ -29,6 +29,7 @@ TRUTH = {
 }
 
 
+@pytest.mark.slow
 def test_numpyro_tools_accept_the_model():
     key = jax.random.key(0)
     guide = AutoNormal(MODEL, init_loc_fn=infer.init_to_median)

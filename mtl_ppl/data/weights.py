@@ -148,7 +148,7 @@ def _with_sampling_weights(table: Table) -> Table:
     """Write each weight as its task's weight times a weight within the task.
 
     Those within a task add up to its effective number of rows, (Σw)² / Σw², so that its weighted
-    average has the variance that the likelihood takes it to have (Pfeffermann et al. 1998).
+    average has the variance that the likelihood takes it to have.
     """
     task, largest = table.task, table.weights.max()
     relative = table.weights / largest  # or the squares might overflow

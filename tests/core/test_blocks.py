@@ -64,6 +64,7 @@ def test_many_ragged_blocks_give_the_fit_of_one(likelihood, request):
 
 
 @each("likelihood", LIKELIHOODS)
+@pytest.mark.slow
 def test_large_tasks_are_taken_two_at_a_time(likelihood, monkeypatch):
     frame = examples.simulate(likelihood, 0, [9] * 11)
     whole = examples.fit(frame, mtl.Subspace(1), likelihood)
@@ -157,7 +158,7 @@ def test_float32_warns_where_it_is_too_coarse():
 
 
 @each("likelihood", [*LIKELIHOODS, mtl.Gaussian(per_task=True)])
-@each("prior", [mtl.Noisy(), mtl.Clusters(2)])
+@each("prior", [mtl.Noisy(), mtl.Clusters(2)], slow=[mtl.Clusters(2)])
 def test_a_saved_fit_goes_on_from_where_it_stopped(prior, likelihood, tmp_path):
     model = mtl.Model(prior, likelihood)
     tasks = mtl.Tasks.from_formula(FORMULA, examples.simulate(likelihood))

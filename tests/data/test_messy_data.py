@@ -32,8 +32,8 @@ LABELS = {
 
 @examples.guide_may_be_rough
 @each("engine", ENGINES)
-@each("prior", MAIN_PRIORS)
-@each("likelihood", [mtl.Gaussian(), mtl.Bernoulli()])
+@each("prior", MAIN_PRIORS, slow=MAIN_PRIORS[1:])
+@each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_clean_and_messy_data_agree(likelihood, prior, engine):
     """One fit meets every kind of mess at once, since sampling each apart would be slow."""
     frame = examples.simulate(likelihood)
@@ -87,7 +87,7 @@ def test_weights_repeat_rows(likelihood, prior):
 
 
 @examples.guide_may_be_rough
-@each("engine", ENGINES)
+@each("engine", ENGINES, slow=ENGINES[1:])
 @each("likelihood", LIKELIHOODS)
 def test_weights_repeat_rows_under_every_engine(likelihood, engine):
     frame = examples.simulate(likelihood)
@@ -98,7 +98,7 @@ def test_weights_repeat_rows_under_every_engine(likelihood, engine):
 
 
 @examples.guide_may_be_rough
-@each("engine", ENGINES)
+@each("engine", ENGINES, slow=ENGINES[1:])
 @each("likelihood", LIKELIHOODS)
 def test_an_offset_is_a_common_term_of_known_size(likelihood, engine):
     frame = examples.simulate(likelihood).assign(known=lambda f: 0.5 * (f["z"] - f["z"].mean()))

@@ -44,7 +44,7 @@ def random_intercepts(likelihood):
 
 
 @examples.guide_may_be_rough
-@each("likelihood", LIKELIHOODS)
+@each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_full_bayes_matches_numerical_integration(likelihood):
     frame, mean, sd = random_intercepts(likelihood)
     priors = {"noise_sd": 1.0} if likelihood.exact else None

@@ -4,7 +4,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from examples import FORMULA, ZOO, each, simulate
+from examples import FORMULA, each, simulate
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, special, stats
@@ -184,7 +184,16 @@ def test_a_new_duplicate_is_scored_by_its_atoms_posterior():
 
 
 @pytest.mark.slow
-@each("prior", [ZOO[index] for index in (4, 7, 13, 15, 16)])
+@each(
+    "prior",
+    [
+        mtl.Clusters(2, "diagonal", tied=True),
+        mtl.Subspace(1, exponent=None),
+        mtl.Duplicated(1),
+        mtl.Evolving(1, reverting=True),
+        mtl.Mixture([mtl.Pooled(), mtl.Subspace(1)]),
+    ],
+)
 def test_every_kind_of_prior_is_scored_under_an_inexact_likelihood(prior):
     tasks = mtl.Tasks.from_formula(FORMULA, simulate(mtl.Bernoulli()))
     models = {"own": prior, "noisy": mtl.Noisy()}

@@ -38,6 +38,7 @@ def fit(prior, frame=FRAME, **options):
         own.shifted_zoo,
         own.by_place,
     ],
+    slow=[own.heavy_tailed, own.unknown_family, own.gated],
 )
 def test_the_contract(prior):
     # Later tests fit these to FRAME, and reuse what is compiled here.

@@ -25,7 +25,7 @@ def predictions(fit, X=NEW.X, **more):
     return fit.predict(X, task=NEW.task, **more)
 
 
-@each("engine", [mtl.EM(), mtl.MAP()])
+@each("engine", [mtl.EM(), mtl.MAP()], slow=[mtl.MAP()])
 @each("likelihood", LIKELIHOODS)
 @each("prior", twins.PRIORS)
 def test_a_whole_fit(prior, likelihood, engine):

@@ -146,7 +146,7 @@ def test_what_needs_the_rows():
 
 @pytest.mark.parametrize("most_work", [0, 1e12], ids=["diagonal", "rows"])
 @pytest.mark.parametrize("layout", ["long", "multi-output"])
-@each("prior", [mtl.Independent(), mtl.Subspace(1)])
+@each("prior", [mtl.Independent(), mtl.Subspace(1)], slow=[mtl.Subspace(1)])
 def test_wide_fits_take_known_tasks_only_with_their_rows(prior, layout, most_work, monkeypatch):
     monkeypatch.setattr(route, "_MOST_WORK", most_work)
     old, new = (wide_twins.simulate(mtl.Bernoulli(), seed) for seed in (0, 1))

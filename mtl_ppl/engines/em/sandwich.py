@@ -1,9 +1,9 @@
 """The standard errors of a fit with sampling weights.
 
 EM maximises a pseudo-likelihood, in which a row has its weight within its task, and a task has a
-weight v in every sum over tasks (Rabe-Hesketh and Skrondal 2006). The curvature B of that objective
-in the linear block is not the variance M of its gradient, so the covariance is the sandwich
-B⁻¹ M B⁻¹. Here the linear block is in the coordinates in which B is the identity.
+weight v in every sum over tasks. The curvature B of that objective in the linear block is not the
+variance M of its gradient, so the covariance is the sandwich B⁻¹ M B⁻¹. Here the linear block is in
+the coordinates in which B is the identity.
 
 M adds up a variance for each task, which adds up one for each row. The model gives both, but is
 wrong if the weights are related to the response, and the residuals give both, but with noise. So

@@ -81,7 +81,7 @@ class Adjustment(NamedTuple):
 
     A task's sampling weight is a power of its marginal likelihood, which a sampler cannot take. So
     the tasks are sampled with equal weights, and the draws are moved to the centre and the sandwich
-    covariance that EM finds with the weights (Williams and Savitsky 2021).
+    covariance that EM finds with the weights.
     """
 
     offset: Float[AnyArray, " sites"]
