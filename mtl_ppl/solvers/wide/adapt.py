@@ -96,7 +96,7 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
     observations, position = subset(all_observations, tasks)
     route.require_room(len(tasks), observations.design.shape[1], layers.rank)
     layout = TaskLayout(observations, variances.slopes)
-    form_class = route.form_for(observations, layers, columns=0)
+    form_class = route.route_of(layout, layers, 0, likelihood.exact).form
     fitted_weights = fitted.spread.prior.weights
     is_old_row = position < len(fitted.sites.shift)
     is_new_task = (tasks >= len(fitted_weights))[:, None]
@@ -138,7 +138,9 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
         offset = layout.products.forward(weights @ fitted.shared)
         means = form.solve(sites.shift - sites.precision * offset, None, _TOLERANCE / 1000)
         mean = offset + layout.products.forward(means.own)
-        assessment = form.assess(Detail(shared=False, own="own" in state))
+        assessment = form.assess(
+            Detail(shared=False, own="own" in state, rows=not likelihood.exact)
+        )
 
         proposal = dict(state)
         if not likelihood.exact:
@@ -177,7 +179,7 @@ def _updated_weights(fitted: OriginalFit, form: WideForm, means: Means, weights:
     new_sources = sources.improved(
         weights[:, -layers.rank :],
         slope=over(means.own, form.prior.own) @ basis.T,
-        curvature=sources.curvature(form, basis),
+        curvature=form.curvature_along(basis),
         exponent=layers.exponent,
         at_mode=fitted.variances.at_mode,
     )

@@ -116,9 +116,13 @@ class DiagonalForm(WideForm):
     def curvature_times(self, vectors: Floats) -> Floats:
         return self._curvature * vectors
 
-    def precision_times(self, index: int, values: Floats) -> Floats:
-        _, positions = self.layout.tasks[index]
-        return self._discounted[positions, None] * values
+    def curvature_along(self, directions: Floats) -> Floats:
+        result = np.zeros((len(self.prior.weights), len(directions), len(directions)))
+        on_rows = self.layout.observations.design @ directions.T
+        for task, positions in self.layout.tasks:
+            values = on_rows[self.layout.observations.row[positions]]
+            result[task] = values.T * self._discounted[positions] @ values
+        return result
 
     def assess(self, detail: Detail) -> Assessment:
         shared, own, weights = self.prior.shared, self.prior.own, self.prior.weights

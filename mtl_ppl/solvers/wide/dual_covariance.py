@@ -127,7 +127,7 @@ class DualCovariance(PosteriorCovariance):
                         among_fitted[block] = columns.cross_covariance(block.design, block.design)
                     cross = covariance(new[rows], v, block.design)
                     gain = cross @ view.middle
-                    shared = np.tensordot(squares, with_fitted, 1)[np.ix_(rows, view.rows)]
+                    shared = np.tensordot(squares, with_fitted[:, rows[:, None], view.rows], 1)
                     back = gain @ np.tensordot(squares, among_fitted[block], 1)
                     total -= (gain * (cross + 2 * shared - back)).sum(axis=1)
                 result[chosen[of_task]] = total

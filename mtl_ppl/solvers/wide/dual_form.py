@@ -68,8 +68,13 @@ class RowForm(WideForm):
             values[positions] = A @ values[positions]
         return self.layout.products.backward(values)
 
-    def precision_times(self, index: int, values: Floats) -> Floats:
-        return self._task_precisions[index] @ values
+    def curvature_along(self, directions: Floats) -> Floats:
+        result = np.zeros((len(self.prior.weights), len(directions), len(directions)))
+        on_rows = self.layout.observations.design @ directions.T
+        for (task, positions), A in zip(self.layout.tasks, self._task_precisions, strict=True):
+            values = on_rows[self.layout.observations.row[positions]]
+            result[task] = values.T @ (A @ values)
+        return result
 
     def assess(self, detail: Detail) -> Assessment:
         layout, W = self.layout, self.precision

@@ -88,9 +88,8 @@ def _estimate(
     design = observations.design[:, np.flatnonzero(used)]
     layout = TaskLayout(replace(observations, design=design), reduced.slopes)
     state = reduced.start()
-    form_type = route.form_for(
-        layout.observations, variances.layers, len(reduced.normal(state).shared)
-    )
+    columns = len(reduced.normal(state).shared)
+    form_type, is_rough = route.route_of(layout, variances.layers, columns, joint.likelihood.exact)
     stepper = Stepper(
         likelihood=joint.likelihood, layout=layout, variances=reduced, form_type=form_type, bar=bar
     )
@@ -120,7 +119,7 @@ def _estimate(
         stop_reason,
         np.array(stepper.history) - log_jacobian,
         log_evidence=float(last.log_evidence - log_jacobian),
-        warnings=_warnings(stop_reason, variances, state),
+        warnings=_warnings(stop_reason, variances, state, is_rough),
     )
     return WideGaussian.at(joint, variances, state, form, last.sites, means), outcome
 
@@ -140,8 +139,16 @@ def _iterate(
     return find_fixed_point(stepper, state, units, max_steps, tolerance, min_gain)
 
 
-def _warnings(stop_reason: StopReason, variances: Variances, state: State) -> tuple[str, ...]:
+def _warnings(
+    stop_reason: StopReason, variances: Variances, state: State, is_rough: bool
+) -> tuple[str, ...]:
     warnings = []
+    if is_rough:
+        warnings.append(
+            "The features are correlated, and too many for their exact covariance, so intervals "
+            "and the learned scales may be far off. Use fewer features, such as their leading "
+            "principal components, or lower any rank."
+        )
     if stop_reason != StopReason.CONVERGED:
         advice = "Fix some scales with priors=."
         if stop_reason == StopReason.UNSOLVED:

@@ -4,9 +4,10 @@ Task k has the coefficients θₖ = Σⱼ wₖⱼ bⱼ + eₖ. The shared column
 and eₖ is the task's own layer. Given the columns, each eₖ is integrated out. The columns are
 treated as independent of one another.
 
-A form is a way to hold the posterior covariance: `dual_form` uses matrices of rows by rows, and
-`diagonal_form` a variance per coefficient. The posterior means are exact in both, since conjugate
-gradients find them, with the form's covariance as the preconditioner.
+A form is a way to hold the posterior covariance: `dual_form` uses matrices of rows by rows,
+`term_form` matrices of terms by terms, and `diagonal_form` a variance per coefficient. The
+posterior means are exact in all three, since conjugate gradients find them, with the form's
+covariance as the preconditioner.
 
 Symbols: X is the design, W the Gaussian sites' precisions, and v a layer's prior variances. A
 layer's posterior covariance is diag(v) - diag(v) C diag(v). We call C the layer's curvature. For a
@@ -57,10 +58,11 @@ class Means(NamedTuple):
 
 
 class Detail(NamedTuple):
-    """Whether the shared and the own layers need information per slope, or only its total."""
+    """What an update needs entry by entry. Of the rest, a form may give only the average."""
 
-    shared: bool
-    own: bool
+    shared: bool  # the information about each slope of the shared columns
+    own: bool  # and of the own layers
+    rows: bool  # the variance of each predictor, whose average is weighted by the precisions
 
 
 class Assessment(NamedTuple):
@@ -148,8 +150,10 @@ class WideForm(ABC):
         """Multiply each vector by the curvature of its task's own layer."""
 
     @abstractmethod
-    def precision_times(self, index: int, values: Float[np.ndarray, "observations any"]) -> Floats:
-        """Multiply by (X diag(v) Xᵀ + W⁻¹)⁻¹ for the task `layout.tasks[index]`."""
+    def curvature_along(
+        self, directions: Float[np.ndarray, "directions terms"]
+    ) -> Float[np.ndarray, "tasks directions directions"]:
+        """Return D C Dᵀ for each task, where C is its own layer's curvature and D these rows."""
 
     @abstractmethod
     def assess(self, detail: Detail) -> Assessment:

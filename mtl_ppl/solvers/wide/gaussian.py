@@ -19,7 +19,7 @@ from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.optimize.fixed_point import State
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.solvers.wide.adapt import OriginalFit, adapt_tasks
-from mtl_ppl.solvers.wide.dual_covariance import DualCovariance
+from mtl_ppl.solvers.wide.diagonal_form import DiagonalCovariance
 from mtl_ppl.solvers.wide.ep_sites import KEYS, EPSites
 from mtl_ppl.solvers.wide.form import Means, PosteriorCovariance, WideForm
 from mtl_ppl.solvers.wide.hyperpriors import DF
@@ -170,7 +170,7 @@ class WideGaussian(WidePosterior):
         is_normal = LayerPrior.LAPLACE not in (layers.mean, layers.own, layers.basis)
         if (
             self.joint.likelihood.exact
-            and isinstance(self.original.spread, DualCovariance)
+            and not isinstance(self.original.spread, DiagonalCovariance)
             and is_normal
         ):
             return ">=" if layers.rank else "="

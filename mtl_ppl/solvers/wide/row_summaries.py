@@ -19,8 +19,9 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.solvers.wide.dual_covariance import Correction, DualCovariance, RowColumns
 from mtl_ppl.solvers.wide.dual_form import RowForm
-from mtl_ppl.solvers.wide.form import Columns, over
+from mtl_ppl.solvers.wide.form import Columns, PosteriorCovariance, over
 from mtl_ppl.solvers.wide.layout import TaskLayout, groups, in_use
+from mtl_ppl.solvers.wide.term_covariance import TermColumns
 from mtl_ppl.support.saving import FEWEST_ROWS
 
 _LEAST_GROUP = 8
@@ -109,6 +110,8 @@ class Summariser(NamedTuple):
         used = in_use(sites.design)
         if isinstance(self.columns, RowColumns):
             used |= in_use(self.columns.whole.design)
+        elif isinstance(self.columns, TermColumns):
+            used |= self.columns.used
         marginal = self._marginal(self.spread, self.columns, used)
         excess = self._marginal(summary, saved_columns, used) - marginal
         return replace(summary, correction=Correction(marginal, excess))
@@ -130,16 +133,8 @@ class Summariser(NamedTuple):
         columns = exact.columns if is_fitted else self.columns
         trial = self._replace(spread=exact, columns=columns, may_be_exact=False)
         summary = trial.summarised(None if is_fitted else columns)
-
-        def variance(spread: DualCovariance) -> Floats:
-            own_columns = spread.columns if is_fitted else columns
-            if of_known_tasks:
-                return spread.variance(held.design, held.row, held.task, own_columns, self.weights)
-            of_columns = (self.weights**2).mean(axis=0) @ own_columns.variance(held.design)
-            return of_columns + held.design**2 @ spread.prior.own.mean(axis=0)
-
-        truth = np.sqrt(variance(exact))
-        return float(np.median(over(np.abs(np.sqrt(variance(summary)) - truth), truth)))
+        pairs = (exact, columns), (summary, summary.columns if is_fitted else columns)
+        return relative_error(*pairs, held, self.weights, of_known_tasks)
 
     def _marginal(self, spread: DualCovariance, columns: Columns, used: Mask) -> Floats:
         """Return each coefficient's variance, as tasks by terms."""
@@ -158,7 +153,7 @@ class Summariser(NamedTuple):
             return None
         by_task = groups(task)
         if not sites.shares_rows:
-            axes = [_axes(design[row[own]], precision[own]) for _, own in by_task]
+            axes = [principal_axes(design[row[own]], precision[own]) for _, own in by_task]
             task = np.repeat([k for k, _ in by_task], list(map(len, axes)))
             return _Sites(np.vstack(axes), np.arange(len(task)), task, np.ones(len(task)))
         # Two sums of the same rows under different weights would show those rows.
@@ -168,7 +163,7 @@ class Summariser(NamedTuple):
             for _, own in by_task
         ):
             return None
-        shared = _axes(design[row[first]], precision[first])
+        shared = principal_axes(design[row[first]], precision[first])
         place, row = np.indices((len(by_task), len(shared))).reshape(2, -1)
         return _Sites(shared, row, np.unique(task)[place], np.ones(len(row)))
 
@@ -205,7 +200,27 @@ class Summariser(NamedTuple):
         return sparse.csr_array([np.ldexp(np.rint(fraction * 2**_DIGITS), exponent - _DIGITS)])
 
 
-def _axes(rows: Design, precision: Floats) -> Floats:
+def relative_error(
+    exact: tuple[PosteriorCovariance, Columns],
+    summary: tuple[PosteriorCovariance, Columns],
+    rows: _Sites | SparseRows,
+    weights: Floats,
+    of_known_tasks: bool,
+) -> float:
+    """Return the median relative error that a summary gives the sd of these rows' predictors."""
+
+    def sd(spread: PosteriorCovariance, columns: Columns) -> Floats:
+        if of_known_tasks:
+            return np.sqrt(spread.variance(rows.design, rows.row, rows.task, columns, weights))
+        of_columns = (weights**2).mean(axis=0) @ columns.variance(rows.design)
+        return np.sqrt(of_columns + rows.design**2 @ spread.prior.own.mean(axis=0))
+
+    truth = sd(*exact)
+    return float(np.median(over(np.abs(sd(*summary) - truth), truth)))
+
+
+def principal_axes(rows: Design, precision: Floats) -> Floats:
+    """Return orthogonal rows with the same XᵀWX."""
     _, sizes, axes = np.linalg.svd(np.sqrt(precision)[:, None] * as_dense(rows), False)
     # The signs that LAPACK gives depend on the rows.
     signs = np.sign(axes[np.arange(len(axes)), np.abs(axes).argmax(axis=1)])

@@ -7,6 +7,7 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
+from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.solvers.wide.adapt import OriginalFit, subset
 from mtl_ppl.solvers.wide.diagonal_form import DiagonalCovariance
@@ -17,6 +18,8 @@ from mtl_ppl.solvers.wide.gaussian import CovarianceIndex, WideGaussian
 from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.mode import WideMode
 from mtl_ppl.solvers.wide.row_summaries import Summariser
+from mtl_ppl.solvers.wide.term_covariance import TermCovariance
+from mtl_ppl.solvers.wide.term_summaries import TermSummariser
 from mtl_ppl.support.saving import FEWEST_ROWS
 
 WideFit = WideGaussian | WideMode
@@ -67,13 +70,17 @@ def task_weights(posterior: WideFit) -> Floats:
         match index.spreads[number]:
             case DualCovariance(views=views) if place in views:
                 result[task] = np.linalg.matrix_rank(views[place].middle, hermitian=True)
+            case TermCovariance(roots=roots) if place in roots:
+                result[task] = np.linalg.matrix_rank(roots[place])
             case DiagonalCovariance(kept=kept):
                 result[task] = (1 / kept[place] - 1).sum()
     return result
 
 
-def _has_mixed_rows(posterior: WideGaussian, spread: DualCovariance) -> bool:
+def _has_mixed_rows(posterior: WideGaussian, spread: PosteriorCovariance) -> bool:
     """Whether the covariance comes from a file of format 1 that had no observations."""
+    if not isinstance(spread, DualCovariance):
+        return False
     index = posterior.covariance_index
     numbers = [number for number, each in enumerate(index.spreads) if each is spread]
     tasks = np.flatnonzero(np.isin(index.spread, numbers))
@@ -89,7 +96,7 @@ def _barely_adapted(posterior: WideGaussian) -> Mask:
     return (counts > 0) & (counts < FEWEST_ROWS)
 
 
-def _summarisers(posterior: WideGaussian) -> Iterator[Summariser]:
+def _summarisers(posterior: WideGaussian) -> Iterator[Summariser | TermSummariser]:
     """Yield one for each covariance that holds rows, the fit's first."""
     fitted, index = posterior.original.spread, posterior.covariance_index
     weights_of = {fitted: fitted.prior.weights.copy()}
@@ -98,8 +105,11 @@ def _summarisers(posterior: WideGaussian) -> Iterator[Summariser]:
         weights = weights_of.setdefault(spread, np.zeros(shape))
         weights[index.place[index.spread == number]] = posterior.weights[index.spread == number]
     for spread, weights in weights_of.items():
-        if isinstance(spread, DualCovariance) and spread.correction is None:
-            is_outdated = spread is fitted and _barely_adapted(posterior).any()
+        is_outdated = spread is fitted and _barely_adapted(posterior).any()
+        if isinstance(spread, TermCovariance):
+            observations = _observations_of(posterior, spread)
+            yield TermSummariser(spread, fitted.columns, weights, observations, not is_outdated)
+        elif isinstance(spread, DualCovariance) and spread.correction is None:
             yield Summariser(
                 spread=spread,
                 columns=fitted.columns,
@@ -107,6 +117,18 @@ def _summarisers(posterior: WideGaussian) -> Iterator[Summariser]:
                 intercept=posterior.joint.terms.intercept,
                 may_be_exact=not (is_outdated or _has_mixed_rows(posterior, spread)),
             )
+
+
+def _observations_of(posterior: WideGaussian, spread: PosteriorCovariance) -> SparseRows:
+    """Return the observations that a covariance was made from, with its numbers for the tasks."""
+    fitted, index = posterior.original, posterior.covariance_index
+    if spread is fitted.spread:
+        observations = posterior.observations.select(slice(len(fitted.sites.shift)))
+    else:
+        in_spread = index.spread == index.spreads.index(spread)
+        observations = posterior.observations.select(in_spread[posterior.observations.task])
+        observations = replace(observations, task=index.place[observations.task])
+    return replace(observations, num_tasks=len(spread.prior.weights))
 
 
 def _with_summary_rows(posterior: WideGaussian) -> WideGaussian:
@@ -202,6 +224,9 @@ def _covariance_of(spread: PosteriorCovariance, tasks: Indices) -> PosteriorCova
     prior = prior._replace(own=own, weights=prior.weights[tasks])
     if isinstance(spread, DiagonalCovariance):
         return replace(spread, prior=prior, kept=spread.kept[tasks])
+    if isinstance(spread, TermCovariance):
+        roots = {new: spread.roots[old] for new, old in enumerate(tasks) if old in spread.roots}
+        return replace(spread, prior=prior, roots=roots)
     assert isinstance(spread, DualCovariance)
     views = {new: spread.views[old] for new, old in enumerate(tasks) if old in spread.views}
     correction = spread.correction and Correction._make(each[tasks] for each in spread.correction)

@@ -6,7 +6,6 @@ from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.lasso import Quadratic, propose
-from mtl_ppl.solvers.wide.form import WideForm
 from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 
 _VARIMAX_STEPS = 50
@@ -39,17 +38,6 @@ def _varimax(columns: Floats) -> Floats:
         left, _, right = np.linalg.svd(gradient)
         rotation = left @ right
     return rotation
-
-
-def curvature(form: WideForm, basis: Floats) -> Float[np.ndarray, "tasks sources sources"]:
-    """Return minus the Hessian of each task's log evidence in its sources, given the basis."""
-    observations = form.layout.observations
-    result = np.zeros((observations.num_tasks, len(basis), len(basis)))
-    on_rows = observations.design @ basis.T
-    for index, (task, positions) in enumerate(form.layout.tasks):
-        values = on_rows[observations.row[positions]]
-        result[task] = values.T @ form.precision_times(index, values)
-    return result
 
 
 def _rate(exponent: float) -> float:

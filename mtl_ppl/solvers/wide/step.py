@@ -70,7 +70,7 @@ class Stepper:
             sites = ep_sites.decode(state, scale)
         self.form = form = self.form_type(self.layout, prior, sites.precision, self.form)
         self.means = means = form.solve(sites.shift, self.means, _SOLVE_TOLERANCE)
-        assessment = form.assess(variances.detail)
+        assessment = form.assess(variances.detail(rows=not is_exact))
         # The posterior mean and variance of each observation's predictor.
         mean = self.layout.products.forward(means.coef(prior.weights))
         variance = assessment.predictor_variance

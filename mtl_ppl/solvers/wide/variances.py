@@ -56,11 +56,12 @@ class Variances:
         has_common = (~self.slopes & ~self.intercept).any()
         return bool(self.layers.mean or has_level or has_common)
 
-    @property
-    def detail(self) -> Detail:
+    def detail(self, rows: bool) -> Detail:
         layers, relative = self.layers, _WITH_RELATIVE_VARIANCES
         return Detail(
-            shared=layers.mean in relative or layers.basis in relative, own=layers.own in relative
+            shared=layers.mean in relative or layers.basis in relative,
+            own=layers.own in relative,
+            rows=rows,
         )
 
     @property
@@ -246,7 +247,7 @@ class Variances:
         columns = means.shared[-rank:]
         leverage = assessment.leverage[:, -rank:]
         slope = over(means.own, form.prior.own) @ columns.T - leverage * S
-        curvature = sources.curvature(form, columns) + leverage[:, :, None] * np.eye(rank)
+        curvature = form.curvature_along(columns) + leverage[:, :, None] * np.eye(rank)
         # Per source, this is minus the derivative of the log prior in the column's log length.
         shrinkage = (S * sources.pull(S, curvature, exponent, self.at_mode)).sum(axis=0)
         squares = (S**2).sum(axis=0)

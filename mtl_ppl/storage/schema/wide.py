@@ -21,6 +21,7 @@ from mtl_ppl.solvers.wide.hyperpriors import Hyperpriors
 from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 from mtl_ppl.solvers.wide.layout import RowSubset
 from mtl_ppl.solvers.wide.mode import WideMode
+from mtl_ppl.solvers.wide.term_covariance import TermColumns, TermCovariance
 from mtl_ppl.solvers.wide.variances import Variances
 from mtl_ppl.storage.schema.gram import ESTIMATE, LIKELIHOOD_PARAMETERS
 from mtl_ppl.storage.tables import (
@@ -102,6 +103,9 @@ _DUAL_COLUMNS = Record(
 _DUAL_TASK = Record(TaskDesign, rows="rows", middle="dual_precision")
 _CORRECTION = Record(Correction, marginal="variances", excess="excess_variances")
 _DIAGONAL_COLUMNS = Record(DiagonalColumns, prior="prior_variances", precision="data_precisions")
+_TERM_COLUMNS = Record(
+    TermColumns, prior="prior_variances", used="terms_in_use", covariances="covariances"
+)
 _WIDE_COVARIANCE = OneOf[PosteriorCovariance](
     {
         "n by n": Record(
@@ -110,6 +114,12 @@ _WIDE_COVARIANCE = OneOf[PosteriorCovariance](
             columns=("columns", _DUAL_COLUMNS),
             views=("tasks", mapping(_DUAL_TASK)),
             correction=("correction", optional(_CORRECTION)),
+        ),
+        "terms by terms": Record(
+            TermCovariance,
+            prior=("prior_variances", _PRIOR_VARIANCES),
+            columns=("columns", _TERM_COLUMNS),
+            roots="curvature_roots",
         ),
         "diagonal": Record(
             DiagonalCovariance,
