@@ -29,8 +29,8 @@ _MORE_WORK = 100
 _MOST_VALUES = 1e9
 # A design is dense if more than this share of its entries are not zero, however it is stored.
 _DENSE = 0.1
-# The `correlation` above which dense features, and sparse ones, count as correlated.
-_CORRELATED, _CORRELATED_IF_SPARSE = 0.1, 1.0
+# A weak and a strong `correlation`, and the number of random vectors that estimate it.
+_WEAK, _STRONG = 0.1, 1.0
 _PROBES = 32
 # The overhead of one task, however few rows it has, in the same unit.
 _WORK_PER_TASK = 5e6
@@ -82,13 +82,14 @@ def route_of(layout: TaskLayout, layers: Layers, columns: int, exact: bool) -> R
     by_terms = _work_by_terms(observations, columns, exact)
     slopes = observations.design[:, np.flatnonzero(layout.slopes & in_use(observations.design))]
     is_dense = (slopes != 0).sum() > _DENSE * slopes.shape[0] * slopes.shape[1]
-    is_correlated = correlation(slopes) > (_CORRELATED if is_dense else _CORRELATED_IF_SPARSE)
-    allowance = _MOST_WORK * (
-        _MORE_WORK if is_dense and is_correlated else is_dense or is_correlated
-    )
+    strength = correlation(slopes)
+    if is_dense:
+        allowance = _MOST_WORK * (_MORE_WORK if strength > _WEAK else 1)
+    else:
+        allowance = _MOST_WORK * (strength > _STRONG)
     if min(by_rows, by_terms) <= allowance:
         return Route(RowForm if by_rows < by_terms else TermForm)
-    return Route(DiagonalForm, is_rough=is_dense and is_correlated)
+    return Route(DiagonalForm, is_rough=bool(is_dense and strength > _STRONG))
 
 
 def correlation(design: Design) -> float:
