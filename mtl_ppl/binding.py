@@ -11,9 +11,10 @@ from mtl_ppl.core.problem import ModelCall, Problem
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.layout import ChunkedRows
+from mtl_ppl.data.scales import is_constant
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
-from mtl_ppl.data.units import Units, is_constant
+from mtl_ppl.data.units import Units
 from mtl_ppl.engines import checks
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
 from mtl_ppl.likelihoods.offsets import require_link_scale, warn_of_exposures
@@ -89,6 +90,8 @@ def joint_of(
     units = Units.identity(len(terms.names))
     if model.standardize:
         units = Units.measure(table, terms, y if model.likelihood.has_units else None, processes)
+        if not model.likelihood.has_units:
+            units = units.under_link(0.0, terms)
     wanted = ["covariates", "time"] if prior.reads_time else ["covariates"]
     joint = Joint(
         prior=prior,
@@ -129,10 +132,10 @@ def _working_response(model: ModelLike, tasks: Tasks) -> Working:
     y, classes = coded_response(model.likelihood, table)
     likelihood = model.likelihood.bound_to(classes, terms)
     units = Units.measure(table, terms, y if likelihood.has_units else None)
-    offset = table.offset / units.response
+    offset = units.standard_offset(table.offset)
     rows = ChunkedRows(
         design=None,
-        y=((y - units.coefficients.level) / units.response)[None],
+        y=units.standard_response(y)[None],
         weights=table.weights[None],
         offset=offset[None],
         task=np.zeros(1, int),

@@ -155,6 +155,7 @@ class Joint:
             covariate_names=self.covariate_names,
             facts=self.facts,
             units=self.units.varying(common),
+            slope_unit=self.units.slope,
             sites=sites or SiteHandler({}),
             mean_sites=mean_sites or MeanSites(self.terms.zero_mean),
         )

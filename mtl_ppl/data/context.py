@@ -11,8 +11,8 @@ from jaxtyping import Float
 from mtl_ppl.data.columns import Floats, as_floats, require_columns, require_distinct
 from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import kind_of, locate, positions_in
+from mtl_ppl.data.scales import is_constant
 from mtl_ppl.data.table import Table
-from mtl_ppl.data.units import is_constant
 from mtl_ppl.support.messages import counted, listing
 from mtl_ppl.support.types import AnyArray
 

@@ -86,8 +86,7 @@ def lay_out(
         shape = (len(chunk_task), size)
         design = _scatter(design, slot, shape, units.standard_design)
 
-    y = (y - units.coefficients.level) / units.response
-    offset = table.offset / units.response if table.offset.any() else table.offset
+    y, offset = units.standard_response(y), units.standard_offset(table.offset)
     trials = None if table.trials is None else _scatter(table.trials / units.precision, slot, shape)
     return ChunkedRows(
         design=design,

@@ -36,9 +36,9 @@ class SparseRows:
             design=units.standard_design(table.design),
             row=np.arange(len(y)) if table.row is None else table.row,
             task=table.task,
-            y=(y - units.coefficients.level) / units.response,
+            y=units.standard_response(y),
             weights=np.asarray(table.weights),
-            offset=table.offset / units.response,
+            offset=units.standard_offset(table.offset),
             trials=table.trials,
             num_tasks=len(table.labels),
         )

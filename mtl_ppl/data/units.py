@@ -12,13 +12,23 @@ from jaxtyping import Float
 from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
+from mtl_ppl.data.scales import (
+    VALUES_AT_ONCE,
+    Scales,
+    centre_and_scale,
+    moments_of,
+    mostly_zero,
+    scales_in_one_unit,
+)
 from mtl_ppl.data.table import Mask, Table, Terms
 from mtl_ppl.data.weights import for_measuring
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.runtime.threads import in_threads
 from mtl_ppl.support.types import AnyArray, ArrayT
 
-_VALUES_AT_ONCE = 1 << 17
+# With more varying terms than this, nothing may make the design dense, or hold a matrix of them.
+MOST_NARROW = 100
+# A large effect on the scale of a link, as 1 is for a response in standard units.
+_LINK_SD = 5.0
 
 
 class Centring(NamedTuple):
@@ -40,7 +50,7 @@ class CoefficientMap(NamedTuple):
     gain: Float[Any, " terms"]  # the response's scale over the column's
     centre: Float[Any, " terms"]  # of each column
     pivot: Float[Any, " terms"]  # 1 at the intercept and 0 elsewhere
-    level: Float[Any, ""]  # the centre of the response
+    level: Float[Any, ""]  # the centre of the response, on the scale of the predictor
     # An intercept that is only in the bar absorbs the varying columns' centres, and nothing else.
     bar: Centring | None = None
 
@@ -84,14 +94,19 @@ class CoefficientMap(NamedTuple):
         return absorbed + self.bar.pivot[:, None] * self.bar.centre
 
     @property
+    def _identity(self) -> Float[Any, "terms terms"]:
+        # In traced code that does not use it, JAX's is never made.
+        return self.gain.__array_namespace__().eye(len(self.gain))
+
+    @property
     def matrix(self) -> Float[Any, "terms terms"]:
         """The Jacobian of `to_data`."""
-        return (np.eye(len(self.gain)) - self._absorbed) * self.gain
+        return (self._identity - self._absorbed) * self.gain
 
     @property
     def inverse_matrix(self) -> Float[Any, "terms terms"]:
         """The Jacobian of `to_standard`."""
-        return (np.eye(len(self.gain)) + self._absorbed) / self.gain[:, None]
+        return (self._identity + self._absorbed) / self.gain[:, None]
 
     def differences(self, per: AnyArray | float = 1.0) -> "CoefficientMap":
         """Return the map of differences between coefficients, divided by `per`."""
@@ -113,6 +128,9 @@ class Units(NamedTuple):
     coefficients: CoefficientMap  # the varying terms, then the common ones
     response: Float[Any, ""]  # the response's scale
     precision: Float[Any, ""] = np.float64(1)  # a typical precision weight, if the rows have them
+    slope: Float[Any, ""] = np.float64(1)  # see `Space.slope_unit`
+    # Under a link the level cannot be taken from the response, and so it is added to the offset.
+    link_centre: Float[Any, ""] = np.float64(0)
 
     @property
     def noise(self) -> Float[Any, ""]:
@@ -127,45 +145,47 @@ class Units(NamedTuple):
 
     @classmethod
     def measure(
-        cls, table: Table, terms: Terms, y: Floats | None, processes: ProcessGroup = ProcessGroup()
+        cls,
+        table: Table,
+        terms: Terms,
+        y: Floats | None,
+        processes: ProcessGroup = ProcessGroup(),
+        near: Mask | None = None,
     ) -> "Units":
         """Find the centre and scale of each column, and of the response if `y` is given.
 
-        Varying columns that are sparse or are kernel features are left as they are. A column is
-        centred only if an intercept can absorb the shift: a varying intercept for a varying column,
-        and one that has a mean for a common column or the response. A factor that has a column
-        for every level serves as an intercept.
+        Kernel features are left as they are. A column is centred only if an intercept can absorb
+        the shift: a varying intercept for a varying column, and one that has a mean for a common
+        column or the response. A factor that has a column for every level serves as an intercept.
+
+        The common columns and the response are measured on the `near` rows of the design. Their
+        centres are plain means, which follow any linear change of the columns.
         """
         table, precision = for_measuring(table, processes)
         num_varying, num_terms = len(terms.varying), len(terms.names)
         places = np.arange(num_terms)
         pivot, of_bar = np.isin(places, terms.constant), np.isin(places, terms.varying_constant)
         has_intercept, is_varying = bool(terms.constant), places < num_varying
-        weights = table.weights
-        if table.row is not None:
-            weights = np.bincount(table.row, minlength=table.design.shape[0]).astype(float)
-        used = slice(None) if weights.all() else weights > 0
-        weights = weights[used] / processes.sum(weights.sum())
+        weights = design_weights(table)
+        near = np.ones(len(weights), dtype=bool) if near is None else near
 
-        centre = np.zeros(num_terms)
-        scale = np.ones(num_terms)
-        centred = np.where(is_varying, of_bar.any(), has_intercept)
-        skip_varying = terms.mapped or sparse.issparse(table.design)
-        measured = slice(num_varying if skip_varying else 0, None)
-        columns = as_dense(table.design[:, measured])[used]
-        centre[measured], scale[measured] = centre_and_scale(
-            columns, weights, centred[measured], processes
-        )
+        centre, scale = np.zeros(num_terms), np.ones(num_terms)
+        if not terms.mapped:
+            centre[is_varying], scale[is_varying] = _varying_scales(
+                table.design[:, :num_varying], weights, bool(of_bar.any()), processes
+            )
+        if terms.common:
+            moments = moments_of(as_dense(table.design[:, num_varying:]), weights * near, processes)
+            centre[~is_varying], scale[~is_varying] = moments.scales(has_intercept)
         centre[pivot | of_bar], scale[pivot | of_bar] = 0.0, 1.0
         bar = None
         if (of_bar & ~pivot).any():
             bar, centre = Centring(centre * is_varying, of_bar.astype(float)), centre * ~is_varying
         level, unit = 0.0, 1.0
         if y is not None:
-            row_weights = table.weights / processes.sum(table.weights.sum())
-            response = (y - table.offset)[:, None]
-            summary = _measure(response, row_weights, has_intercept, processes)
-            level, unit = summary.centre[0], summary.spread[0]
+            counted = table.weights * (near if table.row is None else near[table.row])
+            moments = moments_of((y - table.offset)[:, None], counted, processes)
+            (level,), (unit,) = moments.spread(has_intercept)
         coefficients = CoefficientMap(
             gain=unit / scale,
             centre=centre,
@@ -173,7 +193,37 @@ class Units(NamedTuple):
             level=np.float64(level),
             bar=bar,
         )
-        return cls(coefficients, np.float64(unit), precision)
+        units = cls(coefficients, np.float64(unit), precision)
+        if num_varying <= MOST_NARROW:
+            return units
+        return units._replace(slope=1 / units._row_length(table.design, terms, weights, processes))
+
+    def _row_length(
+        self, design: Design, terms: Terms, weights: Floats, processes: ProcessGroup
+    ) -> np.float64:
+        """Return the root mean square length of the rows' varying slopes, or 1 if that is zero."""
+        is_slope = np.isin(np.arange(len(terms.names)), terms.inputs).astype(float)
+        step = len(weights) if sparse.issparse(design) else 1 + VALUES_AT_ONCE // len(is_slope)
+        batches = (slice(start, start + step) for start in range(0, len(weights), step))
+        squares = sum(
+            weights[rows] @ (self.standard_design(design[rows]) ** 2 @ is_slope) for rows in batches
+        )
+        squares, total = processes.sum(np.array([squares, weights.sum()]))
+        return np.float64(np.sqrt(squares / total) or 1.0)
+
+    def with_response_scale(self, scale: float) -> "Units":
+        """Return the units with another scale of the response."""
+        gain = self.coefficients.gain * (scale / self.response)
+        coefficients = self.coefficients._replace(gain=gain)
+        return self._replace(coefficients=coefficients, response=np.float64(scale))
+
+    def under_link(self, centre: float, terms: Terms) -> "Units":
+        """Return the units for a response that has none, with its predictor centred here."""
+        return self._replace(
+            coefficients=self.coefficients._replace(level=np.float64(centre)),
+            slope=self.slope * (_LINK_SD if len(terms.varying) > MOST_NARROW else 1.0),
+            link_centre=np.float64(centre),
+        )
 
     def common(self, num_varying: int) -> CoefficientMap:
         """Return the map of the common coefficients."""
@@ -188,84 +238,45 @@ class Units(NamedTuple):
         return full.part(slice(split))._replace(level=full.level - shift)
 
     def standard_design(self, design: Design) -> Design:
-        """Return the design with its columns centred and scaled."""
+        """Return the design with its columns centred and scaled, and dense if most are centred."""
         gain = self.coefficients.gain / self.response
         centre = self.coefficients.column_centres
-        if sparse.issparse(design):
-            # Only common columns are centred, so the varying ones stay sparse.
+        if sparse.issparse(design) and 2 * np.count_nonzero(centre) < len(centre):
             centres = sparse.csr_array(np.ones((design.shape[0], 1))) @ sparse.csr_array([centre])
             return (design - centres) @ sparse.diags_array(gain, format="csr")
-        standard = design - centre
+        standard = as_dense(design) - centre
         standard *= gain
         return standard
+
+    def standard_response(self, y: Floats) -> Floats:
+        return (y - (self.coefficients.level - self.link_centre)) / self.response
+
+    def standard_offset(self, offset: Floats) -> Floats:
+        if not (self.link_centre or offset.any()):
+            return offset  # zeros take no memory until they are written
+        return offset / self.response + self.link_centre
 
     def predictor_to_data(self, standard: ArrayT) -> ArrayT:
         """Convert a linear predictor from standard units to the data's units."""
         return self.coefficients.level + self.response * standard
 
 
-def is_constant(columns: Floats) -> Mask:
-    """Whether each column's values differ by no more than their own rounding."""
-    return _coincide(columns.min(axis=0), columns.max(axis=0))
+def design_weights(table: Table) -> Floats:
+    """Return the weight of each row of the design, which several tasks may share."""
+    if table.row is None:
+        return table.weights
+    return np.bincount(table.row, table.weights, table.design.shape[0])
 
 
-def _coincide(low: Floats, high: Floats) -> Mask:
-    return high - low <= 4 * np.spacing(np.maximum(np.abs(low), np.abs(high)))
-
-
-def centre_and_scale(
-    columns: Floats,
-    row_weights: Floats,
-    centred: Mask | bool,
-    processes: ProcessGroup = ProcessGroup(),
-) -> tuple[Floats, Floats]:
-    """Return each column's centre and scale, under row weights that add up to 1.
-
-    The centre is 0 where `centred` is False. A rare dummy has a tiny standard deviation, and
-    scaling by that would inflate its prior. So a column with two values is scaled by their range.
-    """
-    summary = _measure(columns, row_weights, centred, processes)
-    return summary.centre, np.where(summary.binary_range > 0, summary.binary_range, summary.spread)
-
-
-class _ColumnSummary(NamedTuple):
-    centre: Floats
-    spread: Floats  # the root mean square around the centre
-    binary_range: Floats  # the range of a column with two values, and 0 for any other
-
-
-def _measure(
-    columns: Floats, row_weights: Floats, centred: Mask | bool, processes: ProcessGroup
-) -> _ColumnSummary:
-    """Summarise the columns in two passes over batches of rows, across threads and processes."""
-    step = max(1, _VALUES_AT_ONCE // max(columns.shape[1], 1))
-    row_batches = [slice(start, start + step) for start in range(0, len(columns), step)]
-
-    def extremes_and_sum(rows: slice) -> list[Floats]:
-        part = np.asfortranarray(columns[rows]) if step > columns.shape[1] else columns[rows]
-        return [part.min(axis=0), part.max(axis=0), np.einsum("n,nf->f", row_weights[rows], part)]
-
-    def combine(batches: Floats) -> Floats:
-        lows, highs, sums = batches.swapaxes(0, 1)
-        return np.array([lows.min(axis=0), highs.max(axis=0), sums.sum(axis=0)])
-
-    low, high, mean = combine(
-        processes.gather(combine(np.array(in_threads(extremes_and_sum, row_batches))))
-    )
-    constant = _coincide(low, high)
-    centre = np.where(constant, low, mean) * centred
-    # Dividing by the peak keeps the squares from overflowing.
-    peak = np.where(constant, np.abs(low) + (low == 0), np.maximum(high - centre, centre - low))
-
-    def squares_and_levels(rows: slice) -> list[Floats]:
-        part = columns[rows]
-        deviation = (part - centre) / peak
-        has_third_value = ((part != low) & (part != high)).any(axis=0)
-        return [np.einsum("n,nf,nf->f", row_weights[rows], deviation, deviation), has_third_value]
-
-    squares, has_third_value = processes.sum(
-        np.sum(in_threads(squares_and_levels, row_batches), axis=0)
-    )
-    size = np.where(centred, high - low, np.max([high - low, np.abs(low), np.abs(high)], axis=0))
-    spread = peak * np.where(constant, 1.0, np.sqrt(squares))
-    return _ColumnSummary(centre, spread, np.where((has_third_value == 0) & ~constant, size, 0.0))
+def _varying_scales(
+    columns: Design, weights: Floats, centred: bool, processes: ProcessGroup
+) -> Scales:
+    """Measure the varying columns. Among many, those that are mostly zeros keep their zeros."""
+    size = columns.shape[1]
+    if size <= MOST_NARROW or not (thin := mostly_zero(columns, weights, processes)).any():
+        return centre_and_scale(as_dense(columns), weights, centred, processes)
+    centre, scale = np.zeros(size), np.ones(size)
+    scale[thin] = scales_in_one_unit(columns[:, thin], weights, processes)
+    filled = as_dense(columns[:, ~thin])
+    centre[~thin], scale[~thin] = centre_and_scale(filled, weights, centred, processes)
+    return Scales(centre, scale)

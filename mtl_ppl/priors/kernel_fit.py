@@ -18,8 +18,8 @@ from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.features import Linear, Nystrom, squared_exponential
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.landmarks import evenly, landmarks_for
+from mtl_ppl.data.scales import centre_and_scale
 from mtl_ppl.data.table import Table, Terms
-from mtl_ppl.data.units import centre_and_scale
 from mtl_ppl.priors.base import Working
 from mtl_ppl.support.deferred import optimize
 from mtl_ppl.support.saving import FEWEST_ROWS

@@ -13,6 +13,7 @@ from mtl_ppl.families.distributions import ToDataUnits
 from mtl_ppl.priors.mean_sites import MeanSites
 from mtl_ppl.priors.sites import TASK_PLATE, SiteHandler
 from mtl_ppl.support.messages import counted, listing
+from mtl_ppl.support.types import AnyArray
 
 
 class Space:
@@ -37,6 +38,7 @@ class Space:
         covariate_names: tuple[Hashable, ...] | None,
         facts: Facts,
         units: CoefficientMap,
+        slope_unit: AnyArray,
         sites: SiteHandler,
         mean_sites: MeanSites,
     ) -> None:
@@ -47,6 +49,7 @@ class Space:
         self._num_tasks = num_tasks
         self._facts = facts
         self._units = units
+        self._slope_unit = slope_unit
         self._sites = sites
         self._mean_sites = mean_sites
 
@@ -66,7 +69,7 @@ class Space:
 
     @property
     def location(self) -> Array:
-        """A neutral value of each coefficient: no slopes, and the response's average."""
+        """Neutral coefficients: no slopes, and the response's level on the link's scale."""
         return jnp.asarray(self._units.to_data(0 * self._units.gain))
 
     @property
@@ -76,6 +79,15 @@ class Space:
         The intercept's is larger if columns are far from zero, where it has to offset the slopes.
         """
         return jnp.linalg.norm(self._units.matrix, axis=1)
+
+    @property
+    def slope_unit(self) -> Array:
+        """A large size of the slopes, in standard units.
+
+        It is 1 for up to 100 varying terms. For more, it is the size at which they would together
+        explain the response, or under a link give the predictor a standard deviation of 5.
+        """
+        return jnp.asarray(self._slope_unit)
 
     @property
     def plate(self) -> numpyro.plate:

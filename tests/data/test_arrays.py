@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import mtl_ppl as mtl
-from mtl_ppl.binding import joint_of
 from mtl_ppl.data.tasks import data_of
 
 FRAME = examples.simulate()
@@ -65,13 +64,11 @@ def test_masked_values_are_missing():
         mtl.Tasks(np.ma.array(X, mask=mask), y, G)
 
 
-def test_sparse_columns_are_fitted_but_not_rescaled():
+def test_sparse_columns_give_the_fit_of_dense_ones():
     tasks = mtl.Tasks(sparse.csr_array(X), Y, G, common=FRAME[["z"]], features=["x1", "x2"])
-    assert_array_equal(joint_of(MODEL, tasks, None).units.coefficients.gain[:3], 1)
-    fit = MODEL.fit(tasks, mtl.EM(hyperprior=False))
-    dense = examples.fit(FRAME, engine=mtl.EM(hyperprior=False))
+    fit, dense = MODEL.fit(tasks), examples.fit(FRAME)
     predicted = fit.predict(sparse.csr_matrix(X), task=G, common=FRAME[["z"]])
-    assert_allclose(predicted, dense.predict(FRAME), atol=1e-3)
+    assert_allclose(predicted, dense.predict(FRAME), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,8 @@ _UNITS = Record(
     coefficients=("coefficients", _COEFFICIENT_UNITS),
     response="response_scale",
     precision="typical_precision",
+    slope="slope_unit",
+    link_centre="link_centre",
 )
 _TIES = choice({"none": Ties.NONE, "position": Ties.POSITION, "sites": Ties.SITES})
 _MODEL = Record(
