@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 import mtl_ppl as mtl
 from mtl_ppl.binding import bind, with_features
 from mtl_ppl.core.analysis import analyse, unflatten
-from mtl_ppl.core.e_step import Factorisation, expect, first_state
+from mtl_ppl.core.e_step import first_state
 from mtl_ppl.engines.em import objective as em_objective
 from mtl_ppl.engines.em.plan import make_plan
 from mtl_ppl.engines.em.restarts import find_mode, warm_start_of
@@ -75,17 +75,19 @@ def gradient_at_mode(prior, likelihood, hyperprior, constrained=False):
     joint, values, state, ascent, _ = find_mode(settings, problem, 0, False)
     assert ascent.stop_reason == "converged"
     analysis = analyse(joint)
-    sites = tuple(site for site in analysis.free if not site.integrated)
+    # With its prior, the linear block is integrated out, and so is no argument of the objective.
+    sites = tuple(s for s in analysis.free if not (s.integrated or (hyperprior and s.solvable)))
 
     def objective(point):
-        evaluation = joint.evaluate(*((point, {}) if constrained else ({}, point)))
-        factorisation = Factorisation.of(joint, evaluation.shared, problem.observed, state)
-        total = expect(joint, evaluation.shared, problem.observed, factorisation, "quadrature")
-        return total.log_evidence + (
-            evaluation.log_prior(analysis.names("integrated")) if hyperprior else 0
-        )
+        def evaluate(others):
+            return joint.evaluate(*((others | point, {}) if constrained else (others, point)))
 
-    point = values if constrained else unflatten(em_objective.to_point(sites, joint, values), sites)
+        settings = em_objective.Objective(hyperprior, "quadrature")
+        return settings.given(sites, joint, evaluate, values, problem.observed, state)
+
+    point = {site.name: values[site.name] for site in sites}
+    if not constrained:
+        point = unflatten(em_objective.to_point(sites, joint, values), sites)
     return {
         name: (point[name], slope) for name, slope in jax.jit(jax.grad(objective))(point).items()
     }

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float, PyTree
 
@@ -97,14 +96,14 @@ class Linearised(NamedTuple):
         point: Array,
         widths: Values | None,
     ) -> "Linearised":
-        """Linearise at φ = `point`. `widths` is None under maximum likelihood; see `_smooth`."""
+        """Linearise at φ = `point`. `widths` is as in `log_prior_bound`, or None for no prior."""
 
         def log_prior(point: Array) -> tuple[Array, tuple[list[Array], Array]]:
             if widths is None:
                 total, shared = jnp.zeros(()), joint.shared_at(values, unflatten(point, sites))
             else:
                 evaluation = joint.evaluate(values, unflatten(point, sites))
-                total, shared = _smooth(joint, evaluation, widths), evaluation.shared
+                total, shared = log_prior_bound(joint, evaluation, widths), evaluation.shared
             return total, ([family.mean for family in shared.mixture.families], shared.common)
 
         first_order = jax.grad(log_prior, has_aux=True)
@@ -221,24 +220,25 @@ def _contract(
     return over_all(jnp.einsum("ckfa,ckfb->ab", left, right))
 
 
-def _smooth(joint: Joint, evaluation: Evaluation, widths: Values) -> Array:
-    """Return the log prior, with each Laplace site's replaced by a normal one below it.
+def log_prior_bound(joint: Joint, evaluation: Evaluation, widths: Values) -> Array:
+    """Return the log prior, with each Laplace site's replaced by a parabola below it.
 
-    The two touch at `widths` scales from the kink, so solving, and then moving the widths to the
-    solution, never lowers the objective. This is iteratively reweighted least squares.
+    The two touch at `widths` scales from the kink. Under a normal posterior, the bound is highest
+    when each width is the root mean square of that distance (Girolami 2001).
     """
     total = evaluation.log_prior(analyse(joint).names("integrated") + tuple(widths))
     for name, width in widths.items():
-        distribution = core_of(evaluation.distributions[name])
-        sd = distribution.scale * jnp.sqrt(jnp.abs(width) + _LEAST_WIDTH)
-        total += dist.Normal(distribution.loc, sd).log_prob(evaluation.values[name]).sum()
+        scale, width = core_of(evaluation.distributions[name]).scale, jnp.abs(width) + _LEAST_WIDTH
+        total -= (jnp.log(2 * scale) + (width + offset(evaluation, name) ** 2 / width) / 2).sum()
     return total
+
+
+def offset(evaluation: Evaluation, name: str) -> Array:
+    """Return how many scales above its kink a Laplace site lies."""
+    distribution = core_of(evaluation.distributions[name])
+    return (evaluation.values[name] - distribution.loc) / distribution.scale
 
 
 def widths_at(evaluation: Evaluation, names: tuple[str, ...]) -> Values:
     """Return how many scales from its kink each of these Laplace sites lies."""
-    distributions = {name: core_of(evaluation.distributions[name]) for name in names}
-    return {
-        n: jnp.abs(evaluation.values[n] - distribution.loc) / distribution.scale
-        for n, distribution in distributions.items()
-    }
+    return {name: jnp.abs(offset(evaluation, name)) for name in names}

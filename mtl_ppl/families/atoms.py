@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
+from mtl_ppl.families.block_uncertainty import Variation
 from mtl_ppl.families.sources import (
     AtomSites,
     ComponentState,
@@ -108,6 +109,16 @@ class _IntegratedAtom(Atom):
             score_moment=factors.cov + outer(mean[:1], mean[:1]),
             divergence=jnp.zeros(len(h)),
             shared_divergence=divergence,
+        )
+
+    def averaged_posterior(
+        self, factors: Inverse, h: Array, block: Variation, of_slope: Array
+    ) -> SourcePosterior:
+        posterior = self.source_posterior(factors, h)
+        return posterior._replace(
+            shared_divergence=posterior.shared_divergence + jnp.trace(block.cov[0]) / 2,
+            score_moment=posterior.score_moment + block.cov,
+            block=block,
         )
 
     def given_other_tasks(

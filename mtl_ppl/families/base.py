@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jax import Array
 from jaxtyping import Float, PyTree
 
+from mtl_ppl.families.block_uncertainty import Variation
 from mtl_ppl.families.sources import ComponentState, SourcePosterior
 from mtl_ppl.kernels.potential import Moments, Potential
 
@@ -18,12 +19,20 @@ class EStepInputs(NamedTuple):
     component_state: ComponentState = ComponentState()
 
 
+class NoiseVariation(NamedTuple):
+    """How the noise varies with the linear block: the posterior mean of u is scale · Lᵀ slope."""
+
+    slope: Variation  # of the log potential at the posterior mean of θ, without its scale
+    scale: Array  # of the potential that gave the posterior
+
+
 class NoisePosterior(NamedTuple):
     """The posterior of the standard normal u, where the noise is e = L u."""
 
     mean: Float[Array, "tasks noise"]
     cov: Float[Array, "tasks noise noise"]
     with_sources: Float[Array, "tasks noise sources"] | None  # the covariance of u and the sources
+    block: NoiseVariation | None = None  # the fields above are at the linear block's estimate
 
 
 class TaskPosterior(NamedTuple):

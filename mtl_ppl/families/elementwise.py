@@ -16,6 +16,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
+from mtl_ppl.families.block_uncertainty import Variation
 from mtl_ppl.families.sources import SourcePosterior, Sources
 from mtl_ppl.kernels.linalg import diagonal, from_diagonal, invert, outer, transform
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
@@ -90,9 +91,10 @@ class Elementwise(Sources):
             total += (weights * self.distribution.log_prob(mean + sd * z)).sum(axis=0)
         return total
 
-    def _divergence(self, mean: Array, factors: _Factors) -> Array:
+    def _divergence(self, mean: Array, factors: _Factors, block: Variation | None) -> Array:
+        cov = factors.cov if block is None else factors.cov + block.cov
         entropy = (mean.shape[1] * np.log(2 * np.pi * np.e) - factors.log_det) / 2
-        return -entropy - self._expected_log_prior(mean, diagonal(factors.cov)).sum(axis=1)
+        return -entropy - self._expected_log_prior(mean, diagonal(cov)).sum(axis=1)
 
     def _expected_derivatives(self, mean: Array, cov: Array) -> tuple[Array, Array]:
         """Return the expected first and second derivatives of -log p(s)."""
@@ -110,21 +112,31 @@ class Elementwise(Sources):
         return transform(factors.cov, h + factors.shift)
 
     def source_posterior(self, factors: _Factors, h: Array) -> SourcePosterior:
+        return self._posterior(factors, h, None)
+
+    def averaged_posterior(
+        self, factors: _Factors, h: Array, block: Variation, of_slope: Array
+    ) -> SourcePosterior:
+        return self._posterior(factors, h, block)
+
+    def _posterior(self, factors: _Factors, h: Array, block: Variation | None) -> SourcePosterior:
         mean = self.mean(factors, h)
-        slope, curvature = self._expected_derivatives(mean, factors.cov)
+        cov = factors.cov if block is None else factors.cov + block.cov
+        slope, curvature = self._expected_derivatives(mean, cov)
         return SourcePosterior(
             mean=mean,
             cov=factors.cov,
-            score_moment=outer(slope, mean) + curvature[:, :, None] * factors.cov,
-            divergence=self._divergence(mean, factors),
+            score_moment=outer(slope, mean) + curvature[:, :, None] * cov,
+            divergence=self._divergence(mean, factors, block),
             prior_curvature=jnp.abs(curvature),
+            block=block,
         )
 
     def improve(
         self, A: Array, h: Array, state: SourceSites, posterior: SourcePosterior
     ) -> SourceSites:
         """Take the longest natural-gradient step that does not lower a task's bound."""
-        slope, curvature = self._expected_derivatives(posterior.mean, posterior.cov)
+        slope, curvature = self._expected_derivatives(posterior.mean, posterior.marginal_cov)
         state = _proper(A, state)
         change = SourceSites(
             precision=curvature - state.precision,
@@ -140,7 +152,8 @@ class Elementwise(Sources):
         def bound_after(step: Array) -> Array:
             factors = _Factors.of(A, stepped(step))
             mean = self.mean(factors, h)
-            return expected_log_potential(mean, factors.cov) - self._divergence(mean, factors)
+            divergence = self._divergence(mean, factors, posterior.block)
+            return expected_log_potential(mean, factors.cov) - divergence
 
         current = expected_log_potential(posterior.mean, posterior.cov) - posterior.divergence
         steps = jnp.array(_STEP_SIZES)

@@ -6,6 +6,7 @@ keep the posterior of u fixed and refit L to the data, as in a regression. Both 
 raise the same bound, so taking one after the other keeps EM monotone.
 
 Symbols: for task k, Cₖ = E[u uᵀ], Jₖ is the potential's curvature, and bₖ its slope at d = 0.
+While EM integrates the linear block out, every expectation is over that too.
 """
 
 from collections.abc import Callable
@@ -66,12 +67,25 @@ class ComponentPosterior(NamedTuple):
             return score_moment[0], 1.0
         return self.total(score_moment), self.count
 
+    def with_sources(
+        self, derivative: Float[Array, "tasks features coordinates"]
+    ) -> Float[Array, "features sources"]:
+        """Sum the covariances with the sources of a vector with this derivative in the block."""
+        assert self.posterior.sources is not None
+        variation = self.posterior.sources.block
+        assert variation is not None
+        return self.inputs.component_state.contract(derivative.mT, variation.with_block.mT)
+
 
 class Loadings(NamedTuple):
     """The sufficient statistics for refitting L.
 
     Up to a constant, the expected log-likelihood is tr(Lᵀ target) - ½ Σₖ tr(Lᵀ Jₖ L Cₖ). Every Cₖ,
     and every sum over tasks, is weighted by the responsibilities.
+
+    What the linear block adds to the noise's Cₖ is found only in total, as `from_block`, because
+    that takes far less time. Its effect on the slope at the current L is in `target`, exactly. For
+    the curvature, every task is taken to have an equal share of it.
     """
 
     factor: Float[Array, "features features"]  # the current L
@@ -83,6 +97,7 @@ class Loadings(NamedTuple):
     curvature: Float[Array, "features features"]  # Σₖ Jₖ ∘ E[d dᵀ]
     scatter: Float[Array, "features features"]  # the sum of E[u uᵀ] over `count` independent draws
     count: Any
+    from_block: Float[Array, "features features"]  # the part of `scatter` that `second` lacks
 
     @classmethod
     def of_noise(cls, component: ComponentPosterior) -> "Loadings":
@@ -101,7 +116,7 @@ class Loadings(NamedTuple):
             target = component_state.moment(unscaled.slope(centre, inputs.common), noise.mean)
             target -= component_state.contract(square_basis.mT, noise.with_sources.mT)
             deviation_cov = congruence(noise.cov, family.factor.T)
-        return cls._of_tasks(
+        loadings = cls._of_tasks(
             component,
             factor=family.factor,
             unscaled_target=target,
@@ -110,6 +125,16 @@ class Loadings(NamedTuple):
             deviation_cov=deviation_cov,
             scatter=component.total(noise.cov) + component_state.moment(noise.mean, noise.mean),
             count=component.count,
+        )
+        if noise.block is None:
+            return loadings
+        slope, to_noise = noise.block.slope, noise.block.scale * family.factor
+        with_noise = component_state.contract(slope.derivative.mT, slope.with_block.mT) @ to_noise
+        from_block = to_noise.T @ with_noise
+        return loadings._replace(
+            target=loadings.target + loadings.scale * with_noise,
+            scatter=loadings.scatter + from_block,
+            from_block=from_block,
         )
 
     @classmethod
@@ -121,6 +146,10 @@ class Loadings(NamedTuple):
         gram, scale = inputs.potential.gram, inputs.potential.scale
         slope = Potential(gram).slope(family.mean, inputs.common)
         target = inputs.component_state.moment(slope, sources.mean)
+        deviation_cov = posterior.moments.cov
+        if (block := inputs.component_state.block) is not None:
+            target -= component.with_sources(block.columns(gram.tasks))
+            deviation_cov = congruence(sources.marginal_cov, family.basis.T)
         if len(sources.cov) > 1:
             scatter, count = component.score_moment()
             return cls._of_tasks(
@@ -128,8 +157,8 @@ class Loadings(NamedTuple):
                 factor=family.basis,
                 unscaled_target=target,
                 u_mean=sources.mean,
-                u_cov=sources.cov,
-                deviation_cov=posterior.moments.cov,
+                u_cov=sources.marginal_cov,
+                deviation_cov=deviation_cov,
                 scatter=scatter,
                 count=count,
             )
@@ -147,6 +176,7 @@ class Loadings(NamedTuple):
             total_square=total_square,
             scatter=second,
             count=count,
+            from_block=jnp.zeros_like(second),
         )
 
     @classmethod
@@ -180,7 +210,13 @@ class Loadings(NamedTuple):
             curvature=scale * component.total(weighted_square),
             scatter=scatter,
             count=count,
+            from_block=jnp.zeros_like(scatter),
         )
+
+    @property
+    def block_share(self) -> Float[Array, "features features"]:
+        """What the linear block adds to the average task's Cₖ."""
+        return self.from_block / (self.count + _PSEUDO_COUNT)
 
     def pooled(self) -> "Loadings":
         """Combine the statistics of a stack of components that share one L."""
@@ -192,9 +228,10 @@ class Loadings(NamedTuple):
     def stretch(self) -> "Stretch":
         """Return the statistics for rescaling each row of L."""
         L = self.factor
+        of_block = self.total_square * (L @ self.block_share @ L.T)
         return Stretch(
-            slope=(self.target * L).sum(axis=1),
-            curvature=self.curvature,
+            slope=(self.target * L).sum(axis=1) + of_block.sum(axis=1),
+            curvature=self.curvature + of_block,
             scatter=((L @ self.scatter) * L).sum(axis=1) + _PSEUDO_COUNT * (L**2).sum(axis=1),
             count=self.count + _PSEUDO_COUNT,
         )
@@ -237,12 +274,17 @@ def refit_factor(
     identity = jnp.eye(len(L))
     total_J, scale = loadings.total_square, loadings.scale
     square, second = loadings.square, loadings.second
-    sandwich = sum_of_sandwiches(square, second, scale)
-    slope = loadings.target - sandwich(L)
+    of_tasks, share = sum_of_sandwiches(square, second, scale), loadings.block_share
+
+    def sandwich(change: Array) -> Array:
+        return of_tasks(change) + total_J @ change @ share
+
+    slope = loadings.target - of_tasks(L) - total_J @ (L - loadings.factor) @ share
     # C averaged with each task's information as its weight.
     information = diagonal(square).sum(axis=-1)
     mean_C = scale * over_all(jnp.tensordot(information, second, information.ndim))
     mean_C = (mean_C + _PSEUDO_COUNT * identity) / (diagonal(total_J).sum() + _PSEUDO_COUNT)
+    mean_C += share
 
     # The ridge penalises only the change, so L stays as it is along collinear features.
     damping = jnp.diag(_RIDGE * diagonal(total_J) + _PSEUDO_COUNT)

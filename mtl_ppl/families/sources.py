@@ -17,6 +17,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float, PyTree
 
+from mtl_ppl.families.block_uncertainty import BlockUncertainty, Variation
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import diagonal, invert, multiply, outer, scaled, transform
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
@@ -37,6 +38,7 @@ class ComponentState(NamedTuple):
     # What the other fitted tasks say of the component's atom. It is given only after EM.
     atom_sites: AtomSites | None = None
     present: Float[Array, " tasks"] | None = None  # 0 for the padding of a block of tasks
+    block: BlockUncertainty | None = None  # given only while EM integrates the linear block out
 
     @property
     def _weights(self) -> Array | None:
@@ -77,6 +79,14 @@ class SourcePosterior(NamedTuple):
     # The absolute expected curvature of -log p(s). None stands for 1.
     prior_curvature: Float[Array, "tasks sources"] | None = None
     shared_divergence: Array | float = 0.0  # of an atom, which the tasks share
+    # How `mean` varies with the linear block. If that is given, `cov` is the covariance at the
+    # block's estimate, and the divergences and `score_moment` are averages over the block.
+    block: Variation | None = None
+
+    @property
+    def marginal_cov(self) -> Float[Array, "#tasks sources sources"]:
+        """The covariance with the linear block's uncertainty included."""
+        return self.cov if self.block is None else self.cov + self.block.cov
 
 
 class Sources(ABC):
@@ -125,6 +135,20 @@ class Sources(ABC):
     @abstractmethod
     def source_posterior(self, factors: PyTree, h: Array) -> SourcePosterior:
         """Return the posterior, or its variational approximation."""
+
+    def averaged_posterior(
+        self, factors: PyTree, h: Array, block: Variation, of_slope: Array
+    ) -> SourcePosterior:
+        """Return the posterior when its mean varies with the linear block.
+
+        `of_slope` is the derivative of h - A s at that mean, which the prior's slope balances.
+        """
+        posterior = self.source_posterior(factors, h)
+        return posterior._replace(
+            divergence=posterior.divergence + block.trace_with(of_slope) / 2,
+            score_moment=posterior.score_moment + multiply(of_slope, block.with_block.mT),
+            block=block,
+        )
 
     def improve(self, A: Array, h: Array, state: PyTree, posterior: SourcePosterior) -> PyTree:
         """Return a variational state whose bound is no lower."""

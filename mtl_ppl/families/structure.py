@@ -22,6 +22,7 @@ from mtl_ppl.families.base import (
     Family,
     FamilyTraits,
     NoisePosterior,
+    NoiseVariation,
     TaskPosterior,
     Widths,
 )
@@ -36,7 +37,7 @@ from mtl_ppl.families.sources import (
 )
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import congruence, log_integral, multiply, transform
-from mtl_ppl.kernels.potential import Moments, Potential
+from mtl_ppl.kernels.potential import BlockMoments, Moments, Potential
 
 
 class NoiseGivenSources(NamedTuple):
@@ -189,9 +190,20 @@ class Structure(Family):
     def posterior(self, absorbed: Absorbed, inputs: EStepInputs) -> TaskPosterior:
         sources = None
         if absorbed.sources is not None:
-            h = self._source_slope(absorbed.sources, inputs)
-            sources = self._resolved(inputs).source_posterior(absorbed.factors, h)
+            sources = self._source_posterior(absorbed.sources, absorbed.factors, inputs)
         return self.complete(absorbed.collapsed, inputs, sources)
+
+    def _source_posterior(
+        self, terms: _SourceTerms, factors: PyTree, inputs: EStepInputs
+    ) -> SourcePosterior:
+        sources, h = self._resolved(inputs), self._source_slope(terms, inputs)
+        if (block := inputs.component_state.block) is None:
+            return sources.source_posterior(factors, h)
+        columns = block.columns(inputs.potential.gram.tasks)
+        of_h = -inputs.potential.scale * multiply(terms.sensitivity.mT, columns)
+        of_mean = sources.solve(factors, of_h)
+        of_slope = of_h - multiply(terms.curvature, of_mean)
+        return sources.averaged_posterior(factors, h, block.variation(of_mean), of_slope)
 
     def mode(self, inputs: EStepInputs) -> tuple[Array, Array]:
         """Return the posterior mode of θ, and of [the sources' innovations, u].
@@ -228,15 +240,46 @@ class Structure(Family):
         moments = Moments(mean, jnp.broadcast_to(cov, (len(mean), *cov.shape[1:])), inputs.common)
         divergence = standard_divergence(u, u_cov, collapsed.noise.log_det)
         noise = NoisePosterior(u, u_cov, with_sources)
-        if sources is None:
-            return TaskPosterior(moments, divergence, local={}, noise=noise)
-        return TaskPosterior(
-            moments=moments,
-            divergence=divergence + sources.divergence,
-            local=self.shown(sources.mean),
-            shared_divergence=sources.shared_divergence,
-            noise=noise,
-            sources=sources,
+        posterior = TaskPosterior(moments, divergence, local={}, noise=noise)
+        if sources is not None:
+            posterior = posterior._replace(
+                divergence=divergence + sources.divergence,
+                local=self.shown(sources.mean),
+                shared_divergence=sources.shared_divergence,
+                sources=sources,
+            )
+        return self._averaged_over_block(posterior, collapsed, inputs)
+
+    def _averaged_over_block(
+        self, posterior: TaskPosterior, collapsed: NoiseGivenSources, inputs: EStepInputs
+    ) -> TaskPosterior:
+        """Add any uncertainty of the linear block to the noise and to the coefficients."""
+        if (block := inputs.component_state.block) is None:
+            return posterior
+        assert posterior.noise is not None
+        gram, scale = inputs.potential.gram.tasks, inputs.potential.scale
+        num_features = self.mean.shape[-1]
+        # The derivative of θ, and how much the slope there falls, as each part of θ follows.
+        of_coef, columns = block.mean_derivative(num_features), block.columns(gram)
+        if posterior.sources is not None:
+            assert posterior.sources.block is not None
+            of_sources = multiply(self.basis, posterior.sources.block.derivative)
+            of_coef, columns = of_coef + of_sources, columns + multiply(gram.square, of_sources)
+        of_noise = jnp.zeros_like(columns)
+        if self.factor.size:
+            of_noise = -scale * multiply(collapsed.cov, columns)
+            columns = columns + multiply(gram.square, of_noise)
+        slope, coef = block.variation(-columns), block.variation(of_coef + of_noise)
+
+        with_common = coef.with_block[:, :, len(block.cov) - len(block.common_cov) :]
+        misfit = -slope.trace_with(coef.derivative)
+        if with_common.size:
+            misfit += (with_common * gram.cross[:, :, :-1]).sum(axis=(1, 2))
+        moments = BlockMoments(coef.cov, with_common, block.common_cov, misfit)
+        return posterior._replace(
+            moments=posterior.moments._replace(block=moments),
+            divergence=posterior.divergence + scale / 2 * slope.trace_with(of_noise),
+            noise=posterior.noise._replace(block=NoiseVariation(slope, scale)),
         )
 
     def improve(

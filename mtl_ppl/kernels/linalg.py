@@ -213,20 +213,34 @@ def congruence(
 
 def covariance_root(precision: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Return R with R Rᵀ the inverse of a precision, kept finite where that is singular."""
+    return root_and_log_det(precision)[0]
+
+
+def root_and_log_det(precision: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Array]:
+    """Return `covariance_root`, and the log of its absolute determinant."""
     if precision.size == 0:
-        return precision
+        return precision, jnp.zeros(())
     scale = lax.rsqrt(jnp.where(diagonal(precision) > 0, diagonal(precision), 1.0))
 
-    def from_eigenvectors() -> Array:
+    def from_eigenvectors() -> tuple[Array, Array]:
         curvatures, directions = lapack.eigh(precision * scale * scale[:, None])
-        return scale[:, None] * directions * lax.rsqrt(jnp.maximum(curvatures, _NEGLIGIBLE))
+        sds = lax.rsqrt(jnp.maximum(curvatures, _NEGLIGIBLE))
+        return scale[:, None] * directions * sds, jnp.log(scale * sds).sum()
 
     if len(precision) <= _LARGEST_DIAGONALISED:
         return from_eigenvectors()
     root = lapack.inverse_cholesky(precision * scale * scale[:, None]).T
     # The trace of the inverse bounds its largest eigenvalue, and is NaN if there is no inverse.
     is_definite = (root**2).sum() < 1 / _NEGLIGIBLE
-    return lax.cond(is_definite, lambda: scale[:, None] * root, from_eigenvectors)
+    log_det = jnp.log(scale * diagonal(root)).sum()
+    return lax.cond(is_definite, lambda: (scale[:, None] * root, log_det), from_eigenvectors)
+
+
+def log_volume(columns: Float[Array, "m n"]) -> Array:
+    """Return the log of the volume that the columns span, leaving out any that are all zero."""
+    stand_ins = from_diagonal((~columns.any(axis=0)).astype(columns.dtype))
+    triangle = lapack.upper_triangle(jnp.vstack([columns, stand_ins]))
+    return jnp.log(jnp.abs(diagonal(triangle))).sum()
 
 
 def semidefinite_cholesky(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:

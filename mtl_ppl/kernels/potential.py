@@ -9,12 +9,28 @@ from jaxtyping import Float, PyTree
 from mtl_ppl.runtime.marks import PerTask
 
 
+class BlockMoments(NamedTuple):
+    """What the uncertainty of the linear block adds to the moments of the coefficients."""
+
+    cov: Float[Array, "tasks features features"]
+    with_common: Float[Array, "tasks features common"]
+    common_cov: Float[Array, "common common"]
+    # What those add to the expectation of vᵀ G v, for the Gram matrix G that gave the posterior.
+    # The term in `common_cov` is left out. This is much quicker to find than `cov` is.
+    misfit: Float[Array, " tasks"]
+
+
 class Moments(NamedTuple):
-    """The mean and covariance of each task's coefficients, and the common coefficients."""
+    """The mean and covariance of each task's coefficients, and the common coefficients.
+
+    They are those at the linear block's estimate. While EM integrates the block out, `block` has
+    the rest of the covariance.
+    """
 
     mean: Float[Array, "tasks features"]
     cov: Float[Array, "#tasks features features"]
     common: Float[Array, " common"]
+    block: BlockMoments | None = None
 
 
 class TaskGram(NamedTuple):
@@ -80,4 +96,6 @@ class Potential(NamedTuple):
     def expected_gain(self, moments: Moments) -> Float[Array, " tasks"]:
         """Return the expectation of `gain`."""
         trace = (self.gram.tasks.square * moments.cov).sum(axis=(1, 2))
+        if moments.block is not None:
+            trace += moments.block.misfit
         return self.gain(moments.mean, moments.common) - self.scale / 2 * trace

@@ -40,11 +40,22 @@ def predictor(
 
 
 def predictor_variance(rows: ChunkedRows, moments: Moments) -> Float[Array, "chunks slots"]:
-    """Return the variance of each row's linear predictor."""
-    x = rows.design[..., : moments.mean.shape[1]]
-    axes = _axes(rows)
-    cov = jnp.broadcast_to(moments.cov, (len(moments.mean), *moments.cov.shape[1:]))
-    return jnp.maximum(jnp.einsum(f"{axes}f,bfg,{axes}g->bs", x, cov[rows.task], x), 0.0)
+    """Return the variance of each row's linear predictor, with any share of the linear block."""
+    num_tasks, num_features = moments.mean.shape
+    x, z = rows.design[..., :num_features], rows.design[..., num_features:]
+    axes, block = _axes(rows), moments.block
+    cov = moments.cov if block is None else moments.cov + block.cov
+    cov = jnp.broadcast_to(cov, (num_tasks, *cov.shape[1:]))
+    variance = jnp.einsum(f"{axes}f,bfg,{axes}g->bs", x, cov[rows.task], x)
+    if block is not None and z.size:
+        between = jnp.einsum(f"{axes}f,bfg,{axes}g->bs", x, block.with_common[rows.task], z)
+        variance += 2 * between + ((z @ block.common_cov) * z).sum(axis=-1)
+    return jnp.maximum(variance, 0.0)
+
+
+def block_variance(rows: ChunkedRows, moments: Moments) -> Float[Array, "chunks slots"]:
+    """Return the linear block's share of `predictor_variance`."""
+    return predictor_variance(rows, moments._replace(cov=jnp.zeros_like(moments.cov[:1])))
 
 
 def sum_by_task(

@@ -8,9 +8,11 @@ import numpy as np
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import Engine, GramProblem
-from mtl_ppl.engines.em.plan import unidentified
+from mtl_ppl.engines.em.plan import make_plan, unidentified
 from mtl_ppl.engines.em.posterior import posterior_at
+from mtl_ppl.engines.em.reml import log_jacobian
 from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.em.step import log_evidence_at
@@ -20,7 +22,7 @@ from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.outcome import Outcome, Run
-from mtl_ppl.support.messages import counted, require_choice, require_flag, require_whole
+from mtl_ppl.support.messages import counted, listing, require_choice, require_flag, require_whole
 
 # With fewer tasks than this, a point estimate of what they share deserves a warning.
 _FEWEST_TASKS = 5
@@ -32,8 +34,9 @@ _SINGLE_ERROR = 1e-5
 class EM(Engine):
     """Empirical Bayes: integrate the coefficients out, and find the mode of what tasks share.
 
-    This is the fast engine. Its intervals include the uncertainty of the average and common
-    coefficients but not of the variances, so with few tasks prefer `NUTS`.
+    This is the fast engine. The average and common coefficients are integrated out too while the
+    variances are learned, as in REML. Its intervals include the uncertainty of those coefficients
+    but not of the variances, so with few tasks prefer `NUTS`.
 
     Args:
         hyperprior: Whether the shared quantities keep their priors, which regularise the
@@ -47,6 +50,9 @@ class EM(Engine):
         solver: "gram" keeps a matrix of terms by terms for each task, and fits any model. "wide"
             works on the rows, and suits many terms. None chooses by the model and the
             data's shape, and the fit prints the choice.
+        reml: With `hyperprior=False`, whether to maximise the restricted likelihood, as lme4 does
+            by default. `log_evidence` is then the restricted log-likelihood, which cannot compare
+            models with different terms.
     """
 
     hyperprior: bool = True
@@ -56,9 +62,16 @@ class EM(Engine):
     tolerance: float = 1e-11
     dtype: Literal["float64", "float32"] = "float64"
     solver: Literal["gram", "wide"] | None = None
+    reml: bool = False
 
     def __post_init__(self) -> None:
         require_flag("hyperprior", self.hyperprior)
+        require_flag("reml", self.reml)
+        if self.reml and self.hyperprior:
+            raise ValueError(
+                "reml=True has no priors, so write EM(hyperprior=False, reml=True). EM() already "
+                "integrates the average and common coefficients out, under their priors."
+            )
         require_choice("bound", self.bound, tuple(BOUNDS))
         require_choice("dtype", self.dtype, ("float64", "float32"))
         require_choice("solver", self.solver, (None, "gram", "wide"))
@@ -75,7 +88,9 @@ class EM(Engine):
         return True
 
     def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
-        hyperprior = bool(self.hyperprior)
+        hyperprior, reml = bool(self.hyperprior), bool(self.reml)
+        if reml:
+            _require_restricted_likelihood(problem.joint)
         settings = EMSettings(
             hyperprior=hyperprior,
             bound=self.bound,
@@ -83,13 +98,15 @@ class EM(Engine):
             tolerance=self.tolerance,
             dtype=self.dtype,
             precompile=partial(GaussianPosterior.prepare, hyperprior, self.bound),
+            reml=reml,
         )
         mode = find_mode(settings, problem, seed, progress)
         joint, blocks, stop_reason = mode.joint, mode.blocks, mode.ascent.stop_reason
+        plan = make_plan(hyperprior, settings.bound, problem._replace(joint=joint), reml)
         log_evidence = as_iterated = float(mode.ascent.step.extras.log_evidence)
         if blocks.is_float32:
             blocks = Blocks.of(joint, problem.observed, problem.processes)
-            in_double = blocks.run(log_evidence_at, self.bound, mode.values, mode.state.marked)
+            in_double = blocks.run(log_evidence_at, plan, mode.values, mode.state.marked)
             log_evidence = float(in_double)
         posterior = posterior_at(problem, mode._replace(blocks=blocks), settings)
 
@@ -100,10 +117,12 @@ class EM(Engine):
                 "float32 is too coarse for this data: it misjudges the log evidence by "
                 f"{error:.3g}, so the estimate may be poor. Leave dtype out."
             )
+        if reml:
+            log_evidence += float(log_jacobian(plan.solved, joint, mode.values))
         if stop_reason != StopReason.CONVERGED:
             laplace_sites = analyse(joint).names("laplace") if hyperprior else ()
             warnings.append(not_converged("EM", stop_reason, problem, hyperprior, laplace_sites))
-        warnings += unidentified_warnings("EM", problem)
+        warnings += unidentified_warnings("EM", problem, hyperprior)
         if (num_tasks := int(problem.processes.sum(joint.num_tasks))) < _FEWEST_TASKS:
             warnings.append(
                 f"With only {counted(num_tasks, 'task')}, EM's estimate of what tasks share "
@@ -118,10 +137,24 @@ class EM(Engine):
         return Run(posterior, outcome)
 
 
-def unidentified_warnings(engine_name: str, problem: GramProblem) -> list[str]:
+def _require_restricted_likelihood(joint: Joint) -> None:
+    """Refuse a model whose linear sites cannot be integrated out under a flat prior."""
+    analysis = analyse(joint)
+    if analysis.components > 1:
+        cause = "is a mixture, and the flat prior of an empty cluster's mean has no finite integral"
+    elif others := sorted(set(analysis.names("linear")) - set(analysis.names("solvable"))):
+        cause = f"has sites that EM cannot integrate out: {listing(others)}"
+    else:
+        return
+    raise ValueError(
+        f"reml=True is refused, because {joint.prior} {cause}. Use EM() or EM(hyperprior=False)."
+    )
+
+
+def unidentified_warnings(engine_name: str, problem: GramProblem, hyperprior: bool) -> list[str]:
     """Return a warning for each site that was held fixed because the rows cannot determine it."""
     return [
         f"There are no more rows than terms, so {engine_name} cannot estimate {name} and holds it "
         f"at {value:.3g}. Fix it with priors={{{name!r}: ...}}, or use NUTS()."
-        for name, value in unidentified(problem).items()
+        for name, value in unidentified(problem, hyperprior).items()
     ]

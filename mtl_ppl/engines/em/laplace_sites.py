@@ -14,7 +14,7 @@ from jax import Array
 
 from mtl_ppl.core.analysis import FreeSite, flatten
 from mtl_ppl.core.e_step import ObservedData, VariationalState
-from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em.objective import Objective
 from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
@@ -156,8 +156,9 @@ def _smooth_gradient(
     """Return the objective's gradient without the l1 penalty, with the variational state held."""
 
     def value_at(point: Array) -> Array:
-        unpenalised = SharedPoint.at(joint, values, sites, point).evaluation
-        value, _ = objective.evaluate(joint, unpenalised, observed, state)
-        return value
+        def unpenalised(values: Values) -> Evaluation:
+            return SharedPoint.at(joint, values, sites, point).evaluation
+
+        return objective.given(sites, joint, unpenalised, values, observed, state)
 
     return jax.grad(value_at)(point)

@@ -1,8 +1,11 @@
 """EM's objective, with its gradient and curvature in the shared sites.
 
 The objective is the log evidence, or a lower bound on it, plus the log prior of the shared sites in
-unconstrained space. Its derivatives hold the variational state fixed. Where EM has converged in
-that state, the gradient is also that of the objective with the state maximised out.
+unconstrained space. It is restricted, as in REML: the linear block is integrated out of it. Only
+plain maximum likelihood maximises over the block instead.
+
+Its derivatives hold the variational state fixed. Where EM has converged in that state, the gradient
+is also that of the objective with the state maximised out.
 """
 
 from collections.abc import Callable
@@ -13,9 +16,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from mtl_ppl.core.analysis import FreeSite, analyse, flatten, unflatten
+from mtl_ppl.core.block_posterior import BlockPosterior, with_common_misfit
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import EStepResult, Factorisation, ObservedData, VariationalState, expect
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
+from mtl_ppl.core.linear_block import Linearised, log_prior_bound
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.curvature import Gradient, curvature_root, shortened
 from mtl_ppl.runtime.compiled import jit
@@ -23,11 +28,95 @@ from mtl_ppl.runtime.marks import gradient_over_all
 from mtl_ppl.support.types import Values
 
 
+class Solved(NamedTuple):
+    """The objective at some shared sites, once the linear block has been solved for."""
+
+    objective: Array
+    values: Values  # of all the shared sites
+    evaluation: Evaluation
+    factorisation: Factorisation
+    expected: EStepResult
+    at_zero: Linearised | None = None  # these two are given if the block is integrated out
+    block: BlockPosterior | None = None
+
+
 class Objective(NamedTuple):
     """The settings that define the objective. They are hashable, so compiled code can take them."""
 
     hyperprior: bool  # whether the shared sites' prior counts
     bound: str  # on a logistic likelihood
+    reml: bool = False  # whether the linear block is integrated out even with no prior
+
+    @property
+    def is_restricted(self) -> bool:
+        return self.hyperprior or self.reml
+
+    def solve(
+        self,
+        sites: tuple[FreeSite, ...],
+        joint: Joint,
+        evaluate: Callable[[Values], Evaluation],
+        values: Values,
+        observed: ObservedData,
+        state: VariationalState,
+        hold_responsibilities: bool = False,
+    ) -> Solved:
+        """Return the objective with these linear sites integrated out, or under ML at their best.
+
+        `values` has the other sites, and the widths of any Laplace ones among these, each under
+        its `widths_name`. `evaluate` gives the model at those values and the solution.
+        """
+        factorisation = Factorisation.of(joint, joint.shared_at(values), observed, state)
+        kinked = [site.name for site in sites if site.kinked and self.hyperprior]
+        widths = {name: values[widths_name(name)] for name in kinked}
+        block = None
+        if sites:
+            origin = flatten({}, sites)
+            at_zero = Linearised.at(
+                joint, values, sites, origin, widths if self.hyperprior else None
+            )
+            if self.is_restricted:
+                block = BlockPosterior.of(at_zero, factorisation, flat=not self.hyperprior)
+                solution, factorisation = block.mean, block.given_to(factorisation, at_zero)
+            else:
+                solution, _ = at_zero.solve(factorisation)
+            values = values | unflatten(solution, sites)
+
+        evaluation = evaluate(values)
+        objective, expected = self.evaluate(
+            joint, evaluation, observed, factorisation, hold_responsibilities
+        )
+        if block is None:
+            return Solved(objective, values, evaluation, factorisation, expected)
+        expected = with_common_misfit(expected, observed, factorisation)
+        objective = expected.log_evidence + block.entropy()
+        if self.hyperprior:
+            objective += log_prior_bound(joint, evaluation, widths) - block.prior_share(at_zero) / 2
+        return Solved(objective, values, evaluation, factorisation, expected, at_zero, block)
+
+    def given(
+        self,
+        sites: tuple[FreeSite, ...],
+        joint: Joint,
+        evaluate: Callable[[Values], Evaluation],
+        values: Values,
+        observed: ObservedData,
+        state: VariationalState,
+        hold_responsibilities: bool = False,
+    ) -> Array:
+        """Return the objective where `evaluate` puts these sites, and the rest keep their `values`.
+
+        If it is restricted, the sites of the linear block that are not among them are integrated
+        out. This is the function to differentiate.
+        """
+        evaluation = evaluate(values)
+        others = tuple(site for site in analyse(joint).sites("solvable") if site not in sites)
+        if not (others and self.is_restricted):
+            return self.evaluate(joint, evaluation, observed, state, hold_responsibilities)[0]
+        values = values | evaluation.values
+        return self.solve(
+            others, joint, evaluate, values, observed, state, hold_responsibilities
+        ).objective
 
     def evaluate(
         self,
@@ -37,7 +126,7 @@ class Objective(NamedTuple):
         state: VariationalState | Factorisation,
         hold_responsibilities: bool = False,
     ) -> tuple[Array, EStepResult]:
-        """Return the objective at these shared sites, and the E-step that gave it.
+        """Return the objective at a value of every site, linear ones too, and its E-step.
 
         A caller that has already factorised the variational state may pass that in its place.
         """
@@ -48,6 +137,11 @@ class Objective(NamedTuple):
         # The evidence already includes the prior of the sites that it integrates out.
         log_prior = evaluation.log_prior(without=analyse(joint).names("integrated"))
         return expected.log_evidence + log_prior, expected
+
+
+def widths_name(site: str) -> str:
+    """Return the key, among EM's values, of the widths in a Laplace site's `log_prior_bound`."""
+    return f"widths of {site}"
 
 
 def e_step(
@@ -86,9 +180,13 @@ def gradient(
     values: Values,
     state: VariationalState,
     hold_responsibilities: bool,
+    reml: bool = False,
 ) -> Callable[[Floats], Floats]:
-    """Return the gradient as a function of these sites' vector. Other sites keep their `values`."""
-    static = Objective(hyperprior, bound), sites
+    """Return the gradient of `Objective.given` as a function of these sites' vector.
+
+    `values` are those that an iteration of EM reported.
+    """
+    static = Objective(hyperprior, bound, reml), sites
     on_device = blocks.sweep.hold_marked(state.marked)
     return partial(blocks.run, _gradient, static, values, on_device, hold_responsibilities)
 
@@ -113,8 +211,9 @@ def _gradient(
     objective, sites = static
 
     def value_at(point: Array) -> Array:
-        evaluation = joint.evaluate(values, unflatten(point, sites))
-        value, _ = objective.evaluate(joint, evaluation, observed, state, hold_responsibilities)
-        return value
+        evaluate = partial(joint.evaluate, unconstrained=unflatten(point, sites))
+        return objective.given(
+            sites, joint, evaluate, values, observed, state, hold_responsibilities
+        )
 
     return gradient_over_all(value_at, point)

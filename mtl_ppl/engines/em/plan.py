@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import GramProblem
+from mtl_ppl.engines.em.objective import Objective
 from mtl_ppl.families.slots import Role
 from mtl_ppl.priors.part import ComponentsByPath
 from mtl_ppl.support.types import Values
@@ -20,25 +21,32 @@ class Plan(NamedTuple):
     by_prior: tuple[str, ...]  # the closed forms of the prior's parts
     by_likelihood: tuple[str, ...]  # the likelihood's M-step
     searched: tuple[FreeSite, ...]  # no closed form: gradient steps, outside the iteration
+    reml: bool = False
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.hyperprior, self.bound, self.reml)
 
 
-def unidentified(problem: GramProblem) -> Values:
+def unidentified(problem: GramProblem, hyperprior: bool) -> Values:
     """Return the likelihood's sites, at their starts, if the rows cannot determine them.
 
     With as many shared coefficients as rows, a perfect fit has unbounded density, so the mode
-    would have no noise at all.
+    would have no noise at all. Coefficients that are integrated out under their prior do not count.
     """
     joint = problem.joint
-    if size_of(analyse(joint).sites("linear")) < problem.processes.sum(problem.num_rows):
+    linear = analyse(joint).sites("linear")
+    maximised = tuple(site for site in linear if not (hyperprior and site.solvable))
+    if size_of(maximised) < problem.processes.sum(problem.num_rows):
         return {}
     names = set(joint.likelihood.closed_forms) - joint.overrides.keys()
     return {name: problem.likelihood_start[name] for name in names}
 
 
-def make_plan(hyperprior: bool, bound: str, problem: GramProblem) -> Plan:
+def make_plan(hyperprior: bool, bound: str, problem: GramProblem, reml: bool = False) -> Plan:
     """Give each free site the quickest update that is right for it."""
     joint, analysis = problem.joint, analyse(problem.joint)
-    apart = {*unidentified(problem), *analysis.names("integrated")}
+    apart = {*unidentified(problem, hyperprior), *analysis.names("integrated")}
     free = tuple(site for site in analysis.free if site.name not in apart)
     untouched = {site.name for site in free} - joint.overrides.keys()
 
@@ -52,7 +60,7 @@ def make_plan(hyperprior: bool, bound: str, problem: GramProblem) -> Plan:
     solved = tuple(site for site in free if site.solvable and site.name not in by_prior)
     covered = {*by_prior, *by_likelihood, *(site.name for site in solved)}
     searched = tuple(site for site in free if site.name not in covered)
-    return Plan(hyperprior, bound, solved, by_prior, by_likelihood, searched)
+    return Plan(hyperprior, bound, solved, by_prior, by_likelihood, searched, reml)
 
 
 def update_parts(plan: Plan, joint: Joint, values: Values, components: ComponentsByPath) -> Values:

@@ -118,7 +118,7 @@ def _attempt(
         responsibilities = [*grouping.first_responsibilities(analysis, warm_start, rng)]
     count = max(num_starts(joint), len(responsibilities)) if is_fresh else 0
     starts = [starts_of_parts(joint, warm_start, rng if index else None) for index in range(count)]
-    plan = make_plan(settings.hyperprior, settings.bound, problem)
+    plan = make_plan(settings.hyperprior, settings.bound, problem, settings.reml)
     runner = EMRunner(plan, problem, bar, settings)
     sites = None if problem.rows is None else problem.gram
     points = (

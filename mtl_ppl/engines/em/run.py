@@ -46,6 +46,7 @@ class EMSettings(NamedTuple):
     exact_zeros: bool = False  # whether Laplace sites are to end exactly on their kinks
     dtype: str = "float64"  # of the work on each task
     precompile: Precompile | None = None
+    reml: bool = False
 
 
 class EMPoint(NamedTuple):
@@ -89,7 +90,7 @@ class EMRunner:
         num_rows = int(problem.processes.sum(problem.num_rows))
         self._num_rows = rows_for_tolerance(float(problem.gram.count), num_rows)
         self._precompile = settings.precompile
-        self._unidentified = unidentified(problem)
+        self._unidentified = unidentified(problem, plan.hyperprior)
 
     def point(self, starts: Values, state: VariationalState, key: AnyArray) -> EMPoint:
         """Return the point with these values, and a default for each site that has none."""
@@ -130,6 +131,7 @@ class EMRunner:
                 values=ascent.step.extras.values,
                 state=ascent.state.variational,
                 hold_responsibilities=hold_responsibilities,
+                reml=plan.reml,
             )
 
         searched, ascent = search(

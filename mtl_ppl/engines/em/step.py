@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mtl_ppl.core.analysis import flatten, unflatten
+from mtl_ppl.core.analysis import unflatten
 from mtl_ppl.core.e_step import (
-    EStepResult,
     Factorisation,
     ObservedData,
     VariationalState,
@@ -16,11 +16,12 @@ from mtl_ppl.core.e_step import (
     potential_of,
 )
 from mtl_ppl.core.joint import Joint
-from mtl_ppl.core.linear_block import Linearised, widths_at
-from mtl_ppl.engines.em.objective import Objective, e_step
+from mtl_ppl.core.linear_block import offset
+from mtl_ppl.engines.em.objective import Solved, widths_name
 from mtl_ppl.engines.em.plan import Plan, update_parts
 from mtl_ppl.families.mixture import component
 from mtl_ppl.optimize.fixed_point import ROUNDING, SplitState, Step
+from mtl_ppl.priors.part import ComponentsByPath
 from mtl_ppl.support.types import Values
 
 
@@ -34,7 +35,9 @@ class Iterated(NamedTuple):
 class EMExtras(NamedTuple):
     """What an iteration reports besides its objective and its proposal."""
 
-    values: Values  # of the shared sites at which the objective was computed
+    values: Values  # of the shared sites at which the objective was computed, and the widths
+    # At the linear block's estimate, or under REML with the block integrated out. The first is
+    # exact for normal noise and one normal component, and is otherwise right to second order.
     log_evidence: Array
     responsibilities: Array | None
 
@@ -50,22 +53,15 @@ def iterate(
 ) -> Step[EMExtras]:
     """Return the objective at these values and this variational state, and the next of each.
 
-    The linear block is solved for first. Then come the E-step, the likelihood's M-step and the
-    prior's. The sites in `held` do not move.
+    The linear block's posterior is found first. Then come the E-step, the likelihood's M-step
+    and the prior's. The sites in `held` do not move.
     """
-    values = held | iterated.values
-    factorisation = Factorisation.of(joint, joint.shared_at(values), observed, state)
-    if plan.solved:
-        widths = iterated.widths if plan.hyperprior else None
-        at_zero = Linearised.at(joint, values, plan.solved, flatten({}, plan.solved), widths)
-        solution, _ = at_zero.solve(factorisation)
-        values |= unflatten(solution, plan.solved)
-
-    evaluation = joint.evaluate(values)
-    shared = evaluation.shared
-    objective, expected = Objective(plan.hyperprior, plan.bound).evaluate(
-        joint, evaluation, observed, factorisation, hold_responsibilities
+    values = held | iterated.values | {widths_name(n): x for n, x in iterated.widths.items()}
+    solved = plan.objective.solve(
+        plan.solved, joint, joint.evaluate, values, observed, state, hold_responsibilities
     )
+    values, shared = solved.values, solved.evaluation.shared
+    factorisation, expected = solved.factorisation, solved.expected
     state = next_state(shared, observed, factorisation, expected)
 
     gram = state.gram or factorisation.potential.gram
@@ -77,26 +73,67 @@ def iterate(
     if plan.by_prior:
         potential = potential_of(joint, gram, joint.shared_at(values | update).params)
         components = component_posteriors(shared, observed, expected, potential, state)
-        update |= update_parts(plan, joint, values, components)
+        update |= update_parts(plan, joint, values, _with_block(components, factorisation))
 
-    proposal = Iterated(update, widths_at(evaluation, tuple(iterated.widths)))
+    proposal = Iterated(update, _best_widths(plan, joint, solved, tuple(iterated.widths)))
     return Step(
-        objective=objective,
-        rounding=_rounding(observed, factorisation, expected),
+        objective=solved.objective,
+        rounding=_rounding(observed, solved),
         proposal=SplitState(proposal, state.marked),
-        extras=EMExtras(values, expected.log_evidence, state.marked.responsibilities),
+        extras=EMExtras(values, _log_evidence(plan, joint, solved), state.marked.responsibilities),
     )
 
 
-def _rounding(observed: ObservedData, factorisation: Factorisation, expected: EStepResult) -> Array:
+def _with_block(components: ComponentsByPath, factorisation: Factorisation) -> ComponentsByPath:
+    """Give the M-steps the uncertainty of the linear block that the E-step had."""
+    result = {}
+    for (paths, stack), own in zip(components.items(), factorisation.component_states, strict=True):
+        state = stack.inputs.component_state._replace(block=own.block)
+        result[paths] = stack._replace(inputs=stack.inputs._replace(component_state=state))
+    return result
+
+
+def _best_widths(plan: Plan, joint: Joint, solved: Solved, names: tuple[str, ...]) -> Values:
+    """Return how many scales from its kink each of these sites lies, in root mean square."""
+    if not names:
+        return {}
+    block, widths = solved.block, {}
+    assert block is not None
+
+    def offsets(point: Array) -> Values:
+        evaluation = joint.evaluate(solved.values, unflatten(point, plan.solved))
+        return {name: offset(evaluation, name) for name in names}
+
+    for name, jacobian in jax.jacfwd(offsets)(block.mean).items():
+        variance = ((jacobian @ block.cov) * jacobian).sum(axis=-1)
+        widths[name] = jnp.sqrt(offset(solved.evaluation, name) ** 2 + variance)
+    return widths
+
+
+def _log_evidence(plan: Plan, joint: Joint, solved: Solved) -> Array:
+    """Return `EMExtras.log_evidence`."""
+    if solved.block is None or solved.at_zero is None:
+        return solved.expected.log_evidence
+    if plan.reml:
+        return solved.objective
+    # Averaging over the block has cost half a nat for each direction that the rows determine.
+    determined = solved.block.rank - solved.block.prior_share(solved.at_zero)
+    return solved.expected.log_evidence + determined / 2
+
+
+def _rounding(observed: ObservedData, solved: Solved) -> Array:
     """Return the objective's rounding error, from the size of the terms that it adds up."""
-    potential = component(factorisation.potential)
-    of_response = potential.scale * potential.gram.total[-1, -1]
-    of_tasks = observed.total(jnp.abs(expected.fits[:1]))
-    return ROUNDING * (of_response + jnp.abs(potential.constant) + potential.gram.count + of_tasks)
+    potential = component(solved.factorisation.potential)
+    size = potential.scale * potential.gram.total[-1, -1]
+    size += observed.total(jnp.abs(solved.expected.fits[:1]))
+    if solved.block is not None:
+        size += solved.block.inflation
+    return ROUNDING * (size + jnp.abs(potential.constant) + potential.gram.count)
 
 
 def log_evidence_at(
-    bound: str, joint: Joint, observed: ObservedData, values: Values, state: VariationalState
+    plan: Plan, joint: Joint, observed: ObservedData, values: Values, state: VariationalState
 ) -> Array:
-    return e_step(joint, joint.shared_at(values), observed, state, bound).log_evidence
+    """Return the `log_evidence` that `iterate` gives, without taking its steps."""
+    solved = plan.objective.solve(plan.solved, joint, joint.evaluate, values, observed, state)
+    return _log_evidence(plan, joint, solved)

@@ -83,7 +83,7 @@ class MAP(Engine):
         warnings = [joint.likelihood.warning(problem.gram, estimate.params, log_evidence)]
         if stop_reason != StopReason.CONVERGED:
             warnings.append(not_converged("MAP", stop_reason, problem))
-        warnings += unidentified_warnings("MAP", problem)
+        warnings += unidentified_warnings("MAP", problem, hyperprior=True)
         outcome = Outcome(
             stop_reason, np.array(mode.history), warnings=tuple(filter(None, warnings))
         )

@@ -37,12 +37,16 @@ class Regression(NamedTuple):
         family, sources = one.family, one.posterior.sources
         potential, common = one.inputs.potential, one.inputs.common
         assert sources is not None
-        s, cov, prior_curvature = sources.mean, sources.cov, sources.prior_curvature
+        s, cov, prior_curvature = sources.mean, sources.marginal_cov, sources.prior_curvature
         J, b = potential.scale * potential.gram.tasks.square, potential.slope(family.mean, common)
         absorbed = multiply(J, family.collapse(potential).cov)
         J, b = J - multiply(absorbed, J), b - transform(absorbed, b)
         curvature = over_all(jnp.einsum("kfg,krs->frgs", J, one.weigh(cov + outer(s, s))))
-        target = one.inputs.component_state.moment(b, s).ravel()
+        target = one.inputs.component_state.moment(b, s)
+        if (block := one.inputs.component_state.block) is not None:
+            falls = potential.scale * block.columns(potential.gram.tasks)
+            target -= one.with_sources(falls - multiply(absorbed, falls))
+        target = target.ravel()
         prior_curvature = (
             jnp.zeros(s.shape[1]) if prior_curvature is None else one.total(prior_curvature)
         )

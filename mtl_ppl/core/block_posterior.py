@@ -1,0 +1,103 @@
+"""The normal posterior of the linear block φ, by which EM integrates the block out as REML does.
+
+The posterior of everything is taken to be q(φ) q(labels) q(θ | φ, labels), where a task's posterior
+mean is linear in φ. The objective is the variational bound under it: the E-step's log evidence,
+averaged over q(φ), less the divergence of q(φ) from its prior. With normal noise and one normal
+component that is exactly the log evidence at the best φ, plus its log prior, less half the log
+determinant of its precision over 2π.
+
+Since it is a bound, q(φ) can be held while anything else is improved or differentiated. A cluster
+with no tasks has a mean whose posterior is its prior, and so neither gains nor costs anything.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.core.e_step import EStepResult, Factorisation, ObservedData
+from mtl_ppl.core.linear_block import Directions, Linearised
+from mtl_ppl.families.block_uncertainty import BlockUncertainty
+from mtl_ppl.families.mixture import component, over
+from mtl_ppl.kernels.linalg import diagonal, log_volume, root_and_log_det
+
+
+class BlockPosterior(NamedTuple):
+    mean: Float[Array, " linear"]
+    cov: Float[Array, "linear linear"]
+    log_det: Array  # of `cov`
+    rank: Array | int  # the number of directions that are integrated over
+    # The sum of the variance inflation factors, by which rounding errors are multiplied.
+    inflation: Array
+
+    @classmethod
+    def of(cls, at_zero: Linearised, factorisation: Factorisation, flat: bool) -> "BlockPosterior":
+        """Return the best posterior, as a constant for any derivative that is being taken.
+
+        Under a `flat` prior, a direction that the rows do not determine is held at zero.
+        """
+        at_zero, factorisation = jax.lax.stop_gradient((at_zero, factorisation))
+        gradient, precision = at_zero.quadratic(factorisation)
+        root, log_det_root = root_and_log_det(precision)
+        rank: Array | int = len(root)
+        if flat:
+            root_of_precision = precision @ root
+            is_determined = (root * root_of_precision).sum(axis=0) > 0.5
+            root, rank = root * is_determined, is_determined.sum()
+            log_det_root = -log_volume(root_of_precision * is_determined)
+        cov = root @ root.T
+        return cls(
+            mean=root @ (root.T @ gradient),
+            cov=cov,
+            log_det=2 * log_det_root,
+            rank=rank,
+            inflation=diagonal(cov) @ diagonal(precision),
+        )
+
+    def given_to(self, factorisation: Factorisation, linearised: Linearised) -> Factorisation:
+        """Return the factorisation under which the E-step averages over this posterior."""
+        with_common = self.cov @ linearised.of_common.T
+        common_cov = linearised.of_common @ with_common
+
+        def uncertainty(of_mean: Array) -> BlockUncertainty:
+            directions = Directions.of(of_mean)
+            jacobian = directions.jacobian
+            own, between = jacobian @ self.cov @ jacobian.T, jacobian @ with_common
+            cov = jnp.block([[own, between], [between.T, common_cov]])
+            return BlockUncertainty(directions.mean, cov, common_cov)
+
+        stacks = zip(factorisation.component_states, linearised.of_means, strict=True)
+        states = [
+            state._replace(block=over(uncertainty, of_mean, compact=True))
+            for state, of_mean in stacks
+        ]
+        return factorisation._replace(component_states=states)
+
+    def entropy(self) -> Array:
+        return (self.log_det + self.rank * np.log(2 * np.pi * np.e)) / 2
+
+    def prior_share(self, linearised: Linearised) -> Array:
+        """Return how many of the directions are determined by the prior, and not by the rows."""
+        return -(linearised.hessian * self.cov).sum()
+
+
+def with_common_misfit(
+    expected: EStepResult, observed: ObservedData, factorisation: Factorisation
+) -> EStepResult:
+    """Subtract the one term of the average over q(φ) that belongs to no task.
+
+    It is what the uncertainty of the common coefficients, on its own, costs rows that are known
+    only by their Gram matrix.
+    """
+    block = component(factorisation.component_states[0].block)
+    if observed.gram is None or not (size := len(block.common_cov)):
+        return expected
+    potential = component(factorisation.potential)
+    square = component(observed.gram).total[-size - 1 : -1, -size - 1 : -1]
+    loss = potential.scale / 2 * (square * block.common_cov).sum()
+    return expected._replace(
+        log_evidence=expected.log_evidence - loss, log_likelihood=expected.log_likelihood - loss
+    )
