@@ -14,8 +14,9 @@ from jaxtyping import Float, PyTree
 from numpy.typing import ArrayLike
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows
-from mtl_ppl.data.table import Table, Terms
+from mtl_ppl.data.table import Mask, Table, Terms
 from mtl_ppl.data.weights import require_plain_frequencies
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments, Potential
@@ -34,6 +35,24 @@ class Expectation(NamedTuple):
     values: Float[Array, " tasks"]  # summed by task; may be a lower bound
     sites: RowSites | None  # each row's Gaussian site, which matches the derivatives of `values`
     local_stats: Float[Array, "tasks statistics"]  # see `BaseLikelihood`
+
+
+class Ranks(NamedTuple):
+    """Where each row's response lies among ordered outcomes, which are numbered from 0.
+
+    A row's likelihood falls as its predictor falls, unless `highest` is 0. It falls as its
+    predictor rises, unless `lowest` is the last outcome. So a row with both successes and failures
+    has the ranks 0 and 1, and so does a count above zero.
+    """
+
+    lowest: Indices
+    highest: Indices
+    learns_thresholds: bool = False  # between the outcomes
+
+    @classmethod
+    def of_two(cls, is_first: Mask, is_last: Mask) -> "Ranks":
+        """Return the ranks of rows that fit best at a predictor of -∞, of +∞, or of neither."""
+        return cls(is_last.astype(np.intp), (~is_first).astype(np.intp))
 
 
 class RowContext(NamedTuple):
@@ -126,6 +145,10 @@ class BaseLikelihood(ABC):
     @abstractmethod
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         """Check the response, and return it as numbers."""
+
+    def ranks(self, y: Floats, trials: Floats | None) -> Ranks | None:
+        """Return the ranks of the coded response, or None if terms can never separate it."""
+        return None
 
     def decode(self, y: Floats) -> Floats:
         """Convert draws from `distribution` to the scale that predictions are reported on."""

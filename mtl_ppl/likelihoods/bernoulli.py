@@ -19,11 +19,15 @@ from mtl_ppl.likelihoods.base import (
     BaseLikelihood,
     Classes,
     Expectation,
+    Ranks,
     RowContext,
     code_classes,
 )
 from mtl_ppl.likelihoods.rowwise import starting_gram
 from mtl_ppl.support.messages import listing
+
+# The events of each kind that are added to a task's, and of the rarer kind to a row's, for a start.
+_TASK_EVENTS, _ROW_EVENTS = 5.0, 2.0
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,14 @@ class Bernoulli(BaseLikelihood):
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return code_classes(y, classes)
 
+    def ranks(self, y: Floats, trials: Floats | None) -> Ranks:
+        return Ranks.of_two(y == 0, y == 1)
+
     def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:
         return dist.Bernoulli(logits=predictor)
 
-    def start(self, rows: ChunkedRows) -> tuple[float, Floats]:
-        # The Jaakkola-Jordan bound at ξ = 0 is least squares on 4y - 2, with weight 1/4.
-        return 1 / 4, 4 * rows.y - 2
+    def start(self, rows: ChunkedRows) -> tuple[Floats, Floats]:
+        return logistic_start(rows, 1.0)
 
     def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
         return starting_gram(rows, *self.start(rows), num_tasks, num_features)
@@ -73,9 +79,6 @@ class Bernoulli(BaseLikelihood):
 
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> tilts.Tilt:
         return tilts.logistic(2 * y - 1, mean, variance)
-
-    def warning(self, gram: Gram, params: None, log_evidence: float) -> str | None:
-        return separation_warning(gram, log_evidence)
 
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float
@@ -95,11 +98,18 @@ class Bernoulli(BaseLikelihood):
         return signed.log_expectation(special.log_expit)
 
 
-def separation_warning(gram: Gram, log_evidence: float) -> str | None:
-    """Return a warning if the classes are perfectly separated, and otherwise None."""
-    if log_evidence < -1e-6 * gram.count:
-        return None
-    return (
-        "The terms separate the classes perfectly, so maximum likelihood has no finite "
-        "answer and the coefficients' size is arbitrary. Keep the hyperprior: EM()."
-    )
+def logistic_start(rows: ChunkedRows, trials: Floats | float) -> tuple[Floats, Floats]:
+    """Return each row's precision and mean under the Jaakkola-Jordan bound, at a rough rate.
+
+    The rate is the row's own if it has many events, and otherwise its task's. Both are drawn toward
+    ½, since the bound never overshoots from there. A start at ½ itself would be so far from the
+    rate of a rare event that the first steps could leap past it, to where the likelihood is flat.
+    """
+    of_task = [
+        np.bincount(rows.task, (rows.weights * counts).sum(axis=1))[rows.task, None] + _TASK_EVENTS
+        for counts in (rows.y, trials - rows.y)
+    ]
+    successes, failures = _ROW_EVENTS * np.divide(of_task, np.minimum(*of_task))
+    log_odds = np.abs(np.log((rows.y + successes) / (trials - rows.y + failures))) + 1e-8
+    precision = np.tanh(log_odds / 2) / (2 * log_odds)
+    return trials * precision, (rows.y / np.maximum(trials, 1) - 0.5) / precision

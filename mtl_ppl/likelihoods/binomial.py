@@ -13,11 +13,10 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.kernels.rows import RowSites
 from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.base import Classes, RowContext
-from mtl_ppl.likelihoods.bernoulli import separation_warning
+from mtl_ppl.likelihoods.bernoulli import logistic_start
 from mtl_ppl.likelihoods.counts import Counts
 from mtl_ppl.support.messages import counted
 from mtl_ppl.support.types import AnyArray, ArrayT
@@ -90,9 +89,7 @@ class Binomial(Counts):
         return self.log_mass(eta, y, trials)
 
     def start(self, rows: ChunkedRows) -> tuple[Floats, Floats]:
-        # The Jaakkola-Jordan bound at ξ = 0.
-        trials = np.asarray(rows.trials)
-        return trials / 4, 4 * rows.y / np.maximum(trials, 1) - 2
+        return logistic_start(rows, np.asarray(rows.trials))
 
     def expect_rows(
         self, mean: Array, variance: Array, y: Array, params: None, trials: Array, bound: str
@@ -101,9 +98,6 @@ class Binomial(Counts):
         values, per_trial = BOUNDS[bound](y / jnp.maximum(trials, 1), mean, variance)
         sites = RowSites(trials * per_trial.precision, trials * per_trial.shift)
         return trials * values + _log_choose(trials, y), sites
-
-    def warning(self, gram: Gram, params: None, log_evidence: float) -> str | None:
-        return separation_warning(gram, log_evidence)
 
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float

@@ -13,7 +13,7 @@ from mtl_ppl.data.table import Mask, require_counts
 from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, least_count, log_average
-from mtl_ppl.likelihoods.base import Classes, RowContext
+from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext
 from mtl_ppl.likelihoods.rowwise import RowWise
 from mtl_ppl.support.types import ArrayT
 
@@ -46,6 +46,9 @@ class Counts(RowWise):
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         values = as_floats(y, y.name or "y", f"{self} needs counts.")
         return require_counts(values, f"The response of {self}", self._advice)
+
+    def ranks(self, y: Floats, trials: Floats | None) -> Ranks:
+        return Ranks.of_two(y == 0, y == (np.inf if trials is None else trials))
 
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> tilts.Tilt:
         return tilts.by_quadrature(

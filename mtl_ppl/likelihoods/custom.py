@@ -20,7 +20,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, focused_grid, log_average
 from mtl_ppl.kernels.quadrature import gauss_hermite, split_legendre, with_sites, without_convexity
 from mtl_ppl.kernels.rows import RowSites
-from mtl_ppl.likelihoods.base import Classes, RowContext
+from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext
 from mtl_ppl.likelihoods.response_function import EXAMPLE, Quantity, ResponseFunction, SiteValues
 from mtl_ppl.likelihoods.rowwise import RowWise, response_variance
 from mtl_ppl.runtime.postponed import PostponedCheck
@@ -30,6 +30,8 @@ from mtl_ppl.support.messages import counted, listing
 # The standard deviation of the prior on each row's predictor, when a start is computed.
 _START_SD = 2.0
 _START_ROWS_AT_ONCE = 1 << 13
+# The predictors at which a log density is tried, and a difference in it that counts as none.
+_PROBES, _LEVEL = np.linspace(-30, 30, 13), 1e-6
 
 
 class CustomParams(NamedTuple):
@@ -104,6 +106,17 @@ class Likelihood(RowWise):
                 f"{listing(np.unique(values[~allowed])[:3])}."
             )
         return values
+
+    def ranks(self, y: Floats, trials: Floats | None) -> Ranks | None:
+        if self.has_units:
+            return None
+        # A response is extreme if its density is highest, and has levelled off, at a far predictor.
+        ends = np.array([[y.min()], [y.max()]])
+        density = self._at_start("log_density", np.tile(_PROBES, (2, 1)), ends)
+        density = np.fmax(density, -1e300)
+        is_best = density >= density.max(axis=1, keepdims=True) - _LEVEL
+        is_first, is_last = is_best[:, :2].all(axis=1), is_best[:, -2:].all(axis=1)
+        return Ranks.of_two(np.isin(y, ends[is_first]), np.isin(y, ends[is_last]))
 
     def sample_shared(self, unit: Array) -> CustomParams:
         return CustomParams(self._response.sample_sites(), unit)

@@ -17,7 +17,7 @@ from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.special import backend
-from mtl_ppl.likelihoods.base import Classes, RowContext, code_classes
+from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext, code_classes
 from mtl_ppl.likelihoods.cutpoints import Cutpoints
 from mtl_ppl.likelihoods.rowwise import CodedCategorical, RowWise
 from mtl_ppl.support.messages import listing
@@ -104,6 +104,9 @@ class Ordinal(RowWise):
 
     def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
         return code_classes(y, classes)
+
+    def ranks(self, y: Floats, trials: Floats | None) -> Ranks:
+        return Ranks(y.astype(np.intp), y.astype(np.intp), learns_thresholds=True)
 
     def decode(self, y: Floats) -> Floats:
         return np.where(np.isnan(y), np.nan, self._scores[np.nan_to_num(y).astype(int)])
