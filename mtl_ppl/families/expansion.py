@@ -84,8 +84,8 @@ class Loadings(NamedTuple):
     and every sum over tasks, is weighted by the responsibilities.
 
     What the linear block adds to the noise's Cₖ is found only in total, as `from_block`, because
-    that takes far less time. Its effect on the slope at the current L is in `target`, exactly. For
-    the curvature, every task is taken to have an equal share of it.
+    that takes far less time. Every task is taken to have an equal share of it, and `target` is set
+    so that the slope at the current L is exact all the same.
     """
 
     factor: Float[Array, "features features"]  # the current L
@@ -131,11 +131,9 @@ class Loadings(NamedTuple):
         slope, to_noise = noise.block.slope, noise.block.scale * family.factor
         with_noise = component_state.contract(slope.derivative.mT, slope.with_block.mT) @ to_noise
         from_block = to_noise.T @ with_noise
-        return loadings._replace(
-            target=loadings.target + loadings.scale * with_noise,
-            scatter=loadings.scatter + from_block,
-            from_block=from_block,
-        )
+        loadings = loadings._replace(scatter=loadings.scatter + from_block, from_block=from_block)
+        target = loadings.target + loadings.scale * with_noise + loadings._of_block(family.factor)
+        return loadings._replace(target=target)
 
     @classmethod
     def of_sources(cls, component: ComponentPosterior) -> "Loadings":
@@ -214,24 +212,42 @@ class Loadings(NamedTuple):
         )
 
     @property
-    def block_share(self) -> Float[Array, "features features"]:
+    def _block_share(self) -> Float[Array, "features features"]:
         """What the linear block adds to the average task's Cₖ."""
         return self.from_block / (self.count + _PSEUDO_COUNT)
+
+    def _of_block(self, L: Array) -> Float[Array, "features features"]:
+        """Return the linear block's term of `curvature_map`."""
+        return self.total_square @ L @ self._block_share
+
+    def curvature_map(self) -> Callable[[Array], Array]:
+        """Return the function L ↦ Σₖ Jₖ L Cₖ. The slope at L is `target` less that."""
+        of_tasks = sum_of_sandwiches(self.square, self.second, self.scale)
+        return lambda L: of_tasks(L) + self._of_block(L)
+
+    def mean_second(self) -> Float[Array, "features features"]:
+        """Return the average of the Cₖ, with each task's information as its weight."""
+        information = diagonal(self.square).sum(axis=-1)
+        total = self.scale * over_all(jnp.tensordot(information, self.second, information.ndim))
+        total += _PSEUDO_COUNT * jnp.eye(len(total))
+        return total / (diagonal(self.total_square).sum() + _PSEUDO_COUNT) + self._block_share
 
     def pooled(self) -> "Loadings":
         """Combine the statistics of a stack of components that share one L."""
         totals = jax.tree.map(lambda leaf: leaf.sum(axis=0), self)
-        return totals._replace(
+        pooled = totals._replace(
             factor=self.factor[0], scale=self.scale[0], square=self.square, second=self.second
         )
+        # The linear block's equal shares are now those of all the components' tasks.
+        separately = jax.vmap(Loadings._of_block)(self, self.factor).sum(axis=0)
+        return pooled._replace(target=pooled.target + pooled._of_block(pooled.factor) - separately)
 
     def stretch(self) -> "Stretch":
         """Return the statistics for rescaling each row of L."""
         L = self.factor
-        of_block = self.total_square * (L @ self.block_share @ L.T)
         return Stretch(
-            slope=(self.target * L).sum(axis=1) + of_block.sum(axis=1),
-            curvature=self.curvature + of_block,
+            slope=(self.target * L).sum(axis=1),
+            curvature=self.curvature + self.total_square * (L @ self._block_share @ L.T),
             scatter=((L @ self.scatter) * L).sum(axis=1) + _PSEUDO_COUNT * (L**2).sum(axis=1),
             count=self.count + _PSEUDO_COUNT,
         )
@@ -272,19 +288,9 @@ def refit_factor(
     what fraction of the step to take.
     """
     identity = jnp.eye(len(L))
-    total_J, scale = loadings.total_square, loadings.scale
-    square, second = loadings.square, loadings.second
-    of_tasks, share = sum_of_sandwiches(square, second, scale), loadings.block_share
-
-    def sandwich(change: Array) -> Array:
-        return of_tasks(change) + total_J @ change @ share
-
-    slope = loadings.target - of_tasks(L) - total_J @ (L - loadings.factor) @ share
-    # C averaged with each task's information as its weight.
-    information = diagonal(square).sum(axis=-1)
-    mean_C = scale * over_all(jnp.tensordot(information, second, information.ndim))
-    mean_C = (mean_C + _PSEUDO_COUNT * identity) / (diagonal(total_J).sum() + _PSEUDO_COUNT)
-    mean_C += share
+    total_J, mean_C = loadings.total_square, loadings.mean_second()
+    sandwich = loadings.curvature_map()
+    slope = loadings.target - sandwich(L)
 
     # The ridge penalises only the change, so L stays as it is along collinear features.
     damping = jnp.diag(_RIDGE * diagonal(total_J) + _PSEUDO_COUNT)

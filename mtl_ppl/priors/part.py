@@ -19,6 +19,8 @@ from mtl_ppl.support.types import Values
 
 # What the E-step found for each stack of components, under the paths to those components.
 ComponentsByPath = dict[tuple[Path, ...], ComponentPosterior]
+# The key under which an M-step finds `Space.slope_unit` among its values.
+SLOPE_UNIT = "slope unit"
 
 
 class MStep(NamedTuple):

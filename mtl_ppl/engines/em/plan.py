@@ -8,7 +8,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.objective import Objective
 from mtl_ppl.families.slots import Role
-from mtl_ppl.priors.part import ComponentsByPath
+from mtl_ppl.priors.part import SLOPE_UNIT, ComponentsByPath
 from mtl_ppl.support.types import Values
 
 
@@ -66,6 +66,7 @@ def make_plan(hyperprior: bool, bound: str, problem: GramProblem, reml: bool = F
 def update_parts(plan: Plan, joint: Joint, values: Values, components: ComponentsByPath) -> Values:
     """Return new values of the sites in `plan.by_prior`, by their closed forms."""
     update: Values = {}
+    values = values | {SLOPE_UNIT: joint.units.slope}
     # A basis goes first, because the noise around it is fitted to what it leaves.
     parts = sorted(analyse(joint).parts, key=lambda placed: placed[1].role is not Role.BASIS)
     for part, placement in parts:
