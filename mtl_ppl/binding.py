@@ -8,6 +8,7 @@ import numpy as np
 
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import ModelCall, Problem
+from mtl_ppl.core.standardise import standardise
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.layout import ChunkedRows
@@ -70,6 +71,19 @@ def coded_response(likelihood: BaseLikelihood, table: Table) -> tuple[Floats, Cl
     return y, classes
 
 
+def response_to_simulate(likelihood: BaseLikelihood, table: Table) -> tuple[Floats | None, Classes]:
+    """Return the coded response of tasks that are only simulated, if it can set the units."""
+    if table.y is None:
+        return None, ()
+    classes = likelihood.classes(table.y)
+    if likelihood.has_units:
+        return likelihood.encode(table.y, classes, table.trials), classes
+    try:
+        return coded_response(likelihood, table)
+    except ValueError:  # it only holds the response's place
+        return None, classes
+
+
 def context_of(model: ModelLike, tasks: Tasks) -> Context:
     """Return the tasks' times and covariates, with time in the units that the model uses."""
     context = data_of(tasks).context
@@ -87,21 +101,21 @@ def joint_of(
     data, context, prior = data_of(tasks), context_of(model, tasks), model.prior.as_of_now()
     terms, table = prior.centred_terms(data.reader.terms), data.table
     model.likelihood.check_rows(table)
-    units = Units.identity(len(terms.names))
+    likelihood = model.likelihood.bound_to(classes, terms)
+    units, linear_prior = Units.identity(len(terms.names)), None
     if model.standardize:
-        units = Units.measure(table, terms, y if model.likelihood.has_units else None, processes)
-        if not model.likelihood.has_units:
-            units = units.under_link(0.0, terms)
+        units, linear_prior = standardise(prior, likelihood, table, terms, y, processes)
     wanted = ["covariates", "time"] if prior.reads_time else ["covariates"]
     joint = Joint(
         prior=prior,
-        likelihood=model.likelihood.bound_to(classes, terms),
+        likelihood=likelihood,
         terms=terms,
         num_tasks=tasks.num_tasks,
         covariate_names=context.covariate_names,
         facts=context.facts(table.labels, wanted),
         units=units,
         overrides=dict(model.priors),
+        linear_prior=linear_prior,
     )
     prior.check(joint.space(np.zeros(len(terms.common))))
     return joint

@@ -32,9 +32,9 @@ from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.linear_prior import LinearPrior, common_distribution
 from mtl_ppl.priors.mean_sites import MeanSites
 from mtl_ppl.priors.sites import (
-    COEFFICIENT_SD,
     Override,
     Site,
     SiteHandler,
@@ -135,6 +135,8 @@ class Joint:
     facts: Facts
     units: Units
     overrides: dict[str, Override]
+    # None gives each common coefficient, and each of the mean's, an independent prior.
+    linear_prior: LinearPrior | None = None
     ties: Ties = field(default=Ties.NONE, metadata={"static": True})
     # The number of sticks that each Dirichlet process has grown to, by the name of its site.
     truncations: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
@@ -155,6 +157,8 @@ class Joint:
             covariate_names=self.covariate_names,
             facts=self.facts,
             units=self.units.varying(common),
+            mean_prior=self.linear_prior and self.linear_prior.mean,
+            common=common,
             slope_unit=self.units.slope,
             sites=sites or SiteHandler({}),
             mean_sites=mean_sites or MeanSites(self.terms.zero_mean),
@@ -187,7 +191,7 @@ class Joint:
             common = jnp.zeros(0)
             if self.terms.common:
                 units = self.units.common(len(self.terms.varying))
-                distribution = dist.Normal(0.0, COEFFICIENT_SD).expand([len(self.terms.common)])
+                distribution = common_distribution(self.linear_prior, len(self.terms.common))
                 common = sites.coefficients("common", ("common_term",), units, distribution)
             space, before = self.space(common, sites, mean_sites), set(sites.dims)
             sites.reserved |= _RESERVED

@@ -150,6 +150,13 @@ class BaseLikelihood(ABC):
         """Return the ranks of the coded response, or None if terms can never separate it."""
         return None
 
+    def rough_log_density(self, eta: Floats, y: Floats, trials: Floats | None) -> Floats:
+        """Return each row's log density in NumPy, roughly and without the shared sites.
+
+        It finds where on the link's scale the response lies, so one with units needs none.
+        """
+        raise TypeError(f"{self} has no link.")
+
     def decode(self, y: Floats) -> Floats:
         """Convert draws from `distribution` to the scale that predictions are reported on."""
         return y

@@ -61,6 +61,9 @@ class Bernoulli(BaseLikelihood):
     def ranks(self, y: Floats, trials: Floats | None) -> Ranks:
         return Ranks.of_two(y == 0, y == 1)
 
+    def rough_log_density(self, eta: Floats, y: Floats, trials: Floats | None) -> Floats:
+        return special.log_expit((2 * y - 1) * eta)
+
     def distribution(self, predictor: Array, params: None, trials: None) -> dist.Distribution:
         return dist.Bernoulli(logits=predictor)
 

@@ -50,6 +50,9 @@ class Counts(RowWise):
     def ranks(self, y: Floats, trials: Floats | None) -> Ranks:
         return Ranks.of_two(y == 0, y == (np.inf if trials is None else trials))
 
+    def rough_log_density(self, eta: Floats, y: Floats, trials: Floats | None) -> Floats:
+        return self.log_mass(eta, y, y if trials is None else trials)
+
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> tilts.Tilt:
         return tilts.by_quadrature(
             self.log_mass, mean, variance, y, y if trials is None else trials

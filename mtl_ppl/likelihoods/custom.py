@@ -118,6 +118,9 @@ class Likelihood(RowWise):
         is_first, is_last = is_best[:, :2].all(axis=1), is_best[:, -2:].all(axis=1)
         return Ranks.of_two(np.isin(y, ends[is_first]), np.isin(y, ends[is_last]))
 
+    def rough_log_density(self, eta: Floats, y: Floats, trials: Floats | None) -> Floats:
+        return self._at_start("log_density", eta, y)
+
     def sample_shared(self, unit: Array) -> CustomParams:
         return CustomParams(self._response.sample_sites(), unit)
 

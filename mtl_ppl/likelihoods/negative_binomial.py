@@ -57,6 +57,9 @@ class NegativeBinomial(Counts):
     def log_density(self, eta: Array, y: Array, params: Array, trials: None) -> Array:
         return self.log_mass(eta, y, params)
 
+    def rough_log_density(self, eta: Floats, y: Floats, trials: Floats | None) -> Floats:
+        return self.log_mass(eta, y, np.full_like(y, _INITIAL_CONCENTRATION))
+
     def start(self, rows: ChunkedRows) -> tuple[Floats, Floats]:
         rate = rough_rates(rows)
         return rate / (1 + rate / _INITIAL_CONCENTRATION), np.log(rate) + rows.y / rate - 1

@@ -108,6 +108,10 @@ class Ordinal(RowWise):
     def ranks(self, y: Floats, trials: Floats | None) -> Ranks:
         return Ranks(y.astype(np.intp), y.astype(np.intp), learns_thresholds=True)
 
+    def rough_log_density(self, eta: Floats, y: Floats, trials: Floats | None) -> Floats:
+        share = y / self._num_cutpoints  # as if the class were a share of successes
+        return share * special.log_expit(eta) + (1 - share) * special.log_expit(-eta)
+
     def decode(self, y: Floats) -> Floats:
         return np.where(np.isnan(y), np.nan, self._scores[np.nan_to_num(y).astype(int)])
 

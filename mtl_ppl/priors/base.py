@@ -53,6 +53,11 @@ class Prior(ABC):
         """Whether it learns a mean of the slopes, and does not draw them toward zero."""
         return True
 
+    @property
+    def intercept_sd(self) -> float:
+        """The sd of the intercepts around `space.location`, or 0 if their mean is learned."""
+        return 0.0
+
     def centred_terms(self, terms: Terms) -> Terms:
         """Return the terms with only those factors marked that may serve as an intercept.
 

@@ -10,6 +10,7 @@ from jax import Array
 from mtl_ppl.data.context import Clock, Facts
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.distributions import ToDataUnits
+from mtl_ppl.priors.linear_prior import MeanPrior
 from mtl_ppl.priors.mean_sites import MeanSites
 from mtl_ppl.priors.sites import TASK_PLATE, SiteHandler
 from mtl_ppl.support.messages import counted, listing
@@ -38,6 +39,8 @@ class Space:
         covariate_names: tuple[Hashable, ...] | None,
         facts: Facts,
         units: CoefficientMap,
+        mean_prior: MeanPrior | None,
+        common: AnyArray,
         slope_unit: AnyArray,
         sites: SiteHandler,
         mean_sites: MeanSites,
@@ -49,6 +52,8 @@ class Space:
         self._num_tasks = num_tasks
         self._facts = facts
         self._units = units
+        self._mean_prior = mean_prior
+        self._common = common  # in standard units
         self._slope_unit = slope_unit
         self._sites = sites
         self._mean_sites = mean_sites

@@ -31,7 +31,8 @@ def mean(
     Args:
         space: The prior's argument.
         prior: Their distribution in standard units, of the result's shape or of one entry. The
-            default is Normal(0, 5), and for clusters `cluster_prior(space, clusters)`.
+            default is Normal(0, 5) once the columns and the common terms are made uncorrelated,
+            and for clusters `cluster_prior(space, clusters)`.
         clusters: The number of clusters, if each has a mean of its own.
         name: The name in `fit.shared` and in `priors=`.
     """
@@ -41,13 +42,18 @@ def mean(
         require_whole("clusters", clusters, 1)
         shape, dims = (clusters, *shape), ("cluster", *dims)
     if prior is None:
-        prior = (
-            dist.Normal(0.0, COEFFICIENT_SD) if clusters is None else cluster_prior(space, clusters)
-        )
+        prior = _wide_prior(space) if clusters is None else cluster_prior(space, clusters)
     space._mean_sites.names.add(full_name(name))
     value = space._sites.coefficients(name, dims, space._units, expanded(prior, shape, name))
     space._mean_sites.means[full_name(name)] = value
     return value
+
+
+def _wide_prior(space: Space) -> dist.Distribution:
+    if (prior := space._mean_prior) is None:
+        return dist.Normal(0.0, COEFFICIENT_SD)
+    centre = jnp.dot(prior.on_common, space._common)
+    return dist.MultivariateNormal(centre, scale_tril=prior.scale_tril, validate_args=False)
 
 
 def effect(space: Space, prior: dist.Distribution | None = None, *, name: str = "effect") -> Array:
@@ -64,7 +70,7 @@ def effect(space: Space, prior: dist.Distribution | None = None, *, name: str = 
 
 
 def cluster_prior(
-    space: Space, clusters: int, slope_sd: float = COEFFICIENT_SD, between_sd: float | None = None
+    space: Space, clusters: int, slope_sd: float | None = None, between_sd: float | None = None
 ) -> dist.Distribution:
     """Return a prior for `mean` under which the clusters' means scatter around one centre.
 
@@ -74,11 +80,14 @@ def cluster_prior(
     Args:
         space: The prior's argument.
         clusters: The number of clusters.
-        slope_sd: The standard deviation of any one cluster's slope, in standard units.
+        slope_sd: The standard deviation of any one cluster's slope, in standard units. By default
+            the centre has the prior of `mean`, and clusters may differ by more where columns are
+            nearly collinear.
         between_sd: That of a cluster's slope around the centre's. With F terms, slopes of 1 / √F
             would explain the whole response, and the default is twice that.
     """
-    size = space.num_features
+    size, prior = space.num_features, space._mean_prior if slope_sd is None else None
+    slope_sd = COEFFICIENT_SD if slope_sd is None else slope_sd
     between_sd = 2 / np.sqrt(size) if between_sd is None else between_sd
     if not 0 < between_sd < slope_sd:
         raise ValueError(
@@ -87,11 +96,16 @@ def cluster_prior(
         )
     is_intercept = np.arange(size) == space.intercept
     between = np.where(is_intercept, _INTERCEPT_SD, between_sd)
-    total = np.where(is_intercept, COEFFICIENT_SD, slope_sd)
-    centre = np.tile(np.diag(np.sqrt(total**2 - between**2)), (clusters, 1))
-    variances = np.tile(between**2, clusters)
+    if prior is None:
+        total = np.where(is_intercept, COEFFICIENT_SD, slope_sd)
+        centre = jnp.zeros(size)
+        factor = jnp.tile(np.diag(np.sqrt(total**2 - between**2)), (clusters, 1))
+    else:
+        centre = jnp.dot(prior.on_common, space._common)
+        own = jnp.kron(np.eye(clusters), between_sd * prior.collinear)
+        factor = jnp.hstack([jnp.tile(prior.scale_tril, (clusters, 1)), own])
     flat = dist.LowRankMultivariateNormal(
-        np.zeros_like(variances), centre, variances, validate_args=False
+        jnp.tile(centre, clusters), factor, np.tile(between**2, clusters), validate_args=False
     )
     return dist.TransformedDistribution(flat, ReshapeTransform((clusters, size), flat.shape()))
 

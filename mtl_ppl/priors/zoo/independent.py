@@ -25,6 +25,10 @@ class Independent(Prior):
     def learns_slopes(self) -> bool:
         return False
 
+    @property
+    def intercept_sd(self) -> float:
+        return INTERCEPT_SD
+
     def __call__(self, space: Space) -> dist.Distribution:
         zero = jnp.zeros(space.num_features)
         scale_tril = parts.covariance(space, "isotropic", intercept_sd=INTERCEPT_SD)

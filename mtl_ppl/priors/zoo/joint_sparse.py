@@ -54,6 +54,10 @@ class JointSparse(Prior):
     def learns_slopes(self) -> bool:
         return False
 
+    @property
+    def intercept_sd(self) -> float:
+        return _INTERCEPT_SD
+
     def __call__(self, space: Space) -> dist.Distribution:
         K, F = space.num_tasks, space.num_features
         if self.strength is None:

@@ -66,6 +66,10 @@ class Mixture(Prior):
     def learns_slopes(self) -> bool:
         return all(prior.learns_slopes for prior in self.priors)
 
+    @property
+    def intercept_sd(self) -> float:
+        return max(prior.intercept_sd for prior in self.priors)
+
     def as_of_now(self) -> Prior:
         return Mixture([prior.as_of_now() for prior in self.priors])
 

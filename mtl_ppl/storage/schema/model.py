@@ -21,6 +21,7 @@ from mtl_ppl.likelihoods.ordinal import Ordinal
 from mtl_ppl.likelihoods.poisson import Poisson
 from mtl_ppl.likelihoods.task_noise import TaskNoise
 from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.linear_prior import LinearPrior, MeanPrior
 from mtl_ppl.priors.zoo.clusters import Clusters
 from mtl_ppl.priors.zoo.duplicated import Duplicated
 from mtl_ppl.priors.zoo.evolving import Evolving
@@ -136,10 +137,13 @@ _UNITS = Record(
     slope="slope_unit",
     link_centre="link_centre",
 )
+_MEAN_PRIOR = Record(MeanPrior, on_common="on_common", scale_tril="factor", collinear="collinear")
+_LINEAR_PRIOR = Record(LinearPrior, common="common_factor", mean=("mean", optional(_MEAN_PRIOR)))
 _TIES = choice({"none": Ties.NONE, "position": Ties.POSITION, "sites": Ties.SITES})
 _MODEL = Record(
     Joint,
     units=("units", _UNITS),
+    linear_prior=("linear_prior", optional(_LINEAR_PRIOR)),
     ties=("ties_between_tasks", _TIES),
     truncations=("truncations", sequence(labelled("site", "sticks"))),
     # These three may be code, so `write_model` and `read_model` handle them.

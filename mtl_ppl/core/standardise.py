@@ -1,0 +1,141 @@
+"""What the default priors take from the data: standard units, and the prior of the linear block."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.table import Mask, Table, Terms
+from mtl_ppl.data.units import MOST_NARROW, Units, design_weights
+from mtl_ppl.data.weights import for_measuring
+from mtl_ppl.data.whitening import StandardColumns, Whitening
+from mtl_ppl.likelihoods.base import BaseLikelihood
+from mtl_ppl.likelihoods.level import link_level
+from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.linear_prior import LinearPrior, linear_prior, narrowed
+from mtl_ppl.runtime.processes import ProcessGroup
+from mtl_ppl.support.limits import FEWER_COMMON, require_memory
+from mtl_ppl.support.messages import counted
+
+# About how many arrays of rows by common terms, and of those by themselves, are alive at once.
+_DESIGN_COPIES, _SQUARE_COPIES = 2, 12
+
+
+class Standardised(NamedTuple):
+    units: Units
+    linear_prior: LinearPrior | None  # None if every coefficient is independent of the others
+
+
+def standardise(
+    prior: Prior,
+    likelihood: BaseLikelihood,
+    table: Table,
+    terms: Terms,
+    y: Floats | None,
+    processes: ProcessGroup,
+) -> Standardised:
+    """Measure the table, with its coded response if it has one."""
+    _require_room(table, terms)
+    measured = y if likelihood.has_units else None
+    units, found = Units.measure(table, terms, measured, processes), None
+    if terms.common or len(_with_means(terms)) > 1:
+        span = _Span.of(table, terms, units, processes)
+        near = span.columns.near_rows(span.weights, span.whitening)
+        if processes.sum(span.weights @ ~near):
+            # A far row's response counts only as far as the terms leave it unexplained.
+            least = 0.0 if measured is None else span.residual_sd(measured, units)
+            units = Units.measure(table, terms, measured, processes, near)
+            units = units.with_response_scale(max(units.response, least))
+            span = _Span.of(table, terms, units, processes, near)
+        found = span.prior([] if y is None else _held_rows(likelihood, table, y, processes))
+    if not likelihood.has_units:
+        level = 0.0
+        if y is not None and terms.constant:
+            spread = 0.0 if terms.varying_intercept is None else prior.intercept_sd
+            level = link_level(likelihood, table, y, spread, processes)
+        units = units.under_link(level, terms)
+    return Standardised(units, found)
+
+
+class _Span(NamedTuple):
+    """The common columns, and then the varying ones that have a mean."""
+
+    table: Table  # with the weights of `for_measuring`
+    terms: Terms
+    columns: StandardColumns
+    weights: Floats  # of the rows of the design
+    gram: Floats
+    whitening: Whitening
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        terms: Terms,
+        units: Units,
+        processes: ProcessGroup,
+        near: Mask | bool = True,
+    ) -> "_Span":
+        table, _ = for_measuring(table, processes)
+        places = np.array(terms.common_places + _with_means(terms))
+        of_terms = units.coefficients
+        # With no intercept outside the bar, the mean's columns are in effect not centred.
+        centre = of_terms.column_centres if terms.constant else of_terms.centre
+        scale = units.response / of_terms.gain
+        columns = StandardColumns(table.design, places, centre[places], scale[places], processes)
+        weights = design_weights(table) * near
+        gram = columns.gram(weights)
+        whitening = Whitening.of(gram, np.sqrt(np.diagonal(gram)))
+        return cls(table, terms, columns, weights, gram, whitening)
+
+    def residual_sd(self, y: Floats, units: Units) -> float:
+        """Return the root mean square that one regression on all the rows leaves."""
+        table, add = self.table, self.columns.processes.sum
+        row = np.arange(len(y)) if table.row is None else table.row
+        response, total = units.standard_response(y - table.offset), add(table.weights.sum())
+        weighted = np.bincount(row, table.weights * response, len(self.weights))
+        residual = response - self.columns.fitted(weighted, total, self.whitening)[row]
+        return float(units.response * np.sqrt(add(table.weights @ residual**2) / total))
+
+    def prior(self, held: list[Mask]) -> LinearPrior:
+        directions = self.whitening.directions
+        for rows in held:
+            directions = narrowed(self.columns, self.weights, directions, rows)
+        root = np.hstack([directions, self.whitening.null])
+        size = len(self.terms.varying) if _is_narrow(self.terms) else None
+        return linear_prior(root, self.gram, _with_means(self.terms), size)
+
+
+def _is_narrow(terms: Terms) -> bool:
+    return not terms.mapped and len(terms.varying) <= MOST_NARROW
+
+
+def _with_means(terms: Terms) -> list[int]:
+    """Return the positions of the varying terms whose mean is whitened with the common terms."""
+    places = range(len(terms.varying))
+    chosen = (place for place in places if _is_narrow(terms) or place == terms.intercept)
+    return [place for place in chosen if place not in terms.zero_mean]
+
+
+def _held_rows(
+    likelihood: BaseLikelihood, table: Table, y: Floats, processes: ProcessGroup
+) -> list[Mask]:
+    """Mark the rows of the design whose predictor cannot fall freely, and then those for a rise."""
+    if (ranks := likelihood.ranks(y, table.trials)) is None:
+        return []
+    last = max(processes.gather(ranks.highest.max()).max(), 1)
+    held = [ranks.highest > 0, ranks.lowest < last]
+    if table.trials is not None:
+        held = [marked & (table.trials > 0) for marked in held]
+    if table.row is None:
+        return held
+    return [np.bincount(table.row, marked, table.design.shape[0]) > 0 for marked in held]
+
+
+def _require_room(table: Table, terms: Terms) -> None:
+    num_rows, size = table.design.shape[0], len(terms.common)
+    require_memory(
+        (_DESIGN_COPIES * num_rows + _SQUARE_COPIES * size) * size,
+        f"Fitting {counted(size, 'common term')} to {counted(num_rows, 'row')}",
+        FEWER_COMMON,
+    )

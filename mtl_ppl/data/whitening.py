@@ -1,0 +1,126 @@
+"""Coordinates in which some columns of the design are uncorrelated and of size 1.
+
+Everything here depends on the columns' span alone, so it is the same however the span is written.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import linalg
+
+from mtl_ppl.data.columns import Design, Floats, as_dense
+from mtl_ppl.data.labels import Indices
+from mtl_ppl.data.scales import VALUES_AT_ONCE
+from mtl_ppl.data.table import Mask
+from mtl_ppl.runtime.processes import ProcessGroup
+
+# Coefficients of the columns, each of which combines them into one new column.
+Directions = Float[np.ndarray, "columns directions"]
+
+# A direction whose mean square is below this, among those of 1, is null. Rounding grows with the
+# number of columns, and beyond `_FEW_COLUMNS` so does this.
+_NULL, _FEW_COLUMNS = 1e-12, 30
+# With r directions, a row lies outside the bulk if its squared length is over 2r plus this. It is
+# not a round number, so that no balanced design has rows exactly on the edge.
+_MARGIN = 10.37
+# A row is far if its squared length is this many times more than that.
+_FAR = 10.0
+# The bulk is found when trimming it leaves every direction this share of its mean square.
+_SETTLED, _MOST_TRIMMINGS = 0.5, 10
+_LEAST_ROWS_AT_ONCE = 1024
+
+
+class Whitening(NamedTuple):
+    """The coefficients of some columns, split into those that move the predictor and the rest."""
+
+    directions: Directions  # their new columns are uncorrelated, with mean squares of 1
+    null: Directions  # orthonormal, and orthogonal to the others
+
+    @classmethod
+    def of(cls, gram: Floats, sizes: Floats) -> "Whitening":
+        """Factorise a Gram matrix. A direction is null if it is tiny beside the columns' sizes."""
+        size, sizes = len(gram), np.where(sizes > 0, sizes, 1.0)
+        scaled, least = gram / sizes / sizes[:, None], _least(size)
+        upper, pivots, rank, _ = linalg.lapack.dpstrf(scaled, tol=least)
+        # LAPACK does not hold the first pivot to the tolerance.
+        rank *= bool(np.diagonal(scaled).max() > least)
+        inverse = linalg.solve_triangular(upper[:rank, :rank], np.eye(rank))
+        basis = np.eye(size)
+        basis[:rank] = np.hstack([inverse, -inverse @ upper[:rank, rank:]])
+        basis = basis[np.argsort(pivots)] / sizes[:, None]
+        directions, null = basis[:, :rank], np.linalg.qr(basis[:, rank:]).Q
+        return cls(directions - null @ (null.T @ directions), null)
+
+
+@dataclass(frozen=True, eq=False)
+class StandardColumns:
+    """Some columns of a design in standard units, which are made a batch of rows at a time."""
+
+    design: Design
+    places: Indices
+    centre: Floats  # of each of those columns
+    scale: Floats
+    processes: ProcessGroup
+
+    def gram(self, weights: Floats, directions: Directions | None = None) -> Floats:
+        """Return the weighted mean products of the columns, or of their combinations."""
+        size = len(self.places) if directions is None else directions.shape[1]
+        products, is_plain = np.zeros((size, size)), (weights == 1).all()
+        for rows, batch in self._batches(directions):
+            if not is_plain:
+                batch *= np.sqrt(weights[rows])
+            products += batch @ batch.T
+        products, total = self.processes.sum((products, weights.sum()))
+        return products / (total or 1.0)
+
+    def squared_lengths(self, directions: Directions) -> Floats:
+        """Return each row's sum of squares over these combinations."""
+        return np.concatenate([np.einsum("dn,dn->n", x, x) for _, x in self._batches(directions)])
+
+    def fitted(self, weighted_response: Floats, total: float, whitening: Whitening) -> Floats:
+        """Return each row's least-squares fit, under the whitening's weights and their total."""
+        products = sum(batch @ weighted_response[rows] for rows, batch in self._batches(None))
+        directions = whitening.directions
+        coefficients = directions @ (directions.T @ self.processes.sum(products)) / total
+        return np.concatenate([coefficients @ batch for _, batch in self._batches(None)])
+
+    def near_rows(self, weights: Floats, whitening: Whitening) -> Mask:
+        """Mark the rows that are not far outside the bulk of the rows.
+
+        The bulk is found by trimming the longest rows, and whitening the rest, until that changes
+        little. A direction in which the bulk does not vary at all is that of a rare dummy. It is
+        dropped, so that a rare level's rows are not far.
+        """
+        directions, bulk, has_shrunk = whitening.directions, weights, False
+        for _ in range(_MOST_TRIMMINGS):
+            lengths = self.squared_lengths(directions) / (2 * directions.shape[1] + _MARGIN)
+            if not self.processes.sum(bulk @ (lengths > 1)):
+                break
+            bulk = bulk * (lengths <= 1)
+            squares, vectors = np.linalg.eigh(self.gram(bulk, directions))
+            varies = squares > _least(len(squares))
+            directions = directions @ (vectors[:, varies] / np.sqrt(squares[varies]))
+            if (squares[varies] > _SETTLED).all():
+                break
+            has_shrunk = True
+        if not has_shrunk:
+            return np.ones(len(weights), dtype=bool)
+        return self.squared_lengths(directions) <= _FAR * (2 * directions.shape[1] + _MARGIN)
+
+    def _batches(
+        self, directions: Directions | None
+    ) -> Iterator[tuple[slice, Float[np.ndarray, "columns rows"]]]:
+        step = max(_LEAST_ROWS_AT_ONCE, VALUES_AT_ONCE // len(self.places))
+        for start in range(0, self.design.shape[0], step):
+            rows = slice(start, start + step)
+            batch = np.ascontiguousarray(as_dense(self.design[rows][:, self.places]).T, float)
+            batch -= self.centre[:, None]
+            batch /= self.scale[:, None]
+            yield rows, batch if directions is None else directions.T @ batch
+
+
+def _least(size: int) -> float:
+    return _NULL * max(1.0, size / _FEW_COLUMNS)
