@@ -19,7 +19,9 @@ from mtl_ppl.engines import checks
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.distributed import require_distributable, require_one_problem
 from mtl_ppl.engines.em.engine import EM
-from mtl_ppl.engines.solver_choice import FitOptions, choose_solver
+from mtl_ppl.engines.identification.terms import examine_terms
+from mtl_ppl.engines.identification.variances import examine_variances
+from mtl_ppl.engines.solver_choice import GRAM, FitOptions, choose_solver
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.posteriors.base import in_double, random_keys
@@ -146,6 +148,10 @@ class Model:
             solver = choose_solver(problem, engine)
             solver.check(problem, engine, options)
             posterior, outcome = solver.run(problem, engine, options)
+            found = examine_terms(problem, engine, posterior)
+            # The other solvers are for many terms, whose variances the prior pools.
+            of_variances = examine_variances(problem, engine) if solver is GRAM else ()
+        outcome = replace(outcome, warnings=found.warnings + of_variances + outcome.warnings)
         for message in outcome.warnings:
             warn(message)
         state = FitState(
@@ -157,6 +163,7 @@ class Model:
             task_index=index_of(posterior, context_of(self, tasks), tasks.labels),
             outcome=outcome.shifted(problem.log_constant),
             training_rows=TrainingRows().extended(problem.table, problem.y),
+            undetermined=found.undetermined,
         )
         return Fit(state)
 

@@ -12,7 +12,6 @@ from mtl_ppl.core.zero_mean import require_zero
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Terms
-from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.base import values_per_draw
 from mtl_ppl.priors.base import FeaturePrior, Prior
 from mtl_ppl.priors.zoo.independent import Independent
@@ -109,17 +108,6 @@ def refuse_covariates(joint: Joint) -> None:
             f"The tasks have covariates, but {joint.prior} never reads space.covariates. Drop "
             "them, write a prior that uses them, or make them common terms of the rows."
         )
-
-
-def warn_of_collinearity(gram: Gram, terms: Terms) -> None:
-    """Name the terms in any exact linear relation that involves a common term."""
-    # A prior's features nearly span every smooth function, and mean nothing to the user.
-    left_out = terms.inputs if terms.mapped else []
-    # A term that is only in the bar has no mean that the others could be confused with.
-    left_out += terms.zero_mean
-    places = np.delete(np.arange(len(terms.names)), left_out)
-    names = [terms.names[place] for place in places]
-    _warn_of_relations(gram.total[np.ix_(places, places)], names, len(terms.common))
 
 
 def warn_of_collinear_columns(rows: SparseRows, terms: Terms) -> None:

@@ -24,7 +24,7 @@ def gram_problem(
 ) -> GramProblem:
     """Return the problem as `Engine.run` takes it, to start from any `earlier` fit."""
     joint, table, processes = problem.joint, problem.table, problem.processes
-    terms, exact = joint.terms, joint.likelihood.exact
+    exact = joint.likelihood.exact
     # Tracing the model makes matrices of terms by terms, so the first check comes before it.
     size = checks.size_of_fit(problem)
     size.require_room_to_fit()
@@ -45,7 +45,6 @@ def gram_problem(
         weights = rows.weights * design.task_weights[rows.task, None]
         weighted = _summarised(joint, rows._replace(weights=weights), processes)
         gram = weighted._replace(tasks=gram.tasks)
-    checks.warn_of_collinearity(gram, terms)
 
     spread = problem.natural.noise
     if joint.likelihood.has_units and not engine.uses_hyperprior:

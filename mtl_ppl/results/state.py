@@ -1,6 +1,6 @@
 """What a `Fit` holds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
@@ -8,6 +8,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.features import features_of
 from mtl_ppl.data.table import Reader, Table
+from mtl_ppl.data.undetermined import Undetermined
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
@@ -34,6 +35,7 @@ class FitState:
     task_index: TaskIndex  # the tasks' labels and their posterior
     outcome: Outcome
     training_rows: TrainingRows
+    undetermined: Undetermined = field(default_factory=Undetermined)
 
     @property
     def posterior(self) -> Posterior:
@@ -67,7 +69,13 @@ class FitState:
         """Return the state that `Fit.save` writes, given its `rows`."""
         contents = Contents(self.reader, self.task_index.merged, self.training_rows)
         reader, task_index, training_rows = contents_to_save(contents, rows)
-        return replace(self, reader=reader, task_index=task_index, training_rows=training_rows)
+        return replace(
+            self,
+            reader=reader,
+            task_index=task_index,
+            training_rows=training_rows,
+            undetermined=self.undetermined.of_tasks(task_index.labels),
+        )
 
 
 def index_of(posterior: Posterior, context: Context, labels: pd.Index) -> TaskIndex:

@@ -12,6 +12,7 @@ from examples import ENGINES, LIKELIHOODS, MAIN_PRIORS, each
 from numpy.testing import assert_allclose
 
 import mtl_ppl as mtl
+from mtl_ppl.support.messages import gathering
 
 DEGENERATE = {
     "duplicated": lambda frame: frame["x1"],
@@ -40,11 +41,19 @@ def assert_sound(fit, frame):
 @each("likelihood", LIKELIHOODS)
 def test_degenerate_varying_columns(likelihood, prior, engine, column):
     frame = examples.simulate(likelihood).assign(x2=column)
-    assert_sound(examples.fit(frame, prior, likelihood, engine), frame)
+    with gathering() as warnings:
+        fit = examples.fit(frame, prior, likelihood, engine)
+    assert_sound(fit, frame)
+    # Under a prior, a fit does not warn of collinear terms that all vary.
+    expected = [] if engine.hyperprior else ["collinear or constant"]
+    if column is DEGENERATE["constant within tasks"]:
+        expected = [] if prior == mtl.Pooled() else ["constant within every task: 'x2'"]
+    assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
 
 
 @pytest.mark.parametrize("column", DEGENERATE.values(), ids=DEGENERATE)
 @examples.guide_may_be_rough
+@pytest.mark.filterwarnings("ignore:These varying terms are constant within every task")
 @each("engine", ENGINES[1:])
 def test_degenerate_varying_columns_under_full_bayes(engine, column):
     frame = examples.simulate().assign(x2=column)
@@ -54,7 +63,8 @@ def test_degenerate_varying_columns_under_full_bayes(engine, column):
 def test_a_duplicated_column_does_not_change_the_maximum_likelihood():
     frame, engine = examples.simulate().assign(x2=lambda f: 3 * f["x1"]), mtl.EM(False)
     single = examples.fit(frame, engine=engine, formula="y ~ x1 + z + (x1 | g)")
-    double = examples.fit(frame, engine=engine)
+    with pytest.warns(UserWarning, match="collinear or constant: 'x1', 'x2'"):
+        double = examples.fit(frame, engine=engine)
     assert double.log_evidence == pytest.approx(single.log_evidence, abs=1e-6)
     assert_allclose(double.predict_interval(frame), single.predict_interval(frame), atol=1e-3)
 
@@ -133,14 +143,16 @@ def test_tasks_far_apart_beside_their_noise(engine):
 @each("likelihood", LIKELIHOODS)
 def test_tasks_of_one_row(likelihood):
     frame = examples.simulate(likelihood, sizes=[1] * 140)
-    assert_sound(examples.fit(frame, likelihood=likelihood), frame)
+    with pytest.warns(UserWarning, match="Each task has one row"):
+        assert_sound(examples.fit(frame, likelihood=likelihood), frame)
 
 
 @each("prior", MAIN_PRIORS)
 def test_one_task_in_all(prior):
     frame = examples.simulate(sizes=[140])
-    with pytest.warns(UserWarning, match="only 1 task.*weak"):
+    with gathering() as warnings:
         fit = examples.fit(frame, prior)
+    assert any("how much tasks differ" in each for each in warnings) == (prior != mtl.Pooled())
     design = np.c_[np.ones(140), frame[["x1", "x2", "z"]]]
     least_squares = np.linalg.lstsq(design, frame["y"])[0]
     assert_allclose(fit.coef.iloc[0], least_squares[:3], atol=0.1)

@@ -468,6 +468,7 @@ ESTIMATORS = [MultiTaskRegressor(), MultiTaskClassifier()]
 # The checks fit one task, or a few, to tiny and noiseless data, and the library rightly says so.
 weak_fits = pytest.mark.filterwarnings(
     "ignore:With only . tasks?, EM's estimate",
+    "ignore:With only 1 task, the data cannot determine",
     "ignore:The terms explain the response almost exactly",
     "ignore:There are no more rows than terms",
 )

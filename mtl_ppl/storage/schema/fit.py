@@ -6,7 +6,9 @@ from functools import partial
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.labels import locate
+from mtl_ppl.data.span import Span
 from mtl_ppl.data.table import Table
+from mtl_ppl.data.undetermined import Undetermined
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
@@ -145,6 +147,24 @@ _ROWS = Record(
     screened=DERIVED,  # a file has it as a mask of its tasks
 )
 
+# What the training rows leave open.
+
+_SPAN = Record(
+    Span,
+    places="columns",
+    centre="centres",
+    scale="scales",
+    relations="relations",
+    tolerance="tolerance",
+)
+_UNDETERMINED = Record(
+    Undetermined,
+    span=("span", optional(_SPAN)),
+    unseparated=("span_of_unseparated_rows", optional(_SPAN)),
+    separates_all="separates_all_rows",
+    informed="informed_tasks",
+)
+
 # The whole document.
 
 _FIT = Record(
@@ -156,6 +176,7 @@ _FIT = Record(
     classes=("classes", sequence()),
     outcome=("run", RUN),
     training_rows=("rows", _ROWS),
+    undetermined=("undetermined", _UNDETERMINED),
     task_index=DERIVED,
 )
 

@@ -1,0 +1,1 @@
+"""What the rows cannot determine: collinear terms, separated rows, and confounded variances."""

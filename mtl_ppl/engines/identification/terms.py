@@ -1,0 +1,137 @@
+"""The coefficients that the training rows cannot determine, and the warnings that name them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.problem import Problem
+from mtl_ppl.data.labels import Indices
+from mtl_ppl.data.span import Columns, Span
+from mtl_ppl.data.table import Mask, Table
+from mtl_ppl.data.undetermined import Undetermined
+from mtl_ppl.engines.base import Engine
+from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.identification.separation import (
+    Conditions,
+    find_separation,
+    separating_columns,
+)
+from mtl_ppl.posteriors.base import GramPosterior, Posterior
+from mtl_ppl.support.messages import counted, listing
+
+# With more varying terms than this, rank deficiency and separation are the rule, and the learned
+# scale of their prior determines them.
+_MOST_VARYING = 100
+
+
+class Findings(NamedTuple):
+    undetermined: Undetermined = Undetermined()
+    warnings: tuple[str, ...] = ()
+
+
+def examine_terms(problem: Problem, engine: Engine, posterior: Posterior) -> Findings:
+    """Find the terms that are collinear or constant, and those that separate some rows."""
+    terms, table = problem.joint.terms, problem.table
+    has_prior = engine.uses_hyperprior or not isinstance(posterior, GramPosterior)
+    # A prior's features nearly span every smooth function, and mean nothing to the user.
+    left_out = (
+        terms.inputs if terms.mapped or (has_prior and len(terms.varying) > _MOST_VARYING) else []
+    )
+    # A term that is only in the bar has no mean that the others could be confused with.
+    places = np.delete(np.arange(len(terms.names)), [*left_out, *terms.zero_mean])
+    informs = np.ones(len(table.task), dtype=bool) if table.trials is None else table.trials > 0
+
+    span = Span.of(table.design, _rows(table, informs), places, terms, problem.processes)
+    warnings = []
+    if span is not None:
+        if span.places.max() >= len(terms.varying) or not has_prior:
+            warnings.append(_of_collinearity(problem, span))
+        num_rows = problem.processes.sum(len(_rows(table, informs)))
+        is_saturated = len(places) - span.relations.shape[1] >= num_rows
+        if (has_prior and is_saturated) or _is_stated(problem, has_prior)[span.places].any():
+            span = None
+
+    found = Findings()
+    # The other engines draw from the skewed posterior, or have no uncertainty.
+    if isinstance(engine, EM):
+        is_free = ~_is_stated(problem, has_prior=False)
+        is_free[: len(terms.varying)] &= _learns_mean(posterior)
+        found = _examine_separation(problem, engine, places[is_free[places]], informs)
+    undetermined = Undetermined(
+        span=span,
+        unseparated=found.undetermined.unseparated,
+        separates_all=found.undetermined.separates_all,
+    )
+    return Findings(undetermined, (*warnings, *found.warnings))
+
+
+def _rows(table: Table, chosen: Mask) -> Indices:
+    """Return the rows of the design that these observations have."""
+    if table.row is None:
+        return np.flatnonzero(chosen)
+    return np.flatnonzero(np.bincount(table.row[chosen]))
+
+
+def _is_stated(problem: Problem, has_prior: bool) -> Mask:
+    """Mark the terms whose coefficients the user has fixed or, if priors count, given a prior."""
+    joint = problem.joint
+    stated = {
+        name
+        for name, given in joint.overrides.items()
+        if has_prior or isinstance(given, np.ndarray)
+    }
+    varying = "mean" in stated or (has_prior and ("covariance" in stated or joint.prior.is_custom))
+    sizes = len(joint.terms.varying), len(joint.terms.common)
+    return np.repeat([varying, "common" in stated], sizes)
+
+
+def _learns_mean(posterior: Posterior) -> bool:
+    """Whether the varying terms have a mean that all tasks' rows can push without limit."""
+    prior = posterior.joint.prior
+    if prior.is_custom:
+        return any(site.of_prior for site in analyse(posterior.joint).sites("linear"))
+    return prior.learns_slopes
+
+
+def _of_collinearity(problem: Problem, span: Span) -> str:
+    names = [problem.joint.terms.names[place] for place in span.places]
+    return (
+        f"These terms are collinear or constant: {listing(names, 20)}. The data cannot determine "
+        "their separate coefficients, nor predict a row in which they are not so. Consider "
+        "dropping one."
+    )
+
+
+def _examine_separation(problem: Problem, engine: EM, places: Indices, informs: Mask) -> Findings:
+    joint, table, processes = problem.joint, problem.table, problem.processes
+    trials = None if table.trials is None else table.trials[informs]
+    if not len(places) or (ranks := joint.likelihood.ranks(problem.y[informs], trials)) is None:
+        return Findings()
+    row = np.flatnonzero(informs) if table.row is None else table.row[informs]
+    columns = Columns.of(table.design, row, places, joint.terms, processes)
+    conditions = Conditions.of(columns, row, ranks, processes)
+    separation = find_separation(conditions, processes)
+    num_separated = int(processes.sum(len(np.unique(conditions.observation[separation.separated]))))
+    if not num_separated:
+        return Findings()
+
+    is_bounded = np.zeros(len(informs), dtype=bool)
+    is_bounded[np.flatnonzero(informs)[conditions.observation[~separation.separated]]] = True
+    if processes.sum(is_bounded.sum()):
+        span = Span.of(table.design, _rows(table, is_bounded), places, joint.terms, processes)
+        undetermined = Undetermined(unseparated=span)
+    else:
+        # Under a prior, the doubt about where the boundary lies is real, and is kept.
+        undetermined = Undetermined(separates_all=not engine.hyperprior)
+    if engine.hyperprior:
+        return Findings(undetermined)
+    names = [joint.terms.names[i] for i in separating_columns(conditions, separation, processes)]
+    outcomes = "the classes" if problem.classes else "the response's extreme values"
+    warning = (
+        f"These terms separate {outcomes} perfectly in {counted(num_separated, 'row')}: "
+        f"{listing(names, 20)}. Under such separation maximum likelihood has no finite answer, so "
+        "the size of their coefficients is arbitrary, and those rows are predicted as certain. "
+        "Keep the hyperprior, with EM(), or merge rare levels."
+    )
+    return Findings(undetermined, (warning,))
