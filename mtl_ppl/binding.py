@@ -12,6 +12,7 @@ from mtl_ppl.core.standardise import standardise
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.layout import ChunkedRows
+from mtl_ppl.data.many_terms import has_many_terms
 from mtl_ppl.data.scales import is_constant
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
@@ -106,6 +107,7 @@ def joint_of(
     if model.standardize:
         units, linear_prior = standardise(prior, likelihood, table, terms, y, processes)
     wanted = ["covariates", "time"] if prior.reads_time else ["covariates"]
+    asks_for_scale = any(name.rpartition(".")[2] == "mean_scale" for name in model.priors)
     joint = Joint(
         prior=prior,
         likelihood=likelihood,
@@ -116,6 +118,7 @@ def joint_of(
         units=units,
         overrides=dict(model.priors),
         linear_prior=linear_prior,
+        many_terms=asks_for_scale or has_many_terms(table, terms, processes),
     )
     prior.check(joint.space(np.zeros(len(terms.common))))
     return joint

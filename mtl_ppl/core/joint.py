@@ -137,6 +137,8 @@ class Joint:
     overrides: dict[str, Override]
     # None gives each common coefficient, and each of the mean's, an independent prior.
     linear_prior: LinearPrior | None = None
+    # Whether the default prior of the mean's slopes has a learned scale; see `data.many_terms`.
+    many_terms: bool = field(default=False, metadata={"static": True})
     ties: Ties = field(default=Ties.NONE, metadata={"static": True})
     # The number of sticks that each Dirichlet process has grown to, by the name of its site.
     truncations: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
@@ -158,6 +160,7 @@ class Joint:
             facts=self.facts,
             units=self.units.varying(common),
             mean_prior=self.linear_prior and self.linear_prior.mean,
+            many_terms=self.many_terms,
             common=common,
             slope_unit=self.units.slope,
             sites=sites or SiteHandler({}),

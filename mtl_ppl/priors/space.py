@@ -40,6 +40,7 @@ class Space:
         facts: Facts,
         units: CoefficientMap,
         mean_prior: MeanPrior | None,
+        many_terms: bool,
         common: AnyArray,
         slope_unit: AnyArray,
         sites: SiteHandler,
@@ -53,6 +54,7 @@ class Space:
         self._facts = facts
         self._units = units
         self._mean_prior = mean_prior
+        self._many_terms = many_terms
         self._common = common  # in standard units
         self._slope_unit = slope_unit
         self._sites = sites

@@ -3,12 +3,16 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mtl_ppl.core.analysis import FreeSite, analyse, size_of
+import jax.numpy as jnp
+from jax import Array
+
+from mtl_ppl.core.analysis import FreeSite, analyse, size_of, unflatten
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import GramProblem
-from mtl_ppl.engines.em.objective import Objective
+from mtl_ppl.engines.em.objective import Objective, Solved
 from mtl_ppl.families.slots import Role
 from mtl_ppl.priors.part import SLOPE_UNIT, ComponentsByPath
+from mtl_ppl.priors.parts.mean_scale import MeanScale
 from mtl_ppl.support.types import Values
 
 
@@ -22,6 +26,8 @@ class Plan(NamedTuple):
     by_likelihood: tuple[str, ...]  # the likelihood's M-step
     searched: tuple[FreeSite, ...]  # no closed form: gradient steps, outside the iteration
     reml: bool = False
+    # Whether `log_evidence` has the linear block integrated out, and not at its estimate.
+    integrates_evidence: bool = False
 
     @property
     def objective(self) -> Objective:
@@ -58,19 +64,62 @@ def make_plan(hyperprior: bool, bound: str, problem: GramProblem, reml: bool = F
     by_prior = () if analysis.generic else usable(closed)
     by_likelihood = usable([joint.likelihood.closed_forms])
     solved = tuple(site for site in free if site.solvable and site.name not in by_prior)
+    # The scale of a mean that is maximised over would collapse, so it stays at its start.
+    integrated = {site.name for site in solved if hyperprior}
+    by_prior += tuple(
+        part.name
+        for part in learned_mean_scales(joint)
+        if part.name in untouched or part.of_site not in integrated
+    )
     covered = {*by_prior, *by_likelihood, *(site.name for site in solved)}
     searched = tuple(site for site in free if site.name not in covered)
-    return Plan(hyperprior, bound, solved, by_prior, by_likelihood, searched, reml)
+    is_shrunk = any(isinstance(p, MeanScale) and p.of_site in integrated for p, _ in analysis.parts)
+    return Plan(
+        hyperprior=hyperprior,
+        bound=bound,
+        solved=solved,
+        by_prior=by_prior,
+        by_likelihood=by_likelihood,
+        searched=searched,
+        reml=reml,
+        integrates_evidence=reml or is_shrunk,
+    )
 
 
-def update_parts(plan: Plan, joint: Joint, values: Values, components: ComponentsByPath) -> Values:
+def learned_mean_scales(joint: Joint) -> list[MeanScale]:
+    """Return the parts that give a mean's slopes a scale which `priors=` does not fix."""
+    analysis = analyse(joint)
+    free = {site.name for site in analysis.free}
+    return [part for part, _ in analysis.parts if isinstance(part, MeanScale) and part.name in free]
+
+
+def update_parts(plan: Plan, joint: Joint, solved: Solved, components: ComponentsByPath) -> Values:
     """Return new values of the sites in `plan.by_prior`, by their closed forms."""
     update: Values = {}
-    values = values | {SLOPE_UNIT: joint.units.slope}
+    values = solved.values | {SLOPE_UNIT: joint.units.slope}
     # A basis goes first, because the noise around it is fitted to what it leaves.
     parts = sorted(analyse(joint).parts, key=lambda placed: placed[1].role is not Role.BASIS)
     for part, placement in parts:
-        if not set(part.sites).isdisjoint(plan.by_prior):
+        if set(part.sites).isdisjoint(plan.by_prior):
+            continue
+        if isinstance(part, MeanScale):
+            update[part.name] = _mean_scale_step(plan, part, solved, values)
+        else:
             step = part.m_step(values, components, placement, plan.hyperprior)
             update, components = update | step.values, step.components
     return update
+
+
+def _mean_scale_step(plan: Plan, part: MeanScale, solved: Solved, values: Values) -> Array:
+    scale, block, at_zero = jnp.asarray(values[part.name]), solved.block, solved.at_zero
+    is_solved = any(site.name == part.of_site for site in plan.solved)
+    if not (plan.hyperprior and is_solved) or block is None or at_zero is None:
+        return scale
+    squares = -block.mean * (at_zero.slope + at_zero.hessian @ block.mean)
+    determined = 1 + (at_zero.hessian * block.cov).sum(axis=1)
+    return part.block_step(
+        scale,
+        values[SLOPE_UNIT],
+        squares=unflatten(squares, plan.solved)[part.of_site],
+        determined=unflatten(determined, plan.solved)[part.of_site],
+    )

@@ -16,7 +16,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import grouping
 from mtl_ppl.engines.em.laplace_sites import maximise_with_zeros
-from mtl_ppl.engines.em.plan import make_plan
+from mtl_ppl.engines.em.plan import learned_mean_scales, make_plan
 from mtl_ppl.engines.em.resume import resumed
 from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
 from mtl_ppl.engines.em.starts import num_starts, starts_of_parts
@@ -99,6 +99,7 @@ def has_local_optima(joint: Joint) -> bool:
         return True
     # Nothing is known of a user's own sites, or of a part that a user's function changes.
     placed = {name for part, placement in analysis.parts if placement.role for name in part.sites}
+    placed |= {part.name for part in learned_mean_scales(joint)}
     unknown = [s for s in analysis.free if s.of_prior and not s.linear and s.name not in placed]
     return joint.prior.is_custom and (analysis.generic or bool(unknown))
 

@@ -11,6 +11,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import widths_at
 from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.adapt import step_at
+from mtl_ppl.engines.em.plan import learned_mean_scales
 from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
 from mtl_ppl.engines.em.step import Iterated
 from mtl_ppl.optimize.fixed_point import Ascent, SplitState, Step
@@ -35,10 +36,12 @@ def matched(joint: Joint, earlier: GramPosterior) -> Joint:
         sizes = tuple((site.name, site.shape[0] + 1) for site in before.sites("sticks"))
         joint = replace(joint, truncations=sizes)
     own = {(site.name, site.shape) for site in analyse(joint).free}
-    if own != theirs:
+    # A mean has a learned scale only while the rows are few.
+    optional = {(p.name, ()) for one in (joint, earlier.joint) for p in learned_mean_scales(one)}
+    if differing := (own ^ theirs) - optional:
         raise ValueError(
             "init must be a fit of the same model, but it differs in the sites "
-            f"{listing(sorted({name for name, _ in own ^ theirs}))}."
+            f"{listing(sorted({name for name, _ in differing}))}."
         )
     return joint
 

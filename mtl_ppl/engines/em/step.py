@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mtl_ppl.core.analysis import unflatten
+from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.e_step import (
     Factorisation,
     ObservedData,
@@ -36,8 +36,8 @@ class EMExtras(NamedTuple):
     """What an iteration reports besides its objective and its proposal."""
 
     values: Values  # of the shared sites at which the objective was computed, and the widths
-    # At the linear block's estimate, or under REML with the block integrated out. The first is
-    # exact for normal noise and one normal component, and is otherwise right to second order.
+    # See `Plan.integrates_evidence`. At the estimate of a block that EM integrates out, it is exact
+    # for normal noise and one normal component, and is otherwise right to second order.
     log_evidence: Array
     responsibilities: Array | None
 
@@ -73,7 +73,7 @@ def iterate(
     if plan.by_prior:
         potential = potential_of(joint, gram, joint.shared_at(values | update).params)
         components = component_posteriors(shared, observed, expected, potential, state)
-        update |= update_parts(plan, joint, values, _with_block(components, factorisation))
+        update |= update_parts(plan, joint, solved, _with_block(components, factorisation))
 
     proposal = Iterated(update, _best_widths(plan, joint, solved, tuple(iterated.widths)))
     return Step(
@@ -116,6 +116,9 @@ def _log_evidence(plan: Plan, joint: Joint, solved: Solved) -> Array:
         return solved.expected.log_evidence
     if plan.reml:
         return solved.objective
+    if plan.integrates_evidence:
+        in_evidence = analyse(joint).names("integrated") + tuple(s.name for s in plan.solved)
+        return solved.objective - solved.evaluation.log_prior(without=in_evidence)
     # Averaging over the block has cost half a nat for each direction that the rows determine.
     determined = solved.block.rank - solved.block.prior_share(solved.at_zero)
     return solved.expected.log_evidence + determined / 2

@@ -51,7 +51,11 @@ def wrap_guide(
         )
     size = len(target.origin)
     unwhitened = target._replace(
-        origin=np.zeros(size), root=np.eye(size), rotation_jacobian=None, average_task=None
+        origin=np.zeros(size),
+        root=np.eye(size),
+        rotation_jacobian=None,
+        average_task=None,
+        scaled_slopes=(),
     )
     return _PlainModelGuide(model, guide, (tasks,), unwhitened, rng)
 

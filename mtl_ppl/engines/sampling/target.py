@@ -22,6 +22,7 @@ from mtl_ppl.core.draws import Sample, assemble, densities, density_width, draw_
 from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, potential_of
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.engines.sampling.mean_scales import ScaledSlopes, moved
 from mtl_ppl.engines.sampling.rotations import RotationJacobian
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Draw, EStepInputs
@@ -100,7 +101,7 @@ class Target(NamedTuple):
     """The `Density` of a multi-task model.
 
     The unconstrained shared sites are `origin + root @ shared`, where `shared` is the first
-    `num_shared` values of a position.
+    `num_shared` values of a position, once any `scaled_slopes` have moved them.
     """
 
     joint: Joint
@@ -114,6 +115,7 @@ class Target(NamedTuple):
     # Whether the stick-breaking prior is averaged over all the orders of the atoms.
     unordered: Array | bool = False
     adjustment: Adjustment | None = None  # if the rows have sampling weights
+    scaled_slopes: tuple[ScaledSlopes, ...] = ()  # one for each mean that has a learned scale
 
     @property
     def num_shared(self) -> int:
@@ -159,7 +161,7 @@ class Target(NamedTuple):
         """Return every unknown at this position. Those that were integrated out are drawn."""
         shared, standard_normal, _ = self._split(position)
         normal_key, label_key, likelihood_key = jax.random.split(key, 3)
-        model = self._adjusted()._model_at(shared)
+        model = self._model_at(shared, self.adjustment)
         mixture = model.evaluation.shared.mixture
         log_odds, local_stats, drawn = self._task_densities(model, standard_normal)
         if drawn is None:
@@ -180,14 +182,10 @@ class Target(NamedTuple):
         )
         return sample, SharedDraw.of(self.joint, model.evaluation, sample)
 
-    def _adjusted(self) -> "Target":
-        if (adjustment := self.adjustment) is None:
-            return self
-        origin = adjustment.offset + adjustment.matrix @ self.origin
-        return self._replace(origin=origin, root=adjustment.matrix @ self.root)
-
-    def _model_at(self, shared: Array) -> _ModelAtPosition:
-        vector = self.origin + self.root @ shared
+    def _model_at(self, shared: Array, adjustment: Adjustment | None = None) -> _ModelAtPosition:
+        vector, of_slopes = moved(self.scaled_slopes, self.origin + self.root @ shared)
+        if adjustment is not None:
+            vector = adjustment.offset + adjustment.matrix @ vector
         unconstrained = unflatten(vector, analyse(self.joint).free)
         atoms, log_jacobian = self._unwhiten_atoms(unconstrained)
         if self.rotation_jacobian is not None:
@@ -196,7 +194,7 @@ class Target(NamedTuple):
         factorisation = Factorisation.pending(
             self.joint, evaluation.shared, self.observed, self.state
         )
-        log_prior = self._log_prior(evaluation) + self.log_det_root + log_jacobian
+        log_prior = self._log_prior(evaluation) + self.log_det_root + of_slopes + log_jacobian
         e_step_inputs = factorisation.e_step_inputs(evaluation.shared)
         return _ModelAtPosition(evaluation, e_step_inputs, log_prior)
 

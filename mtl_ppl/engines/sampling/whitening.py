@@ -14,6 +14,7 @@ from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.posterior import posterior_at
 from mtl_ppl.engines.em.restarts import Mode, find_mode, find_modes
 from mtl_ppl.engines.em.run import EMSettings
+from mtl_ppl.engines.sampling.mean_scales import gradient_before, scaled_slopes
 from mtl_ppl.engines.sampling.rotations import fix_rotations, rotated_matrices
 from mtl_ppl.engines.sampling.target import (
     DRAWS_PER_CALL,
@@ -104,20 +105,25 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
     gradient = objective.gradient(
         sites, _EM.hyperprior, _EM.bound, mode.blocks, mode.values, state, False
     )
-    axes, jacobian = fix_rotations(rotated, point)
-
-    def gradient_on_axes(offset: Floats) -> Floats:
-        return gradient(point + axes @ offset) @ axes
-
-    root = objective.standard_axes(gradient_on_axes, np.zeros(axes.shape[1]), _LARGEST_DROP)
-
-    # That curvature has the atoms integrated out. The target whitens them itself, so here they
+    # That gradient has the atoms integrated out. The target whitens them itself, so here they
     # only get columns of the identity.
     free = analyse(joint).free
     sizes = [size_of((site,)) for site in free]
     estimated = np.repeat([not site.integrated for site in free], sizes).astype(bool)
     identity = np.eye(len(estimated))
     embedding = identity[:, estimated]
+
+    def of_free(vector: Floats) -> Floats:
+        return embedding @ gradient(vector[estimated])
+
+    maps = scaled_slopes(joint, mode.values, of_free, embedding @ point)
+    before_maps = gradient_before(maps, of_free)
+    axes, jacobian = fix_rotations(rotated, point)
+
+    def gradient_on_axes(offset: Floats) -> Floats:
+        return before_maps(embedding @ (point + axes @ offset))[estimated] @ axes
+
+    root = objective.standard_axes(gradient_on_axes, np.zeros(axes.shape[1]), _LARGEST_DROP)
     origin = embedding @ jacobian.shift_mode(point, axes @ root)
     jacobian = jacobian._replace(diagonal=jacobian.diagonal @ embedding.T)
 
@@ -140,6 +146,7 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
         log_det_root=np.linalg.slogdet(root).logabsdet,
         rotation_jacobian=jacobian if rotated else None,
         average_task=average_task,
+        scaled_slopes=maps,
     )
     return device_put(target)
 

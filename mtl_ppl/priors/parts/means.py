@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import ReshapeTransform
 
+from mtl_ppl.priors.parts.mean_scale import is_shrunk, shrunk_prior
 from mtl_ppl.priors.sites import COEFFICIENT_SD, full_name
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import require_whole
@@ -32,7 +33,8 @@ def mean(
         space: The prior's argument.
         prior: Their distribution in standard units, of the result's shape or of one entry. The
             default is Normal(0, 5) once the columns and the common terms are made uncorrelated,
-            and for clusters `cluster_prior(space, clusters)`.
+            and for clusters `cluster_prior(space, clusters)`. If the terms are many for the rows,
+            the slopes are Normal(0, `mean_scale`) instead, and that scale is learned.
         clusters: The number of clusters, if each has a mean of its own.
         name: The name in `fit.shared` and in `priors=`.
     """
@@ -41,7 +43,9 @@ def mean(
     if clusters is not None:
         require_whole("clusters", clusters, 1)
         shape, dims = (clusters, *shape), ("cluster", *dims)
-    if prior is None:
+    if prior is None and is_shrunk(space, name):
+        prior = shrunk_prior(space, clusters, name)
+    elif prior is None:
         prior = _wide_prior(space) if clusters is None else cluster_prior(space, clusters)
     space._mean_sites.names.add(full_name(name))
     value = space._sites.coefficients(name, dims, space._units, expanded(prior, shape, name))

@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 
 from mtl_ppl.priors import parts
 from mtl_ppl.priors.base import Prior
+from mtl_ppl.priors.parts.mean_scale import is_shrunk, shrunk_prior
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import require_choice
 
@@ -25,8 +26,9 @@ _WITH_SD = {
 class SharedComponent(Prior):
     """Each task is a base plus its own part: θₖ = mean + eₖ, with independent entries in both.
 
-    It needs only two learned scales, so it suits many features (Zhang 2006, 3.2.6). In standard
-    units the base's slopes have variance 1 / F, the size at which they would explain the response.
+    It needs only a few learned scales, so it suits many features (Zhang 2006, 3.2.6). With many
+    terms, the base's slopes have the learned standard deviation `mean_scale`. With few, their
+    variance in standard units is 1 / F, the size at which they would explain the response.
 
     Args:
         base: The distribution of the base's entries. "laplace" expects most to be near zero.
@@ -42,9 +44,13 @@ class SharedComponent(Prior):
         require_choice("own", self.own, tuple(_WITH_SD))
 
     def __call__(self, space: Space) -> dist.Distribution:
-        is_intercept = np.arange(space.num_features) == space.intercept
-        base_sd = np.where(is_intercept, _INTERCEPT_SD, space.num_features**-0.5)
-        mean = parts.mean(space, _WITH_SD[self.base](base_sd))
+        if is_shrunk(space):
+            base = shrunk_prior(space, with_sd=_WITH_SD[self.base])
+        else:
+            is_intercept = np.arange(space.num_features) == space.intercept
+            base_sd = np.where(is_intercept, _INTERCEPT_SD, space.num_features**-0.5)
+            base = _WITH_SD[self.base](base_sd)
+        mean = parts.mean(space, base)
         scale_tril = parts.covariance(space, "isotropic")
         if self.own == "normal":
             return space.from_standard(dist.MultivariateNormal(mean, scale_tril=scale_tril))

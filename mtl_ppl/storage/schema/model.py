@@ -108,7 +108,9 @@ _OPTIMIZER = Conversion(lambda x: x is not None, lambda given: optax.identity() 
 _GUIDE = Conversion(lambda guide: getattr(guide, "__name__", "..."), _guide_named)
 ENGINE = OneOf[Engine](
     {
-        "EM": _public(EM, "hyperprior", "bound", "max_steps", "tolerance", "dtype", "solver"),
+        "EM": _public(
+            EM, "hyperprior", "bound", "max_steps", "tolerance", "dtype", "solver", "reml"
+        ),
         "MAP": _public(MAP, "max_steps", "tolerance", "solver"),
         "NUTS": _public(NUTS, "chains", "warmup", "draws", "target_accept"),
         "SVI": Record(
@@ -144,6 +146,7 @@ _MODEL = Record(
     Joint,
     units=("units", _UNITS),
     linear_prior=("linear_prior", optional(_LINEAR_PRIOR)),
+    many_terms="mean_has_scale",
     ties=("ties_between_tasks", _TIES),
     truncations=("truncations", sequence(labelled("site", "sticks"))),
     # These three may be code, so `write_model` and `read_model` handle them.
