@@ -21,8 +21,10 @@ from mtl_ppl.families.base import EStepInputs, TaskPosterior
 from mtl_ppl.families.expansion import ComponentPosterior
 from mtl_ppl.families.mixture import component, over
 from mtl_ppl.families.sources import ComponentState
+from mtl_ppl.kernels.linalg import multiply
 from mtl_ppl.kernels.potential import Gram, Moments, Potential, TaskGram
 from mtl_ppl.kernels.rows import RowSites, task_gram_of_sites, total_of_sites
+from mtl_ppl.likelihoods.adaptive import TaskSites, expect_rows_of
 from mtl_ppl.priors.part import ComponentsByPath
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.runtime.marks import PerTask, over_all
@@ -40,6 +42,8 @@ class ObservedData(NamedTuple):
     atom_sites: PyTree = None  # per stack; see `ComponentState.atom_sites`
     # Each task's weight in sums over tasks: 0 if it only pads a block, or else a sampling weight.
     present: Float[Any, "1 tasks"] = None
+    # Of the rows in `gram`, after adaptive quadrature. See `core.excess_variance`.
+    extra_precision: Float[AnyArray, "components tasks features features"] | None = None
 
     def total(self, values: Float[Array, "components tasks"]) -> Array:
         """Add up over the components and all the tasks."""
@@ -77,10 +81,18 @@ class SufficientStats(NamedTuple):
     local_stats: Float[AnyArray, "components tasks statistics"]
     atom_sites: PyTree
     families: PyTree  # as in `VariationalState`
+    extra_precision: Float[AnyArray, "components tasks features features"] | None = None
 
     def observed(self, rows: ChunkedRows | None = None) -> ObservedData:
         gram = Gram(self.tasks, total=None, count=0 * self.level[:1, 0])
-        return ObservedData(gram, rows, self.level, self.local_stats, self.atom_sites)
+        return ObservedData(
+            gram=gram,
+            rows=rows,
+            level=self.level,
+            local_stats=self.local_stats,
+            atom_sites=self.atom_sites,
+            extra_precision=self.extra_precision,
+        )
 
 
 @jit
@@ -178,6 +190,9 @@ class EStepResult(NamedTuple):
     fits: Float[Array, "components tasks"]  # the same, but for a constant
     local_stats: Float[Array, "components tasks statistics"]
     sites: RowSites | None  # the Gaussian sites that approximate an inexact likelihood
+    task_sites: TaskSites | None  # what adaptive quadrature adds to those
+    # That of `ObservedData`, until `with_extra_precision` adds that of its `rows`.
+    extra_precision: AnyArray | None
 
 
 def expect(
@@ -194,7 +209,7 @@ def expect(
     moments, divergence = mixture.join([(p.moments, p.divergence) for p in posteriors])
 
     fits, constant = jnp.zeros_like(divergence), jnp.zeros(())
-    sites, local_stats = None, observed.local_stats
+    sites, task_sites, local_stats = None, None, observed.local_stats
     if local_stats is None:
         local_stats = jnp.zeros((1, joint.num_tasks, likelihood.local_stats_size))
     if observed.gram is not None:
@@ -204,7 +219,9 @@ def expect(
     if observed.level is not None:
         fits += observed.level
     if (rows := observed.rows) is not None:
-        new = over(lambda m, t: likelihood.expect(rows, params, m, bound, t), moments, local_stats)
+        new, task_sites = over(
+            lambda m, t: expect_rows_of(likelihood, rows, params, m, bound, t), moments, local_stats
+        )
         fits, sites, local_stats = fits + new.values, new.sites, local_stats + new.local_stats
 
     log_odds = mixture.log_weights + fits - divergence
@@ -230,6 +247,8 @@ def expect(
         fits=fits,
         local_stats=local_stats,
         sites=sites,
+        task_sites=task_sites,
+        extra_precision=observed.extra_precision,
     )
 
 
@@ -260,6 +279,9 @@ def _gram_of_components(
     weights = jnp.ones((1, K)) if present is None else present
     of_chunks = weights[:, rows.task, None]
     tasks = over(lambda sites: task_gram_of_sites(rows, sites, K, F), expected.sites)
+    if (task_sites := expected.task_sites) is not None:
+        cross = over(multiply, task_sites.precision, task_sites.others)
+        tasks = TaskGram(tasks.square + task_sites.precision, tasks.cross + cross)
     count = over_all((of_chunks * rows.weights).sum(axis=(1, 2)))
     if not has_total:
         return Gram(tasks, None, count)
@@ -268,7 +290,12 @@ def _gram_of_components(
         of_chunks = weights[:, rows.task, None]
     sites = jax.tree.map(lambda x: (of_chunks * x).sum(axis=0), expected.sites)
     summed = jax.tree.map(lambda x: jnp.tensordot(weights, x, 2), tasks)
-    return Gram(tasks, total_of_sites(rows, sites, summed)[None], count)
+    total = total_of_sites(rows, sites, summed)
+    if task_sites is not None:
+        rest = over_all(jnp.einsum("ck,ckfa,ckfb->ab", weights, task_sites.others, cross))
+        # As with the rows' sites, the constant term is left out.
+        total += jnp.pad(rest * (1 - np.pad([[1.0]], (len(rest) - 1, 0))), (F, 0))
+    return Gram(tasks, total[None], count)
 
 
 def component_posteriors(
@@ -296,5 +323,10 @@ def remember(
     level = expected.fits - over(Potential.expected_gain, factorisation.potential, expected.moments)
     states = [component_state.state for component_state in factorisation.component_states]
     return SufficientStats(
-        factorisation.potential.gram.tasks, level, expected.local_stats, atom_sites, states
+        tasks=factorisation.potential.gram.tasks,
+        level=level,
+        local_stats=expected.local_stats,
+        atom_sites=atom_sites,
+        families=states,
+        extra_precision=expected.extra_precision,
     )

@@ -5,6 +5,7 @@ They return a value f(m, v), and the Gaussian site whose precision is -2 ∂f/�
 ∂f/∂m + m·precision. Updating the posterior with those sites is a natural-gradient step of length 1.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -28,11 +29,24 @@ def quadrature(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]
     eta = mean[..., None] + sd[..., None] * NODES
     tail = jnp.exp(-jnp.abs(eta))
     probability = jnp.where(eta > 0, 1.0, tail) / (1 + tail)
-    softplus = jnp.maximum(eta, 0.0) + _log1p(tail)
+    at_nodes = jnp.maximum(eta, 0.0) + _log1p(tail)
     precision = probability @ (WEIGHTS * NODES) / sd
     slope = y - probability @ WEIGHTS
-    value = without_least_variance(y * mean - softplus @ WEIGHTS, precision)
+    value = without_least_variance(y * mean - at_nodes @ WEIGHTS, precision)
     return value, RowSites(precision, slope + precision * mean)
+
+
+@jax.custom_jvp
+def softplus(eta: Array) -> Array:
+    """Return log(1 + exp η). It shares one exponential with its derivative."""
+    return jnp.maximum(eta, 0.0) + _log1p(jnp.exp(-jnp.abs(eta)))
+
+
+@softplus.defjvp
+def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (eta,), (change,) = primals, tangents
+    tail = jnp.exp(-jnp.abs(eta))
+    return softplus(eta), change * (jnp.where(eta >= 0, 1.0, tail) / (1 + tail))
 
 
 def _log1p(value: Array) -> Array:

@@ -53,11 +53,6 @@ def predictor_variance(rows: ChunkedRows, moments: Moments) -> Float[Array, "chu
     return jnp.maximum(variance, 0.0)
 
 
-def block_variance(rows: ChunkedRows, moments: Moments) -> Float[Array, "chunks slots"]:
-    """Return the linear block's share of `predictor_variance`."""
-    return predictor_variance(rows, moments._replace(cov=jnp.zeros_like(moments.cov[:1])))
-
-
 def sum_by_task(
     rows: ChunkedRows, values: Float[Array, "chunks slots"], num_tasks: int
 ) -> Float[Array, " tasks"]:

@@ -32,6 +32,11 @@ class RowWise(BaseLikelihood):
     Expectations are taken by quadrature, unless the subclass overrides `expect_rows`.
     """
 
+    @property
+    def is_smooth_and_concave(self) -> bool:
+        """Whether the log density is so in the predictor, as `likelihoods.adaptive` needs."""
+        return True
+
     @abstractmethod
     def log_density(self, eta: Array, y: Array, params: PyTree, trials: Any) -> Array:
         """Return log p(y | η) for each row."""
@@ -55,14 +60,14 @@ class RowWise(BaseLikelihood):
     ) -> Expectation:
         mean = predictor(rows, moments.mean, moments.common)
         variance = predictor_variance(rows, moments)
-        mean, variance, y, trials = _fill_unused(rows, mean, variance, rows.y, rows.trials)
+        mean, variance, y, trials = fill_unused(rows, mean, variance, rows.y, rows.trials)
         values, sites = self.expect_rows(mean, variance, y, params, trials, bound)
         return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
 
     def log_likelihood(
         self, rows: ChunkedRows, params: PyTree, coef: Array, common: Array
     ) -> Expectation:
-        eta, y, trials = _fill_unused(rows, predictor(rows, coef, common), rows.y, rows.trials)
+        eta, y, trials = fill_unused(rows, predictor(rows, coef, common), rows.y, rows.trials)
         values = sum_by_task(rows, self.log_density(eta, y, params, trials), len(coef))
         return Expectation(values, None, jnp.zeros((len(coef), 0)))
 
@@ -98,7 +103,7 @@ def response_variance(rows: ChunkedRows) -> float:
     return float(np.average(residual**2, weights=rows.weights)) or 1.0
 
 
-def _fill_unused(rows: ChunkedRows, *arrays: AnyArray | None) -> list[Any]:
+def fill_unused(rows: ChunkedRows, *arrays: AnyArray | None) -> list[Any]:
     """Copy a real row's values into the unused slots, where a weight of 0 would not cancel NaN."""
     used = rows.weights > 0
     real_row = jnp.argmax(rows.weights)

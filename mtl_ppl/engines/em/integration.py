@@ -1,0 +1,48 @@
+"""Decide, from the responses alone, whether a fit needs adaptive quadrature.
+
+A task's posterior is nearly normal once it has many events, and the variational bound is then
+tight. The choice does not depend on the prior, so fits of one data set have comparable evidence.
+"""
+
+import numpy as np
+
+from mtl_ppl.engines.base import GramProblem
+from mtl_ppl.kernels.tilted_quadrature import MOST_DIMENSIONS
+from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
+from mtl_ppl.likelihoods.rowwise import RowWise
+
+# The typical number of events per task from which the bound will do, with one varying term, with a
+# few, and with more. The rule for one term costs little, and the rule for each row gains little.
+_ENOUGH_FOR_ONE, _ENOUGH_FOR_FEW, _ENOUGH_FOR_MORE = 100.0, 15.0, 10.0
+
+
+def bound_for(problem: GramProblem, asked: str = NORMAL) -> str:
+    """Return how EM is to integrate the tasks' coefficients out, given `EM(bound=)`."""
+    likelihood, size = problem.joint.likelihood, len(problem.joint.terms.varying)
+    if asked != NORMAL or not (
+        isinstance(likelihood, RowWise) and likelihood.is_smooth_and_concave
+    ):
+        return asked
+    enough = _ENOUGH_FOR_FEW if size <= MOST_DIMENSIONS else _ENOUGH_FOR_MORE
+    if size and _typical_events(problem) < (_ENOUGH_FOR_ONE if size == 1 else enough):
+        return ADAPTIVE
+    return NORMAL
+
+
+def _typical_events(problem: GramProblem) -> float:
+    """Return the harmonic mean over tasks of one more than their number of events.
+
+    A task's events are its rows above the lowest response, or below the highest if those are fewer.
+    """
+    rows, processes = problem.rows, problem.processes
+    assert rows is not None
+    y = rows.y[rows.weights > 0]
+    lowest = processes.gather(y.min()).min()
+    highest = processes.gather(y.max()).max() if rows.trials is None else rows.trials
+    count, above, below = (
+        np.bincount(rows.task, (rows.weights * counted).sum(axis=1))
+        for counted in (True, rows.y > lowest, rows.y < highest)
+    )
+    events = np.minimum(above, below)[count > 0]
+    num_tasks, total = processes.sum(np.array([len(events), (1 / (1 + events)).sum()]))
+    return float(num_tasks / total)
