@@ -11,19 +11,11 @@ from scipy import special
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels import tilts
-from mtl_ppl.kernels.logistic import BOUNDS
+from mtl_ppl.kernels.logistic import BOUNDS, softplus
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.potential import Gram, Moments
-from mtl_ppl.kernels.rows import predictor, predictor_variance, sum_by_task
-from mtl_ppl.likelihoods.base import (
-    BaseLikelihood,
-    Classes,
-    Expectation,
-    Ranks,
-    RowContext,
-    code_classes,
-)
-from mtl_ppl.likelihoods.rowwise import starting_gram
+from mtl_ppl.kernels.rows import RowSites
+from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext, code_classes
+from mtl_ppl.likelihoods.rowwise import RowWise
 from mtl_ppl.support.messages import listing
 
 # The events of each kind that are added to a task's, and of the rarer kind to a row's, for a start.
@@ -31,7 +23,7 @@ _TASK_EVENTS, _ROW_EVENTS = 5.0, 2.0
 
 
 @dataclass(frozen=True)
-class Bernoulli(BaseLikelihood):
+class Bernoulli(RowWise):
     """A binary response with a logistic link, P(y is the second class) = 1 / (1 + exp(-η)).
 
     The response may be 0/1, -1/+1, booleans or two strings. The second class in sorted or
@@ -70,15 +62,13 @@ class Bernoulli(BaseLikelihood):
     def start(self, rows: ChunkedRows) -> tuple[Floats, Floats]:
         return logistic_start(rows, 1.0)
 
-    def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
-        return starting_gram(rows, *self.start(rows), num_tasks, num_features)
+    def log_density(self, eta: Array, y: Array, params: None, trials: None) -> Array:
+        return -softplus((1 - 2 * y) * eta)
 
-    def expect(
-        self, rows: ChunkedRows, params: None, moments: Moments, bound: str, earlier: Array
-    ) -> Expectation:
-        mean = predictor(rows, moments.mean, moments.common)
-        values, sites = BOUNDS[bound](rows.y, mean, predictor_variance(rows, moments))
-        return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
+    def expect_rows(
+        self, mean: Array, variance: Array, y: Array, params: None, trials: None, bound: str
+    ) -> tuple[Array, RowSites]:
+        return BOUNDS[bound](y, mean, variance)
 
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> tilts.Tilt:
         return tilts.logistic(2 * y - 1, mean, variance)

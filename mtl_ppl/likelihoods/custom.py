@@ -90,6 +90,11 @@ class Likelihood(RowWise):
     def has_units(self) -> bool:
         return self._response.traits.is_additive
 
+    @property
+    def is_smooth_and_concave(self) -> bool:
+        # Noise that is added to the predictor may have a corner, as Laplace's does.
+        return self._response.traits.is_concave and not self.has_units
+
     def bound_to(self, classes: Classes, terms: Terms) -> "Likelihood":
         # Fingerprint the function again, since a variable that it reads may have changed.
         return Likelihood(self.function)
