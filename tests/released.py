@@ -166,6 +166,11 @@ CASES = {
         )
     ),
     "cell_means": Case(lambda: fit("y ~ 0 + kind + x + (x | g)", mtl.Noisy(), mtl.Gaussian())),
+    "undetermined": Case(
+        lambda: fit(
+            "I(count * (kind != 'b')) ~ kind + z + I(2 * z) + (1 | g)", mtl.Noisy(), mtl.Poisson()
+        )
+    ),
     "weighted": Case(
         lambda: fit(PLAIN, mtl.Noisy(), mtl.Gaussian(), weights="w", weight_type="precision"),
         rows=True,

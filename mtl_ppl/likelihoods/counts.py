@@ -17,6 +17,9 @@ from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext
 from mtl_ppl.likelihoods.rowwise import RowWise
 from mtl_ppl.support.types import ArrayT
 
+# For the mean count, a component's variance counts as at most this much above the median one's.
+_MOST_EXTRA_VARIANCE = 2.0
+
 
 class Counts(RowWise):
     """A response of 0, 1, 2, ..., with at most one parameter besides the predictor.
@@ -64,7 +67,12 @@ class Counts(RowWise):
         return _exp(predictor.quantile(probability))
 
     def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
-        terms = predictor.log_weights + predictor.mean + predictor.variance / 2
+        # A log-normal's mean grows so fast with its variance that an unlikely, vague component,
+        # such as an empty cluster, would decide it.
+        variance = np.minimum(
+            predictor.variance, _median_variance(predictor) + _MOST_EXTRA_VARIANCE
+        )
+        terms = predictor.log_weights + predictor.mean + variance / 2
         return _exp(special.logsumexp(terms, axis=0))
 
     def predictive_quantile(
@@ -94,6 +102,14 @@ def rough_rates(rows: ChunkedRows) -> Floats:
     log_exposure = special.logsumexp(rows.offset[used], b=rows.weights[used])
     log_rate = np.log((rows.weights * rows.y).sum() + 0.5) - log_exposure
     return rows.y + np.exp(np.clip(rows.offset + log_rate, -300, np.log(0.5)))
+
+
+def _median_variance(predictor: NormalMixture) -> Floats:
+    """Return the weighted median of each row's components' variances."""
+    variance, log_weights = np.broadcast_arrays(predictor.variance, predictor.log_weights)
+    order = np.argsort(variance, axis=0)
+    reached = np.cumsum(np.exp(np.take_along_axis(log_weights, order, 0)), axis=0) >= 0.5
+    return np.take_along_axis(np.take_along_axis(variance, order, 0), reached.argmax(0)[None], 0)
 
 
 def _exp(values: Floats) -> Floats:
