@@ -11,6 +11,7 @@ import pandas as pd
 
 from mtl_ppl.data.columns import ColumnLike, Floats, MatrixLike
 from mtl_ppl.data.features import features_of
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Given, Purpose, WeightType
 from mtl_ppl.data.weights import as_added, check_new_weights
 from mtl_ppl.engines import checks
@@ -60,7 +61,7 @@ class Fit(Reported, Shown):
 
     @property
     def coef_sd(self) -> pd.DataFrame:
-        """The posterior standard deviations of `coef`, the population's uncertainty included."""
+        """The posterior standard deviations of `coef`, with the shared quantities' uncertainty."""
         self._state.require_coefficients("coef_sd")
         return self._by_task(self._state.posterior.coef.sd)
 
@@ -74,9 +75,10 @@ class Fit(Reported, Shown):
         no row.
         """
         terms = self._state.reader.terms
-        population = self._state.posterior.population
+        posterior = self._state.posterior
         table = pd.DataFrame(
-            {"mean": population.mean, "sd": population.sd}, pd.Index(terms.names, name="term")
+            {"mean": posterior.population.mean, "sd": posterior.population_sd},
+            pd.Index(terms.names, name="term"),
         )
         return table.iloc[[i for i in terms.display_order if i not in terms.zero_mean]].copy()
 
@@ -113,8 +115,9 @@ class Fit(Reported, Shown):
     def draws(self, n: int = 1000, seed: int = 0) -> xr.Dataset:
         """Return `n` joint posterior draws of `coef`, the local sites and the shared quantities.
 
-        Under EM the variances are the same in every draw. Under SVI and NUTS the draws are
-        taken from those that the fit kept, and repeat only if `n` is larger than their number.
+        Under `EM()` the variances take a few hundred distinct values, and under maximum likelihood
+        one. Under SVI and NUTS the draws are taken from those that the fit kept, and repeat only
+        if `n` is larger than their number.
         """
         require_whole("n", n, 1)
         require_whole("seed", seed, 0)
@@ -140,7 +143,7 @@ class Fit(Reported, Shown):
         arguments = Given.of(data, task=task, common=common, offset=offset)
         table = state.reader.read(arguments, Purpose.PREDICT)
 
-        def mean(eta: NormalMixture, context: RowContext, _: slice) -> Floats:
+        def mean(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return state.likelihood.predictive_mean(eta, context)
 
         return per_row(state.task_index.with_covariates(covariates), table, new_tasks, mean)
@@ -162,7 +165,7 @@ class Fit(Reported, Shown):
         arguments = Given.of(data, task=task, common=common, offset=offset)
         table = state.reader.read(arguments, Purpose.PREDICT)
 
-        def probabilities(eta: NormalMixture, context: RowContext, _: slice) -> Floats:
+        def probabilities(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return state.likelihood.class_probabilities(eta, context, len(state.classes))
 
         task_index = state.task_index.with_covariates(covariates)
@@ -202,10 +205,11 @@ class Fit(Reported, Shown):
         likelihood = state.likelihood
         quantile = likelihood.mean_quantile if of == "mean" else likelihood.predictive_quantile
 
-        def quantiles(eta: NormalMixture, context: RowContext, _: slice) -> Floats:
+        def quantiles(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return np.stack([quantile(eta, context, probability) for probability in cuts.values()])
 
-        values = per_row(state.task_index.with_covariates(covariates), table, new_tasks, quantiles)
+        task_index = state.task_index.with_covariates(covariates)
+        values = per_row(task_index, table, new_tasks, quantiles, for_intervals=True)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         if values.ndim == 2:
             return pd.DataFrame(values.T, index, list(cuts))
@@ -237,7 +241,7 @@ class Fit(Reported, Shown):
         check_new_weights(arguments, table, needed=True)
         response = state.coded_response(table)
 
-        def log_density(eta: NormalMixture, context: RowContext, rows: slice) -> Floats:
+        def log_density(eta: NormalMixture, context: RowContext, rows: Indices) -> Floats:
             return state.likelihood.log_predictive(eta, context, response[rows])
 
         return per_row(state.task_index.with_covariates(covariates), table, new_tasks, log_density)

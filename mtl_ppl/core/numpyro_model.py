@@ -1,5 +1,6 @@
 """The whole model as plain NumPyro statements, for simulation and for NumPyro's own tools."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 from numpyro import handlers
+from numpyro.distributions.transforms import biject_to
 
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
@@ -95,6 +98,53 @@ def draw_from_prior(joint: Joint, keys: Array) -> Values:
 
     checked = handlers.substitute(model, substitute_fn=_require_drawable)
     return jax.lax.map(lambda key: _variables(_trace(checked, key)), keys)
+
+
+class NewTasks(NamedTuple):
+    """Draws of tasks that have no rows, in standard units."""
+
+    coef: Float[AnyArray, "draws tasks features"]
+    common: Float[AnyArray, "draws common"]
+    params: PyTree  # the likelihood's
+
+
+@jit
+def draw_new_tasks(joint: Joint, shared_draws: Values, keys: Array) -> NewTasks:
+    """Draw the tasks from their prior, once for each draw of the learned quantities.
+
+    Raises:
+        NotImplementedError: If running the statements forward would not draw from the prior.
+    """
+    shared_sites = {site.name: site for site in analyse(joint).free}
+
+    def draw(values_and_key: tuple[Values, Array]) -> NewTasks:
+        values, key = values_and_key
+        key, of_sites = jax.random.split(key)
+        count = itertools.count()
+
+        def value_of(site: Site) -> Array:
+            if (name := site["name"]) in values:
+                return values[name]
+            if name in shared_sites:  # it has no effect, since its quantity is among the values
+                return biject_to(site["fn"].support)(jnp.zeros(shared_sites[name].shape))
+            _require_drawable(site)
+            shape = site["kwargs"].get("sample_shape", ())
+            return site["fn"].sample(jax.random.fold_in(of_sites, next(count)), shape)
+
+        traced = joint.trace_with(value_of, values)
+        for site in traced.sampled(local=True).values():
+            _require_drawable(site)
+        shared = traced.shared
+        with (
+            handlers.block(),
+            handlers.seed(rng_seed=key),
+            handlers.substitute(substitute_fn=_require_drawable),
+        ):
+            plate = numpyro.plate(TASK_PLATE, joint.num_tasks)
+            coef, _ = _sample_tasks(shared.mixture, plate, None)
+        return NewTasks(coef, shared.common, shared.params)
+
+    return jax.lax.map(draw, (shared_draws, keys))
 
 
 def _trace(model: Callable[[], None], key: Array) -> Mapping[str, Site]:

@@ -13,6 +13,7 @@ from mtl_ppl.support.deferred import elementwise
 # A trapezoid rule resolves a logistic curve under a wide normal far better than Gauss-Hermite.
 _NODES = np.linspace(-8, 8, 161)
 _LOG_WEIGHTS = special.log_softmax(-(_NODES**2) / 2)
+_COARSE_NODES = np.linspace(-4, 4, 65)
 
 
 class NormalMixture(NamedTuple):
@@ -57,13 +58,18 @@ class NormalMixture(NamedTuple):
     def quantile_of(self, function: Callable[[Floats], Floats], probability: float) -> Floats:
         """Return a quantile of a monotone function of η, given as components by rows.
 
-        The function may differ between draws, but not between components that have a variance.
+        If the function differs between components, each is replaced by a grid of point masses.
         """
         if not self.variance.any():
             return self._replace(mean=function(self.mean)).quantile(probability)
         etas = (self.quantile(level) for level in (probability, 1 - probability))
-        ends = [self.average(function(np.broadcast_to(eta, self.mean.shape))) for eta in etas]
-        return np.min(ends, axis=0) if probability < 0.5 else np.max(ends, axis=0)
+        ends = np.array([function(np.broadcast_to(eta, self.mean.shape)) for eta in etas])
+        if (ends == ends[:, :1]).all():
+            return ends[:, 0].min(axis=0) if probability < 0.5 else ends[:, 0].max(axis=0)
+        sd = np.sqrt(self.variance)
+        values = np.concatenate([function(self.mean + sd * z) for z in _COARSE_NODES])
+        log_weights = np.concatenate([self.log_weights - z**2 / 2 for z in _COARSE_NODES])
+        return NormalMixture(values, 0 * values, log_weights).quantile(probability)
 
     def quantile(self, probability: float) -> Floats:
         """Return each row's quantile of η."""

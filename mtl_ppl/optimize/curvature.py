@@ -5,8 +5,10 @@ eigenvalues are replaced by their absolute values.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.support.types import AnyArray
@@ -24,7 +26,7 @@ _MAX_HALVINGS = 40
 
 def curvature_matrix(gradient: Gradient, point: Floats) -> Floats:
     """Return the curvature at a point, made positive definite."""
-    scale, axes, eigenvalues = _decomposed(gradient, point)
+    scale, axes, eigenvalues = differences(gradient, point).decomposed()
     factor = axes * np.sqrt(eigenvalues) / scale[:, None]
     return factor @ factor.T
 
@@ -34,7 +36,7 @@ def curvature_root(gradient: Gradient, point: Floats) -> Floats:
 
     Under a normal approximation at the mode, each column of R is one standard deviation long.
     """
-    scale, axes, eigenvalues = _decomposed(gradient, point)
+    scale, axes, eigenvalues = differences(gradient, point).decomposed()
     return scale[:, None] * axes / np.sqrt(eigenvalues)
 
 
@@ -54,34 +56,41 @@ def shortened(gradient: Gradient, point: Floats, root: Floats, drop: float) -> F
     return root
 
 
-def _decomposed(gradient: Gradient, point: Floats) -> tuple[Floats, Floats, Floats]:
-    """Return scales that give the curvature a unit diagonal, then its eigenvectors and values."""
-    curvature, steps = _differences(gradient, point)
-    diagonal = np.abs(np.diagonal(curvature))
-    scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, steps**-2))
-    eigenvalues, axes = np.linalg.eigh((curvature + curvature.T) / 2 * scale * scale[:, None])
-    return scale, axes, np.maximum(np.abs(eigenvalues), _MIN_EIGENVALUE)
+class Derivatives(NamedTuple):
+    """The derivatives of a gradient, and of any further values that are returned after it."""
+
+    jacobian: Float[np.ndarray, "coordinates outputs"]
+    steps: Float[np.ndarray, " coordinates"]  # of the differences
+
+    def decomposed(self) -> tuple[Floats, Floats, Floats]:
+        """Return scales that give the curvature a unit diagonal, its eigenvectors and values."""
+        curvature = -self.jacobian[:, : len(self.steps)]
+        diagonal = np.abs(np.diagonal(curvature))
+        scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, self.steps**-2))
+        eigenvalues, axes = np.linalg.eigh((curvature + curvature.T) / 2 * scale * scale[:, None])
+        return scale, axes, np.maximum(np.abs(eigenvalues), _MIN_EIGENVALUE)
 
 
-def _differences(gradient: Gradient, point: Floats) -> tuple[Floats, Floats]:
-    """Return minus the Hessian by central differences, and the step used for each coordinate.
+def differences(gradient: Gradient, point: Floats, at_point: Floats | None = None) -> Derivatives:
+    """Return central differences, or one-sided ones at half the cost if `at_point` is given.
 
     Coordinates may be in any units, so each one searches for a step that is a small fraction of
     its standard deviation.
     """
-    curvature = np.zeros((len(point), len(point)))
-    steps = np.full(len(point), _FIRST_STEP)
+    rows, steps = [], np.full(len(point), _FIRST_STEP)
     for index, axis in enumerate(np.eye(len(point))):
-        step = _FIRST_STEP
+        step, row = _FIRST_STEP, None
         for _ in range(_MAX_ATTEMPTS):
-            below, above = (np.asarray(gradient(point + s * axis)) for s in (-step, step))
+            above = np.asarray(gradient(point + step * axis))
+            below = np.asarray(gradient(point - step * axis)) if at_point is None else at_point
             if not (np.isfinite(below).all() and np.isfinite(above).all()):
                 step /= 30
                 continue
-            curvature[index] = (below - above) / (2 * step)
+            row = (above - below) / (2 * step if at_point is None else step)
             steps[index] = step
-            drop = abs(curvature[index, index]) * step**2
+            drop = abs(row[index]) * step**2
             if _MIN_DROP < drop < _MAX_DROP or drop == 0:
                 break
             step *= np.clip(np.sqrt(_TARGET_DROP / drop), 1e-3, 1e3)
-    return curvature, steps
+        rows.append(np.zeros(len(above)) if row is None else row)
+    return Derivatives(np.array(rows) if rows else np.zeros((0, 0)), steps)

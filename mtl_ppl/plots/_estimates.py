@@ -10,6 +10,7 @@ from scipy import special
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.posteriors.strata import predictor_of
 from mtl_ppl.results.state import FitState
 from mtl_ppl.support.messages import counted, listing
 from mtl_ppl.support.refusals import no_coefficients
@@ -84,7 +85,7 @@ def interval(state: FitState, term: int, level: float) -> Floats | None:
     units = posterior.joint.units.coefficients
     tasks = np.arange(len(mean))
     rows = np.tile(units.matrix[term], (len(tasks), 1))
-    distribution = posterior.tasks.predictor(posterior.common, rows, tasks)
+    distribution = predictor_of(posterior.strata(tasks), rows, tasks)
     quantiles = np.stack([distribution.quantile(tail) for tail in tails])
     return quantiles + units.pivot[term] * units.level
 

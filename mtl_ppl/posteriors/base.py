@@ -17,6 +17,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
+from mtl_ppl.posteriors.strata import Stratum
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import Values
@@ -56,6 +57,11 @@ class Posterior(ABC):
     def coef_mean(self) -> Floats:
         """The mean of `coef`. Some posteriors find it faster than the standard deviations."""
         return self.coef.mean
+
+    @property
+    def population_sd(self) -> Floats:
+        """The standard errors of `population`, with any part that waits until it is asked for."""
+        return self.population.sd
 
     @property
     @abstractmethod
@@ -109,6 +115,25 @@ class GramPosterior(Posterior):
     def coef(self) -> Estimate:
         return self.tasks.coef(self.common, self.joint.units)
 
+    @cached_property
+    def coef_mean(self) -> Floats:
+        return (
+            self.tasks._replace(cov=None, with_common=None).coef(self.common, self.joint.units).mean
+        )
+
+    def as_stratum(self, tasks: TaskMarginals) -> Stratum:
+        """Return some tasks' marginals with the shared quantities that they were inferred at."""
+        return Stratum(0.0, tasks, self.common, self.params)
+
+    def strata(self, chosen: Indices) -> list[Stratum]:
+        """Return the chosen tasks' posterior, with all the uncertainty that intervals allow for."""
+        return [self.as_stratum(self.tasks).of_tasks(chosen)]
+
+    def shared_draws(self, number: int, rng: np.random.Generator) -> Values:
+        """Return draws of the learned quantities. A point estimate is repeated."""
+        values = self.em_estimate.values
+        return {name: np.broadcast_to(x, (number, *np.shape(x))) for name, x in values.items()}
+
     @property
     def local(self) -> Values:
         return {name: draws.mean(axis=0) for name, draws in self.tasks.local.items()}
@@ -156,6 +181,12 @@ class GramPosterior(Posterior):
         self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
     ) -> TaskMarginals:
         """Return the marginals of the chosen tasks, with only what prediction needs."""
+
+    def predict_strata(
+        self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
+    ) -> list[Stratum]:
+        """Return `predict_tasks`, with all the uncertainty that intervals allow for."""
+        return [self.as_stratum(self.predict_tasks(joint, observed, state, chosen))]
 
 
 def values_per_draw(num_tasks: int, num_features: int) -> int:

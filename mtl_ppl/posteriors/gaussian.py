@@ -1,12 +1,11 @@
-"""EM's posterior: a point estimate of the variances, and a joint Gaussian for all that is linear.
+"""EM's posterior: the mode of the shared quantities, and their uncertainty once it is asked for.
 
-The sites of the linear block are φ = φ̂ + R ε, where ε is standard normal and R is `root`. Each
-task's posterior mean is linear in ε, and its covariance given ε comes from the E-step. Without ε,
-fully pooled tasks would have no uncertainty at all.
+Estimates and predictions are those at the mode, with a joint Gaussian for all that is linear.
+Standard deviations, intervals and draws also average over the other shared quantities.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,116 +13,176 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, PyTree
+from jaxtyping import Float
 
-from mtl_ppl.core.analysis import analyse, flatten, unflatten
-from mtl_ppl.core.blocks import Blocks
+from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.draws import Sample, assemble, draw_each, widths
 from mtl_ppl.core.e_step import (
-    EStepResult,
     Factorisation,
     ObservedData,
     SufficientStats,
     VariationalState,
-    expect,
     remember,
 )
-from mtl_ppl.core.joint import Evaluation, Joint
-from mtl_ppl.core.linear_block import Directions, Linearised, widths_at
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.parameters import parameters_of
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.units import CoefficientMap
-from mtl_ppl.families.atoms import has_atoms
-from mtl_ppl.families.base import EStepInputs, Family
-from mtl_ppl.families.mixture import over
-from mtl_ppl.kernels.linalg import multiply, scaled
+from mtl_ppl.data.layout import round_up
 from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn, random_keys
+from mtl_ppl.posteriors.linearised import LinearisedEStep, Summary
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
-from mtl_ppl.posteriors.weights_error import error_of_weights
+from mtl_ppl.posteriors.strata import Stratum, coef_error, merged
+from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
 from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.runtime.compiled import jit
-from mtl_ppl.runtime.marks import PerTask, over_all
+from mtl_ppl.support.concurrency import Lazy, cached_property
 from mtl_ppl.support.types import AnyArray, Values
 
 _DRAWS_PER_CALL = 50
-# A site with a Laplace prior that is estimated at the kink gets the uncertainty that it would have
-# under a normal prior of the same variance, which is 2 in squared scales.
-_LEAST_WIDTH = 2.0
+_NODES_PER_CALL = 16
 
 
 @dataclass(frozen=True, eq=False)
 class GaussianPosterior(GramPosterior):
     """The posterior of an EM fit by the gram solver."""
 
-    root: Float[np.ndarray, "linear linear"]
+    root: Float[np.ndarray, "linear linear"]  # of the linear block's covariance at the mode
+    uncertainty: Lazy[SharedUncertainty] | None = None  # None if the mode is plugged in
+    standard_errors: Lazy[Floats] | None = None  # None if `population` has them
+    log_evidence: float = np.nan  # at the mode, for the engine to report
 
     @classmethod
-    def at(
-        cls,
-        joint: Joint,
-        values: Values,
-        blocks: Blocks,
-        state: VariationalState,
-        hyperprior: bool,
-        bound: str,
-        widening: Float[np.ndarray, "linear linear"] | None = None,
-    ) -> "GaussianPosterior":
-        """Return the posterior at the values and the variational state where EM stopped.
-
-        If `widening` is given, R is the root that the curvature implies, times that matrix.
-        """
+    def of(cls, joint: Joint, summary: Summary, bound: str) -> "GaussianPosterior":
+        """Return the posterior that plugs in the shared sites of this summary."""
+        stratum = summary.stratum
         with jax.enable_x64(True):
             analysis = analyse(joint)
-            final = blocks.run(_summarise, (hyperprior, bound), values, state.marked, widening)
-            marginals = final.marginals
-            if analysis.has_atoms:
-                # During EM a task's own rows draw its atom toward it, which overstates its
-                # responsibility. So it is recomputed from what the other tasks say of each atom.
-                stats = PerTask(final.sufficient_stats._replace(families=state.families))
-                roots = final.root, final.population.common_root
-                marginals = blocks.run(_marginals_given_others, bound, final.values, *roots, stats)
-
-        population, num_varying = final.population, len(joint.terms.varying)
         return cls(
             joint=joint,
             em_estimate=EMEstimate(
                 analysis=analysis.traits,
-                values=parameters_of(joint, final.values),
+                values=parameters_of(joint, summary.values),
                 bound=bound,
-                atom_sites=final.sites_for_new_task,
+                atom_sites=summary.sites_for_new_task,
             ),
-            sufficient_stats=final.sufficient_stats,
-            tasks=marginals,
-            common=Common(population.mean[None, num_varying:], np.asarray(population.common_root)),
-            params=jax.tree.map(
-                lambda x: np.broadcast_to(x, (analysis.components, *x.shape)), final.params
-            ),
-            population=population.estimate(joint.units.coefficients),
-            reported=final.reported,
-            root=final.root,
+            sufficient_stats=summary.sufficient_stats,
+            tasks=stratum.tasks,
+            common=stratum.common,
+            params=stratum.params,
+            population=summary.population.estimate(joint.units.coefficients),
+            reported=summary.reported,
+            root=np.asarray(summary.root),
+            log_evidence=float(summary.log_evidence),
         )
 
-    @staticmethod
-    def prepare(
-        hyperprior: bool, bound: str, blocks: Blocks, values: Values, state: VariationalState
-    ) -> None:
-        """Start compiling `at` in the background, for arguments of these shapes."""
-        if not blocks.is_float32:
-            blocks.prepare(_summarise, (hyperprior, bound), values, state.marked, None)
+    def with_uncertainty(self, uncertainty: Lazy[SharedUncertainty]) -> "GaussianPosterior":
+        """Return the posterior with this uncertainty, whose strata hold its tasks in order."""
+        tasks = self.tasks._replace(place=np.arange(self.tasks.mean.shape[1])[None])
+        return replace(self, tasks=tasks, uncertainty=uncertainty)
+
+    def completed(self) -> "GaussianPosterior":
+        """Return the posterior with nothing left to compute, and no strata of any other tasks."""
+        population = self.population._replace(sd=self.population_sd)
+        posterior = replace(self, population=population, standard_errors=None)
+        if self.uncertainty is None:
+            return posterior
+        strata = self.strata(np.arange(self.tasks.mean.shape[1]))
+        return posterior.with_uncertainty(Lazy.of(self.uncertainty.value._replace(strata=strata)))
+
+    @property
+    def population_sd(self) -> Floats:
+        return self.population.sd if self.standard_errors is None else self.standard_errors.value
+
+    @cached_property
+    def coef(self) -> Estimate:
+        mean = self.coef_mean
+        return Estimate(mean, coef_error(self.strata(np.arange(len(mean))), mean, self.joint.units))
+
+    def strata(self, chosen: Indices) -> list[Stratum]:
+        if self.uncertainty is None:
+            return super().strata(chosen)
+        assert self.tasks.place is not None
+        place, fitted = self.tasks.place[0, chosen], self.uncertainty.value.strata
+        if (place >= 0).all():
+            return [stratum.of_tasks(place) for stratum in fitted]
+        later = self._strata_from_statistics(chosen[place < 0])
+        in_order = np.argsort(np.argsort(place < 0, kind="stable"))
+
+        def joined(first: Stratum, second: Stratum) -> Stratum:
+            both = first.of_tasks(place[place >= 0]).tasks, second.tasks
+            tasks = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1), *both)
+            return first._replace(tasks=tasks).of_tasks(in_order)
+
+        return list(map(joined, fitted, later))
+
+    def _strata_from_statistics(self, chosen: Indices) -> list[Stratum]:
+        joint, stats, analysis = self.joint, self.sufficient_stats, self.analysis
+        if analysis.paddable and not (analysis.coupled or analysis.reads):
+            padded = np.resize(chosen, round_up(len(chosen)))
+            joint = replace(joint, num_tasks=len(padded))
+            stats, chosen = jax.tree.map(lambda x: x[:, padded], stats), np.arange(len(chosen))
+        state = VariationalState(None, None, stats.families)
+        return self.predict_strata(joint, stats.observed(), state, chosen)
+
+    def predict_strata(
+        self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
+    ) -> list[Stratum]:
+        if self.uncertainty is None:
+            return super().predict_strata(joint, observed, state, chosen)
+        nodes, roots = self.uncertainty.value.nodes, self.uncertainty.value.roots
+        with jax.enable_x64(True):
+            given = device_put((joint, observed, state))
+
+        def batch(members: Indices) -> Stratum:
+            padded = np.resize(members, _NODES_PER_CALL)
+            values = {name: x[padded] for name, x in nodes.values.items()}
+            root = roots[nodes.stratum[members[0]]]
+            own = in_double(_at_nodes, self.em_estimate.bound, values, root, *given)
+            own = jax.tree.map(lambda x: x[: len(members)], own)
+            tasks = jax.tree.map(lambda x: x[:, :, chosen], own.tasks)
+            return own._replace(log_weight=np.log(nodes.weights[members]), tasks=tasks)
+
+        def of_stratum(index: int) -> Stratum:
+            members = np.flatnonzero(nodes.stratum == index)
+            cuts = np.arange(_NODES_PER_CALL, len(members), _NODES_PER_CALL)
+            return merged(map(batch, np.split(members, cuts)))
+
+        return list(map(of_stratum, range(len(roots))))
+
+    def shared_draws(self, number: int, rng: np.random.Generator) -> Values:
+        nodes = Nodes(super().shared_draws(1, rng), np.ones(1), np.zeros(1, int))
+        roots = self.root[None]
+        if self.uncertainty is not None:
+            uncertainty = self.uncertainty.value
+            nodes, roots = uncertainty.draws or uncertainty.nodes, uncertainty.roots
+        chosen = nodes.resampled(number, rng)
+        errors = rng.standard_normal((len(self.root), number))
+        for index, root in enumerate(roots):
+            own = nodes.stratum[chosen] == index
+            errors[:, own] = root @ errors[:, own]
+        values = {name: x[chosen] for name, x in nodes.values.items()}
+        with jax.enable_x64(True):
+            sites = analyse(self.joint).sites("linear")
+        for name, entries in unflatten(np.arange(len(errors), dtype=float), sites).items():
+            values[name] = values[name] + errors.T[:, entries.astype(int)]
+        return values
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         with jax.enable_x64(True):
             inputs = _DrawInputs(
                 joint=self.joint,
-                values=self.em_estimate.values,
-                root=self.root,
                 observed=self.sufficient_stats.observed(),
                 state=VariationalState(None, None, self.sufficient_stats.families),
                 log_responsibilities=self.tasks.log_responsibilities,
             )
             inputs = device_put(inputs)
-        keys = random_keys(rng, -(-number // _DRAWS_PER_CALL), _DRAWS_PER_CALL)
-        pieces = [in_double(_draw, inputs, keys_of_call) for keys_of_call in keys]
+        calls = np.resize(np.arange(number), (-(-number // _DRAWS_PER_CALL), _DRAWS_PER_CALL))
+        shared, keys = self.shared_draws(number, rng), random_keys(rng, number)
+        pieces = [
+            in_double(_draw, inputs, {name: x[own] for name, x in shared.items()}, keys[own])
+            for own in calls
+        ]
         sample = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:number], *pieces)
         coef = self.joint.units.varying(sample.common[:, None]).to_data(sample.coef)
         local = {name: value for name, value in sample.local.items() if is_drawn(name)}
@@ -133,247 +192,18 @@ class GaussianPosterior(GramPosterior):
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
     ) -> tuple[SufficientStats, TaskMarginals]:
         estimate, roots = self.em_estimate, (self.root, self.common.root)
-        return in_double(_infer, estimate.bound, joint, estimate.values, *roots, observed, state)
+        stats, marginals = in_double(
+            _infer, estimate.bound, joint, estimate.values, *roots, observed, state
+        )
+        if self.uncertainty is not None:
+            marginals = marginals._replace(place=np.full((1, joint.num_tasks), -1))
+        return stats, marginals
 
     def predict_tasks(
         self, joint: Joint, observed: ObservedData, state: VariationalState, chosen: Indices
     ) -> TaskMarginals:
         _, marginals = self.infer(joint, observed, state, ())
         return jax.tree.map(lambda x: x[:, chosen], marginals)
-
-
-class _Population(NamedTuple):
-    """The posterior of the average varying coefficients, followed by the common ones."""
-
-    mean: Float[Array, " terms"]
-    average_root: Float[Array, "features linear"]  # these two are loadings on ε
-    common_root: Float[Array, "common linear"]
-    remaining_cov: Float[Array, "features features"]  # of the average, given ε
-    of_weights: Float[Array, "terms components"]  # loadings on the error of a mixture's weights
-
-    def estimate(self, units: CoefficientMap) -> Estimate:
-        """Return the means and standard deviations in the data's units."""
-        convert = units.differences().to_population
-        roots = np.hstack([np.vstack([self.average_root, self.common_root]), self.of_weights])
-        loadings = convert(roots.T)
-        of_average = convert(np.eye(len(self.remaining_cov), len(self.mean)))
-        variance = np.einsum("lt,lt->t", loadings, loadings)
-        variance += np.einsum("ft,ft->t", np.asarray(self.remaining_cov) @ of_average, of_average)
-        mean = units.to_population(np.asarray(self.mean))
-        return Estimate(mean, np.sqrt(np.maximum(variance, 0)))
-
-
-class _Summary(NamedTuple):
-    """Everything that a fit keeps from the last E-step."""
-
-    values: Values
-    reported: Values
-    params: PyTree
-    root: Array
-    sites_for_new_task: PyTree
-    sufficient_stats: SufficientStats
-    marginals: TaskMarginals
-    population: _Population
-
-    @property
-    def marked(self) -> "_Summary":
-        """The summary with its arrays per task marked, so that blocks of tasks can be joined."""
-        return _Summary._make(
-            PerTask(value) if name in ("sufficient_stats", "marginals") else value
-            for name, value in self._asdict().items()
-        )
-
-
-class _LinearisedEStep(NamedTuple):
-    """The E-step at the estimate, with its derivatives in the linear block."""
-
-    evaluation: Evaluation
-    linearised: Linearised
-    factorisation: Factorisation
-    result: EStepResult
-
-    @classmethod
-    def at(
-        cls,
-        joint: Joint,
-        values: Values,
-        observed: ObservedData,
-        state: VariationalState,
-        hyperprior: bool,
-        bound: str,
-    ) -> "_LinearisedEStep":
-        analysis = analyse(joint)
-        evaluation = joint.evaluate(values)
-        sites = analysis.sites("linear")
-        laplace_widths = {
-            name: jnp.maximum(width, _LEAST_WIDTH)
-            for name, width in widths_at(evaluation, analysis.names("kinked")).items()
-        }
-        point = flatten(evaluation.unconstrained, sites)
-        linearised = Linearised.at(
-            joint, values, sites, point, laplace_widths if hyperprior else None
-        )
-        factorisation = Factorisation.of(joint, linearised.shared, observed, state)
-        result = expect(joint, linearised.shared, observed, factorisation, bound)
-        return cls(evaluation, linearised, factorisation, result)
-
-    def marginals(self, joint: Joint, root: Array, common_root: Array) -> TaskMarginals:
-        """Return each task's posterior, with the uncertainty of the linear block included.
-
-        `common_root` is the loading of the common coefficients on ε.
-        """
-
-        def covariances_from_linear_block(
-            directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
-        ) -> tuple[Array, Array]:
-            to_coordinates, to_common = directions.sensitivity(family, absorbed, inputs)
-            loading = directions.jacobian @ root
-            with_coordinates = to_coordinates @ (loading @ loading.T)
-            if not len(common_root):
-                return multiply(with_coordinates, to_coordinates.mT), to_common
-            between = loading @ common_root.T
-            with_coordinates += to_common @ between.T
-            # For a few tasks, `einsum` finds an order that does not square `common_root`.
-            with_common = jnp.einsum("kfa,al,bl->kfb", to_common, common_root, common_root)
-            with_common += to_coordinates @ between
-            cov = multiply(with_coordinates, to_coordinates.mT)
-            return cov + multiply(with_common, to_common.mT), with_common
-
-        shared, result = self.linearised.shared, self.result
-        mixture = shared.mixture
-        extra_cov, with_common = mixture.join(
-            self.linearised.map(self.factorisation, covariances_from_linear_block)
-        )
-        of_likelihood = mixture.split(
-            over(
-                lambda stats: joint.likelihood.local(shared.params, stats, None), result.local_stats
-            )
-        )
-        per_stack = [
-            posterior.local | sites
-            for posterior, sites in zip(result.posteriors, of_likelihood, strict=True)
-        ]
-        local = mixture.local(per_stack, result.log_responsibilities) | self.evaluation.per_task
-        return TaskMarginals(
-            local={name: value[None] for name, value in local.items()},
-            log_responsibilities=result.log_responsibilities,
-            mean=result.moments.mean,
-            cov=result.moments.cov + extra_cov,
-            with_common=with_common,
-            local_stats=result.local_stats,
-        )
-
-    def population(self, joint: Joint, observed: ObservedData, root: Array) -> _Population:
-        """Return the posterior of the population's coefficients.
-
-        The average is the prior's mean if that is learned, and otherwise that of the fitted tasks.
-        """
-        linearised = self.linearised
-        mixture = linearised.shared.mixture
-        responsibilities = jnp.exp(self.result.log_responsibilities)
-        responsibilities *= 1.0 if observed.present is None else observed.present
-        count = over_all(responsibilities.sum())
-
-        def jacobian_and_cov_of_average(
-            directions: Directions,
-            family: Family,
-            absorbed: PyTree,
-            inputs: EStepInputs,
-            weights: Array,
-        ) -> tuple[Array, Array]:
-            to_coordinates, to_common = (
-                over_all(jnp.tensordot(weights, derivative, 1))
-                for derivative in directions.sensitivity(family, absorbed, inputs)
-            )
-            jacobian = to_coordinates @ directions.jacobian + to_common @ linearised.of_common
-            columns = scaled(weights, jnp.eye(len(jacobian))[None])
-            cov = jnp.tensordot(weights, family.covary(absorbed, inputs, columns), 1)
-            return jacobian / count, over_all(cov) / count**2
-
-        if analyse(joint).learns_average:
-            weights = over_all(responsibilities.sum(axis=1)) / count
-            stacks = zip(mixture.families, linearised.of_means, strict=True)
-            means, jacobians = mixture.join([(family.mean, of_mean) for family, of_mean in stacks])
-            average = weights @ means
-            jacobian = jnp.tensordot(weights, jacobians, 1)
-            spread = scaled(jnp.sqrt(weights / count), means - average).T
-            of_weights = error_of_weights(joint, linearised, self.factorisation, jacobian, spread)
-            cov = jnp.zeros((len(average),) * 2)
-        else:
-            average = over_all(jnp.tensordot(responsibilities, self.result.moments.mean, 2)) / count
-            per_stack = linearised.map(
-                self.factorisation, jacobian_and_cov_of_average, mixture.split(responsibilities)
-            )
-            jacobians, covs = mixture.join(per_stack)
-            jacobian = jacobians.sum(axis=0)
-            cov, of_weights = covs.sum(axis=0), jnp.zeros((len(joint.terms.names), 0))
-        return _Population(
-            mean=jnp.concatenate([average, linearised.shared.common]),
-            average_root=jacobian @ root,
-            common_root=linearised.of_common @ root,
-            remaining_cov=cov,
-            of_weights=of_weights,
-        )
-
-    def atoms(self, joint: Joint) -> Values:
-        """Return the posterior means of the atoms, which EM integrated out."""
-        stacks = zip(self.linearised.shared.mixture.families, self.result.posteriors, strict=True)
-        means = [
-            posterior.sources.mean[:, 0]
-            for family, posterior in stacks
-            if posterior.sources and has_atoms(family)
-        ]
-        return dict(zip(analyse(joint).names("integrated"), means, strict=True))
-
-
-def _summarise(
-    settings: tuple[bool, str],
-    joint: Joint,
-    observed: ObservedData,
-    values: Values,
-    state: VariationalState,
-    widening: Array | None,
-) -> _Summary:
-    """Run the last E-step of a fit, on a block of tasks."""
-    hyperprior, bound = settings
-    e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior, bound)
-    shared, factorisation = e_step.linearised.shared, e_step.factorisation
-    _, root = e_step.linearised.solve(factorisation)
-    if widening is not None:
-        root = root @ widening
-    atom_sites = factorisation.map(
-        shared, lambda family, absorbed, inputs: family.atom_sites(absorbed, inputs)
-    )
-    evaluation = joint.evaluate(values | e_step.atoms(joint))
-    population = e_step.population(joint, observed, root)
-    return _Summary(
-        values=evaluation.values,
-        reported=evaluation.reported,
-        params=shared.params,
-        root=root,
-        sites_for_new_task=[for_new for _, for_new in atom_sites],
-        sufficient_stats=remember(
-            factorisation, e_step.result, [for_fitted for for_fitted, _ in atom_sites]
-        ),
-        marginals=e_step.marginals(joint, root, population.common_root),
-        population=population,
-    ).marked
-
-
-def _marginals_given_others(
-    bound: str,
-    joint: Joint,
-    _: ObservedData,
-    values: Values,
-    root: Array,
-    common_root: Array,
-    sufficient_stats: SufficientStats,
-) -> PerTask:
-    """Return a block's marginals, with each task's prior for an atom set by the other tasks."""
-    observed = sufficient_stats.observed()
-    state = VariationalState(None, None, sufficient_stats.families)
-    e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
-    return PerTask(e_step.marginals(joint, root, common_root))
 
 
 @partial(jit, static_argnames="bound")
@@ -386,32 +216,55 @@ def _infer(
     observed: ObservedData,
     state: VariationalState,
 ) -> tuple[SufficientStats, TaskMarginals]:
-    e_step = _LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
+    e_step = LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
     sufficient_stats = remember(e_step.factorisation, e_step.result, observed.atom_sites)
     return sufficient_stats, e_step.marginals(joint, root, common_root)
+
+
+@partial(jit, static_argnames="bound")
+def _at_nodes(
+    bound: str,
+    nodes: Values,
+    root: Array,
+    joint: Joint,
+    observed: ObservedData,
+    state: VariationalState,
+) -> Stratum:
+    """Return the tasks' posterior at each node, along a first axis."""
+
+    def at_node(values: Values) -> Stratum:
+        e_step = LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
+        shared, common_root = e_step.linearised.shared, e_step.linearised.of_common @ root
+        return Stratum(
+            log_weight=0.0,
+            tasks=e_step.marginals(joint, root, common_root)._replace(local={}),
+            common=Common(shared.common[None], common_root),
+            params=jax.tree.map(
+                lambda x: jnp.broadcast_to(x, (shared.mixture.size, *jnp.shape(x))), shared.params
+            ),
+        )
+
+    return jax.lax.map(at_node, nodes)
 
 
 class _DrawInputs(NamedTuple):
     """What drawing needs of a posterior. It is copied to the device once, for all the calls."""
 
     joint: Joint
-    values: Values
-    root: AnyArray
     observed: ObservedData
     state: VariationalState
     log_responsibilities: AnyArray | None
 
 
 @jit
-def _draw(inputs: _DrawInputs, keys: Array) -> Sample:
-    """Return a draw for each key: of the linear block, and then of the tasks given it."""
-    joint, values, root = inputs.joint, inputs.values, inputs.root
-    sites = analyse(joint).sites("linear")
+def _draw(inputs: _DrawInputs, shared_draws: Values, keys: Array) -> Sample:
+    """Draw the tasks once for each draw of the shared quantities."""
+    joint = inputs.joint
 
-    def draw(key: Array) -> Sample:
-        linear_key, normal_key, label_key, likelihood_key = jax.random.split(key, 4)
-        point = flatten(values, sites) + root @ jax.random.normal(linear_key, (len(root),))
-        evaluation = joint.evaluate(values, unflatten(point, sites))
+    def draw(values_and_key: tuple[Values, Array]) -> Sample:
+        values, key = values_and_key
+        normal_key, label_key, likelihood_key = jax.random.split(key, 3)
+        evaluation = joint.evaluate(values)
         shared = evaluation.shared
         factorisation = Factorisation.pending(joint, shared, inputs.observed, inputs.state)
         e_step_inputs = factorisation.e_step_inputs(shared)
@@ -428,4 +281,4 @@ def _draw(inputs: _DrawInputs, keys: Array) -> Sample:
             likelihood_key,
         )
 
-    return jax.lax.map(draw, keys)
+    return jax.lax.map(draw, (shared_draws, keys))

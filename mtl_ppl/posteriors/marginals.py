@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
@@ -40,6 +40,8 @@ class TaskMarginals(NamedTuple):
     with_common: Float[AnyArray, "components tasks features common"] | None
     local_stats: Float[Any, "components tasks statistics"]  # the likelihood's
     local: Values  # the local sites, each with a first axis of draws, or of one estimate
+    # Under EM, each task's place among the fitted tasks' strata, or -1 if it has had rows since.
+    place: Int[np.ndarray, "1 tasks"] | None = None
 
     def _log_responsibilities(self, task: Indices | slice) -> Floats:
         if self.log_responsibilities is None:

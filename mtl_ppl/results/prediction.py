@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import NormalMixture
@@ -23,12 +24,13 @@ def per_row(
     task_index: TaskIndex,
     table: Table,
     new_tasks: NewTasks,
-    statistic: Callable[[NormalMixture, RowContext, slice], Floats],
+    statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
+    for_intervals: bool = False,
 ) -> Floats:
     """Return a statistic of each row's predictive distribution, laid out as the data was given.
 
     The rows are taken a few at a time, to bound the memory. `statistic` is given their linear
-    predictor in the data's units, their context, and their slice of the table. It returns an array
+    predictor in the data's units, their context, and their places in the table. It returns an array
     whose last axis is those rows.
     """
     require_choice("new_tasks", new_tasks, get_args(NewTasks))
@@ -37,7 +39,7 @@ def per_row(
     unseen = table.labels[position < 0]
     if len(unseen) and new_tasks == "error":
         raise ValueError(f"{_describe(unseen)} Add rows with adapt, or pass new_tasks='prior'.")
-    predictor = task_index.predictor(table, position)
+    predictor = task_index.predictor(table, position, for_intervals)
     if len(unseen) and new_tasks == "warn" and not task_index.places_in_time:
         warn(
             f"{_describe(unseen)} New tasks are predicted from the prior; "
@@ -45,19 +47,21 @@ def per_row(
         )
 
     rows_at_once = max(1, _VALUES_AT_ONCE // predictor.values_per_row)
-    results = []
+    results, places = [], []
     # An empty table still makes one pass, which gives the result its shape.
     for start in range(0, max(len(table.task), 1), rows_at_once):
-        rows = slice(start, start + rows_at_once)
-        predicted = predictor.of_rows(rows)
-        eta = in_data_units(predicted.eta, posterior.joint.units, table.offset[rows])
-        context = RowContext(
-            params=posterior.params,
-            trials=None if table.trials is None else table.trials[rows],
-            local_stats=predicted.local_stats,
-        )
-        results.append(statistic(eta, context, rows))
-    return table.as_given(np.concatenate(results, axis=-1))
+        for predicted in predictor.of_rows(slice(start, start + rows_at_once)):
+            rows = predicted.rows
+            eta = in_data_units(predicted.eta, posterior.joint.units, table.offset[rows])
+            context = RowContext(
+                params=predicted.params,
+                trials=None if table.trials is None else table.trials[rows],
+                local_stats=predicted.local_stats,
+            )
+            results.append(statistic(eta, context, rows))
+            places.append(rows)
+    order = np.argsort(np.concatenate(places), kind="stable")
+    return table.as_given(np.concatenate(results, axis=-1)[..., order])
 
 
 def in_data_units(eta: NormalMixture, units: Units, offset: Floats) -> NormalMixture:

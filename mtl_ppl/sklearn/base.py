@@ -18,7 +18,7 @@ from mtl_ppl.data.tasks import Tasks
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.em.engine import EM
 from mtl_ppl.engines.map.engine import MAP
-from mtl_ppl.fit import Fit
+from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.model import Model
 from mtl_ppl.priors.base import Prior
@@ -200,8 +200,10 @@ class MultiTaskEstimator(BaseEstimator):
         first_slope = varying.shape[-1] - (~is_common).sum()  # 1 with an intercept, or else 0
         slopes = np.empty((*varying.shape[:2], len(is_common)))
         slopes[..., ~is_common] = varying[..., first_slope:]
-        names = self._roles.features[is_common]
-        slopes[..., is_common] = [[fit.population["mean"].loc[names].to_numpy()] for fit in fits]
+        # `population` would also work out the standard errors.
+        states, names = map(state_of, fits), self._roles.features[is_common]
+        means = [pd.Series(x.posterior.population.mean, x.reader.terms.names) for x in states]
+        slopes[..., is_common] = [[own.loc[names].to_numpy()] for own in means]
         return varying[..., :first_slope].sum(axis=-1), slopes
 
     def _observed(

@@ -1,8 +1,9 @@
-"""A lock and a cached property that are safe under threads, and after a fork."""
+"""A lock, and values computed on first use, that are safe under threads and after a fork."""
 
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, Self, TypeVar, overload
 from weakref import WeakSet
 
@@ -68,3 +69,25 @@ class cached_property(Generic[Value]):
         if instance is None:
             return self
         return vars(instance).setdefault(self._name, self._compute(instance))
+
+
+class Lazy(Generic[Value]):
+    """A value that is computed on first use, after which whatever that needed is let go."""
+
+    def __init__(self, compute: Callable[[], Value]) -> None:
+        self._compute: Callable[[], Value] = compute
+
+    @classmethod
+    def of(cls, value: Value) -> "Lazy[Value]":
+        """Return one that is already known."""
+        return cls(partial(_same, value))
+
+    @cached_property
+    def value(self) -> Value:
+        value = self._compute()
+        self._compute = partial(_same, value)
+        return value
+
+
+def _same(value: Value) -> Value:
+    return value

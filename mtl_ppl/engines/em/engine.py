@@ -20,7 +20,7 @@ from mtl_ppl.engines.failures import not_converged
 from mtl_ppl.families.mixture import component
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.optimize.stopping import StopReason
-from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.posteriors.linearised import Settings, prepare_summary
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.support.messages import counted, listing, require_choice, require_flag, require_whole
 
@@ -97,7 +97,7 @@ class EM(Engine):
             max_steps=self.max_steps,
             tolerance=self.tolerance,
             dtype=self.dtype,
-            precompile=partial(GaussianPosterior.prepare, hyperprior, self.bound),
+            precompile=partial(prepare_summary, Settings(hyperprior, self.bound)),
             reml=reml,
         )
         mode = find_mode(settings, problem, seed, progress)

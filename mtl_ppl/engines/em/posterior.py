@@ -1,26 +1,28 @@
 """From the point where EM stopped to its posterior."""
 
-from functools import partial
+import numpy as np
 
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.restarts import Mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.em.sandwich import sandwich_factor
+from mtl_ppl.engines.em.uncertainty import Postponed, with_uncertainty
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.posteriors.linearised import Settings, summary_at
 
 
 def posterior_at(problem: GramProblem, mode: Mode, settings: EMSettings) -> GaussianPosterior:
     """Return the posterior at a mode, with standard errors that allow for any sampling weights."""
-    at_mode = partial(
-        GaussianPosterior.at,
-        joint=mode.joint,
-        values=mode.values,
-        blocks=mode.blocks,
-        state=mode.state,
-        hyperprior=settings.hyperprior,
-        bound=settings.bound,
-    )
-    posterior = at_mode()
-    if problem.design is None or not posterior.root.size:
-        return posterior
-    return at_mode(widening=sandwich_factor(posterior, problem.design, problem.processes))
+
+    def at_mode(widening: Floats | None) -> GaussianPosterior:
+        last = Settings(settings.hyperprior, settings.bound)
+        summary = summary_at(mode.blocks, last, mode.values, mode.state, widening)
+        return GaussianPosterior.of(mode.joint, summary, settings.bound)
+
+    posterior, widening = at_mode(None), None
+    if problem.design is not None and (root := posterior.root).size:
+        factor = sandwich_factor(posterior, problem.design, problem.processes)
+        widening = np.linalg.solve(root.T, (root @ factor).T).T
+        posterior = at_mode(widening)
+    return with_uncertainty(posterior, Postponed.of(problem, mode, settings, widening))

@@ -162,7 +162,7 @@ def _coef_marginals(compared: ComparedFit, features: Indices) -> Marginals:
 
 
 def _population_marginals(compared: ComparedFit, terms: Indices) -> Marginals:
-    population = state_of(compared.fit).posterior.population
-    estimate = Estimate(population.mean[terms], population.sd[terms])
+    posterior = state_of(compared.fit).posterior
+    estimate = Estimate(posterior.population.mean[terms], posterior.population_sd[terms])
     draws = population_draws(compared.fit, compared.draws)
     return Marginals.of(compared.fit, estimate, draws[:, terms])

@@ -78,7 +78,7 @@ class Validator(NamedTuple):
         held_out = state.reader.mapped(data_of(self.tasks).table.only(split.scored))
         y = state.coded_response(held_out)
 
-        def statistic(eta: NormalMixture, context: RowContext, rows: slice) -> Floats:
+        def statistic(eta: NormalMixture, context: RowContext, rows: Indices) -> Floats:
             if self.by == "error":
                 return -_loss(state.likelihood, state.classes, eta, context, y[rows])
             return state.likelihood.log_predictive(eta, context, y[rows])

@@ -116,6 +116,10 @@ class SampledPosterior(GramPosterior):
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         return self._take(np.resize(rng.permutation(self._num_draws), number))
 
+    def shared_draws(self, number: int, rng: np.random.Generator) -> Values:
+        chosen = np.resize(rng.permutation(self._num_draws), number)
+        return {name: draws[chosen] for name, draws in self.values.items()}
+
     def chains(self) -> Values:
         return self._take(np.arange(self._num_draws).reshape(self.num_chains, -1))
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
@@ -26,14 +27,16 @@ QUADRATURE_VALUES = 160
 class PredictedRows(NamedTuple):
     """What a posterior says about some observations."""
 
+    rows: Indices  # their places in the table
     eta: NormalMixture  # their linear predictor, in standard units and without any offset
     local_stats: Floats  # of each one's task: components by observations by statistics
+    params: PyTree  # the likelihood's, for each component
 
 
 class Predictor(NamedTuple):
     """Predicts a table's observations, a slice at a time."""
 
-    of_rows: Callable[[slice], PredictedRows]
+    of_rows: Callable[[slice], list[PredictedRows]]  # in groups, whose components may differ
     values_per_row: int  # about how many are held in memory for each observation in the slice
 
 
@@ -85,8 +88,11 @@ class TaskIndex(ABC):
         """Return an index that predicts the kept tasks from summaries, and the others as new."""
 
     @abstractmethod
-    def predictor(self, table: Table, position: Indices) -> Predictor:
-        """Return the predictor of a table's observations, given `position_of` its labels."""
+    def predictor(self, table: Table, position: Indices, for_intervals: bool) -> Predictor:
+        """Return the predictor of a table's observations, given `position_of` its labels.
+
+        Intervals allow for all that is uncertain. Other predictions may plug some of it in.
+        """
 
     @abstractmethod
     def adapted(self, table: Table, y: Floats) -> tuple["TaskIndex", pd.Index]:

@@ -8,16 +8,18 @@ import jax
 import numpy as np
 import pandas as pd
 
+from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices, appended, extend, label_text, locate
 from mtl_ppl.data.layout import lay_out, round_up
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.engines.em.adapt import revisit
-from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.marginals import TaskMarginals
+from mtl_ppl.posteriors.new_tasks import drawn_from_prior
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
+from mtl_ppl.posteriors.strata import Stratum, predictor_of
 from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
 from mtl_ppl.results.task_index.leave_out import with_means_explained
 from mtl_ppl.support.concurrency import cached_property
@@ -30,10 +32,35 @@ _MAX_AMENDMENTS = 1000
 
 
 class _Lookup(NamedTuple):
-    """Marginal posteriors of some tasks, and where the tasks that were asked for are among them."""
+    """The posterior of some tasks, and where the tasks that were asked for are among them."""
 
-    marginals: TaskMarginals
+    strata: list[Stratum]
     position: Indices  # negative for a task that is not among them
+
+    @classmethod
+    def of_known(
+        cls, posterior: GramPosterior, position: Indices, for_intervals: bool
+    ) -> "_Lookup":
+        found = position >= 0
+        if not (for_intervals and found.any()):
+            return cls([posterior.as_stratum(posterior.tasks)], position)
+        return cls(posterior.strata(position[found]), np.where(found, np.cumsum(found) - 1, -1))
+
+    def predicted(self, rows: Indices, design: Floats, task: Indices) -> PredictedRows:
+        """Return what the strata say of some rows, with all their components side by side."""
+        chosen, strata = self.position[task], self.strata
+        return PredictedRows(
+            rows=rows,
+            eta=predictor_of(strata, design, chosen),
+            local_stats=np.concatenate([own.tasks.local_stats[:, chosen] for own in strata]),
+            params=jax.tree.map(lambda *x: np.concatenate(x), *(own.params for own in strata)),
+        )
+
+    @property
+    def values_per_row(self) -> int:
+        """A row holds its task's covariances in each component."""
+        tasks = [stratum.tasks for stratum in self.strata]
+        return sum(len(own.mean) * max(QUADRATURE_VALUES, own.values_per_row) for own in tasks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,40 +74,30 @@ class GramTaskIndex(TaskIndex):
         analysis = self.posterior.analysis
         return analysis.coupled and "time" in analysis.reads
 
-    def predictor(self, table: Table, position: Indices) -> Predictor:
-        posterior = self.posterior
-        lookups = self._known_tasks(position)
+    def predictor(self, table: Table, position: Indices, for_intervals: bool) -> Predictor:
+        lookups = self._known_tasks(position, for_intervals)
         is_new = position < 0
         if is_new.any():
-            new = self._new_tasks(table.labels[is_new])
+            new = self._new_tasks(table.labels[is_new], for_intervals)
             among_new = np.full(len(position), -1)
             among_new[is_new] = new.position
-            lookups.append(_Lookup(new.marginals, among_new))
-        num_components = len(posterior.tasks.mean)
-        num_stats = posterior.tasks.local_stats.shape[2]
+            lookups.append(new._replace(position=among_new))
 
-        def of_rows(rows: slice) -> PredictedRows:
-            design = posterior.joint.units.standard_design(table.design_of(rows))
-            task = table.task[rows]
-            eta = np.empty((len(NormalMixture._fields), num_components, len(task)))
-            local_stats = np.empty((num_components, len(task), num_stats))
-            for lookup in lookups:
-                marginals = lookup.marginals
-                found = lookup.position[task] >= 0
-                if found.any():
-                    chosen = lookup.position[task[found]]
-                    eta[:, :, found] = marginals.predictor(posterior.common, design[found], chosen)
-                    local_stats[:, found] = marginals.local_stats[:, chosen]
-            return PredictedRows(NormalMixture._make(eta), local_stats)
+        def of_rows(rows: slice) -> list[PredictedRows]:
+            design = self.posterior.joint.units.standard_design(table.design_of(rows))
+            task, places = table.task[rows], np.arange(*rows.indices(len(table.task)))
+            return [
+                lookup.predicted(places[found], design[found], task[found])
+                for lookup in lookups
+                if (found := lookup.position[task] >= 0).any() or not len(task)
+            ]
 
-        # A row holds its design a few times, and in each component its task's covariances.
-        per_component = max(QUADRATURE_VALUES, *(x.marginals.values_per_row for x in lookups))
-        values_per_row = num_components * per_component + 4 * table.design.shape[1]
-        return Predictor(of_rows, values_per_row)
+        of_posterior = max(lookup.values_per_row for lookup in lookups)
+        return Predictor(of_rows, values_per_row=of_posterior + 4 * table.design.shape[1])
 
-    def _known_tasks(self, position: Indices) -> list[_Lookup]:
+    def _known_tasks(self, position: Indices, for_intervals: bool) -> list[_Lookup]:
         """Return where to find the tasks at these positions, which came from `position_of`."""
-        return [_Lookup(self.posterior.tasks, position)]
+        return [_Lookup.of_known(self.posterior, position, for_intervals)]
 
     def without_rows(self, kept: Mask) -> TaskIndex:
         if kept.all():
@@ -94,13 +111,17 @@ class GramTaskIndex(TaskIndex):
             average = posterior.coef_mean[:num_fitted].sum(axis=0) / (num_fitted or np.nan)
             mean = np.append(average, posterior.population.mean[len(average) :])
             posterior = replace(posterior, population=posterior.population._replace(mean=mean))
+        if analysis.coupled and (place := posterior.tasks.place) is not None:
+            # The fitted strata owe something to the tasks that are left out.
+            posterior = replace(posterior, tasks=posterior.tasks._replace(place=0 * place - 1))
         # The Monte Carlo error of draws already hides what one neighbour adds to their mean.
         is_linear = analysis.exact and analysis.components == 1
         if analysis.coupled and is_linear and not isinstance(posterior, SampledPosterior):
             every = np.arange(len(index.labels))
 
             def infer(trial: GramPosterior) -> TaskMarginals:
-                return replace(index, posterior=trial)._predict_tasks(index.labels, every, every)
+                inputs = replace(index, posterior=trial)._revisited(index.labels, every)
+                return trial.predict_tasks(*inputs, every)
 
             posterior = with_means_explained(posterior, infer) if len(every) else posterior
         return replace(index, posterior=posterior)
@@ -110,7 +131,9 @@ class GramTaskIndex(TaskIndex):
         """The posterior, with a blank task for new ones to overwrite if a file left all out."""
         if len(self.labels):
             return self.posterior
-        return _map_task_arrays(lambda x: np.zeros((len(x), 1, *x.shape[2:])), self.posterior)
+        return _map_task_arrays(
+            lambda x: np.zeros((len(x), 1, *x.shape[2:]), x.dtype), self.posterior
+        )
 
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
         # Under a prior that couples the tasks, new rows change every one.
@@ -185,12 +208,14 @@ class GramTaskIndex(TaskIndex):
         )
         return replace(self, posterior=posterior, labels=labels), labels[in_table]
 
-    def _new_tasks(self, labels: pd.Index) -> _Lookup:
+    def _new_tasks(self, labels: pd.Index, for_intervals: bool) -> _Lookup:
         """Return the distributions of tasks that have no rows."""
         self._require_prior_for(labels)
         analysis, count = self.posterior.analysis, len(labels)
         if not (analysis.coupled or analysis.reads):
-            return _Lookup(self._exchangeable_new_task, np.zeros(count, dtype=np.intp))
+            # The prior has no way to tell new tasks apart, so one distribution serves them all.
+            strata = self._any_new_task_for_intervals if for_intervals else self._any_new_task
+            return _Lookup(strata, np.zeros(count, dtype=np.intp))
         source = np.full(count, -1)
         position = np.arange(count)
         if analysis.coupled:
@@ -198,21 +223,40 @@ class GramTaskIndex(TaskIndex):
             labels, _, position = extend(self.labels, len(self.labels), labels, source, True)
             source = np.append(np.arange(len(self.labels)), source)
         padded_position = np.resize(position, round_up(count))
-        return _Lookup(self._predict_tasks(labels, source, padded_position), np.arange(count))
+        return _Lookup(
+            self._predict(labels, source, padded_position, for_intervals), np.arange(count)
+        )
 
     @cached_property
-    def _exchangeable_new_task(self) -> TaskMarginals:
-        """The one distribution of all new tasks, if the prior has no way to tell them apart."""
-        return self._predict_tasks(pd.RangeIndex(1), np.array([-1]), np.array([0]))
+    def _any_new_task(self) -> list[Stratum]:
+        return self._predict(pd.RangeIndex(1), np.array([-1]), np.array([0]), for_intervals=False)
 
-    def _predict_tasks(self, labels: pd.Index, source: Indices, chosen: Indices) -> TaskMarginals:
-        """Return the marginals of the `chosen` ones among these tasks.
+    @cached_property
+    def _any_new_task_for_intervals(self) -> list[Stratum]:
+        return self._predict(pd.RangeIndex(1), np.array([-1]), np.array([0]), for_intervals=True)
+
+    def _predict(
+        self, labels: pd.Index, source: Indices, chosen: Indices, for_intervals: bool
+    ) -> list[Stratum]:
+        """Return the distributions of the `chosen` ones among these tasks, which are new."""
+        posterior = self.posterior
+        if not for_intervals:
+            marginals = posterior.predict_tasks(*self._revisited(labels, source), chosen)
+            return [posterior.as_stratum(marginals)]
+        joint, _ = self._padded(labels, source)
+        if drawn := drawn_from_prior(posterior, joint):
+            return [drawn.of_tasks(chosen)]
+        return posterior.predict_strata(*self._revisited(labels, source), chosen)
+
+    def _revisited(
+        self, labels: pd.Index, source: Indices
+    ) -> tuple[Joint, ObservedData, VariationalState]:
+        """Return the model of these tasks, and what is known of them.
 
         `source` is each task's position in the posterior, or -1 if it is new.
         """
         joint, source = self._padded(labels, source)
-        observed, state = revisit(self._nonempty_posterior, joint, source, None)
-        return self.posterior.predict_tasks(joint, observed, state, chosen)
+        return joint, *revisit(self._nonempty_posterior, joint, source, None)
 
     def _require_prior_for(self, new: pd.Index) -> None:
         if len(new) and not self.posterior.analysis.extends:
@@ -269,11 +313,12 @@ class AmendedTaskIndex(GramTaskIndex):
         earlier = locate(labels, self.earlier.labels)
         return np.where(amended >= 0, len(self.earlier.labels) + amended, earlier)
 
-    def _known_tasks(self, position: Indices) -> list[_Lookup]:
+    def _known_tasks(self, position: Indices, for_intervals: bool) -> list[_Lookup]:
         num_earlier = len(self.earlier.labels)
+        earlier = np.where(position < num_earlier, position, -1)
         return [
-            _Lookup(self.posterior.tasks, np.where(position < num_earlier, position, -1)),
-            _Lookup(self.amendments.posterior.tasks, position - num_earlier),
+            _Lookup.of_known(self.posterior, earlier, for_intervals),
+            _Lookup.of_known(self.amendments.posterior, position - num_earlier, for_intervals),
         ]
 
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:

@@ -41,17 +41,21 @@ class RowTaskIndex(TaskIndex):
             labels_without_rows=None if len(posterior.observations.y) else labels,
         )
 
-    def predictor(self, table: Table, position: Indices) -> Predictor:
+    def predictor(self, table: Table, position: Indices, for_intervals: bool) -> Predictor:
         self._require_prior_for(table, position)
         design_row = np.arange(len(table.task)) if table.row is None else table.row
 
-        def of_rows(rows: slice) -> PredictedRows:
+        def of_rows(rows: slice) -> list[PredictedRows]:
             # In multi-output data, many observations have the same row of the design.
             distinct, row = np.unique(design_row[rows], return_inverse=True)
             design = self.posterior.joint.units.standard_design(table.design[distinct])
             mean, variance = self.posterior.predictor(design, row, position[table.task[rows]])
             eta = NormalMixture(mean[None], variance[None], log_weights=np.zeros((1, len(row))))
-            return PredictedRows(eta, local_stats=np.zeros((1, len(row), 0)))
+            places, local_stats = (
+                np.arange(*rows.indices(len(table.task))),
+                np.zeros((1, len(row), 0)),
+            )
+            return [PredictedRows(places, eta, local_stats, self.posterior.params)]
 
         entries_per_row = table.design.size // max(len(table.task), 1)
         return Predictor(of_rows, values_per_row=max(QUADRATURE_VALUES, entries_per_row))

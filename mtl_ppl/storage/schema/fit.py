@@ -21,7 +21,7 @@ from mtl_ppl.solvers.penalised.fitting import Selection
 from mtl_ppl.solvers.wide.gaussian import WideGaussian
 from mtl_ppl.solvers.wide.mode import WideMode
 from mtl_ppl.storage.manifest import UnsavableError
-from mtl_ppl.storage.schema.gram import GRAM_POSTERIOR, write_gram_posterior
+from mtl_ppl.storage.schema.gram import GRAM_POSTERIOR, read_gram_posterior, write_gram_posterior
 from mtl_ppl.storage.schema.model import ENGINE, read_model, write_model
 from mtl_ppl.storage.schema.readers import READER
 from mtl_ppl.storage.schema.wide import (
@@ -94,7 +94,7 @@ def _read_posterior(section: Document, joint: Joint) -> Posterior:
             return WIDE_MODE.read(rest, joint=joint, empirical=gaussian, original=at_mode)
         case "penalised":
             return PENALISED.read(without(section, "kind"), joint=joint)
-    return GRAM_POSTERIOR.read(without(section, "linear_sites"), joint=joint)
+    return read_gram_posterior(section, joint)
 
 
 # The run, and the training rows, which are in the data's units.

@@ -9,6 +9,7 @@ import jax
 
 from mtl_ppl.core.analysis import ModelTraits, analyse
 from mtl_ppl.core.e_step import SufficientStats
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.families.conditional import LocalGaussian
 from mtl_ppl.families.elementwise import SourceSites
 from mtl_ppl.kernels.potential import TaskGram
@@ -20,6 +21,8 @@ from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.mode.posterior import PointPosterior
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
+from mtl_ppl.posteriors.strata import Stratum
+from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
 from mtl_ppl.storage.tables import (
     DERIVED,
     Conversion,
@@ -30,7 +33,9 @@ from mtl_ppl.storage.tables import (
     optional,
     plain_or,
     sequence,
+    without,
 )
+from mtl_ppl.support.concurrency import Lazy
 
 T = TypeVar("T")
 
@@ -94,10 +99,27 @@ _TASK_POSTERIORS = Record(
     with_common="covariance_with_common",
     local_stats="likelihood_statistics",
     local="local",
+    place=DERIVED,  # a file's strata hold its tasks in order
+)
+_COMMON = Record(Common, mean="mean", root="covariance_root")
+_NODES = Record(Nodes, values="values", weights="weights", stratum="stratum")
+_STRATUM = Record(
+    Stratum,
+    log_weight="log_weight",
+    tasks=("tasks", _TASK_POSTERIORS),
+    common=("common", _COMMON),
+    params=("likelihood_parameters", LIKELIHOOD_PARAMETERS),
+)
+_UNCERTAINTY = Record(
+    SharedUncertainty,
+    nodes=("nodes", _NODES),
+    draws=("draws", optional(_NODES)),
+    roots="linear_covariance_roots",
+    strata=("strata", sequence(_STRATUM, list)),
 )
 
 
-def _gram_posterior(cls: type[T], **further: str) -> Record[T]:
+def _gram_posterior(cls: type[T], **further: str | None) -> Record[T]:
     return Record(
         cls,
         joint=DERIVED,
@@ -105,7 +127,7 @@ def _gram_posterior(cls: type[T], **further: str) -> Record[T]:
         population=("population", ESTIMATE),
         em_estimate=("learned", _LEARNED),
         params=("likelihood_parameters", LIKELIHOOD_PARAMETERS),
-        common=("common", Record(Common, mean="mean", root="covariance_root")),
+        common=("common", _COMMON),
         tasks=("tasks", _TASK_POSTERIORS),
         sufficient_stats=("sufficient_statistics", _SUFFICIENT_STATISTICS),
         **further,
@@ -114,7 +136,13 @@ def _gram_posterior(cls: type[T], **further: str) -> Record[T]:
 
 GRAM_POSTERIOR = OneOf[GramPosterior](
     {
-        "gaussian": _gram_posterior(GaussianPosterior, root="linear_covariance_root"),
+        "gaussian": _gram_posterior(
+            GaussianPosterior,
+            root="linear_covariance_root",
+            uncertainty=DERIVED,
+            standard_errors=DERIVED,
+            log_evidence=DERIVED,
+        ),
         "mode": _gram_posterior(PointPosterior, vacant="vacant_components"),
         "draws": _gram_posterior(
             SampledPosterior,
@@ -128,6 +156,8 @@ GRAM_POSTERIOR = OneOf[GramPosterior](
 
 
 def write_gram_posterior(posterior: GramPosterior) -> Document:
+    if isinstance(posterior, GaussianPosterior):
+        posterior = posterior.completed()
     section = GRAM_POSTERIOR.write(posterior)
     # The other sites are the hyperpriors' own, and a fit never shows them.
     traits = section["learned"]["traits"]
@@ -137,4 +167,14 @@ def write_gram_posterior(posterior: GramPosterior) -> Document:
         with jax.enable_x64(True):
             sites = analyse(posterior.joint).sites("linear")
         section["linear_sites"] = [{"name": x.name, "shape": list(x.shape)} for x in sites]
+        if posterior.uncertainty is not None:
+            section["uncertainty"] = _UNCERTAINTY.write(posterior.uncertainty.value)
     return section
+
+
+def read_gram_posterior(section: Document, joint: Joint) -> GramPosterior:
+    posterior = GRAM_POSTERIOR.read(without(section, "linear_sites", "uncertainty"), joint=joint)
+    if "uncertainty" not in section:
+        return posterior
+    assert isinstance(posterior, GaussianPosterior)
+    return posterior.with_uncertainty(Lazy.of(_UNCERTAINTY.read(section["uncertainty"])))

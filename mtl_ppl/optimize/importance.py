@@ -1,0 +1,136 @@
+"""Importance sampling around the mode of a smooth log density.
+
+The proposal is a product over the axes of the curvature. The posterior of a log standard deviation
+is far from normal, so along each axis it follows the density itself, from a few evaluations.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.support.deferred import stats
+
+# Distances along an axis are in the standard deviations that the curvature at the mode implies.
+_FIRST_PROBE, _NEAREST_PROBE, _FARTHEST_PROBE = 1.5, 0.15, 30.0
+# In nats. The first probe moves in until the density falls by less than the first of these, and the
+# others move out until it falls by more than the second.
+_STEEP, _NEGLIGIBLE = 5.0, 9.0
+_GRID = np.linspace(0, 1, 200)
+# How far the root of twice the fall may be from the distance, relatively, on a nearly normal axis.
+_NEARLY_NORMAL = 0.15
+# The least effective share of the points. Weights are flattened until they have it.
+_LEAST_EFFECTIVE = 0.2
+
+
+class Slice(NamedTuple):
+    """The log density along one axis, on a grid."""
+
+    distance: Floats
+    fall: Floats  # below the mode
+    is_nearly_normal: bool = True
+
+    @classmethod
+    def normal(cls) -> "Slice":
+        distance = 10 * _GRID - 5
+        return cls(distance, distance**2 / 2)
+
+    @classmethod
+    def probed(cls, fall_at: Callable[[float], float]) -> "Slice | None":
+        """Return the slice through a few evaluations, or None if the axis is a ridge's tangent.
+
+        Such an axis is flat at the mode, and steep a short way off on both sides. Rotations of a
+        basis make one. Nothing changes along that ridge, and a straight line would only leave it.
+        """
+        sides = [_probe(lambda t, side=side: fall_at(side * t)) for side in (-1.0, 1.0)]  # type: ignore[misc]
+        if all(distances[1] < _NEAREST_PROBE for distances, _ in sides):
+            return None
+        grids = [distances[-1] * _GRID**2 for distances, _ in sides]
+        below, above = (np.interp(grid, *side) for grid, side in zip(grids, sides, strict=True))
+        # The root of twice the fall is the distance itself under a normal, so it is interpolated.
+        errors = [np.interp(3.0, *side) / 3 - 1 for side in sides]
+        return cls(
+            distance=np.concatenate([-grids[0][:0:-1], grids[1]]),
+            fall=np.concatenate([below[:0:-1], above]) ** 2 / 2,
+            is_nearly_normal=bool(np.abs(errors).max() < _NEARLY_NORMAL),
+        )
+
+    def quantiles(self, levels: Floats, power: float) -> Floats:
+        """Return quantiles of the density raised to a power."""
+        density = np.exp(-power * self.fall)
+        mass = np.cumulative_sum(
+            (density[1:] + density[:-1]) * np.diff(self.distance), include_initial=True
+        )
+        return np.interp(levels * mass[-1], mass, self.distance)
+
+
+def _probe(fall_at: Callable[[float], float]) -> tuple[Floats, Floats]:
+    """Return distances from zero outward on one side, and the root of twice the fall at each."""
+
+    def bounded(distance: float) -> float:
+        return float(np.clip(np.nan_to_num(fall_at(distance), nan=np.inf), 0, 20 * _NEGLIGIBLE))
+
+    distance = _FIRST_PROBE
+    falls = {0.0: 0.0, distance: bounded(distance)}
+    while falls[distance] > _STEEP and distance >= _NEAREST_PROBE:
+        distance /= 2
+        falls[distance] = bounded(distance)
+    while falls[distance := max(falls)] < _NEGLIGIBLE and distance < _FARTHEST_PROBE:
+        # A normal density would reach the negligible fall at the first of these ratios.
+        ratio = np.sqrt(1.3 * _NEGLIGIBLE / max(falls[distance], 1e-9))
+        farther = distance * float(np.clip(ratio, 1.4, 2.2))
+        falls[farther] = bounded(farther)
+    distances = np.array(sorted(falls))
+    return distances, np.sqrt(2 * np.array([falls[distance] for distance in distances]))
+
+
+class Proposal(NamedTuple):
+    """Points, in coordinates along the axes, from a product of slices that is raised to a power."""
+
+    points: Float[np.ndarray, "points axes"]
+    fall: Floats  # of the product itself, at each point
+    power: float
+
+    @classmethod
+    def of(cls, slices: Sequence[Slice], levels: Floats, power: float = 1.0) -> "Proposal":
+        """Return the points at these quantiles, which have a column for each slice."""
+        points, fall = np.zeros(levels.shape), np.zeros(len(levels))
+        for index, own in enumerate(slices):
+            points[:, index] = own.quantiles(levels[:, index], power)
+            fall += np.interp(points[:, index], own.distance, own.fall)
+        return cls(points, fall, power)
+
+    @classmethod
+    def widened(cls, slices: Sequence[Slice], count: int) -> "Proposal":
+        """Return quasi-random points that also cover the tails, since a slice is too narrow."""
+        power = 1 - min(0.35, 0.8 / np.sqrt(len(slices)))
+        return cls.of(slices, stats.qmc.Sobol(len(slices), rng=0).random(count), power)
+
+    def weights(self, log_density: Floats) -> Floats:
+        """Return the importance weights, which add up to 1.
+
+        In many dimensions a few of them would decide everything. They are then flattened toward
+        those that give the product of the slices.
+        """
+        misfit = np.nan_to_num(log_density + self.fall, nan=-np.inf, neginf=-np.inf)
+        for trust in np.linspace(1, 0.05, 20):
+            weights = special.softmax(trust * misfit - (1 - self.power) * self.fall)
+            if _LEAST_EFFECTIVE * len(weights) * (weights @ weights) <= 1:
+                break
+        return weights
+
+
+def balanced_levels(count: int, size: int) -> Float[np.ndarray, "count size"]:
+    """Return quantile levels in opposite pairs, whose normal scores have nearly covariance I.
+
+    It is exactly I if there are as many pairs as dimensions.
+    """
+    pairs = count // 2
+    left, _, right = np.linalg.svd(
+        np.random.default_rng(0).standard_normal((pairs, size)), full_matrices=False
+    )
+    scores = np.sqrt(max(pairs, size)) * left @ right
+    return special.ndtr(np.vstack([scores, -scores]))
