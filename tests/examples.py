@@ -111,6 +111,16 @@ def sites_of(fit):
     return site_values(posterior.joint, posterior.em_estimate.values)
 
 
+def at_mode(fit):
+    """Return a default EM fit with the shared quantities' mode plugged in. Others are unchanged."""
+    index = state_of(fit).task_index.merged
+    if getattr(index.posterior, "uncertainty", None) is None:
+        return fit
+    tasks = index.posterior.tasks._replace(place=None)
+    posterior = replace(index.posterior, tasks=tasks, uncertainty=None, standard_errors=None)
+    return with_state(fit, task_index=replace(index, posterior=posterior))
+
+
 def with_state(fit, **changes):
     """Return the fit with some of its contents replaced."""
     return mtl.Fit(replace(state_of(fit), **changes))

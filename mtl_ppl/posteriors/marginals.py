@@ -24,7 +24,7 @@ class Common(NamedTuple):
     """The posterior of the common coefficients, in standard units."""
 
     mean: Float[AnyArray, "#components common"]
-    root: Float[np.ndarray, "common linear"]  # root @ root.T is their covariance in a component
+    root: Float[Any, "common linear"]  # root @ root.T is their covariance in a component
 
 
 class TaskMarginals(NamedTuple):

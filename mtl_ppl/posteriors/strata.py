@@ -18,6 +18,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.marginals import Common, TaskMarginals
+from mtl_ppl.support.types import AnyArray
 
 # Keeps the moments of a component defined where it has no responsibility at any node.
 _LEAST_RESPONSIBILITY = 1e-200
@@ -50,7 +51,7 @@ class _Sums(NamedTuple):
     params: PyTree
 
     @classmethod
-    def of(cls, nodes: Stratum, mean: Floats, common: Floats) -> "_Sums":
+    def of(cls, nodes: Stratum, mean: AnyArray, common: AnyArray) -> "_Sums":
         tasks, weights = nodes.tasks, np.exp(nodes.log_weight)
         assert tasks.cov is not None
         assert tasks.with_common is not None
@@ -58,7 +59,7 @@ class _Sums(NamedTuple):
         shares *= weights[:, None, None]
         moved, common_moved = tasks.mean - mean, nodes.common.mean[:, 0] - common
 
-        def total(values: Floats) -> Floats:
+        def total(values: AnyArray) -> Floats:
             return np.einsum("nck,nck...->ck...", shares, values)
 
         roots = np.concatenate([nodes.common.root, common_moved[:, :, None]], axis=2)

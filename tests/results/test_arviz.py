@@ -213,9 +213,10 @@ def test_loo_is_exact_leave_one_out():
 )
 def test_arviz_reads_it(fit):
     data, some = fit.to_arviz(), ["noise_sd", "mean"]
-    summary = az.summary(data, var_names=some, round_to=6)
-    assert summary.loc["noise_sd", "mean"] == pytest.approx(fit.shared["noise_sd"].item(), 1e-5)
-    assert summary.loc["noise_sd", "sd"] == pytest.approx(0)
+    summary, noise_sd = az.summary(data, var_names=some, round_to=6), fit.shared["noise_sd"].item()
+    assert summary.loc["noise_sd", "mean"] == pytest.approx(noise_sd, rel=0.02)
+    # Of the 140 rows, the tasks' coefficients use up about 30.
+    assert summary.loc["noise_sd", "sd"] == pytest.approx(noise_sd / np.sqrt(2 * 110), rel=0.15)
     pooled = examples.fit(FRAME, mtl.Pooled()).to_arviz(prior=False)
     assert list(az.compare({"pooled": pooled, "noisy": data}).index) == ["noisy", "pooled"]
     az.plot_trace(data, var_names=some)

@@ -95,30 +95,46 @@ def test_population_follows_the_formula_when_the_intercept_is_common():
     )
 
 
+def drawn_predictors(fit, new):
+    """Return draws of the fit, and of each row's predictor. The last task is a new one."""
+    draws, noise = fit.draws(40_000), np.random.default_rng(0).normal(size=(40_000, 3, 1))
+    fresh = draws["mean"].values + (np.linalg.cholesky(draws["covariance"].values) @ noise)[..., 0]
+    coef = np.concatenate([draws["coef"], fresh[:, None]], axis=1)[:, new["g"]]
+    eta = (coef * twins.design(new)).sum(axis=2) + draws["common"].values * new["z"].to_numpy()
+    return draws, eta
+
+
 @examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("likelihood", LIKELIHOODS)
 def test_predictions_average_over_the_posterior(likelihood, engine):
     fit = examples.fit(examples.simulate(likelihood), None, likelihood, engine)
-    new, rng = examples.simulate(likelihood, 1, [2] * 13), np.random.default_rng(0)
-    draws, quiet = fit.draws(40_000), {"new_tasks": "prior"}
-    noise = rng.normal(size=(40_000, 3, 1))
-    fresh = draws["mean"].values + (np.linalg.cholesky(draws["covariance"].values) @ noise)[..., 0]
-    coef = np.concatenate([draws["coef"], fresh[:, None]], axis=1)[:, new["g"]]
-    eta = (coef * twins.design(new)).sum(axis=2) + draws["common"].values * new["z"].to_numpy()
+    new, quiet = examples.simulate(likelihood, 1, [2] * 13), {"new_tasks": "prior"}
+    draws, eta = drawn_predictors(examples.at_mode(fit), new)
     if likelihood.exact:
-        mean, distribution = eta, stats.norm(eta, draws["noise_sd"].values[:, None])
-        density = distribution.pdf(new["y"])
-        upper = fit.predict_interval(new, **quiet)["upper"]
-        assert_allclose(distribution.cdf(upper).mean(axis=0), 0.95, atol=0.005)
+        mean, density = eta, stats.norm(eta, draws["noise_sd"].values[:, None]).pdf(new["y"])
     else:
         mean = special.expit(eta)
         density, p = stats.bernoulli(mean).pmf(new["y"]), fit.predict(new, **quiet)
         assert_allclose(fit.predict_proba(new, **quiet), np.c_[1 - p, p])
         expected = stats.bernoulli(p).ppf([[0.2], [0.5], [0.8]]).T
-        assert_array_equal(fit.predict_interval(new, 0.6, **quiet), expected)
+        assert_array_equal(examples.at_mode(fit).predict_interval(new, 0.6, **quiet), expected)
     assert (np.abs(fit.predict(new, **quiet) - mean.mean(axis=0)) < 0.02 * mean.std(axis=0)).all()
     assert_allclose(fit.log_predictive(new, **quiet), np.log(density.mean(axis=0)), atol=0.04)
+
+
+@examples.guide_may_be_rough
+@each("engine", ENGINES)
+@each("likelihood", LIKELIHOODS)
+def test_intervals_hold_their_share_of_the_draws(likelihood, engine):
+    fit = examples.fit(examples.simulate(likelihood), None, likelihood, engine)
+    new, quiet = examples.simulate(likelihood, 1, [2] * 13), {"new_tasks": "prior"}
+    draws, eta = drawn_predictors(fit, new)
+    if likelihood.exact:
+        upper = fit.predict_interval(new, **quiet)["upper"]
+        below = stats.norm(eta, draws["noise_sd"].values[:, None]).cdf(upper)
+        assert_allclose(below.mean(axis=0), 0.95, atol=0.005)
+    mean = eta if likelihood.exact else special.expit(eta)
     lower = fit.predict_interval(new, of="mean", **quiet)["lower"].to_numpy()
     assert_allclose((mean < lower).mean(axis=0), 0.05, atol=0.006)
 

@@ -112,9 +112,9 @@ def _work_of(problem: GramProblem, mode: Mode) -> float:
     operations = joint.num_tasks * F * (2 * F**2 + 40 * F + 4 * Z * (F + Z))
     if problem.rows is not None:
         operations += problem.rows.y.size * (300 + 2 * (F + Z) ** 2)
-    operations = problem.processes.sum(float(operations)) * analysis.copies
+    in_all = problem.processes.sum(float(operations)) * analysis.copies
     steps = 4 if jax.tree.leaves(mode.state) else 1
-    return 1e-9 * steps * float(operations + size_of(analysis.sites("linear")) ** 3 + 1e5)
+    return 1e-9 * steps * float(in_all + size_of(analysis.sites("linear")) ** 3 + 1e5)
 
 
 def with_uncertainty(posterior: GaussianPosterior, postponed: Postponed) -> GaussianPosterior:
@@ -291,7 +291,7 @@ class _Integrand:
         postponed, processes = self._postponed, self._postponed.processes
         sds = [own.population.estimate(postponed.joint.units.coefficients).sd for own in summaries]
         of_tasks = processes.sum(
-            np.array([np.einsum("ckff->f", x.marginals.cov) for x in summaries])
+            np.array([np.einsum("ckff->f", np.asarray(x.marginals.cov)) for x in summaries])
         )
         features = [np.log(np.hstack([sds, np.sqrt(of_tasks)]) + np.finfo(float).tiny)]
         if not postponed.joint.likelihood.exact:
