@@ -1,4 +1,4 @@
-"""The curvature of a log density, from finite differences of its gradient.
+"""The curvature of a log density, from finite differences of its gradient or of its values.
 
 Curvature means minus the Hessian. Away from a maximum that need not be positive definite, so its
 eigenvalues are replaced by their absolute values.
@@ -88,9 +88,26 @@ def differences(gradient: Gradient, point: Floats, at_point: Floats | None = Non
                 continue
             row = (above - below) / (2 * step if at_point is None else step)
             steps[index] = step
-            drop = abs(row[index]) * step**2
-            if _MIN_DROP < drop < _MAX_DROP or drop == 0:
+            if (step := _better_step(step, abs(row[index]) * step**2)) == steps[index]:
                 break
-            step *= np.clip(np.sqrt(_TARGET_DROP / drop), 1e-3, 1e3)
         rows.append(np.zeros(len(above)) if row is None else row)
     return Derivatives(np.array(rows) if rows else np.zeros((0, 0)), steps)
+
+
+def step_along(fall_at: Callable[[float], float]) -> float:
+    """Return a step for second differences, given the sum of the falls so far to either side.
+
+    It is the last step that `fall_at` was called with.
+    """
+    step = _FIRST_STEP
+    for _ in range(_MAX_ATTEMPTS):
+        tried, fall = step, abs(fall_at(step))
+        if (step := _better_step(step, fall) if np.isfinite(fall) else step / 30) == tried:
+            break
+    return tried
+
+
+def _better_step(step: float, drop: float) -> float:
+    if _MIN_DROP < drop < _MAX_DROP or drop == 0:
+        return step
+    return step * float(np.clip(np.sqrt(_TARGET_DROP / drop), 1e-3, 1e3))

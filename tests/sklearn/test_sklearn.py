@@ -467,7 +467,6 @@ def test_without_scikit_learn_the_import_says_what_to_install(monkeypatch):
 ESTIMATORS = [MultiTaskRegressor(), MultiTaskClassifier()]
 # The checks fit one task, or a few, to tiny and noiseless data, and the library rightly says so.
 weak_fits = pytest.mark.filterwarnings(
-    "ignore:With only . tasks?, EM's estimate",
     "ignore:With only 1 task, the data cannot determine",
     "ignore:The terms explain the response almost exactly",
     "ignore:There are no more rows than terms",

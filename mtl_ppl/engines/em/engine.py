@@ -35,8 +35,9 @@ class EM(Engine):
     """Empirical Bayes: integrate the coefficients out, and find the mode of what tasks share.
 
     This is the fast engine. The average and common coefficients are integrated out too while the
-    variances are learned, as in REML. Its intervals include the uncertainty of those coefficients
-    but not of the variances, so with few tasks prefer `NUTS`.
+    variances are learned, as in REML. Estimates and predictions are those at the mode. Standard
+    deviations, intervals and draws also average over the variances and all else that is shared,
+    which is done when one of them is first asked for.
 
     Args:
         hyperprior: Whether the shared quantities keep their priors, which regularise the
@@ -123,10 +124,11 @@ class EM(Engine):
             laplace_sites = analyse(joint).names("laplace") if hyperprior else ()
             warnings.append(not_converged("EM", stop_reason, problem, hyperprior, laplace_sites))
         warnings += unidentified_warnings("EM", problem, hyperprior)
-        if (num_tasks := int(problem.processes.sum(joint.num_tasks))) < _FEWEST_TASKS:
+        num_tasks = int(problem.processes.sum(joint.num_tasks))
+        if not hyperprior and 1 < num_tasks < _FEWEST_TASKS:
             warnings.append(
-                f"With only {counted(num_tasks, 'task')}, EM's estimate of what tasks share "
-                "is weak, and its intervals ignore that. NUTS() accounts for it."
+                f"With only {counted(num_tasks, 'task')}, maximum likelihood's estimate of what "
+                "tasks share is weak, and its intervals ignore that. EM() accounts for it."
             )
         outcome = Outcome(
             stop_reason,

@@ -4,6 +4,8 @@ At each value of them the linear block is solved for, and the variational state 
 the iteration which the fit has already compiled, with its M-steps ignored.
 """
 
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,14 +16,18 @@ from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em import objective
+from mtl_ppl.engines.em.objective import widths_name
 from mtl_ppl.engines.em.plan import Plan
 from mtl_ppl.engines.em.step import EMExtras, Iterated, iterate
+from mtl_ppl.optimize.curvature import Derivatives, differences, step_along
 from mtl_ppl.optimize.fixed_point import SplitState, Step, ascend
 from mtl_ppl.optimize.stopping import NotFiniteError
 from mtl_ppl.runtime.marks import marks_of
 from mtl_ppl.support.types import Values
 
 _MAX_STEPS = 15
+# In nats. How far the variational state settles where derivatives are taken.
+_FINE = 1e-7
 
 
 class Settled(NamedTuple):
@@ -39,7 +45,7 @@ class Profile:
     def __init__(self, plan: Plan, blocks: Blocks, sites: tuple[FreeSite, ...], mode: Settled):
         self.plan, self.blocks, self.sites, self.mode = plan, blocks, sites, mode
         self.centre = np.asarray(objective.to_point(sites, blocks.joint, mode.values))
-        self.mode = self.at(self.centre, tolerance=0.0)
+        self.mode = self.at(self.centre, _FINE / 100)
 
     def values_at(self, point: Floats) -> Values:
         """Return all the shared sites, with the linear block still at the mode."""
@@ -48,18 +54,7 @@ class Profile:
 
     def at(self, point: Floats, tolerance: float) -> Settled:
         """Settle the rest, to so many nats. The objective is -inf where it cannot be computed."""
-        plan, mode, values = self.plan, self.mode, self.values_at(point)
-        iterated = {name: values[name] for name in plan.by_prior + plan.by_likelihood}
-        others = iterated.keys() | {site.name for site in plan.solved}
-        held = {name: value for name, value in values.items() if name not in others}
-
-        def step_from(state: SplitState) -> Step[EMExtras]:
-            given = Iterated(iterated, state.shared), state.variational.marked
-            step = self.blocks.run(iterate, plan, held, False, *given)
-            return step._replace(
-                proposal=step.proposal._replace(shared=step.proposal.shared.widths)
-            )
-
+        mode, step_from = self.mode, self._iteration(point)
         state = SplitState(mode.widths, mode.state)
         if not jax.tree.leaves(state):
             step = step_from(state)
@@ -77,17 +72,80 @@ class Profile:
             return mode._replace(objective=-np.inf)
         return Settled(float(step.objective), step.extras.values, state.shared, state.variational)
 
-    def gradient(self, point: Floats, settled: Settled) -> Floats:
-        """Return the objective's gradient, given what `at` returned for this point."""
-        if not np.isfinite(settled.objective):
-            return np.full(len(point), np.nan)
-        plan, values, state = self.plan, settled.values, settled.state
-        at_state = objective.gradient(
-            self.sites, plan.hyperprior, plan.bound, self.blocks, values, state, False
-        )
-        return at_state(point)
+    def _iteration(self, point: Floats) -> Callable[[SplitState], Step[EMExtras]]:
+        """Return a step of the widths and the variational state, with the sites at this point."""
+        plan, values = self.plan, self.values_at(point)
+        iterated = {name: values[name] for name in plan.by_prior + plan.by_likelihood}
+        others = {*iterated, *map(widths_name, self.mode.widths), *(x.name for x in plan.solved)}
+        held = {name: value for name, value in values.items() if name not in others}
+
+        def step_from(state: SplitState) -> Step[EMExtras]:
+            given = Iterated(iterated, state.shared), state.variational.marked
+            step = self.blocks.run(iterate, plan, held, False, *given)
+            proposal = step.proposal._replace(shared=step.proposal.shared.widths)
+            return step._replace(proposal=proposal)
+
+        return step_from
 
     def linear_block(self, values: Values) -> Floats:
         """Return the sites of the linear block as one vector."""
         names = analyse(self.blocks.joint).names("linear")
         return np.concatenate([np.zeros(0), *(np.ravel(values[name]) for name in names)])
+
+    def derivatives_by_values(self, further: Callable[[Settled], Floats]) -> Derivatives:
+        """Return the objective's second derivatives, followed by the first of `further`.
+
+        This takes an evaluation for every ordered pair of coordinates, but compiles nothing.
+        """
+        size, top = len(self.centre), self.mode.objective
+        steps, ends = zip(*map(self._ends, np.eye(size)), strict=True)
+        moves = np.diag(steps)
+        falls = np.diag([2 * top - below.objective - above.objective for below, above in ends])
+        for i, j in itertools.combinations(range(size), 2):
+            both = 2 * top
+            for side, sign in enumerate((-1, 1)):
+                # The state follows linearly, and the objective is flat in it, so one step will do.
+                known = [
+                    SplitState(x.widths, x.state) for x in (ends[i][side], ends[j][side], self.mode)
+                ]
+                state = jax.tree.map(lambda first, second, mode: first + second - mode, *known)
+                both -= self._iteration(self.centre + sign * (moves[i] + moves[j]))(state).objective
+            falls[i, j] = falls[j, i] = (both - falls[i, i] - falls[j, j]) / 2
+        second = -np.nan_to_num(falls, posinf=0.0, neginf=0.0) / np.outer(steps, steps)
+        first = [(further(above) - further(below)) / 2 for below, above in ends]
+        return Derivatives(
+            np.hstack([second, np.array(first) / np.c_[list(steps)]]), np.array(steps)
+        )
+
+    def _ends(self, axis: Floats) -> tuple[float, list[Settled]]:
+        """Return a small step along an axis, and the model that far below and above the mode."""
+        ends: list[Settled] = []
+
+        def fall_at(step: float) -> float:
+            ends[:] = [self.at(self.centre + side * step * axis, _FINE) for side in (-1, 1)]
+            return sum(self.mode.objective - end.objective for end in ends)
+
+        return step_along(fall_at), ends
+
+    def derivatives_by_gradient(
+        self, further: Callable[[Settled], Floats], central: bool
+    ) -> Derivatives:
+        """Return `derivatives_by_values` from one evaluation for each coordinate, or two."""
+        plan = self.plan
+
+        def gradient_and_further(point: Floats) -> Floats:
+            settled = self.at(point, _FINE)
+            gradient = objective.gradient(
+                self.sites,
+                plan.hyperprior,
+                plan.bound,
+                self.blocks,
+                settled.values,
+                settled.state,
+                hold_responsibilities=False,
+                reml=plan.reml,
+            )
+            return np.append(gradient(point), further(settled))
+
+        at_centre = None if central else gradient_and_further(self.centre)
+        return differences(gradient_and_further, self.centre, at_centre)

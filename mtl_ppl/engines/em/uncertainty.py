@@ -15,7 +15,7 @@ import numpy as np
 
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of, unflatten
 from mtl_ppl.core.blocks import Blocks
-from mtl_ppl.core.e_step import ObservedData
+from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
@@ -24,10 +24,11 @@ from mtl_ppl.engines.em.plan import Plan, make_plan, unidentified
 from mtl_ppl.engines.em.profile import Profile, Settled
 from mtl_ppl.engines.em.restarts import Mode
 from mtl_ppl.engines.em.run import EMSettings
-from mtl_ppl.optimize.curvature import differences
+from mtl_ppl.optimize.curvature import Derivatives
 from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.linearised import Settings, Summary, summary_at
+from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.posteriors.strata import Stratum, merged, root_of, split_evenly
 from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
 from mtl_ppl.runtime.processes import ProcessGroup
@@ -38,14 +39,15 @@ from mtl_ppl.support.types import Values
 # roughly a second of one core. Each refinement is made if it needs less than the first of these.
 # The largest sites are held at their mode if the curvature would need more than the second.
 _AFFORDABLE, _MOST_WORK = 5.0, 60.0
+_OVERHEAD, _COMPILING = 1e-3, 3.0  # of a call, and of the gradient
 _MOST_COORDINATES = 3000
-_FEWEST_WEIGHTED, _MOST_WEIGHTED = 64, 256
+_FEWEST_WEIGHTED, _MOST_WEIGHTED = 64, 128
 _FEWEST_PAIRED, _MOST_PAIRED = 16, 64
 _DRAWS, _MOST_DRAWN_VALUES = 500, 1_000_000
 # An axis along which the curvature, scaled to a unit diagonal, is below this may follow a ridge.
 _WEAK_CURVATURE = 0.05
-# How far the variational state settles, in nats: for a difference of gradients, and otherwise.
-_FINE, _COARSE = 1e-7, 1e-2
+# In nats. How far the variational state settles at a node.
+_COARSE = 0.05
 # Strata are split until the log of each standard deviation has at most this sd within them.
 _STRATUM_SPREAD, _MOST_STRATA = 0.12, 24
 # With this many tasks, the variances of a linear model add about 0.1% to a standard error.
@@ -75,7 +77,8 @@ class Postponed(NamedTuple):
     ) -> "Postponed":
         problem = problem._replace(joint=mode.joint)
         analysis, work = analyse(mode.joint), _work_of(problem, mode)
-        apart = {*unidentified(problem), *analysis.names("integrated"), *analysis.names("linear")}
+        apart = {*analysis.names("integrated"), *analysis.names("linear")}
+        apart |= unidentified(problem, settings.hyperprior).keys()
         sites = tuple(site for site in analysis.free if site.name not in apart)
         while size_of(sites) > min(_MOST_COORDINATES, _MOST_WORK / work):
             largest = max(sites, key=lambda site: size_of((site,)))
@@ -87,7 +90,7 @@ class Postponed(NamedTuple):
             joint=mode.joint,
             observed=problem.observed,
             processes=problem.processes,
-            plan=make_plan(settings.hyperprior, settings.bound, problem),
+            plan=make_plan(settings.hyperprior, settings.bound, problem, settings.reml),
             mode=Settled(ascent.history[-1], mode.values, ascent.state.shared.widths, mode.state),
             sites=sites,
             widening=widening,
@@ -102,6 +105,15 @@ class Postponed(NamedTuple):
         settings = Settings(self.plan.hyperprior, self.plan.bound)
         return summary_at(profile.blocks, settings, settled.values, settled.state, self.widening)
 
+    def derivatives(
+        self, profile: Profile, further: Callable[[Settled], Floats], central: bool
+    ) -> Derivatives:
+        """Take the derivatives by the quicker way, counting the time to compile a gradient."""
+        size = len(profile.centre)
+        if size**2 * (self.work / _steps_to_settle(self.mode.state) + _OVERHEAD) <= _COMPILING:
+            return profile.derivatives_by_values(further)
+        return profile.derivatives_by_gradient(further, central)
+
     def affords(self, evaluations: int) -> bool:
         return evaluations * self.work <= _AFFORDABLE
 
@@ -113,8 +125,12 @@ def _work_of(problem: GramProblem, mode: Mode) -> float:
     if problem.rows is not None:
         operations += problem.rows.y.size * (300 + 2 * (F + Z) ** 2)
     in_all = problem.processes.sum(float(operations)) * analysis.copies
-    steps = 4 if jax.tree.leaves(mode.state) else 1
+    steps = _steps_to_settle(mode.state)
     return 1e-9 * steps * float(in_all + size_of(analysis.sites("linear")) ** 3 + 1e5)
+
+
+def _steps_to_settle(state: VariationalState) -> int:
+    return 4 if jax.tree.leaves(state) else 1
 
 
 def with_uncertainty(posterior: GaussianPosterior, postponed: Postponed) -> GaussianPosterior:
@@ -146,13 +162,11 @@ def _wald_errors(postponed: Postponed) -> Floats:
     with jax.enable_x64(True):
         profile = postponed.profile()
 
-        def gradient_and_estimate(point: Floats) -> Floats:
-            settled = profile.at(point, _FINE)
-            estimate = postponed.summary(profile, settled).population.estimate(units)
-            return np.concatenate([profile.gradient(point, settled), estimate.mean])
+        def estimate(settled: Settled) -> Estimate:
+            return postponed.summary(profile, settled).population.estimate(units)
 
-        derivatives = differences(gradient_and_estimate, profile.centre)
-        plugged_in = postponed.summary(profile, profile.mode).population.estimate(units).sd
+        derivatives = postponed.derivatives(profile, lambda own: estimate(own).mean, central=True)
+        plugged_in = estimate(profile.mode).sd
     of_gradient, of_estimate = np.hsplit(derivatives.jacobian, [len(profile.centre)])
     used = (-np.diagonal(of_gradient) > _LEAST_CURVATURE) & (derivatives.steps < 1)
     scale, axes, eigenvalues = derivatives._replace(
@@ -171,17 +185,14 @@ class _Axes(NamedTuple):
 
     @classmethod
     def of(cls, profile: Profile, postponed: Postponed) -> "_Axes":
-        def gradient_and_block(point: Floats) -> Floats:
-            settled = profile.at(point, _FINE)
-            return np.append(profile.gradient(point, settled), profile.linear_block(settled.values))
-
         def fall_along(axis: Floats) -> Callable[[float], float]:
             return lambda t: top - profile.at(centre + t * axis, _COARSE).objective
 
         centre, top = profile.centre, profile.mode.objective
         thorough = postponed.affords(10 * len(centre))
-        at_centre = None if thorough else gradient_and_block(centre)
-        derivatives = differences(gradient_and_block, centre, at_centre)
+        derivatives = postponed.derivatives(
+            profile, lambda own: profile.linear_block(own.values), central=thorough
+        )
         scale, directions, eigenvalues = derivatives.decomposed()
         axes = (scale[:, None] * directions / np.sqrt(eigenvalues)).T
         slices = [
@@ -215,7 +226,7 @@ def _integrate(postponed: Postponed) -> _Integral:
         while count >= _FEWEST_WEIGHTED and not postponed.affords(2 * count):
             count //= 2
         is_normal = all(own.is_nearly_normal for own in axes.slices)
-        if is_normal or count < max(_FEWEST_WEIGHTED, 4 * len(axes.slices)):
+        if is_normal or count < max(_FEWEST_WEIGHTED, 2 * len(axes.slices)):
             return integrand.by_pairs(axes)
         return integrand.by_importance(axes, count)
 
@@ -236,7 +247,7 @@ class _Integrand:
         objectives = np.array([own.objective for own in settled])
         fractions, exponents = np.frexp(proposal.weights(objectives - profile.mode.objective))
         weights = np.ldexp(np.round(fractions * 2**_BITS), exponents)
-        used = np.flatnonzero(weights > 1e-4 * weights.mean())
+        used = np.flatnonzero(weights > 1e-2 * weights.mean())
         weights = weights[used] / weights[used].sum()
         summaries = [self._summary(settled[index]) for index in used]
         labels = split_evenly(self._features(summaries), weights, _STRATUM_SPREAD, _MOST_STRATA)
@@ -283,7 +294,8 @@ class _Integrand:
     def _summary(self, settled: Settled) -> Summary:
         as_vector = self._profile.linear_block
         rounded = self._linear(as_vector(settled.values) - as_vector(self._at_mode.values))
-        settled = settled._replace(values=settled.values | rounded)
+        # The variational state is the mode's, as it is for draws and for later tasks.
+        settled = self._profile.mode._replace(values=settled.values | rounded)
         return self._postponed.summary(self._profile, settled)
 
     def _features(self, summaries: Sequence[Summary]) -> Floats:
