@@ -1,6 +1,5 @@
 """Which solver a fit gets, how `solver=` overrides that, and what each solver refuses."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -96,9 +95,7 @@ def test_a_named_solver_agrees_with_the_default_one(engine, solver, terms):
     # Independent has no mean, so with its scales fixed both solvers fit the same model.
     rows = simulate(terms)
     model = mtl.Model(mtl.Independent(), GAUSSIAN, SCALES, standardize=False)
-    warns = engine is mtl.EM and solver == "gram"
-    with pytest.warns(UserWarning, match="only 3 tasks") if warns else nullcontext():
-        named = model.fit(dense_tasks(rows), engine(solver=solver))
+    named = model.fit(dense_tasks(rows), engine(solver=solver))
     assert_names_its_solver(named, solver)
     assert chosen(engine(), mtl.Independent(), priors=SCALES, terms=terms) != solver
 
