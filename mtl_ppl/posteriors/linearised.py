@@ -40,6 +40,8 @@ from mtl_ppl.support.types import Values
 # A site with a Laplace prior that is estimated at the kink gets the uncertainty that it would have
 # under a normal prior of the same variance, which is 2 in squared scales.
 _LEAST_WIDTH = 2.0
+# The least log-likelihood of a task under an atom, in place of one that overflows.
+_WORST_FIT = -1e30
 
 
 class Settings(NamedTuple):
@@ -65,10 +67,11 @@ def summary_at(
         # responsibility. So it is recomputed from what the other tasks say of each atom.
         stats = PerTask(summary.sufficient_stats._replace(families=state.families))
         roots = summary.root, summary.population.common_root
-        marginals = blocks.run(
+        marginals, level = blocks.run(
             _marginals_given_others, settings.bound, summary.values, *roots, stats
         )
-    return summary._replace(marginals=marginals)
+    sufficient_stats = summary.sufficient_stats._replace(level=level)
+    return summary._replace(marginals=marginals, sufficient_stats=sufficient_stats)
 
 
 def prepare_summary(
@@ -314,14 +317,21 @@ def _summarise(
 def _marginals_given_others(
     bound: str,
     joint: Joint,
-    _: ObservedData,
+    fitted: ObservedData,
     values: Values,
     root: Array,
     common_root: Array,
     sufficient_stats: SufficientStats,
 ) -> PerTask:
-    """Return a block's marginals, with each task's prior for an atom set by the other tasks."""
+    """Return a block's marginals and `level`, with each task's prior for an atom set by others."""
     observed = sufficient_stats.observed()
     state = VariationalState(None, None, sufficient_stats.families)
     e_step = LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
-    return PerTask(e_step.marginals(joint, root, common_root))
+    if fitted.rows is not None:
+        # A task's sites were fitted at each atom as EM left it. Drawn toward the task, a far atom
+        # leaves the range in which they hold, so the rows themselves say how well it fits.
+        fits = expect(joint, e_step.linearised.shared, fitted, e_step.factorisation, bound).fits
+        level = sufficient_stats.level + jnp.fmax(fits, _WORST_FIT) - e_step.result.fits
+        observed = observed._replace(level=level)
+        e_step = LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
+    return PerTask((e_step.marginals(joint, root, common_root), observed.level))
