@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +21,7 @@ from mtl_ppl.likelihoods.base import RowContext
 from mtl_ppl.results.arviz import Exporter, RequestedGroups
 from mtl_ppl.results.kernel_report import describe_kernels
 from mtl_ppl.results.labelled import to_arviz
-from mtl_ppl.results.prediction import NewTasks, per_row
+from mtl_ppl.results.prediction import NewTasks
 from mtl_ppl.results.state import FitState
 from mtl_ppl.results.summary import Reported, RunReport, summarise
 from mtl_ppl.results.top_features import RankedBy, top_features
@@ -44,6 +44,9 @@ class Fit(Reported, Shown):
     whether that gives a warning ("warn"), nothing ("prior") or an error ("error"). If the
     prior reads covariates, a new task needs its own: in the frame that built the tasks, or in
     `covariates=`. Under a prior in time, a new task is interpolated or forecast with no warning.
+
+    If terms were constant or collinear in the training rows, a row in which they are not is
+    predicted without the effect that could not be learned, and with a warning.
     """
 
     _state: FitState
@@ -146,7 +149,7 @@ class Fit(Reported, Shown):
         def mean(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return state.likelihood.predictive_mean(eta, context)
 
-        return per_row(state.task_index.with_covariates(covariates), table, new_tasks, mean)
+        return state.per_row(table, covariates, new_tasks, mean)
 
     def predict_proba(
         self,
@@ -168,8 +171,7 @@ class Fit(Reported, Shown):
         def probabilities(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return state.likelihood.class_probabilities(eta, context, len(state.classes))
 
-        task_index = state.task_index.with_covariates(covariates)
-        return np.moveaxis(per_row(task_index, table, new_tasks, probabilities), 0, -1)
+        return np.moveaxis(state.per_row(table, covariates, new_tasks, probabilities), 0, -1)
 
     def predict_interval(
         self,
@@ -208,8 +210,7 @@ class Fit(Reported, Shown):
         def quantiles(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return np.stack([quantile(eta, context, probability) for probability in cuts.values()])
 
-        task_index = state.task_index.with_covariates(covariates)
-        values = per_row(task_index, table, new_tasks, quantiles, for_intervals=True)
+        values = state.per_row(table, covariates, new_tasks, quantiles, for_intervals=True)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         if values.ndim == 2:
             return pd.DataFrame(values.T, index, list(cuts))
@@ -244,7 +245,7 @@ class Fit(Reported, Shown):
         def log_density(eta: NormalMixture, context: RowContext, rows: Indices) -> Floats:
             return state.likelihood.log_predictive(eta, context, response[rows])
 
-        return per_row(state.task_index.with_covariates(covariates), table, new_tasks, log_density)
+        return state.per_row(table, covariates, new_tasks, log_density)
 
     def adapt(
         self,
@@ -272,15 +273,7 @@ class Fit(Reported, Shown):
             data, y, task=task, common=common, offset=offset, weights=weights, trials=trials
         )
         table = as_added(state.reader.read(arguments, Purpose.FIT), weight_type)
-        response = state.coded_response(table)
-        task_index, labels = state.task_index.with_covariates(covariates).adapted(table, response)
-        adapted = replace(
-            state,
-            task_index=task_index,
-            reader=state.reader.with_tasks(task_index.labels),
-            training_rows=state.training_rows.extended(replace(table, labels=labels), response),
-        )
-        return Fit(adapted)
+        return Fit(state.adapted(table, covariates))
 
     def to_arviz(
         self,

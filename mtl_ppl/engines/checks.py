@@ -13,9 +13,6 @@ from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.posteriors.base import values_per_draw
-from mtl_ppl.priors.base import FeaturePrior, Prior
-from mtl_ppl.priors.zoo.independent import Independent
-from mtl_ppl.priors.zoo.mixture import Mixture
 from mtl_ppl.support.limits import FEWER_COMMON, FitSize, require_memory
 from mtl_ppl.support.messages import counted, listing, warn
 
@@ -84,21 +81,14 @@ def warn_of_units(problem: Problem, uses_hyperprior: bool) -> None:
     """Warn if default priors that expect standard units meet a large response in its own."""
     joint, natural = problem.joint, problem.natural
     size = np.hypot(natural.coefficients.level, natural.response)
-    on_defaults = not (joint.overrides or joint.prior.is_custom) and (
-        uses_hyperprior or _has_fixed_scale(joint.prior)
-    )
+    # Some priors assume standard units even under maximum likelihood.
+    assumes_units = uses_hyperprior or joint.prior.intercept_sd > 0 or joint.terms.mapped
+    on_defaults = assumes_units and not (joint.overrides or joint.prior.is_custom)
     if on_defaults and not problem.standardized and size > _LARGEST_RAW_RESPONSE:
         warn(
             f"With standardize=False the default priors expect a response of about 1, but "
             f"this one is about {size:.3g}. Rescale it, or set priors= in its units."
         )
-
-
-def _has_fixed_scale(prior: Prior) -> bool:
-    """Whether the prior assumes standard units even under maximum likelihood."""
-    if isinstance(prior, Mixture):
-        return any(map(_has_fixed_scale, prior.priors))
-    return isinstance(prior, Independent | FeaturePrior)
 
 
 def refuse_covariates(joint: Joint) -> None:

@@ -39,8 +39,8 @@ def not_converged(
         advice = f"Raise max_steps,{keep} or let fewer terms vary."
     elif largest > _HUGE_COUNT:
         advice = (
-            f"With counts as large as {largest:.2g}, rounding error hides the last gains, so the "
-            "estimate may be close all the same. Count in larger units."
+            f"With counts as large as {largest:.2g}, rounding error hides how much tasks differ, "
+            "so the variances and the average may be far off. Count in larger units."
         )
     elif kinked := [*laplace_sites, *_with_asymmetric_laplace(joint)]:
         advice = f"The mode may lie at a kink in the prior of {listing(kinked)}. Try NUTS()."

@@ -1,6 +1,7 @@
 """Statistics of each row's predictive distribution, for fitted tasks and new ones."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -9,15 +10,18 @@ import pandas as pd
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Table
+from mtl_ppl.data.undetermined import Undetermined
 from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import RowContext
+from mtl_ppl.results.separated_rows import predictor_of
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.support.messages import counted, listing, require_choice, warn
 
 NewTasks = Literal["warn", "prior", "error"]
 
 _VALUES_AT_ONCE = 1 << 23
+_NOTHING = Undetermined()
 
 
 def per_row(
@@ -26,6 +30,7 @@ def per_row(
     new_tasks: NewTasks,
     statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
     for_intervals: bool = False,
+    undetermined: Undetermined = _NOTHING,
 ) -> Floats:
     """Return a statistic of each row's predictive distribution, laid out as the data was given.
 
@@ -39,7 +44,9 @@ def per_row(
     unseen = table.labels[position < 0]
     if len(unseen) and new_tasks == "error":
         raise ValueError(f"{_describe(unseen)} Add rows with adapt, or pass new_tasks='prior'.")
-    predictor = task_index.predictor(table, position, for_intervals)
+    terms = posterior.joint.terms
+    predict = partial(task_index.predictor, position=position, for_intervals=for_intervals)
+    predictor = predictor_of(predict, undetermined, undetermined.within_span(table, terms), terms)
     if len(unseen) and new_tasks == "warn" and not task_index.places_in_time:
         warn(
             f"{_describe(unseen)} New tasks are predicted from the prior; "

@@ -1,5 +1,6 @@
 """What a `Fit` holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
@@ -7,13 +8,16 @@ import pandas as pd
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.features import features_of
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Reader, Table
 from mtl_ppl.data.undetermined import Undetermined
 from mtl_ppl.engines.base import Engine
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.results.labelled import Axes
+from mtl_ppl.results.prediction import NewTasks, per_row
 from mtl_ppl.results.saving import Contents, contents_to_save
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.results.task_index.gram import GramTaskIndex
@@ -64,6 +68,37 @@ class FitState:
             raise ValueError("This needs the response too: pass it after X.")
         self.likelihood.check_rows(table)
         return self.likelihood.encode(table.y, self.classes, table.trials)
+
+    def per_row(
+        self,
+        table: Table,
+        covariates: object,
+        new_tasks: NewTasks,
+        statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
+        for_intervals: bool = False,
+    ) -> Floats:
+        """Return a statistic of each row's predictive distribution; see `prediction.per_row`."""
+        task_index = self.task_index.with_covariates(covariates)
+        return per_row(task_index, table, new_tasks, statistic, for_intervals, self.undetermined)
+
+    def adapted(self, table: Table, covariates: object) -> "FitState":
+        """Return the state that has also seen these rows."""
+        response, terms, undetermined = (
+            self.coded_response(table),
+            self.reader.terms,
+            self.undetermined,
+        )
+        if self.engine.uses_hyperprior:  # which gives a task's slopes a prior in every direction
+            undetermined = undetermined.informed_by(table, terms)
+        table = undetermined.within_span(table, terms)
+        task_index, labels = self.task_index.with_covariates(covariates).adapted(table, response)
+        return replace(
+            self,
+            task_index=task_index,
+            reader=self.reader.with_tasks(task_index.labels),
+            training_rows=self.training_rows.extended(replace(table, labels=labels), response),
+            undetermined=undetermined,
+        )
 
     def to_save(self, rows: bool | None) -> "FitState":
         """Return the state that `Fit.save` writes, given its `rows`."""

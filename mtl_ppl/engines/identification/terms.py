@@ -20,10 +20,6 @@ from mtl_ppl.engines.identification.separation import (
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.support.messages import counted, listing
 
-# With more varying terms than this, rank deficiency and separation are the rule, and the learned
-# scale of their prior determines them.
-_MOST_VARYING = 100
-
 
 class Findings(NamedTuple):
     undetermined: Undetermined = Undetermined()
@@ -34,10 +30,9 @@ def examine_terms(problem: Problem, engine: Engine, posterior: Posterior) -> Fin
     """Find the terms that are collinear or constant, and those that separate some rows."""
     terms, table = problem.joint.terms, problem.table
     has_prior = engine.uses_hyperprior or not isinstance(posterior, GramPosterior)
-    # A prior's features nearly span every smooth function, and mean nothing to the user.
-    left_out = (
-        terms.inputs if terms.mapped or (has_prior and len(terms.varying) > _MOST_VARYING) else []
-    )
+    # A prior's features nearly span every smooth function, and mean nothing to the user. Among
+    # many terms, rank deficiency and separation are the rule, and their learned scale decides them.
+    left_out = terms.inputs if terms.mapped or (has_prior and problem.joint.many_terms) else []
     # A term that is only in the bar has no mean that the others could be confused with.
     places = np.delete(np.arange(len(terms.names)), [*left_out, *terms.zero_mean])
     informs = np.ones(len(table.task), dtype=bool) if table.trials is None else table.trials > 0
