@@ -13,7 +13,7 @@ regression of Z on X. A change in β moves the task's posterior as a change of B
 gap is a function of θ + B β.
 """
 
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -30,7 +30,6 @@ from mtl_ppl.kernels.rows import (
     RowSites,
     predictor,
     predictor_variance,
-    sum_by_task,
     task_gram_of_sites,
 )
 from mtl_ppl.kernels.tilted_quadrature import MOST_DIMENSIONS, root_and_inverse, rule_of, tilted
@@ -97,12 +96,8 @@ class _Rows(NamedTuple):
         rows = self.rows
         return self.likelihood.expect_rows(mean, variance, rows.y, self.params, rows.trials, NORMAL)
 
-    def at_nodes(self, eta: Float[Array, "chunks slots nodes"]) -> tuple[Array, Array]:
-        """Return the log densities at these predictors, and their slopes."""
-        log_density = partial(
-            self.likelihood.log_density, y=self.rows.y, params=self.params, trials=self.rows.trials
-        )
-        return jax.jvp(jax.vmap(log_density, -1, -1), (eta,), (jnp.ones_like(eta),))
+    def log_density(self, eta: Array) -> Array:
+        return self.likelihood.log_density(eta, self.rows.y, self.params, self.rows.trials)
 
     def total(self, values: Float[Array, "chunks slots ..."]) -> Float[Array, "tasks ..."]:
         """Return the weighted sum over each task's rows."""
@@ -114,64 +109,83 @@ class _Rows(NamedTuple):
         return task_gram_of_sites(self.rows, sites, self.num_tasks, self.num_features)
 
 
+class _Averages(NamedTuple):
+    """Posterior means of the derivatives of each row's log density."""
+
+    slope: Float[Array, "chunks slots"]
+    precision: Float[Array, "chunks slots"]  # minus the second derivative
+    by_loading: list[Float[Array, "chunks slots"]]  # the slope times each entry of ε
+
+
+def _integrate(
+    observed: _Rows,
+    mean: Array,
+    loadings: Sequence[Array],
+    gather: Callable[[Array], Array],
+    spread: Callable[[Array], Array],
+) -> tuple[Array, _Averages]:
+    """Apply the rule to the predictors mean + loadings · ε, and return each posterior's value.
+
+    `gather` adds up the rows of each posterior, and `spread` gives its value to each of them. The
+    nodes are taken one at a time, so that no array has a value for every row at every node.
+    """
+    rule = rule_of(len(loadings))
+
+    def predictors(node: Array) -> Array:
+        return mean + sum(loading * node[i] for i, loading in enumerate(loadings))
+
+    def slope_at(eta: Array) -> Array:
+        return jax.jvp(observed.log_density, (eta,), (jnp.ones_like(eta),))[1]
+
+    def add(sums: _Averages, at_node: tuple[Array, Array]) -> tuple[_Averages, None]:
+        node, weights = at_node[0], spread(at_node[1])
+        slope, bend = jax.jvp(slope_at, (predictors(node),), (jnp.ones_like(mean),))
+        slope *= weights
+        terms = _Averages(slope, -weights * bend, [slope * entry for entry in node])
+        return jax.tree.map(jnp.add, sums, terms), None
+
+    at_node = jax.checkpoint(lambda node: gather(observed.log_density(predictors(node))))
+    values, weights = tilted(jax.lax.map(at_node, rule.nodes).T, rule)
+    zero = jnp.zeros_like(mean)
+    first = _Averages(zero, zero, [zero] * len(loadings))
+    return values, jax.lax.scan(add, first, (rule.nodes, weights.T))[0]
+
+
 def _by_row(observed: _Rows, mean: Array, variance: Array) -> tuple[Array, RowSites]:
-    rule = rule_of(1)
-    nodes, sd = rule.nodes[:, 0], jnp.sqrt(variance + LEAST_VARIANCE)
-    log_densities, slopes = observed.at_nodes(mean[..., None] + sd[..., None] * nodes)
-    values, weights = tilted(log_densities.reshape(mean.size, -1), rule)
-    slopes *= weights.reshape(slopes.shape)
-    precision = -(slopes @ nodes) / sd
-    values = without_least_variance(values.reshape(mean.shape), precision)
-    sites = RowSites(precision, slopes.sum(axis=-1) + precision * mean)
-    return sum_by_task(observed.rows, values, observed.num_tasks), sites
+    sd = jnp.sqrt(variance + LEAST_VARIANCE)
+    values, averages = _integrate(observed, mean, [sd], jnp.ravel, lambda x: x.reshape(sd.shape))
+    precision = -averages.by_loading[0] / sd
+    values = without_least_variance(values.reshape(sd.shape), precision)
+    return observed.total(values), RowSites(precision, averages.slope + precision * mean)
 
 
-class _TiltedTasks(NamedTuple):
-    """The rule over all of each task's coefficients. R is the root that places its nodes."""
+def _tilted_tasks(
+    observed: _Rows, mean: Array, cov: Array, precision: Array | None = None
+) -> tuple[Array, RowSites, Array]:
+    """Return each task's value, its rows' sites, and the precision that it has beyond those.
 
-    values: Float[Array, " tasks"]
-    eta: Float[Array, "chunks slots nodes"]
-    weights: Float[Array, "chunks 1 nodes"]
-    slopes: Float[Array, "chunks slots nodes"]  # of the log densities, times those weights
-    loadings: Float[Array, "chunks slots features"]  # X R
-    cov: Float[Array, "tasks features features"]
-    inverse_root: Float[Array, "tasks features features"]
+    In all, that makes -2 times the value's derivative in `cov`. The rows' `precision` is by default
+    the posterior mean of their curvature.
+    """
+    rows, size = observed.rows, observed.num_features
+    cov = jnp.broadcast_to(cov, (observed.num_tasks, size, size))
+    root, inverse = root_and_inverse(cov)
+    loadings = rows.design[..., :size] @ root[rows.task]
+    values, averages = _integrate(
+        observed, mean, jnp.unstack(loadings, axis=-1), observed.total, lambda x: x[rows.task, None]
+    )
+    precision = averages.precision if precision is None else precision
+    by_loading = jnp.stack(averages.by_loading, axis=-1) + precision[..., None] * loadings
+    # The derivative in a triangular root gives the lower triangle of the whitened precision.
+    lower = -observed.total(outer(loadings, by_loading)) * np.tri(size)
+    rest = congruence(lower + lower.mT * (1 - np.eye(size)), inverse)
+    # Among directions with no variance it moves no estimate, and magnifies the rule's error.
+    _, inverse = root_and_inverse(cov + _NO_VARIANCE * np.eye(size))
+    rest -= congruence(rest, _NO_VARIANCE * multiply(inverse.mT, inverse))
 
-    @classmethod
-    def of(cls, observed: _Rows, mean: Array, cov: Array) -> "_TiltedTasks":
-        rows, size = observed.rows, observed.num_features
-        rule = rule_of(size)
-        cov = jnp.broadcast_to(cov, (observed.num_tasks, size, size))
-        root, inverse = root_and_inverse(cov)
-        loadings = rows.design[..., :size] @ root[rows.task]
-        eta = mean[..., None] + sum(loadings[..., i, None] * rule.nodes[:, i] for i in range(size))
-        log_densities, slopes = observed.at_nodes(eta)
-        values, weights = tilted(observed.total(log_densities), rule)
-        weights = weights[rows.task, None]
-        return cls(values, eta, weights, weights * slopes, loadings, cov, inverse)
-
-    def row_precision(self, observed: _Rows) -> Float[Array, "chunks slots"]:
-        """Return the posterior mean of each row's curvature."""
-        ones = jnp.ones_like(self.eta)
-        _, bends = jax.jvp(lambda eta: observed.at_nodes(eta)[1], (self.eta,), (ones,))
-        return -(self.weights * bends).sum(axis=-1)
-
-    def beyond(self, observed: _Rows, precision: Array) -> tuple[Array, Array]:
-        """Return the values, and the precision that each task has beyond these of its rows.
-
-        Together they are -2 times the derivative of the value in the task's covariance.
-        """
-        size = observed.num_features
-        by_loading = self.slopes @ rule_of(size).nodes + precision[..., None] * self.loadings
-        # The derivative in a triangular root gives the lower triangle of the whitened precision.
-        lower = -observed.total(outer(self.loadings, by_loading)) * np.tri(size)
-        rest = congruence(lower + lower.mT * (1 - np.eye(size)), self.inverse_root)
-        # Among directions with no variance it moves no estimate, and magnifies the rule's error.
-        _, inverse = root_and_inverse(self.cov + _NO_VARIANCE * np.eye(size))
-        rest -= congruence(rest, _NO_VARIANCE * multiply(inverse.mT, inverse))
-        lengths = (observed.rows.design[..., :size] ** 2).sum(axis=-1)
-        trace = diagonal(rest).sum(axis=1) + observed.total(precision * lengths)
-        return without_least_variance(self.values, trace), rest
+    trace = observed.total(precision * (rows.design[..., :size] ** 2).sum(axis=-1))
+    values = without_least_variance(values, trace + diagonal(rest).sum(axis=1))
+    return values, RowSites(precision, averages.slope + precision * mean), rest
 
 
 def _by_task(
@@ -181,10 +195,8 @@ def _by_task(
     block = moments.block
     if block is not None and len(moments.common):
         return _with_uncertain_common(observed, mean, variance, moments)
-    tasks = _TiltedTasks.of(observed, mean, moments.cov + (0 if block is None else block.cov))
-    precision = tasks.row_precision(observed)
-    values, rest = tasks.beyond(observed, precision)
-    sites = RowSites(precision, tasks.slopes.sum(axis=-1) + precision * mean)
+    cov = moments.cov if block is None else moments.cov + block.cov
+    values, sites, rest = _tilted_tasks(observed, mean, cov)
     return values, sites, TaskSites.of(rest, _regression(observed.gram(sites)), moments)
 
 
@@ -205,19 +217,18 @@ def _with_uncertain_common(
         return moments.cov + block.cov + half + half.mT, (values, sites, regression)
 
     cov, pull_back, others = jax.vjp(shifted_cov, mean, variance, has_aux=True)
-    whole, sites, regression = others
+    whole, whole_sites, regression = others
     covered_variance = predictor_variance(rows, Moments(moments.mean, cov, moments.common))
     covered, covered_sites = observed.normal(mean, *fill_unused(rows, covered_variance))
-    tasks = _TiltedTasks.of(observed, mean, cov)
-    values, rest = tasks.beyond(observed, covered_sites.precision)
-    slope = sites.shift - covered_sites.shift - (sites.precision - covered_sites.precision) * mean
-    slope += tasks.slopes.sum(axis=-1)
+    values, sites, rest = _tilted_tasks(observed, mean, cov, covered_sites.precision)
 
     # B depends on the rows' means and variances too, through their precisions.
     weights = jnp.where(rows.weights > 0, rows.weights, 1.0)
-    by_mean, by_variance = pull_back(-rest / 2)
-    precision = sites.precision - 2 * by_variance / weights
-    sites = RowSites(precision, slope + by_mean / weights + precision * mean)
+    by_mean, by_variance = (slope / weights for slope in pull_back(-rest / 2))
+    sites = RowSites(
+        whole_sites.precision - 2 * by_variance,
+        whole_sites.shift - covered_sites.shift + sites.shift + by_mean - 2 * by_variance * mean,
+    )
     return values + observed.total(whole - covered), sites, TaskSites.of(rest, regression, moments)
 
 
