@@ -103,11 +103,12 @@ def joint_of(
     terms, table = prior.centred_terms(data.reader.terms), data.table
     model.likelihood.check_rows(table)
     likelihood = model.likelihood.bound_to(classes, terms)
+    asks_for_scale = any(name.rpartition(".")[2] == "mean_scale" for name in model.priors)
+    many_terms = asks_for_scale or has_many_terms(table, terms, processes)
     units, linear_prior = Units.identity(len(terms.names)), None
     if model.standardize:
-        units, linear_prior = standardise(prior, likelihood, table, terms, y, processes)
+        units, linear_prior = standardise(prior, likelihood, table, terms, y, many_terms, processes)
     wanted = ["covariates", "time"] if prior.reads_time else ["covariates"]
-    asks_for_scale = any(name.rpartition(".")[2] == "mean_scale" for name in model.priors)
     joint = Joint(
         prior=prior,
         likelihood=likelihood,
@@ -118,7 +119,7 @@ def joint_of(
         units=units,
         overrides=dict(model.priors),
         linear_prior=linear_prior,
-        many_terms=asks_for_scale or has_many_terms(table, terms, processes),
+        many_terms=many_terms,
     )
     prior.check(joint.space(np.zeros(len(terms.common))))
     return joint

@@ -11,7 +11,14 @@ import numpy as np
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 
-from mtl_ppl.binding import bind, coded_response, context_of, joint_of, with_features
+from mtl_ppl.binding import (
+    bind,
+    coded_response,
+    context_of,
+    joint_of,
+    response_to_simulate,
+    with_features,
+)
 from mtl_ppl.core.numpyro_model import Observations, generate, simulate
 from mtl_ppl.data.features import features_of
 from mtl_ppl.data.tasks import Tasks, data_of
@@ -194,9 +201,7 @@ class Model:
             "This simulation",
             "Ask for fewer draws or rows.",
         )
-        y, classes = None, () if table.y is None else self.likelihood.classes(table.y)
-        if table.y is not None and self.likelihood.has_units:
-            y = self.likelihood.encode(table.y, classes, table.trials)
+        y, classes = response_to_simulate(self.likelihood, table)
         joint = joint_of(self, tasks, y, classes)
         held = read_overrides(values, "values")
         coef = held.pop("coef", None)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Mask, Table, Terms
-from mtl_ppl.data.units import MOST_NARROW, Units, design_weights
+from mtl_ppl.data.units import Units, design_weights
 from mtl_ppl.data.weights import for_measuring
 from mtl_ppl.data.whitening import StandardColumns, Whitening
 from mtl_ppl.likelihoods.base import BaseLikelihood
@@ -32,22 +32,34 @@ def standardise(
     table: Table,
     terms: Terms,
     y: Floats | None,
+    many_terms: bool,
     processes: ProcessGroup,
 ) -> Standardised:
-    """Measure the table, with its coded response if it has one."""
+    """Measure the table, with its coded response if it has one.
+
+    With `many_terms`, or with kernel features, the mean has a prior of its own, and its slopes are
+    not whitened with the common terms.
+    """
     _require_room(table, terms)
     measured = y if likelihood.has_units else None
     units, found = Units.measure(table, terms, measured, processes), None
-    if terms.common or len(_with_means(terms)) > 1:
-        span = _Span.of(table, terms, units, processes)
+    with_slopes = not (many_terms or terms.mapped)
+    varying = [
+        place
+        for place in range(len(terms.varying))
+        if (with_slopes or place == terms.intercept) and place not in terms.zero_mean
+    ]
+    if terms.common or len(varying) > 1:
+        span = _Span.of(table, terms, varying, units, processes)
         near = span.columns.near_rows(span.weights, span.whitening)
         if processes.sum(span.weights @ ~near):
             # A far row's response counts only as far as the terms leave it unexplained.
             least = 0.0 if measured is None else span.residual_sd(measured, units)
             units = Units.measure(table, terms, measured, processes, near)
             units = units.with_response_scale(max(units.response, least))
-            span = _Span.of(table, terms, units, processes, near)
-        found = span.prior([] if y is None else _held_rows(likelihood, table, y, processes))
+            span = _Span.of(table, terms, varying, units, processes, near)
+        root = span.root([] if y is None else _held_rows(likelihood, table, y, processes))
+        found = linear_prior(root, span.gram, varying, len(terms.varying) if with_slopes else None)
     if not likelihood.has_units:
         level = 0.0
         if y is not None and terms.constant:
@@ -61,7 +73,6 @@ class _Span(NamedTuple):
     """The common columns, and then the varying ones that have a mean."""
 
     table: Table  # with the weights of `for_measuring`
-    terms: Terms
     columns: StandardColumns
     weights: Floats  # of the rows of the design
     gram: Floats
@@ -72,12 +83,13 @@ class _Span(NamedTuple):
         cls,
         table: Table,
         terms: Terms,
+        varying: list[int],
         units: Units,
         processes: ProcessGroup,
         near: Mask | bool = True,
     ) -> "_Span":
         table, _ = for_measuring(table, processes)
-        places = np.array(terms.common_places + _with_means(terms))
+        places = np.array(terms.common_places + varying)
         of_terms = units.coefficients
         # With no intercept outside the bar, the mean's columns are in effect not centred.
         centre = of_terms.column_centres if terms.constant else of_terms.centre
@@ -86,7 +98,7 @@ class _Span(NamedTuple):
         weights = design_weights(table) * near
         gram = columns.gram(weights)
         whitening = Whitening.of(gram, np.sqrt(np.diagonal(gram)))
-        return cls(table, terms, columns, weights, gram, whitening)
+        return cls(table, columns, weights, gram, whitening)
 
     def residual_sd(self, y: Floats, units: Units) -> float:
         """Return the root mean square that one regression on all the rows leaves."""
@@ -97,24 +109,12 @@ class _Span(NamedTuple):
         residual = response - self.columns.fitted(weighted, total, self.whitening)[row]
         return float(units.response * np.sqrt(add(table.weights @ residual**2) / total))
 
-    def prior(self, held: list[Mask]) -> LinearPrior:
+    def root(self, held: list[Mask]) -> Floats:
+        """Return a root of the prior's covariance, over 5²."""
         directions = self.whitening.directions
         for rows in held:
             directions = narrowed(self.columns, self.weights, directions, rows)
-        root = np.hstack([directions, self.whitening.null])
-        size = len(self.terms.varying) if _is_narrow(self.terms) else None
-        return linear_prior(root, self.gram, _with_means(self.terms), size)
-
-
-def _is_narrow(terms: Terms) -> bool:
-    return not terms.mapped and len(terms.varying) <= MOST_NARROW
-
-
-def _with_means(terms: Terms) -> list[int]:
-    """Return the positions of the varying terms whose mean is whitened with the common terms."""
-    places = range(len(terms.varying))
-    chosen = (place for place in places if _is_narrow(terms) or place == terms.intercept)
-    return [place for place in chosen if place not in terms.zero_mean]
+        return np.hstack([directions, self.whitening.null])
 
 
 def _held_rows(

@@ -1,6 +1,6 @@
 """The centre and scale of columns. They depend on the values, and never on how those are stored."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -69,12 +69,10 @@ def moments_of(columns: Floats, weights: Floats, processes: ProcessGroup) -> Mom
     weights = weights / processes.sum(weights.sum())
     step = max(1, VALUES_AT_ONCE // max(columns.shape[1], 1))
     row_batches = [slice(start, start + step) for start in range(0, len(columns), step)]
-
-    def batch(rows: slice) -> Floats:
-        return np.asfortranarray(columns[rows]) if step > columns.shape[1] else columns[rows]
+    order: Literal["C", "F"] = "F" if step > columns.shape[1] else "C"
 
     def extremes_and_sum(rows: slice) -> list[Floats]:
-        part = batch(rows)
+        part = np.asarray(columns[rows], order=order)
         return [part.min(axis=0), part.max(axis=0), np.einsum("n,nf->f", weights[rows], part)]
 
     def combine(batches: Floats) -> Floats:
@@ -90,13 +88,13 @@ def moments_of(columns: Floats, weights: Floats, processes: ProcessGroup) -> Mom
     peak = np.where(varies, np.maximum(high - mean, mean - low), np.inf)
 
     def powers_and_levels(rows: slice) -> list[Floats]:
-        part = batch(rows)
-        squares = np.square((part - mean) / peak)
-        return [
-            np.einsum("n,nf->f", weights[rows], squares),
-            np.einsum("n,nf,nf->f", weights[rows], squares, squares),
-            ((part != low) & (part != high)).any(axis=0),
-        ]
+        part = np.array(columns[rows], float, order=order)
+        has_third_value = ((part != low) & (part != high)).any(axis=0)
+        part -= mean
+        part /= peak
+        second = np.einsum("n,nf->f", weights[rows], np.square(part, out=part))
+        fourth = np.einsum("n,nf->f", weights[rows], np.square(part, out=part))
+        return [second, fourth, has_third_value]
 
     second, fourth, has_third_value = processes.sum(
         np.sum(in_threads(powers_and_levels, row_batches), axis=0)

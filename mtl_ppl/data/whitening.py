@@ -4,7 +4,7 @@ Everything here depends on the columns' span alone, so it is the same however th
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ _MARGIN = 10.37
 _FAR = 10.0
 # The bulk is found when trimming it leaves every direction this share of its mean square.
 _SETTLED, _MOST_TRIMMINGS = 0.5, 10
-_LEAST_ROWS_AT_ONCE = 1024
+_LEAST_ROWS_AT_ONCE, _ROWS_PER_DIRECTION = 1024, 20
 
 
 class Whitening(NamedTuple):
@@ -87,6 +87,20 @@ class StandardColumns:
         coefficients = directions @ (directions.T @ self.processes.sum(products)) / total
         return np.concatenate([coefficients @ batch for _, batch in self._batches(None)])
 
+    def unseen(self, directions: Directions, chosen: Mask) -> Floats:
+        """Return orthonormal combinations of the directions that are zero in the chosen rows."""
+        size, rows = directions.shape[1], np.flatnonzero(chosen)
+        unseen = np.eye(size)
+        # A few of the rows usually show that there are none.
+        for some in (rows[:: 1 + len(rows) // (_ROWS_PER_DIRECTION * size + 1)], rows):
+            if not unseen.size:
+                break
+            columns = replace(self, design=self.design[some])
+            gram = columns.gram(np.ones(len(some)), directions @ unseen)
+            sizes = np.full(len(gram), np.sqrt(gram.max(initial=1.0)))
+            unseen = unseen @ Whitening.of(gram, sizes).null
+        return unseen
+
     def near_rows(self, weights: Floats, whitening: Whitening) -> Mask:
         """Mark the rows that are not far outside the bulk of the rows.
 
@@ -96,10 +110,13 @@ class StandardColumns:
         """
         directions, bulk, has_shrunk = whitening.directions, weights, False
         for _ in range(_MOST_TRIMMINGS):
-            lengths = self.squared_lengths(directions) / (2 * directions.shape[1] + _MARGIN)
-            if not self.processes.sum(bulk @ (lengths > 1)):
+            lengths, edge = self.squared_lengths(directions), 2 * directions.shape[1] + _MARGIN
+            long = np.flatnonzero(lengths > edge)
+            # No direction can lose more of its mean square than all of them together do.
+            lost, total = self.processes.sum(np.array([bulk[long] @ lengths[long], bulk.sum()]))
+            if lost < (1 - _SETTLED) * total:
                 break
-            bulk = bulk * (lengths <= 1)
+            bulk = bulk * (lengths <= edge)
             squares, vectors = np.linalg.eigh(self.gram(bulk, directions))
             varies = squares > _least(len(squares))
             directions = directions @ (vectors[:, varies] / np.sqrt(squares[varies]))
@@ -116,9 +133,9 @@ class StandardColumns:
         step = max(_LEAST_ROWS_AT_ONCE, VALUES_AT_ONCE // len(self.places))
         for start in range(0, self.design.shape[0], step):
             rows = slice(start, start + step)
-            batch = np.ascontiguousarray(as_dense(self.design[rows][:, self.places]).T, float)
+            batch = as_dense(self.design[rows].T[self.places])
             batch -= self.centre[:, None]
-            batch /= self.scale[:, None]
+            batch *= 1 / self.scale[:, None]
             yield rows, batch if directions is None else directions.T @ batch
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special
+from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
@@ -12,6 +12,7 @@ from mtl_ppl.data.scales import quantile
 from mtl_ppl.data.table import Table
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.runtime.processes import ProcessGroup
+from mtl_ppl.support.deferred import optimize
 
 # A normal prior on a typical row's predictor, which keeps it finite if a fold has no event.
 _PRIOR_SD = 10.0

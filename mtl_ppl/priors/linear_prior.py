@@ -14,13 +14,15 @@ from scipy import linalg
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Mask
-from mtl_ppl.data.whitening import Directions, StandardColumns, Whitening
+from mtl_ppl.data.whitening import Directions, StandardColumns
 from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.support.types import AnyArray
 
 # Varying columns are nearly collinear along an eigenvalue of their correlations below the first
 # of these. Below the second they are exactly so.
 _COLLINEAR, _NULL = 0.02, 1e-12
+# Columns that are merely correlated have variance inflation factors below this.
+_USUAL_INFLATION = 10.0
 
 
 class MeanPrior(NamedTuple):
@@ -30,6 +32,9 @@ class MeanPrior(NamedTuple):
     scale_tril: Float[AnyArray, "varying varying"]
     # What must be added to differences of size 1 for them to move the predictor in every direction.
     collinear: Float[AnyArray, "varying varying"]
+    # What each of some independent coefficients must be multiplied by for the same. It is 1 unless
+    # the other columns nearly make up that one.
+    inflation: Float[AnyArray, " varying"]
 
 
 class LinearPrior(NamedTuple):
@@ -63,12 +68,19 @@ def linear_prior(
     common = lower[:split, :split].copy()
     if size is None:
         return LinearPrior(common, None)
-    mean = MeanPrior(np.zeros((size, split)), COEFFICIENT_SD * np.eye(size), np.zeros((size, size)))
+    mean = MeanPrior(
+        np.zeros((size, split)),
+        COEFFICIENT_SD * np.eye(size),
+        np.zeros((size, size)),
+        np.ones(size),
+    )
     own = np.ix_(varying, varying)
     cross = lower[split:, :split]
     mean.on_common[list(varying)] = linalg.solve_triangular(common, cross.T, "T", lower=True).T
     mean.scale_tril[own] = lower[split:, split:]
     mean.collinear[own] = _collinear(gram[split:, split:])
+    variance_inflation = (root[split:] ** 2).sum(axis=1) * np.diagonal(gram)[split:]
+    mean.inflation[list(varying)] = np.sqrt(np.maximum(variance_inflation / _USUAL_INFLATION, 1))
     return LinearPrior(common, mean)
 
 
@@ -91,9 +103,7 @@ def narrowed(
     Whitening gives a rare level a huge standard deviation, so here each row counts by its leverage
     instead, which gives every such level's predictor Normal(0, 5).
     """
-    gram = columns.gram(weights * held, directions)
-    sizes = np.full(len(gram), np.sqrt(gram.max(initial=1.0)))
-    if not gram.size or not (unheld := Whitening.of(gram, sizes).null).size:
+    if not (unheld := columns.unseen(directions, held & (weights > 0))).size:
         return directions
     free = directions @ unheld
     leverage = weights * columns.squared_lengths(free)

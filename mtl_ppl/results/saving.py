@@ -61,6 +61,11 @@ def contents_to_save(contents: Contents, rows: bool | None) -> Contents:
     if isinstance(posterior, GramPosterior) and training_rows.num_changed < changed < FEWEST_ROWS:
         dummies = dummy_columns(posterior.sufficient_stats.tasks.square[0], posterior.joint)
         saved = replace(saved, posterior=with_hidden_totals(posterior, len(training_rows), dummies))
+    if changed or not isinstance(posterior, GramPosterior):
+        # The prior holds the products of all the fitted rows. Taking the saved tasks' products from
+        # those would show the rest. Predictions and `adapt` do not read it.
+        joint = replace(posterior.joint, linear_prior=None)
+        saved = replace(saved, posterior=replace(saved.posterior, joint=joint))
     return Contents(reader, saved, training_rows.without_rows(saved.labels, num_dropped, changed))
 
 

@@ -60,6 +60,11 @@ def _wide_prior(space: Space) -> dist.Distribution:
     return dist.MultivariateNormal(centre, scale_tril=prior.scale_tril, validate_args=False)
 
 
+def inflation(space: Space) -> Array:
+    """Return how much wider independent entries of a mean must be, where columns are collinear."""
+    return jnp.asarray(1.0 if space._mean_prior is None else space._mean_prior.inflation)
+
+
 def effect(space: Space, prior: dist.Distribution | None = None, *, name: str = "effect") -> Array:
     """Sample a change in each varying coefficient, such as that which a covariate brings.
 

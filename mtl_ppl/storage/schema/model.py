@@ -139,7 +139,13 @@ _UNITS = Record(
     slope="slope_unit",
     link_centre="link_centre",
 )
-_MEAN_PRIOR = Record(MeanPrior, on_common="on_common", scale_tril="factor", collinear="collinear")
+_MEAN_PRIOR = Record(
+    MeanPrior,
+    on_common="on_common",
+    scale_tril="factor",
+    collinear="collinear",
+    inflation="inflation",
+)
 _LINEAR_PRIOR = Record(LinearPrior, common="common_factor", mean=("mean", optional(_MEAN_PRIOR)))
 _TIES = choice({"none": Ties.NONE, "position": Ties.POSITION, "sites": Ties.SITES})
 _MODEL = Record(
