@@ -57,25 +57,6 @@ class BlockPosterior(NamedTuple):
             inflation=diagonal(cov) @ diagonal(precision),
         )
 
-    def given_to(self, factorisation: Factorisation, linearised: Linearised) -> Factorisation:
-        """Return the factorisation under which the E-step averages over this posterior."""
-        with_common = self.cov @ linearised.of_common.T
-        common_cov = linearised.of_common @ with_common
-
-        def uncertainty(of_mean: Array) -> BlockUncertainty:
-            directions = Directions.of(of_mean)
-            jacobian = directions.jacobian
-            own, between = jacobian @ self.cov @ jacobian.T, jacobian @ with_common
-            cov = jnp.block([[own, between], [between.T, common_cov]])
-            return BlockUncertainty(directions.mean, cov, common_cov)
-
-        stacks = zip(factorisation.component_states, linearised.of_means, strict=True)
-        states = [
-            state._replace(block=over(uncertainty, of_mean, compact=True))
-            for state, of_mean in stacks
-        ]
-        return factorisation._replace(component_states=states)
-
     def entropy(self) -> Array:
         return (self.log_det + self.rank * np.log(2 * np.pi * np.e)) / 2
 
@@ -84,20 +65,46 @@ class BlockPosterior(NamedTuple):
         return -(linearised.hessian * self.cov).sum()
 
 
-def with_common_misfit(
+def uncertainty_of(linearised: Linearised, cov: Array) -> list[BlockUncertainty]:
+    """Return what each stack of components is told of a block that has this covariance."""
+    with_common = cov @ linearised.of_common.T
+    common_cov = linearised.of_common @ with_common
+
+    def of_component(of_mean: Array) -> BlockUncertainty:
+        directions = Directions.of(of_mean)
+        jacobian = directions.jacobian
+        own, between = jacobian @ cov @ jacobian.T, jacobian @ with_common
+        return BlockUncertainty(
+            of_mean=directions.mean,
+            cov=jnp.block([[own, between], [between.T, common_cov]]),
+            common_cov=common_cov,
+            by_task=linearised.shared.mixture.size > 1,
+        )
+
+    return [over(of_component, of_mean, compact=True) for of_mean in linearised.of_means]
+
+
+def averaging(factorisation: Factorisation, blocks: list[BlockUncertainty]) -> Factorisation:
+    """Return the factorisation under which the E-step averages over the block's posterior."""
+    stacks = zip(factorisation.component_states, blocks, strict=True)
+    return factorisation._replace(component_states=[s._replace(block=own) for s, own in stacks])
+
+
+def with_shared_misfit(
     expected: EStepResult, observed: ObservedData, factorisation: Factorisation
 ) -> EStepResult:
-    """Subtract the one term of the average over q(φ) that belongs to no task.
+    """Subtract what the block's uncertainty costs the rows in `observed.gram`, beyond `fits`.
 
-    It is what the uncertainty of the common coefficients, on its own, costs rows that are known
-    only by their Gram matrix.
+    That is the term in the common coefficients alone, and any misfit that is known only in total.
     """
-    block = component(factorisation.component_states[0].block)
-    if observed.gram is None or not (size := len(block.common_cov)):
+    if observed.gram is None:
         return expected
-    potential = component(factorisation.potential)
+    block = component(expected.moments.block)
+    assert block is not None
+    size = len(block.common_cov)
     square = component(observed.gram).total[-size - 1 : -1, -size - 1 : -1]
-    loss = potential.scale / 2 * (square * block.common_cov).sum()
+    misfit = (square * block.common_cov).sum() + (0 if block.misfit.ndim else block.misfit)
+    loss = component(factorisation.potential).scale / 2 * misfit
     return expected._replace(
         log_evidence=expected.log_evidence - loss, log_likelihood=expected.log_likelihood - loss
     )

@@ -5,8 +5,10 @@ coefficients. They have a normal posterior of covariance Ω. Every posterior mea
 linear in a, so the block adds to the covariance of any two of them.
 """
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
@@ -32,12 +34,19 @@ class Variation(NamedTuple):
         return (self.with_block * derivative).sum(axis=(1, 2))
 
 
-class BlockUncertainty(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BlockUncertainty:
+    """The posterior of one component's coordinates."""
+
     # The derivative of each task's prior mean in the coordinates of the mean. It is None if the
     # tasks have one mean, which is then those coordinates.
     of_mean: Float[Array, "tasks features of_mean"] | None
     cov: Float[Array, "coordinates coordinates"]  # Ω
     common_cov: Float[Array, "common common"]  # the last rows and columns of Ω
+    # Whether tasks choose among components, and so need what the block costs each of them. The sum
+    # of those costs is much quicker to find.
+    by_task: bool = field(metadata={"static": True})
 
     def variation(self, derivative: Float[Array, "#tasks n coordinates"]) -> Variation:
         return Variation(derivative, derivative @ self.cov)

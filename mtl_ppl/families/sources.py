@@ -66,6 +66,13 @@ class ComponentState(NamedTuple):
             return self.total(left).T @ right[0]
         return over_all(jnp.einsum("kfa,kfb->ab", left, self.weigh(right)))
 
+    def total_cov(self, derivative: Array, other: Variation) -> Array:
+        """Return the weighted sum over tasks of a vector's covariance with the other.
+
+        The vector has this derivative in the coordinates of the linear block.
+        """
+        return self.contract(derivative.mT, other.with_block.mT)
+
 
 class SourcePosterior(NamedTuple):
     """A Gaussian posterior of the sources."""

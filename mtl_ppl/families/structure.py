@@ -26,6 +26,7 @@ from mtl_ppl.families.base import (
     TaskPosterior,
     Widths,
 )
+from mtl_ppl.families.block_uncertainty import Variation
 from mtl_ppl.families.sources import (
     AtomSites,
     ComponentState,
@@ -168,6 +169,10 @@ class Structure(Family):
         return of_noise + multiply(sensitivity, solved)
 
     def explained(self, absorbed: Absorbed, inputs: EStepInputs, columns: Array) -> Array:
+        if absorbed.sources is None and self.factor.size and columns.shape[1] == columns.shape[2]:
+            # `_averaged_over_block` needs these same products, and the runtime finds them once.
+            products = multiply(columns.mT, self.covary(absorbed, inputs, columns))
+            return inputs.component_state.total(products)
         if absorbed.sources is None or columns.shape[2] > 2 * columns.shape[1]:
             return super().explained(absorbed, inputs, columns)
         # The noise's term is kept apart, so that components with the same noise compute it once.
@@ -256,7 +261,8 @@ class Structure(Family):
         """Add any uncertainty of the linear block to the noise and to the coefficients."""
         if (block := inputs.component_state.block) is None:
             return posterior
-        assert posterior.noise is not None
+        noise = posterior.noise
+        assert noise is not None
         gram, scale = inputs.potential.gram.tasks, inputs.potential.scale
         num_features = self.mean.shape[-1]
         # The derivative of θ, and how much the slope there falls, as each part of θ follows.
@@ -267,20 +273,44 @@ class Structure(Family):
             of_coef, columns = of_coef + of_sources, columns + multiply(gram.square, of_sources)
         of_noise = jnp.zeros_like(columns)
         if self.factor.size:
-            of_noise = -scale * multiply(collapsed.cov, columns)
-            columns = columns + multiply(gram.square, of_noise)
+            held_back = multiply(collapsed.cov, columns)
+            of_noise = -scale * held_back
+            columns = columns - scale * multiply(gram.square.mT, held_back)
         slope, coef = block.variation(-columns), block.variation(of_coef + of_noise)
-
         with_common = coef.with_block[:, :, len(block.cov) - len(block.common_cov) :]
-        misfit = -slope.trace_with(coef.derivative)
+
+        # What the block adds to E[uᵀu] over the scale, and to the rows' squared residuals.
+        of_u, misfit = slope.trace_with(of_noise), -slope.trace_with(of_coef)
+        if not block.by_task:
+            of_u, misfit = self._total_traces(inputs, slope, of_coef, of_u, misfit)
+        misfit -= of_u
         if with_common.size:
-            misfit += (with_common * gram.cross[:, :, :-1]).sum(axis=(1, 2))
+            cross = (with_common * gram.cross[:, :, :-1]).sum(axis=(1, 2))
+            misfit += cross if block.by_task else inputs.component_state.total(cross)
+        if block.by_task:
+            posterior = posterior._replace(divergence=posterior.divergence + scale / 2 * of_u)
+        else:
+            shared = posterior.shared_divergence + scale / 2 * of_u
+            posterior = posterior._replace(shared_divergence=shared)
         moments = BlockMoments(coef.cov, with_common, block.common_cov, misfit)
         return posterior._replace(
             moments=posterior.moments._replace(block=moments),
-            divergence=posterior.divergence + scale / 2 * slope.trace_with(of_noise),
-            noise=posterior.noise._replace(block=NoiseVariation(slope, scale)),
+            noise=noise._replace(block=NoiseVariation(slope, scale)),
         )
+
+    def _total_traces(
+        self, inputs: EStepInputs, slope: Variation, of_coef: Array, of_u: Array, misfit: Array
+    ) -> tuple[Array, Array]:
+        """Return the sums over tasks of `of_u` and `misfit`, where possible without their terms."""
+        state, L = inputs.component_state, self.factor
+        if L.ndim == 2 and L.size:
+            total_cov = state.total_cov(slope.derivative, slope)
+            of_u = inputs.potential.scale * ((total_cov @ L) * L).sum()
+        else:
+            of_u = state.total(of_u)
+        if len(of_coef) == 1:
+            return of_u, -(state.total(slope.with_block) * of_coef[0]).sum()
+        return of_u, state.total(misfit)
 
     def improve(
         self, absorbed: Absorbed, inputs: EStepInputs, posterior: TaskPosterior, tangent: Potential

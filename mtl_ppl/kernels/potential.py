@@ -17,7 +17,8 @@ class BlockMoments(NamedTuple):
     common_cov: Float[Array, "common common"]
     # What those add to the expectation of vᵀ G v, for the Gram matrix G that gave the posterior.
     # The term in `common_cov` is left out. This is much quicker to find than `cov` is.
-    misfit: Float[Array, " tasks"]
+    # It is only the sum over tasks, unless they choose among components.
+    misfit: Float[Array, " *tasks"]
 
 
 class Moments(NamedTuple):
@@ -96,6 +97,11 @@ class Potential(NamedTuple):
     def expected_gain(self, moments: Moments) -> Float[Array, " tasks"]:
         """Return the expectation of `gain`."""
         trace = (self.gram.tasks.square * moments.cov).sum(axis=(1, 2))
-        if moments.block is not None:
-            trace += moments.block.misfit
+        if (block := moments.block) is not None and self.gram.total is None:
+            # After a fit, these are only some of the rows that gave the posterior.
+            square, cross = self.gram.tasks.square, self.gram.tasks.cross[:, :, :-1]
+            trace += (square * block.cov).sum(axis=(1, 2))
+            trace += 2 * (cross * block.with_common).sum(axis=(1, 2))
+        elif block is not None and block.misfit.ndim:
+            trace += block.misfit
         return self.gain(moments.mean, moments.common) - self.scale / 2 * trace

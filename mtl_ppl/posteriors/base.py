@@ -38,6 +38,7 @@ class EMEstimate(NamedTuple):
     values: Values  # the learned quantities; see `core.parameters`
     bound: str  # how an inexact likelihood's expectation is approximated
     atom_sites: PyTree  # per stack, the `ComponentState.atom_sites` of a new task
+    restricted: bool = False  # whether EM integrated any of the linear block out
 
 
 class Posterior(ABC):

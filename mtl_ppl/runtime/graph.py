@@ -143,6 +143,8 @@ class Graph:
             raise CannotCutError(f"over_all was called inside a loop or branch ({primitive.name})")
         if primitive.name == "convert_element_type" and params["new_dtype"] == inputs[0].dtype:
             return inputs
+        if primitive.name == "stop_gradient":  # all derivatives were taken while tracing
+            return inputs
         outputs = list(map(_value_of, equation.outvars))
         return self._add(primitive, params, inputs, outputs, has_effects=bool(equation.effects))
 

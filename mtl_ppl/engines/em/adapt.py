@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from mtl_ppl.core.analysis import analyse, flatten, size_of
+from mtl_ppl.core.block_posterior import averaging, uncertainty_of
 from mtl_ppl.core.e_step import (
     Factorisation,
     ObservedData,
@@ -17,16 +19,19 @@ from mtl_ppl.core.e_step import (
     next_state,
 )
 from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.linear_block import Linearised
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.engines.em.run import GENERIC_TOLERANCE
+from mtl_ppl.families.block_uncertainty import BlockUncertainty
 from mtl_ppl.optimize.fixed_point import ROUNDING, SplitState, Step, ascend
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.mode.posterior import PointPosterior
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.messages import warn
-from mtl_ppl.support.types import Values
+from mtl_ppl.support.types import AnyArray, Values
 
 _MAX_STEPS = 1000
 _TOLERANCE = 1e-10  # in nats
@@ -38,12 +43,14 @@ def revisit(
     """Return all that is observed of the joint's tasks, and a variational state fitted to that.
 
     `source` gives each task's position in the posterior, or -1 if it is new. Under an inexact
-    likelihood the new rows' Gaussian sites are fitted, and those of the earlier rows are kept.
+    likelihood the new rows' Gaussian sites are fitted, and those of the earlier rows are kept. If
+    the fit averaged over the linear block, so does this, and a copy of a task gets its posterior.
     """
     likelihood, estimate = joint.likelihood, posterior.em_estimate
     sufficient_stats = posterior.recall(source)
     finds_modes = isinstance(posterior, PointPosterior) and rows is not None
-    new_gram = None
+    averages = rows is not None and estimate.restricted
+    new_gram, blocks = None, None
     if rows is not None:
         new_gram = likelihood.summarise(rows, joint.num_tasks, len(joint.terms.varying))
         if likelihood.exact:
@@ -56,12 +63,15 @@ def revisit(
         return observed, VariationalState(responsibilities=None, gram=None, families=None)
 
     def step_from(state: SplitState) -> Step[PyTree]:
-        return _step_at_values(estimate.bound, joint, estimate.values, observed, state.variational)
+        own = state.variational
+        return _step_at_values(estimate.bound, joint, estimate.values, observed, own, blocks)
 
     with jax.enable_x64(True):
         state = first_state(joint, None, new_gram and new_gram.without_total())
         if not jax.tree.leaves(state):
             return observed, state
+        if averages and isinstance(posterior, GaussianPosterior):
+            blocks = _uncertainty(joint, estimate.values, posterior.root)
         tolerance = GENERIC_TOLERANCE * joint.num_tasks if estimate.analysis.generic else _TOLERANCE
         ascent = ascend(step_from, ((), state), _MAX_STEPS, tolerance)
     if ascent.stop_reason != StopReason.CONVERGED:
@@ -70,10 +80,17 @@ def revisit(
 
 
 def step_at(
-    bound: str, joint: Joint, shared: Shared, observed: ObservedData, state: VariationalState
+    bound: str,
+    joint: Joint,
+    shared: Shared,
+    observed: ObservedData,
+    state: VariationalState,
+    blocks: list[BlockUncertainty] | None = None,
 ) -> Step[PyTree]:
     """Take one iteration of the variational state alone. Its extras are log responsibilities."""
     factorisation = Factorisation.of(joint, shared, observed, state)
+    if blocks is not None:
+        factorisation = averaging(factorisation, blocks)
     expected = expect(joint, shared, observed, factorisation, bound)
     return Step(
         objective=expected.log_evidence,
@@ -85,6 +102,21 @@ def step_at(
 
 @partial(jit, static_argnames="bound")
 def _step_at_values(
-    bound: str, joint: Joint, values: Values, observed: ObservedData, state: VariationalState
+    bound: str,
+    joint: Joint,
+    values: Values,
+    observed: ObservedData,
+    state: VariationalState,
+    blocks: list[BlockUncertainty] | None,
 ) -> Step[PyTree]:
-    return step_at(bound, joint, joint.shared_at(values), observed, state)
+    return step_at(bound, joint, joint.shared_at(values), observed, state, blocks)
+
+
+@jit
+def _uncertainty(joint: Joint, values: Values, root: AnyArray) -> list[BlockUncertainty]:
+    """Return that of the sites which EM integrated out, given the root for all the linear ones."""
+    sites = analyse(joint).sites("linear")
+    is_solved = np.repeat([site.solvable for site in sites], [size_of((site,)) for site in sites])
+    root = is_solved[:, None] * root
+    linearised = Linearised.at(joint, values, sites, flatten(values, sites), None)
+    return uncertainty_of(linearised, root @ root.T)

@@ -16,7 +16,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from mtl_ppl.core.analysis import FreeSite, analyse, flatten, unflatten
-from mtl_ppl.core.block_posterior import BlockPosterior, with_common_misfit
+from mtl_ppl.core.block_posterior import (
+    BlockPosterior,
+    averaging,
+    uncertainty_of,
+    with_shared_misfit,
+)
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import EStepResult, Factorisation, ObservedData, VariationalState, expect
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
@@ -77,7 +82,8 @@ class Objective(NamedTuple):
             )
             if self.is_restricted:
                 block = BlockPosterior.of(at_zero, factorisation, flat=not self.hyperprior)
-                solution, factorisation = block.mean, block.given_to(factorisation, at_zero)
+                factorisation = averaging(factorisation, uncertainty_of(at_zero, block.cov))
+                solution = block.mean
             else:
                 solution, _ = at_zero.solve(factorisation)
             values = values | unflatten(solution, sites)
@@ -88,7 +94,7 @@ class Objective(NamedTuple):
         )
         if block is None:
             return Solved(objective, values, evaluation, factorisation, expected)
-        expected = with_common_misfit(expected, observed, factorisation)
+        expected = with_shared_misfit(expected, observed, factorisation)
         objective = expected.log_evidence + block.entropy()
         if self.hyperprior:
             objective += log_prior_bound(joint, evaluation, widths) - block.prior_share(at_zero) / 2

@@ -74,6 +74,7 @@ _LEARNED = Record(
     EMEstimate,
     values="values",
     bound="bound",
+    restricted="restricted",
     analysis=("traits", _TRAITS),
     atom_sites=("atoms_for_new_task", _ATOM_SITES),
 )
