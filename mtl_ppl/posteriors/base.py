@@ -39,6 +39,7 @@ class EMEstimate(NamedTuple):
     bound: str  # how an inexact likelihood's expectation is approximated
     atom_sites: PyTree  # per stack, the `ComponentState.atom_sites` of a new task
     restricted: bool = False  # whether EM integrated any of the linear block out
+    averaged_evidence: bool = False  # whether the evidence has that integral, and only as a bound
 
 
 class Posterior(ABC):
@@ -154,6 +155,7 @@ class GramPosterior(Posterior):
     @property
     def evidence_relation(self) -> str:
         exact = self.joint.likelihood.exact and self.analysis.exact
+        exact &= not self.em_estimate.averaged_evidence
         return "=" if exact and not self.analysis.has_atoms else ">="
 
     def recall(self, source: Indices) -> SufficientStats:

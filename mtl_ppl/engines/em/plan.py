@@ -11,6 +11,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.objective import Objective, Solved
 from mtl_ppl.families.slots import Role
+from mtl_ppl.posteriors.base import EMEstimate
 from mtl_ppl.priors.part import SLOPE_UNIT, ComponentsByPath
 from mtl_ppl.priors.parts.mean_scale import MeanScale
 from mtl_ppl.support.types import Values
@@ -32,6 +33,14 @@ class Plan(NamedTuple):
     @property
     def objective(self) -> Objective:
         return Objective(self.hyperprior, self.bound, self.reml)
+
+    def recorded_in(self, estimate: EMEstimate) -> EMEstimate:
+        """Return the estimate with what a fit must know of how the linear block was treated."""
+        is_normal = estimate.analysis.components == 1 and not any(s.kinked for s in self.solved)
+        return estimate._replace(
+            restricted=self.objective.is_restricted and bool(self.solved),
+            averaged_evidence=self.integrates_evidence and not (is_normal or self.reml),
+        )
 
 
 def unidentified(problem: GramProblem, hyperprior: bool) -> Values:

@@ -75,6 +75,7 @@ _LEARNED = Record(
     values="values",
     bound="bound",
     restricted="restricted",
+    averaged_evidence="evidence_bounds_the_mean",
     analysis=("traits", _TRAITS),
     atom_sites=("atoms_for_new_task", _ATOM_SITES),
 )
