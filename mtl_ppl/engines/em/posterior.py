@@ -4,10 +4,11 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
+from mtl_ppl.engines.em.postponed import Postponed
 from mtl_ppl.engines.em.restarts import Mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.em.sandwich import sandwich_factor
-from mtl_ppl.engines.em.uncertainty import Postponed, with_uncertainty
+from mtl_ppl.engines.em.uncertainty import with_uncertainty
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.linearised import Settings, summary_at
 

@@ -48,9 +48,9 @@ class Profile:
         self.mode = self.at(self.centre, _FINE / 100)
 
     def values_at(self, point: Floats) -> Values:
-        """Return all the shared sites, with the linear block still at the mode."""
+        """Return the sites' values."""
         moved = objective.to_values(self.sites, self.blocks.joint, point)
-        return self.mode.values | {name: np.asarray(value) for name, value in moved.items()}
+        return {name: np.asarray(value) for name, value in moved.items()}
 
     def at(self, point: Floats, tolerance: float) -> Settled:
         """Settle the rest, to so many nats. The objective is -inf where it cannot be computed."""
@@ -74,7 +74,7 @@ class Profile:
 
     def _iteration(self, point: Floats) -> Callable[[SplitState], Step[EMExtras]]:
         """Return a step of the widths and the variational state, with the sites at this point."""
-        plan, values = self.plan, self.values_at(point)
+        plan, values = self.plan, self.mode.values | self.values_at(point)
         iterated = {name: values[name] for name in plan.by_prior + plan.by_likelihood}
         others = {*iterated, *map(widths_name, self.mode.widths), *(x.name for x in plan.solved)}
         held = {name: value for name, value in values.items() if name not in others}
