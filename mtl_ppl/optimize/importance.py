@@ -12,7 +12,7 @@ from jaxtyping import Float
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.support.deferred import stats
+from mtl_ppl.support.deferred import interpolate, stats
 
 # Distances along an axis are in the standard deviations that the curvature at the mode implies.
 _FIRST_PROBE, _NEAREST_PROBE, _FARTHEST_PROBE = 1.5, 0.15, 30.0
@@ -45,16 +45,19 @@ class Slice(NamedTuple):
         Such an axis is flat at the mode, and steep a short way off on both sides. Rotations of a
         basis make one. Nothing changes along that ridge, and a straight line would only leave it.
         """
-        sides = [_probe(lambda t, side=side: fall_at(side * t)) for side in (-1.0, 1.0)]  # type: ignore[misc]
+        sides = _probe(lambda t: fall_at(-t)), _probe(fall_at)
         if all(distances[1] < _NEAREST_PROBE for distances, _ in sides):
             return None
-        grids = [distances[-1] * _GRID**2 for distances, _ in sides]
-        below, above = (np.interp(grid, *side) for grid, side in zip(grids, sides, strict=True))
-        # The root of twice the fall is the distance itself under a normal, so it is interpolated.
+        (left, of_left), (right, of_right) = sides
+        # The signed root of twice the fall is the distance itself under a normal, so it is smooth.
+        signed_root = interpolate.PchipInterpolator(
+            np.append(-left[:0:-1], right), np.append(-of_left[:0:-1], of_right)
+        )
+        distance = np.append(-left[-1] * _GRID[:0:-1] ** 2, right[-1] * _GRID**2)
         errors = [np.interp(3.0, *side) / 3 - 1 for side in sides]
         return cls(
-            distance=np.concatenate([-grids[0][:0:-1], grids[1]]),
-            fall=np.concatenate([below[:0:-1], above]) ** 2 / 2,
+            distance=distance,
+            fall=signed_root(distance) ** 2 / 2,
             is_nearly_normal=bool(np.abs(errors).max() < _NEARLY_NORMAL),
         )
 

@@ -8,8 +8,8 @@ from mtl_ppl.posteriors.base import GramPosterior, in_double, random_keys
 from mtl_ppl.posteriors.marginals import Common, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum
 
-# The most draws leave 20 beyond each end of a 99% interval. There are fewer if they are large.
-_FEWEST_DRAWS, _MOST_DRAWS, _MOST_VALUES = 250, 4000, 20_000_000
+# The most draws leave 50 beyond each end of a 99% interval. There are fewer if they are large.
+_FEWEST_DRAWS, _MOST_DRAWS, _MOST_VALUES = 250, 10_000, 20_000_000
 
 
 def drawn_from_prior(posterior: GramPosterior, joint: Joint) -> Stratum | None:
