@@ -82,6 +82,13 @@ def expect_rows_of(
     return Expectation(values, sites, earlier), task_sites
 
 
+def extra_nodes(bound: str, num_features: int) -> int:
+    """Return at how many nodes this method evaluates each row, besides the normal bound's."""
+    if bound != ADAPTIVE:
+        return 0
+    return len(rule_of(num_features if num_features <= MOST_DIMENSIONS else 1).nodes)
+
+
 class _Rows(NamedTuple):
     """Some rows and their likelihood."""
 

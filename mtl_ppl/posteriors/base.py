@@ -16,6 +16,7 @@ from mtl_ppl.core.e_step import ObservedData, SufficientStats, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
+from mtl_ppl.likelihoods.adaptive import ADAPTIVE
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum
 from mtl_ppl.priors.sites import Dims
@@ -87,7 +88,7 @@ class Posterior(ABC):
 
     @property
     def evidence_relation(self) -> str:
-        """The text "=" if the engine's log evidence is exact, and ">=" if it is a lower bound."""
+        """How the log evidence is known: "=" exactly, ">=" by a bound, "~" approximately."""
         return ">="
 
     @abstractmethod
@@ -154,6 +155,8 @@ class GramPosterior(Posterior):
 
     @property
     def evidence_relation(self) -> str:
+        if self.em_estimate.bound == ADAPTIVE:
+            return "~"
         exact = self.joint.likelihood.exact and self.analysis.exact
         exact &= not self.em_estimate.averaged_evidence
         return "=" if exact and not self.analysis.has_atoms else ">="

@@ -24,6 +24,7 @@ from mtl_ppl.core.e_step import (
     expect,
     remember,
 )
+from mtl_ppl.core.excess_variance import excess_cov, with_extra_precision
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.linear_block import Directions, Linearised, widths_at
 from mtl_ppl.data.units import CoefficientMap
@@ -169,6 +170,7 @@ class LinearisedEStep(NamedTuple):
         )
         factorisation = Factorisation.of(joint, linearised.shared, observed, state)
         result = expect(joint, linearised.shared, observed, factorisation, bound)
+        result = with_extra_precision(joint, linearised.shared, observed, state, result, bound)
         return cls(evaluation, linearised, factorisation, result)
 
     def marginals(self, joint: Joint, root: Array, common_root: Array) -> TaskMarginals:
@@ -214,6 +216,7 @@ class LinearisedEStep(NamedTuple):
             mean=result.moments.mean,
             cov=result.moments.cov + extra_cov,
             with_common=with_common,
+            excess_cov=excess_cov(result),
             local_stats=result.local_stats,
         )
 

@@ -42,6 +42,8 @@ class TaskMarginals(NamedTuple):
     local: Values  # the local sites, each with a first axis of draws, or of one estimate
     # Under EM, each task's place among the fitted tasks' strata, or -1 if it has had rows since.
     place: Int[np.ndarray, "1 tasks"] | None = None
+    # The share of `cov` that predictions leave out. See `core.excess_variance`.
+    excess_cov: Float[AnyArray, "components tasks features features"] | None = None
 
     def _log_responsibilities(self, task: Indices | slice) -> Floats:
         if self.log_responsibilities is None:
@@ -69,7 +71,7 @@ class TaskMarginals(NamedTuple):
     @property
     def values_per_row(self) -> int:
         """About how many values `predictor` holds for each row and component."""
-        of_tasks = (self.mean, self.cov, self.with_common)
+        of_tasks = (self.mean, self.cov, self.with_common, self.excess_cov)
         return 2 * sum(math.prod(array.shape[2:]) for array in of_tasks if array is not None)
 
     def predictor(self, common: Common, design: Floats, task: Indices) -> NormalMixture:
@@ -79,6 +81,8 @@ class TaskMarginals(NamedTuple):
         variance = np.zeros_like(mean)
         if self.cov is not None:
             variance += np.einsum("nf,cnfg,ng->cn", x, self.cov[:, task], x)
+        if self.excess_cov is not None:
+            variance -= np.einsum("nf,cnfg,ng->cn", x, self.excess_cov[:, task], x)
         if self.with_common is not None:
             variance += 2 * np.einsum("nf,cnfz,nz->cn", x, self.with_common[:, task], z)
             variance += ((z @ common.root) ** 2).sum(axis=1)

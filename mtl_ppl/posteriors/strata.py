@@ -46,6 +46,7 @@ class _Sums(NamedTuple):
     with_common: Float[np.ndarray, "components tasks features common"]
     common_of_task: Float[np.ndarray, "components tasks common"]
     local_stats: Float[np.ndarray, "components tasks statistics"]
+    excess_cov: Float[np.ndarray, "components tasks features features"] | None
     common: Float[np.ndarray, " common"]
     common_second: Float[np.ndarray, "common common"]
     params: PyTree
@@ -73,6 +74,7 @@ class _Sums(NamedTuple):
             ),
             common_of_task=np.tensordot(shares, common_moved, (0, 0)),
             local_stats=total(np.asarray(tasks.local_stats)),
+            excess_cov=None if tasks.excess_cov is None else total(tasks.excess_cov),
             common=weights @ common_moved,
             common_second=np.tensordot(weights, roots @ roots.mT, 1),
             params=jax.tree.map(lambda x: np.tensordot(weights, x, 1), nodes.params),
@@ -98,6 +100,7 @@ def merged(batches: Iterable[Stratum]) -> Stratum:
         with_common=sums.with_common / shares[..., None] - moved[..., None] * of_task[..., None, :],
         local_stats=sums.local_stats / shares,
         local={},
+        excess_cov=None if sums.excess_cov is None else sums.excess_cov / shares[..., None],
     )
     common_cov = sums.common_second / sums.weight - np.outer(common_moved, common_moved)
     return Stratum(

@@ -45,7 +45,7 @@ class RunReport(NamedTuple):
     def lines(self, evidence_relation: str) -> list[str]:
         """Return the lines of a printed fit that describe the run.
 
-        `evidence_relation` is "=" if the engine's log evidence is exact, and ">=" if it is a bound.
+        `evidence_relation` is "=" for an exact log evidence, ">=" for a bound, and otherwise "~".
         """
         line = f"Engine: {self.engine.name}; {self.status}"
         if self.outcome.log_evidence is not None:

@@ -10,6 +10,7 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import Engine, GramProblem
+from mtl_ppl.engines.em.integration import bound_for
 from mtl_ppl.engines.em.plan import make_plan, unidentified
 from mtl_ppl.engines.em.posterior import posterior_at
 from mtl_ppl.engines.em.reml import log_jacobian
@@ -42,7 +43,8 @@ class EM(Engine):
     Args:
         hyperprior: Whether the shared quantities keep their priors, which regularise the
             covariance. False is maximum likelihood, as lme4's `REML=FALSE`.
-        bound: How a logistic likelihood is bounded. "jaakkola_jordan" is the thesis's bound
+        bound: How a logistic likelihood is integrated. "quadrature" is a variational bound, or
+            adaptive quadrature if tasks have few events. "jaakkola_jordan" is the thesis's bound
             (Zhang 2006, 4.27); it is looser, and underestimates how much tasks differ.
         max_steps: The most iterations, after which the fit warns.
         tolerance: The change in the objective, in nats per row, that counts as none.
@@ -92,13 +94,14 @@ class EM(Engine):
         hyperprior, reml = bool(self.hyperprior), bool(self.reml)
         if reml:
             _require_restricted_likelihood(problem.joint)
+        bound = bound_for(problem, self.bound)
         settings = EMSettings(
             hyperprior=hyperprior,
-            bound=self.bound,
+            bound=bound,
             max_steps=self.max_steps,
             tolerance=self.tolerance,
             dtype=self.dtype,
-            precompile=partial(prepare_summary, Settings(hyperprior, self.bound)),
+            precompile=partial(prepare_summary, Settings(hyperprior, bound)),
             reml=reml,
         )
         mode = find_mode(settings, problem, seed, progress)

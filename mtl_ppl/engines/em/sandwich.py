@@ -33,6 +33,7 @@ from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.mixture import over
 from mtl_ppl.kernels.potential import Moments
 from mtl_ppl.kernels.rows import predictor, predictor_variance
+from mtl_ppl.likelihoods.adaptive import TaskSites, expect_rows_of
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.runtime.compiled import jit
@@ -53,6 +54,7 @@ class _Derivatives(NamedTuple):
     of_prior_mean: Float[AnyArray, "components tasks features linear"]
     of_posterior_mean: Float[AnyArray, "components tasks features linear"]
     of_common: Float[AnyArray, "common linear"]
+    task_sites: TaskSites | None  # per component: the curvature that belongs to no one row
 
 
 class _ComponentRows(NamedTuple):
@@ -100,6 +102,8 @@ def sandwich_factor(
         surplus = modelled[task] * (own.modelled_variance + own.observed_variance - own.curvature)
         change += own.total.T @ (surplus[:, None] * own.total)
 
+    change += _curvature_of_task_sites(derivatives, responsibilities * (modelled - v))
+
     # A task draws the estimate toward itself, which shrinks its score. This undoes that.
     leverage = np.zeros(len(v))
     for own in each_component():
@@ -122,6 +126,16 @@ def sandwich_factor(
     squares = ((modelled[task, None] * of_rows) ** 2).sum(axis=0) + (of_tasks**2).sum(axis=0)
     relative_noise = 2 / 3 * processes.sum(squares) / variances**2
     return (axes * np.sqrt(variances * (1 + np.minimum(relative_noise, 1)))) @ axes.T
+
+
+def _curvature_of_task_sites(derivatives: _Derivatives, weights: Floats) -> Floats | float:
+    """Return the weighted sum of what the tasks' own sites add to B."""
+    if (sites := derivatives.task_sites) is None:
+        return 0.0
+    through_common = sites.others[..., :-1] @ derivatives.of_common
+    direct = weights[..., None, None] * (derivatives.of_prior_mean + through_common)
+    total = sites.precision @ (derivatives.of_posterior_mean + through_common)
+    return np.tensordot(direct, total, ((0, 1, 2), (0, 1, 2)))
 
 
 def _component_rows(
@@ -177,17 +191,20 @@ def _derivatives(
         held_back = inputs.potential.scale * family.covary(absorbed, inputs, pull)
         return of_posterior + held_back, of_posterior
 
-    def of_rows(moments: Moments) -> tuple[Array, Array, Array]:
+    def of_rows(moments: Moments) -> tuple[Array, Array, Array, TaskSites | None]:
         no_rows = jnp.zeros((joint.num_tasks, joint.likelihood.local_stats_size))
-        row_sites = joint.likelihood.expect(rows, shared.params, moments, bound, no_rows).sites
+        expected, task_sites = expect_rows_of(
+            joint.likelihood, rows, shared.params, moments, bound, no_rows
+        )
+        row_sites = expected.sites
         assert row_sites is not None
         slope = row_sites.shift - row_sites.precision * predictor(
             rows, moments.mean, moments.common
         )
-        return slope, row_sites.precision, predictor_variance(rows, moments)
+        return slope, row_sites.precision, predictor_variance(rows, moments), task_sites
 
     of_prior_mean, of_posterior_mean = shared.mixture.join(linearised.map(factorisation, of_means))
-    slope, curvature, variance = over(of_rows, moments)
+    slope, curvature, variance, task_sites = over(of_rows, moments)
     return _Derivatives(
         slope=slope,
         curvature=curvature,
@@ -195,4 +212,5 @@ def _derivatives(
         of_prior_mean=of_prior_mean,
         of_posterior_mean=of_posterior_mean,
         of_common=of_common,
+        task_sites=task_sites,
     )

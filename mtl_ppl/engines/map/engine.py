@@ -8,6 +8,7 @@ import numpy as np
 from mtl_ppl.core.analysis import ModelAnalysis, analyse
 from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.em.engine import unidentified_warnings
+from mtl_ppl.engines.em.integration import bound_for
 from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.failures import not_converged
@@ -59,7 +60,7 @@ class MAP(Engine):
         has_variances = analysis.components > 1 or not all(site.linear for site in analysis.free)
         settings = EMSettings(
             hyperprior=True,
-            bound=BOUND,
+            bound=bound_for(problem) if has_variances else BOUND,
             max_steps=self.max_steps if has_variances else _STARTING_STEPS,
             tolerance=self.tolerance,
             exact_zeros=True,

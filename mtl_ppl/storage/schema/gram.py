@@ -92,6 +92,7 @@ _SUFFICIENT_STATISTICS = Record(
     local_stats="likelihood_statistics",
     atom_sites=("atoms", _ATOM_SITES),
     families=("variational", optional(sequence(optional(_VARIATIONAL), list))),
+    extra_precision="extra_precision_for_predictions",
 )
 _TASK_POSTERIORS = Record(
     TaskMarginals,
@@ -99,6 +100,7 @@ _TASK_POSTERIORS = Record(
     mean="mean",
     cov="covariance",
     with_common="covariance_with_common",
+    excess_cov="covariance_left_out_of_predictions",
     local_stats="likelihood_statistics",
     local="local",
     place=DERIVED,  # a file's strata hold its tasks in order
