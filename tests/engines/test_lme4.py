@@ -94,10 +94,10 @@ def test_logistic_random_intercept():
     _, fit = maximum_likelihood("mlmRev/Contraception", formula, mtl.Bernoulli())
     mean = [-1.69015432, -0.02660003, 0.73241582, 1.10932947, 1.3765246, 1.34560115]
     se = [0.14772587, 0.00788702, 0.11948162, 0.15801183, 0.17479932, 0.17960344]
-    assert_allclose(fit.population["mean"], mean, atol=1e-3)
-    assert_allclose(fit.population["sd"], se, rtol=0.015)
-    assert_allclose(np.sqrt(fit.shared["covariance"]), np.sqrt(0.21549731), rtol=0.005)
-    assert -1206.67423371 - 0.02 < fit.log_evidence < -1206.67423371
+    assert_allclose(fit.population["mean"], mean, atol=1e-4)
+    assert_allclose(fit.population["sd"], se, rtol=0.005)
+    assert_allclose(np.sqrt(fit.shared["covariance"]), np.sqrt(0.21549731), rtol=1e-3)
+    assert_allclose(fit.log_evidence, -1206.67423371, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", COUNTS)
@@ -105,9 +105,9 @@ def test_count_fits(name):
     lme4 = COUNTS[name]
     _, fit = maximum_likelihood(name, lme4["formula"], lme4["likelihood"])
     assert fit.converged
-    assert_allclose(fit.population["mean"], lme4["mean"], atol=0.005)
-    assert_allclose(fit.population["sd"], lme4["se"], rtol=0.04)
-    assert_allclose(np.sqrt(fit.shared["covariance"]), np.sqrt(lme4["variance"]), rtol=0.02)
+    assert_allclose(fit.population["mean"], lme4["mean"], atol=5e-4)
+    assert_allclose(fit.population["sd"], lme4["se"], rtol=0.01)
+    assert_allclose(np.sqrt(fit.shared["covariance"]), np.sqrt(lme4["variance"]), rtol=1e-3)
 
 
 @pytest.mark.parametrize(("hyperprior", "share"), [(False, 1e-10), (True, 0.1)])
