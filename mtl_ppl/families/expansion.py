@@ -270,23 +270,14 @@ class Stretch(NamedTuple):
         return 1 + root @ (root.T @ (self.slope - self.curvature.sum(axis=1)))
 
 
-class FactorPrior(NamedTuple):
-    """A log prior on L, and a matrix P such that its curvature is about tr(ΔLᵀ P ΔL)."""
-
-    log_density: Callable[[Array], Array]
-    curvature: Float[Array, "features features"]
-
-
-def refit_factor(
-    loadings: Loadings, L: Array, penalty: FactorPrior | None = None
-) -> Float[Array, "features features"]:
+def refit_factor(loadings: Loadings) -> Float[Array, "features features"]:
     """Refit a full factor L, and return the Cholesky factor of the resulting mean of E[d dᵀ].
 
     The normal equations are Σₖ Jₖ L Cₖ = Σₖ bₖ E[uₖ]ᵀ. With F features, solving them costs F⁶. But
     the average J and C precondition them so well that two conjugate-gradient steps serve EM just
-    as well. Without a penalty, every such step raises the bound. With one, a line search decides
-    what fraction of the step to take.
+    as well. Every such step raises the bound.
     """
+    L = loadings.factor
     identity = jnp.eye(len(L))
     total_J, mean_C = loadings.total_square, loadings.mean_second()
     sandwich = loadings.curvature_map()
@@ -294,18 +285,12 @@ def refit_factor(
 
     # The ridge penalises only the change, so L stays as it is along collinear features.
     damping = jnp.diag(_RIDGE * diagonal(total_J) + _PSEUDO_COUNT)
-    damping += penalty.curvature if penalty else 0
     root_J, root_C = covariance_root(total_J + damping), covariance_root(mean_C)
     change = _conjugate_gradient(
         lambda change: sandwich(change) + damping @ change @ mean_C,
-        slope + jax.grad(penalty.log_density)(L) if penalty else slope,
+        slope,
         lambda residual: root_J @ (root_J.T @ residual @ root_C) @ root_C.T,
     )
-    if penalty:
-        t = jnp.array([0.0, 0.1, 0.3, 0.6, 1.0])
-        gain = t * jnp.vdot(change, slope) - t**2 / 2 * jnp.vdot(change, sandwich(change))
-        gain += jax.vmap(penalty.log_density)(L + t[:, None, None] * change)
-        change *= t[jnp.nanargmax(gain)]
     scatter = (loadings.scatter + _PSEUDO_COUNT * identity) / (loadings.count + _PSEUDO_COUNT)
     return triangulate((L + change) @ lapack.cholesky(scatter))
 

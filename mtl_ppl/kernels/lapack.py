@@ -82,6 +82,7 @@ solve = _in_pieces(jnp.linalg.solve)
 solve_definite = _in_pieces(partial(linalg.solve, assume_a="pos"))
 log_determinant = _in_pieces(lambda matrix: jnp.linalg.slogdet(matrix).logabsdet)
 upper_triangle = _in_pieces(partial(jnp.linalg.qr, mode="r"))
+svd = _in_pieces(jnp.linalg.svd)
 
 
 @inverse.defjvp

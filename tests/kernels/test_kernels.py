@@ -24,7 +24,7 @@ from mtl_ppl.kernels.scales import scale_mode
 from mtl_ppl.kernels.sticks import unordered_log_density
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.posteriors.base import in_double
-from mtl_ppl.priors.parts.covariance_shape import ShapeCholesky
+from mtl_ppl.unsupervised._topics.inverse_wishart import InverseWishartCholesky
 
 rngs = st.integers(0, 10_000).map(np.random.default_rng)
 
@@ -100,7 +100,7 @@ def test_scale_mode(squares, count):
 
 
 def test_shape_density_in_unconstrained_space(x64):
-    distribution = ShapeCholesky(9.0, 9.0, 3)
+    distribution = InverseWishartCholesky(9.0, 9.0, 3)
     transform, point = biject_to(distribution.support), np.random.default_rng(0).normal(size=6)
 
     def lower_half(point):

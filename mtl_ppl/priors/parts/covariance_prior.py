@@ -1,33 +1,36 @@
 """The default prior of a covariance between tasks, D Σ₀ D, and its M-step.
 
-D holds one learned scale for the intercept and one for the slopes. The shape Σ₀ is drawn toward
-the identity as if by ν extra tasks, so few tasks get a nearly isotropic covariance and many get
-the one that they show.
+D holds one learned scale for the intercept and one for the slopes. The shape Σ₀ is drawn toward the
+identity by a prior with heavy tails. So weak data give a nearly isotropic covariance, and clear
+data can still put a variance near zero or a correlation near one.
 
 Values are keyed here by the sites' plain names, without any prefix.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions.transforms import PowerTransform
-from scipy import linalg
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.families.expansion import FactorPrior, Loadings, refit_factor
-from mtl_ppl.kernels import lapack
-from mtl_ppl.kernels.linalg import diagonal
-from mtl_ppl.priors.parts.covariance_shape import ShapeCholesky
-from mtl_ppl.priors.parts.scale_steps import Scales
-from mtl_ppl.support.types import Values
+from mtl_ppl.families.expansion import Loadings, Stretch, refit_factor
+from mtl_ppl.priors.parts.covariance_shape import ShapePrior
+from mtl_ppl.priors.parts.covariance_step import improved_factor
+from mtl_ppl.priors.parts.scale_prior import ScaleLaw, ScalePrior
+from mtl_ppl.priors.parts.scale_steps import Laws, Scales, stretch_each
+from mtl_ppl.support.types import AnyArray, Values
 
 CovarianceForm = Literal["full", "diagonal", "isotropic"]
 
-_SHAPE = "covariance_shape"
+SHAPE = "covariance_shape"
+# A slope's variance over slope_scale² is F(df, df). This one value serves both text, where a few
+# words carry each task, and dense features that all matter a little.
+VARIANCE_DF = 2.0
+# The same for a term that has a scale to itself, and so has no others to differ from.
+_DF_ALONE = 20.0
 # Under maximum likelihood a variance may vanish, and its scale is then kept above this.
 _LEAST_SCALE = 1e-60
 
@@ -40,105 +43,109 @@ class CovariancePrior:
     intercept_sd: float | None  # if the intercept's scale is not learned
 
     @property
-    def _scales(self) -> Scales:
+    def scales(self) -> Scales:
         return Scales.of(self.num_features, self.intercept, self.intercept_sd)
 
     @property
     def form(self) -> CovarianceForm:
         """The simplest form that can express the same covariances."""
         size = self.num_features
-        if len(self._scales.masks) == size and (self.asked == "diagonal" or size == 1):
+        if len(self.scales.masks) == size and (self.asked == "diagonal" or size == 1):
             return "isotropic"
         return self.asked
 
     @property
-    def _strength(self) -> float:
-        """ν = 2d + 3, where d is the size of the inverse Wishart matrix: all the terms, or one."""
-        return 3.0 + 2 * (self.num_features if self.asked == "full" else 1)
-
-    @property
     def names(self) -> tuple[str, ...]:
-        scales = tuple(self._scales.masks)
-        return scales if self.form == "isotropic" else (*scales, _SHAPE)
+        scales = tuple(self.scales.masks)
+        return scales if self.form == "isotropic" else (*scales, SHAPE)
 
-    def distributions(self, batch: tuple[int, ...]) -> dict[str, dist.Distribution]:
+    def shape_law(self, df: AnyArray | float = VARIANCE_DF) -> ScaleLaw:
+        """Return the law of each term's standard deviation over its scale."""
+        each = df + self.scales.alone * (_DF_ALONE - df)
+        return ScaleLaw(1.0, each, each)
+
+    def distributions(
+        self, batch: tuple[int, ...], slope_unit: AnyArray, df: AnyArray | float = VARIANCE_DF
+    ) -> dict[str, dist.Distribution]:
         """Return the prior of each site, for so many covariances."""
-        size, nu = self.num_features, self._strength
-        scale = dist.HalfNormal(1.0).expand(batch).to_event(len(batch))
-        priors = dict.fromkeys(self._scales.masks, scale)
+        laws = self.scales.laws(slope_unit)
+        priors: dict[str, dist.Distribution] = {name: ScalePrior(laws[name]) for name in laws}
         if self.form == "full":
-            priors[_SHAPE] = ShapeCholesky(nu, nu, size).expand(batch).to_event(len(batch))
+            priors[SHAPE] = ShapePrior(self.shape_law(df), self.num_features)
         elif self.form == "diagonal":
-            precision = dist.Gamma(nu / 2, nu / 2).expand([*batch, size]).to_event(len(batch) + 1)
-            priors[_SHAPE] = dist.TransformedDistribution(precision, PowerTransform(-0.5))
-        return priors
+            priors[SHAPE] = ScalePrior(self.shape_law(df)).to_event(1)
+        return {name: own.expand(batch).to_event(len(batch)) for name, own in priors.items()}
+
+    def deviations(self, values: Values) -> Any:
+        """Return the standard deviations of a form that is not full, without making its matrix."""
+        D = self.scales.per_feature(values)
+        return D * values[SHAPE] if self.form == "diagonal" else D
 
     def factor(self, values: Values) -> Array:
         """Return the Cholesky factor, in NumPy if the values are. They may have leading axes."""
-        D = self._scales.per_feature(values)
         if self.form == "full":
-            return D[..., None] * values[_SHAPE]
-        if self.form == "diagonal":
-            D = D * values[_SHAPE]
-        return D[..., None] * np.eye(self.num_features)
+            return self.scales.per_feature(values)[..., None] * values[SHAPE]
+        sd = self.deviations(values)
+        return sd[..., None] * sd.__array_namespace__().eye(self.num_features)
 
     def sites_of(self, factor: Floats, fixed: Values) -> Values:
         """Return the likeliest sites that give one Cholesky factor, given any that are fixed."""
-        scales, size = self._scales, self.num_features
-        if self.form == "isotropic" or _SHAPE in fixed:
-            shape = np.asarray(fixed.get(_SHAPE, 1.0))
+        scales = self.scales
+        if self.form == "isotropic" or SHAPE in fixed:
+            shape = np.asarray(fixed.get(SHAPE, 1.0))
             D = np.diagonal(factor) / (np.diagonal(shape) if shape.ndim == 2 else shape)
             return {name: D[mask.argmax()] for name, mask in scales.masks.items()} | fixed
-        floor = np.diag(np.maximum(_LEAST_SCALE - np.diagonal(factor), 0))
-        with np.errstate(over="ignore"):
-            inverse = linalg.solve_triangular(factor + floor, np.eye(size), lower=True)
-            precision = np.minimum((inverse**2).sum(axis=0), _LEAST_SCALE**-2)
-        values = scales.fit_to_precision(precision, self._strength) | fixed
+        values = self.scales_of(np.linalg.norm(factor, axis=1)) | fixed
         shape = factor / scales.per_feature(values)[:, None]
-        return values | {_SHAPE: shape if self.form == "full" else np.diagonal(shape)}
+        return values | {SHAPE: shape if self.form == "full" else np.diagonal(shape)}
+
+    def scales_of(self, sd: Floats) -> Values:
+        """Return the likeliest scales, given the terms' standard deviations."""
+        # The slopes' unit differs from 1 only with many of them, and they then outweigh its prior.
+        laws = self.scales.laws(slope_unit=1.0)
+        return self.scales.likeliest(np.maximum(sd, _LEAST_SCALE), laws, self.shape_law())
 
     def initial_values(self, spread: Floats) -> Values:
-        values, relative = self._scales.initial_values(spread), self._scales.relative(spread)
+        values, relative = self.scales.initial_values(spread), self.scales.relative(spread)
         if self.form != "isotropic":
-            values[_SHAPE] = np.diag(relative) if self.form == "full" else relative
+            values[SHAPE] = np.diag(relative) if self.form == "full" else relative
         return values
 
-    def m_step(self, values: Values, loadings: Loadings, hyperprior: bool) -> Values:
+    def m_step(
+        self, values: Values, loadings: Loadings, hyperprior: bool, slope_unit: AnyArray
+    ) -> Values:
         """Return better values of one covariance's sites."""
-        scales, form = self._scales, self.form
-        stretch, L = loadings.stretch(), loadings.factor
-        if form == "isotropic":
-            return scales.m_step(values, stretch, hyperprior)
+        laws = self.scales.laws(slope_unit) if hyperprior else None
+        if self.form == "isotropic":
+            return self.scales.m_step(values, loadings.stretch(), laws)
+        if laws is None:
+            return values | {SHAPE: self._likelier_shape(values, loadings)}
+        if self.form == "diagonal":
+            return self._diagonal_step(values, loadings.stretch(), laws)
+        return self._full_step(values, loadings, laws)
 
-        D, count = scales.per_feature(values), stretch.count
-        if not hyperprior:
-            # Without its prior, D is redundant and stays where it started.
-            if form == "full":
-                return values | {_SHAPE: refit_factor(loadings, L) / D[:, None]}
-            return values | {
-                _SHAPE: jnp.sqrt(stretch.scatter / count) * jnp.abs(stretch.best()) / D + 1e-50
-            }
+    def _likelier_shape(self, values: Values, loadings: Loadings) -> Array:
+        """Without its prior, D is redundant and stays where it started."""
+        D = self.scales.per_feature(values)
+        if self.form == "full":
+            return refit_factor(loadings) / D[:, None]
+        stretch = loadings.stretch()
+        return jnp.sqrt(stretch.scatter / stretch.count) * jnp.abs(stretch.best()) / D + 1e-50
 
-        # Conditional maxima in turn: D and then L given the sources, Σ₀ given D, and D given Σ.
-        nu, a = self._strength, scales.best_stretch(values, stretch, hyperprior)
-        D, L = a * D, a[:, None] * L
-        if form == "full":
-            root = refit_factor(loadings, L, _shape_prior(nu, D, L))
-            scatter = count * root @ root.T
-        else:
-            scatter = jnp.diag(stretch.scatter * a**2)
-        cov = (nu * jnp.diag(D**2) + scatter) / (nu + count)
-        values = scales.fit_to_precision(diagonal(lapack.inverse(cov)), nu)
-        shape = lapack.cholesky(cov) / scales.per_feature(values)[:, None]
-        return values | {_SHAPE: shape if form == "full" else diagonal(shape)}
+    def _diagonal_step(self, values: Values, stretch: Stretch, laws: Laws) -> Values:
+        """Improve D and Σ₀ given the sources, then Σ₀ given the deviations, then D given Σ."""
+        scales, law = self.scales, self.shape_law()
+        of_scales = scales.best_stretch(values, stretch, laws)
+        a = stretch_each(stretch, of_scales, values[SHAPE], law)
+        D, shape = of_scales * scales.per_feature(values), a / of_scales * values[SHAPE]
+        sd = D * law.improved(shape, stretch.scatter * (a / D) ** 2, stretch.count)
+        values = {name: D[mask.argmax()] for name, mask in scales.masks.items()}
+        values = scales.moved(values, scales.bound(values, sd, laws, law), 0 * sd)
+        return values | {SHAPE: sd / scales.per_feature(values)}
 
-
-def _shape_prior(nu: float, D: Array, L: Array) -> FactorPrior:
-    """Return the shape's log prior as a function of any factor of Σ, for steps near L."""
-
-    def log_density(factor: Array) -> Array:
-        shape = factor / D[:, None]
-        return -nu * (lapack.log_determinant(shape) + (lapack.inverse(shape) ** 2).sum() / 2)
-
-    inverse = lapack.inverse(L)
-    return FactorPrior(log_density, 2 * nu * inverse.T @ inverse)
+    def _full_step(self, values: Values, loadings: Loadings, laws: Laws) -> Values:
+        scales, sd = self.scales, jnp.linalg.norm(loadings.factor, axis=1)
+        of_sds = scales.bound(values, sd, laws, self.shape_law())
+        factor = improved_factor(loadings, of_sds)
+        values = scales.moved(values, of_sds, jnp.log(jnp.linalg.norm(factor, axis=1) / sd))
+        return values | {SHAPE: factor / scales.per_feature(values)[:, None]}

@@ -1,5 +1,16 @@
-"""The prior of a covariance's shape, Σ₀."""
+"""The prior of a full covariance's shape Σ₀: its standard deviations, and its correlations R.
 
+R is of one of two kinds, with equal probability, so the data decide how much it is shrunk:
+
+- Sparse. The entries of log R off the diagonal are Student-t, close around zero. Correlations that
+  could be noise are shrunk hard, and the tails let a clear one go free.
+- Dense. R is the correlation matrix of an inverse Wishart with the fewest whole degrees of freedom.
+  That costs little where many terms move together, which the first kind would resist.
+"""
+
+from dataclasses import dataclass
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -8,11 +19,79 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import LowerCholeskyTransform, biject_to
 from scipy import special
 
-from mtl_ppl.kernels import lapack
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.kernels.correlation import LogCovariance, correlation_factor
 from mtl_ppl.kernels.linalg import diagonal
+from mtl_ppl.priors.parts.scale_prior import ScaleLaw, ScalePrior
+
+# Of the Student-t. With F terms its variance is 1 / F, at which it shrinks a small correlation as
+# 4 F uncorrelated tasks would.
+_DF = 3.0
+# It is built from a grid of normal distributions: the widest, and the ratio between neighbours.
+# With wider ones, samplers would reach matrices that are singular to rounding.
+_LARGEST_SD, _SD_RATIO = 2.0, 1.5
 
 
-class _RowScaledCholesky(constraints.Constraint):
+@dataclass(frozen=True)
+class CorrelationLaw:
+    """The joint law of the entries of log R below the diagonal."""
+
+    size: int
+
+    @property
+    def _sds(self) -> Floats:
+        least = 0.25 / np.sqrt(self.size)
+        return np.exp(np.arange(np.log(_LARGEST_SD), np.log(least), -np.log(_SD_RATIO)))
+
+    @property
+    def _log_weights(self) -> Floats:
+        """Each normal distribution's log probability, by the gamma law of its precision."""
+        precision, rate = self._sds**-2, (_DF - 2) / 2 / self.size
+        return special.log_softmax(_DF / 2 * np.log(precision) - rate * precision)
+
+    def _by_sd(self, covariance: LogCovariance) -> Array:
+        """Return the joint log density of each entry (rows) and each normal distribution."""
+        constants = self._log_weights - np.log(np.sqrt(2 * np.pi) * self._sds)
+        return constants - below_diagonal(covariance.coordinates)[:, None] ** 2 / (2 * self._sds**2)
+
+    def _sparse(self, covariance: LogCovariance) -> Array:
+        return jax.nn.logsumexp(self._by_sd(covariance), axis=1).sum()
+
+    def log_density(self, covariance: LogCovariance) -> Array:
+        return jnp.logaddexp(self._sparse(covariance), covariance.wishart) - np.log(2)
+
+    def curvatures(self, covariance: LogCovariance) -> Array:
+        """Return roughly the curvature of minus the log density in each entry, erring high."""
+        is_dense = jax.nn.sigmoid(covariance.wishart - self._sparse(covariance))
+        if_sparse = jax.nn.softmax(self._by_sd(covariance)) @ self._sds**-2
+        if_dense = (self.size - 1) / jnp.hypot(1.0, below_diagonal(covariance.coordinates))
+        return if_sparse + is_dense * (if_dense - if_sparse)
+
+    def sample(self, key: Array, batch: tuple[int, ...]) -> Array:
+        """Return Cholesky factors of R."""
+        keys, size = jax.random.split(key, 4), self.size
+        shape = (*batch, size * (size - 1) // 2)
+        sds = jnp.take(self._sds, jax.random.categorical(keys[0], self._log_weights, shape=shape))
+        entries = sds * jax.random.normal(keys[1], shape)
+        sparse = _FromCoordinates()(jnp.concatenate([entries, jnp.zeros((*batch, size))], axis=-1))
+        wishart = dist.InverseWishartCholesky(size, scale_tril=np.eye(size), validate_args=False)
+        dense = wishart.sample(keys[2], batch)
+        dense /= jnp.linalg.norm(dense, axis=-1, keepdims=True)
+        return jnp.where(jax.random.bernoulli(keys[3], shape=(*batch, 1, 1)), dense, sparse)
+
+
+def below_diagonal(matrix: Array) -> Array:
+    return matrix.ravel().take(np.flatnonzero(np.tri(len(matrix), k=-1)), mode="clip")
+
+
+def symmetric(entries: Array, size: int) -> Array:
+    """Undo `below_diagonal`, with zeros on the diagonal."""
+    places = np.zeros((size, size), dtype=int)
+    places[np.tril_indices(size, -1)] = 1 + np.arange(len(entries))
+    return jnp.append(0.0, entries).take(places + places.T, mode="clip")
+
+
+class _Shapes(constraints.Constraint):
     event_dim = 2
 
     def __call__(self, value: Array) -> Array:
@@ -25,65 +104,58 @@ class _RowScaledCholesky(constraints.Constraint):
         return (), ((), {})
 
 
-class _RowScaledCholeskyTransform(LowerCholeskyTransform):
-    """Builds diag(exp(s)) · U, with U unit lower triangular."""
+class _FromCoordinates(LowerCholeskyTransform):
+    """Builds the factor from the entries of log R, followed by the log standard deviations."""
 
-    codomain = _RowScaledCholesky()
+    codomain = _Shapes()
 
     def __call__(self, x: Array) -> Array:
         size = self.forward_shape(x.shape)[-1]
-        count = x.shape[-1] - size
-        # Each entry's place among the values below the diagonal, a zero and a one.
-        places = np.eye(size, dtype=int) + count
-        places[np.tril_indices(size, -1)] = np.arange(count)
-        ends = np.broadcast_to([0.0, 1.0], (*x.shape[:-1], 2))
-        unit = jnp.concatenate([x[..., :-size], ends], axis=-1).take(places, axis=-1, mode="clip")
-        return jnp.exp(x[..., -size:, None]) * unit
+
+        def of_one(x: Array) -> Array:
+            return jnp.exp(x[-size:, None]) * correlation_factor(symmetric(x[:-size], size))
+
+        return jnp.vectorize(of_one, signature="(k)->(n,n)")(x)
 
     def _inverse(self, y: Array) -> Array:
-        size, scales = y.shape[-1], diagonal(y)
-        below = np.flatnonzero(np.tri(size, k=-1))
-        unit = (y / scales[..., None]).reshape(*y.shape[:-2], size**2)
-        return jnp.concatenate([unit.take(below, axis=-1, mode="clip"), jnp.log(scales)], axis=-1)
+        def of_one(factor: Array) -> Array:
+            matrix = LogCovariance.of(factor).coordinates
+            return jnp.append(below_diagonal(matrix), diagonal(matrix))
+
+        return jnp.vectorize(of_one, signature="(n,n)->(k)")(y)
 
     def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
-        size = y.shape[-1]
-        return x[..., -size:] @ np.arange(1.0, size + 1)
+        return jnp.zeros(y.shape[:-2])
 
 
-biject_to.register(_RowScaledCholesky, lambda _: _RowScaledCholeskyTransform())
+biject_to.register(_Shapes, lambda _: _FromCoordinates())
 
 
-class ShapeCholesky(dist.Distribution):
-    """The Cholesky factor of an inverse Wishart matrix, in coordinates that treat features alike.
+class ShapePrior(dist.Distribution):
+    """The distribution of Σ₀'s Cholesky factor, given the law of each standard deviation.
 
-    EM finds a mode in unconstrained space, Jacobian included. With NumPyro's usual coordinates
-    that Jacobian weighs each row differently, so the fit would depend on the order of the
-    features. With each row scaled by its diagonal entry it is a power of the determinant, and
-    the density becomes |Σ₀|^(-ν/2) exp(-½ s tr Σ₀⁻¹), for `strength` ν and the scale matrix s I.
-
-    NumPyro's own class would compile a dozen programs just to check that matrix.
+    Volume among these factors is measured in their unconstrained coordinates: the entries of log R,
+    and the log standard deviations. So `log_prob` is the density of those, and the bijection adds
+    no Jacobian. One for the factor's own entries would cancel wherever it is used.
     """
 
-    support = _RowScaledCholesky()
-    pytree_aux_fields = ("strength", "scale")
+    support = _Shapes()
+    pytree_data_fields = ("law",)
 
-    def __init__(self, strength: float, scale: float, size: int) -> None:
-        self.strength, self.scale = strength, scale
+    def __init__(self, law: ScaleLaw, size: int) -> None:
+        self.law = law
         super().__init__(event_shape=(size, size), validate_args=False)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        scale = np.sqrt(self.scale) * np.eye(self.event_shape[0])
-        distribution = dist.InverseWishartCholesky(
-            self.strength, scale_tril=scale, validate_args=False
-        )
-        return distribution.sample(key, sample_shape)
+        size, keys = self.event_shape[0], jax.random.split(key)
+        sds = ScalePrior(self.law).expand([size]).sample(keys[0], sample_shape)
+        return sds[..., None] * CorrelationLaw(size).sample(keys[1], sample_shape)
 
     def log_prob(self, value: Array) -> Array:
-        nu, size = self.strength, self.event_shape[0]
-        constant = size * (nu / 2 * np.log(self.scale / 2) + np.log(2)) - special.multigammaln(
-            nu / 2, size
-        )
-        powers = jnp.log(diagonal(value)) @ (nu + 1 + np.arange(size))
-        trace = (lapack.inverse_lower(value) ** 2).sum(axis=(-2, -1))
-        return constant - powers - self.scale / 2 * trace
+        def of_one(factor: Array) -> Array:
+            covariance = LogCovariance.of(factor)
+            log_sds = diagonal(covariance.coordinates)
+            of_log_sds = ScalePrior(self.law).log_prob(jnp.exp(log_sds)) + log_sds
+            return CorrelationLaw(len(factor)).log_density(covariance) + of_log_sds.sum()
+
+        return jnp.vectorize(of_one, signature="(n,n)->()")(value)

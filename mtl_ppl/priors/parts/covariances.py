@@ -6,6 +6,7 @@ from typing import get_args
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.distributions import constraints
@@ -16,8 +17,8 @@ from mtl_ppl.families.expansion import ComponentPosterior, Loadings
 from mtl_ppl.families.mixture import over
 from mtl_ppl.families.slots import Placement, Role
 from mtl_ppl.kernels.linalg import semidefinite_cholesky
-from mtl_ppl.priors.part import ComponentsByPath, MStep, Part
-from mtl_ppl.priors.parts.covariance_prior import CovarianceForm, CovariancePrior
+from mtl_ppl.priors.part import SLOPE_UNIT, ComponentsByPath, MStep, Part
+from mtl_ppl.priors.parts.covariance_prior import VARIANCE_DF, CovarianceForm, CovariancePrior
 from mtl_ppl.priors.parts.factor import first_spread, loadings_of, pooled_loadings, scales_sources
 from mtl_ppl.priors.parts.walks import clock_of
 from mtl_ppl.priors.sites import Quantity, full_name, parameter_name
@@ -40,7 +41,8 @@ def covariance(
     """Sample a covariance between tasks, and return its Cholesky factor, or one for each cluster.
 
     It is the `scale_tril` of a `dist.MultivariateNormal`, or the noise or the basis of a
-    `LatentStructure`. Its prior draws it toward an isotropic covariance of learned size.
+    `LatentStructure`. Its prior draws it toward an isotropic covariance of learned size, unless
+    the data clearly say otherwise.
 
     Args:
         space: The prior's argument.
@@ -62,9 +64,10 @@ def covariance(
     sites, batch = space._sites, () if clusters is None else (clusters,)
     prior = CovariancePrior(form, space.num_features, space.intercept, intercept_sd)
     prefix = sites.ingredient_prefix(name, prior.names)
+    df = given_variance_df(space, prefix) if form != "isotropic" else None
 
     def sample() -> Array:
-        priors = prior.distributions(batch)
+        priors = prior.distributions(batch, space.slope_unit, VARIANCE_DF if df is None else df)
         values = {site: numpyro.sample(prefix + site, own) for site, own in priors.items()}
         return jnp.broadcast_to(prior.factor(values), (*batch, *[space.num_features] * 2))
 
@@ -87,9 +90,19 @@ def covariance(
         multipliers=rows,
         per_time=per_time,
         of_kernels=any(isinstance(feature, Feature) for feature in space.features),
+        has_default_df=df is None,
     )
     sites.parts[part] = factor
     return factor
+
+
+def given_variance_df(space: Space, prefix: str) -> Array | None:
+    """Return `variance_df`, which is a site only if `priors=` has it."""
+    name = prefix + "variance_df"
+    if full_name(name) not in space._sites.overrides:
+        return None
+    with space._sites.sampling_part():
+        return numpyro.sample(name, dist.ImproperUniform(constraints.positive, (), ()))
 
 
 def require_form(form: CovarianceForm, argument: str = "covariance") -> None:
@@ -105,6 +118,7 @@ class Covariance(Part):
     multipliers: tuple[tuple[float, ...], ...] | None
     per_time: bool
     of_kernels: bool  # whether the terms are a kernel's features, which already have its scale
+    has_default_df: bool
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -117,6 +131,10 @@ class Covariance(Part):
 
     def _prefixed(self, values: Values) -> Values:
         return {self.prefix + name: value for name, value in values.items()}
+
+    def deviations(self, values: Values) -> Array:
+        """Return the standard deviations of a form that is not full, without making its matrix."""
+        return self.prior.deviations(self._plain(values))
 
     def start(
         self, placement: Placement, warm_start: WarmStart, rng: np.random.Generator | None
@@ -133,7 +151,7 @@ class Covariance(Part):
         )
 
     def has_closed_form(self, placement: Placement) -> bool:
-        if self.clusters not in (None, len(placement.stack)):
+        if self.clusters not in (None, len(placement.stack)) or not self.has_default_df:
             return False
         if placement.role is Role.BASIS:
             # The step for a full factor rotates the sources, which only normal ones allow.
@@ -148,11 +166,12 @@ class Covariance(Part):
             loadings = loadings_of(one, placement)
             if multipliers is not None:
                 loadings = _without_multipliers(loadings, multipliers)
-            return self.prior.m_step(own, loadings, hyperprior)
+            return self.prior.m_step(own, loadings, hyperprior, values[SLOPE_UNIT])
 
         own = self._plain(values)
         if self.clusters is None:
-            update = self.prior.m_step(own, pooled_loadings(components, placement), hyperprior)
+            loadings = pooled_loadings(components, placement)
+            update = self.prior.m_step(own, loadings, hyperprior, values[SLOPE_UNIT])
         else:
             multipliers = None if self.multipliers is None else np.array(self.multipliers)
             update = over(of_cluster, own, components[placement.stack], multipliers)

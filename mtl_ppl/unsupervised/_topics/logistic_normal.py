@@ -24,10 +24,10 @@ from scipy.linalg import helmert
 from scipy.special import logsumexp, softmax
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.priors.parts.covariance_shape import ShapeCholesky
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.types import Values
+from mtl_ppl.unsupervised._topics.inverse_wishart import InverseWishartCholesky
 from mtl_ppl.unsupervised._topics.proportions import (
     Coordinates,
     Proportions,
@@ -62,7 +62,7 @@ class LogisticNormalProportions(Proportions):
     def _hyperpriors(self) -> tuple[dist.Distribution, dist.Distribution]:
         width = self.size - 1
         of_mean = dist.Normal(0, _MEAN_SD).expand([width]).to_event(1)
-        return of_mean, ShapeCholesky(self._degrees_of_freedom, 1.0, width)
+        return of_mean, InverseWishartCholesky(self._degrees_of_freedom, 1.0, width)
 
     def __call__(self, documents: numpyro.plate) -> Array:
         of_mean, of_factor = self._hyperpriors()
