@@ -113,13 +113,15 @@ def test_em_finds_the_mode_under_replaced_priors():
     fit = examples.fit(FRAME, priors=priors)
 
     def loss(p):
-        prior = (
-            stats.t(3, 0, 2).logpdf(p[:3]).sum() + stats.norm(0, [0.25, 0.125]).logpdf(p[3:]).sum()
-        )
-        return -prior - twins.log_evidence(FRAME, p[:3], TRUTH["covariance"], p[3:4], np.exp(p[4]))
+        """The common coefficient has a normal prior, and so is integrated out."""
+        prior = stats.t(3, 0, 2).logpdf(p[:3]).sum() + stats.norm(0, 0.125).logpdf(p[3])
+        cov = twins.response_covariance(FRAME, TRUTH["covariance"], np.exp(p[3]))
+        cov += 0.25**2 * np.outer(FRAME["z"], FRAME["z"])
+        evidence = stats.multivariate_normal(twins.design(FRAME) @ p[:3], cov).logpdf(FRAME["y"])
+        return -prior - evidence
 
-    best = optimize.minimize(loss, [10, 2, 1, -1, 1])
-    found = np.r_[fit.population["mean"], np.log(fit.shared["noise_sd"].item())]
+    best = optimize.minimize(loss, [10, 2, 1, 1])
+    found = np.r_[fit.shared["mean"], np.log(fit.shared["noise_sd"].item())]
     assert_allclose(found, best.x, atol=1e-4)
     assert fit.history[-1] == pytest.approx(-best.fun, abs=1e-6)
     assert np.diff(fit.history).min() >= 0
@@ -134,17 +136,19 @@ def test_gradient_steps_reach_the_optimum_of_the_closed_forms(likelihood):
     assert_allclose(searched.coef, closed.coef, atol=1e-3)
 
 
-def test_a_laplace_prior_finds_a_mode_on_its_kink():
+def test_a_laplace_prior_gives_the_posterior_mean():
     centre, scale = np.array([10.0, 0, 1]), np.array([1, 0.01, 1])
     fit = examples.fit(FRAME, priors=TRUTH | {"mean": dist.Laplace(centre, scale)})
-    others = list(TRUTH.values())[1:]
+    x, y = twins.design(FRAME), FRAME["y"].to_numpy() - FRAME["z"].to_numpy() * TRUTH["common"][0]
+    cov = twins.response_covariance(FRAME, TRUTH["covariance"], TRUTH["noise_sd"])
+    weighted = np.linalg.solve(cov, x).T
 
-    def loss(mean):
-        return (np.abs(mean - centre) / scale).sum() - twins.log_evidence(FRAME, mean, *others)
-
-    best = optimize.minimize(loss, centre, method="Powell", options={"xtol": 1e-9, "ftol": 1e-14})
-    assert_allclose(fit.shared["mean"], best.x, atol=1e-3)
-    assert abs(fit.shared["mean"][1]) < 1e-6
+    draws = np.random.default_rng(0).laplace(centre, scale, (400_000, 3))
+    log_weights = draws @ (weighted @ y) - ((draws @ (weighted @ x)) * draws).sum(axis=1) / 2
+    weights = special.softmax(log_weights)
+    mean = weights @ draws
+    sd = np.sqrt(weights @ (draws - mean) ** 2)
+    assert (np.abs(fit.shared["mean"].values - mean) < 0.1 * sd).all()
 
 
 def test_a_search_that_stops_on_a_kink_is_not_called_converged():
