@@ -232,6 +232,7 @@ def test_splits_are_even_and_never_score_what_they_fit(sizes, over, count, seed)
     task = np.arange(len(sizes)).repeat(sizes)
     x = np.random.default_rng(seed).integers(3, size=(len(task), 2))
     splits = Splits.of(mtl.Tasks(x[:, :1], x[:, 1], task), over, count, seed).each()
+    splits = [(split.fitted, split.scored) for split in splits]
     fitted, scored = np.array(splits).transpose(1, 0, 2)
     assert not (fitted & scored).any()
     assert fitted.any(axis=1).all()

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import mtl_ppl as mtl
 from mtl_ppl.data.tasks import data_of
-from mtl_ppl.evaluation.select import leaderboard
+from mtl_ppl.evaluation.select import leaderboard, row_check
 from mtl_ppl.evaluation.select.candidates import name_of
 from mtl_ppl.evaluation.select.normality import least_gaussian
 from mtl_ppl.evaluation.validation.scores import Scores
@@ -21,19 +21,32 @@ NAMED = FRAME.assign(g="$_{" + FRAME["g"].astype(str))
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """Return a `select` whose candidates score as told per task, give or take some noise."""
+    """Return a `select` whose candidates score as told per task, give or take some noise.
 
-    def select(scores, frame=NAMED, errors=None, **settings):
+    `losses` gives a candidate's loss on held-out rows, by default 100, and its standard error.
+    """
+
+    def select(scores, frame=NAMED, losses=None, **settings):
+        def spread_over_rows(validator, name, mean, sd):
+            if isinstance(mean, Exception):
+                raise mean
+            task = data_of(validator.tasks).table.task
+            noise = np.random.default_rng(list(name.encode())).normal(size=task.max() + 1)
+            per_task = mean + sd * (noise - noise.mean()) / noise.std()
+            return Scores((per_task / np.bincount(task))[task], [])
+
         def score_folds(validator, model, bar):
             name = name_of(model.prior)
-            told = errors if errors and validator.by == "error" else scores
-            if isinstance(score := told.get(name, -50.0), Exception):
-                raise score
-            noise = np.random.default_rng(list(name.encode())).normal(size=60)
-            per_task = score + (noise - noise.mean()) / noise.std()
-            return Scores(per_task[data_of(validator.tasks).table.task] / 6, [])
+            return spread_over_rows(validator, name, scores.get(name, -50.0), sd=1)
+
+        def score_rows(validator, model, bar):
+            name = name_of(model.prior)
+            loss, se = (losses or {}).get(name, (100, 0))
+            result = spread_over_rows(validator, name, loss, se * 59**0.5)
+            return Scores(-result.by_observation, [])
 
         monkeypatch.setattr(leaderboard, "score_folds", score_folds)
+        monkeypatch.setattr(row_check, "score_folds", score_rows)
         tasks = mtl.Tasks.from_formula(FORMULA, frame)
         return mtl.select(tasks, mtl.Gaussian(), **{"progress": False} | settings)
 
@@ -54,12 +67,54 @@ def test_the_simpler_model_wins_within_one_standard_error(scripted, behind, winn
     assert (result.best.coef.std().max() < 1e-9) == (winner == "Pooled()")
 
 
-@pytest.mark.parametrize(("behind", "winner"), [(0.27, "Pooled()"), (0.5, "Noisy()")])
-def test_a_close_baseline_wins_if_it_predicts_better(scripted, behind, winner):
-    result = scripted({"Noisy()": 0.0, "Pooled()": -behind}, errors={"Pooled()": 0.0})
-    assert chosen(result) == winner
-    note = result.leaderboard.at["Pooled()", "note"]
-    assert ("less error than Noisy()" in note) == (winner == "Pooled()")
+@pytest.mark.parametrize(
+    ("loss", "se", "verdict"),
+    [(101, 0.5, None), (90, 6, None), (101, 1, "may be"), (96, 4, "may be"), (150, 40, "is")],
+)
+def test_another_prior_must_be_shown_to_predict_as_well(scripted, loss, se, verdict):
+    name = "Noisy(covariance='diagonal')"
+    result = scripted({name: 5.0, "Noisy()": 0.0}, losses={name: (loss, se)})
+    row = result.leaderboard.loc[name]
+    assert chosen(result) == ("Noisy()" if verdict else name)
+    assert [row["loss"], row["excess"], row["excess_se"]] == pytest.approx(
+        [loss / 6, loss - 100, se]
+    )
+    if verdict:
+        assert f"{verdict} more than 2% above that of Noisy()" in row["note"]
+        assert f"favour {name}. {row['note']}" in " ".join(repr(result).split())
+
+
+@pytest.mark.parametrize(("se", "winner"), [(2, "Pooled()"), (12, "Noisy()")])
+def test_a_baseline_that_predicts_better_wins_whatever_its_score(scripted, se, winner):
+    assert chosen(scripted({"Noisy()": 0.0}, losses={"Pooled()": (95, se)})) == winner
+
+
+def test_a_baseline_need_not_prove_that_it_is_harmless(scripted):
+    assert chosen(scripted({"Pooled()": 0.0}, losses={"Pooled()": (101, 5)})) == "Pooled()"
+
+
+def test_the_next_candidates_are_checked_in_turn_but_not_all(scripted):
+    order = ["Subspace(1)", "RelevantDimensions()", "SparseBasis(1)", "Clusters(2)", "Noisy()"]
+    scores = {name: -5.0 * place for place, name in enumerate(order)}
+    losses = {order[0]: (120, 1), order[1]: (120, 1), order[2]: (120, 1)}
+    result = scripted(scores, losses=losses)
+    assert chosen(result) == "Noisy()"
+    assert set(result.leaderboard["loss"].dropna().index) == {
+        *order[:3],
+        *("Noisy()", "Pooled()", "Independent()"),
+    }
+    left, _ = result.plot(Figure().subplots(1, 2))
+    assert left.get_xlim()[0] < result.leaderboard.at["Noisy()", "difference"]
+    result = scripted(scores | {"Pooled()": -7.0}, losses=losses | {order[1]: (OSError("full"), 0)})
+    assert chosen(result) == "Pooled()"
+    assert "OSError: full" in result.leaderboard.at[order[1], "note"]
+
+
+def test_rows_that_are_alone_in_their_tasks_cannot_vouch_for_a_prior(scripted):
+    frame = NAMED[~NAMED["g"].duplicated() | (FRAME["g"] < 3)]
+    result = scripted({"Clusters(2)": 5.0, "Noisy()": 0.0}, frame)
+    assert chosen(result) == "Noisy()"
+    assert "Too few rows" in result.leaderboard.at["Clusters(2)", "note"]
 
 
 def test_a_size_grows_while_it_gains(scripted):

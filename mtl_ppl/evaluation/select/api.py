@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -19,15 +20,19 @@ from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.solver_choice import WIDE, choose_solver
 from mtl_ppl.evaluation.select.candidates import SearchLimits, search
 from mtl_ppl.evaluation.select.leaderboard import Leaderboard
+from mtl_ppl.evaluation.select.noise import noise_advice
 from mtl_ppl.evaluation.select.normality import least_gaussian
 from mtl_ppl.evaluation.select.plot import draw_choice
-from mtl_ppl.evaluation.validation.folds import By
+from mtl_ppl.evaluation.select.row_check import RowCheck
+from mtl_ppl.evaluation.select.rule import Decision, decide
+from mtl_ppl.evaluation.validation.folds import By, Validator
+from mtl_ppl.evaluation.validation.losses import loss_for
 from mtl_ppl.evaluation.validation.planning import (
     MIN_TASKS_TO_HOLD_OUT,
     check_settings,
     validator_for,
 )
-from mtl_ppl.evaluation.validation.splits import Over
+from mtl_ppl.evaluation.validation.splits import Over, Splits
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.model import Model, require_tasks
@@ -44,6 +49,7 @@ if TYPE_CHECKING:
 _EM_TOLERANCE = 1e-7
 # Numeric labels may be times if the serial correlation of the tasks has at least this z-score.
 _MIN_SERIAL_Z = 2.5
+_LINE_WIDTH = 100
 _MEASURES = {"evidence": "log evidence", "likelihood": "log likelihood", "error": "negative error"}
 _HELD_OUT = {"tasks": "held-out tasks", "rows": "held-out rows", "time": "later tasks"}
 
@@ -56,15 +62,19 @@ class Choice(Shown):
         best: The chosen model, fitted to all the data by `EM()`.
         leaderboard: A row per candidate, named as it would be typed, highest `score` first.
             `difference` and `se` are as in `compare_models`. `parameters` counts what the prior
-            learns, and `chosen` marks the candidate with the fewest among those within one
-            standard error of the top. A baseline within two is chosen instead if it predicts the
-            held-out rows with less error. `note` says so, and has any warning, or the error of a
-            candidate that failed and has no score.
+            learns. For the few candidates that were checked on held-out rows, `loss` is their mean
+            loss there, and `excess` is the percentage by which it is above the reference's, with
+            the standard error `excess_se`. `chosen` marks one row. `note` says why a candidate was
+            passed over, and has any warning, or the error of one that failed and has no score.
+        noise: How the noise departs from the likelihood and what to try instead, or None.
     """
 
     best: Fit
     leaderboard: pd.DataFrame
+    noise: str | None
     _measure: str  # what the scores are, in words
+    _loss: str
+    _decision: Decision
     _gaussian_model: Model  # whose fit the Q-Q plot examines
     _tasks: Tasks
 
@@ -77,16 +87,30 @@ class Choice(Shown):
         """
         with gathering():  # the leaderboard already has this model's warnings
             quantiles = least_gaussian(self._gaussian_model.fit(self._tasks, progress=False))
-        return draw_choice(self.leaderboard, self._measure, quantiles, axes)
+        passed_over = list(self._decision.passed_over)
+        return draw_choice(self.leaderboard, passed_over, self._measure, quantiles, axes)
 
     def _summary(self) -> Summary:
-        board = self.leaderboard
+        board, decision = self.leaderboard, self._decision
         table = board[["score", "difference", "se", "parameters"]].rename_axis(None)
+        title, notes = f"Chose {decision.chosen}, by {self._measure}", []
+        if decision.reference is None:
+            notes.append(f"The {self._loss} of held-out rows could not be computed.")
+        else:
+            title += f", checked by {self._loss} on held-out rows"
+            cells = {name: str(excess) for name, excess in decision.excesses.items()}
+            cells[decision.reference] = "reference"
+            table[self._loss] = [cells.get(name, "") for name in table.index]
+        if decision.passed_over:
+            favourite, reason = next(iter(decision.passed_over.items()))
+            notes.append(f"The scores favour {favourite}. {reason}")
+        if self.noise:
+            notes.append(self.noise)
         num_noted = int((board["note"] != "").sum())
         rest = ""
         if num_noted:
             rest = f"See leaderboard['note'] for {counted(num_noted, 'candidate')}."
-        return Summary([f"Chose {board['chosen'].idxmax()}, by {self._measure}"], table, rest)
+        return Summary([title], table, rest, [textwrap.fill(note, _LINE_WIDTH) for note in notes])
 
 
 def select(
@@ -104,11 +128,15 @@ def select(
     `Independent` and `Pooled` are among the candidates. A size grows for as long as it gains a
     standard error. If the labels are times, `Evolving` is a candidate too, and tasks are held out
     forward in time. Plain numbers count as times only if neighbouring tasks are alike and
-    `Evolving` then wins. A candidate that fails is recorded, and the search goes on. The arguments
-    are those of `cross_validate`.
+    `Evolving` then wins. A candidate that fails is recorded, and the search goes on.
+
+    The choice must also predict held-out rows, by squared error, log loss or deviance. Unless a
+    candidate is shown to be at most 2% worse there than a reference, it is passed over for the
+    next. The reference is `Noisy()`, or a baseline that predicts better. The arguments are those of
+    `cross_validate`.
 
     Returns:
-        A result with the fit `best`, the frame `leaderboard`, and `plot()`.
+        A result with the fit `best`, the frame `leaderboard`, advice on the `noise`, and `plot()`.
     """
     require_tasks(tasks)
     check_settings(folds, by, over, seed)
@@ -123,16 +151,23 @@ def select(
     is_multi_output = data_of(tasks).table.row is not None
     has_many_tasks = tasks.num_tasks >= MIN_TASKS_TO_HOLD_OUT and not is_multi_output
     holds_out_tasks = over == "tasks" or (over is None and has_many_tasks)
-    # With two classes the mean is the whole distribution, so evidence cannot favour a worse one.
-    checks_errors = by != "error" and len(problem.classes) != 2
+    row_validator = Validator(
+        tasks=tasks,
+        splits=Splits.of(tasks, "rows", min(folds, data_of(tasks).table.design.shape[0]), seed),
+        by="evidence",
+        seed=seed,
+        tolerance=_EM_TOLERANCE,
+        loss=loss_for(likelihood, problem.classes, problem.y),
+    )
 
     with progress_bar("Select", None, progress, "fold") as bar:
+        check = RowCheck(row_validator, likelihood, bar)
         for labels_are_times in time_hypotheses:
             is_forward = labels_are_times and holds_out_tasks
             validator = validator_for(
                 [diagonal_model], tasks, folds, by, "time" if is_forward else over, seed
             )._replace(tolerance=_EM_TOLERANCE)
-            leaderboard = Leaderboard(validator, likelihood, bar, checks_errors)
+            leaderboard = Leaderboard(validator, likelihood, bar)
             limits = SearchLimits(
                 num_tasks=tasks.num_tasks,
                 num_features=tasks.num_features,
@@ -140,8 +175,8 @@ def select(
                 labels_are_times=labels_are_times,
             )
             search(leaderboard, limits)
-            table = leaderboard.table()
-            name = table["chosen"].idxmax()
+            decision = decide(leaderboard, check)
+            name = decision.chosen
             prior = leaderboard.candidates[name].prior
             # If `Evolving` lost and the labels may not be times, search again as if they are not.
             if not is_forward or isinstance(prior, Evolving):
@@ -150,14 +185,34 @@ def select(
     best = Model(prior, likelihood).fit(tasks, seed=seed, progress=False)
     for message in leaderboard.scores[name].warnings:
         warn(f"{name}: {message}")
+    table = _table(leaderboard, check, decision)
     if len(failed := table.index[table["score"].isna()]):
         warn(f"These candidates failed; the leaderboard's note says why: {listing(failed)}.")
     return Choice(
         best=best,
         leaderboard=table,
+        noise=noise_advice(best, tasks, likelihood, is_wide),
         _measure=f"{_MEASURES[by]} of {_HELD_OUT[validator.splits.over]}",
+        _loss=str(row_validator.loss),
+        _decision=decision,
         _gaussian_model=diagonal_model if is_wide else Model(Noisy(), likelihood),
         _tasks=tasks,
+    )
+
+
+def _table(leaderboard: Leaderboard, check: RowCheck, decision: Decision) -> pd.DataFrame:
+    """Return the frame that users see as `Choice.leaderboard`."""
+    table = leaderboard.table()
+    notes = table.pop("note")
+    excesses = decision.excesses.items()
+    return table.assign(
+        loss=[check.mean_loss(leaderboard.candidates[name]) for name in table.index],
+        excess=pd.Series({name: excess.percent for name, excess in excesses}, dtype=float),
+        excess_se=pd.Series({name: excess.se for name, excess in excesses}, dtype=float),
+        chosen=table.index == decision.chosen,
+        note=[
+            f"{decision.passed_over.get(name, '')} {notes[name]}".strip() for name in table.index
+        ],
     )
 
 

@@ -19,7 +19,11 @@ _MAX_NAMED_TASKS = 3
 
 
 def draw_choice(
-    leaderboard: pd.DataFrame, measure: str, quantiles: Quantiles, axes: AxesPair | None
+    leaderboard: pd.DataFrame,
+    passed_over: list[str],
+    measure: str,
+    quantiles: Quantiles,
+    axes: AxesPair | None,
 ) -> AxesPair:
     """Draw the leaderboard on the first axes and the Q-Q plot on the second, and return both."""
     if axes is None:
@@ -29,29 +33,33 @@ def draw_choice(
         figure = plt.figure(figsize=size, layout="constrained")
         axes = figure.subplots(1, 2, width_ratios=(5, 4), squeeze=False).ravel()
     left, right = require_axes_pair(axes)
-    _draw_scores(left, leaderboard, measure)
+    _draw_scores(left, leaderboard, passed_over, measure)
     _draw_quantiles(right, quantiles)
     return axes
 
 
-def _draw_scores(ax: Axes, leaderboard: pd.DataFrame, measure: str) -> None:
+def _draw_scores(ax: Axes, leaderboard: pd.DataFrame, passed_over: list[str], measure: str) -> None:
     difference = leaderboard["difference"].to_numpy()
     se = leaderboard["se"].to_numpy()
     chosen = leaderboard["chosen"].to_numpy()
+    rejected = leaderboard.index.isin(passed_over)
     rows = np.arange(len(leaderboard))
     # A baseline may be a hundred times further behind than any other candidate. An axis that
     # reached it would hide the differences that matter, so its score is written as text instead.
     limit = 3 * np.nanquantile(se - difference, 0.6) or 1.0
     limit = min(limit, 1.05 * np.nanmax(se - difference)) or 1.0
+    limit = max(limit, 1.05 * (se - difference)[chosen].max())
     shown = difference >= -limit
     ax.axvline(0, color="0.4", linewidth=0.8)
     for group, color, label in [
-        (shown & ~chosen, "C0", "± 1 standard error"),
+        (shown & ~chosen & ~rejected, "C0", "± 1 standard error"),
+        (shown & rejected, "0.6", "passed over"),
         (chosen, "C1", "chosen"),
     ]:
-        ax.errorbar(
-            difference[group], rows[group], xerr=se[group], fmt="o", color=color, label=label
-        )
+        if group.any():
+            ax.errorbar(
+                difference[group], rows[group], xerr=se[group], fmt="o", color=color, label=label
+            )
     for row in rows[~shown]:
         text = "failed" if np.isnan(difference[row]) else f"← {difference[row]:.3g}"
         ax.text(0.01, row, text, transform=ax.get_yaxis_transform(), va="center", color="0.4")
@@ -87,4 +95,4 @@ def _draw_quantiles(ax: Axes, quantiles: Quantiles) -> None:
 
 
 def _legend_above(ax: Axes) -> None:
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize="small")
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small")

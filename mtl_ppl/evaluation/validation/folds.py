@@ -9,24 +9,26 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import lay_out
 from mtl_ppl.data.table import Mask, Reader, Table
-from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
+from mtl_ppl.data.tasks import Tasks, data_of
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.em.integration import bound_for
 from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.map.engine import MAP
-from mtl_ppl.evaluation.validation.evidence import BOUND, MIN_EFFECTIVE_SIZE, FoldEstimate
+from mtl_ppl.evaluation.validation.evidence import MIN_EFFECTIVE_SIZE, FoldEstimate
 from mtl_ppl.evaluation.validation.held_out import HeldOutData, PointEstimates, Responses
+from mtl_ppl.evaluation.validation.losses import Loss, row_errors, row_losses
 from mtl_ppl.evaluation.validation.splits import Split, Splits
 from mtl_ppl.fit import state_of
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
+from mtl_ppl.likelihoods.base import Classes, RowContext
 from mtl_ppl.model import Model
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.marginals import Common
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
-from mtl_ppl.results.prediction import in_data_units, per_row
+from mtl_ppl.results.prediction import in_data_units
 from mtl_ppl.support.messages import warn
 
 By = Literal["evidence", "likelihood", "error"]
@@ -46,15 +48,15 @@ class Validator(NamedTuple):
     seed: int
     tolerance: float  # EM's
     point_estimates: PointEstimates | None = None  # what is scored if `by` is "likelihood"
+    loss: Loss | None = None  # over rows, what is scored in place of their log probability
 
     def score(self, model: Model, split: Split) -> Floats:
         """Return what each scored observation adds to its task's score."""
-        data = data_of(self.tasks)
-        table = data.table
+        table = data_of(self.tasks).table
         task = table.task[split.scored]
-        weights = table.weights[split.scored]
+        weights = (split.scored_share * table.weights)[split.scored]
         fraction_of_task = weights / np.bincount(table.task, table.weights)[task]
-        training = with_features(model, tasks_of(data.only(split.fitted)))
+        training = with_features(model, split.training(self.tasks))
         if self.splits.over == "rows":
             # A task's error is a mean over its rows, and its log probability is a sum.
             scores = self._score_rows(model, training, split)
@@ -80,10 +82,12 @@ class Validator(NamedTuple):
 
         def statistic(eta: NormalMixture, context: RowContext, rows: Indices) -> Floats:
             if self.by == "error":
-                return -_loss(state.likelihood, state.classes, eta, context, y[rows])
+                return -row_errors(state.likelihood, state.classes, eta, context, y[rows])
+            if self.loss:
+                return -row_losses(self.loss, state.likelihood, eta, context, y[rows])
             return state.likelihood.log_predictive(eta, context, y[rows])
 
-        return per_row(state.task_index, held_out, "prior", statistic)[held_out.kept]
+        return state.per_row(held_out, None, "prior", statistic)[held_out.kept]
 
     def _fit_fold(self, model: Model, training: Tasks) -> "_FittedFold":
         """Estimate the shared quantities alone. The fitted tasks' posteriors are not needed."""
@@ -91,7 +95,10 @@ class Validator(NamedTuple):
         problem = bind(model, training)
         summarised = gram_problem(problem, engine)
         settings = EMSettings(
-            hyperprior=True, bound=BOUND, max_steps=engine.max_steps, tolerance=engine.tolerance
+            hyperprior=True,
+            bound=bound_for(summarised),
+            max_steps=engine.max_steps,
+            tolerance=engine.tolerance,
         )
         mode = find_mode(settings, summarised, self.seed, progress=False)
         if mode.ascent.stop_reason != StopReason.CONVERGED:
@@ -170,7 +177,7 @@ class _FittedFold(NamedTuple):
                 trials=None if table.trials is None else table.trials[rows],
                 local_stats=posterior.tasks.local_stats[:, task],
             )
-            losses.append(_loss(joint.likelihood, self.classes, eta, context, y[rows]))
+            losses.append(row_errors(joint.likelihood, self.classes, eta, context, y[rows]))
         return np.concatenate(losses)
 
     def _read(self, chosen: Mask) -> tuple[Table, Floats]:
@@ -178,26 +185,3 @@ class _FittedFold(NamedTuple):
         table = self.reader.mapped(self.table.only(chosen))
         likelihood = self.estimate.joint.likelihood
         return table, likelihood.encode(table.y, self.classes, table.trials)
-
-
-def _loss(
-    likelihood: BaseLikelihood,
-    classes: Classes,
-    eta: NormalMixture,
-    context: RowContext,
-    coded_y: Floats,
-) -> Floats:
-    """Return each row's squared error, or for two classes, 1 if it is misclassified and else 0.
-
-    A squared error is multiplied by any precision weight.
-    """
-    mean = likelihood.predictive_mean(eta, context)
-    y = likelihood.decode(coded_y)
-    if len(classes) == 2:
-        low, high = likelihood.decode(np.arange(2.0))
-        return (np.abs(mean - y) >= abs(high - low) / 2).astype(float)
-    if context.trials is None:
-        return (mean - y) ** 2
-    if likelihood.takes_precision:
-        return context.trials * (mean - y) ** 2
-    return (mean * context.trials - y) ** 2

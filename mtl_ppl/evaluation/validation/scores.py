@@ -10,6 +10,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.tasks import data_of
 from mtl_ppl.evaluation.validation.folds import Validator
 from mtl_ppl.model import Model
@@ -31,7 +32,7 @@ def score_folds(validator: Validator, model: Model, bar: tqdm) -> Scores:
     folds_by_warning = Counter[str]()
     for split in validator.splits.each():
         with jax.enable_x64(True), gathering() as messages:
-            by_observation[split.scored] = validator.score(model, split)
+            by_observation[split.scored] += validator.score(model, split)
         folds_by_warning.update(dict.fromkeys(messages, 1))
         bar.update()
     if np.isnan(by_observation).any():
@@ -67,9 +68,11 @@ def rank_models(validator: Validator, scores: Mapping[Name, Scores]) -> pd.DataF
     table = data_of(validator.tasks).table
     scored = validator.splits.fold >= 0
     if validator.splits.over != "rows":
-        sampling_unit = table.task
+        sampling_unit, copies = table.task, None
+    elif table.row is not None:
+        sampling_unit, copies = table.row, None
     else:
-        sampling_unit = np.arange(len(table.task)) if table.row is None else table.row
+        sampling_unit, copies = np.arange(len(table.task)), validator.splits.copies
     _, sampling_unit = np.unique(sampling_unit[scored], return_inverse=True)
     num_scored_tasks = len(set(table.task[scored]))
 
@@ -81,7 +84,17 @@ def rank_models(validator: Validator, scores: Mapping[Name, Scores]) -> pd.DataF
     columns = {
         "score": means,
         "difference": means - means.max(),
-        "se": np.sqrt(differences.shape[1] * differences.var(axis=1, ddof=1)),
+        "se": standard_error(differences, copies),
     }
     names = pd.Index(list(scores), name="model", tupleize_cols=False)
     return pd.DataFrame(columns, names).sort_values("score", ascending=False, kind="stable")
+
+
+def standard_error(terms: Floats, copies: Indices | None = None) -> Floats:
+    """Return the standard error of a sum of independent terms, which are on the last axis.
+
+    A term may itself be the sum of several `copies` of an observation.
+    """
+    counts = np.ones(terms.shape[-1]) if copies is None else copies
+    deviations = terms / counts - terms.sum(axis=-1, keepdims=True) / counts.sum()
+    return np.sqrt(deviations**2 @ counts * counts.sum() / (counts.sum() - 1))

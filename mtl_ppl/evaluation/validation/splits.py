@@ -3,15 +3,16 @@
 The splits depend on the data's values and on the seed, and never on the order of the rows.
 """
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.columns import Floats, holds_numbers
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask, Table
-from mtl_ppl.data.tasks import Tasks, data_of
+from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
 from mtl_ppl.support.messages import counted
 
 Over = Literal["tasks", "rows", "time"]
@@ -22,6 +23,13 @@ class Split(NamedTuple):
 
     fitted: Mask
     scored: Mask
+    scored_share: Floats  # of each observation's weight. Only a frequency is ever divided.
+
+    def training(self, tasks: Tasks) -> Tasks:
+        """Return the fitted observations, each with the part of its weight that is not scored."""
+        data = data_of(tasks).only(self.fitted)
+        weights = (1 - self.scored_share[self.fitted]) * data.table.weights
+        return tasks_of(data._replace(table=replace(data.table, weights=weights)))
 
 
 class Splits(NamedTuple):
@@ -37,6 +45,8 @@ class Splits(NamedTuple):
     # Each observation's position in a random order that keeps a task's observations together.
     # Taken modulo a number, it divides every task evenly.
     shuffled_rank: Indices
+    # Folds by observations: the copies of each that a fold scores, if frequencies are divided.
+    copies_by_fold: Indices | None = None
 
     @classmethod
     def of(cls, tasks: Tasks, over: Over, num_folds: int, seed: int) -> "Splits":
@@ -49,6 +59,7 @@ class Splits(NamedTuple):
         grouped = shuffled[np.argsort(task_rank[table.task[shuffled]], kind="stable")]
         shuffled_rank = _ranks_from_order(grouped)
 
+        copies = None
         if over == "tasks":
             _require_enough(num_folds, len(task_rank), "task")
             fold = task_rank[table.task] % num_folds
@@ -57,6 +68,8 @@ class Splits(NamedTuple):
         elif table.row is None:
             _require_enough(num_folds, len(shuffled_rank), "row")
             fold = shuffled_rank % num_folds
+            if _is_tabulated(table):
+                copies = _divided(table.weights, fold, order, num_folds, rng)
         else:
             # In multi-output data all the outputs of a new row are unknown, so they share a fold.
             _, first_of_row, row = np.unique(
@@ -65,17 +78,49 @@ class Splits(NamedTuple):
             _require_enough(num_folds, len(first_of_row), "row")
             row_rank = rng.permutation(len(first_of_row))[_ranks(first_of_row)]
             fold = (row_rank[row] % num_folds)[_ranks_from_order(order)]
-        return cls(over=over, num_folds=num_folds, fold=fold, shuffled_rank=shuffled_rank)
+        return cls(over, num_folds, fold=fold, shuffled_rank=shuffled_rank, copies_by_fold=copies)
+
+    @property
+    def copies(self) -> Indices:
+        """The number of separately held-out rows that each observation stands for."""
+        if self.copies_by_fold is None:
+            return np.ones_like(self.fold)
+        return self.copies_by_fold.sum(axis=0)
 
     def each(self) -> list[Split]:
         """Return the split of each fold."""
-        return [
-            Split(
-                fitted=self.fold < index if self.over == "time" else self.fold != index,
-                scored=self.fold == index,
-            )
-            for index in range(self.num_folds)
-        ]
+        return [self._split(index) for index in range(self.num_folds)]
+
+    def _split(self, index: int) -> Split:
+        held = self.fold == index if self.copies_by_fold is None else self.copies_by_fold[index]
+        share = held / self.copies
+        fitted = self.fold < index if self.over == "time" else share < 1
+        return Split(fitted=fitted, scored=share > 0, scored_share=share)
+
+
+def _is_tabulated(table: Table) -> bool:
+    """Return whether the weights count how often each value of a discrete response was seen.
+
+    To hold out such a row whole would be to predict a task's successes from its failures alone.
+    """
+    assert table.y is not None
+    if table.weight_type == "sampling" or table.weights.max() <= 1:
+        return False
+    return not holds_numbers(table.y) or table.y.nunique() <= 2 or not (table.y % 1).any()
+
+
+def _divided(
+    weights: Floats, fold: Indices, order: Indices, num_folds: int, rng: np.random.Generator
+) -> Indices:
+    """Return each fold's copies of each observation: one is in `fold`, and the rest go at random.
+
+    An even deal would give every fold the same proportions, and so reward overfitting.
+    """
+    others = np.maximum(weights.round().astype(int) - 1, 0)
+    copies = rng.multinomial(others[order], np.full(num_folds, 1 / num_folds))
+    copies = copies[_ranks_from_order(order)]
+    copies[np.arange(len(fold)), fold] += 1
+    return copies.T
 
 
 def _folds_in_time(tasks: Tasks, num_folds: int) -> Indices:
