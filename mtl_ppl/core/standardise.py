@@ -50,14 +50,7 @@ def standardise(
         if (with_slopes or place == terms.intercept) and place not in terms.zero_mean
     ]
     if terms.common or len(varying) > 1:
-        span = _Span.of(table, terms, varying, units, processes)
-        near = span.columns.near_rows(span.weights, span.whitening)
-        if processes.sum(span.weights @ ~near):
-            # A far row's response counts only as far as the terms leave it unexplained.
-            least = 0.0 if measured is None else span.residual_sd(measured, units)
-            units = Units.measure(table, terms, measured, processes, near)
-            units = units.with_response_scale(max(units.response, least))
-            span = _Span.of(table, terms, varying, units, processes, near)
+        units, span = _without_far_rows(table, terms, varying, measured, units, processes)
         root = span.root([] if y is None else _held_rows(likelihood, table, y, processes))
         found = linear_prior(root, span.gram, varying, len(terms.varying) if with_slopes else None)
     if not likelihood.has_units:
@@ -115,6 +108,30 @@ class _Span(NamedTuple):
         for rows in held:
             directions = narrowed(self.columns, self.weights, directions, rows)
         return np.hstack([directions, self.whitening.null])
+
+
+def _without_far_rows(
+    table: Table,
+    terms: Terms,
+    varying: list[int],
+    y: Floats | None,
+    units: Units,
+    processes: ProcessGroup,
+) -> tuple[Units, _Span]:
+    """Return the units and the span of the near rows, given the units of all."""
+
+    def of_rows(near: Mask) -> tuple[Units, _Span]:
+        own = Units.measure(table, terms, y, processes, near)
+        if y is not None:
+            # A far row's response counts only as far as the terms leave it unexplained.
+            own = own.with_response_scale(max(own.response, whole.residual_sd(y, units)))
+        return own, _Span.of(table, terms, varying, own, processes, near)
+
+    whole = _Span.of(table, terms, varying, units, processes)
+    moderate = whole.columns.moderate_rows(whole.weights, whole.gram)
+    own, span = of_rows(moderate) if processes.sum(whole.weights @ ~moderate) else (units, whole)
+    near = span.columns.near_rows(span.weights, span.whitening)
+    return of_rows(moderate & near) if processes.sum(span.weights @ ~near) else (own, span)
 
 
 def _held_rows(

@@ -19,7 +19,7 @@ _FAR, _RARE = 6.0, 0.1
 _ORDINARY_KURTOSIS = 6.0
 # Columns share a unit if the sizes of their middle half lie within the first factor of each other.
 # Even then, one that is further than the second from the median has a unit of its own.
-_ALIKE, _UNLIKE = 5.0, 20.0
+_ALIKE, UNLIKE = 5.0, 20.0
 
 
 class Scales(NamedTuple):
@@ -109,15 +109,19 @@ def centre_and_scale(
     weights: Floats,
     centred: Mask | bool,
     processes: ProcessGroup = ProcessGroup(),
+    plain_centre: bool = False,
 ) -> Scales:
     """Return each column's centre and scale, which a few far values do not decide.
 
-    For a column that has none, and is not nearly all one value, they are `Moments.scales`.
+    For a column that has none, and is not nearly all one value, they are `Moments.scales`. With
+    `plain_centre`, the centre is the mean in any case.
     """
     moments = moments_of(columns, weights, processes)
+    mean = moments.mean * centred
     for place in np.flatnonzero((moments.kurtosis > _ORDINARY_KURTOSIS) & ~moments.has_two_values):
         moments.mean[place], moments.sd[place] = _robust(columns[:, place], weights, processes)
-    return moments.scales(centred)
+    scales = moments.scales(centred)
+    return scales._replace(centre=mean) if plain_centre else scales
 
 
 def _robust(column: Floats, weights: Floats, processes: ProcessGroup) -> tuple[float, float]:
@@ -184,7 +188,7 @@ def scales_in_one_unit(columns: Design, weights: Floats, processes: ProcessGroup
         return np.ones(len(seen))
     own = total[seen] / filled[seen]
     low, middle, high = np.quantile(own, [0.25, 0.5, 0.75])
-    shares = (np.abs(own - middle) < np.log(_UNLIKE)) & (high - low < np.log(_ALIKE))
+    shares = (np.abs(own - middle) < np.log(UNLIKE)) & (high - low < np.log(_ALIKE))
     sizes = np.full(len(seen), middle)
     sizes[seen] = np.where(shares, middle, own)
     return np.exp(sizes)

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.scales import (
+    UNLIKE,
     VALUES_AT_ONCE,
     Scales,
     centre_and_scale,
@@ -175,8 +176,10 @@ class Units(NamedTuple):
                 table.design[:, :num_varying], weights, bool(of_bar.any()), processes
             )
         if terms.common:
-            moments = moments_of(as_dense(table.design[:, num_varying:]), weights * near, processes)
-            centre[~is_varying], scale[~is_varying] = moments.scales(has_intercept)
+            common = as_dense(table.design[:, num_varying:])
+            centre[~is_varying], scale[~is_varying] = centre_and_scale(
+                common, weights * near, has_intercept, processes, plain_centre=True
+            )
         centre[pivot | of_bar], scale[pivot | of_bar] = 0.0, 1.0
         bar = None
         if (of_bar & ~pivot).any():
@@ -279,4 +282,10 @@ def _varying_scales(
     scale[thin] = scales_in_one_unit(columns[:, thin], weights, processes)
     filled = as_dense(columns[:, ~thin])
     centre[~thin], scale[~thin] = centre_and_scale(filled, weights, centred, processes)
+    if 2 * thin.sum() > size:
+        # The commonest words are centred, but keep their weights among the others.
+        unit = np.median(scale[thin])
+        has_zeros = processes.sum(weights @ (filled == 0)) > 0
+        is_alike = np.abs(np.log(scale[~thin] / unit)) < np.log(UNLIKE)
+        scale[~thin] = np.where(has_zeros & is_alike, unit, scale[~thin])
     return Scales(centre, scale)

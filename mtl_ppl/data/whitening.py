@@ -13,7 +13,7 @@ from scipy import linalg
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.scales import VALUES_AT_ONCE
+from mtl_ppl.data.scales import VALUES_AT_ONCE, centre_and_scale
 from mtl_ppl.data.table import Mask
 from mtl_ppl.runtime.processes import ProcessGroup
 
@@ -28,6 +28,8 @@ _NULL, _FEW_COLUMNS = 1e-12, 30
 _MARGIN = 10.37
 # A row is far if its squared length is this many times more than that.
 _FAR = 10.0
+# A value is extreme if it is this many times its column's scale from the centre.
+_EXTREME = _NULL**-0.5
 # The bulk is found when trimming it leaves every direction this share of its mean square.
 _SETTLED, _MOST_TRIMMINGS = 0.5, 10
 _LEAST_ROWS_AT_ONCE, _ROWS_PER_DIRECTION = 1024, 20
@@ -100,6 +102,19 @@ class StandardColumns:
             sizes = np.full(len(gram), np.sqrt(gram.max(initial=1.0)))
             unseen = unseen @ Whitening.of(gram, sizes).null
         return unseen
+
+    def moderate_rows(self, weights: Floats, gram: Floats) -> Mask:
+        """Mark the rows that have no extreme value.
+
+        Beside one, the column's other values are lost to rounding, and `near_rows` would take it
+        for a dummy.
+        """
+        moderate = np.ones(len(weights), dtype=bool)
+        for place in self.places[np.diagonal(gram) > _EXTREME**0.5]:
+            column = as_dense(self.design[:, [place]])
+            centre, scale = centre_and_scale(column, weights, True, self.processes)
+            moderate &= np.abs(column[:, 0] - centre) < _EXTREME * scale
+        return moderate
 
     def near_rows(self, weights: Floats, whitening: Whitening) -> Mask:
         """Mark the rows that are not far outside the bulk of the rows.

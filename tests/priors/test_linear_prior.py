@@ -1,6 +1,10 @@
 """The default prior of the mean and the common terms, and the centre of the intercept's."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import examples
+import jax
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -12,7 +16,9 @@ from scipy import linalg, sparse, special
 
 import mtl_ppl as mtl
 from mtl_ppl.binding import bind
+from mtl_ppl.core.standardise import standardise
 from mtl_ppl.data.tasks import data_of
+from mtl_ppl.runtime.processes import ProcessGroup
 
 ROWS = 400
 TASK = np.arange(ROWS) % 10
@@ -69,17 +75,18 @@ def test_the_prior_is_zellners():
     assert_allclose(root @ root.T, 25 * ROWS * basis @ basis.T, atol=1e-5)
 
 
-def test_a_far_row_changes_neither_the_prior_nor_the_responses_scale():
+@pytest.mark.parametrize("far", [-1e4, 999_999_999])
+def test_a_far_row_changes_neither_the_prior_nor_the_responses_scale(far):
     rng = np.random.default_rng(0)
     x, z = rng.normal(size=(2, ROWS))
-    x[0], z[1], z[2] = 9999, 999, -1e6
+    x[0], z[1], z[2] = 9999, 999, far
     y = x + z + rng.normal(size=ROWS)
     whole, rest = (mtl.Tasks(x[i:], y[i:], TASK[i:], common=z[i:]) for i in (0, 3))
     ours, theirs = predictor_root(whole)[3:], predictor_root(rest)
     assert_allclose(ours @ ours.T, theirs @ theirs.T, atol=1e-6)
     assert joint_of(whole).units.response == pytest.approx(y[3:].std())
     # What the terms leave unexplained has to be noise, whose prior must then allow it.
-    y[1] = 1e5
+    y[9] = 1e5
     assert joint_of(mtl.Tasks(x, y, TASK, common=z)).units.response > 0.9e5 / ROWS**0.5
 
 
@@ -115,6 +122,35 @@ def test_the_intercept_is_centred_on_the_links_scale():
     joint = joint_of(mtl.Tasks(x, y > 0, TASK, offset=np.full(ROWS, 30.0)), mtl.Bernoulli())
     expected = [special.logit(np.mean(y > 0)) - 30, 0]
     assert_allclose(joint.space(np.zeros(0)).location, expected, atol=1e-3)
+
+
+@each("likelihood", [mtl.Gaussian(), mtl.Poisson()])
+def test_two_processes_measure_as_one(likelihood):
+    rng, barrier, posted = np.random.default_rng(0), threading.Barrier(2, timeout=60), {}
+
+    class Threads(ProcessGroup):
+        def _exchange(self, vector):
+            posted[self.rank] = vector
+            barrier.wait()
+            total = posted[0] + posted[1]
+            barrier.wait()
+            return total
+
+    X, Z = awkward_columns(rng)[::-1, :3], awkward_columns(rng)
+    y, offset = rng.poisson(2.0, ROWS) * (Z[:, 3] == 0), rng.normal(size=ROWS) * (TASK < 3)
+
+    def measured(rows, processes):
+        tasks = mtl.Tasks(X[rows], y[rows], TASK[rows], common=Z[rows], offset=offset[rows])
+        data, prior = data_of(tasks), mtl.Independent()
+        terms = data.reader.terms
+        return standardise(prior, likelihood, data.table, terms, y[rows] * 1.0, False, processes)
+
+    with ThreadPoolExecutor(2) as pool:
+        halves = list(pool.map(measured, [TASK < 3, TASK >= 3], [Threads(2, 0), Threads(2, 1)]))
+    expected = jax.tree.leaves(measured(TASK >= 0, ProcessGroup()))
+    for half in halves:
+        for found, value in zip(jax.tree.leaves(half), expected, strict=True):
+            assert_allclose(found, value, rtol=1e-5, atol=1e-6)
 
 
 @each("prior", [mtl.Noisy(), mtl.Independent()], slow=[mtl.Independent()])
