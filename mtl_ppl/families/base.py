@@ -24,6 +24,7 @@ class NoiseVariation(NamedTuple):
 
     slope: Variation  # of the log potential at the posterior mean of θ, without its scale
     scale: Array  # of the potential that gave the posterior
+    total_cov: Float[Array, "features features"] | None  # of the slope, if there is one component
 
 
 class NoisePosterior(NamedTuple):

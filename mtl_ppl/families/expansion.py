@@ -74,7 +74,7 @@ class ComponentPosterior(NamedTuple):
         assert self.posterior.sources is not None
         variation = self.posterior.sources.block
         assert variation is not None
-        return self.inputs.component_state.contract(derivative.mT, variation.with_block.mT)
+        return self.inputs.component_state.total_cov(derivative, variation)
 
 
 class Loadings(NamedTuple):
@@ -128,8 +128,11 @@ class Loadings(NamedTuple):
         )
         if noise.block is None:
             return loadings
-        slope, to_noise = noise.block.slope, noise.block.scale * family.factor
-        with_noise = component_state.contract(slope.derivative.mT, slope.with_block.mT) @ to_noise
+        slope, total_cov = noise.block.slope, noise.block.total_cov
+        if total_cov is None:
+            total_cov = component_state.total_cov(slope.derivative, slope)
+        to_noise = noise.block.scale * family.factor
+        with_noise = total_cov @ to_noise
         from_block = to_noise.T @ with_noise
         loadings = loadings._replace(scatter=loadings.scatter + from_block, from_block=from_block)
         target = loadings.target + loadings.scale * with_noise + loadings._of_block(family.factor)

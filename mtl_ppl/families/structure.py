@@ -26,7 +26,6 @@ from mtl_ppl.families.base import (
     TaskPosterior,
     Widths,
 )
-from mtl_ppl.families.block_uncertainty import Variation
 from mtl_ppl.families.sources import (
     AtomSites,
     ComponentState,
@@ -281,8 +280,16 @@ class Structure(Family):
 
         # What the block adds to E[uᵀu] over the scale, and to the rows' squared residuals.
         of_u, misfit = slope.trace_with(of_noise), -slope.trace_with(of_coef)
+        total_cov = None
         if not block.by_task:
-            of_u, misfit = self._total_traces(inputs, slope, of_coef, of_u, misfit)
+            state, L = inputs.component_state, self.factor
+            total_cov = state.total_cov(slope.derivative, slope)
+            # What all tasks have in common multiplies the sum, which is quicker than the traces.
+            of_u = scale * ((total_cov @ L) * L).sum() if L.ndim == 2 else state.total(of_u)
+            if len(of_coef) == 1:
+                misfit = -(state.total(slope.with_block) * of_coef[0]).sum()
+            else:
+                misfit = state.total(misfit)
         misfit -= of_u
         if with_common.size:
             cross = (with_common * gram.cross[:, :, :-1]).sum(axis=(1, 2))
@@ -295,22 +302,8 @@ class Structure(Family):
         moments = BlockMoments(coef.cov, with_common, block.common_cov, misfit)
         return posterior._replace(
             moments=posterior.moments._replace(block=moments),
-            noise=noise._replace(block=NoiseVariation(slope, scale)),
+            noise=noise._replace(block=NoiseVariation(slope, scale, total_cov)),
         )
-
-    def _total_traces(
-        self, inputs: EStepInputs, slope: Variation, of_coef: Array, of_u: Array, misfit: Array
-    ) -> tuple[Array, Array]:
-        """Return the sums over tasks of `of_u` and `misfit`, where possible without their terms."""
-        state, L = inputs.component_state, self.factor
-        if L.ndim == 2 and L.size:
-            total_cov = state.total_cov(slope.derivative, slope)
-            of_u = inputs.potential.scale * ((total_cov @ L) * L).sum()
-        else:
-            of_u = state.total(of_u)
-        if len(of_coef) == 1:
-            return of_u, -(state.total(slope.with_block) * of_coef[0]).sum()
-        return of_u, state.total(misfit)
 
     def improve(
         self, absorbed: Absorbed, inputs: EStepInputs, posterior: TaskPosterior, tangent: Potential

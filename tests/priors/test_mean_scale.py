@@ -32,8 +32,7 @@ def log_evidence(X, y, task, scale):
 
 
 def log_posterior(data, log_scale):
-    scale = np.exp(log_scale)
-    return log_evidence(*data, scale) + stats.halfnorm.logpdf(scale) + log_scale
+    return log_evidence(*data, np.exp(log_scale)) + stats.norm(0, 3).logpdf(log_scale)
 
 
 def is_shrunk(tasks, likelihood=GAUSSIAN, priors=None):
@@ -77,7 +76,7 @@ def test_nuts_samples_the_scale_exactly_where_the_slopes_are_all_zero():
     data = simulate(0.0)
     model = mtl.Model(ISOTROPIC, GAUSSIAN, KNOWN, standardize=False)
     fit = model.fit(tasks_of(*data), mtl.NUTS(chains=2, warmup=300, draws=1500))
-    grid = np.linspace(-9, 1, 300)
+    grid = np.linspace(-16, 1, 400)
     cdf = np.cumsum(np.exp([log_posterior(data, x) for x in grid]))
     draws = np.log(fit.draws(3000)["mean_scale"].values.ravel())
     for level in (0.05, 0.25, 0.5, 0.9):
@@ -89,7 +88,7 @@ def test_nuts_samples_the_scale_exactly_where_the_slopes_are_all_zero():
 def test_clusters_stop_at_the_scale_that_a_search_finds():
     tasks, prior = tasks_of(*simulate(0.5)), mtl.Clusters(2, "isotropic", tied=True)
     closed = mtl.Model(prior, GAUSSIAN, KNOWN).fit(tasks)
-    priors = KNOWN | {"mean_scale": dist.HalfNormal(1.0)}
+    priors = KNOWN | {"mean_scale": dist.LogNormal(0.0, 3.0)}
     searched = mtl.Model(prior, GAUSSIAN, priors).fit(tasks, init=closed)
     assert_allclose(searched.shared["mean_scale"], closed.shared["mean_scale"], rtol=1e-3)
 

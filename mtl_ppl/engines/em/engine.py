@@ -1,6 +1,6 @@
 """The `EM` engine: its settings, and the run that turns a mode into a posterior with warnings."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -113,6 +113,7 @@ class EM(Engine):
             in_double = blocks.run(log_evidence_at, plan, mode.values, mode.state.marked)
             log_evidence = float(in_double)
         posterior = posterior_at(problem, mode._replace(blocks=blocks), settings)
+        posterior = replace(posterior, em_estimate=plan.recorded_in(posterior.em_estimate))
 
         params = component(posterior.params)
         warnings = [joint.likelihood.warning(problem.gram, params, log_evidence)]
@@ -123,6 +124,8 @@ class EM(Engine):
             )
         if reml:
             log_evidence += float(log_jacobian(plan.solved, joint, mode.values))
+        elif posterior.em_estimate.restricted and not plan.integrates_evidence:
+            log_evidence = posterior.log_evidence  # the iteration's is right only to second order
         if stop_reason != StopReason.CONVERGED:
             laplace_sites = analyse(joint).names("laplace") if hyperprior else ()
             warnings.append(not_converged("EM", stop_reason, problem, hyperprior, laplace_sites))

@@ -25,6 +25,11 @@ from mtl_ppl.support.types import AnyArray, Values
 
 # The correlation between two clusters' values of one slope, or of the intercept.
 _OF_SLOPES, _OF_INTERCEPTS = 0.5, 0.75
+# The standard deviation of the scale's logarithm. Classes that can be separated, and columns that
+# are nearly collinear, ask for slopes of many times their unit.
+_LOG_SD = 3.0
+# This shortens a step when the rows determine less than about so many slopes.
+_DAMPING = 0.3
 # The variances that a start chooses among, in units of a typical slope's sampling variance.
 _FIRST_VARIANCES = np.geomspace(1e-3, 1e9, 121)
 
@@ -53,7 +58,7 @@ def shrunk_prior(
     """
     site = f"{name}_scale"
     with space._sites.sampling_part():
-        scale = numpyro.sample(site, dist.HalfNormal(space.slope_unit))
+        scale = numpyro.sample(site, dist.LogNormal(jnp.log(space.slope_unit), _LOG_SD))
     part = MeanScale(
         name=full_name(site),
         of_site=parameter_name(full_name(name)),
@@ -126,13 +131,15 @@ class MeanScale(Part):
 
         Args:
             scale: The present value.
-            slope_unit: The scale of its half-normal prior.
+            slope_unit: The median of its prior.
             squares: Each entry's term of xᵀ P x, for the mean's estimate x and prior precision P.
             determined: The share of each entry that the rows determine, and not the prior.
         """
-        signal = (squares * self.is_slope).sum() + 1
-        information = jnp.maximum((determined * self.is_slope).sum(), 0.0)
-        return scale * jnp.sqrt(signal / (information + (scale / slope_unit) ** 2))
+        pull = jnp.log(scale / slope_unit) / _LOG_SD**2
+        # The objective's slope in the log scale is the first of these less the second.
+        upward = (squares * self.is_slope).sum() + jnp.maximum(-pull, 0.0)
+        downward = jnp.maximum((determined * self.is_slope).sum(), 0.0) + jnp.maximum(pull, 0.0)
+        return scale * jnp.sqrt((upward + _DAMPING) / (downward + _DAMPING))
 
     def to_sites(self, known: Values) -> Values:
         if self.name in known:
