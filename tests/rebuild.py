@@ -85,7 +85,7 @@ def from_wide(path):
         *_nodes(posterior, "covariance"),
         *chain.from_iterable(_nodes(posterior, "covariances")),
     ]:
-        if covariance and covariance["kind"] == "n by n":
+        if isinstance(covariance, dict) and covariance["kind"] == "n by n":
             design = dense(covariance["columns"]["rows"]["design"])
             parts = [design[task["rows"]] for task in covariance["tasks"].values()]
             found += [design, *(part.T @ part for part in [design, *parts])]

@@ -101,6 +101,12 @@ def diagonal():
         return wide(mtl.SharedComponent("laplace", "laplace"), mtl.MAP())
 
 
+def by_terms():
+    tasks = mtl.Tasks.from_formula(PLAIN, OLD)
+    with mock.patch("mtl_ppl.solvers.wide.route._work_by_rows", return_value=np.inf):
+        return mtl.Model(mtl.Noisy("isotropic"), mtl.Gaussian()).fit(tasks, mtl.EM(solver="wide"))
+
+
 def curves():
     tasks = mtl.Tasks.from_multioutput(OLD[["x"]][:12], OLD["y"].to_numpy().reshape(6, 12).T)
     return mtl.Model(mtl.ProcessClusters(2, ["rbf", "linear"], rank=2), mtl.Gaussian()).fit(tasks)
@@ -175,6 +181,7 @@ CASES = {
         lambda: fit(PLAIN, mtl.Noisy(), mtl.Gaussian(), weights="w", weight_type="precision"),
         rows=True,
     ),
+    "by_terms": Case(by_terms, rows=True),
     "calls_zoo": Case(
         lambda: fit(PLAIN, prior_that_calls_the_zoo, mtl.Gaussian()),
         passed={"prior": prior_that_calls_the_zoo},

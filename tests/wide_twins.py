@@ -63,19 +63,19 @@ def expanded(rows, num_tasks):
 
 def prior_covariance(shared, num_tasks, size):
     """Return that of all the coefficients under `standardize=False`, from a fit's `shared`."""
-
-    def diagonal(intercept, slopes):
-        return np.diag(np.r_[intercept, np.broadcast_to(slopes, size - 1)])
-
     square = {name: x.values**2 for name, x in shared.items()}
-    own = square.get("slope_scale", 0.0)
-    for name in {"variance", "relevance"} & shared.keys():
-        own = shared[name].values[1:]
-    unrelated = "slope_scale" in shared and "intercept_scale" not in shared
-    intercepts = (0.0, 2.5**2) if unrelated else (25.0, square.get("intercept_scale", 0.0))
-    mean = diagonal(intercepts[0], square.get("mean_scale", 0.0))
-    return np.kron(np.ones((num_tasks,) * 2), mean) + np.kron(
-        np.eye(num_tasks), diagonal(intercepts[1], own)
+    is_slope = np.arange(size) > 0
+    unrelated = "mean" not in shared and "relevance" not in shared
+    slopes = square.get("mean_scale", 25.0 if "mean" in shared else 0.0)
+    mean = np.where(is_slope, slopes, 0.0 if unrelated else 25.0)
+    if "relevance" in shared or "variance" in shared:
+        own = shared.get("relevance", shared.get("variance")).values
+    elif "slope_scale" in shared:
+        own = np.where(is_slope, square["slope_scale"], square.get("intercept_scale", 2.5**2))
+    else:
+        own = np.diagonal(shared["covariance"]) if "covariance" in shared else np.zeros(size)
+    return np.kron(np.ones((num_tasks,) * 2), np.diag(mean)) + np.kron(
+        np.eye(num_tasks), np.diag(own)
     )
 
 

@@ -21,10 +21,9 @@ from mtl_ppl.posteriors.outcome import Run
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.solvers.penalised.fitting import fit_penalised
 from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
-from mtl_ppl.solvers.wide.layers import layers_of
 from mtl_ppl.solvers.wide.mode import fit_mode
-from mtl_ppl.solvers.wide.route import is_wide, replaceable_sites
-from mtl_ppl.support.messages import listing
+from mtl_ppl.solvers.wide.reading import obstacle_to
+from mtl_ppl.solvers.wide.route import is_wide
 
 # A proximal step costs far less than one of MAP's others.
 _PROXIMAL_STEPS_PER_STEP = 10
@@ -118,8 +117,6 @@ class WideSolver(Solver):
         joint = problem.joint
         if not isinstance(engine, EM | MAP):
             return "it runs only under EM() and MAP()"
-        if (layers := layers_of(joint.prior)) is None:
-            return 'it needs a built-in prior with independent entries, such as Noisy("diagonal")'
         if joint.terms.zero_mean:
             return "it needs every term of the bar to be outside it too"
         if problem.table.weight_type == "sampling":
@@ -128,10 +125,9 @@ class WideSolver(Solver):
             return f"it has no step for {joint.likelihood}"
         if isinstance(engine, EM) and joint.likelihood.is_logistic and engine.bound != "quadrature":
             return f"it does not have bound={engine.bound!r}"
-        allowed = replaceable_sites(joint, layers)
-        if others := sorted(joint.overrides.keys() - set(allowed)):
-            return f"it takes priors= only for {listing(allowed)}, and not for {listing(others)}"
-        return None
+        if isinstance(engine, EM) and engine.reml:
+            return "it does not have reml=True"
+        return obstacle_to(joint)
 
     def check(self, problem: Problem, engine: Engine, options: FitOptions) -> None:
         super().check(problem, engine, options)
@@ -139,13 +135,15 @@ class WideSolver(Solver):
             raise ValueError("Wide data is fitted in float64 only. Leave dtype out.")
 
     def _run(self, problem: Problem, engine: Engine, options: FitOptions) -> Run:
+        if problem.joint.overrides:
+            checks.examine(problem.joint)
         checks.warn_of_units(problem, engine.uses_hyperprior)
-        checks.warn_of_collinear_columns(problem.observations, problem.joint.terms)
         if isinstance(engine, MAP):
             return fit_mode(problem, engine.max_steps, engine.tolerance, options.progress)
         assert isinstance(engine, EM)
         settings = WideSettings(engine.max_steps, engine.tolerance, bool(engine.hyperprior))
-        return fit_empirical(problem, settings, options.progress)
+        empirical = fit_empirical(problem, settings, options.progress)
+        return Run(empirical.posterior, empirical.outcome)
 
 
 class PenalisedSolver(Solver):

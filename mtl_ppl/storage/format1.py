@@ -411,25 +411,29 @@ def _row_posterior(old: Document) -> Document:
 
 
 def _wide_fitted(old: Document) -> Document:
-    variances = old["variances"]
-    layers = variances["layers"]
+    variances, state = old["variances"], old["state"]
+    layers, is_slope = variances["layers"], variances["slopes"]
+    num_varying = int((is_slope | variances["intercept"]).sum())
     distributions = _take(layers, "mean", "own > deviation", "basis")
-    keys = {
-        "mean": "log_relative_mean_variances",
-        "own": "log_relative_deviation_variances",
-        "basis": "log_relative_basis_variances",
-        "loadings": "loadings",
-    }
+    distributions = {key: x and x["name"].lower() for key, x in distributions.items()}
+    deviations, logs = old["spread"]["prior"]["own"][:1], None
+    if distributions["deviation"] == "laplace":
+        deviations = np.where(is_slope, np.exp(2 * state["slope_scale"]), deviations)
+        logs = state["own"]
     return {
-        "prior": {
-            "layers": {
-                **{key: x and x["name"].lower() for key, x in distributions.items()},
-                **_take(layers, "rank", "exponent", "intercept_sd"),
-            },
-            **_take(variances, "slopes > is_slope", "intercept > is_varying_intercept"),
-            **_take(variances, "num_tasks", "at_mode > sources_at_mode", "df > variance_df"),
+        "layers": distributions | _take(layers, "rank", "exponent"),
+        "coordinates": {
+            "num_varying": num_varying,
+            "prior_mean": np.zeros(len(is_slope)),
+            "terms": np.arange(num_varying, len(is_slope)),
+            "prior_root": np.eye(len(is_slope) - num_varying),
         },
-        "learned": {keys.get(name, f"log_{name}"): x for name, x in old["state"].items()},
+        "is_slope": is_slope,
+        "is_laplace": is_slope,
+        "sources_at_mode": variances["at_mode"],
+        "deviation_variances": deviations,
+        "log_relative_deviation_variances": logs,
+        "log_noise_sd": state.get("noise_sd"),
         **_take(old, "shared > column_means", "own > deviation_means"),
         "covariance": _wide_covariance(old["spread"]),
         "gaussian_sites": _take(old["sites"], "precision", "shift"),

@@ -136,15 +136,6 @@ def mapping(codec: Codec) -> Codec:
     )
 
 
-def renamed(keys: Mapping[str, str]) -> Codec:
-    """Return the codec of a dictionary, given the key in the file for each that it may have."""
-    names = {key: name for name, key in keys.items()}
-    return Conversion(
-        lambda values: {keys[name]: value for name, value in values.items()},
-        lambda section: {names[key]: node for key, node in section.items()},
-    )
-
-
 def labelled(*keys: str) -> Codec:
     """Return the codec of a plain tuple, whose entries get these keys."""
     return Conversion(

@@ -116,7 +116,12 @@ def test_the_wide_solver_is_exact_on_few_terms(prior, terms):
     fit = model.fit(dense_tasks(rows), mtl.EM(solver="wide"))
     covariance = twins.prior_covariance(fit.shared, NUM_TASKS, terms)
     design = twins.expanded(rows, NUM_TASKS)
-    mean, cov, evidence = twins.posterior(design, rows.y, covariance, fit.shared["noise_sd"].item())
+    noise_sd = fit.shared["noise_sd"].item()
+    mean, cov, _ = twins.posterior(design, rows.y, covariance, noise_sd)
+    # The mean has no learned scale, so the evidence is that at its estimate.
+    own = np.kron(np.eye(NUM_TASKS), fit.shared.get("covariance", np.zeros((terms, terms))))
+    residual = rows.y - design @ np.tile(fit.shared["mean"], NUM_TASKS)
+    _, _, evidence = twins.posterior(design, residual, own, noise_sd)
     assert_allclose(fit.coef.values.ravel(), mean, atol=1e-7)
     assert_allclose(fit.coef_sd.values.ravel() ** 2, np.diagonal(cov), atol=1e-8)
     assert_allclose(fit.log_evidence, evidence, atol=1e-6)
@@ -148,7 +153,7 @@ def test_the_wide_solver_fits_each_of_its_priors_on_few_terms(prior, terms):
             {"bound": "jaakkola_jordan"},
             "does not have bound='jaakkola_jordan'",
         ),
-        ({"priors": {"mean": dist.Normal(0, 1)}}, {}, "priors= only for .*, and not for 'mean'"),
+        ({"priors": {"mean": dist.Cauchy(0, 1)}}, {}, "the prior of 'mean' to be normal"),
     ],
     ids=["prior", "likelihood", "bound", "priors"],
 )

@@ -37,10 +37,16 @@ def raw(prior, likelihood=mtl.Gaussian(), rows=ROWS, engine=mtl.EM(), **priors):
     return mtl.Model(prior, likelihood, priors, standardize=False).fit(rows.tasks(), engine)
 
 
-def twin(fit, rows=ROWS, **changes):
-    shared = fit.shared.assign(changes)
+def twin(fit, rows=ROWS):
+    shared = fit.shared
     prior = twins.prior_covariance(shared, K, F)
-    return twins.posterior(twins.expanded(rows, K), rows.y, prior, shared["noise_sd"].item())
+    design, noise_sd = twins.expanded(rows, K), shared["noise_sd"].item()
+    mean, cov, evidence = twins.posterior(design, rows.y, prior, noise_sd)
+    if "relevance" in shared:  # its level has no learned scale, so the evidence is at its estimate
+        level = 25.0 * np.kron(np.ones((K, K)), np.diag(np.arange(F) == 0))
+        estimate = level @ np.linalg.solve(prior, mean)
+        evidence = twins.posterior(design, rows.y - design @ estimate, prior - level, noise_sd)[2]
+    return mean, cov, evidence
 
 
 @each("prior", NORMAL)
@@ -59,18 +65,6 @@ def test_the_posterior_and_the_evidence_are_exact(prior):
     eta = fit.draws(3000)["coef"].values.reshape(3000, -1) @ twins.expanded(ROWS, K)[:8].T
     expected = twins.expanded(ROWS, K)[:8] @ cov @ twins.expanded(ROWS, K)[:8].T
     assert_allclose(np.cov(eta.T), expected, atol=0.1 * expected.max())
-
-
-def test_the_scales_are_the_mode_of_their_posterior():
-    fit = raw(mtl.SharedComponent())
-
-    def height(**changes):
-        scales = np.array([x.item() for x in fit.shared.assign(changes).values() if x.ndim == 0])
-        return twin(fit, **changes)[2] + (np.log(scales) - scales**2 / 2).sum()
-
-    for name in ("mean_scale", "slope_scale", "intercept_scale", "noise_sd"):
-        for factor in (0.95, 1.05):
-            assert height(**{name: factor * fit.shared[name]}) < height()
 
 
 @each("prior", NORMAL)
@@ -106,10 +100,8 @@ def test_the_basis_is_integrated_out(form):
     model = mtl.Model(mtl.Subspace(2), mtl.Gaussian(), standardize=False)
     fit = model.fit(mtl.Tasks.from_multioutput(X, Y))
     found, shared = fit.local["sources"].values, fit.shared
-    # The basis's variance is what would make unit sources explain all that varies.
-    variance = shared["slope_scale"].item() ** 2 / (2 - (found**2).sum(axis=1).mean())
     prior = twins.prior_covariance(shared, 10, 121)
-    prior += variance * np.kron(found @ found.T, np.diag(np.arange(121) > 0))
+    prior += shared["basis_scale"].item() ** 2 * np.kron(found @ found.T, np.eye(121))
     design = np.kron(np.eye(10), np.c_[np.ones(40), X])
     mean, _, evidence = twins.posterior(design, Y.T.ravel(), prior, shared["noise_sd"].item())
     assert_allclose(fit.coef.values.ravel(), mean, atol=1e-5)
@@ -207,7 +199,7 @@ def test_propagation_against_importance_sampling(likelihood):
 
 def test_the_mode_is_a_logistic_ridge_regression():
     rows = twins.simulate(mtl.Bernoulli())
-    model = mtl.Model(mtl.Pooled(), mtl.Bernoulli(), {"mean_scale": 0.7})
+    model = mtl.Model(mtl.Pooled(), mtl.Bernoulli(), {"mean_scale": 0.7}, standardize=False)
     fit = model.fit(rows.tasks(intercept=False), mtl.MAP())
     peer = LogisticRegression(C=0.49, fit_intercept=False, tol=1e-10, max_iter=1000).fit(
         rows.X, rows.y
@@ -268,17 +260,6 @@ def test_relevant_features_are_found_by_name(likelihood, form):
     assert fit.shared["relevance"][1:4].min() > 3 * fit.shared["relevance"][4:].mean()
 
 
-def test_tails_are_heavy_only_where_few_features_matter():
-    rng, model = np.random.default_rng(0), mtl.Model(mtl.Noisy("diagonal"), mtl.Bernoulli())
-    X = rng.normal(size=(60, 300))
-    for coef, df in [
-        (rng.normal(size=(300, 8)), 5),
-        (rng.normal(size=(300, 8)) * (np.arange(300) < 3)[:, None], 1),
-    ]:
-        fit = model.fit(mtl.Tasks.from_multioutput(X, X @ coef > 0))
-        assert fit.shared["variance_df"] == df
-
-
 def test_adapting_is_exact_given_the_mean(form):
     fit = raw(mtl.SharedComponent())
     later = NEW._replace(task=np.where(NEW.task == 0, 7, NEW.task)).take(NEW.task < 2)
@@ -307,7 +288,7 @@ def test_replaced_scales():
     assert 0.3 <= fit.shared["slope_scale"] <= 0.4
     assert fit.shared["variance_df"] == 3
     for wrong in (-1.0, [1.0, 2.0], dist.Normal()):
-        with pytest.raises(ValueError, match="positive number"):
+        with pytest.raises(ValueError, match=r"a scale is positive|has shape \(\)"):
             raw(mtl.Independent(), noise_sd=wrong)
 
 

@@ -120,7 +120,7 @@ def test_missing_values_drop_their_rows():
 
 
 def test_dense_and_sparse_are_interchangeable():
-    model = mtl.Model(mtl.Noisy("diagonal"), mtl.Gaussian(), standardize=False)
+    model = mtl.Model(mtl.Noisy("diagonal"), mtl.Gaussian())
     fits = [model.fit(mtl.Tasks(X, ROWS.y, ROWS.task)) for X in (ROWS.X, ROWS.X.toarray())]
     for fit, X in zip(fits, (NEW.X.toarray(), NEW.X), strict=True):
         assert_allclose(predictions(fit, X), predictions(fits[0]), atol=1e-6)
@@ -129,7 +129,8 @@ def test_dense_and_sparse_are_interchangeable():
 
 
 def test_dense_columns_are_standardised():
-    X, new = (rows.X.toarray()[:, :-1] for rows in (ROWS, NEW))
+    rng = np.random.default_rng(0)
+    X, new = (rng.normal(rows.X.toarray()[:, :-1], 0.1) for rows in (ROWS, NEW))
     gain, shift = np.geomspace(1e-3, 1e7, 119), np.arange(119.0)
     plain, moved = (MODEL.fit(mtl.Tasks(x, ROWS.y, ROWS.task)) for x in (X, (X + shift) * gain))
     assert_allclose(predictions(moved, (new + shift) * gain), predictions(plain, new), atol=1e-5)
@@ -211,7 +212,7 @@ def test_fifty_thousand_features_are_never_dense(engine):
     X, y, task = huge(np.random.default_rng(0))
     tracemalloc.start()
     try:
-        model = mtl.Model(mtl.SparseSources(2), mtl.Gaussian(), {"variance_df": 5})
+        model = mtl.Model(mtl.SparseSources(2), mtl.Gaussian())
         fit = model.fit(mtl.Tasks(X, y, task), engine)
         fit.adapt(X[:50], y[:50], task=3).predict(X, task=task + 1)
         peak = tracemalloc.get_traced_memory()[1]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpyro.distributions as dist
 
+from mtl_ppl.data.units import MOST_NARROW
 from mtl_ppl.priors import parts
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
@@ -28,8 +29,9 @@ class SparseBasis(Prior):
 
     def __call__(self, space: Space) -> dist.Distribution:
         # Entries of this size would, all together, about explain the response.
-        entry = dist.Laplace(0.0, (space.num_features * self.rank) ** -0.5)
+        is_wide = space.num_features > MOST_NARROW
+        entry = dist.Laplace(0.0, (self.rank * (1 if is_wide else space.num_features)) ** -0.5)
         mean = parts.mean(space)
-        basis = parts.basis(space, self.rank, entry)
+        basis = parts.basis(space, self.rank, entry, in_slope_units=is_wide)
         noise = parts.covariance(space, "diagonal")
         return space.from_standard(parts.LatentStructure(mean, basis, dist.Normal(), noise))

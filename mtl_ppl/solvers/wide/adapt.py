@@ -4,22 +4,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
+from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.optimize.fixed_point import ApproximateStep, State, find_fixed_point
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.solvers.wide import ep_sites, route, sources
+from mtl_ppl.solvers.wide.coordinates import Coordinates
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import Detail, Means, Normal, PosteriorCovariance, WideForm, over
-from mtl_ppl.solvers.wide.layers import LayerPrior
-from mtl_ppl.solvers.wide.layout import TaskLayout
+from mtl_ppl.solvers.wide.layers import Layers
+from mtl_ppl.solvers.wide.layout import TaskLayout, widened
 from mtl_ppl.solvers.wide.relative import LocalStats, laplace
-from mtl_ppl.solvers.wide.variances import Variances
-from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.messages import warn
 
 _MAX_STEPS = 500
@@ -34,37 +35,40 @@ class OriginalFit:
     """
 
     likelihood: BaseLikelihood
-    variances: Variances
-    state: State
+    layers: Layers
+    coordinates: Coordinates  # in which all the arrays here are
+    slopes: Mask  # the varying terms other than the intercept
+    has_tails: Mask  # the terms that are Laplace in a Laplace layer
+    at_mode: bool  # whether the sources are at their mode
+    own_variance: Float[np.ndarray, "1 terms"]  # under the prior, be it normal or Laplace
+    own_logs: Floats | None  # log ρ of each task's terms that have tails, if the layer is Laplace
+    log_noise_sd: float | None
     spread: PosteriorCovariance
     sites: EPSites
     typical_precision: float  # the mean precision of those Gaussian sites
     shared: Floats  # the posterior means of the shared columns
     own: Floats  # the posterior means of the fitted tasks' own layers
 
-    @cached_property
-    def new_task_prior(self) -> Normal:
-        """The prior of a new task, with its sources at zero."""
-        prior = self.variances.normal(self.variances.without_laplace(self.state))
-        num_columns = len(prior.shared)
-        is_mean = np.arange(num_columns) < num_columns - self.variances.layers.rank
-        return prior._replace(weights=np.ones_like(prior.weights[:1]) * is_mean)
+    @property
+    def new_task_weights(self) -> Floats:
+        """A new task's weights on the shared columns, with its sources at zero."""
+        return 1.0 * (np.arange(len(self.shared)) < len(self.shared) - self.layers.rank)
 
     def predict_new_task(self, design: Design) -> tuple[Floats, Floats]:
         """Return the mean and variance of a new task's predictor for each row.
 
         The new task's sources have mean zero, and the mean squares of the fitted tasks' sources.
         """
-        prior = self.new_task_prior
-        mean_weights = prior.weights[0]
+        mean_weights, offset = self.new_task_weights, design @ self.coordinates.location
+        design = self.coordinates.design(design)
         mean_squares = (self.spread.prior.weights**2).mean(axis=0)
         on_rows = design @ self.shared.T
         variance = (
-            design**2 @ prior.own[0]
+            design**2 @ self.own_variance[0]
             + mean_squares @ self.spread.columns.variance(design)
             + on_rows**2 @ (mean_squares - mean_weights)
         )
-        return on_rows @ mean_weights, variance
+        return offset + on_rows @ mean_weights, variance
 
 
 class AdaptedTasks(NamedTuple):
@@ -91,11 +95,11 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
 
     The original observations keep their Gaussian sites, and the original tasks their sources.
     """
-    likelihood, variances = fitted.likelihood, fitted.variances
-    layers = variances.layers
+    likelihood, layers = fitted.likelihood, fitted.layers
     observations, position = subset(all_observations, tasks)
+    observations = fitted.coordinates.observations(observations)
     route.require_room(len(tasks), observations.design.shape[1], layers.rank)
-    layout = TaskLayout(observations, variances.slopes)
+    layout = TaskLayout(observations, fitted.slopes)
     form_class = route.route_of(layout, layers, 0, likelihood.exact).form
     fitted_weights = fitted.spread.prior.weights
     is_old_row = position < len(fitted.sites.shift)
@@ -103,10 +107,10 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
     fitted_task = np.where(is_new_task[:, 0], 0, tasks)
 
     start: State = {
-        "weights": np.where(is_new_task, fitted.new_task_prior.weights, fitted_weights[fitted_task])
+        "weights": np.where(is_new_task, fitted.new_task_weights, fitted_weights[fitted_task])
     }
-    if layers.own is LayerPrior.LAPLACE:
-        start["own"] = np.where(is_new_task, 0.0, fitted.state["own"][fitted_task])
+    if fitted.own_logs is not None:
+        start["own"] = np.where(is_new_task, 0.0, fitted.own_logs[fitted_task])
     if not likelihood.exact:
         start |= ep_sites.encode(ep_sites.first(likelihood, observations))
     column_variance = fitted.spread.columns.variance(observations.design).T
@@ -114,8 +118,8 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
     last_mean: Floats | float = np.inf
 
     def sites_at(state: State) -> EPSites:
-        if likelihood.exact:
-            return ep_sites.of_noise(observations, fitted.state["noise_sd"])
+        if fitted.log_noise_sd is not None:
+            return ep_sites.of_noise(observations, fitted.log_noise_sd)
         sites = ep_sites.decode(state)
         sites.precision[is_old_row] = fitted.sites.precision[position[is_old_row]]
         sites.shift[is_old_row] = fitted.sites.shift[position[is_old_row]]
@@ -124,9 +128,9 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
     def step_from(state: State) -> ApproximateStep[AdaptedTasks]:
         nonlocal last_form, last_mean
         weights = state["weights"]
-        own_variance = fitted.new_task_prior.own
+        own_variance = fitted.own_variance
         if "own" in state:
-            own_variance = variances.normal(fitted.state | {"own": state["own"]}).own
+            own_variance = own_variance * np.exp(widened(state["own"], fitted.has_tails))
         sites = sites_at(state)
         # The shared columns enter as an offset, so this prior has none.
         prior = Normal(
@@ -156,7 +160,7 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
             proposal |= ep_sites.encode(new_sites)
         if "own" in state:
             stats = LocalStats.of(means.own, own_variance, assessment.own_information)
-            proposal["own"] = laplace(state["own"], stats.select(variances.slopes)).logs
+            proposal["own"] = laplace(state["own"], stats.select(fitted.has_tails)).logs
         if layers.rank:
             new_weights = _updated_weights(fitted, form, means, weights)
             proposal["weights"] = np.where(is_new_task, new_weights, weights)
@@ -174,13 +178,13 @@ def adapt_tasks(fitted: OriginalFit, all_observations: SparseRows, tasks: Indice
 
 def _updated_weights(fitted: OriginalFit, form: WideForm, means: Means, weights: Floats) -> Floats:
     """Return the weights with new sources, from a regression on the basis's posterior mean."""
-    layers = fitted.variances.layers
+    layers = fitted.layers
     basis = fitted.shared[-layers.rank :]
     new_sources = sources.improved(
         weights[:, -layers.rank :],
         slope=over(means.own, form.prior.own) @ basis.T,
         curvature=form.curvature_along(basis),
         exponent=layers.exponent,
-        at_mode=fitted.variances.at_mode,
+        at_mode=fitted.at_mode,
     )
     return np.hstack([weights[:, : -layers.rank], new_sources])

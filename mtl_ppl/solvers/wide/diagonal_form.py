@@ -111,6 +111,7 @@ class DiagonalForm(WideForm):
             row_precision.shape
         )
         self._log_det = own_messages.log_det + shared_messages.log_det
+        self.column_log_dets = np.log1p(shared * self.columns.precision).sum(axis=1)
         self.messages = own_messages, shared_messages
 
     def curvature_times(self, vectors: Floats) -> Floats:

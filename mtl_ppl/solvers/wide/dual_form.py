@@ -45,12 +45,13 @@ class RowForm(WideForm):
             )
 
         self._on_rows = np.empty_like(omegas)  # X Cov(bⱼ) Xᵀ
+        self.column_log_dets = np.zeros(len(shared))
         middles = []  # R
         for j, omega in enumerate(omegas):
             G = layout.whole.kernel(shared[j])
             system = np.eye(size) + omega @ G
             inverse = np.linalg.inv(system)
-            self._log_det += np.linalg.slogdet(system).logabsdet
+            self.column_log_dets[j] = np.linalg.slogdet(system).logabsdet
             middles.append(inverse @ omega)
             self._on_rows[j] = G @ inverse
         self.columns = RowColumns(layout.whole, shared, middles)
@@ -101,7 +102,7 @@ class RowForm(WideForm):
             shared_information=self.columns.information(detail.shared),
             own_information=information,
             leverage=leverage,
-            log_det=self._log_det,
+            log_det=self._log_det + self.column_log_dets.sum(),
         )
 
     def spread(self) -> PosteriorCovariance:

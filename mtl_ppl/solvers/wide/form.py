@@ -135,6 +135,7 @@ class WideForm(ABC):
     """The posterior for one setting of the prior variances and the Gaussian sites."""
 
     columns: Columns
+    column_log_dets: Floats  # each shared column's share of `Assessment.log_det`
     solved: bool = True  # whether the last `solve` reached its tolerance
 
     def __init__(
@@ -162,6 +163,11 @@ class WideForm(ABC):
     @abstractmethod
     def spread(self) -> PosteriorCovariance:
         """Return the posterior covariance, for a fit to keep."""
+
+    def gain_at_mean(self, means: Means) -> float:
+        """Return how much the log evidence rises if the first column is fixed at its mean."""
+        first = means.shared[0]
+        return float(first @ over(first, self.prior.shared[0]) + self.column_log_dets[0]) / 2
 
     def solve(self, shift: Floats, start: Means | None, tolerance: float) -> Means:
         """Return the posterior means, by preconditioned conjugate gradients.

@@ -16,17 +16,14 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.gaussian import NoiseParams
-from mtl_ppl.optimize.fixed_point import State
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.solvers.wide.adapt import OriginalFit, adapt_tasks
 from mtl_ppl.solvers.wide.diagonal_form import DiagonalCovariance
-from mtl_ppl.solvers.wide.ep_sites import KEYS, EPSites
-from mtl_ppl.solvers.wide.form import Means, PosteriorCovariance, WideForm
-from mtl_ppl.solvers.wide.hyperpriors import DF
+from mtl_ppl.solvers.wide.form import Means, PosteriorCovariance
 from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import groups, in_use
 from mtl_ppl.solvers.wide.posterior import WidePosterior
-from mtl_ppl.solvers.wide.variances import Variances
+from mtl_ppl.solvers.wide.reporting import columns_by_name
 from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import Values
 
@@ -55,54 +52,37 @@ class WideGaussian(WidePosterior):
     used: Mask  # the terms that are not zero in every row
 
     @classmethod
-    def at(
-        cls,
-        joint: Joint,
-        variances: Variances,
-        state: State,
-        form: WideForm,
-        sites: EPSites,
-        means: Means,
+    def of(
+        cls, joint: Joint, observations: SparseRows, fitted: OriginalFit, reported: Values
     ) -> "WideGaussian":
-        """Return the posterior at the last state of the iteration."""
-        scales = {name: np.exp(state[name]) for name in variances.hyperpriors.starts}
+        """Return the posterior at the end of a fit."""
         params = None
-        if "noise_sd" in scales:
-            unit = joint.units.response
-            scales["noise_sd"] *= unit
-            params = NoiseParams(np.array([scales["noise_sd"]]), np.array([unit]))
-        fitted = OriginalFit(
-            likelihood=joint.likelihood,
-            # The scales' priors are functions, which a file could not hold.
-            variances=replace(variances, hyperpriors=replace(variances.hyperpriors, learned={})),
-            state={name: x for name, x in state.items() if name not in KEYS},
-            spread=form.spread(),
-            sites=sites,
-            typical_precision=float(sites.precision.mean()),
-            shared=means.shared,
-            own=means.own,
-        )
-        observations = form.layout.observations
+        if joint.likelihood.exact:
+            params = NoiseParams(np.array([reported["noise_sd"]]), np.array([joint.units.response]))
         return cls(
             joint=joint,
             observations=observations,
             params=params,
-            reported=_reported_values(joint, fitted, means.shared) | scales,
+            reported=reported,
             original=fitted,
-            own=means.own,
-            weights=form.prior.weights,
+            own=fitted.own,
+            weights=fitted.spread.prior.weights,
             covariance_index=CovarianceIndex.all_in(fitted.spread),
-            used=in_use(observations.design),
+            used=in_use(fitted.coordinates.design(observations.design)),
         )
 
     @cached_property
     def mean(self) -> Floats:
-        """The coefficients' posterior means, tasks by terms, in standard units."""
+        """The coefficients' posterior means, tasks by terms, in the solver's coordinates."""
         return Means(self.original.shared, self.own).coef(self.weights)
 
     @property
     def coef_mean(self) -> Floats:
-        return self.joint.units.coefficients.to_data(self.mean)[:, : len(self.joint.terms.varying)]
+        return self._to_data(self.mean)[:, : len(self.joint.terms.varying)]
+
+    def _to_data(self, coefficients: Floats) -> Floats:
+        standard = self.original.coordinates.to_standard(coefficients)
+        return self.joint.units.coefficients.to_data(standard)
 
     @cached_property
     def coef(self) -> Estimate:
@@ -122,24 +102,25 @@ class WideGaussian(WidePosterior):
 
     @cached_property
     def _jacobian(self) -> Design:
-        """The derivative of the coefficients in the data's units by those in standard units."""
+        """The derivative of the coefficients in the data's units by the solver's."""
         units = self.joint.units.coefficients
         pivot = sparse.csr_array(units.pivot[:, None])
         centring = pivot @ sparse.csr_array([units.centre * units.gain])
-        return sparse.diags_array(units.gain, format="csr") - centring
+        return self.original.coordinates.design(
+            sparse.diags_array(units.gain, format="csr") - centring
+        )
 
     @cached_property
     def population(self) -> Estimate:
         fitted = self.original
-        units = self.joint.units.coefficients
-        mean, variance = np.zeros((2, len(units.gain)))
+        mean, variance = np.zeros((2, len(self.joint.terms.names)))
         if len(fitted.shared):
             columns = fitted.spread.columns
-            mean = units.to_data(fitted.shared[0])
+            mean = self._to_data(fitted.shared[0])
             variance = self._jacobian**2 @ columns.marginal[0]
-            for intercept in np.flatnonzero(units.pivot):
-                variance[intercept] = columns.variance(self._jacobian[[intercept]])[0, 0]
-        if fitted.variances.layers.mean is None:
+            (mixed,) = np.nonzero(np.diff(self._jacobian.indptr) > 1)
+            variance[mixed] = columns.variance(self._jacobian[mixed])[0]
+        if fitted.layers.mean is None:
             # The prior has no mean, so the average of the fitted tasks is reported.
             coef = self._as_fitted().coef
             num_varying = len(self.joint.terms.varying)
@@ -161,12 +142,12 @@ class WideGaussian(WidePosterior):
 
     @property
     def local(self) -> Values:
-        rank = self.original.variances.layers.rank
+        rank = self.original.layers.rank
         return {"sources": self.weights[:, -rank:]} if rank else {}
 
     @property
     def evidence_relation(self) -> str:
-        layers = self.original.variances.layers
+        layers = self.original.layers
         is_normal = LayerPrior.LAPLACE not in (layers.mean, layers.own, layers.basis)
         if (
             self.joint.likelihood.exact
@@ -192,8 +173,11 @@ class WideGaussian(WidePosterior):
     def predictor(self, design: Design, row: Indices, task: Indices) -> tuple[Floats, Floats]:
         mean, variance = np.empty((2, len(row)))
         known = task >= 0
-        mean[known] = Products(design, row[known], task[known], len(self.own)).forward(self.mean)
-        variance[known] = self._variance(design, row[known], task[known])
+        coordinates = self.original.coordinates
+        columns = coordinates.design(design)
+        mean[known] = Products(columns, row[known], task[known], len(self.own)).forward(self.mean)
+        mean[known] += (design @ coordinates.location)[row[known]]
+        variance[known] = self._variance(columns, row[known], task[known])
         if not known.all():
             mean[~known], variance[~known] = self.original.predict_new_task(design[row[~known]])
         return mean, variance
@@ -208,7 +192,7 @@ class WideGaussian(WidePosterior):
             centres = np.zeros((number, len(spread.prior.weights), coef.shape[2]))
             centres[:, position] = self.weights[tasks] @ deviations
             coef[:, tasks] = self.mean[tasks] + spread.draw(centres, rng)[:, position]
-        coef = self.joint.units.coefficients.to_data(coef)[:, :, : len(self.joint.terms.varying)]
+        coef = self._to_data(coef)[:, :, : len(self.joint.terms.varying)]
         points = self.local | self.reported
         points = {name: np.broadcast_to(x, (number, *np.shape(x))) for name, x in points.items()}
         columns = columns_by_name(self.joint, fitted, fitted.shared + deviations)
@@ -239,32 +223,5 @@ class WideGaussian(WidePosterior):
                 spread=spread,
                 place=merged(self.covariance_index.place, np.arange(len(touched))),
             ),
-            used=self.used | in_use(observations.design),
+            used=self.used | in_use(self.original.coordinates.design(observations.design)),
         )
-
-
-def columns_by_name(joint: Joint, fitted: OriginalFit, shared: Floats) -> Values:
-    """Split the shared columns into the mean, basis and common coefficients, in data units."""
-    layers = fitted.variances.layers
-    units = joint.units.coefficients
-    num_varying = len(joint.terms.varying)
-    values: Values = {}
-    if layers.mean:
-        values["mean"] = units.to_data(shared[..., 0, :])[..., :num_varying]
-    if layers.rank:
-        basis = units.differences().to_data(shared[..., -layers.rank :, :])
-        values["basis"] = basis[..., :num_varying].mT
-    if joint.terms.common:
-        values["common"] = units.to_data(shared[..., 0, :])[..., num_varying:]
-    return values
-
-
-def _reported_values(joint: Joint, fitted: OriginalFit, shared: Floats) -> Values:
-    """Return the entries of `fit.shared` other than the scales, given the shared columns."""
-    layers = fitted.variances.layers
-    values = columns_by_name(joint, fitted, shared)
-    if layers.own is LayerPrior.VARIED:
-        variance = fitted.spread.prior.own[0] * joint.units.coefficients.gain**2
-        values["variance" if layers.mean else "relevance"] = variance[: len(joint.terms.varying)]
-        values[DF] = fitted.variances.df
-    return values

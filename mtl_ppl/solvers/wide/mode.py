@@ -21,11 +21,12 @@ from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.solvers.wide.adapt import OriginalFit, subset
 from mtl_ppl.solvers.wide.empirical import WideSettings, fit_empirical
 from mtl_ppl.solvers.wide.ep_sites import of_noise
-from mtl_ppl.solvers.wide.form import Means, over
-from mtl_ppl.solvers.wide.gaussian import WideGaussian, columns_by_name
+from mtl_ppl.solvers.wide.form import Means, Normal, over
+from mtl_ppl.solvers.wide.gaussian import WideGaussian
 from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.layout import TaskLayout, in_use, widened
 from mtl_ppl.solvers.wide.posterior import RowPointPosterior
+from mtl_ppl.solvers.wide.reporting import columns_by_name
 from mtl_ppl.support.messages import warn
 from mtl_ppl.support.types import Values
 
@@ -62,33 +63,36 @@ class WideMode(RowPointPosterior):
         # The shared columns stay fixed, so their contribution becomes an offset.
         centre = empirical.weights[touched] @ self.original.shared
         of_touched, _ = subset(observations, touched)
-        offset = TaskLayout(of_touched, self.original.variances.slopes).products.forward(centre)
+        of_touched = self.original.coordinates.observations(of_touched)
+        offset = TaskLayout(of_touched, self.original.slopes).products.forward(centre)
         of_touched = replace(of_touched, offset=of_touched.offset + offset)
-        no_weights = np.zeros((len(touched), 0))
-        means, minimum = _mode(self.original, of_touched, no_weights, self.settings)
+        own = self.original.own_variance
+        entries = Normal(shared=own[:0], own=own, weights=np.zeros((len(touched), 0)))
+        means, minimum = _mode(self.original, of_touched, entries, self.settings)
         if not minimum.converged:
             warn("The search for the mode of the tasks that have new rows did not converge.")
         mean = self.mean[source]
-        mean[touched] = centre + means.own
+        mean[touched] = self.original.coordinates.to_standard(centre + means.own)
         return replace(self, observations=observations, mean=mean, empirical=empirical)
 
 
 def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool | None) -> Run:
     """Return the joint mode of the mean, the basis and the tasks' own layers."""
-    empirical, outcome = fit_empirical(
+    empirical, outcome, entries = fit_empirical(
         problem, WideSettings(_STEPS_FOR_VARIANCES, 0.0, at_mode=True), progress
     )
-    assert isinstance(empirical, WideGaussian)
     joint = problem.joint
     settings = WideSettings(max_steps, tolerance)
     shared = empirical.original.shared
     near = Means(shared=shared, own=empirical.mean - empirical.weights @ shared)
-    means, minimum = _mode(
-        empirical.original, problem.observations, empirical.weights, settings, near
-    )
+    coordinates = empirical.original.coordinates
+    observations = coordinates.observations(problem.observations)
+    means, minimum = _mode(empirical.original, observations, entries, settings, near)
     original = replace(empirical.original, shared=means.shared)
-    mean = means.coef(empirical.weights)
-    average = means.shared[0] if original.variances.layers.mean else mean.mean(axis=0)
+    mean = coordinates.to_standard(means.coef(empirical.weights))
+    average = (
+        coordinates.to_standard(means.shared[0]) if original.layers.mean else mean.mean(axis=0)
+    )
     average = Estimate(joint.units.coefficients.to_data(average), np.zeros_like(average))
     reported = empirical.reported | columns_by_name(joint, original, means.shared)
     posterior = WideMode(
@@ -113,32 +117,31 @@ def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool 
 def _mode(
     original: OriginalFit,
     observations: SparseRows,
-    weights: Floats,
+    prior: Normal,
     settings: WideSettings,
     near: Means | None = None,
 ) -> tuple[Means, Minimum]:
-    """Return the mode of the own layers, and of one shared column per column of `weights`.
+    """Return the mode of the own layers, and of any shared columns that `prior` has.
 
     The search is over the coefficients divided by their prior standard deviations. A Laplace layer
     is an l1 penalty there, and a normal layer is part of the smooth objective. Large counts make
     that ill-conditioned, so with no penalty and a likelihood that is not normal, the search starts
     from `near`, if that is given.
     """
-    variances, likelihood = original.variances, original.likelihood
-    layers = variances.layers
+    layers, likelihood, weights = original.layers, original.likelihood, prior.weights
     num_tasks, num_shared = weights.shape
     used = in_use(observations.design)
     design = observations.design[:, np.flatnonzero(used)]
-    layout = TaskLayout(replace(observations, design=design), variances.slopes[used])
-    prior = variances.normal(variances.without_laplace(original.state))
-    prior_variance = np.vstack([prior.shared[:num_shared], prior.own.repeat(num_tasks, axis=0)])
+    layout = TaskLayout(replace(observations, design=design), original.slopes[used])
+    prior_variance = np.vstack([prior.shared, prior.own.repeat(num_tasks, axis=0)])
     scale = np.sqrt(prior_variance[:, used])
-    of_columns = [layers.mean] * (len(prior.shared) - layers.rank) + [layers.basis] * layers.rank
+    of_columns = [layers.mean] * (num_shared - layers.rank) + [layers.basis] * layers.rank
     layer_priors = of_columns[:num_shared] + [layers.own] * num_tasks
-    is_laplace = np.outer([kind is LayerPrior.LAPLACE for kind in layer_priors], layout.slopes)
-    gaussian_sites = (
-        of_noise(observations, original.state["noise_sd"]) if likelihood.exact else None
+    is_laplace = np.outer(
+        [kind is LayerPrior.LAPLACE for kind in layer_priors], original.has_tails[used]
     )
+    log_noise_sd = original.log_noise_sd
+    gaussian_sites = None if log_noise_sd is None else of_noise(observations, log_noise_sd)
 
     def as_means(values: Floats) -> Means:
         return Means(shared=values[:num_shared], own=values[num_shared:])

@@ -23,6 +23,7 @@ _DIMS = {
     "mean": ("feature",),
     "variance": ("feature",),
     "relevance": ("feature",),
+    "covariance": ("feature", "feature_2"),
     "basis": ("feature", "source"),
     "common": ("common_term",),
 }

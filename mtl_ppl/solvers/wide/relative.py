@@ -1,4 +1,4 @@
-"""Updates of ρ, the variances of a layer's entries relative to the layer's scale."""
+"""Updates of ρ: the variances of the normal stand-ins for Laplace entries, over their own."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from mtl_ppl.solvers.wide.form import over
 # With less information than this, a Laplace prior acts like a normal one, and its formulas lose
 # precision.
 _MIN_INFORMATION = 1e-5
-_MAX_LOG_STEP = 3.0
 
 
 class LocalStats(NamedTuple):
@@ -31,11 +30,8 @@ class LocalStats(NamedTuple):
         """Return a layer's statistics from its posterior means, prior variances and curvature."""
         return cls(means * over(means, variances), variances * curvature)
 
-    def select(self, terms: Mask, rows: slice = slice(None)) -> "LocalStats":
+    def select(self, terms: Mask | slice, rows: slice = slice(None)) -> "LocalStats":
         return LocalStats(self.signal[rows, terms], self.information[rows, terms])
-
-    def total(self) -> "LocalStats":
-        return LocalStats(self.signal.sum(), self.information.sum())
 
 
 class VarianceUpdate(NamedTuple):
@@ -45,12 +41,6 @@ class VarianceUpdate(NamedTuple):
     local_stats: LocalStats  # for the update of the layer's scale
     log_evidence: float  # under the Laplace prior, less that under the current normal one
     freedom: float  # the effective degrees of freedom, as the same difference
-
-
-def varied(logs: Floats, local_stats: LocalStats, df: float) -> Floats:
-    """Return log ρ after a step toward its mode. Its prior counts as `df` tasks with ρ = 1."""
-    ratio = (local_stats.signal + df * np.exp(-logs)) / (local_stats.information.clip(0) + df)
-    return logs + np.log(ratio).clip(-_MAX_LOG_STEP, _MAX_LOG_STEP)
 
 
 def laplace(logs: Floats, local_stats: LocalStats) -> VarianceUpdate:

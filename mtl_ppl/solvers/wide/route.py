@@ -8,19 +8,17 @@ from scipy import sparse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Design
 from mtl_ppl.data.sparse_rows import SparseRows
+from mtl_ppl.data.units import MOST_NARROW
 from mtl_ppl.solvers.wide.diagonal_form import DiagonalForm
 from mtl_ppl.solvers.wide.dual_form import RowForm
 from mtl_ppl.solvers.wide.form import WideForm
-from mtl_ppl.solvers.wide.hyperpriors import DF, scale_names
 from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 from mtl_ppl.solvers.wide.layout import TaskLayout, in_use
+from mtl_ppl.solvers.wide.reading import MOST_DENSE_TERMS
 from mtl_ppl.solvers.wide.term_form import TermForm
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted
 
-# Numbers of varying terms. Between the two, data is wide if it has more terms than rows per task.
-_NEVER_WIDE_UP_TO = 100
-_ALWAYS_WIDE_ABOVE = 300
 # The most arithmetic operations allowed in one step of an exact form, and how many times more
 # are allowed if the features are dense and correlated.
 _MOST_WORK = 3e10
@@ -42,15 +40,8 @@ _COPIES = 24
 
 def is_wide(joint: Joint, num_rows: int) -> bool:
     """Whether the model has enough varying terms for the wide solver to be the default."""
-    threshold = np.clip(num_rows / joint.num_tasks, _NEVER_WIDE_UP_TO, _ALWAYS_WIDE_ABOVE)
+    threshold = np.clip(num_rows / joint.num_tasks, MOST_NARROW, MOST_DENSE_TERMS)
     return len(joint.terms.varying) > threshold
-
-
-def replaceable_sites(joint: Joint, layers: Layers) -> list[str]:
-    """Return the names that `priors=` may have under the wide solver."""
-    has_intercept = joint.terms.varying_intercept is not None
-    names = scale_names(layers, has_intercept, joint.likelihood.exact)
-    return [*names, DF] if layers.own is LayerPrior.VARIED else names
 
 
 def require_room(num_tasks: int, num_terms: int, rank: int) -> None:

@@ -15,7 +15,6 @@ from mtl_ppl.solvers.wide.dual_covariance import Correction, DualCovariance
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import PosteriorCovariance
 from mtl_ppl.solvers.wide.gaussian import CovarianceIndex, WideGaussian
-from mtl_ppl.solvers.wide.layers import LayerPrior
 from mtl_ppl.solvers.wide.mode import WideMode
 from mtl_ppl.solvers.wide.row_summaries import Summariser
 from mtl_ppl.solvers.wide.term_covariance import TermCovariance
@@ -35,7 +34,7 @@ def without_rows(posterior: WideFit, kept: Mask) -> WideFit:
     if isinstance(posterior, WideGaussian):
         return gaussian
     mean, average = posterior.mean[kept], posterior.average
-    if not kept.all() and gaussian.original.variances.layers.mean is None:
+    if not kept.all() and gaussian.original.layers.mean is None:
         average = average._replace(mean=gaussian.joint.units.coefficients.to_data(mean.mean(0)))
     return replace(
         posterior,
@@ -114,7 +113,7 @@ def _summarisers(posterior: WideGaussian) -> Iterator[Summariser | TermSummarise
                 spread=spread,
                 columns=fitted.columns,
                 weights=weights,
-                intercept=posterior.joint.terms.intercept,
+                intercept=posterior.joint.terms.varying_intercept,
                 may_be_exact=not (is_outdated or _has_mixed_rows(posterior, spread)),
             )
 
@@ -199,19 +198,12 @@ def _fitted_to(fitted: OriginalFit, tasks: Indices) -> OriginalFit:
 
     That prior depends on the mean squares of the sources, which each task is therefore given here.
     """
-
-    def root_mean_squares(values: Floats) -> Floats:
-        return np.tile(np.sqrt((values**2).mean(axis=0)), (len(tasks), 1))
-
-    state = fitted.state | {"loadings": root_mean_squares(fitted.state["loadings"])}
-    if fitted.variances.layers.own is LayerPrior.LAPLACE:
-        state["own"] = state["own"][tasks]
+    sizes = np.sqrt((fitted.spread.prior.weights**2).mean(axis=0))
     spread = _covariance_of(fitted.spread, tasks)
-    prior = spread.prior._replace(weights=root_mean_squares(fitted.spread.prior.weights))
+    prior = spread.prior._replace(weights=np.tile(sizes, (len(tasks), 1)))
     return replace(
         fitted,
-        variances=replace(fitted.variances, num_tasks=len(tasks)),
-        state=state,
+        own_logs=None if fitted.own_logs is None else fitted.own_logs[tasks],
         spread=replace(spread, prior=prior),
         own=fitted.own[tasks],
     )

@@ -14,6 +14,7 @@ from mtl_ppl.solvers.wide import ep_sites
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import Means, WideForm, over
 from mtl_ppl.solvers.wide.layout import TaskLayout
+from mtl_ppl.solvers.wide.reading import PriorValues
 from mtl_ppl.solvers.wide.relative import LocalStats
 from mtl_ppl.solvers.wide.variances import LOGISTIC_VARIANCE, Variances
 
@@ -48,7 +49,7 @@ class Stepper:
     # Each predictor at the last step, over the standard deviation of its response.
     standardised: Floats | float = np.inf
 
-    def site_scale(self, state: State) -> float:
+    def site_scale(self, state: State, values: PriorValues) -> float:
         """Return the unit in which the state holds the EP sites.
 
         The sites of binary rows widen along with the prior. Those of counts, or of many trials,
@@ -57,15 +58,16 @@ class Stepper:
         rows = self.layout.observations
         trials = rows.weights * (1.0 if rows.trials is None else rows.trials)
         follows_prior = self.likelihood.is_logistic and trials.mean() <= _FEW_TRIALS
-        return self.variances.scale(state) if follows_prior else 1.0
+        return self.variances.scale(state, values) if follows_prior else 1.0
 
     def __call__(self, state: State) -> ApproximateStep[WideIterate]:
         observations, variances = self.layout.observations, self.variances
         is_exact = self.likelihood.exact
-        state = variances.feasible(state)
-        prior, scale = variances.normal(state), self.site_scale(state)
+        state = variances.scales.feasible(state)
+        values = variances.scales.prior(state)
+        prior, scale = variances.normal(state, values), self.site_scale(state, values)
         if is_exact:
-            sites = ep_sites.of_noise(observations, state["noise_sd"])
+            sites = ep_sites.of_noise(observations, np.log(values.noise) / 2)
         else:
             sites = ep_sites.decode(state, scale)
         self.form = form = self.form_type(self.layout, prior, sites.precision, self.form)
@@ -80,13 +82,13 @@ class Stepper:
             count = observations.weights.sum()
             misfit = sites.precision @ (observations.y - observations.offset - mean) ** 2
             noise = LocalStats(misfit, count - sites.precision @ variance)
-            of_rows = -misfit / 2 - count * (state["noise_sd"] + np.log(2 * np.pi) / 2)
+            of_rows = -(misfit + count * np.log(2 * np.pi * values.noise)) / 2
         else:
             refitted, correction = ep_sites.refit(
                 self.likelihood, observations, sites, mean, variance
             )
             of_rows = sites.log_value(mean) + correction
-        proposal, of_laplace = variances.updated(state, form, means, assessment, noise)
+        proposal, of_laplace = variances.updated(state, values, form, means, assessment, noise)
         penalty = np.vdot(means.shared, over(means.shared, prior.shared))
         penalty += np.vdot(means.own, over(means.own, prior.own))
         log_evidence = of_rows + of_laplace - (penalty + assessment.log_det) / 2
@@ -95,14 +97,15 @@ class Stepper:
 
         noise_variance = 1 / sites.precision if is_exact else LOGISTIC_VARIANCE
         standardised = mean / np.sqrt(variance + noise_variance)
-        changes = [abs(proposal[name] - state[name]) for name in variances.hyperpriors.learned]
+        changes = [abs(proposal[name] - state[name]) for name in variances.scales.scalars]
         changes.append(np.sqrt(np.mean((standardised - self.standardised) ** 2)))
         if not is_exact:
             damped = EPSites(
                 precision=sites.precision + _SITE_DAMPING * (refitted.precision - sites.precision),
                 shift=sites.shift + _SITE_DAMPING * (refitted.shift - sites.shift),
             )
-            proposal = variances.with_longer_scale_step(state, proposal, variance)
+            before = variances.scale(state, values)
+            proposal = variances.with_longer_scale_step(before, proposal, variance)
             proposal = proposal | ep_sites.encode(damped, scale)
         self.standardised = standardised
         self.history.append(log_evidence)
@@ -111,5 +114,5 @@ class Stepper:
             proposal=proposal,
             change=max(changes),
             extras=WideIterate(means, sites, log_evidence),
-            objective=log_evidence + variances.log_prior(state),
+            objective=log_evidence + variances.log_prior(state, values),
         )

@@ -39,8 +39,9 @@ class TermForm(WideForm):
             L = np.linalg.cholesky(np.eye(len(Z)) + scaled @ scaled.T)
             self._roots[task] = np.linalg.solve(L, Z)
             self._log_det += 2 * np.log(np.diagonal(L)).sum()
-        self.columns, self._column_curvature, log_det = absorbed(prior, used, self._roots)
-        self._log_det += log_det
+        self.columns, self._column_curvature, self.column_log_dets = absorbed(
+            prior, used, self._roots
+        )
 
     def _reduced_rows(self, last: WideForm | None) -> list[Floats]:
         """Return each Z. If all precisions changed by one factor, the last ones are rescaled."""
@@ -89,7 +90,7 @@ class TermForm(WideForm):
             shared_information=self._column_curvature,
             own_information=information,
             leverage=leverage,
-            log_det=self._log_det,
+            log_det=self._log_det + self.column_log_dets.sum(),
         )
 
     def spread(self) -> TermCovariance:
@@ -101,24 +102,24 @@ class Absorbed(NamedTuple):
 
     columns: TermColumns
     curvature: Floats  # its diagonal, as columns by terms
-    log_det: float
+    log_dets: Floats
 
 
 def absorbed(prior: Normal, used: Mask, roots: Mapping[int, Floats]) -> Absorbed:
     """Return the posterior of the shared columns, given each task's B."""
     size = used.sum()
     covariances = np.empty((len(prior.shared), size, size))
-    curvature, log_det = np.zeros_like(prior.shared), 0.0
+    curvature, log_dets = np.zeros_like(prior.shared), np.zeros(len(prior.shared))
     for j, v in enumerate(prior.shared[:, used]):
         rows = np.vstack([np.zeros((0, size))] + [prior.weights[k, j] * roots[k] for k in roots])
         rows *= np.sqrt(v)
         precision = rows.T @ rows
         system = np.eye(size) + precision
         inverse = np.linalg.inv(system)
-        log_det += np.linalg.slogdet(system).logabsdet
+        log_dets[j] = np.linalg.slogdet(system).logabsdet
         covariances[j] = (inverse + inverse.T) * np.sqrt(np.outer(v, v)) / 2
         curvature[j, used] = over((inverse * precision).sum(axis=1), v)
-    return Absorbed(TermColumns(prior.shared, used, covariances), curvature, log_det)
+    return Absorbed(TermColumns(prior.shared, used, covariances), curvature, log_dets)
 
 
 def _reduced(design: Design, precision: Floats) -> Floats:

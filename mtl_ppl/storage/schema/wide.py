@@ -4,25 +4,23 @@ On wide data θ = mean + basis · s + e. The mean and the basis are the shared c
 task's deviation.
 """
 
-from functools import partial
 from typing import TypeVar
 
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.solvers.penalised.fitting import Selection
 from mtl_ppl.solvers.wide.adapt import OriginalFit
+from mtl_ppl.solvers.wide.coordinates import Coordinates
 from mtl_ppl.solvers.wide.diagonal_form import DiagonalColumns, DiagonalCovariance
 from mtl_ppl.solvers.wide.dual_covariance import Correction, DualCovariance, RowColumns, TaskDesign
 from mtl_ppl.solvers.wide.empirical import WideSettings
 from mtl_ppl.solvers.wide.ep_sites import EPSites
 from mtl_ppl.solvers.wide.form import Normal, PosteriorCovariance
 from mtl_ppl.solvers.wide.gaussian import CovarianceIndex, WideGaussian
-from mtl_ppl.solvers.wide.hyperpriors import Hyperpriors
 from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 from mtl_ppl.solvers.wide.layout import RowSubset
 from mtl_ppl.solvers.wide.mode import WideMode
 from mtl_ppl.solvers.wide.term_covariance import TermColumns, TermCovariance
-from mtl_ppl.solvers.wide.variances import Variances
 from mtl_ppl.storage.schema.gram import ESTIMATE, LIKELIHOOD_PARAMETERS
 from mtl_ppl.storage.tables import (
     DERIVED,
@@ -33,7 +31,6 @@ from mtl_ppl.storage.tables import (
     choice,
     mapping,
     optional,
-    renamed,
     sequence,
     without,
 )
@@ -63,34 +60,9 @@ _LAYERS = Record(
     basis=("basis", _LAYER),
     rank="rank",
     exponent="exponent",
-    intercept_sd="intercept_sd",
 )
-# Only a running fit reads its hyperpriors and its cap, so a loaded one has none.
-_NO_HYPERPRIORS = Hyperpriors(starts={}, learned={}, reference=1.0, norm=1.0, flat=True, df=None)
-_WIDE_PRIOR = Record(
-    Variances,
-    partial(Variances, hyperpriors=_NO_HYPERPRIORS, capped=False),
-    layers=("layers", _LAYERS),
-    slopes="is_slope",
-    intercept="is_varying_intercept",
-    num_tasks="num_tasks",
-    at_mode="sources_at_mode",
-    df="variance_df",
-    hyperpriors=DERIVED,
-    capped=DERIVED,
-)
-# The logarithms are kept, because taking them again would change a prediction's last digit.
-_WIDE_LEARNED = renamed(
-    {
-        "mean_scale": "log_mean_scale",
-        "slope_scale": "log_slope_scale",
-        "intercept_scale": "log_intercept_scale",
-        "noise_sd": "log_noise_sd",
-        "mean": "log_relative_mean_variances",
-        "own": "log_relative_deviation_variances",
-        "basis": "log_relative_basis_variances",
-        "loadings": "loadings",
-    }
+_COORDINATES = Record(
+    Coordinates, num_varying="num_varying", location="prior_mean", places="terms", root="prior_root"
 )
 _PRIOR_VARIANCES = Record(Normal, shared="columns", own="deviations", weights="column_weights")
 _DUAL_COLUMNS = Record(
@@ -133,8 +105,14 @@ _WIDE_COVARIANCE = OneOf[PosteriorCovariance](
 _WIDE_FITTED = Record(
     OriginalFit,
     likelihood=DERIVED,
-    variances=("prior", _WIDE_PRIOR),
-    state=("learned", _WIDE_LEARNED),
+    layers=("layers", _LAYERS),
+    coordinates=("coordinates", _COORDINATES),
+    slopes="is_slope",
+    has_tails="is_laplace",
+    at_mode="sources_at_mode",
+    own_variance="deviation_variances",
+    own_logs="log_relative_deviation_variances",
+    log_noise_sd="log_noise_sd",
     shared="column_means",
     own="deviation_means",
     spread=("covariance", _WIDE_COVARIANCE),
