@@ -42,7 +42,7 @@ ADAPTIVE, NORMAL = "adaptive", "quadrature"
 # B leaves out directions that have less than about this share of a task's information.
 _RIDGE = 1e-3
 _TINY = 1e-30
-_NO_VARIANCE = 1e-6
+_NEARLY_ZERO = 1e-6
 
 
 class TaskSites(NamedTuple):
@@ -176,8 +176,15 @@ def _tilted_tasks(
     """
     rows, size = observed.rows, observed.num_features
     cov = jnp.broadcast_to(cov, (observed.num_tasks, size, size))
+    x = jnp.broadcast_to(rows.design[..., :size], (*mean.shape, size))
+    # Variance that no row sees is left out, or EM would move it to gain from the rule's error.
+    square = observed.total(outer(x, x))
+    unseen = _null_space(square / (diagonal(square).sum(axis=1) + _TINY)[:, None, None])
+    seen = np.eye(size) - multiply(unseen, unseen)
+    cov = congruence(cov, seen)
+
     root, inverse = root_and_inverse(cov)
-    loadings = rows.design[..., :size] @ root[rows.task]
+    loadings = x @ root[rows.task]
     values, averages = _integrate(
         observed, mean, jnp.unstack(loadings, axis=-1), observed.total, lambda x: x[rows.task, None]
     )
@@ -187,12 +194,17 @@ def _tilted_tasks(
     lower = -observed.total(outer(loadings, by_loading)) * np.tri(size)
     rest = congruence(lower + lower.mT * (1 - np.eye(size)), inverse)
     # Among directions with no variance it moves no estimate, and magnifies the rule's error.
-    _, inverse = root_and_inverse(cov + _NO_VARIANCE * np.eye(size))
-    rest -= congruence(rest, _NO_VARIANCE * multiply(inverse.mT, inverse))
+    rest = congruence(rest - congruence(rest, _null_space(cov)), seen)
 
-    trace = observed.total(precision * (rows.design[..., :size] ** 2).sum(axis=-1))
+    trace = observed.total(precision * (x**2).sum(axis=-1))
     values = without_least_variance(values, trace + diagonal(rest).sum(axis=1))
     return values, RowSites(precision, averages.slope + precision * mean), rest
+
+
+def _null_space(matrices: Array) -> Array:
+    """Return a smooth projection on the directions in which each matrix is nearly zero."""
+    _, inverse = root_and_inverse(matrices + _NEARLY_ZERO * np.eye(matrices.shape[-1]))
+    return (_NEARLY_ZERO + LEAST_VARIANCE) * multiply(inverse.mT, inverse)
 
 
 def _by_task(
