@@ -10,6 +10,7 @@ Since it is a bound, q(φ) can be held while anything else is improved or differ
 with no tasks has a mean whose posterior is its prior, and so neither gains nor costs anything.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -23,6 +24,9 @@ from mtl_ppl.core.linear_block import Directions, Linearised
 from mtl_ppl.families.block_uncertainty import BlockUncertainty
 from mtl_ppl.families.mixture import component, over
 from mtl_ppl.kernels.linalg import diagonal, log_volume, root_and_log_det
+
+# The log of a responsibility that is as good as zero.
+_RULED_OUT = -700.0
 
 
 class BlockPosterior(NamedTuple):
@@ -88,6 +92,30 @@ def averaging(factorisation: Factorisation, blocks: list[BlockUncertainty]) -> F
     """Return the factorisation under which the E-step averages over the block's posterior."""
     stacks = zip(factorisation.component_states, blocks, strict=True)
     return factorisation._replace(component_states=[s._replace(block=own) for s, own in stacks])
+
+
+def with_borrowed_sites(expected: EStepResult, observed: ObservedData) -> EStepResult:
+    """Give a task the Gaussian sites of its likeliest component under any that is ruled out.
+
+    The mean of an empty component is as uncertain as its prior, and sites that are averaged over
+    so wide a range can be huge. They do not enter the objective, but would spoil the next step.
+    """
+    if (rows := observed.rows) is None or expected.moments.block is None or len(expected.fits) == 1:
+        return expected
+    log_shares = expected.log_responsibilities
+    is_best = jnp.arange(len(log_shares))[:, None] == jnp.argmax(log_shares, axis=0)
+    is_kept = log_shares > _RULED_OUT
+
+    def borrowed(is_kept: Array, is_best: Array, sites: Array) -> Array:
+        best = jnp.where(is_best.reshape(is_best.shape + (1,) * (sites.ndim - 2)), sites, 0.0)
+        is_kept = is_kept.reshape(is_kept.shape + (1,) * (sites.ndim - 2))
+        return jnp.where(is_kept, sites, best.sum(axis=0))
+
+    of_chunks = partial(borrowed, is_kept[:, rows.task], is_best[:, rows.task])
+    return expected._replace(
+        sites=jax.tree.map(of_chunks, expected.sites),
+        task_sites=jax.tree.map(partial(borrowed, is_kept, is_best), expected.task_sites),
+    )
 
 
 def with_shared_misfit(

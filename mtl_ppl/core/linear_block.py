@@ -21,6 +21,7 @@ from jaxtyping import Float, PyTree
 from mtl_ppl.core.analysis import FreeSite, analyse, unflatten
 from mtl_ppl.core.e_step import Factorisation
 from mtl_ppl.core.joint import Evaluation, Joint, Shared
+from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import component
@@ -133,6 +134,20 @@ class Linearised(NamedTuple):
         gradient, precision = self.quadratic(factorisation)
         root = covariance_root(precision)
         return root @ (root.T @ gradient), root
+
+    def curvature_in_means(self, factorisation: Factorisation, weights: Array) -> Array:
+        """Return the curvature that tasks of these weights, per component, give the means alone.
+
+        Components with atoms are left out, since their tasks do not count one by one.
+        """
+        mixture, total = self.shared.mixture, jnp.zeros_like(self.hessian)
+        pairs = zip(factorisation.component_states, mixture.split(weights), strict=True)
+        states = [state._replace(responsibilities=own) for state, own in pairs]
+        stacks = self.map(factorisation._replace(component_states=states), _component_terms)
+        for family, stack in zip(mixture.families, stacks, strict=True):
+            if not has_atoms(family):
+                total += _carried(stack.curvature @ stack.jacobian, stack.jacobian)
+        return total
 
     def quadratic(self, factorisation: Factorisation) -> tuple[Array, Array]:
         """Return the objective's gradient and curvature in φ."""

@@ -15,6 +15,9 @@ from mtl_ppl.kernels.special import backend
 from mtl_ppl.likelihoods.counts import Counts, rough_rates
 from mtl_ppl.support.types import ArrayT
 
+# No count has a higher rate than this. The cap keeps an empty component's fit from overflowing.
+_MOST_LOG_RATE = 60.0
+
 
 @dataclass(frozen=True)
 class Poisson(Counts):
@@ -53,7 +56,7 @@ class Poisson(Counts):
     def expect_rows(
         self, mean: Array, variance: Array, y: Array, params: None, trials: None, bound: str
     ) -> tuple[Array, RowSites]:
-        log_rate = mean + variance / 2
+        log_rate = jnp.minimum(mean + variance / 2, _MOST_LOG_RATE)
         rate = jnp.exp(log_rate)
         values = self.log_mass(log_rate, y) - y * variance / 2
         return values, RowSites(rate, y - rate + rate * mean)

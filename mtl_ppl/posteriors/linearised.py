@@ -31,7 +31,7 @@ from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.mixture import over
-from mtl_ppl.kernels.linalg import multiply, scaled
+from mtl_ppl.kernels.linalg import covariance_root, multiply, scaled
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum
 from mtl_ppl.posteriors.weights_error import error_of_weights
@@ -173,6 +173,17 @@ class LinearisedEStep(NamedTuple):
         result = with_extra_precision(joint, linearised.shared, observed, state, result, bound)
         return cls(evaluation, linearised, factorisation, result)
 
+    def root(self) -> Array:
+        """Return R, a root of the linear block's covariance."""
+        linearised, fitted = self.linearised, self.factorisation.responsibilities
+        _, precision = linearised.quadratic(self.factorisation)
+        if fitted is not None:
+            # EM keeps tasks out of a component whose mean is very uncertain, but at the estimate
+            # they may belong to it. Their rows must then count for that mean, as they are shown to.
+            gained = jnp.maximum(jnp.exp(self.result.log_responsibilities) - fitted, 0.0)
+            precision += linearised.curvature_in_means(self.factorisation, gained)
+        return covariance_root(precision)
+
     def marginals(self, joint: Joint, root: Array, common_root: Array) -> TaskMarginals:
         """Return each task's posterior, with the uncertainty of the linear block included.
 
@@ -294,7 +305,7 @@ def _summarise(
     """Run the last E-step of a fit, on a block of tasks."""
     e_step = LinearisedEStep.at(joint, values, observed, state, settings.hyperprior, settings.bound)
     shared, factorisation = e_step.linearised.shared, e_step.factorisation
-    _, root = e_step.linearised.solve(factorisation)
+    root = e_step.root()
     if widening is not None:
         root = widening @ root
     atom_sites = factorisation.map(

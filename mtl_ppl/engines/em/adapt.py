@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mtl_ppl.core.analysis import analyse, flatten, size_of
-from mtl_ppl.core.block_posterior import averaging, uncertainty_of
+from mtl_ppl.core.block_posterior import averaging, uncertainty_of, with_borrowed_sites
 from mtl_ppl.core.e_step import (
     Factorisation,
     ObservedData,
@@ -91,10 +91,12 @@ def step_at(
     factorisation = Factorisation.of(joint, shared, observed, state)
     if blocks is not None:
         factorisation = averaging(factorisation, blocks)
-    expected = expect(joint, shared, observed, factorisation, bound)
+    expected = with_borrowed_sites(expect(joint, shared, observed, factorisation, bound), observed)
     return Step(
         objective=expected.log_evidence,
-        rounding=10 * ROUNDING * observed.total(jnp.abs(expected.fits) + 1),
+        rounding=10
+        * ROUNDING
+        * observed.total(jnp.abs(expected.fits.max(axis=0, keepdims=True)) + 1),
         proposal=SplitState((), next_state(shared, observed, factorisation, expected)),
         extras=expected.log_responsibilities,
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,7 +14,7 @@ from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.adapt import step_at
 from mtl_ppl.engines.em.plan import learned_mean_scales
 from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
-from mtl_ppl.engines.em.step import Iterated
+from mtl_ppl.engines.em.step import Iterated, iterate
 from mtl_ppl.optimize.fixed_point import Ascent, SplitState, Step
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.runtime.marks import PerTask
@@ -67,7 +68,24 @@ def resumed(
         state = converge(step.proposal.variational).state.variational
     searched = objective.to_point(plan.searched, runner.joint, values) if plan.searched else []
     own = {name: values[name] for name in plan.by_prior + plan.by_likelihood}
-    return EMPoint(np.asarray(searched), Iterated(own, widths), state)
+    point = EMPoint(np.asarray(searched), Iterated(own, widths), state)
+    if plan.objective.is_restricted and jax.tree.leaves((widths, state)):
+        return _settled(runner, settings, point)
+    return point
+
+
+def _settled(runner: EMRunner, settings: EMSettings, point: EMPoint) -> EMPoint:
+    """Fit the widths and the variational state again, averaging over the linear block."""
+    held, own = runner.held_at(point), point.iterated.values
+
+    def step_from(both: SplitState) -> Step:
+        given = Iterated(own, both.shared), both.variational.marked
+        step = runner.blocks.run(iterate, runner.plan, held, False, *given)
+        return step._replace(proposal=step.proposal._replace(shared=step.proposal.shared.widths))
+
+    start = point.iterated.widths, point.state
+    widths, state = runner.ascend(step_from, start, _MOST_STEPS, runner.tolerance(settings)).state
+    return point._replace(iterated=Iterated(own, widths), state=state)
 
 
 def _refit(

@@ -139,6 +139,12 @@ class EMRunner:
         )
         return EMResult.of(searched, ascent)
 
+    def held_at(self, point: EMPoint) -> Values:
+        """Return the values of the sites that the iteration does not move."""
+        if not self.plan.searched:
+            return self._unidentified
+        return self._unidentified | to_values(self.plan.searched, self.joint, point.searched)
+
     def iterate(
         self,
         start: EMPoint,
@@ -147,10 +153,7 @@ class EMRunner:
         slack: float = 0.0,
     ) -> EMAscent:
         """Run EM with the searched sites held. A `slack`, in nats, loosens the tolerance."""
-        plan, held = self.plan, self._unidentified
-        if plan.searched:
-            held = held | to_values(plan.searched, self.joint, start.searched)
-
+        plan, held = self.plan, self.held_at(start)
         if self._precompile is not None:
             shapes = self.blocks.prepare(
                 iterate, plan, held, hold_responsibilities, start.iterated, start.state.marked

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mtl_ppl.core.analysis import analyse, unflatten
+from mtl_ppl.core.block_posterior import with_borrowed_sites
 from mtl_ppl.core.e_step import (
     Factorisation,
     ObservedData,
@@ -61,7 +62,7 @@ def iterate(
         plan.solved, joint, joint.evaluate, values, observed, state, hold_responsibilities
     )
     values, shared = solved.values, solved.evaluation.shared
-    factorisation, expected = solved.factorisation, solved.expected
+    factorisation, expected = solved.factorisation, with_borrowed_sites(solved.expected, observed)
     state = next_state(shared, observed, factorisation, expected)
 
     gram = state.gram or factorisation.potential.gram
@@ -128,7 +129,7 @@ def _rounding(observed: ObservedData, solved: Solved) -> Array:
     """Return the objective's rounding error, from the size of the terms that it adds up."""
     potential = component(solved.factorisation.potential)
     size = potential.scale * potential.gram.total[-1, -1]
-    size += observed.total(jnp.abs(solved.expected.fits[:1]))
+    size += observed.total(jnp.abs(solved.expected.fits.max(axis=0, keepdims=True)))
     if solved.block is not None:
         size += solved.block.inflation
     return ROUNDING * (size + jnp.abs(potential.constant) + potential.gram.count)
