@@ -106,3 +106,16 @@ def test_the_noise_is_learned_from_no_more_rows_than_terms():
         problem = gram_problem(bind(mtl.Model(mtl.Pooled(), mtl.Gaussian()), tasks), mtl.EM())
         assert make_plan(True, "quadrature", problem).by_likelihood == ("noise_sd",)
         assert make_plan(False, "quadrature", problem).by_likelihood == ()
+
+
+@pytest.mark.slow
+def test_an_empty_component_does_not_stall_a_fit_of_counts():
+    """With 30 slopes as uncertain as their prior, the mean of the empty one's rate overflows."""
+    rng = np.random.default_rng(0)
+    task, X = np.repeat(np.arange(12), 100), rng.normal(size=(1200, 30))
+    eta = np.linspace(0, 3, 12)[task] + (X * 0.1 * rng.normal(size=(12, 30))[task]).sum(axis=1)
+    model = mtl.Model(mtl.Mixture([mtl.Pooled(), mtl.Noisy("isotropic")]), mtl.Poisson())
+    fit = model.fit(mtl.Tasks(X, rng.poisson(np.exp(eta)), task=task))
+    assert fit.converged
+    assert fit.local["membership"].values[:, 0].max() < 1e-6
+    assert np.abs(np.log(fit.predict(X, task=task)) - eta).mean() < 0.3

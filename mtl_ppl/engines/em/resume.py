@@ -22,6 +22,7 @@ from mtl_ppl.support.messages import listing
 from mtl_ppl.support.types import Values
 
 _MOST_STEPS = 50
+_LEAST_SHARE = 1e-100
 
 
 def matched(joint: Joint, earlier: GramPosterior) -> Joint:
@@ -75,16 +76,30 @@ def resumed(
 
 
 def _settled(runner: EMRunner, settings: EMSettings, point: EMPoint) -> EMPoint:
-    """Fit the widths and the variational state again, averaging over the linear block."""
+    """Fit the widths and the variational state again, averaging over the linear block.
+
+    A component that the earlier fit left empty may hold tasks at its mean's estimate, and would
+    then keep them. So each is also tried empty, from the smallest up.
+    """
     held, own = runner.held_at(point), point.iterated.values
 
-    def step_from(both: SplitState) -> Step:
+    def step_from(both: SplitState, hold: bool = False) -> Step:
         given = Iterated(own, both.shared), both.variational.marked
-        step = runner.blocks.run(iterate, runner.plan, held, False, *given)
+        step = runner.blocks.run(iterate, runner.plan, held, hold, *given)
         return step._replace(proposal=step.proposal._replace(shared=step.proposal.shared.widths))
 
-    start = point.iterated.widths, point.state
-    widths, state = runner.ascend(step_from, start, _MOST_STEPS, runner.tolerance(settings)).state
+    def converge(start: tuple[Values, VariationalState]) -> Ascent:
+        return runner.ascend(step_from, start, _MOST_STEPS, runner.tolerance(settings))
+
+    best = converge((point.iterated.widths, point.state))
+    if (first := point.state.responsibilities) is not None and not runner.analysis.has_atoms:
+        for emptied in np.argsort(runner.problem.processes.sum(np.sum(first, axis=1)))[:-1]:
+            shares = np.array(best.step.extras.responsibilities) + _LEAST_SHARE
+            shares[emptied] = 0.0
+            state = best.state.variational._replace(responsibilities=shares / shares.sum(axis=0))
+            trial = converge(step_from(best.state._replace(variational=state), hold=True).proposal)
+            best = max(best, trial, key=lambda ascent: ascent.history[-1])
+    widths, state = best.state
     return point._replace(iterated=Iterated(own, widths), state=state)
 
 
