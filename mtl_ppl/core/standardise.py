@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.scales import centre_and_scale
 from mtl_ppl.data.table import Mask, Table, Terms
 from mtl_ppl.data.units import Units, design_weights
 from mtl_ppl.data.weights import for_measuring
@@ -42,7 +43,7 @@ def standardise(
     """
     _require_room(table, terms)
     measured = y if likelihood.has_units else None
-    units, found = Units.measure(table, terms, measured, processes), None
+    units, span, found = Units.measure(table, terms, measured, processes), None, None
     with_slopes = not (many_terms or terms.mapped)
     varying = [
         place
@@ -53,6 +54,8 @@ def standardise(
         units, span = _without_far_rows(table, terms, varying, measured, units, processes)
         root = span.root([] if y is None else _held_rows(likelihood, table, y, processes))
         found = linear_prior(root, span.gram, varying, len(terms.varying) if with_slopes else None)
+    if measured is not None and not likelihood.exact:
+        units = _without_outliers(table, terms, measured, units, span, processes)
     if not likelihood.has_units:
         level = 0.0
         if y is not None and terms.constant:
@@ -94,13 +97,14 @@ class _Span(NamedTuple):
         return cls(table, columns, weights, gram, whitening)
 
     def residual_sd(self, y: Floats, units: Units) -> float:
-        """Return the root mean square that one regression on all the rows leaves."""
+        """Return the root mean square that one regression on the span's rows leaves."""
         table, add = self.table, self.columns.processes.sum
         row = np.arange(len(y)) if table.row is None else table.row
-        response, total = units.standard_response(y - table.offset), add(table.weights.sum())
-        weighted = np.bincount(row, table.weights * response, len(self.weights))
-        residual = response - self.columns.fitted(weighted, total, self.whitening)[row]
-        return float(units.response * np.sqrt(add(table.weights @ residual**2) / total))
+        weights = table.weights * (self.weights[row] > 0)
+        response, total = units.standard_response(y - table.offset), add(weights.sum())
+        weighted = np.bincount(row, weights * response, len(self.weights)).astype(float)
+        residual = response - self.columns.fitted(weighted, float(total), self.whitening)[row]
+        return float(units.response * np.sqrt(add(weights @ residual**2) / total))
 
     def root(self, held: list[Mask]) -> Floats:
         """Return a root of the prior's covariance, over 5²."""
@@ -132,6 +136,37 @@ def _without_far_rows(
     own, span = of_rows(moderate) if processes.sum(whole.weights @ ~moderate) else (units, whole)
     near = span.columns.near_rows(span.weights, span.whitening)
     return of_rows(moderate & near) if processes.sum(span.weights @ ~near) else (own, span)
+
+
+def _without_outliers(
+    table: Table,
+    terms: Terms,
+    y: Floats,
+    units: Units,
+    span: _Span | None,
+    processes: ProcessGroup,
+) -> Units:
+    """Return units that far responses do not decide, for noise that may set such rows aside.
+
+    Far responses that the terms or the tasks' means explain are no outliers, and still count.
+    """
+    table, _ = for_measuring(table, processes)
+    response, weights = y - table.offset, table.weights
+    (centre,), (scale,) = centre_and_scale(
+        response[:, None], weights, bool(terms.constant), processes
+    )
+    if scale > units.response / 2:
+        return units
+    sizes = np.bincount(table.task, weights)
+    means = np.bincount(table.task, weights * response) / np.where(sizes > 0, sizes, 1.0)
+    squares = weights @ ((response - means[table.task]) / units.response) ** 2
+    share_left = processes.sum(squares) / processes.sum(weights.sum())
+    if span is not None:
+        share_left = min(share_left, (span.residual_sd(y, units) / units.response) ** 2)
+    if share_left < 0.5:
+        return units
+    units = units.with_response_scale(scale)
+    return units._replace(coefficients=units.coefficients._replace(level=centre))
 
 
 def _held_rows(

@@ -268,7 +268,7 @@ def design_weights(table: Table) -> Floats:
     """Return the weight of each row of the design, which several tasks may share."""
     if table.row is None:
         return table.weights
-    return np.bincount(table.row, table.weights, table.design.shape[0])
+    return np.bincount(table.row, table.weights, table.design.shape[0]).astype(float)
 
 
 def _varying_scales(

@@ -38,8 +38,9 @@ def link_level(
     kinds: Indices | slice = slice(None)
     weights = table.weights
     if trials is None and not offset.any():
-        kinds, y = pd.factorize(y)
-        offset, weights = np.zeros(len(y)), np.bincount(kinds, weights)
+        # Rows with the same response then have the same density.
+        codes, y = pd.factorize(y)
+        kinds, offset, weights = codes, np.zeros(len(y)), np.bincount(codes, weights).astype(float)
 
     def log_density(predictor: float) -> Floats:
         with np.errstate(all="ignore"):
@@ -47,7 +48,8 @@ def link_level(
         return np.fmax(density, _LEAST_LOG_DENSITY)
 
     def of_all_rows(predictor: float) -> float:
-        return processes.sum(weights @ log_density(predictor)) - (predictor / _PRIOR_SD) ** 2 / 2
+        fit = float(processes.sum(weights @ log_density(predictor)))
+        return fit - (predictor / _PRIOR_SD) ** 2 / 2
 
     pooled = _best(of_all_rows, _PREDICTORS)
     if not spread:

@@ -62,7 +62,7 @@ def linear_prior(
         varying: The positions of the varying terms that have a mean. Others are independent.
         size: The number of varying terms, or None for a prior of the common terms alone.
     """
-    lower = np.linalg.qr(root.T, mode="r").T
+    lower = linalg.qr(root.T, mode="r")[0].T
     lower *= COEFFICIENT_SD * np.sign(np.diagonal(lower))
     split = len(lower) - len(varying)
     common = lower[:split, :split].copy()

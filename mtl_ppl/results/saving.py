@@ -64,8 +64,9 @@ def contents_to_save(contents: Contents, rows: bool | None) -> Contents:
     if changed or not isinstance(posterior, GramPosterior):
         # The prior holds the products of all the fitted rows. Taking the saved tasks' products from
         # those would show the rest. Predictions and `adapt` do not read it.
-        joint = replace(posterior.joint, linear_prior=None)
-        saved = replace(saved, posterior=replace(saved.posterior, joint=joint))
+        posterior, joint = saved.posterior, replace(posterior.joint, linear_prior=None)
+        assert isinstance(posterior, GramPosterior | wide.WideFit | Selection)
+        saved = replace(saved, posterior=replace(posterior, joint=joint))
     return Contents(reader, saved, training_rows.without_rows(saved.labels, num_dropped, changed))
 
 

@@ -90,6 +90,20 @@ def test_a_far_row_changes_neither_the_prior_nor_the_responses_scale(far):
     assert joint_of(mtl.Tasks(x, y, TASK, common=z)).units.response > 0.9e5 / ROWS**0.5
 
 
+def test_an_outlier_does_not_set_the_scale_of_noise_that_can_set_it_aside():
+    x, y = np.random.default_rng(0).normal(size=(2, ROWS))
+    rare, one_task = np.arange(ROWS) < 5, np.arange(ROWS) % 40
+
+    def scale(y, likelihood):
+        return joint_of(mtl.Tasks(x, y, one_task, common=rare), likelihood).units.response
+
+    outlying, own_noise = y + 1e6 * (np.arange(ROWS) == 9), mtl.Gaussian(per_task=True)
+    assert scale(outlying, own_noise) == pytest.approx(y.std(), rel=0.01)
+    assert scale(outlying, mtl.Gaussian()) == pytest.approx(outlying.std())
+    for explained in (y + 1e3 * rare, y + 1e3 * (one_task == 0)):
+        assert scale(explained, own_noise) == pytest.approx(explained.std())
+
+
 def test_aliased_columns_have_small_coefficients():
     rng = np.random.default_rng(0)
     x, z, y = rng.normal(size=(3, ROWS))
