@@ -19,6 +19,7 @@ from mtl_ppl.engines.em.plan import Plan, make_plan, unidentified
 from mtl_ppl.engines.em.profile import Profile, Settled
 from mtl_ppl.engines.em.restarts import Mode
 from mtl_ppl.engines.em.run import EMSettings
+from mtl_ppl.likelihoods.adaptive import extra_nodes
 from mtl_ppl.optimize.curvature import Derivatives
 from mtl_ppl.posteriors.linearised import Settings, Summary, summary_at
 from mtl_ppl.runtime.processes import ProcessGroup
@@ -47,7 +48,7 @@ class Postponed(NamedTuple):
         cls, problem: GramProblem, mode: Mode, settings: EMSettings, widening: Floats | None
     ) -> "Postponed":
         problem = problem._replace(joint=mode.joint)
-        analysis, work = analyse(mode.joint), _work_of(problem, mode)
+        analysis, work = analyse(mode.joint), _work_of(problem, mode, settings.bound)
         apart = {*analysis.names("integrated"), *analysis.names("linear")}
         apart |= unidentified(problem, settings.hyperprior).keys()
         sites = tuple(site for site in analysis.free if site.name not in apart)
@@ -89,12 +90,12 @@ class Postponed(NamedTuple):
         return evaluations * self.work <= _AFFORDABLE
 
 
-def _work_of(problem: GramProblem, mode: Mode) -> float:
+def _work_of(problem: GramProblem, mode: Mode, bound: str) -> float:
     joint, analysis = problem.joint, analyse(problem.joint)
     F, Z = len(joint.terms.varying), len(joint.terms.common)
     operations = joint.num_tasks * F * (2 * F**2 + 40 * F + 4 * Z * (F + Z))
     if problem.rows is not None:
-        operations += problem.rows.y.size * (300 + 2 * (F + Z) ** 2)
+        operations += problem.rows.y.size * (300 + 20 * extra_nodes(bound, F) + 2 * (F + Z) ** 2)
     in_all = problem.processes.sum(float(operations)) * analysis.copies
     steps = _steps_to_settle(mode.state)
     return 1e-9 * steps * float(in_all + size_of(analysis.sites("linear")) ** 3 + 1e5)
