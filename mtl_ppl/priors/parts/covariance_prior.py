@@ -16,21 +16,21 @@ import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.units import MOST_NARROW
 from mtl_ppl.families.expansion import Loadings, Stretch, refit_factor
 from mtl_ppl.priors.parts.covariance_shape import ShapePrior
 from mtl_ppl.priors.parts.covariance_step import improved_factor
-from mtl_ppl.priors.parts.scale_prior import ScaleLaw, ScalePrior
+from mtl_ppl.priors.parts.ratio_prior import RatioLaw, RatioPrior
+from mtl_ppl.priors.parts.scale_prior import ScalePrior
 from mtl_ppl.priors.parts.scale_steps import Laws, Scales, stretch_each
 from mtl_ppl.support.types import AnyArray, Values
 
 CovarianceForm = Literal["full", "diagonal", "isotropic"]
 
 SHAPE = "covariance_shape"
-# A slope's variance over slope_scale² is F(df, df). This one value serves both text, where a few
-# words carry each task, and dense features that all matter a little.
+# With many terms the data say little of most, so their df is not learned. This value serves both
+# text, where a few words carry each task, and dense features that all matter a little.
 VARIANCE_DF = 2.0
-# The same for a term that has a scale to itself, and so has no others to differ from.
-_DF_ALONE = 20.0
 # Under maximum likelihood a variance may vanish, and its scale is then kept above this.
 _LEAST_SCALE = 1e-60
 
@@ -59,21 +59,22 @@ class CovariancePrior:
         scales = tuple(self.scales.masks)
         return scales if self.form == "isotropic" else (*scales, SHAPE)
 
-    def shape_law(self, df: AnyArray | float = VARIANCE_DF) -> ScaleLaw:
-        """Return the law of each term's standard deviation over its scale."""
-        each = df + self.scales.alone * (_DF_ALONE - df)
-        return ScaleLaw(1.0, each, each)
+    def ratio_law(self, df: AnyArray | None = None) -> RatioLaw:
+        """Return the law of the terms' standard deviations over their scales, given any df."""
+        if df is None and self.num_features <= MOST_NARROW:
+            return RatioLaw.learned(self.scales.alone)
+        return RatioLaw(self.scales.alone, np.array([VARIANCE_DF]) if df is None else df[None])
 
     def distributions(
-        self, batch: tuple[int, ...], slope_unit: AnyArray, df: AnyArray | float = VARIANCE_DF
+        self, batch: tuple[int, ...], slope_unit: AnyArray, df: AnyArray | None
     ) -> dict[str, dist.Distribution]:
         """Return the prior of each site, for so many covariances."""
         laws = self.scales.laws(slope_unit)
         priors: dict[str, dist.Distribution] = {name: ScalePrior(laws[name]) for name in laws}
         if self.form == "full":
-            priors[SHAPE] = ShapePrior(self.shape_law(df), self.num_features)
+            priors[SHAPE] = ShapePrior(self.ratio_law(df))
         elif self.form == "diagonal":
-            priors[SHAPE] = ScalePrior(self.shape_law(df)).to_event(1)
+            priors[SHAPE] = RatioPrior(self.ratio_law(df))
         return {name: own.expand(batch).to_event(len(batch)) for name, own in priors.items()}
 
     def deviations(self, values: Values) -> Any:
@@ -103,7 +104,7 @@ class CovariancePrior:
         """Return the likeliest scales, given the terms' standard deviations."""
         # The slopes' unit differs from 1 only with many of them, and they then outweigh its prior.
         laws = self.scales.laws(slope_unit=1.0)
-        return self.scales.likeliest(np.maximum(sd, _LEAST_SCALE), laws, self.shape_law())
+        return self.scales.likeliest(np.maximum(sd, _LEAST_SCALE), laws, self.ratio_law())
 
     def initial_values(self, spread: Floats) -> Values:
         values, relative = self.scales.initial_values(spread), self.scales.relative(spread)
@@ -134,18 +135,18 @@ class CovariancePrior:
 
     def _diagonal_step(self, values: Values, stretch: Stretch, laws: Laws) -> Values:
         """Improve D and Σ₀ given the sources, then Σ₀ given the deviations, then D given Σ."""
-        scales, law = self.scales, self.shape_law()
+        scales, law = self.scales, self.ratio_law().touching(values[SHAPE])
         of_scales = scales.best_stretch(values, stretch, laws)
         a = stretch_each(stretch, of_scales, values[SHAPE], law)
         D, shape = of_scales * scales.per_feature(values), a / of_scales * values[SHAPE]
         sd = D * law.improved(shape, stretch.scatter * (a / D) ** 2, stretch.count)
         values = {name: D[mask.argmax()] for name, mask in scales.masks.items()}
-        values = scales.moved(values, scales.bound(values, sd, laws, law), 0 * sd)
+        values = scales.moved(values, scales.bound(values, sd, laws, self.ratio_law()), 0 * sd)
         return values | {SHAPE: sd / scales.per_feature(values)}
 
     def _full_step(self, values: Values, loadings: Loadings, laws: Laws) -> Values:
         scales, sd = self.scales, jnp.linalg.norm(loadings.factor, axis=1)
-        of_sds = scales.bound(values, sd, laws, self.shape_law())
+        of_sds = scales.bound(values, sd, laws, self.ratio_law())
         factor = improved_factor(loadings, of_sds)
         values = scales.moved(values, of_sds, jnp.log(jnp.linalg.norm(factor, axis=1) / sd))
         return values | {SHAPE: factor / scales.per_feature(values)[:, None]}

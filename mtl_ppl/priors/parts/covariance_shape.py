@@ -22,7 +22,7 @@ from scipy import special
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.kernels.correlation import LogCovariance, correlation_factor
 from mtl_ppl.kernels.linalg import diagonal
-from mtl_ppl.priors.parts.scale_prior import ScaleLaw, ScalePrior
+from mtl_ppl.priors.parts.ratio_prior import RatioLaw, RatioPrior
 
 # Of the Student-t. With F terms its variance is 1 / F, at which it shrinks a small correlation as
 # 4 F uncorrelated tasks would.
@@ -132,7 +132,7 @@ biject_to.register(_Shapes, lambda _: _FromCoordinates())
 
 
 class ShapePrior(dist.Distribution):
-    """The distribution of Σ₀'s Cholesky factor, given the law of each standard deviation.
+    """The distribution of Σ₀'s Cholesky factor, given the law of its rows' norms.
 
     Volume among these factors is measured in their unconstrained coordinates: the entries of log R,
     and the log standard deviations. So `log_prob` is the density of those, and the bijection adds
@@ -142,20 +142,20 @@ class ShapePrior(dist.Distribution):
     support = _Shapes()
     pytree_data_fields = ("law",)
 
-    def __init__(self, law: ScaleLaw, size: int) -> None:
+    def __init__(self, law: RatioLaw) -> None:
         self.law = law
-        super().__init__(event_shape=(size, size), validate_args=False)
+        super().__init__(event_shape=2 * law.alone.shape, validate_args=False)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         size, keys = self.event_shape[0], jax.random.split(key)
-        sds = ScalePrior(self.law).expand([size]).sample(keys[0], sample_shape)
+        sds = RatioPrior(self.law).sample(keys[0], sample_shape)
         return sds[..., None] * CorrelationLaw(size).sample(keys[1], sample_shape)
 
     def log_prob(self, value: Array) -> Array:
         def of_one(factor: Array) -> Array:
             covariance = LogCovariance.of(factor)
             log_sds = diagonal(covariance.coordinates)
-            of_log_sds = ScalePrior(self.law).log_prob(jnp.exp(log_sds)) + log_sds
-            return CorrelationLaw(len(factor)).log_density(covariance) + of_log_sds.sum()
+            of_log_sds = RatioPrior(self.law).log_prob(jnp.exp(log_sds)) + log_sds.sum()
+            return CorrelationLaw(len(factor)).log_density(covariance) + of_log_sds
 
         return jnp.vectorize(of_one, signature="(n,n)->()")(value)

@@ -18,7 +18,7 @@ from mtl_ppl.families.mixture import over
 from mtl_ppl.families.slots import Placement, Role
 from mtl_ppl.kernels.linalg import semidefinite_cholesky
 from mtl_ppl.priors.part import SLOPE_UNIT, ComponentsByPath, MStep, Part
-from mtl_ppl.priors.parts.covariance_prior import VARIANCE_DF, CovarianceForm, CovariancePrior
+from mtl_ppl.priors.parts.covariance_prior import CovarianceForm, CovariancePrior
 from mtl_ppl.priors.parts.factor import first_spread, loadings_of, pooled_loadings, scales_sources
 from mtl_ppl.priors.parts.walks import clock_of
 from mtl_ppl.priors.sites import Quantity, full_name, parameter_name
@@ -67,7 +67,7 @@ def covariance(
     df = given_variance_df(space, prefix) if form != "isotropic" else None
 
     def sample() -> Array:
-        priors = prior.distributions(batch, space.slope_unit, VARIANCE_DF if df is None else df)
+        priors = prior.distributions(batch, space.slope_unit, df)
         values = {site: numpyro.sample(prefix + site, own) for site, own in priors.items()}
         return jnp.broadcast_to(prior.factor(values), (*batch, *[space.num_features] * 2))
 

@@ -11,7 +11,7 @@ from numpyro.distributions import constraints
 from mtl_ppl.data.units import MOST_NARROW
 from mtl_ppl.families.slots import Placement, Role
 from mtl_ppl.priors.part import SLOPE_UNIT, ComponentsByPath, MStep, Part
-from mtl_ppl.priors.parts.covariance_prior import SHAPE, VARIANCE_DF, CovariancePrior
+from mtl_ppl.priors.parts.covariance_prior import SHAPE, CovariancePrior
 from mtl_ppl.priors.parts.covariances import given_variance_df
 from mtl_ppl.priors.parts.factor import first_spread, pooled_loadings, scales_sources
 from mtl_ppl.priors.parts.scale_prior import ScaleLaw, ScalePrior
@@ -48,8 +48,9 @@ def scales(space: Space, *, name: str = "variance") -> Array:
         if pooled:
             laws = pooled.scales.laws(space.slope_unit)
             values = {site: numpyro.sample(prefix + site, ScalePrior(laws[site])) for site in laws}
-            law = pooled.shape_law(VARIANCE_DF if df is None else df)
-            law = law._replace(unit=pooled.scales.per_feature(values))
+            of_ratios = pooled.ratio_law(df)
+            (only_df,) = of_ratios.dfs
+            law = of_ratios.given(only_df)._replace(unit=pooled.scales.per_feature(values))
         return numpyro.sample(prefix + _SITE, ScalePrior(law).to_event(1))
 
     quantity = Quantity(

@@ -14,6 +14,7 @@ from jax import Array
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.expansion import Stretch
 from mtl_ppl.kernels.scales import positive_root
+from mtl_ppl.priors.parts.ratio_prior import RatioLaw
 from mtl_ppl.priors.parts.scale_prior import ScaleLaw
 from mtl_ppl.support.deferred import optimize
 from mtl_ppl.support.types import AnyArray, Values
@@ -112,10 +113,11 @@ class Scales:
                 update[name] = jnp.sqrt(squares / count)
         return update
 
-    def bound(self, values: Values, sd: Array, laws: Laws, of_ratio: ScaleLaw) -> PooledBound:
+    def bound(self, values: Values, sd: Array, laws: Laws, of_ratios: RatioLaw) -> PooledBound:
         """Return the bound that touches here, given the law of each `sd` over its scale."""
         masks, ratio = np.array(list(self.masks.values())), sd / self.per_feature(values)
-        slope, weights = of_ratio.slope(ratio), of_ratio.curvature(ratio)
+        law = of_ratios.touching(ratio)
+        slope, weights = law.slope(ratio), law.curvature(ratio)
         own_slopes = jnp.array([laws[name].slope(values[name]) for name in self.masks])
         own_weights = jnp.array([laws[name].curvature(values[name]) for name in self.masks])
         totals = own_weights + masks @ weights
@@ -127,14 +129,15 @@ class Scales:
         factors = jnp.exp(bound.first_move + bound.following(change))
         return {name: values[name] * factors[place] for place, name in enumerate(self.masks)}
 
-    def likeliest(self, sd: Floats, laws: Laws, of_ratio: ScaleLaw) -> Values:
+    def likeliest(self, sd: Floats, laws: Laws, of_ratios: RatioLaw) -> Values:
         """Return the mode of the scales, given standard deviations that are drawn toward them."""
 
         def slope(log_scale: float, name: str) -> float:
             scale = np.exp(log_scale)
-            return float(laws[name].slope(scale) - self.masks[name] @ of_ratio.slope(sd / scale))
+            of_terms = of_ratios.touching(sd / scale).slope(sd / scale)
+            return float(laws[name].slope(scale) - self.masks[name] @ of_terms)
 
-        ends = np.log(sd.min()) - 3, np.log(sd.max()) + 3
+        ends = np.log(sd.min(initial=1.0)) - 3, np.log(sd.max()) + 3
         return {name: np.exp(optimize.brentq(slope, *ends, args=name)) for name in self.masks}
 
 
