@@ -188,6 +188,6 @@ def _require_room(table: Table, terms: Terms) -> None:
     num_rows, size = table.design.shape[0], len(terms.common)
     require_memory(
         (_DESIGN_COPIES * num_rows + _SQUARE_COPIES * size) * size,
-        f"Fitting {counted(size, 'common term')} to {counted(num_rows, 'row')}",
+        f"Fitting {counted(num_rows, 'row')} with {counted(size, 'common term')}",
         FEWER_COMMON,
     )

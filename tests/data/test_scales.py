@@ -82,3 +82,10 @@ def test_many_columns_of_mostly_zeros_keep_their_zeros_and_their_ratios():
     standard = units.standard_design(sparse.csr_array(np.c_[np.ones(200), X]))
     assert_array_equal(standard[:, 1:].toarray() != 0, X != 0)
     assert units.slope == pytest.approx(((X * gain[1:]) ** 2).sum(axis=1).mean() ** -0.5)
+
+
+def test_a_common_word_is_centred_and_keeps_its_weight():
+    X = RNG.uniform(0.1, 0.3, (200, 150)) * (RNG.random((200, 150)) < [0.9, *[0.1] * 149])
+    units = units_of(sparse.csr_array(X)).coefficients
+    assert np.ptp(units.gain[1:]) == 0
+    assert_allclose(units.centre[1:3], [X[:, 0].mean(), 0])

@@ -164,7 +164,8 @@ def test_sparse_columns_are_never_made_dense(shared):
         tasks = mtl.Tasks.from_multioutput(X.tocsr(), Y)
     else:
         tasks = mtl.Tasks(X.tocsr(), Y[range(2000), np.arange(2000) % 3], np.arange(2000) % 3)
-    result = fit(tasks, mtl.Bernoulli(), strength=5.0)
+    # The columns' unit is their typical value, 0.4, so this is a strength of 5 in the data's units.
+    result = fit(tasks, mtl.Bernoulli(), strength=12.5)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * np.prod(X.shape) / 10
