@@ -25,6 +25,8 @@ _INTERACTION_SHARE = 1e4
 _FAR = 5.0
 # The scale of a constant column, as a share of its value.
 _CONSTANT_SCALE = 1e-3
+# A span keeps its centre to this many standard deviations.
+_CENTRE_STEP = 0.25
 _ROWS_FOR_ORIGIN = 101
 _VALUES_AT_ONCE = 1 << 21
 # Products are quicker in sparse form if fewer than this share of the values are not zero.
@@ -158,8 +160,22 @@ class Span:
             _CONSTANT_SCALE * np.abs(centre[chosen]) + (centre[chosen] == 0),
             null.scale[takes_part] * columns.unit[chosen],
         )
-        relations = null.basis[takes_part]
-        return cls(columns.places[chosen], centre[chosen], scale, relations, null.tolerance)
+        span = cls(
+            columns.places[chosen], centre[chosen], scale, null.basis[takes_part], null.tolerance
+        )
+        return span._coarsened()
+
+    def _coarsened(self) -> "Span":
+        """Return the same relations, with a centre and scales that are only roughly the rows'.
+
+        A file has other means and scales too, and exact differences would show single rows.
+        """
+        scale = 2.0 ** np.round(np.log2(self.scale))
+        relations, _ = np.linalg.qr(self.relations * (scale / self.scale)[:, None])
+        rough = np.round(self.centre / scale / _CENTRE_STEP) * _CENTRE_STEP
+        centre = scale * (rough - relations @ ((rough - self.centre / scale) @ relations))
+        tolerance = 2.0 ** np.ceil(np.log2(self.tolerance))
+        return Span(self.places, centre, scale, relations, float(tolerance))
 
     def moves(self, design: Design, terms: Terms) -> sparse.csr_array:
         """Return what to add to the design to bring every row into the span.

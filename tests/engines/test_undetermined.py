@@ -117,6 +117,16 @@ def test_a_column_that_only_one_row_uses_is_not_constant_and_storage_does_not_ma
         assert_allclose(sparse.csr_array(table.design).toarray(), [[1, 1, 1, 0]])
 
 
+def test_a_span_does_not_show_one_rows_values():
+    frame = cells().eval("z = 2 * x + 1")
+    spans = [
+        undetermined(mtl.Tasks.from_formula("y ~ x + z + (1 | g)", rows))[0].span
+        for rows in (frame, frame[1:])
+    ]
+    assert_allclose(spans[0].centre, spans[1].centre, atol=1e-12)
+    assert_array_equal(spans[0].scale, spans[1].scale)
+
+
 def separation_in(frame, terms, likelihood):
     data = data_of(mtl.Tasks.from_formula(f"y ~ {terms} + (1 | g)", frame))
     design, rows = data.table.design, np.arange(len(frame))

@@ -1,10 +1,12 @@
 """The coefficients that the training rows cannot determine, and the warnings that name them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.span import Columns, Span
@@ -53,12 +55,7 @@ def examine_terms(problem: Problem, engine: Engine, posterior: Posterior) -> Fin
         is_free = ~_is_stated(problem, has_prior=False)
         is_free[: len(terms.varying)] &= _learns_mean(posterior)
         found = _examine_separation(problem, engine, places[is_free[places]], informs)
-    undetermined = Undetermined(
-        span=span,
-        unseparated=found.undetermined.unseparated,
-        separates_all=found.undetermined.separates_all,
-    )
-    return Findings(undetermined, (*warnings, *found.warnings))
+    return Findings(replace(found.undetermined, span=span), (*warnings, *found.warnings))
 
 
 def _rows(table: Table, chosen: Mask) -> Indices:
@@ -68,14 +65,16 @@ def _rows(table: Table, chosen: Mask) -> Indices:
     return np.flatnonzero(np.bincount(table.row[chosen]))
 
 
+def stated_sites(joint: Joint, has_prior: bool) -> set[str]:
+    """Return the sites that the user has fixed or, if priors count, given a prior."""
+    given = joint.overrides.items()
+    return {name for name, value in given if has_prior or isinstance(value, np.ndarray)}
+
+
 def _is_stated(problem: Problem, has_prior: bool) -> Mask:
-    """Mark the terms whose coefficients the user has fixed or, if priors count, given a prior."""
+    """Mark the terms whose coefficients rest on what the user has stated."""
     joint = problem.joint
-    stated = {
-        name
-        for name, given in joint.overrides.items()
-        if has_prior or isinstance(given, np.ndarray)
-    }
+    stated = stated_sites(joint, has_prior)
     varying = "mean" in stated or (has_prior and ("covariance" in stated or joint.prior.is_custom))
     sizes = len(joint.terms.varying), len(joint.terms.common)
     return np.repeat([varying, "common" in stated], sizes)

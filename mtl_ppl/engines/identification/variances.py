@@ -9,6 +9,7 @@ from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.span import sample_of
 from mtl_ppl.engines.base import Engine
+from mtl_ppl.engines.identification.terms import stated_sites
 from mtl_ppl.priors.parts.covariances import Covariance
 from mtl_ppl.support.messages import listing
 
@@ -29,8 +30,8 @@ def examine_variances(problem: Problem, engine: Engine) -> tuple[str, ...]:
     joint = with_ties(problem.joint)
     analysis = analyse(joint)
     learns_variances = any(site.of_prior and not site.linear for site in analysis.free)
-    is_stated = any(name not in ("mean", "common", "noise_sd") for name in joint.overrides)
-    if not learns_variances or is_stated or analysis.coupled:
+    stated = stated_sites(joint, engine.uses_hyperprior)
+    if not learns_variances or stated - {"mean", "common", "noise_sd"} or analysis.coupled:
         return ()
 
     decided = "set by the prior alone" if engine.uses_hyperprior else "arbitrary"
@@ -43,7 +44,8 @@ def examine_variances(problem: Problem, engine: Engine) -> tuple[str, ...]:
     is_frequency = table.weight_type != "sampling"
     weights = table.weights if is_frequency else np.ones(len(table.task))
     sizes = np.bincount(table.task, np.maximum(weights, 1), joint.num_tasks).astype(float)
-    if not analysis.reads and (warning := _of_few_rows(problem, analysis, sizes, decided)):
+    is_known = bool(analysis.reads) or "noise_sd" in stated
+    if not is_known and (warning := _of_few_rows(problem, analysis, sizes, decided)):
         return (warning,)
     found = [_of_constant_columns(problem, sizes)]
     found += [] if engine.uses_hyperprior else [_of_uniform_tasks(problem)]
@@ -56,7 +58,7 @@ def _of_few_rows(
     joint, table = problem.joint, problem.table
     most_rows = _largest(problem, sizes)
     if joint.likelihood.takes_precision:
-        if "noise_sd" in joint.overrides or not _hides_noise(problem, analysis, most_rows):
+        if not _hides_noise(problem, analysis, most_rows):
             return None
         layout = "one row" if most_rows <= 1 else "no more rows than varying terms"
         return (
