@@ -1,7 +1,5 @@
 """Checks that need both the model and the data, made before any long work."""
 
-from collections.abc import Hashable, Sequence
-
 import jax
 import numpy as np
 
@@ -9,19 +7,14 @@ from mtl_ppl.core.analysis import ModelAnalysis, analyse, check_overrides, size_
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.core.zero_mean import require_zero
-from mtl_ppl.data.columns import Floats, as_dense
-from mtl_ppl.data.sparse_rows import SparseRows
-from mtl_ppl.data.table import Terms
 from mtl_ppl.posteriors.base import values_per_draw
-from mtl_ppl.support.limits import FEWER_COMMON, FitSize, require_memory
-from mtl_ppl.support.messages import counted, listing, warn
+from mtl_ppl.support.limits import FitSize, require_memory
+from mtl_ppl.support.messages import counted, warn
 
 # Roughly how many arrays of each kind are alive at once.
-_DRAW_COPIES, _MODEL_COPIES, _COLLINEARITY_COPIES = 4, 4, 6
+_DRAW_COPIES, _MODEL_COPIES = 4, 4
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0
-# Terms are collinear if their scaled products have an eigenvalue below this.
-_COLLINEAR = 1e-11
 
 
 def size_of_fit(problem: Problem) -> FitSize:
@@ -98,43 +91,3 @@ def refuse_covariates(joint: Joint) -> None:
             f"The tasks have covariates, but {joint.prior} never reads space.covariates. Drop "
             "them, write a prior that uses them, or make them common terms of the rows."
         )
-
-
-def warn_of_collinear_columns(rows: SparseRows, terms: Terms) -> None:
-    """Do the same for wide data, among the common terms and the intercept alone."""
-    places = [] if terms.varying_intercept is None else [terms.varying_intercept]
-    places += range(len(terms.varying), len(terms.names))
-    require_memory(
-        (2 * rows.design.shape[0] + _COLLINEARITY_COPIES * len(places)) * len(places),
-        f"Checking {counted(len(terms.common), 'common term')} for collinearity",
-        FEWER_COMMON,
-    )
-    columns = as_dense(rows.design[:, places])
-    _warn_of_relations(columns.T @ columns, [terms.names[i] for i in places], len(terms.common))
-
-
-def _warn_of_relations(products: Floats, names: Sequence[Hashable], num_common: int) -> None:
-    if not num_common:
-        return
-    norms = np.sqrt(np.diagonal(products))
-    norms = np.where(norms > 0, norms, 1.0)
-    correlations = products / norms / norms[:, None]
-    if _is_definite(correlations - _COLLINEAR * np.eye(len(norms))):
-        return
-    sizes, directions = np.linalg.eigh(correlations)
-    involved = np.linalg.norm(directions[:, sizes < _COLLINEAR], axis=1) > 1e-4
-    if involved[-num_common:].any():
-        names = [name for name, flag in zip(names, involved, strict=True) if flag]
-        warn(
-            f"These terms are collinear or constant: {listing(names, 20)}. Predictions are sound, "
-            "but the data cannot tell their coefficients apart; consider dropping one."
-        )
-
-
-def _is_definite(matrix: Floats) -> bool:
-    """Whether every eigenvalue is positive. This takes a fraction of the time of finding them."""
-    try:
-        np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        return False
-    return True

@@ -21,7 +21,6 @@ from mtl_ppl.support.messages import counted, listing, require_choice, warn
 NewTasks = Literal["warn", "prior", "error"]
 
 _VALUES_AT_ONCE = 1 << 23
-_NOTHING = Undetermined()
 
 
 def per_row(
@@ -29,8 +28,8 @@ def per_row(
     table: Table,
     new_tasks: NewTasks,
     statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
-    for_intervals: bool = False,
-    undetermined: Undetermined = _NOTHING,
+    for_intervals: bool,
+    undetermined: Undetermined,
 ) -> Floats:
     """Return a statistic of each row's predictive distribution, laid out as the data was given.
 

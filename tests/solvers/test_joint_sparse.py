@@ -138,7 +138,8 @@ def test_awkward_columns_and_tasks_give_a_sound_fit(likelihood):
     frame["level"] = np.sqrt(frame["g"])
     varying = "a + b + c + twin + one"
     formula = f"y ~ {varying} + level + d + I(2 * d) + ({varying} | g)"
-    messy = fit(mtl.Tasks.from_formula(formula, frame), likelihood, strength=2.0)
+    with pytest.warns(UserWarning, match="collinear or constant: .*'d'"):
+        messy = fit(mtl.Tasks.from_formula(formula, frame), likelihood, strength=2.0)
     tidy = mtl.Tasks.from_formula("y ~ a + b + c + d + (a + b + c | g)", frame)
     expected = fit(tidy, likelihood, strength=2.0).predict(frame)
     np.testing.assert_allclose(messy.predict(frame), expected, atol=2e-4)
