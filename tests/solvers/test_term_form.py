@@ -84,6 +84,8 @@ def test_intervals_cover_on_many_rows_of_correlated_features():
     ("correlation", "density", "most_work", "expected"),
     [
         (0.8, 1.0, 1e12, (RowForm, False)),
+        (0.8, 1.0, 3e10, (TermForm, False)),
+        (0.0, 0.02, 3e10, (RowForm, False)),
         (0.0, 1.0, 1e9, (TermForm, False)),
         (0.0, 1.0, 1e7, (DiagonalForm, False)),
         (0.1, 1.0, 1e7, (TermForm, False)),

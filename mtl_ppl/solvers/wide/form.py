@@ -25,7 +25,7 @@ from mtl_ppl.data.columns import Design, Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.solvers.wide.layout import TaskLayout
 
-_MAX_STEPS = 1000
+_MAX_STEPS = 5000
 # A squared distance from the posterior mean, in standard deviations, that counts as zero.
 _NEGLIGIBLE = 1e-18
 # The most that may remain of it, per observation. With very precise rows, a start is so far away

@@ -201,7 +201,7 @@ def _outline(joint: Joint) -> Outline:
             obstacle = f"it needs the entries of the mean to be independent, as {_MEAN!r} has them"
     if "exponent" in scales:
         obstacle = "it cannot learn the sources' exponent"
-    if joined := [name for name in scales if cores[name].event_dim]:
+    if joined := [name for name in scales if name in joint.overrides and cores[name].event_dim]:
         obstacle = f"it needs the entries of {listing(joined)} to be independent"
     return Outline(
         layers=Layers(mean=mean, own=own, basis=basis, rank=rank),

@@ -23,6 +23,8 @@ from mtl_ppl.support.messages import counted
 # are allowed if the features are dense and correlated.
 _MOST_WORK = 3e10
 _MORE_WORK = 100
+# Up to this share of that work, the n × n form is used even if the other is cheaper.
+_TRIFLING = 0.03
 # The most numbers that the terms × terms form may hold.
 _MOST_VALUES = 1e9
 # A design is dense if more than this share of its entries are not zero, however it is stored.
@@ -68,11 +70,13 @@ def route_of(layout: TaskLayout, layers: Layers, columns: int, exact: bool) -> R
     """
     observations = layout.observations
     by_rows = _work_by_rows(observations, layers, columns)
-    if by_rows <= _MOST_WORK:
+    if by_rows <= _MOST_WORK * _TRIFLING:
         return Route(RowForm)
     by_terms = _work_by_terms(observations, columns, exact)
     slopes = observations.design[:, np.flatnonzero(layout.slopes & in_use(observations.design))]
     is_dense = (slopes != 0).sum() > _DENSE * slopes.shape[0] * slopes.shape[1]
+    if by_rows <= _MOST_WORK:
+        return Route(TermForm if is_dense and by_terms < by_rows else RowForm)
     strength = correlation(slopes)
     if is_dense:
         allowance = _MOST_WORK * (_MORE_WORK if strength > _WEAK else 1)

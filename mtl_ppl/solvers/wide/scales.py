@@ -119,7 +119,7 @@ class Scales:
 
 
 def _curvatures(values: PriorValues, nearby: dict[str, PriorValues]) -> dict[str, Values]:
-    """Return minus the second derivatives of the log prior. A vector's entries are independent."""
+    """Return minus the log prior's second derivatives, as if a vector's entries were unrelated."""
     return {
         name: {
             other: (x - moved.gradient[other]) / _DIFFERENCE for other, x in values.gradient.items()

@@ -176,8 +176,10 @@ class Variances:
         if state["loadings"].any():
             moved = self._updated_sources(values, form, means, assessment, by_layer["basis"])
             new["loadings"], of_basis = moved.sources * np.sqrt(values.basis.mean()), moved.of_basis
-            slopes = self.slopes[: len(values.own)]
-            of_own.signal[slopes] += moved.own_signal / max(slopes.sum(), 1)
+            # The rows may not tell the own layers from noise, which this would then drive to zero.
+            if noise is None:
+                slopes = self.slopes[: len(values.own)]
+                of_own.signal[slopes] += moved.own_signal / max(slopes.sum(), 1)
         evidence = Evidence(of_mean, of_own, of_basis, noise or _NO_STATS)
         new |= self.scales.updated(state, values, evidence)
         if self.capped and new["loadings"].any():
