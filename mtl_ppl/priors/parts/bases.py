@@ -131,7 +131,8 @@ class Basis(Part):
         """Return the sites that give this basis. By default, the entries have a length of 1."""
         if self.scale_site is None:
             return {self.name: basis}
-        scale = np.linalg.norm(basis) or 1.0 if scale is None else scale
+        if scale is None:
+            scale = float(np.linalg.norm(basis)) or 1.0
         return {self.name: basis / scale, self.scale_site: scale}
 
     def to_parameters(self, values: Values) -> Values:
@@ -180,5 +181,6 @@ class Basis(Part):
         # the basis that goes with their posterior.
         stack = stack._replace(family=replace(stack.family, basis=best[None]))
         if hyperprior and self.scale_site:
-            size = self.scale_law(values[SLOPE_UNIT]).improved(size, (rescaled**2).sum(), 0.0)
+            law = self.scale_law(values[SLOPE_UNIT])
+            size = law.improved(values[self.scale_site], (rescaled**2).sum(), 0.0)
         return MStep(self._with_scale(rescaled, size), components | {placement.stack: stack})

@@ -52,7 +52,7 @@ class OriginalFit:
     @property
     def new_task_weights(self) -> Floats:
         """A new task's weights on the shared columns, with its sources at zero."""
-        return 1.0 * (np.arange(len(self.shared)) < len(self.shared) - self.layers.rank)
+        return (np.arange(len(self.shared)) < len(self.shared) - self.layers.rank).astype(float)
 
     def predict_new_task(self, design: Design) -> tuple[Floats, Floats]:
         """Return the mean and variance of a new task's predictor for each row.

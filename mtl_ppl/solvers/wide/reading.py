@@ -8,7 +8,7 @@ and the linear sites, which make up the mean and the common coefficients.
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -256,13 +256,14 @@ def _without_density(joint: Joint, traced: Traced) -> PriorValues:
     if isinstance(part := _part(traced, Basis), Basis):
         basis += part.size(values) ** 2 * core_of(latent[part.name]["fn"]).variance
     noise = (shared.params.sd / shared.params.unit) ** 2 if joint.likelihood.exact else 0.0
+    # The fields are NumPy arrays once the compiled program has returned them.
     return PriorValues(
-        mean=mean,
-        own=own,
-        basis=basis,
+        mean=cast(Floats, mean),
+        own=cast(Floats, own),
+        basis=cast(Floats, basis),
         noise=noise,
         exponent=exponent,
-        location=_location(traced),
+        location=cast(Floats, _location(traced)),
         scalars={name: x for name, x in values.items() if not jnp.ndim(x) and name != "level"},
         log_prior=0.0,
         gradient={},

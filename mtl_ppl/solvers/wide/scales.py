@@ -135,8 +135,10 @@ def _pushes(
 
     The third result is how fast the logarithms of the variances change with the site.
     """
-    before = values.mean, values.own, values.basis.sum(), values.noise
-    after = moved.mean, moved.own, moved.basis.sum(), moved.noise
+    before, after = (
+        [each.mean, each.own, np.asarray(each.basis.sum()), np.asarray(each.noise)]
+        for each in (values, moved)
+    )
     totals = np.zeros((3, len(values.own) if by_term else 1))
     for old, new, stats in zip(before, after, evidence, strict=True):
         rate = over(new - old, (new + old) / 2) / _DIFFERENCE

@@ -130,5 +130,5 @@ def _reduced(design: Design, precision: Floats) -> Floats:
         part = slice(start, start + step)
         result = np.vstack([result, np.sqrt(precision[part, None]) * as_dense(design[part])])
         if len(result) > size:
-            result = np.linalg.qr(result, mode="r")
+            result = np.asarray(np.linalg.qr(result, mode="r"))
     return result
