@@ -22,6 +22,8 @@ _LARGEST_PAIRED = 28
 _NEGLIGIBLE = 1e-12
 # Up to this size, eigenvectors take less time than compiling a quicker way would.
 _LARGEST_DIAGONALISED = 100
+# A larger identity matrix is traced, so that a program that does not use it never makes it.
+_LARGEST_CONSTANT = 300
 
 
 class _Inverses(NamedTuple):
@@ -148,7 +150,8 @@ def diagonal(matrices: Array) -> Array:
 
 def from_diagonal(vectors: Array) -> Array:
     """Return a diagonal matrix for each vector."""
-    return vectors[..., None] * np.eye(vectors.shape[-1])
+    size = vectors.shape[-1]
+    return vectors[..., None] * (np.eye(size) if size <= _LARGEST_CONSTANT else jnp.eye(size))
 
 
 def sum_of_sandwiches(

@@ -11,6 +11,7 @@ import saved
 import wide_twins as twins
 from numpy.testing import assert_allclose
 from numpyro import handlers
+from scipy import sparse
 
 import mtl_ppl as mtl
 from mtl_ppl.binding import bind
@@ -123,6 +124,16 @@ def test_a_function_of_the_users_own_goes_to_the_gram_solver(prior):
     assert choose_solver(problem, mtl.EM()).name == "gram"
     with pytest.raises(ValueError, match="under a function of your own"):
         choose_solver(problem, mtl.EM(solver="wide"))
+
+
+@pytest.mark.parametrize(
+    "prior", [mtl.RelevantDimensions(), mtl.SharedComponent("laplace", "laplace")], ids=repr
+)
+@pytest.mark.slow
+def test_reading_the_prior_makes_no_matrix_of_terms_by_terms(prior):
+    X = sparse.random_array((20, 200_000), density=1e-4, rng=0, format="csr")
+    tasks = mtl.Tasks(X, np.arange(20.0), np.arange(20) % 2)
+    assert choose_solver(bind(mtl.Model(prior, mtl.Gaussian()), tasks), mtl.EM()).name == "wide"
 
 
 def test_a_subclass_with_the_same_function_keeps_the_wide_solver():
