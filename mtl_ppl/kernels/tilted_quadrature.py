@@ -22,8 +22,8 @@ from jax import Array, lax
 from jaxtyping import Float
 from scipy import fft
 
-from mtl_ppl.kernels.linalg import invert, outer, transform
-from mtl_ppl.kernels.quadrature import LEAST_VARIANCE
+from mtl_ppl.kernels import lapack
+from mtl_ppl.kernels.linalg import diagonal, invert, outer, transform
 
 # For each dimension, the nodes per axis and the radius beyond which they are dropped. That leaves
 # 36, 140, 365 and 417. A few binary rows under an sd of 4 then have errors in the log evidence of
@@ -39,6 +39,9 @@ _BACKTRACKING = 0.3
 # Below the first of these Newton decrements a full step is safe. Below the second it is the last.
 _SAFE_DECREMENT, _LAST_DECREMENT = 1e-6, 1e-13
 _RIDGE = 1e-12
+_LARGEST_UNROLLED = 2
+# The variance that is added before a root is taken: a share of the trace, and a constant.
+_RELATIVE_JITTER, _LEAST_JITTER = 1e-10, 1e-14
 
 
 class Rule(NamedTuple):
@@ -72,22 +75,31 @@ def rule_of(size: int) -> Rule:
 def root_and_inverse(cov: Float[Array, "posteriors size size"]) -> tuple[Array, Array]:
     """Return a root R of each covariance, which places the nodes at R ε, and the inverse of R.
 
-    `LEAST_VARIANCE` is added, since the covariance may be singular. R is a Cholesky factor in
-    turned axes. Such a factor swings quickly if one of its first axes has almost no variance, and
-    the rule's small error with it. That often holds for one term, but seldom for a blend of all.
+    The covariance may be singular. R is a Cholesky factor in turned axes. Such a factor swings
+    quickly if one of its first axes has almost no variance, and the rule's small error with it.
+    That often holds for one term, but seldom for a blend of all.
     """
     identity = np.eye(cov.shape[-1])
     axes = fft.dct(identity, norm="ortho", axis=0)  # as rows
-    rest = axes @ cov @ axes.T + LEAST_VARIANCE * identity
+    jitter = _RELATIVE_JITTER * diagonal(cov).sum(axis=1, keepdims=True) + _LEAST_JITTER
+    rest = axes @ cov @ axes.T + jitter[..., None] * identity
     remainder = jnp.broadcast_to(axes, cov.shape)
     columns, inverse_rows = [], []
     for i in range(len(identity)):
-        sd = jnp.sqrt(jnp.maximum(rest[:, i, i, None], LEAST_VARIANCE / 2))
+        sd = jnp.sqrt(jnp.maximum(rest[:, i, i, None], jitter / 2))
         columns.append(sd * identity[i] + rest[:, i] * identity[i + 1 :].sum(axis=0) / sd)
         inverse_rows.append(remainder[:, i] / sd)
         rest -= outer(columns[-1], columns[-1])
         remainder -= outer(columns[-1], inverse_rows[-1])
     return axes.T @ jnp.stack(columns, axis=2), jnp.stack(inverse_rows, axis=1)
+
+
+def inverse_of(matrices: Float[Array, "posteriors size size"]) -> Array:
+    """Invert positive definite matrices. Beside the nodes, only the time to compile this counts."""
+    if matrices.shape[-1] <= _LARGEST_UNROLLED:
+        return invert(matrices)[0]
+    root = lapack.inverse_cholesky(matrices)
+    return root.mT @ root
 
 
 class Tilted(NamedTuple):
@@ -134,7 +146,7 @@ def _best_log_weights(log_likelihood: Array, rule: Rule) -> Array:
         total = weights.sum(axis=1, keepdims=True)
         mean = weights @ T / total
         cov = (weights @ products / total).reshape(count, size, size) - outer(mean, mean)
-        move = transform(invert(cov + _RIDGE * np.eye(size))[0], mean)
+        move = transform(inverse_of(cov + _RIDGE * np.eye(size)), mean)
         shortening = jnp.maximum(jnp.abs(move).max(axis=1, keepdims=True), 1.0)
         value = largest + jnp.log(total[:, 0])
         return _Search(point, value, jnp.abs((move * mean).sum(axis=1)), move / shortening)

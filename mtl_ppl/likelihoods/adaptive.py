@@ -23,7 +23,7 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from mtl_ppl.data.layout import ChunkedRows
-from mtl_ppl.kernels.linalg import congruence, diagonal, invert, multiply, outer
+from mtl_ppl.kernels.linalg import congruence, diagonal, multiply, outer
 from mtl_ppl.kernels.potential import Moments, TaskGram
 from mtl_ppl.kernels.quadrature import LEAST_VARIANCE, without_least_variance
 from mtl_ppl.kernels.rows import (
@@ -32,7 +32,13 @@ from mtl_ppl.kernels.rows import (
     predictor_variance,
     task_gram_of_sites,
 )
-from mtl_ppl.kernels.tilted_quadrature import MOST_DIMENSIONS, root_and_inverse, rule_of, tilted
+from mtl_ppl.kernels.tilted_quadrature import (
+    MOST_DIMENSIONS,
+    inverse_of,
+    root_and_inverse,
+    rule_of,
+    tilted,
+)
 from mtl_ppl.likelihoods.base import BaseLikelihood, Expectation
 from mtl_ppl.likelihoods.rowwise import RowWise, fill_unused
 
@@ -42,7 +48,7 @@ ADAPTIVE, NORMAL = "adaptive", "quadrature"
 # B leaves out directions that have less than about this share of a task's information.
 _RIDGE = 1e-3
 _TINY = 1e-30
-_NEARLY_ZERO = 1e-6
+_NEGLIGIBLE = 1e-6
 
 
 class TaskSites(NamedTuple):
@@ -178,8 +184,7 @@ def _tilted_tasks(
     cov = jnp.broadcast_to(cov, (observed.num_tasks, size, size))
     x = jnp.broadcast_to(rows.design[..., :size], (*mean.shape, size))
     # Variance that no row sees is left out, or EM would move it to gain from the rule's error.
-    square = observed.total(outer(x, x))
-    unseen = _null_space(square / (diagonal(square).sum(axis=1) + _TINY)[:, None, None])
+    unseen = _null_space(observed.total(outer(x, x)), _TINY)
     seen = np.eye(size) - multiply(unseen, unseen)
     cov = congruence(cov, seen)
 
@@ -194,17 +199,14 @@ def _tilted_tasks(
     lower = -observed.total(outer(loadings, by_loading)) * np.tri(size)
     rest = congruence(lower + lower.mT * (1 - np.eye(size)), inverse)
     # Among directions with no variance it moves no estimate, and magnifies the rule's error.
-    rest = congruence(rest - congruence(rest, _null_space(cov)), seen)
-
-    trace = observed.total(precision * (x**2).sum(axis=-1))
-    values = without_least_variance(values, trace + diagonal(rest).sum(axis=1))
+    rest = congruence(rest - congruence(rest, _null_space(cov, 1.0)), seen)
     return values, RowSites(precision, averages.slope + precision * mean), rest
 
 
-def _null_space(matrices: Array) -> Array:
-    """Return a smooth projection on the directions in which each matrix is nearly zero."""
-    _, inverse = root_and_inverse(matrices + _NEARLY_ZERO * np.eye(matrices.shape[-1]))
-    return (_NEARLY_ZERO + LEAST_VARIANCE) * multiply(inverse.mT, inverse)
+def _null_space(matrices: Array, least_trace: float) -> Array:
+    """Return a smooth projection on the directions that have almost none of each matrix's trace."""
+    negligible = _NEGLIGIBLE * (diagonal(matrices).sum(axis=1) + least_trace)
+    return inverse_of(np.eye(matrices.shape[-1]) + matrices / negligible[:, None, None])
 
 
 def _by_task(
@@ -257,7 +259,7 @@ def _regression(gram: TaskGram) -> Float[Array, "tasks features common"]:
     if not cross.size:
         return cross
     ridge = _RIDGE * diagonal(gram.square).mean(axis=1)[:, None, None] + _TINY
-    inverse, _ = invert(gram.square + ridge * np.eye(cross.shape[1]))
+    inverse = inverse_of(gram.square + ridge * np.eye(cross.shape[1]))
     # The second term takes back nearly all that the ridge did to the other directions.
     first = multiply(inverse, cross)
     return first + ridge * multiply(inverse, first)

@@ -125,8 +125,11 @@ def test_evidence_that_has_no_closed_form_matches_quadrature(
     )
     scores = validate(model, tasks, 2)["score"]
     np.testing.assert_allclose(scores, exact, atol=0.01)
-    # The bound would not have passed.
-    assert exact.sum() - model.fit(tasks).log_evidence > 5 * abs(exact.sum() - scores.sum())
+    shortfall = exact.sum() - model.fit(tasks).log_evidence
+    if prior is laplace_prior:  # the fit's evidence is then a bound, which would not have passed
+        assert shortfall > 5 * abs(exact.sum() - scores.sum())
+    else:
+        assert abs(shortfall) < 0.01
 
 
 def test_evolving_scores_each_task_given_the_earlier_ones_alone():

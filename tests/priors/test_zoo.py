@@ -68,8 +68,8 @@ def test_a_logistic_mixture_has_sites_per_cluster():
     eta = means + np.sqrt(variances)[:, None] * z
     fits = special.log_expit((2 * y - 1)[:, :, None, None] * eta).sum(axis=1)
     odds = np.log([0.4, 0.6]) + special.logsumexp(fits + special.log_softmax(-(z**2) / 2), axis=2)
-    assert_allclose(fit.local["membership"], special.softmax(odds, axis=1), atol=0.005)
-    assert -0.3 < fit.log_evidence - special.logsumexp(odds, axis=1).sum() < 0
+    assert_allclose(fit.local["membership"], special.softmax(odds, axis=1), atol=1e-4)
+    assert fit.log_evidence == pytest.approx(special.logsumexp(odds, axis=1).sum(), abs=1e-4)
 
 
 @pytest.mark.parametrize("hyperprior", [True, False])
