@@ -21,6 +21,8 @@ def test_a_squared_scale_has_an_f_distribution(x64):
     prior, scales = ScalePrior(ScaleLaw(0.5, 0.75, 3.0)), np.geomspace(1e-6, 1e4, 7)
     square = stats.f(0.75, 3.0, scale=0.25)
     assert_allclose(jax.jit(prior.log_prob)(scales), square.logpdf(scales**2) + np.log(2 * scales))
+    draws = jax.jit(prior.sample, static_argnums=1)(jax.random.key(0), (20_000,))
+    assert stats.kstest(np.asarray(draws) ** 2, square.cdf).pvalue > 0.01
 
 
 def test_a_shapes_coordinates_are_the_logarithms_of_its_correlations_and_scales(x64):

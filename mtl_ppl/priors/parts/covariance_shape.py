@@ -20,8 +20,9 @@ from numpyro.distributions.transforms import LowerCholeskyTransform, biject_to
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.correlation import LogCovariance, correlation_factor
-from mtl_ppl.kernels.linalg import diagonal
+from mtl_ppl.kernels.linalg import diagonal, triangulate
 from mtl_ppl.priors.parts.ratio_prior import RatioLaw, RatioPrior
 
 # Of the Student-t. With F terms its variance is 1 / F, at which it shrinks a small correlation as
@@ -69,15 +70,18 @@ class CorrelationLaw:
 
     def sample(self, key: Array, batch: tuple[int, ...]) -> Array:
         """Return Cholesky factors of R."""
-        keys, size = jax.random.split(key, 4), self.size
-        shape = (*batch, size * (size - 1) // 2)
-        sds = jnp.take(self._sds, jax.random.categorical(keys[0], self._log_weights, shape=shape))
-        entries = sds * jax.random.normal(keys[1], shape)
-        sparse = _FromCoordinates()(jnp.concatenate([entries, jnp.zeros((*batch, size))], axis=-1))
-        wishart = dist.InverseWishartCholesky(size, scale_tril=np.eye(size), validate_args=False)
-        dense = wishart.sample(keys[2], batch)
-        dense /= jnp.linalg.norm(dense, axis=-1, keepdims=True)
-        return jnp.where(jax.random.bernoulli(keys[3], shape=(*batch, 1, 1)), dense, sparse)
+        size, edges = self.size, special.ndtri(np.exp(self._log_weights).cumsum()[:-1].clip(max=1))
+
+        def from_normal(values: Array, choices: Array) -> Array:
+            """Both are standard normal matrices, since each further kind of draw compiles anew."""
+            sds = jnp.take(self._sds, (below_diagonal(choices)[:, None] > edges).sum(axis=1))
+            sparse = correlation_factor(symmetric(sds * below_diagonal(values), size))
+            dense = triangulate(lapack.inverse(values))
+            dense /= jnp.linalg.norm(dense, axis=1, keepdims=True)
+            return jnp.where(choices[0, 0] > 0, dense, sparse)
+
+        normal = jax.random.normal(key, (2, *batch, size, size))
+        return jnp.vectorize(from_normal, signature="(n,n),(n,n)->(n,n)")(*normal)
 
 
 def below_diagonal(matrix: Array) -> Array:

@@ -62,7 +62,8 @@ class RatioPrior(dist.Distribution):
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         keys = jax.random.split(key)
-        df = jax.random.choice(keys[0], self.law.dfs, sample_shape)
+        place = jax.random.uniform(keys[0], sample_shape) * len(self.law.dfs)
+        df = jnp.take(self.law.dfs, place.astype(int))
         return ScalePrior(self.law.given(df)).sample(keys[1])
 
     def log_prob(self, value: Array) -> Array:

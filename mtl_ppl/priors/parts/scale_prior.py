@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
+from mtl_ppl.kernels.gamma import log_gamma_draws
 from mtl_ppl.kernels.scales import positive_root
 from mtl_ppl.support.types import AnyArray
 
@@ -63,8 +63,8 @@ class ScalePrior(dist.Distribution):
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         shape = sample_shape + self.batch_shape
         df = jnp.stack([jnp.broadcast_to(x, shape) for x in (self.law.low, self.law.high)])
-        above, below = jax.random.gamma(key, df / 2) / df
-        return jnp.sqrt(above / below) * self.law.unit
+        above, below = log_gamma_draws(key, df / 2) - jnp.log(df)
+        return jnp.exp((above - below) / 2) * self.law.unit
 
     def log_prob(self, value: Array) -> Array:
         unit, low, high = self.law
