@@ -57,6 +57,8 @@ _LAYERED = (
     SparseSources,
     Subspace,
 )
+# Up to this many varying terms, optimising the program takes longer than all its runs.
+_MOST_UNOPTIMISED_TERMS = 2000
 _MEAN = "mean_std"
 _ENTRYWISE = (dist.Normal, dist.Laplace)
 
@@ -114,8 +116,8 @@ class TracedPrior:
 
     def __init__(self, joint: Joint, hyperprior: bool) -> None:
         self.joint, self.outline = joint, outline_of(joint)
-        # The program is small, so compiling it takes longer than all its runs.
-        options = compiler_options(one_thread=True, level=0)
+        is_small = len(joint.terms.varying) <= _MOST_UNOPTIMISED_TERMS
+        options = compiler_options(one_thread=True, level=0 if is_small else None)
         self._program = _values.executable(
             hyperprior, self.outline, joint, self.origin(), options=options
         )
