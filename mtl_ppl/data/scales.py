@@ -20,6 +20,8 @@ _ORDINARY_KURTOSIS = 6.0
 # Columns share a unit if the sizes of their middle half lie within the first factor of each other.
 # Even then, one that is further than the second from the median has a unit of its own.
 _ALIKE, UNLIKE = 5.0, 20.0
+# Fewer values than this cannot show that a column's unit is small.
+_FEWEST_VALUES = 2.99
 
 
 class Scales(NamedTuple):
@@ -178,16 +180,20 @@ def scales_in_one_unit(columns: Design, weights: Floats, processes: ProcessGroup
     The weights of words, such as TF-IDF, say which words matter, and a scale for each column would
     undo them. Only a column that is plainly in other units gets its own.
     """
-    logs = sparse.csr_array(columns, copy=True)
-    logs.eliminate_zeros()
-    filled = weights @ (logs != 0)
-    logs.data = np.log(np.abs(logs.data))
-    filled, total = processes.sum((filled, weights @ logs))
+    values = abs(sparse.csr_array(columns))
+    values.eliminate_zeros()
+    filled, total = weights @ (values != 0), weights @ values
+    values.data = np.log(values.data)
+    filled, total, log_total = processes.sum((filled, total, weights @ values))
     seen = filled > 0
     if not seen.any():
         return np.ones(len(seen))
-    own = total[seen] / filled[seen]
-    low, middle, high = np.quantile(own, [0.25, 0.5, 0.75])
+    geometric, arithmetic = log_total[seen] / filled[seen], np.log(total[seen] / filled[seen])
+    middle, is_known = np.median(geometric), filled[seen] >= _FEWEST_VALUES
+    # One tiny value drags the geometric mean down, and one huge value the arithmetic mean up. A few
+    # values may all be small by chance, and scaling by them would inflate the next one.
+    own = np.clip(middle, geometric, np.where(is_known, arithmetic, np.inf))
+    low, high = np.quantile(own[is_known], [0.25, 0.75]) if is_known.any() else (0.0, 0.0)
     shares = (np.abs(own - middle) < np.log(UNLIKE)) & (high - low < np.log(_ALIKE))
     sizes = np.full(len(seen), middle)
     sizes[seen] = np.where(shares, middle, own)

@@ -75,6 +75,8 @@ def test_storage_does_not_matter(width):
 def test_many_columns_of_mostly_zeros_keep_their_zeros_and_their_ratios():
     X = RNG.uniform(0.1, 0.3, (200, 150)) * (RNG.random((200, 150)) < 0.1)
     X[:, 0] /= 1000
+    X[:, 1:3] = 0
+    X[:5, 1], X[0, 2] = [1e-9, 0.2, 0.2, 0.2, 0.2], 1e-4  # small by chance
     units = units_of(sparse.csr_array(X))
     gain = units.coefficients.gain
     assert np.ptp(gain[2:]) == 0
