@@ -63,19 +63,20 @@ def scaled_slopes(
     that of their log density.
     """
     analysis = analyse(joint)
-    places = unflatten(np.arange(size_of(analysis.free)), analysis.free)
+    entries = unflatten(np.arange(size_of(analysis.free), dtype=float), analysis.free)
+    places = {name: np.asarray(own, int) for name, own in entries.items()}
     maps = []
     for part, _ in analysis.parts:
         if not (isinstance(part, MeanScale) and part.name in places):
             continue
-        own = np.asarray(places[part.of_site])[..., part.is_slope].ravel()
+        own = places[part.of_site][..., part.is_slope].ravel()
         root = float(values[part.name]) * np.linalg.cholesky(part.correlation())
         curvature = _curvature_along(gradient, origin, own, root)
         information, axes = np.linalg.eigh(curvature)
         if part.of_site not in analysis.names("laplace"):  # whose log density has no curvature
             information = np.maximum(information - 1, 0.0)
         inverse = np.linalg.inv(root @ axes)
-        place = np.asarray(places[part.name])
+        place = places[part.name]
         maps.append(
             ScaledSlopes(
                 places=own,

@@ -183,9 +183,9 @@ class Target(NamedTuple):
         return sample, SharedDraw.of(self.joint, model.evaluation, sample)
 
     def _model_at(self, shared: Array, adjustment: Adjustment | None = None) -> _ModelAtPosition:
-        vector, of_slopes = moved(self.scaled_slopes, self.origin + self.root @ shared)
+        vector, of_slopes = moved(self.scaled_slopes, jnp.dot(self.root, shared) + self.origin)
         if adjustment is not None:
-            vector = adjustment.offset + adjustment.matrix @ vector
+            vector = jnp.dot(adjustment.matrix, vector) + adjustment.offset
         unconstrained = unflatten(vector, analyse(self.joint).free)
         atoms, log_jacobian = self._unwhiten_atoms(unconstrained)
         if self.rotation_jacobian is not None:

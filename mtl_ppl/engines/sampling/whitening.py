@@ -121,7 +121,7 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
     axes, jacobian = fix_rotations(rotated, point)
 
     def gradient_on_axes(offset: Floats) -> Floats:
-        return before_maps(embedding @ (point + axes @ offset))[estimated] @ axes
+        return np.asarray(before_maps(embedding @ (point + axes @ offset)))[estimated] @ axes
 
     root = objective.standard_axes(gradient_on_axes, np.zeros(axes.shape[1]), _LARGEST_DROP)
     origin = embedding @ jacobian.shift_mode(point, axes @ root)

@@ -99,7 +99,7 @@ class MeanScale(Part):
     def correlation(self) -> Floats:
         """Return the prior correlation of the slopes, cluster by cluster."""
         of_clusters = _OF_SLOPES + (1 - _OF_SLOPES) * np.eye(self.clusters)
-        return np.kron(of_clusters, np.eye(self.is_slope.sum()))
+        return np.kron(of_clusters, np.eye(self.is_slope.sum())).astype(float)
 
     def start(
         self, placement: Placement, warm_start: WarmStart, rng: np.random.Generator | None
