@@ -161,7 +161,7 @@ def _integrate(
     values, weights = tilted(jax.lax.map(at_node, rule.nodes).T, rule)
     zero = jnp.zeros_like(mean)
     first = _Averages(zero, zero, [zero] * len(loadings))
-    return values, jax.lax.scan(add, first, (rule.nodes, weights.T))[0]
+    return values, jax.lax.scan(add, first, (jnp.asarray(rule.nodes), weights.T))[0]
 
 
 def _by_row(observed: _Rows, mean: Array, variance: Array) -> tuple[Array, RowSites]:
@@ -185,7 +185,7 @@ def _tilted_tasks(
     x = jnp.broadcast_to(rows.design[..., :size], (*mean.shape, size))
     # Variance that no row sees is left out, or EM would move it to gain from the rule's error.
     unseen = _null_space(observed.total(outer(x, x)), _TINY)
-    seen = np.eye(size) - multiply(unseen, unseen)
+    seen = jnp.eye(size) - multiply(unseen, unseen)
     cov = congruence(cov, seen)
 
     root, inverse = root_and_inverse(cov)
@@ -206,7 +206,7 @@ def _tilted_tasks(
 def _null_space(matrices: Array, least_trace: float) -> Array:
     """Return a smooth projection on the directions that have almost none of each matrix's trace."""
     negligible = _NEGLIGIBLE * (diagonal(matrices).sum(axis=1) + least_trace)
-    return inverse_of(np.eye(matrices.shape[-1]) + matrices / negligible[:, None, None])
+    return inverse_of(jnp.eye(matrices.shape[-1]) + matrices / negligible[:, None, None])
 
 
 def _by_task(
