@@ -26,6 +26,18 @@ _NEARLY_NORMAL = 0.15
 _LEAST_EFFECTIVE = 0.2
 
 
+def steady_axes(directions: Floats, eigenvalues: Floats, apart: np.ndarray) -> Floats:
+    """Return axes of unit curvature, as rows, given the curvature's eigenvectors as columns.
+
+    Eigenvectors can turn or change sign with the rounding, and the points would follow them. So
+    all but those marked `apart` are turned toward the coordinates, and each is given a fixed sign.
+    """
+    axes, together = directions / np.sqrt(eigenvalues), directions[:, ~apart]
+    places = np.arange(1.0, len(directions) + 1)
+    axes[:, ~apart] @= np.linalg.eigh(together.T * places @ together).eigenvectors
+    return (axes * np.where(np.sqrt(places) @ axes < 0, -1, 1)).T
+
+
 class Slice(NamedTuple):
     """The log density along one axis, on a grid."""
 

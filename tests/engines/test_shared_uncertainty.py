@@ -16,7 +16,7 @@ from scipy import special, stats
 
 import mtl_ppl as mtl
 from mtl_ppl.engines.em import nodes, postponed
-from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels
+from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels, steady_axes
 from mtl_ppl.posteriors.marginals import Common, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum, merged, split_evenly
 
@@ -34,6 +34,15 @@ def test_a_slice_has_the_quantiles_of_a_skewed_density(shape):
     values = shape * np.exp(probed.quantiles(levels, power=1.0) / shape**0.5)
     assert_allclose(stats.gamma(shape).cdf(values), levels, atol=0.02)
     assert probed.is_nearly_normal == (shape == 1000)
+
+
+def test_axes_do_not_follow_the_rounding():
+    curvature, found = np.eye(4) + np.pad([[0, 0.99], [0.99, 0]], (0, 2)), []
+    for noise in 1e-12 * np.random.default_rng(0).normal(size=(5, 4, 4)):
+        eigenvalues, directions = np.linalg.eigh(curvature + noise + noise.T)
+        found.append(steady_axes(directions, eigenvalues, eigenvalues < 0.05))
+        assert_allclose(found[-1] @ curvature @ found[-1].T, np.eye(4), atol=1e-8)
+        assert_allclose(found[-1], found[0], atol=1e-8)
 
 
 def test_the_tangent_of_a_ring_is_no_axis():

@@ -16,7 +16,7 @@ from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em.postponed import Postponed
 from mtl_ppl.engines.em.profile import Profile, Settled
-from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels
+from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels, steady_axes
 from mtl_ppl.posteriors.linearised import Summary
 from mtl_ppl.posteriors.strata import Stratum, merged, root_of, split_evenly
 from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
@@ -33,7 +33,7 @@ _COARSE = 0.05
 _STRATUM_SPREAD, _MOST_STRATA = 0.12, 24
 # Weights keep this many bits, and the linear block this many below its sd. In full they would be
 # hundreds of exact equations in the rows of any task that a file leaves out.
-_BITS = 6
+_BITS = 8
 
 
 class _Axes(NamedTuple):
@@ -54,10 +54,11 @@ class _Axes(NamedTuple):
             profile, lambda own: profile.linear_block(own.values), central=thorough
         )
         scale, directions, eigenvalues = derivatives.decomposed()
-        axes = (scale[:, None] * directions / np.sqrt(eigenvalues)).T
+        is_weak = eigenvalues < _WEAK_CURVATURE
+        axes = scale * steady_axes(directions, eigenvalues, is_weak)
         slices = [
             Slice.probed(fall_along(axis)) if thorough or weak else Slice.normal()
-            for axis, weak in zip(axes, eigenvalues < _WEAK_CURVATURE, strict=True)
+            for axis, weak in zip(axes, is_weak, strict=True)
         ]
         axes = axes[[own is not None for own in slices]]
         of_linear = axes @ derivatives.jacobian[:, len(centre) :]
