@@ -24,6 +24,8 @@ _GRID = np.linspace(0, 1, 200)
 _NEARLY_NORMAL = 0.15
 # The least effective share of the points. Weights are flattened until they have it.
 _LEAST_EFFECTIVE = 0.2
+# Weights are cut to this many times their mean, so that no point far out in a tail decides much.
+_HEAVIEST = 4.0
 
 
 def steady_axes(directions: Floats, eigenvalues: Floats, apart: np.ndarray) -> Floats:
@@ -135,7 +137,8 @@ class Proposal(NamedTuple):
             weights = special.softmax(trust * misfit - (1 - self.power) * self.fall)
             if _LEAST_EFFECTIVE * len(weights) * (weights @ weights) <= 1:
                 break
-        return weights
+        weights = np.minimum(weights, _HEAVIEST / len(weights))
+        return weights / weights.sum()
 
 
 def balanced_levels(count: int, size: int) -> Float[np.ndarray, "count size"]:
