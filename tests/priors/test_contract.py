@@ -95,7 +95,7 @@ def test_posterior_moments_are_the_gradient_of_log_z(prior):
             expected.log_responsibilities,
         )
 
-    slope, ((mean, cov, _), log_responsibilities) = jax.jit(jax.grad(log_z, has_aux=True))(
+    slope, ((mean, cov, *_), log_responsibilities) = jax.jit(jax.grad(log_z, has_aux=True))(
         problem.observed
     )
     (square, cross), shares = slope.gram.tasks, np.exp(log_responsibilities)
@@ -125,7 +125,7 @@ def test_em_never_lowers_its_objective(prior):
 
 
 def test_new_data_of_the_same_size_does_not_recompile(prior, compilations):
-    fitted(prior)
+    fitted(prior).predict_interval(FRAME)
     before = len(compilations)
     frame = examples.simulate(None, 1, [sum(examples.SIZES) - 11 * 11] + [11] * 11)
     assert np.isfinite(examples.fit(frame, prior).predict_interval(frame).values).all()

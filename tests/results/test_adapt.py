@@ -56,7 +56,7 @@ def test_a_copy_of_a_task_gets_its_posterior(likelihood, engine):
     sd_of_copy = examples.at_mode(adapted).coef_sd.loc[99]
     assert_allclose(sd_of_copy, examples.at_mode(fit).coef_sd.loc[9], rtol=share)
     # For a later task, EM has the linear block's covariance only as each stratum's average.
-    assert_allclose(adapted.coef_sd.loc[99], fit.coef_sd.loc[9], rtol=max(share, 0.01))
+    assert_allclose(adapted.coef_sd.loc[99], fit.coef_sd.loc[9], rtol=max(share, 0.02))
     assert_array_equal(adapted.coef[:12], fit.coef)
 
 

@@ -109,7 +109,8 @@ class Profile:
                     SplitState(x.widths, x.state) for x in (ends[i][side], ends[j][side], self.mode)
                 ]
                 state = jax.tree.map(lambda first, second, mode: first + second - mode, *known)
-                both -= self._iteration(self.centre + sign * (moves[i] + moves[j]))(state).objective
+                point = self.centre + sign * (moves[i] + moves[j])
+                both -= float(self._iteration(point)(state).objective)
             falls[i, j] = falls[j, i] = (both - falls[i, i] - falls[j, j]) / 2
         second = -np.nan_to_num(falls, posinf=0.0, neginf=0.0) / np.outer(steps, steps)
         first = [(further(above) - further(below)) / 2 for below, above in ends]
