@@ -7,6 +7,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from mtl_ppl.engines.em import posterior
 from mtl_ppl.runtime import stages, threads
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -111,6 +112,24 @@ def fallbacks(caplog):
     logger = "mtl_ppl.runtime.program"
     caplog.set_level(logging.INFO, logger=logger)
     return lambda: sum(record.name == logger for record in caplog.records)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _plug_in_unless_marked(request):
+    """Outside the modules that are marked `integrates`, EM() reports its posterior at the mode.
+
+    The integral over the shared sites takes longer than a fit, and most tests read a standard
+    deviation only as a yardstick, or compare it with a closed form at the estimate.
+    """
+    integrating = posterior.with_uncertainty
+
+    def at_mode(at, postponed):
+        return at if postponed.plan.hyperprior else integrating(at, postponed)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("integrates"):
+            patch.setattr(posterior, "with_uncertainty", at_mode)
+        yield
 
 
 @pytest.fixture

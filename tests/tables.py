@@ -73,9 +73,8 @@ class Spelling(NamedTuple):
 
 def assert_spelling_does_not_matter(table, spelling, prior=None):
     written, order = spelling.of(table)
-    plain, other = (examples.at_mode(examples.fit(rows, prior)) for rows in (table, written))
-    plain = plain.predict_interval(table).to_numpy()[order]
-    found = spelling.in_plain_units(other.predict_interval(written))
+    plain = examples.fit(table, prior).predict_interval(table).to_numpy()[order]
+    found = spelling.in_plain_units(examples.fit(written, prior).predict_interval(written))
     assert np.isfinite(plain).all()
     np.testing.assert_allclose(found, plain, rtol=0, atol=2e-3 * table["y"].std())
 

@@ -170,7 +170,7 @@ class Span:
 
         A file has other means and scales too, and exact differences would show single rows.
         """
-        scale = 2.0 ** np.round(np.log2(self.scale))
+        scale = np.exp2(np.round(np.log2(self.scale)), dtype=np.float64)
         relations, _ = np.linalg.qr(self.relations * (scale / self.scale)[:, None])
         rough = np.round(self.centre / scale / _CENTRE_STEP) * _CENTRE_STEP
         centre = scale * (rough - relations @ ((rough - self.centre / scale) @ relations))

@@ -20,6 +20,8 @@ from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels, steady
 from mtl_ppl.posteriors.marginals import Common, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum, merged, split_evenly
 
+pytestmark = pytest.mark.integrates
+
 FRAME = examples.simulate()
 
 

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mtl_ppl as mtl
 
+pytestmark = pytest.mark.integrates
+
 FRAME = examples.simulate()
 
 

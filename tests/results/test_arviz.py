@@ -27,6 +27,8 @@ from mtl_ppl.results import pointwise
 from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.support import limits
 
+pytestmark = pytest.mark.integrates
+
 FRAME = examples.simulate()
 OLD_ARVIZ = az.__version__.startswith("0.")
 NONE = {"log_likelihood": False, "posterior_predictive": False, "prior": False}

@@ -15,6 +15,8 @@ from scipy import special, stats
 
 import mtl_ppl as mtl
 
+pytestmark = pytest.mark.integrates
+
 FRAME = examples.simulate()
 NEW = examples.simulate(seed=1, sizes=[2] * 13)  # task 12 is new
 

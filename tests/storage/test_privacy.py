@@ -30,6 +30,8 @@ from mtl_ppl.solvers.wide import route
 from mtl_ppl.storage import files
 from mtl_ppl.unsupervised import LDA, NoveltyDetector
 
+pytestmark = pytest.mark.integrates
+
 FRAME = examples.simulate()  # its first two tasks have one row and two
 LARGE = FRAME[FRAME["g"] > 1]
 COLUMNS = ["x1", "x2", "z", "y"]
