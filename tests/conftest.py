@@ -7,7 +7,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from mtl_ppl.engines.em import posterior
+from mtl_ppl.engines.em import integration, posterior
 from mtl_ppl.runtime import stages, threads
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -129,6 +129,14 @@ def _plug_in_unless_marked(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("integrates"):
             patch.setattr(posterior, "with_uncertainty", at_mode)
+        yield
+
+
+@pytest.fixture(scope="module")
+def normal_bound():
+    """Let EM treat small tasks as it does large ones, which takes half as long to compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(integration, "_typical_events", lambda _: float("inf"))
         yield
 
 

@@ -1,6 +1,7 @@
 """Random ragged tables, and random ways of writing the same table down."""
 
 import datetime as dt
+import warnings
 from typing import Any, NamedTuple
 
 import examples
@@ -73,8 +74,11 @@ class Spelling(NamedTuple):
 
 def assert_spelling_does_not_matter(table, spelling, prior=None):
     written, order = spelling.of(table)
-    plain = examples.fit(table, prior).predict_interval(table).to_numpy()[order]
-    found = spelling.in_plain_units(examples.fit(written, prior).predict_interval(written))
+    with warnings.catch_warnings():
+        # Some tables have a varying column that is constant within tasks, on purpose.
+        warnings.filterwarnings("ignore", "These varying terms are constant within every task")
+        plain = examples.fit(table, prior).predict_interval(table).to_numpy()[order]
+        found = spelling.in_plain_units(examples.fit(written, prior).predict_interval(written))
     assert np.isfinite(plain).all()
     np.testing.assert_allclose(found, plain, rtol=0, atol=2e-3 * table["y"].std())
 

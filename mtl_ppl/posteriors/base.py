@@ -118,12 +118,6 @@ class GramPosterior(Posterior):
     def coef(self) -> Estimate:
         return self.tasks.coef(self.common, self.joint.units)
 
-    @cached_property
-    def coef_mean(self) -> Floats:
-        return (
-            self.tasks._replace(cov=None, with_common=None).coef(self.common, self.joint.units).mean
-        )
-
     def as_stratum(self, tasks: TaskMarginals) -> Stratum:
         """Return some tasks' marginals with the shared quantities that they were inferred at."""
         return Stratum(0.0, tasks, self.common, self.params)

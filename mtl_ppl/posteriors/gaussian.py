@@ -95,6 +95,11 @@ class GaussianPosterior(GramPosterior):
         return self.population.sd if self.standard_errors is None else self.standard_errors.value
 
     @cached_property
+    def coef_mean(self) -> Floats:
+        means = self.tasks._replace(cov=None, with_common=None)
+        return means.coef(self.common, self.joint.units).mean
+
+    @cached_property
     def coef(self) -> Estimate:
         mean = self.coef_mean
         return Estimate(mean, coef_error(self.strata(np.arange(len(mean))), mean, self.joint.units))

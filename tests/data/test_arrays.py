@@ -11,6 +11,8 @@ from scipy import sparse
 import mtl_ppl as mtl
 from mtl_ppl.data.tasks import data_of
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 FRAME = examples.simulate()
 X, Y, G = FRAME[["x1", "x2"]], FRAME["y"], FRAME["g"]
 MODEL = mtl.Model(mtl.Noisy(), mtl.Gaussian())

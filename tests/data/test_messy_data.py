@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mtl_ppl as mtl
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 LABELS = {
     "strings": lambda g: g.map("task {:02d}".format),
     "gaps": lambda g: 7 * g - 30,

@@ -19,6 +19,8 @@ from sklearn.linear_model import Lasso, LogisticRegression
 
 import mtl_ppl as mtl
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 slow = pytest.mark.slow
 
 FRAME = examples.simulate()
@@ -315,7 +317,9 @@ def test_a_laplace_basis_is_the_exact_lasso_solution_with_the_sources_integrated
     residual = y - x @ np.asarray(shared.get("mean", np.zeros(8)))
     inverse = np.linalg.inv(x @ covariance @ x.mT + noise)
     pull = x.mT @ inverse @ residual[:, :, None]
-    slope = (pull @ pull.mT - x.mT @ inverse @ x).sum(axis=0) @ basis
+    information = x.mT @ inverse @ x
+    of_mean = np.linalg.inv(information.sum(axis=0) + np.eye(8) / 25) * ("mean" in shared)
+    slope = (pull @ pull.mT - information + information @ of_mean @ information).sum(axis=0) @ basis
     assert (basis == 0).sum() > 1
     assert np.abs(basis).max() > 0.5
     assert (np.abs(slope[basis == 0]) < rate).all()

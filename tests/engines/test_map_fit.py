@@ -12,6 +12,8 @@ from scipy import stats
 
 import mtl_ppl as mtl
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 FRAME = examples.simulate()
 
 

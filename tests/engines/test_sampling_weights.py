@@ -11,6 +11,8 @@ from saved import reloaded
 
 import mtl_ppl as mtl
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 FRAME = examples.simulate().assign(w=np.random.default_rng(1).lognormal(size=140))
 WEIGHTED = {"weights": "w", "weight_type": "sampling"}
 ML = mtl.EM(hyperprior=False)

@@ -23,6 +23,8 @@ from mtl_ppl.engines.sampling.diagnostics import judge_guide
 from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.kernels.pareto import smooth
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 TASKS = mtl.Tasks.from_formula(FORMULA, examples.simulate())
 # With the variances fixed the posterior is normal, and EM's is exact.
 NORMAL = mtl.Model(mtl.Noisy(), mtl.Gaussian(), {"covariance": np.eye(3), "noise_sd": 2})

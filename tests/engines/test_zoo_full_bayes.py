@@ -14,7 +14,7 @@ from scipy import special
 
 import mtl_ppl as mtl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("normal_bound")]
 FORMULA = "y ~ x + z + (x | g)"
 NUTS, SVI = mtl.NUTS(2, 250, 600), mtl.SVI()
 GAUSSIAN, BERNOULLI = mtl.Gaussian(), mtl.Bernoulli()

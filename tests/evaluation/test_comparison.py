@@ -21,8 +21,6 @@ from mtl_ppl.evaluation.comparison.verdict import Finding
 from mtl_ppl.fit import state_of
 from mtl_ppl.optimize.stopping import StopReason
 
-pytestmark = pytest.mark.integrates
-
 FRAME = examples.simulate()
 
 

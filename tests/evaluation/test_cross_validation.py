@@ -290,7 +290,7 @@ def test_a_class_that_one_fold_lacks_is_still_scored():
 def test_the_folds_warnings_come_once():
     frame = FRAME.assign(z=2 * FRAME["x1"])
     with pytest.warns(UserWarning, match="In 3 of 3 folds") as caught:
-        validate(NOISY, mtl.Tasks.from_formula(FORMULA, frame))
+        validate(NOISY, mtl.Tasks.from_formula(FORMULA, frame), over="rows")
     assert len(caught) == 1
 
 

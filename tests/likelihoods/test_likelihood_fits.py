@@ -18,6 +18,8 @@ from scipy import special, stats
 
 import mtl_ppl as mtl
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 FORMULA = "y ~ x + z + (x | g)"
 NUM_TASKS, NUM_ROWS = 60, 20
 CUTPOINTS = np.array([-2.0, -0.5, 0.7, 1.8])

@@ -22,6 +22,8 @@ import mtl_ppl as mtl
 from mtl_ppl import plots
 from mtl_ppl.fit import state_of
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 FRAME = simulate()
 BINARY = simulate(mtl.Bernoulli())
 # The first two tasks have fewer rows than varying terms.
@@ -218,7 +220,8 @@ def test_default_terms_are_those_in_which_tasks_differ_most_whatever_their_units
 
 
 def test_map_by_cluster_has_principal_components_and_marks_doubt():
-    result = fitted("mixture")
+    faint = {"weights": 1e-6, "weight_type": "frequency"}
+    result = fitted("mixture").adapt(FRAME[:1].assign(g=99), **faint)  # a task that is in doubt
     ax, shares = plots.task_map(result), result.local["membership"].to_numpy()
     columns = FRAME[["x1", "x2"]]
     standard = result.coef[["x1", "x2"]] * columns.std(ddof=0)
@@ -414,8 +417,10 @@ def test_refusals_that_depend_on_the_data():
         plots.shrinkage(fitted("em"), baseline=named)
     with pytest.raises(ValueError, match="baseline lacks the varying terms 'x1'"):
         plots.shrinkage(fitted("em"), "x1", baseline=fitted("intercepts"))
+    with pytest.warns(UserWarning, match="constant within every task"):
+        constant = fit(FRAME.assign(x2=FRAME["g"] ** 0.5))
     with pytest.raises(ValueError, match="No task has enough rows of its own to estimate 'x2'"):
-        plots.shrinkage(fit(FRAME.assign(x2=FRAME["g"] ** 0.5)), "x2")
+        plots.shrinkage(constant, "x2")
     assert not plt.get_fignums()
 
 

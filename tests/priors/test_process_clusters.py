@@ -23,6 +23,8 @@ from mtl_ppl.data.features import Nystrom, features_of
 from mtl_ppl.data.tasks import data_of
 from mtl_ppl.fit import state_of
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 RNG = np.random.default_rng(0)
 TRUTH = curves.draw_tasks(40, RNG)
 TRAIN, TEST = curves.draw_rows(TRUTH, 10, RNG), curves.draw_rows(TRUTH, 20, RNG)

@@ -32,6 +32,8 @@ from sklearn.utils import estimator_checks
 import mtl_ppl as mtl
 from mtl_ppl.sklearn import MultiTaskClassifier, MultiTaskRegressor
 
+pytestmark = pytest.mark.usefixtures("normal_bound")
+
 DATA = simulate(sizes=[12] * 12).sample(frac=1, random_state=0)
 X, y = DATA[["x1", "z", "g", "x2"]], DATA.y
 FEATURES = ["x1", "z", "x2"]

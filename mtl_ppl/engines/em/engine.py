@@ -10,11 +10,10 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import Engine, GramProblem
-from mtl_ppl.engines.em.integration import bound_for
+from mtl_ppl.engines.em.integration import bound_for, find_mode_by_any_bound
 from mtl_ppl.engines.em.plan import make_plan, unidentified
 from mtl_ppl.engines.em.posterior import posterior_at
 from mtl_ppl.engines.em.reml import log_jacobian
-from mtl_ppl.engines.em.restarts import find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.em.step import log_evidence_at
 from mtl_ppl.engines.failures import not_converged
@@ -104,7 +103,7 @@ class EM(Engine):
             precompile=partial(prepare_summary, Settings(hyperprior, bound)),
             reml=reml,
         )
-        mode = find_mode(settings, problem, seed, progress)
+        mode, settings = find_mode_by_any_bound(settings, problem, seed, progress)
         joint, blocks, stop_reason = mode.joint, mode.blocks, mode.ascent.stop_reason
         plan = make_plan(hyperprior, settings.bound, problem._replace(joint=joint), reml)
         log_evidence = as_iterated = float(mode.ascent.step.extras.log_evidence)

@@ -7,9 +7,12 @@ tight. The choice does not depend on the prior, so fits of one data set have com
 import numpy as np
 
 from mtl_ppl.engines.base import GramProblem
+from mtl_ppl.engines.em.restarts import Mode, find_mode
+from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.kernels.tilted_quadrature import MOST_DIMENSIONS
 from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
 from mtl_ppl.likelihoods.rowwise import RowWise
+from mtl_ppl.optimize.stopping import StopReason
 
 # The typical number of events per task from which the bound will do, with one varying term, with a
 # few, and with more. The rule for one term costs little, and the rule for each row gains little.
@@ -24,9 +27,34 @@ def bound_for(problem: GramProblem, asked: str = NORMAL) -> str:
     ):
         return asked
     enough = _ENOUGH_FOR_FEW if size <= MOST_DIMENSIONS else _ENOUGH_FOR_MORE
+    if size > 1 and _has_one_row_each(problem):
+        # The rule's small error would be all that there is to say how the terms vary.
+        return NORMAL
     if size and _typical_events(problem) < (_ENOUGH_FOR_ONE if size == 1 else enough):
         return ADAPTIVE
     return NORMAL
+
+
+def find_mode_by_any_bound(
+    settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None
+) -> tuple[Mode, EMSettings]:
+    """Return `find_mode` and the settings that found it.
+
+    If the classes are separated, a likelihood can be a step on the scale of the posterior. The
+    adaptive rule cannot follow that, and stalls. The normal bound then takes its place.
+    """
+    mode = find_mode(settings, problem, seed, progress)
+    if settings.bound == ADAPTIVE and mode.ascent.stop_reason == StopReason.STALLED:
+        settings = settings._replace(bound=NORMAL, precompile=None)
+        mode = find_mode(settings, problem, seed, progress)
+    return mode, settings
+
+
+def _has_one_row_each(problem: GramProblem) -> bool:
+    rows = problem.rows
+    assert rows is not None
+    most = np.bincount(rows.task, rows.weights.sum(axis=1)).max()
+    return rows.trials is None and bool(problem.processes.gather(most).max() <= 1)
 
 
 def _typical_events(problem: GramProblem) -> float:

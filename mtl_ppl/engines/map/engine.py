@@ -8,8 +8,7 @@ import numpy as np
 from mtl_ppl.core.analysis import ModelAnalysis, analyse
 from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.em.engine import unidentified_warnings
-from mtl_ppl.engines.em.integration import bound_for
-from mtl_ppl.engines.em.restarts import find_mode
+from mtl_ppl.engines.em.integration import bound_for, find_mode_by_any_bound
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.failures import not_converged
 from mtl_ppl.engines.map.joint_mode import find_joint_mode
@@ -65,7 +64,7 @@ class MAP(Engine):
             tolerance=self.tolerance,
             exact_zeros=True,
         )
-        em_mode = find_mode(settings, problem, seed, progress)
+        em_mode, _ = find_mode_by_any_bound(settings, problem, seed, progress)
         joint, em_extras = em_mode.joint, em_mode.ascent.step.extras
 
         chosen = np.ones((1, joint.num_tasks))

@@ -12,8 +12,7 @@ from mtl_ppl.data.table import Mask, Reader, Table
 from mtl_ppl.data.tasks import Tasks, data_of
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.em.engine import EM
-from mtl_ppl.engines.em.integration import bound_for
-from mtl_ppl.engines.em.restarts import find_mode
+from mtl_ppl.engines.em.integration import bound_for, find_mode_by_any_bound
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.map.engine import MAP
@@ -100,7 +99,7 @@ class Validator(NamedTuple):
             max_steps=engine.max_steps,
             tolerance=engine.tolerance,
         )
-        mode = find_mode(settings, summarised, self.seed, progress=False)
+        mode, _ = find_mode_by_any_bound(settings, summarised, self.seed, progress=False)
         if mode.ascent.stop_reason != StopReason.CONVERGED:
             warn(f"EM did not converge ({mode.ascent.stop_reason}).")
         estimate = FoldEstimate(

@@ -68,7 +68,12 @@ def covariance(
 
     def sample() -> Array:
         priors = prior.distributions(batch, space.slope_unit, df)
-        values = {site: numpyro.sample(prefix + site, own) for site, own in priors.items()}
+        # Naming the terms' axes keeps the search for symmetries from exchanging them.
+        dims = ("cluster",) * len(batch) + ("feature", "feature_2")
+        values = {
+            site: numpyro.sample(prefix + site, own, infer={"dims": dims[: len(own.shape())]})
+            for site, own in priors.items()
+        }
         return jnp.broadcast_to(prior.factor(values), (*batch, *[space.num_features] * 2))
 
     units = space._units.differences(clock_of(space).span ** 0.5 if per_time else 1.0)
