@@ -6,6 +6,7 @@ that release 0.1.0 wrote, for the cases that `version-1` lacks.
 """
 
 import json
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -192,7 +193,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")  # so few draws and tasks are not to be trusted
     folder = FOLDER / f"version-{VERSION}"
     folder.mkdir(exist_ok=True)
-    for name, case in CASES.items():
+    for name in sys.argv[1:] or CASES:
+        case = CASES[name]
         made = case.make()
         made.save(folder / f"{name}.nc", rows=case.rows)
         # Adapting is taken from the file, since a fit with no rows may have to approximate.

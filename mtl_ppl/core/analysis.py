@@ -153,7 +153,7 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
 
     free = []
     for name, site in latent.items():
-        marks, kind = site["infer"], _kind_of(site["fn"])
+        marks, kind = site["infer"], type(_without_shape(site["fn"]))
         integrated = marks.get("integrated", False) and not has_local
         is_linear = name in linear and not integrated
         solvable = is_linear and not generic and kind in _SOLVABLE
@@ -200,12 +200,12 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
     )
 
 
-def _kind_of(distribution: dist.Distribution) -> type:
-    """Return a distribution's type, however its values are arranged."""
+def _without_shape(distribution: dist.Distribution) -> dist.Distribution:
+    """Return a distribution's core, however its values are arranged."""
     distribution = core_of(distribution)
     steps = distribution.transforms if type(distribution) is dist.TransformedDistribution else ()
     reshaped = steps and all(isinstance(step, dist.transforms.ReshapeTransform) for step in steps)
-    return _kind_of(distribution.base_dist) if reshaped else type(distribution)
+    return _without_shape(distribution.base_dist) if reshaped else distribution
 
 
 def _takes_another_task(joint: Joint, traced: Traced) -> bool:
@@ -250,7 +250,7 @@ def _linear_sites(joint: Joint, traced: Traced) -> list[str]:
         still = [params, mixture.log_weights, *(replace(f, mean=None) for f in mixture.families)]
         still += [site["fn"] for site in again.sampled(local=True).values()]
         for site in again.sampled(local=False).values():
-            distribution = core_of(site["fn"])
+            distribution = _without_shape(site["fn"])
             if "loc" in distribution.arg_constraints:
                 moving += [jnp.asarray(x, float) for x in (distribution.loc, site["value"])]
                 distribution = [

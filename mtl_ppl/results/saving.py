@@ -8,6 +8,7 @@ import numpy as np
 from mtl_ppl.data.features import MappedReader
 from mtl_ppl.data.table import Reader
 from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.results.exposed_tasks import Exposure, dummy_columns, exposure_of, num_changed
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.results.task_index.leave_out import with_hidden_totals
@@ -55,6 +56,9 @@ def contents_to_save(contents: Contents, rows: bool | None) -> Contents:
     if obstacle := _obstacle(index, exposure):
         raise ValueError(f"{obstacle} Pass rows=True, or fit again without those tasks.")
     num_dropped = int(exposure.num_rows[exposure.tasks].sum())
+    if isinstance(index.posterior, GaussianPosterior):
+        # Adapted tasks get their intervals from the statistics, which may be changed below.
+        index = replace(index, posterior=index.posterior.completed())
     saved = index.without_rows(~exposure.tasks)
     posterior, changed = saved.posterior, num_changed(index, training_rows, exposure)
     # An earlier file has hidden the changes that it knew of.

@@ -15,7 +15,7 @@ from scipy import special, stats
 
 import mtl_ppl as mtl
 
-pytestmark = pytest.mark.integrates
+pytestmark = [pytest.mark.integrates, pytest.mark.usefixtures("normal_bound")]
 
 FRAME = examples.simulate()
 NEW = examples.simulate(seed=1, sizes=[2] * 13)  # task 12 is new
@@ -73,7 +73,7 @@ def test_pooled_is_least_squares():
 @each("engine", ENGINES)
 @each("prior", [mtl.Noisy(), mtl.Independent()])
 def test_population_and_coefficients_summarise_the_draws(prior, engine):
-    fit = examples.fit(FRAME, prior, engine=engine)
+    fit = examples.at_mode(examples.fit(FRAME, prior, engine=engine))
     draws = fit.draws(4000)
     average = draws["mean"] if "mean" in draws else draws["coef"].mean("task")
     sample = np.c_[average, draws["common"]]
