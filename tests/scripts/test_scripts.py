@@ -90,7 +90,16 @@ def test_nuts_is_calibrated():
 def test_coverage_study():
     output = run("inference/intervals.py", "--tasks", "5", "--runs", "10", "--jobs", "1")
     assert first_number(output, "NUTS, 5 tasks") > 80
-    assert numbers(output, "EM, 5 tasks")[4] > 50 > numbers(output, "NUTS, 5 tasks")[4]
+    assert first_number(output, "EM, 5 tasks") > 80
+    assert numbers(output, "NUTS, 5 tasks")[4] < 50
+
+
+def test_coverage_of_fixed_truths():
+    setting = ["--responses", "Gaussian", "--tasks", "5", "--engines", "ML", "EM"]
+    output = run("inference/fixed_truths.py", *setting, "--runs", "20", "--jobs", "1")
+    ml, em = (numbers(output, f"Gaussian, 5 tasks, {engine}") for engine in ("ML", "EM"))
+    assert em[0] > max(ml[0], 80)
+    assert em[8] > 70 > ml[8]
 
 
 def test_convergence_study():

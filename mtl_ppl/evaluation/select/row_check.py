@@ -35,7 +35,7 @@ class Excess(NamedTuple):
     se: float
 
     def __str__(self) -> str:
-        return f"{self.percent:+.1f}% ± {self.se:.1f}%"
+        return f"{self.percent:+.1f}% +/- {self.se:.1f}%"
 
 
 @dataclass

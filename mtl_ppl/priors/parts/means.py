@@ -45,10 +45,10 @@ def mean(
         shape, dims = (clusters, *shape), ("cluster", *dims)
     if prior is None and is_shrunk(space, name):
         prior = shrunk_prior(space, clusters, name)
+    elif prior is None and clusters is not None and clusters > 1:
+        prior = cluster_prior(space, clusters)
     elif prior is None:
-        prior = (
-            _wide_prior(space) if not clusters or clusters == 1 else cluster_prior(space, clusters)
-        )
+        prior = _wide_prior(space)
     space._mean_sites.names.add(full_name(name))
     value = space._sites.coefficients(name, dims, space._units, expanded(prior, shape, name))
     space._mean_sites.means[full_name(name)] = value
