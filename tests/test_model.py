@@ -17,6 +17,7 @@ from numpyro.infer.inspect import get_model_relations
 from scipy import optimize, special, stats
 
 import mtl_ppl as mtl
+from mtl_ppl.fit import state_of
 
 FRAME = examples.simulate()
 TASKS = mtl.Tasks.from_formula(FORMULA, FRAME)
@@ -130,8 +131,10 @@ def test_em_finds_the_mode_under_replaced_priors():
 @each("likelihood", LIKELIHOODS)
 def test_gradient_steps_reach_the_optimum_of_the_closed_forms(likelihood):
     frame = examples.simulate(likelihood)
-    searched = examples.fit(frame, None, likelihood, priors={"slope_scale": dist.HalfNormal(1)})
     closed = examples.fit(frame, None, likelihood)
+    with jax.enable_x64(True):
+        default = state_of(closed).posterior.joint.evaluate({}).distributions["intercept_scale"]
+    searched = examples.fit(frame, None, likelihood, priors={"intercept_scale": default})
     assert searched.history[-1] == pytest.approx(closed.history[-1], abs=1e-6)
     assert_allclose(searched.coef, closed.coef, atol=1e-3)
 

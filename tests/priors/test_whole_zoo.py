@@ -14,6 +14,7 @@ from running import run
 import mtl_ppl as mtl
 
 pytestmark = [
+    pytest.mark.integrates,
     pytest.mark.slow,
     pytest.mark.exhaustive,
     # Short chains on so few rows are rough, and say so.
