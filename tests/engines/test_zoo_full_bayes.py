@@ -44,13 +44,13 @@ def tasks_of(prior, frame):
 @pytest.mark.parametrize(
     ("prior", "likelihood", "engine"),
     [
-        (mtl.Clusters(2), BERNOULLI, LONG_NUTS),
+        pytest.param(mtl.Clusters(2), BERNOULLI, LONG_NUTS, marks=pytest.mark.exhaustive),
         (mtl.Subspace(1), GAUSSIAN, NUTS),
         (mtl.SparseSources(1), BERNOULLI, SVI),
         (mtl.RelevantDimensions(), BERNOULLI, NUTS),
         pytest.param(mtl.Duplicated(truncation=4), GAUSSIAN, ONE_RUN, marks=SLOW_ATOMS),
-        (mtl.Duplicated(1, truncation=4), BERNOULLI, SVI),
-        (mtl.Evolving(1, reverting=True), BERNOULLI, SVI),
+        pytest.param(mtl.Duplicated(1, truncation=4), BERNOULLI, SVI, marks=pytest.mark.exhaustive),
+        pytest.param(mtl.Evolving(1, reverting=True), BERNOULLI, SVI, marks=pytest.mark.exhaustive),
         (mtl.Mixture([mtl.Pooled(), mtl.Noisy()]), GAUSSIAN, SVI),
         (own.unknown_family, BERNOULLI, SVI),
         (own.by_place, BERNOULLI, SVI),

@@ -221,7 +221,8 @@ def test_default_terms_are_those_in_which_tasks_differ_most_whatever_their_units
 
 def test_map_by_cluster_has_principal_components_and_marks_doubt():
     faint = {"weights": 1e-6, "weight_type": "frequency"}
-    result = fitted("mixture").adapt(FRAME[:1].assign(g=99), **faint)  # a task that is in doubt
+    even = fit(FRAME, mtl.Mixture([mtl.Pooled(), mtl.Subspace(1)]), priors={"weights": [0.5, 0.5]})
+    result = even.adapt(FRAME[:1].assign(g=99), **faint)  # a task that is in doubt
     ax, shares = plots.task_map(result), result.local["membership"].to_numpy()
     columns = FRAME[["x1", "x2"]]
     standard = result.coef[["x1", "x2"]] * columns.std(ddof=0)

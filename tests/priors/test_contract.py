@@ -184,7 +184,7 @@ def test_adapting_and_new_tasks(prior):
     # Rows of no weight leave a known task as it was, and a new one at its prior.
     faint = fit.adapt(rows, weights=1e-12, weight_type="frequency")
     # A Laplace mean has a wider posterior in a fit than the one that EM averaged its sources over.
-    share = 5e-3 if analysis(prior).names("kinked") else 1e-3
+    share = 5e-3 if isinstance(prior, mtl.SharedComponent) else 1e-3
     assert np.abs((faint.coef[:12] - fit.coef) / fit.coef_sd).max(axis=None) < share
     before = fit.log_predictive(rows[8:], new_tasks="prior")
     assert_allclose(faint.log_predictive(rows[8:]), before, atol=1e-3)

@@ -285,7 +285,7 @@ def test_each_cluster_has_its_own_kernel():
 @guide_may_be_rough
 @pytest.mark.parametrize(
     "engine",
-    [mtl.MAP(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)],
+    [mtl.MAP(), mtl.SVI(), pytest.param(mtl.NUTS(2, 200, 400), marks=pytest.mark.exhaustive)],
     ids=lambda e: e.name,
 )
 def test_every_engine_agrees_with_em(engine):
