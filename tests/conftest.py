@@ -2,12 +2,13 @@ import gc
 import logging
 import os
 import tempfile
+from contextlib import nullcontext
 
 import jax
 import pytest
 from hypothesis import settings
 
-from mtl_ppl.engines.em import integration, posterior
+from mtl_ppl.engines.em import integration
 from mtl_ppl.runtime import stages, threads
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -121,14 +122,9 @@ def _plug_in_unless_marked(request):
     The integral over the shared sites takes longer than a fit, and most tests read a standard
     deviation only as a yardstick, or compare it with a closed form at the estimate.
     """
-    integrating = posterior.with_uncertainty
+    import examples  # noqa: PLC0415 (it must not make an array before XLA's flags are set)
 
-    def at_mode(at, postponed):
-        return at if postponed.plan.hyperprior else integrating(at, postponed)
-
-    with pytest.MonkeyPatch.context() as patch:
-        if not request.node.get_closest_marker("integrates"):
-            patch.setattr(posterior, "with_uncertainty", at_mode)
+    with nullcontext() if request.node.get_closest_marker("integrates") else examples.plugging_in():
         yield
 
 

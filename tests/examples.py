@@ -1,15 +1,17 @@
 """Data and models that the tests share. Keeping to one shape lets them share compilations."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import mtl_ppl as mtl
 from mtl_ppl.core.parameters import site_values
+from mtl_ppl.engines.em.uncertainty import with_uncertainty
 from mtl_ppl.fit import state_of
 
 FORMULA = "y ~ x1 + x2 + z + (x1 + x2 | g)"
@@ -91,7 +93,11 @@ def assert_same_fit(a, b, engine=None):
     """Require equal results, up to Monte Carlo error where rounding can fork a chain."""
     share = 0.35 if isinstance(engine, mtl.NUTS) else 1e-3 if isinstance(engine, mtl.SVI) else 1e-5
     assert (np.abs(a.coef.values - b.coef.values) <= share * b.coef_sd.values).all()
-    np.testing.assert_allclose(a.coef_sd.values, b.coef_sd.values, rtol=share)
+    spreads = a.coef_sd.values, b.coef_sd.values
+    if isinstance(engine, mtl.NUTS):
+        # The scales have no fourth moment, so one draw can move a short chain's sd by any amount.
+        spreads = [stats.iqr(fit.draws(800)["coef"], axis=0) for fit in (a, b)]
+    np.testing.assert_allclose(*spreads, rtol=share)
     gap = np.abs(a.population["mean"].values - b.population["mean"].values)
     assert (gap <= share * b.population["sd"].values).all()
 
@@ -109,6 +115,15 @@ def sites_of(fit):
     """Return the estimate of each shared site of the NumPyro model."""
     posterior = state_of(fit).posterior
     return site_values(posterior.joint, posterior.em_estimate.values)
+
+
+def plugging_in():
+    """Return a context in which EM() leaves out its integral over the shared sites."""
+
+    def at_the_mode(posterior, postponed):
+        return posterior if postponed.plan.hyperprior else with_uncertainty(posterior, postponed)
+
+    return mock.patch("mtl_ppl.engines.em.posterior.with_uncertainty", at_the_mode)
 
 
 def at_mode(fit):

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import examples
@@ -54,7 +55,9 @@ def results(fit):
 
 
 def fit(name, frame, formula=examples.FORMULA, **settings):
-    return MODELS[name].fit(mtl.Tasks.from_formula(formula, frame), progress=False, **settings)
+    # The integral over the shared sites takes thousands of exchanges, so only one model has it.
+    with nullcontext() if name == "plain units" else examples.plugging_in():
+        return MODELS[name].fit(mtl.Tasks.from_formula(formula, frame), progress=False, **settings)
 
 
 def small_blocks():

@@ -18,7 +18,7 @@ from running import ROOT
 
 import mtl_ppl as mtl
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.integrates]
 PATIENCE = 600
 # JAX must join the others before the tests' examples make their first array.
 MEMBER = """

@@ -9,6 +9,7 @@ from mtl_ppl.engines.em.restarts import Mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.em.sandwich import sandwich_factor
 from mtl_ppl.engines.em.uncertainty import with_uncertainty
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.linearised import Settings, summary_at
 
@@ -26,4 +27,6 @@ def posterior_at(problem: GramProblem, mode: Mode, settings: EMSettings) -> Gaus
         factor = sandwich_factor(posterior, problem.design, problem.processes)
         widening = np.linalg.solve(root.T, (root @ factor).T).T
         posterior = at_mode(widening)
+    if problem.processes.size > 1 and mode.ascent.stop_reason == StopReason.STEP_LIMIT:
+        return posterior  # this is a checkpoint, and processes cannot leave the work for later
     return with_uncertainty(posterior, Postponed.of(problem, mode, settings, widening))
