@@ -20,6 +20,7 @@ from mtl_ppl.engines.identification.separation import (
     separating_columns,
 )
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
+from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.support.messages import counted, listing
 
 
@@ -42,11 +43,15 @@ def examine_terms(problem: Problem, engine: Engine, posterior: Posterior) -> Fin
     span = Span.of(table.design, _rows(table, informs), places, terms, problem.processes)
     warnings = []
     if span is not None:
-        if span.places.max() >= len(terms.varying) or not has_prior:
+        has_common = span.places.max() >= len(terms.varying)
+        if has_common or not has_prior:
             warnings.append(_of_collinearity(problem, span))
         num_rows = problem.processes.sum(len(_rows(table, informs)))
         is_saturated = len(places) - span.relations.shape[1] >= num_rows
-        if (has_prior and is_saturated) or _is_stated(problem, has_prior)[span.places].any():
+        # A penalty leaves out any effect that the rows do not call for.
+        is_penalised = isinstance(problem.joint.prior, JointSparse) and not has_common
+        is_stated = _is_stated(problem, has_prior)[span.places].any()
+        if (has_prior and is_saturated) or is_penalised or is_stated:
             span = None
 
     found = Findings()

@@ -372,7 +372,7 @@ def _generators(kind: SymmetryKind, size: int) -> list[Floats]:
 
 
 def _unordered(fingerprints: Array) -> Floats:
-    return np.sort(fingerprints.sum(axis=1))
+    return np.asarray(fingerprints)[np.argsort(fingerprints.sum(axis=1))]
 
 
 def _close(left: ArrayLike, right: ArrayLike) -> bool:
