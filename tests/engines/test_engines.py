@@ -26,7 +26,8 @@ def random_intercepts(likelihood):
     mean, scale = np.meshgrid(np.linspace(-5, 6, 111), np.arange(0.02, 5, 0.04))
     z = np.linspace(-6, 6, 121)
     theta = (mean[..., None] + scale[..., None] * z)[..., None]
-    log_weight, moments = stats.norm(0, 5).logpdf(mean) + stats.halfnorm.logpdf(scale), []
+    of_scale = stats.f(0.75, 3).logpdf(scale**2) + np.log(scale)
+    log_weight, moments = stats.norm(0, 5).logpdf(mean) + of_scale, []
     for rows in y.reshape(8, 6):
         fits = (
             -((rows - theta) ** 2) / 2

@@ -12,6 +12,7 @@ from examples import ENGINES, LIKELIHOODS, MAIN_PRIORS, each
 from numpy.testing import assert_allclose
 
 import mtl_ppl as mtl
+from mtl_ppl.engines.em import integration
 from mtl_ppl.support.messages import gathering
 
 DEGENERATE = {
@@ -172,8 +173,9 @@ def peak_megabytes(work):
     "sizes", [[100_000] + [5] * 10_000, [4] * 30_000], ids=["one huge task", "many tasks"]
 )
 @each("likelihood", LIKELIHOODS)
-def test_memory_follows_the_rows(likelihood, sizes):
+def test_memory_follows_the_rows(likelihood, sizes, monkeypatch):
     """Padding to the largest task, or a matrix of rows by tasks, would take over 8,000 MB."""
+    monkeypatch.setattr(integration, "_typical_events", lambda _: np.inf)  # five times as fast
     frame = examples.simulate(likelihood, sizes=sizes)
     fit, megabytes = peak_megabytes(lambda: examples.fit(frame, likelihood=likelihood))
     assert megabytes < 250

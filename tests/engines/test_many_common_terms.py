@@ -113,7 +113,8 @@ def test_counts_need_no_matrix_of_terms_for_each_row_or_cluster():
     with compiled_peak() as peak, pytest.warns(UserWarning, match="did not converge"):
         fit = mtl.Model(mtl.Clusters(4), mtl.Poisson()).fit(tasks, mtl.EM(max_steps=1))
     design = 8 * ROWS * (LEVELS + 2)
-    assert design < peak() < 6 * design
+    # The common terms' uncertainty takes one more array of that size for each of the four clusters.
+    assert design < peak() < (6 + 4) * design
 
     # The iteration that infers a new task does not carry a matrix of terms by terms.
     new = simulate(counts=True)[:8].assign(g=-1)

@@ -478,11 +478,8 @@ weak_fits = pytest.mark.filterwarnings(
 def expected_failures(estimator):
     if not isinstance(estimator, MultiTaskClassifier):
         return {}
-    return {
-        "check_sample_weight_equivalence_on_sparse_data": (
-            "The probabilities agree to 6e-6, not 1e-7: rounding decides at which step EM stops."
-        )
-    }
+    reason = "The probabilities agree to 2e-5, not 1e-7: rounding decides at which step EM stops."
+    return {f"check_sample_weight_equivalence_on_{x}_data": reason for x in ("sparse", "dense")}
 
 
 @pytest.mark.slow
@@ -506,4 +503,5 @@ def test_the_excused_check_passes_at_ems_precision(monkeypatch):
         assert_allclose(a, b, rtol=1e-4, err_msg=err_msg)
 
     monkeypatch.setattr(estimator_checks, "assert_allclose_dense_sparse", compare)
-    estimator_checks.check_sample_weight_equivalence_on_sparse_data("", MultiTaskClassifier())
+    estimator = MultiTaskClassifier(engine=mtl.EM(tolerance=1e-14))
+    estimator_checks.check_sample_weight_equivalence_on_sparse_data("", estimator)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of, unflatten
@@ -47,12 +48,16 @@ def unidentified(problem: GramProblem, hyperprior: bool) -> Values:
     """Return the likelihood's sites, at their starts, if the rows cannot determine them.
 
     With as many shared coefficients as rows, a perfect fit has unbounded density, so the mode
-    would have no noise at all. Coefficients that are integrated out under their prior do not count.
+    would have no noise at all. Coefficients that are integrated out under their prior count
+    only if some rows are repeated.
     """
     joint = problem.joint
     linear = analyse(joint).sites("linear")
     maximised = tuple(site for site in linear if not (hyperprior and site.solvable))
-    if size_of(maximised) < problem.processes.sum(problem.num_rows):
+    num_rows, gram = problem.processes.sum(problem.num_rows), problem.gram
+    if size_of(linear) < num_rows or not joint.likelihood.closed_forms:
+        return {}
+    if size_of(maximised) < num_rows and np.linalg.matrix_rank(gram.total) > gram.count - 1:
         return {}
     names = set(joint.likelihood.closed_forms) - joint.overrides.keys()
     return {name: problem.likelihood_start[name] for name in names}
