@@ -2,7 +2,7 @@
 
 The truth is drawn from the prior, with standardize=False so that the prior does not depend on the
 data. Under an exact sampler, its rank among 99 posterior draws is uniform. The table has a
-chi-squared test of that for each quantity, over ten bins. EM's ranks are beside them, to show what
+chi-squared test of that for each quantity, over ten bins. ML's ranks are beside them, to show what
 an approximation looks like.
 """
 
@@ -15,7 +15,7 @@ from scipy import stats
 import mtl_ppl as mtl
 
 TASKS, ROWS, DRAWS, BINS = 10, 8, 99, 10
-ENGINES = {"NUTS": mtl.NUTS(2, 300, 400), "EM": mtl.EM()}
+ENGINES = {"NUTS": mtl.NUTS(2, 300, 400), "ML": mtl.EM(hyperprior=False)}
 MODELS = {
     "Noisy": (mtl.Noisy(), mtl.Gaussian()),
     "Noisy-Bernoulli": (mtl.Noisy(), mtl.Bernoulli()),

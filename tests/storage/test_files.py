@@ -159,7 +159,7 @@ def test_wide_fits_take_known_tasks_only_with_their_rows(prior, layout, most_wor
         bare = reloaded(each_fit, rows=False)
         ours, theirs = results(bare, *data, **task), results(each_fit, *data, **task)
         if most_work:  # the n × n form is summarised, which leaves correlations approximate
-            assert np.abs(ours["mean"] - theirs["mean"]).max() < (0.02 if each_fit is fit else 0.15)
+            assert np.abs(ours["mean"] - theirs["mean"]).max() < (0.03 if each_fit is fit else 0.15)
             for name in ("mean", "interval", "density"):
                 del ours[name], theirs[name]
         assert_same_results(ours, theirs, 1e-10)

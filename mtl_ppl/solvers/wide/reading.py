@@ -257,7 +257,7 @@ def _without_density(joint: Joint, traced: Traced) -> PriorValues:
         exponent = each.exponent if isinstance(each, GeneralisedNormal) else 1.0
     if isinstance(part := _part(traced, Basis), Basis):
         basis += part.size(values) ** 2 * core_of(latent[part.name]["fn"]).variance
-    noise = (shared.params.sd / shared.params.unit) ** 2 if joint.likelihood.exact else 0.0
+    noise = (shared.params.sd / joint.units.response) ** 2 if joint.likelihood.exact else 0.0
     # The fields are NumPy arrays once the compiled program has returned them.
     return PriorValues(
         mean=cast(Floats, mean),
