@@ -139,3 +139,15 @@ def test_reading_the_prior_makes_no_matrix_of_terms_by_terms(prior):
 def test_a_subclass_with_the_same_function_keeps_the_wide_solver():
     problem = bind(mtl.Model(Renamed("isotropic"), mtl.Gaussian()), ROWS.tasks())
     assert choose_solver(problem, mtl.EM()).name == "wide"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_many_rows_that_a_few_terms_separate_do_not_run_the_scales_away(seed):
+    rng, task = np.random.default_rng(seed), np.arange(900) % 3
+    X = np.c_[rng.random((900, 4)) < 0.4, (rng.random((900, 6)) < 0.005) * rng.random((900, 6))]
+    tasks = mtl.Tasks(X, X[:, 0] + X[np.arange(900), 1 + task] > 0, task)
+    model = mtl.Model(ISOTROPIC, mtl.Bernoulli())
+    wide, gram = (model.fit(tasks, mtl.EM(solver=solver)) for solver in ("wide", "gram"))
+    assert_allclose(np.log(wide.coef["x0"]), np.log(gram.coef["x0"]), atol=np.log(2))
+    assert_allclose(wide.predict_proba(X, task), gram.predict_proba(X, task), atol=0.1)

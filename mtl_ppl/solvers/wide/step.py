@@ -49,16 +49,27 @@ class Stepper:
     # Each predictor at the last step, over the standard deviation of its response.
     standardised: Floats | float = np.inf
 
+    @property
+    def is_separable(self) -> bool:
+        """Whether the coefficients are so many that they could separate almost any labels.
+
+        That takes half as many as there are rows (Cover 1965), and the prior then sets the size of
+        the predictors. With fewer the rows do, and sites that followed the prior would run away.
+        """
+        variances = self.variances
+        vectors = variances.num_tasks if variances.layers.own else 1 + variances.layers.rank
+        return 2 * vectors * variances.used.sum() > len(self.layout.observations.y)
+
     def site_scale(self, state: State, values: PriorValues) -> float:
         """Return the unit in which the state holds the EP sites.
 
-        The sites of binary rows widen along with the prior. Those of counts, or of many trials,
-        stay where the data puts them.
+        The sites of separable binary rows widen along with the prior. Others, and those of counts
+        or of many trials, stay where the data puts them.
         """
         rows = self.layout.observations
         trials = rows.weights * (1.0 if rows.trials is None else rows.trials)
-        follows_prior = self.likelihood.is_logistic and trials.mean() <= _FEW_TRIALS
-        return self.variances.scale(state, values) if follows_prior else 1.0
+        is_binary = self.likelihood.is_logistic and trials.mean() <= _FEW_TRIALS
+        return self.variances.scale(state, values) if is_binary and self.is_separable else 1.0
 
     def __call__(self, state: State) -> ApproximateStep[WideIterate]:
         observations, variances = self.layout.observations, self.variances
@@ -104,8 +115,9 @@ class Stepper:
                 precision=sites.precision + _SITE_DAMPING * (refitted.precision - sites.precision),
                 shift=sites.shift + _SITE_DAMPING * (refitted.shift - sites.shift),
             )
-            before = variances.scale(state, values)
-            proposal = variances.with_longer_scale_step(before, proposal, variance)
+            if self.is_separable:
+                before = variances.scale(state, values)
+                proposal = variances.with_longer_scale_step(before, proposal, variance)
             proposal = proposal | ep_sites.encode(damped, scale)
         self.standardised = standardised
         self.history.append(log_evidence)
