@@ -133,9 +133,10 @@ def _without_far_rows(
 
     whole = _Span.of(table, terms, varying, units, processes)
     moderate = whole.columns.moderate_rows(whole.weights, whole.gram)
-    own, span = of_rows(moderate) if processes.sum(whole.weights @ ~moderate) else (units, whole)
+    has_extremes = processes.sum(whole.weights[~moderate].sum())
+    own, span = of_rows(moderate) if has_extremes else (units, whole)
     near = span.columns.near_rows(span.weights, span.whitening)
-    return of_rows(moderate & near) if processes.sum(span.weights @ ~near) else (own, span)
+    return of_rows(moderate & near) if processes.sum(span.weights[~near].sum()) else (own, span)
 
 
 def _without_outliers(

@@ -13,7 +13,7 @@ from scipy import linalg
 
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.scales import VALUES_AT_ONCE, centre_and_scale
+from mtl_ppl.data.scales import centre_and_scale
 from mtl_ppl.data.table import Mask
 from mtl_ppl.runtime.processes import ProcessGroup
 
@@ -32,7 +32,11 @@ _FAR = 10.0
 _EXTREME = _NULL**-0.5
 # The bulk is found when trimming it leaves every direction this share of its mean square.
 _SETTLED, _MOST_TRIMMINGS = 0.5, 10
-_LEAST_ROWS_AT_ONCE, _ROWS_PER_DIRECTION = 1024, 20
+_ROWS_PER_DIRECTION = 20
+# Beyond this many multiplications BLAS wakes its threads, which then spin while EM needs the cores.
+# Batches stay below it, unless they would be too short to be worth a call.
+_SERIAL_PRODUCT = 1 << 18
+_FEWEST_ROWS_AT_ONCE, _ROWS_IF_THREADED = 200, 1024
 
 
 class Whitening(NamedTuple):
@@ -49,9 +53,7 @@ class Whitening(NamedTuple):
         upper, pivots, rank, _ = linalg.lapack.dpstrf(scaled, tol=least)
         # LAPACK does not hold the first pivot to the tolerance.
         rank *= bool(np.diagonal(scaled).max() > least)
-        inverse = linalg.solve_triangular(upper[:rank, :rank], np.eye(rank))
-        basis = np.eye(size)
-        basis[:rank] = np.hstack([inverse, -inverse @ upper[:rank, rank:]])
+        basis, _ = linalg.lapack.dtrtri(np.vstack([np.triu(upper[:rank]), np.eye(size)[rank:]]))
         basis = basis[np.argsort(pivots)] / sizes[:, None]
         directions, null = basis[:, :rank], np.linalg.qr(basis[:, rank:]).Q
         return cls(directions - null @ (null.T @ directions), null)
@@ -145,7 +147,8 @@ class StandardColumns:
     def _batches(
         self, directions: Directions | None
     ) -> Iterator[tuple[slice, Float[np.ndarray, "columns rows"]]]:
-        step = max(_LEAST_ROWS_AT_ONCE, VALUES_AT_ONCE // len(self.places))
+        step = _SERIAL_PRODUCT // max(len(self.places), 2) ** 2
+        step = step if step >= _FEWEST_ROWS_AT_ONCE else _ROWS_IF_THREADED
         for start in range(0, self.design.shape[0], step):
             rows = slice(start, start + step)
             batch = as_dense(self.design[rows].T[self.places])

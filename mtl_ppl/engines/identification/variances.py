@@ -127,11 +127,9 @@ def _of_constant_columns(problem: Problem, sizes: Floats) -> str | None:
     one_row[table.task] = every
     places = np.array(terms.inputs, dtype=np.intp)
     for rows in (sample_of(every, _FIRST_ROWS), every):
-        values = as_dense(table.design[:, places][rows])
-        of_task = as_dense(table.design[one_row][:, places])
-        places = places[
-            problem.processes.sum((values != of_task[table.task[rows]]).sum(axis=0)) == 0
-        ]
+        values = as_dense(table.design[np.ix_(rows, places)])
+        of_task = as_dense(table.design[np.ix_(one_row[table.task[rows]], places)])
+        places = places[problem.processes.sum((values != of_task).sum(axis=0)) == 0]
         if not len(places):
             return None
     of_task = problem.processes.join(as_dense(table.design[one_row[sizes > 0]][:, places]))
