@@ -128,7 +128,7 @@ def test_em_finds_the_mode_under_replaced_priors():
     assert np.diff(fit.history).min() >= 0
 
 
-@each("likelihood", LIKELIHOODS)
+@each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_gradient_steps_reach_the_optimum_of_the_closed_forms(likelihood):
     frame = examples.simulate(likelihood)
     closed = examples.fit(frame, None, likelihood)

@@ -45,7 +45,8 @@ def random_intercepts(likelihood):
 
 
 @examples.guide_may_be_rough
-@each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
+@each("likelihood", LIKELIHOODS)
+@pytest.mark.slow
 def test_full_bayes_matches_numerical_integration(likelihood):
     frame, mean, sd = random_intercepts(likelihood)
     priors = {"noise_sd": 1.0} if likelihood.exact else None

@@ -56,6 +56,7 @@ def test_degenerate_varying_columns(likelihood, prior, engine, column):
 @examples.guide_may_be_rough
 @pytest.mark.filterwarnings("ignore:These varying terms are constant within every task")
 @each("engine", ENGINES[1:])
+@pytest.mark.slow
 def test_degenerate_varying_columns_under_full_bayes(engine, column):
     frame = examples.simulate().assign(x2=column)
     assert_sound(examples.fit(frame, engine=engine), frame)

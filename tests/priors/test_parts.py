@@ -108,6 +108,7 @@ def clusters_of_one_spread(space):
         clusters_of_one_spread,
     ],
 )
+@pytest.mark.slow
 def test_closed_forms_in_new_company_stop_where_the_gradient_is_zero(prior):
     assert not searched(prior)
     for name, (_, slope) in internals.gradient_at_mode(prior, GAUSSIAN, True).items():
@@ -218,6 +219,7 @@ def test_a_fit_keeps_the_covariance_and_its_hyperparameters_can_be_found_again(p
     assert resumed.history[0] == pytest.approx(fit.history[-1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_dirichlet_process_keeps_its_moves_and_grows_inside_a_mixture():
     rng = np.random.default_rng(0)
     centres = 2.0 * np.stack(np.meshgrid(range(3), range(2)), axis=-1).reshape(-1, 2)

@@ -172,6 +172,7 @@ def test_a_new_task_joins_its_family():
     assert_allclose(fit.predict(points, new_tasks="prior"), average, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_folds_share_one_compilation(compilations):
     mtl.cross_validate(MODEL, TASKS, progress=False)
     before = len(compilations)

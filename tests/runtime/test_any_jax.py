@@ -215,6 +215,7 @@ def broken_rule(monkeypatch):
     monkeypatch.setattr(cache, "CACHE", cache.BoundedCache(math.inf, 1))
 
 
+@pytest.mark.slow
 def test_a_fit_in_blocks_is_the_same_under_plain_jit(monkeypatch, request, fallbacks):
     monkeypatch.setattr(blocks, "_VALUES_ON_CPU", 1)
     monkeypatch.setattr(blocks, "_FEWEST_TASKS", 8)
