@@ -9,6 +9,10 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import mtl_ppl as mtl
+from mtl_ppl.binding import bind
+from mtl_ppl.engines.em.integration import bound_for
+from mtl_ppl.engines.gram_problem import gram_problem
+from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
 
 ML = mtl.EM(hyperprior=False)
 GRID = np.linspace(-7, 7, 7001)  # fine enough for a count of thousands
@@ -109,3 +113,21 @@ def test_a_varying_slope_reaches_the_exact_maximum():
     assert fit.converged
     assert fit.log_evidence == pytest.approx(exact([1, 1]), abs=0.02)
     assert exact([1, 1]) > max(map(exact, 1 + 0.01 * np.vstack([np.eye(2), -np.eye(2)])))
+
+
+@pytest.mark.parametrize(
+    ("prior", "slopes", "expected"),
+    [
+        (mtl.Noisy(), 4, ADAPTIVE),
+        (mtl.Clusters(2), 3, ADAPTIVE),
+        (mtl.Clusters(2), 4, NORMAL),
+        (mtl.Duplicated(1), 1, ADAPTIVE),
+        (mtl.Duplicated(), 1, NORMAL),
+    ],
+)
+@pytest.mark.usefixtures("x64")
+def test_mixtures_that_the_rule_would_only_slow_keep_the_bound(prior, slopes, expected):
+    rng = np.random.default_rng(0)
+    tasks = mtl.Tasks(rng.normal(size=(80, slopes)), rng.random(80) < 0.3, np.arange(80) // 8)
+    problem = gram_problem(bind(mtl.Model(prior, mtl.Bernoulli()), tasks), mtl.EM(), None)
+    assert bound_for(problem) == expected

@@ -1,14 +1,16 @@
-"""Decide, from the responses alone, whether a fit needs adaptive quadrature.
+"""Decide whether a fit needs adaptive quadrature.
 
 A task's posterior is nearly normal once it has many events, and the variational bound is then
-tight. The choice does not depend on the prior, so fits of one data set have comparable evidence.
+tight. So the responses decide, except under the mixtures that `_suits_rule` names.
 """
 
 import numpy as np
 
+from mtl_ppl.core.analysis import ModelAnalysis, analyse
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.restarts import Mode, find_mode
 from mtl_ppl.engines.em.run import EMSettings
+from mtl_ppl.families.slots import Role
 from mtl_ppl.kernels.tilted_quadrature import MOST_DIMENSIONS
 from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
 from mtl_ppl.likelihoods.rowwise import RowWise
@@ -31,7 +33,7 @@ def bound_for(problem: GramProblem, asked: str = NORMAL) -> str:
         # The rule's small error would be all that there is to say how the terms vary.
         return NORMAL
     if size and _typical_events(problem) < (_ENOUGH_FOR_ONE if size == 1 else enough):
-        return ADAPTIVE
+        return ADAPTIVE if _suits_rule(analyse(problem.joint), size) else NORMAL
     return NORMAL
 
 
@@ -48,6 +50,19 @@ def find_mode_by_any_bound(
         settings = settings._replace(bound=NORMAL, precompile=None)
         mode = find_mode(settings, problem, seed, progress)
     return mode, settings
+
+
+def _suits_rule(analysis: ModelAnalysis, size: int) -> bool:
+    """Whether adaptive quadrature is worth its time under this prior, with so many terms.
+
+    Tasks that only repeat an atom share its posterior, and have none of their own to integrate.
+    Under a component that a task does not belong to, its rows' predictors are so uncertain that
+    the rule for each row takes twenty times as long as the bound.
+    """
+    has_noise = any(placement.role is Role.NOISE for _, placement in analysis.parts)
+    if analysis.has_atoms and not has_noise:
+        return False
+    return analysis.components == 1 or size <= MOST_DIMENSIONS
 
 
 def _has_one_row_each(problem: GramProblem) -> bool:
