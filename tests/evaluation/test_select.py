@@ -16,6 +16,7 @@ from mtl_ppl.evaluation.select.normality import least_gaussian
 from mtl_ppl.evaluation.validation.scores import Scores
 
 FRAME = simulate(sizes=[6] * 60)
+INTERCEPTS = "Noisy(covariance='isotropic'), priors={'slope_scale': 0.0001}"
 NAMED = FRAME.assign(g="$_{" + FRAME["g"].astype(str))
 
 
@@ -89,6 +90,14 @@ def test_a_baseline_that_predicts_better_wins_whatever_its_score(scripted, se, w
     assert chosen(scripted({"Noisy()": 0.0}, losses={"Pooled()": (95, se)})) == winner
 
 
+def test_varying_intercepts_alone_are_a_baseline_that_equals_the_formulas(scripted):
+    result = scripted({"Noisy()": 0.0}, losses={"Noisy(covariance='isotropic')": (90, 2)})
+    assert chosen(result) == INTERCEPTS
+    tasks = mtl.Tasks.from_formula("y ~ x1 + x2 + z + (1 | g)", NAMED)
+    expected = mtl.Model(mtl.Noisy(), mtl.Gaussian()).fit(tasks).predict(NAMED)
+    np.testing.assert_allclose(result.best.predict(NAMED), expected, atol=1e-3)
+
+
 def test_a_baseline_need_not_prove_that_it_is_harmless(scripted):
     assert chosen(scripted({"Pooled()": 0.0}, losses={"Pooled()": (101, 5)})) == "Pooled()"
 
@@ -101,7 +110,7 @@ def test_the_next_candidates_are_checked_in_turn_but_not_all(scripted):
     assert chosen(result) == "Noisy()"
     assert set(result.leaderboard["loss"].dropna().index) == {
         *order[:3],
-        *("Noisy()", "Pooled()", "Independent()"),
+        *("Noisy()", "Pooled()", "Independent()", INTERCEPTS),
     }
     left, _ = result.plot(Figure().subplots(1, 2))
     assert left.get_xlim()[0] < result.leaderboard.at["Noisy()", "difference"]

@@ -125,10 +125,11 @@ def select(
 ) -> Choice:
     """Cross-validate the zoo's scenarios and their sizes, and fit the simplest of the best.
 
-    `Independent` and `Pooled` are among the candidates. A size grows for as long as it gains a
-    standard error. If the labels are times, `Evolving` is a candidate too, and tasks are held out
-    forward in time. Plain numbers count as times only if neighbouring tasks are alike and
-    `Evolving` then wins. A candidate that fails is recorded, and the search goes on.
+    The candidates include three baselines: `Independent`, `Pooled`, and tasks that differ only in
+    their intercepts. A size grows for as long as it gains a standard error. If the labels are
+    times, `Evolving` is a candidate too, and tasks are held out forward in time. Plain numbers
+    count as times only if neighbouring tasks are alike and `Evolving` then wins. A candidate that
+    fails is recorded, and the search goes on.
 
     The choice must also predict held-out rows, by squared error, log loss or deviance. Unless a
     candidate is shown to be at most 2% worse there than a reference, it is passed over for the
@@ -171,18 +172,19 @@ def select(
             limits = SearchLimits(
                 num_tasks=tasks.num_tasks,
                 num_features=tasks.num_features,
+                intercept_varies=problem.joint.terms.varying_intercept is not None,
                 is_wide=is_wide,
                 labels_are_times=labels_are_times,
             )
             search(leaderboard, limits)
             decision = decide(leaderboard, check)
             name = decision.chosen
-            prior = leaderboard.candidates[name].prior
+            chosen = leaderboard.candidates[name]
             # If `Evolving` lost and the labels may not be times, search again as if they are not.
-            if not is_forward or isinstance(prior, Evolving):
+            if not is_forward or isinstance(chosen.prior, Evolving):
                 break
         bar.set_postfix_str(f"chose {name}")
-    best = Model(prior, likelihood).fit(tasks, seed=seed, progress=False)
+    best = chosen.model(likelihood).fit(tasks, seed=seed, progress=False)
     for message in leaderboard.scores[name].warnings:
         warn(f"{name}: {message}")
     table = _table(leaderboard, check, decision)

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpyro.distributions as dist
 
+from mtl_ppl.likelihoods.base import BaseLikelihood
+from mtl_ppl.model import Model
 from mtl_ppl.priors import parts
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.space import Space
@@ -22,10 +24,11 @@ from mtl_ppl.priors.zoo.sparse_basis import SparseBasis
 from mtl_ppl.priors.zoo.sparse_sources import SparseSources
 from mtl_ppl.priors.zoo.subspace import Subspace
 
-BASELINES = Independent(), Pooled()
 _SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
 _MIN_TASKS_PER_CLUSTER = 4
 _MAX_ATOMS = 32
+# With this, slopes do not vary to speak of, and only the intercept does.
+_SAME_SLOPES = ("slope_scale", 1e-4)
 
 
 class Candidate(NamedTuple):
@@ -34,6 +37,18 @@ class Candidate(NamedTuple):
     prior: Prior
     num_parameters: int  # how many shared values it learns
     fold_prior: Prior | None = None  # a cheaper version of it, which the folds fit instead
+    fixed: tuple[tuple[str, float], ...] = ()  # the items of `priors=`
+    # Whether it is too plain to explain an outlying row away, and so can serve as the reference.
+    is_baseline: bool = False
+
+    @property
+    def name(self) -> str:
+        """The candidate as a user would type it."""
+        return name_of(self.prior) + (f", priors={dict(self.fixed)}" if self.fixed else "")
+
+    def model(self, likelihood: BaseLikelihood, *, for_folds: bool = False) -> Model:
+        prior = (self.fold_prior or self.prior) if for_folds else self.prior
+        return Model(prior, likelihood, priors=dict(self.fixed))
 
 
 class Scorer(Protocol):
@@ -51,6 +66,7 @@ class SearchLimits(NamedTuple):
 
     num_tasks: int
     num_features: int
+    intercept_varies: bool
     is_wide: bool
     labels_are_times: bool
 
@@ -97,8 +113,10 @@ def search(scorer: Scorer, limits: SearchLimits) -> None:
         of_clusters = gaussian_parameters + (count - 1) * F if tied else count * gaussian_parameters
         return score(Clusters(count, tied=tied), num_weights + of_clusters)
 
-    for baseline, num_parameters in zip(BASELINES, (2, F), strict=True):
-        score(baseline, num_parameters)
+    scorer.score(Candidate(Independent(), 2, is_baseline=True))
+    scorer.score(Candidate(Pooled(), F, is_baseline=True))
+    if F > 1 and limits.intercept_varies and not limits.is_wide:
+        scorer.score(Candidate(Noisy("isotropic"), F + 1, fixed=(_SAME_SLOPES,), is_baseline=True))
     score(RelevantDimensions(), F + 1)
     score(SharedComponent(own="laplace"), F + 2)
     if F > 1:

@@ -7,11 +7,10 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from mtl_ppl.evaluation.select.candidates import Candidate, name_of
+from mtl_ppl.evaluation.select.candidates import Candidate
 from mtl_ppl.evaluation.validation.folds import Validator
 from mtl_ppl.evaluation.validation.scores import Scores, rank_models, score_folds
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.model import Model
 
 
 @dataclass
@@ -27,10 +26,10 @@ class Leaderboard:
 
     def score(self, candidate: Candidate) -> None:
         """Cross-validate a candidate, and record the result."""
-        name = name_of(candidate.prior)
+        name = candidate.name
         self.candidates[name] = candidate
         self.bar.set_postfix_str(name, refresh=False)
-        model = Model(candidate.fold_prior or candidate.prior, self.likelihood)
+        model = candidate.model(self.likelihood, for_folds=True)
         try:
             self.scores[name] = score_folds(self.validator, model, self.bar)
         except Exception as error:  # one candidate's failure, of any kind, must not end the search
@@ -38,7 +37,7 @@ class Leaderboard:
 
     def advantage(self, candidate: Candidate, rival: Candidate) -> float:
         """Return by how many standard errors the candidate beats the rival: -inf if it failed."""
-        name, rival_name = name_of(candidate.prior), name_of(rival.prior)
+        name, rival_name = candidate.name, rival.name
         if name in self.failures:
             return -np.inf
         if rival_name in self.failures:

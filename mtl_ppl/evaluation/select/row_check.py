@@ -21,7 +21,6 @@ from mtl_ppl.evaluation.validation.folds import Validator
 from mtl_ppl.evaluation.validation.planning import MIN_TASKS_TO_HOLD_OUT
 from mtl_ppl.evaluation.validation.scores import score_folds, standard_error
 from mtl_ppl.likelihoods.base import BaseLikelihood
-from mtl_ppl.model import Model
 from mtl_ppl.priors.zoo.evolving import Evolving
 
 # A standard error from fewer rows than this is too rough to rely on.
@@ -51,7 +50,7 @@ class RowCheck:
     def run(self, candidate: Candidate) -> bool:
         """Cross-validate a candidate unless that has been done, and return whether it worked."""
         if candidate not in self._losses and candidate not in self.failures:
-            model = Model(candidate.fold_prior or candidate.prior, self.likelihood)
+            model = candidate.model(self.likelihood, for_folds=True)
             try:
                 losses = -score_folds(self.validator, model, self.bar).by_observation
                 if not np.isfinite(losses).all():

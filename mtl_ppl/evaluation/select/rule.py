@@ -3,7 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
-from mtl_ppl.evaluation.select.candidates import BASELINES, name_of
+from mtl_ppl.evaluation.select.candidates import name_of
 from mtl_ppl.evaluation.select.leaderboard import Leaderboard
 from mtl_ppl.evaluation.select.row_check import Excess, RowCheck
 from mtl_ppl.priors.zoo.noisy import Noisy
@@ -16,8 +16,6 @@ _BURDEN = 1.645
 _LEAD = 0.5
 # Each further candidate costs a fit per fold, and is one more chance to pass by luck.
 _MAX_CHECKED = 3
-
-_BASELINES = [name_of(prior) for prior in BASELINES]
 
 
 class Decision(NamedTuple):
@@ -34,9 +32,10 @@ def decide(leaderboard: Leaderboard, check: RowCheck) -> Decision:
     candidates = leaderboard.candidates
     # Wide data has no `Noisy()`, whose covariance would be too large.
     noisy = name_of(Noisy() if name_of(Noisy()) in candidates else Noisy("diagonal"))
+    baselines = [name for name, candidate in candidates.items() if candidate.is_baseline]
     plain = [
         name
-        for name in (noisy, *_BASELINES)
+        for name in (noisy, *baselines)
         if name in leaderboard.scores and check.run(candidates[name])
     ]
     preferred = leaderboard.in_order_of_preference()
@@ -66,7 +65,7 @@ def decide(leaderboard: Leaderboard, check: RowCheck) -> Decision:
                 continue
             excesses[name] = check.excess(candidate, rival)
         excess = excesses[name]
-        burden = 0.0 if name in _BASELINES else _BURDEN
+        burden = 0.0 if candidate.is_baseline else _BURDEN
         if excess.percent + burden * excess.se <= _MARGIN_PERCENT:
             return Decision(name, reference, excesses, passed_over)
         verdict = "is" if excess.percent > _MARGIN_PERCENT else "may be"
