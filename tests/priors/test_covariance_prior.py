@@ -110,3 +110,18 @@ def test_terms_that_all_move_together_keep_their_correlations_and_variances():
     fitted, true = fitted_and_true(covariance, mtl.Noisy())
     assert_allclose(correlations(fitted), correlations(true), atol=0.03)
     assert_allclose(np.diagonal(fitted) ** 0.5, np.diagonal(true) ** 0.5, rtol=0.08)
+
+
+@pytest.mark.slow
+def test_a_full_covariance_of_many_dense_terms_does_not_overfit():
+    rng = np.random.default_rng(0)
+    mixing, task = rng.normal(size=(20, 120)), np.arange(2100) % 30
+    inputs = rng.normal(size=(len(task), 20))
+    X, taste = np.maximum(inputs @ mixing, 0), rng.normal(size=(30, 20))
+    y = rng.normal((inputs * taste[task]).sum(axis=1), 0.5)
+    tasks = mtl.Tasks(X[:600], y[:600], task[:600])
+    errors = {}
+    for form in ("full", "isotropic"):
+        fit = mtl.Model(mtl.Noisy(form), mtl.Gaussian()).fit(tasks, mtl.EM(max_steps=200))
+        errors[form] = np.mean((fit.predict(X[600:], task=task[600:]) - y[600:]) ** 2)
+    assert errors["full"] < 1.02 * errors["isotropic"]

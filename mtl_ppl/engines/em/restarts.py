@@ -20,6 +20,7 @@ from mtl_ppl.engines.em.plan import learned_mean_scales, make_plan
 from mtl_ppl.engines.em.resume import resumed
 from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
 from mtl_ppl.engines.em.starts import num_starts, starts_of_parts
+from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
 from mtl_ppl.optimize.fixed_point import Ascent
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.priors.warm_start import WarmStart
@@ -136,9 +137,11 @@ def _attempt(
     elif count == 1 and not is_mixture:
         point = next(points)
     else:
-        best = _best_of(runner, settings, points)
+        # A mixture's search takes most of its steps, and does not need the costlier quadrature.
+        scout = runner.with_bound(NORMAL) if is_mixture and plan.bound == ADAPTIVE else runner
+        best = _best_of(scout, settings, points)
         if is_mixture:
-            best = _revise(runner, settings, best, warm_start)
+            best = _revise(scout, settings, best, warm_start)
             counts = problem.processes.sum(best.responsibilities.sum(axis=1))
             if larger := grouping.larger_truncations(analysis, counts):
                 truncations = sorted((dict(joint.truncations) | larger).items())

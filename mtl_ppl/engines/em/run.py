@@ -5,6 +5,7 @@ iteration runs inside a quasi-Newton search over them.
 """
 
 from collections.abc import Callable
+from copy import copy
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -91,6 +92,12 @@ class EMRunner:
         self._num_rows = rows_for_tolerance(float(problem.gram.count), num_rows)
         self._precompile = settings.precompile
         self._unidentified = unidentified(problem, plan.hyperprior)
+
+    def with_bound(self, bound: str) -> "EMRunner":
+        """Return a runner that integrates in another way. The two can exchange points."""
+        other = copy(self)
+        other.plan, other._precompile = self.plan._replace(bound=bound), None
+        return other
 
     def point(self, starts: Values, state: VariationalState, key: AnyArray) -> EMPoint:
         """Return the point with these values, and a default for each site that has none."""

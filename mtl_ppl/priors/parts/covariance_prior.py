@@ -28,8 +28,9 @@ from mtl_ppl.support.types import AnyArray, Values
 CovarianceForm = Literal["full", "diagonal", "isotropic"]
 
 SHAPE = "covariance_shape"
-# With many terms the data say little of most, so their df is not learned. This value serves both
-# text, where a few words carry each task, and dense features that all matter a little.
+# Of a diagonal covariance of many terms. The data say little of most, so their df is not learned.
+# This value serves text, where a few words carry each task, and does little harm to dense features.
+# Beside free correlations it would overfit, so a full covariance always learns its df.
 VARIANCE_DF = 2.0
 # Under maximum likelihood a variance may vanish, and its scale is then kept above this.
 _LEAST_SCALE = 1e-60
@@ -61,7 +62,7 @@ class CovariancePrior:
 
     def ratio_law(self, df: AnyArray | None = None) -> RatioLaw:
         """Return the law of the terms' standard deviations over their scales, given any df."""
-        if df is None and self.num_features <= MOST_NARROW:
+        if df is None and (self.num_features <= MOST_NARROW or self.asked == "full"):
             return RatioLaw.learned(self.scales.alone)
         return RatioLaw(self.scales.alone, np.array([VARIANCE_DF]) if df is None else df[None])
 
