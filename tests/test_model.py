@@ -154,12 +154,14 @@ def test_a_laplace_prior_gives_the_posterior_mean():
     assert (np.abs(fit.shared["mean"].values - mean) < 0.1 * sd).all()
 
 
+@pytest.mark.slow
 def test_a_search_that_stops_on_a_kink_is_not_called_converged():
     priors = {"mean": dist.AsymmetricLaplace(np.array([10.0, 0, 1]), np.array([1, 0.01, 1]), 1.0)}
     with pytest.warns(UserWarning, match="kink"):
         assert not examples.fit(FRAME, priors=priors).converged
 
 
+@pytest.mark.slow
 def test_replaced_priors_work_in_huge_units():
     def fit(unit):
         priors = {

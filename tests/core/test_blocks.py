@@ -51,7 +51,7 @@ def test_every_row_is_in_one_block_and_filling_is_bounded(sizes, small_blocks):
     assert len(weights) > 1
 
 
-@each("likelihood", [*LIKELIHOODS, mtl.Gaussian(per_task=True)])
+@each("likelihood", [*LIKELIHOODS, mtl.Gaussian(per_task=True)], slow=[mtl.Bernoulli()])
 def test_many_ragged_blocks_give_the_fit_of_one(likelihood, request):
     frame = examples.simulate(likelihood, 1, examples.SIZES * 3 + [150]).sample(
         frac=1, random_state=0
@@ -74,6 +74,7 @@ def test_large_tasks_are_taken_two_at_a_time(likelihood, monkeypatch):
     examples.assert_same_fit(examples.fit(frame, mtl.Subspace(1), likelihood), whole)
 
 
+@pytest.mark.slow
 def test_a_shared_design_in_blocks(request):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 2))
@@ -130,7 +131,7 @@ def test_a_prior_that_counts_the_tasks_is_told_their_true_number():
     assert_allclose(counted.shared["spread"], known.shared["spread"], rtol=1e-6)
 
 
-@each("likelihood", LIKELIHOODS)
+@each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_float32_is_near_float64(likelihood, tmp_path):
     frame = examples.simulate(likelihood)
     exact = examples.fit(frame, likelihood=likelihood)

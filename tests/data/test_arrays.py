@@ -126,7 +126,7 @@ def multioutput(likelihood):
     return x, pd.DataFrame(y, columns=list("fbdace"))
 
 
-@each("likelihood", LIKELIHOODS)
+@each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_multioutput_is_the_long_form_with_the_design_stored_once(likelihood):
     x, y = multioutput(likelihood)
     row, column = np.nonzero(y.notna().to_numpy())

@@ -79,6 +79,7 @@ def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, likelihood, x64):
 
 @examples.guide_may_be_rough
 @each("engine", ENGINES)
+@pytest.mark.slow
 def test_seeds_and_reuse_of_compilations(engine, compilations):
     first = MODEL.fit(TASKS, engine, progress=False)
     before = len(compilations)

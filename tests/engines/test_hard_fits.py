@@ -185,6 +185,7 @@ def test_memory_follows_the_rows(likelihood, sizes, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_loop_of_fits_neither_compiles_nor_grows(compilations):
     def loop(seeds):
         for seed in seeds:

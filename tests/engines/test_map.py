@@ -152,6 +152,7 @@ def test_tasks_tied_by_their_local_sites_get_the_same_mode_as_a_matrix_normal():
     assert_allclose(tied.coef, plain.coef, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_sparse_sources_have_exact_zeros_and_keep_them_when_adapted():
     fit = assert_is_the_mode(mtl.SparseSources(2))
     sources = fit.local["sources"].values

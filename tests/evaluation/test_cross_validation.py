@@ -206,6 +206,7 @@ def test_every_kind_of_prior_is_scored_under_an_inexact_likelihood(prior):
     assert -1.5 < table["difference"].min() < 0
 
 
+@pytest.mark.slow
 def test_folds_share_one_compilation(compilations):
     tasks = mtl.Tasks.from_formula(FORMULA, simulate(mtl.Bernoulli()))
     model, counts = mtl.Model(mtl.Noisy("isotropic"), mtl.Bernoulli()), []

@@ -78,6 +78,7 @@ def evidence_on_a_grid(frame, mean, covariance):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("fixed", [True, False])
+@pytest.mark.slow
 def test_fitted_bounds_lie_below_the_evidence(seed, fixed):
     frame = small_tasks(seed)
     tasks = mtl.Tasks.from_formula("y ~ x + (x | g)", frame)

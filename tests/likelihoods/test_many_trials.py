@@ -25,6 +25,7 @@ def binomial(frame):
     return examples.fit(frame, None, mtl.Binomial(), ML, "cbind(s, n - s) ~ x + (1 | g)")
 
 
+@pytest.mark.slow
 def test_one_case_in_100_000_matches_glmer():
     fit = binomial(simulate(1e6, -11.5)[0])  # glmer(..., binomial, nAGQ = 25)
     assert fit.converged

@@ -50,6 +50,7 @@ def test_the_contract(prior):
     assert (found["path"] == "fast kernels") == (prior not in (own.one_trait, own.unknown_family))
 
 
+@pytest.mark.slow
 def test_check_prior_catches_a_density_that_is_not_that_of_the_draws():
     class Skewed(dist.Normal):
         def log_prob(self, value):
@@ -59,6 +60,7 @@ def test_check_prior_catches_a_density_that_is_not_that_of_the_draws():
         mtl.check_prior(lambda space: Skewed(space.location + 1, space.scale).to_event(1))
 
 
+@pytest.mark.slow
 def test_noisy_by_hand_reaches_the_same_optimum():
     frame = examples.simulate(sizes=[8] * 60)
     ours, built_in = (
@@ -118,6 +120,7 @@ def test_tasks_tied_by_place_match_a_dense_gaussian_process():
     assert_allclose(result.predict(new, new_tasks="prior"), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_ties_through_local_sites_are_found():
     # Given the variances, a mean-field posterior of a Gaussian has the exact means.
     priors = {"spread": [2.0, 1.5, 0.6], "noise_sd": 2.4}

@@ -58,6 +58,7 @@ def smooth_kernel(tasks, likelihood=MODEL.likelihood):
     return features_of(data_of(prepared).reader).kernels[-1]
 
 
+@pytest.mark.slow
 def test_it_finds_the_families_and_beats_both_baselines():
     linear = mtl.Model(mtl.Clusters(2), mtl.Gaussian()).fit(TASKS, progress=False)
     separate = curves.process_per_task(TRAIN, TEST)["mean"]

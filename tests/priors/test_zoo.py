@@ -52,6 +52,7 @@ def test_everything_comes_from_the_winning_start(seed):
     assert_allclose(fit.coef, np.einsum("kc,kcf->kf", special.softmax(odds, axis=1), means))
 
 
+@pytest.mark.slow
 def test_a_logistic_mixture_has_sites_per_cluster():
     rng, means, variances = (
         np.random.default_rng(0),
@@ -89,6 +90,7 @@ def test_one_cluster_is_noisy():
     assert (one.local["membership"] == 1).all()
 
 
+@pytest.mark.slow
 def test_the_truncation_grows_until_every_distinct_task_has_an_atom():
     centres = 2 * np.stack(np.meshgrid(range(3), range(2)), axis=-1).reshape(-1, 2)
     tasks, group = grouped(centres, spread=0)
@@ -128,6 +130,7 @@ def test_a_mixture_tells_identical_tasks_from_the_others():
 
 
 @pytest.mark.parametrize(("rank", "reverting"), [(None, False), (1, True)])
+@pytest.mark.slow
 def test_the_smoother_and_forecasts_match_a_dense_gaussian_process(rank, reverting):
     frame = FRAME.assign(g=TIMES[FRAME["g"]])
     fit = examples.fit(frame, mtl.Evolving(rank, reverting))

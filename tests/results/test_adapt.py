@@ -48,7 +48,7 @@ def test_the_uncertainty_of_a_new_task_is_exact_given_the_shared_values():
 
 @examples.guide_may_be_rough
 @each("engine", ENGINES)
-@each("likelihood", LIKELIHOODS)
+@each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_a_copy_of_a_task_gets_its_posterior(likelihood, engine):
     frame = examples.simulate(likelihood)
     fit = examples.fit(frame, None, likelihood, engine)
@@ -64,7 +64,7 @@ def test_a_copy_of_a_task_gets_its_posterior(likelihood, engine):
 
 @examples.guide_may_be_rough
 @each("engine", ENGINES)
-@each("likelihood", LIKELIHOODS)
+@each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_two_calls_equal_one(likelihood, engine):
     fit = examples.fit(examples.simulate(likelihood), None, likelihood, engine)
     new = more_rows(likelihood)

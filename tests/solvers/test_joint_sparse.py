@@ -71,6 +71,7 @@ def test_the_chosen_strength_predicts_nearly_as_well_as_any(likelihood):
 
 
 @each("likelihood", LIKELIHOODS)
+@pytest.mark.slow
 def test_shuffled_rows_choose_the_same_strength(likelihood):
     # Few rows make the choice depend on the folds, as the seeds show.
     X, Y = simulate(likelihood, rows=20)

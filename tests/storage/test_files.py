@@ -283,6 +283,7 @@ def test_numpyros_distributions(distribution, x64):
     assert_allclose(density(back), density(distribution), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_functions_are_passed_again_and_checked():
     def prior(space, df=3):
         return dist.StudentT(df, own.wide_mean(space), own.spread(space)).to_event(1)
