@@ -25,7 +25,7 @@ def test_select_beats_the_baselines_on_exam(tmp_path):
         (tmp_path / file).parent.mkdir(exist_ok=True)
         (tmp_path / file).touch()
     output = run("models/real_choice.py", "--data", tmp_path, "--only=Exam", "--seeds=1")
-    separate, pooled, _, mixed, chosen, _ = numbers(output, "Exam")
+    separate, pooled, _, mixed, chosen, *_ = numbers(output, "Exam")
     assert chosen < min(separate, pooled)
     assert chosen < 1.01 * mixed
 
