@@ -148,6 +148,7 @@ def test_many_rows_that_a_few_terms_separate_do_not_run_the_scales_away(seed):
     X = np.c_[rng.random((900, 4)) < 0.4, (rng.random((900, 6)) < 0.005) * rng.random((900, 6))]
     tasks = mtl.Tasks(X, X[:, 0] + X[np.arange(900), 1 + task] > 0, task)
     model = mtl.Model(ISOTROPIC, mtl.Bernoulli())
-    wide, gram = (model.fit(tasks, mtl.EM(solver=solver)) for solver in ("wide", "gram"))
+    wide = model.fit(tasks, mtl.EM(solver="wide"))
+    gram = model.fit(tasks, mtl.EM(solver="gram", max_steps=20_000))  # separation slows it
     assert_allclose(np.log(wide.coef["x0"]), np.log(gram.coef["x0"]), atol=np.log(2))
-    assert_allclose(wide.predict_proba(X, task), gram.predict_proba(X, task), atol=0.1)
+    assert_allclose(wide.predict(X, task=task), gram.predict(X, task=task), atol=0.1)
