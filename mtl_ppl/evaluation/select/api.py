@@ -167,7 +167,7 @@ def select(
             is_forward = labels_are_times and holds_out_tasks
             validator = validator_for(
                 [diagonal_model], tasks, folds, by, "time" if is_forward else over, seed
-            )._replace(tolerance=_EM_TOLERANCE)
+            )._replace(tolerance=_EM_TOLERANCE, is_screening=True)
             leaderboard = Leaderboard(validator, likelihood, bar)
             limits = SearchLimits(
                 num_tasks=tasks.num_tasks,

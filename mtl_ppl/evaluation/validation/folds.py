@@ -22,6 +22,7 @@ from mtl_ppl.evaluation.validation.losses import Loss, row_errors, row_losses
 from mtl_ppl.evaluation.validation.splits import Split, Splits
 from mtl_ppl.fit import state_of
 from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.likelihoods.adaptive import NORMAL
 from mtl_ppl.likelihoods.base import Classes, RowContext
 from mtl_ppl.model import Model
 from mtl_ppl.optimize.stopping import StopReason
@@ -48,6 +49,8 @@ class Validator(NamedTuple):
     tolerance: float  # EM's
     point_estimates: PointEstimates | None = None  # what is scored if `by` is "likelihood"
     loss: Loss | None = None  # over rows, what is scored in place of their log probability
+    # Whether folds that hold out tasks are fitted by the normal bound, however few their events.
+    is_screening: bool = False
 
     def score(self, model: Model, split: Split) -> Floats:
         """Return what each scored observation adds to its task's score."""
@@ -95,7 +98,7 @@ class Validator(NamedTuple):
         summarised = gram_problem(problem, engine)
         settings = EMSettings(
             hyperprior=True,
-            bound=bound_for(summarised),
+            bound=NORMAL if self.is_screening else bound_for(summarised),
             max_steps=engine.max_steps,
             tolerance=engine.tolerance,
         )

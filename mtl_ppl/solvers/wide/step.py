@@ -17,6 +17,7 @@ from mtl_ppl.solvers.wide.layout import TaskLayout
 from mtl_ppl.solvers.wide.reading import PriorValues
 from mtl_ppl.solvers.wide.relative import LocalStats
 from mtl_ppl.solvers.wide.variances import LOGISTIC_VARIANCE, Variances
+from mtl_ppl.support.concurrency import cached_property
 
 # Each step solves for the posterior means only until this fraction of the distance remains.
 _SOLVE_TOLERANCE = 0.1
@@ -49,7 +50,7 @@ class Stepper:
     # Each predictor at the last step, over the standard deviation of its response.
     standardised: Floats | float = np.inf
 
-    @property
+    @cached_property
     def is_separable(self) -> bool:
         """Whether the coefficients are so many that they could separate almost any labels.
 
