@@ -12,7 +12,7 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow and not heavy and not exhaustive"
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m heavy
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "heavy and not exhaustive"
 
 test-zoo: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --dist worksteal -m exhaustive

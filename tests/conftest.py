@@ -24,16 +24,22 @@ _COMPILE_ALIKE = {
 
 def pytest_configure(config):
     """Compiling is most of the time of all but the heavy tests. These settings halve it."""
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
     flags = [os.environ.get("XLA_FLAGS", "")]
     if jax.__version__.startswith("0.10."):
         flags.append("--xla_cpu_use_fusion_emitters=false")
-    if config.option.markexpr != "heavy":
+    if not config.option.markexpr.startswith("heavy"):
         flags.append("--xla_backend_optimization_level=0")
     if config.option.markexpr == "not slow":
         flags.append("--xla_llvm_disable_expensive_passes=true")
         flags.append("--xla_cpu_parallel_codegen_split_count=1")
-        _suit_quick_tests(config)
+        # Their data is so small that optimising costs more than it gains.
+        patch.setattr(stages, "_FEWEST_VALUES_TO_OPTIMISE", 2_000_000)
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if config.option.markexpr != "exhaustive":
+        _take_one_core(config, patch)
     # Workers inherit this. Each has one core, and tracing makes many objects that live long.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.set_threshold(50_000, 20, 50)
@@ -54,16 +60,11 @@ def pytest_sessionfinish():
     gc.freeze()
 
 
-def _suit_quick_tests(config):
-    """Their data is so small that optimising and waking other cores cost more than they gain."""
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    patch = pytest.MonkeyPatch()
-    config.add_cleanup(patch.undo)
-    patch.setattr(stages, "_FEWEST_VALUES_TO_OPTIMISE", 2_000_000)
+def _take_one_core(config, patch):
+    """Keep a worker to a core of its own, if each has one. It still runs blocks on threads."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     worker = getattr(config, "workerinput", None)
     if worker and worker["workercount"] == len(cores):
-        # Each worker takes one core, and still runs blocks on as many threads.
         os.sched_setaffinity(0, {cores[int(worker["workerid"].removeprefix("gw"))]})
         patch.setattr(threads, "num_threads", lambda: len(cores))
 

@@ -55,13 +55,14 @@ ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
 guide_may_be_rough = pytest.mark.filterwarnings("ignore:SVI's guide is a poor approximation")
 
 
-def each(name, values, slow=()):
-    """Parametrise a test over priors, likelihoods or engines. Those in `slow` are slow tests."""
+def each(name, values, slow=(), exhaustive=()):
+    """Parametrise a test over priors, likelihoods or engines, and give some of them a mark."""
     ids = [
         getattr(v, "__name__", f"{type(v).__name__}{getattr(v, 'covariance', '')}") for v in values
     ]
     marks = [
         [pytest.mark.slow] * (value in slow or any(value is variant for variant in VARIANTS))
+        + [pytest.mark.exhaustive] * (value in exhaustive)
         for value in values
     ]
     cases = [pytest.param(value, marks=own) for value, own in zip(values, marks, strict=True)]
@@ -86,6 +87,9 @@ def simulate(likelihood=None, seed=0, sizes=SIZES):
 def fit(frame, prior=None, likelihood=None, engine=None, formula=FORMULA, priors=None, **columns):
     tasks = mtl.Tasks.from_formula(formula, frame, **columns)
     model = mtl.Model(prior or mtl.Noisy(), likelihood or mtl.Gaussian(), priors)
+    if engine is ENGINES[2] and not model.likelihood.exact:
+        # Of 800 draws on so few binary rows, under the 100 that NUTS requires may be effective.
+        engine = replace(engine, draws=2 * engine.draws)
     return model.fit(tasks, engine or mtl.EM(), progress=False)
 
 

@@ -61,7 +61,7 @@ def test_full_bayes_matches_numerical_integration(likelihood):
 
 @pytest.mark.slow
 @pytest.mark.heavy
-@each("prior", MAIN_PRIORS)
+@each("prior", MAIN_PRIORS, exhaustive=MAIN_PRIORS[1:])
 @each("likelihood", LIKELIHOODS)
 def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, likelihood, x64):
     frame = examples.simulate(likelihood).assign(

@@ -77,6 +77,7 @@ def test_full_bayes_is_near_em_and_adapts(prior, likelihood, engine):
 @each(
     "prior",
     [mtl.Clusters(2, "isotropic", tied=True), mtl.Evolving(), own.heavy_tailed, own.one_trait],
+    exhaustive=[mtl.Evolving(), own.one_trait],
 )
 def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, x64):
     model, tasks = mtl.Model(prior, GAUSSIAN), tasks_of(prior, two_groups(GAUSSIAN, 12, 6))

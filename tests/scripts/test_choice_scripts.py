@@ -14,10 +14,17 @@ def test_cross_validation_finds_two_clusters():
     assert ratio < min(1.03, separate)
 
 
-def test_select_finds_a_scenario():
-    output = run("models/scenario_choice.py", "--only=duplicated", "--seeds=1")
-    assert "Duplicated()" in output
-    assert first_number(output, "duplicated") == pytest.approx(1)
+@pytest.mark.parametrize(
+    ("scenario", "prior"),
+    [
+        ("relevant dimensions", "RelevantDimensions()"),
+        pytest.param("duplicated", "Duplicated()", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_select_finds_a_scenario(scenario, prior):
+    output = run("models/scenario_choice.py", "--only", scenario, "--seeds=1")
+    assert prior in output
+    assert first_number(output, scenario) == pytest.approx(1)
 
 
 def test_select_beats_the_baselines_on_exam(tmp_path):

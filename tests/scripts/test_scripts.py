@@ -43,6 +43,7 @@ def test_races(tmp_path):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive
 def test_benchmarks_of_scale(tmp_path):
     rows = benchmark(tmp_path, "--share", "0.01", "--parts", "cluster", "serving", "efficiency")
     assert float(rows["Two, on half the cores each"][-1]) < 1e-6
@@ -87,6 +88,7 @@ def test_nuts_is_calibrated():
         assert first_number(output, quantity) > 0.002
 
 
+@pytest.mark.exhaustive
 def test_coverage_study():
     output = run("inference/intervals.py", "--tasks", "5", "--runs", "10", "--jobs", "1")
     assert first_number(output, "NUTS, 5 tasks") > 80

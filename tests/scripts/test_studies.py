@@ -95,6 +95,7 @@ def test_movielens(study, rng):
     assert clusters < noisy < min(baseline_scores(output))
 
 
+@pytest.mark.exhaustive
 def test_movielens_with_whole_ratings(study, rng):
     genres = pd.DataFrame(rng.binomial(1, 0.2, (200, 19))).add_prefix("genre")
     user, movie = np.repeat(range(100), 30), rng.integers(200, size=3000)
