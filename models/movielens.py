@@ -84,10 +84,11 @@ def run(results: Results, ratings: pd.DataFrame, priors: dict, size: int, seed: 
             results.add(CHOICE.format(size), name, prior.n)
         likelihood = mtl.Ordinal() if name in ORDINAL else mtl.Gaussian()
         fit = results.fit(name, mtl.Model(prior, likelihood), tasks, seed, ENGINES.get(name))
-        predictions[name] = fit.predict(test[genres], task=test["user"])
-        if name in ORDINAL:
-            interval = fit.predict_interval(test[genres], task=test["user"])
-            predictions[f"{name}, median"] = interval["median"].to_numpy()
+        with results.watching("predictions"):  # a rare genre may be in no training row
+            predictions[name] = fit.predict(test[genres], task=test["user"])
+            if name in ORDINAL:
+                interval = fit.predict_interval(test[genres], task=test["user"])
+                predictions[f"{name}, median"] = interval["median"].to_numpy()
     for name, p in predictions.items():
         results.add(ERROR.format(size), name, np.abs(p - test["rating"].to_numpy()).mean())
 
