@@ -16,7 +16,7 @@ from mtl_ppl.evaluation.select.normality import least_gaussian
 from mtl_ppl.evaluation.validation.scores import Scores
 
 FRAME = simulate(sizes=[6] * 60)
-INTERCEPTS = "Noisy(covariance='isotropic'), priors={'slope_scale': 0.0001}"
+INTERCEPTS = "varying intercepts"
 NAMED = FRAME.assign(g="$_{" + FRAME["g"].astype(str))
 
 

@@ -60,7 +60,8 @@ class Choice(Shown):
 
     Attributes:
         best: The chosen model, fitted to all the data by `EM()`.
-        leaderboard: A row per candidate, named as it would be typed, highest `score` first.
+        leaderboard: A row per candidate, highest `score` first. Each is named as it would be typed,
+            except "varying intercepts", which is `Noisy("isotropic")` with `slope_scale` at 0.0001.
             `difference` and `se` are as in `compare_models`. `parameters` counts what the prior
             learns. For the few candidates that were checked on held-out rows, `loss` is their mean
             loss there, and `excess` is the percentage by which it is above the reference's, with

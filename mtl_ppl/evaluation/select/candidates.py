@@ -28,7 +28,7 @@ _SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
 _MIN_TASKS_PER_CLUSTER = 4
 _MAX_ATOMS = 32
 # With this, slopes do not vary to speak of, and only the intercept does.
-_SAME_SLOPES = ("slope_scale", 1e-4)
+_SAME_SLOPES = {"slope_scale": 1e-4}
 
 
 class Candidate(NamedTuple):
@@ -37,18 +37,17 @@ class Candidate(NamedTuple):
     prior: Prior
     num_parameters: int  # how many shared values it learns
     fold_prior: Prior | None = None  # a cheaper version of it, which the folds fit instead
-    fixed: tuple[tuple[str, float], ...] = ()  # the items of `priors=`
+    slopes_vary: bool = True
     # Whether it is too plain to explain an outlying row away, and so can serve as the reference.
     is_baseline: bool = False
 
     @property
     def name(self) -> str:
-        """The candidate as a user would type it."""
-        return name_of(self.prior) + (f", priors={dict(self.fixed)}" if self.fixed else "")
+        return name_of(self.prior) if self.slopes_vary else "varying intercepts"
 
     def model(self, likelihood: BaseLikelihood, *, for_folds: bool = False) -> Model:
         prior = (self.fold_prior or self.prior) if for_folds else self.prior
-        return Model(prior, likelihood, priors=dict(self.fixed))
+        return Model(prior, likelihood, priors=None if self.slopes_vary else _SAME_SLOPES)
 
 
 class Scorer(Protocol):
@@ -116,7 +115,7 @@ def search(scorer: Scorer, limits: SearchLimits) -> None:
     scorer.score(Candidate(Independent(), 2, is_baseline=True))
     scorer.score(Candidate(Pooled(), F, is_baseline=True))
     if F > 1 and limits.intercept_varies and not limits.is_wide:
-        scorer.score(Candidate(Noisy("isotropic"), F + 1, fixed=(_SAME_SLOPES,), is_baseline=True))
+        scorer.score(Candidate(Noisy("isotropic"), F + 1, slopes_vary=False, is_baseline=True))
     score(RelevantDimensions(), F + 1)
     score(SharedComponent(own="laplace"), F + 2)
     if F > 1:
