@@ -161,6 +161,14 @@ def test_the_eight_schools_match_stan():
 
 
 @pytest.mark.slow
+def test_intervals_on_twelve_tasks_hold_their_share_of_the_posterior_by_nuts():
+    full = examples.fit(FRAME, engine=examples.ENGINES[2])
+    comparison = mtl.compare_posteriors(examples.fit(FRAME), full)
+    assert comparison.agrees
+    assert comparison.coverage.loc["coefficients", "value"] == pytest.approx(0.9, abs=0.015)
+
+
+@pytest.mark.slow
 def test_ordinal_intervals_on_few_rows_match_nuts():
     rng, g = np.random.default_rng(0), np.repeat(np.arange(6), 15)
     x, z = rng.normal(size=(2, 90))

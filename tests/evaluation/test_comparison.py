@@ -209,12 +209,13 @@ def test_the_plot(fit):
 
 
 @pytest.mark.slow
-def test_nuts_agrees_with_itself_and_finds_em_too_sure_of_twelve_tasks(fit):
+def test_nuts_agrees_with_itself_and_finds_maximum_likelihood_too_sure_of_twelve_tasks():
     model = mtl.Model(mtl.Noisy(), mtl.Gaussian())
     tasks = mtl.Tasks.from_formula(examples.FORMULA, FRAME)
     full, again = (model.fit(tasks, examples.ENGINES[2], seed, progress=False) for seed in (0, 1))
     assert mtl.compare_posteriors(again, full).agrees
 
+    fit = examples.fit(FRAME, engine=mtl.EM(hyperprior=False))
     result = mtl.compare_posteriors(fit, full)
     draws, (mean, sd) = full.draws(800), fit.population.values.T
     inside = np.abs(np.c_[draws["mean"], draws["common"]] - mean) < stats.norm.ppf(0.95) * sd
