@@ -63,7 +63,14 @@ def _measure(workload: Workload, address: str | None, rank: int) -> Measurement:
         frame = frame[frame["task"] * 2 // workload.tasks == rank]
     model = mtl.Model(mtl.Noisy(), mtl.Gaussian())
     tasks = mtl.Tasks.from_formula(workload.formula, frame)
-    model.fit(tasks, progress=False, distributed=bool(address))
+
+    def fit_with_intervals() -> mtl.Fit:
+        fit = model.fit(tasks, progress=False, distributed=bool(address))
+        # Several processes compute these during the fit, and one process only when asked.
+        _ = fit.coef_sd
+        return fit
+
+    fit_with_intervals()
     sizes: list[int] = []
     progress: list[Progress] = []
     exchange = ProcessGroup._exchange
@@ -82,7 +89,7 @@ def _measure(workload: Workload, address: str | None, rank: int) -> Measurement:
         mock.patch.object(Blocks, "run", recorded),
     ):
         start = time.perf_counter()
-        fit = model.fit(tasks, progress=False, distributed=bool(address))
+        fit = fit_with_intervals()
         seconds = time.perf_counter() - start
     if address:
         jax.distributed.shutdown()
