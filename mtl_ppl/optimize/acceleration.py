@@ -21,11 +21,11 @@ _MAX_MOMENTUM = 0.85
 class Accelerator(Protocol):
     """Chooses the next move from the residual and from the moves that were accepted before."""
 
-    count: int  # of the moves recorded since the last reset; at zero the next step is plain
+    def record(self, move: Floats, change_of_residual: Floats) -> None:
+        """Learn from a move that was accepted."""
 
-    def record(self, move: Floats, change_of_residual: Floats) -> None: ...
-
-    def reset(self) -> None: ...
+    def retreat(self, move: Floats, change_of_residual: Floats) -> bool:
+        """Learn from a move that was rejected, and return whether the next will differ."""
 
     def direction(self, residual: Floats, damping: Floats | float) -> Floats: ...
 
@@ -56,8 +56,9 @@ class Anderson:
             self._products[slot, slot] = 1.0
             self.count += 1
 
-    def reset(self) -> None:
-        self.count = 0
+    def retreat(self, move: Floats, change_of_residual: Floats) -> bool:
+        was_extrapolated, self.count = self.count > 0, 0
+        return was_extrapolated
 
     def direction(self, residual: Floats, damping: Floats | float) -> Floats:
         if not (used := min(self.count, MEMORY)):
@@ -85,8 +86,9 @@ class Momentum:
         self._last_move = move
         self.count += 1
 
-    def reset(self) -> None:
-        self.count = 0
+    def retreat(self, move: Floats, change_of_residual: Floats) -> bool:
+        was_extrapolated, self.count = self.count > 0, 0
+        return was_extrapolated
 
     def direction(self, residual: Floats, damping: Floats | float) -> Floats:
         if not self.count:

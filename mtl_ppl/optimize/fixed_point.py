@@ -4,6 +4,7 @@ One loop flattens the state to a vector, extrapolates from recent steps, and ask
 accept the result. There are two rules:
 
 - `ascend` is for an iteration with an exact objective, and never accepts a fall in it.
+  Variables for which the iteration has no update may follow the objective's gradient.
 - `find_fixed_point` is for one whose objective is only approximate, as in expectation propagation.
   It accepts a step by the length of the residual, which is the proposed state less the present one.
 
@@ -21,6 +22,7 @@ from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.acceleration import MEMORY, Accelerator, Anderson, Momentum
+from mtl_ppl.optimize.secant import Search, Secant
 from mtl_ppl.optimize.stopping import NotFiniteError, StopReason
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.types import AnyArray
@@ -35,6 +37,8 @@ _STALLED_DAMPING = 1e-4
 _SHORTEST_STEPS, _ROUNDING_FACTOR, _MOST_ROUNDING = 3, 30.0, 0.1
 # `ascend` has converged only if the change before the last was within this many tolerances.
 _EARLIER_CHANGE = 300
+# A search has stalled if it stops with a larger gain promised, in nats, and over that many.
+_NEGLIGIBLE_PROMISE = 0.01
 
 # The plain steps that `find_fixed_point` takes at the start, and after a rejected extrapolation.
 _FIRST_PLAIN_STEPS, _LATER_PLAIN_STEPS = 4, 2
@@ -52,10 +56,11 @@ Extras = TypeVar("Extras")
 
 
 class SplitState(NamedTuple):
-    """The state of `ascend`. Its two halves are damped differently."""
+    """The state of `ascend`. Its parts are damped differently."""
 
     shared: PyTree  # the parameters that the M-step sets
     variational: PyTree  # those that the E-step sets
+    searched: Floats | None = None  # those that follow the gradient; a proposal has it here
 
 
 class Step(NamedTuple, Generic[Extras]):
@@ -95,28 +100,30 @@ class FixedPoint(NamedTuple, Generic[Extras]):
 
 def ascend(
     step_from: Callable[[SplitState], Step[Extras]],
-    start: tuple[PyTree, PyTree],
+    start: tuple[PyTree, ...],
     max_steps: int,
     tolerance: float,
     acceleration: type[Anderson | Momentum] = Anderson,
     processes: ProcessGroup = ProcessGroup(),
     is_local: Sequence[bool] = (),
+    search: Search | None = None,
 ) -> Ascent[Extras]:
     """Iterate until the objective stops rising. It never falls.
 
     Args:
         step_from: Takes one iteration from a state.
-        start: The two halves of the first `SplitState`.
+        start: The `shared` and `variational` parts of the first `SplitState`.
         max_steps: The most iterations, not counting the one that evaluates the start.
         tolerance: The change in the objective that counts as none.
         acceleration: How to extrapolate.
         processes: The processes that run this iteration together.
         is_local: With several processes, whether each leaf of the state differs between them.
+        search: Any variables that follow the gradient. The iteration then uses `Secant`.
 
     Raises:
         NotFiniteError: If the objective is not finite at the start.
     """
-    state = SplitState._make(start)
+    state = SplitState(*start)
     # Measuring each leaf by its starting size makes the path the same in any units.
     largest = np.array([np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(state)])
     scales = processes.gather(largest).max(axis=0)
@@ -124,12 +131,19 @@ def ascend(
     if processes.size > 1:
         # A leaf that every process holds then counts once in a sum over the processes.
         scales *= np.where(is_local, 1.0, processes.size**0.5)
+    if search is not None:
+        state, scales = state._replace(searched=search.start), np.append(scales, 1.0)
     flattener = _Flattener(state, scales)
 
     num_shared = sum(np.size(leaf) for leaf in jax.tree.leaves(state.shared))
     is_shared = np.arange(flattener.size) < num_shared
-    rule = _ByObjective(acceleration(flattener.size, processes), tolerance, is_shared, processes)
+    secant = search and Secant(search, flattener.size, processes)
+    accelerator = secant or acceleration(flattener.size, processes)
+    rule = _ByObjective(accelerator, tolerance, is_shared, processes)
     state, step, stop_reason = _iterate(step_from, state, flattener, rule, max_steps)
+    most_promised = max(_NEGLIGIBLE_PROMISE, _EARLIER_CHANGE * max(tolerance, rule.rounding))
+    if secant and stop_reason == StopReason.CONVERGED and secant.promised_gain > most_promised:
+        stop_reason = StopReason.STALLED
     step = step._replace(objective=rule.history[-1], rounding=rule.rounding)
     return Ascent(state, step, rule.history, stop_reason)
 
@@ -213,9 +227,12 @@ def _iterate(
 ) -> tuple[PyTree, AnyStep, StopReason]:
     """Return the last state that the rule accepted, the step from it, and why the loop ended."""
 
+    searched = start.searched if isinstance(start, SplitState) else None
+    is_iterated = np.arange(flattener.size)[::-1] >= (0 if searched is None else len(searched))
+
     def evaluate(point: Floats) -> _Iterate[AnyStep]:
         step = step_from(flattener.unflatten(point))
-        return _Iterate(point, step, flattener.flatten(step.proposal) - point)
+        return _Iterate(point, step, flattener.flatten(step.proposal) - is_iterated * point)
 
     current = evaluate(flattener.flatten(start))
     rule.begin(current)
@@ -269,9 +286,9 @@ class _ByObjective:
         self.history.append(objective)
 
     def move(self, current: _Iterate[Step]) -> Floats:
-        if self._damping < _STALLED_DAMPING:
-            return current.residual
-        damping = np.where(self._is_shared, self._damping**2, self._damping)
+        # Only a rejected plain step lowers the damping, so a full step that follows is plain too.
+        damping = 1.0 if self._damping < _STALLED_DAMPING else self._damping
+        damping = np.where(self._is_shared, damping**2, damping)
         return self.accelerator.direction(current.residual, damping)
 
     def accepts(self, current: _Iterate[Step], trial: _Iterate[Step]) -> bool:
@@ -296,9 +313,8 @@ class _ByObjective:
             if len(self.history) % MEMORY == 0:
                 self._damping = min(1.0, 2 * self._damping)
             return True
-        if self.accelerator.count:
-            self.accelerator.reset()
-        elif not is_flat:
+        move, change = trial.point - current.point, trial.residual - current.residual
+        if not (self.accelerator.retreat(move, change) or is_flat):
             self._damping /= 2
             self._falls.append(-gain if np.isfinite(gain) else 0.0)
         return False
@@ -356,7 +372,7 @@ class _ByResidual:
             _length(after) <= _MAX_RESIDUAL_GROWTH * _length(before)
             or trial.step.objective > current.step.objective
         ):
-            self.accelerator.reset()
+            self.accelerator.retreat(trial.point - current.point, after - before)
             self._plain_steps_left = _LATER_PLAIN_STEPS
             return False
         self._history.append(trial.step.objective)

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     solved: tuple[FreeSite, ...]  # linear: generalised least squares
     by_prior: tuple[str, ...]  # the closed forms of the prior's parts
     by_likelihood: tuple[str, ...]  # the likelihood's M-step
-    searched: tuple[FreeSite, ...]  # no closed form: gradient steps, outside the iteration
+    searched: tuple[FreeSite, ...]  # no closed form: quasi-Newton steps
     reml: bool = False
     # Whether `log_evidence` has the linear block integrated out, and not at its estimate.
     integrates_evidence: bool = False

@@ -80,7 +80,7 @@ class Profile:
         held = {name: value for name, value in values.items() if name not in others}
 
         def step_from(state: SplitState) -> Step[EMExtras]:
-            given = Iterated(iterated, state.shared), state.variational.marked
+            given = Iterated(iterated, state.shared), state.variational.marked, None
             step = self.blocks.run(iterate, plan, held, False, *given)
             proposal = step.proposal._replace(shared=step.proposal.shared.widths)
             return step._replace(proposal=proposal)

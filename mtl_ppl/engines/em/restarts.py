@@ -15,7 +15,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import grouping
-from mtl_ppl.engines.em.laplace_sites import maximise_with_zeros
+from mtl_ppl.engines.em.laplace_sites import finish
 from mtl_ppl.engines.em.plan import learned_mean_scales, make_plan
 from mtl_ppl.engines.em.resume import resumed
 from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
@@ -147,7 +147,6 @@ def _attempt(
                 truncations = sorted((dict(joint.truncations) | larger).items())
                 return replace(joint, truncations=tuple(truncations))
         point, earlier = best.point, best.ascent.history
-    finish = maximise_with_zeros if settings.exact_zeros else EMRunner.maximise
     ascent = finish(runner, point, settings).ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
     ascent = ascent._replace(history=history)

@@ -10,10 +10,10 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import widths_at
-from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.adapt import step_at
 from mtl_ppl.engines.em.plan import learned_mean_scales
 from mtl_ppl.engines.em.run import EMPoint, EMRunner, EMSettings
+from mtl_ppl.engines.em.starts import searched_start
 from mtl_ppl.engines.em.step import Iterated, iterate
 from mtl_ppl.optimize.fixed_point import Ascent, SplitState, Step
 from mtl_ppl.posteriors.base import GramPosterior
@@ -67,9 +67,9 @@ def resumed(
         # The rows' total is weighed by the responsibilities, so it takes a step to follow them.
         step = step_from(SplitState((), state._replace(responsibilities=responsibilities)))
         state = converge(step.proposal.variational).state.variational
-    searched = objective.to_point(plan.searched, runner.joint, values) if plan.searched else []
+    searched = searched_start(plan.searched, runner.joint, values, None)
     own = {name: values[name] for name in plan.by_prior + plan.by_likelihood}
-    point = EMPoint(np.asarray(searched), Iterated(own, widths), state)
+    point = EMPoint(searched, Iterated(own, widths), state)
     if plan.objective.is_restricted and jax.tree.leaves((widths, state)):
         return _settled(runner, settings, point)
     return point
@@ -81,17 +81,20 @@ def _settled(runner: EMRunner, settings: EMSettings, point: EMPoint) -> EMPoint:
     A component that the earlier fit left empty may hold tasks at its mean's estimate, and would
     then keep them. So each is also tried empty, from the smallest up.
     """
-    held, own = runner.held_at(point), point.iterated.values
+    own, searched = point.iterated.values, point.searched.point if runner.plan.searched else None
 
     def step_from(both: SplitState, hold: bool = False) -> Step:
-        given = Iterated(own, both.shared), both.variational.marked
-        step = runner.blocks.run(iterate, runner.plan, held, hold, *given)
-        return step._replace(proposal=step.proposal._replace(shared=step.proposal.shared.widths))
+        given = Iterated(own, both.shared), both.variational.marked, searched
+        step = runner.blocks.run(iterate, runner.plan, runner.held, hold, *given)
+        proposal = step.proposal
+        return step._replace(proposal=SplitState(proposal.shared.widths, proposal.variational))
 
-    def converge(start: tuple[Values, VariationalState]) -> Ascent:
-        return runner.ascend(step_from, start, _MOST_STEPS, runner.tolerance(settings))
+    def converge(start: SplitState) -> Ascent:
+        return runner.ascend(
+            step_from, (start.shared, start.variational), _MOST_STEPS, runner.tolerance(settings)
+        )
 
-    best = converge((point.iterated.widths, point.state))
+    best = converge(SplitState(point.iterated.widths, point.state))
     if (first := point.state.responsibilities) is not None and not runner.analysis.has_atoms:
         for emptied in np.argsort(runner.problem.processes.sum(np.sum(first, axis=1)))[:-1]:
             shares = np.array(best.step.extras.responsibilities) + _LEAST_SHARE
@@ -99,8 +102,7 @@ def _settled(runner: EMRunner, settings: EMSettings, point: EMPoint) -> EMPoint:
             state = best.state.variational._replace(responsibilities=shares / shares.sum(axis=0))
             trial = converge(step_from(best.state._replace(variational=state), hold=True).proposal)
             best = max(best, trial, key=lambda ascent: ascent.history[-1])
-    widths, state = best.state
-    return point._replace(iterated=Iterated(own, widths), state=state)
+    return point._replace(iterated=Iterated(own, best.state.shared), state=best.state.variational)
 
 
 def _refit(

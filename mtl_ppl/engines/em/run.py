@@ -1,8 +1,4 @@
-"""Run EM from one start.
-
-The sites that have closed-form updates are iterated to convergence. If there are other sites, that
-iteration runs inside a quasi-Newton search over them.
-"""
+"""Run EM from one start."""
 
 from collections.abc import Callable
 from copy import copy
@@ -18,12 +14,12 @@ from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
-from mtl_ppl.engines.em.objective import gradient, to_point, to_values
 from mtl_ppl.engines.em.plan import Plan, unidentified
-from mtl_ppl.engines.em.search import EMAscent, search
-from mtl_ppl.engines.em.starts import default_quantities
+from mtl_ppl.engines.em.search import Searched, first_curvature, penalty_rates
+from mtl_ppl.engines.em.starts import searched_start
 from mtl_ppl.engines.em.step import EMExtras, Iterated, iterate
 from mtl_ppl.optimize.fixed_point import ROUNDING, Ascent, SplitState, Step, ascend
+from mtl_ppl.optimize.secant import Search
 from mtl_ppl.optimize.stopping import rows_for_tolerance
 from mtl_ppl.runtime.marks import marks_of
 from mtl_ppl.support.types import AnyArray, Values
@@ -35,6 +31,7 @@ GENERIC_TOLERANCE = 1e-8
 _SINGLE_ROUNDING = 3e-8
 
 Extras = TypeVar("Extras")
+EMAscent = Ascent[EMExtras]
 # Starts compiling what will follow EM, given the shapes of the values and of the state.
 Precompile = Callable[[Blocks, Values, VariationalState], None]
 
@@ -53,7 +50,7 @@ class EMSettings(NamedTuple):
 class EMPoint(NamedTuple):
     """Everything that EM moves."""
 
-    searched: Floats  # the sites with no closed-form update, as one unconstrained vector
+    searched: Searched  # the sites with no closed-form update
     iterated: Iterated
     state: VariationalState
 
@@ -63,11 +60,6 @@ class EMResult(NamedTuple):
 
     point: EMPoint
     ascent: EMAscent
-
-    @classmethod
-    def of(cls, searched: Floats, ascent: EMAscent) -> "EMResult":
-        """Return the result of an iteration in which the searched sites had these values."""
-        return cls(EMPoint(searched, ascent.state.shared, ascent.state.variational), ascent)
 
     @property
     def objective(self) -> float:
@@ -91,7 +83,7 @@ class EMRunner:
         num_rows = int(problem.processes.sum(problem.num_rows))
         self._num_rows = rows_for_tolerance(float(problem.gram.count), num_rows)
         self._precompile = settings.precompile
-        self._unidentified = unidentified(problem, plan.hyperprior)
+        self.held = unidentified(problem, plan.hyperprior)
 
     def with_bound(self, bound: str) -> "EMRunner":
         """Return a runner that integrates in another way. The two can exchange points."""
@@ -103,10 +95,7 @@ class EMRunner:
         """Return the point with these values, and a default for each site that has none."""
         plan = self.plan
         starts = starts | self.problem.likelihood_start
-        searched = np.zeros(0)
-        if plan.searched:
-            defaults = default_quantities(self.joint, starts, key)
-            searched = np.asarray(to_point(plan.searched, self.joint, defaults))
+        searched = searched_start(plan.searched, self.joint, starts, key)
         kinked = [site for site in plan.solved if site.kinked and plan.hyperprior]
         widths = {site.name: np.ones(site.shape) for site in kinked}
         values = {name: starts[name] for name in plan.by_prior + plan.by_likelihood}
@@ -118,67 +107,61 @@ class EMRunner:
         return max(settings.tolerance, least) * self._num_rows
 
     def maximise(
-        self, start: EMPoint, settings: EMSettings, hold_responsibilities: bool = False
-    ) -> EMResult:
-        """Maximise the objective over all the shared sites and the variational state."""
-        plan = self.plan
-        if not plan.searched:
-            return EMResult.of(start.searched, self.iterate(start, settings, hold_responsibilities))
-
-        def run_em(searched: Floats, earlier: EMAscent | None, slack: float) -> EMAscent:
-            first = start if earlier is None else EMResult.of(searched, earlier).point
-            return self.iterate(first, settings, hold_responsibilities, slack)
-
-        def gradient_after(ascent: EMAscent) -> Callable[[Floats], Floats]:
-            return gradient(
-                plan.searched,
-                plan.hyperprior,
-                plan.bound,
-                blocks=self.blocks,
-                values=ascent.step.extras.values,
-                state=ascent.state.variational,
-                hold_responsibilities=hold_responsibilities,
-                reml=plan.reml,
-            )
-
-        searched, ascent = search(
-            run_em, gradient_after, start.searched, settings.max_steps, self.tolerance(settings)
-        )
-        return EMResult.of(searched, ascent)
-
-    def held_at(self, point: EMPoint) -> Values:
-        """Return the values of the sites that the iteration does not move."""
-        if not self.plan.searched:
-            return self._unidentified
-        return self._unidentified | to_values(self.plan.searched, self.joint, point.searched)
-
-    def iterate(
         self,
         start: EMPoint,
         settings: EMSettings,
         hold_responsibilities: bool = False,
-        slack: float = 0.0,
-    ) -> EMAscent:
-        """Run EM with the searched sites held. A `slack`, in nats, loosens the tolerance."""
-        plan, held = self.plan, self.held_at(start)
-        if self._precompile is not None:
-            shapes = self.blocks.prepare(
-                iterate, plan, held, hold_responsibilities, start.iterated, start.state.marked
+        penalty: float = 1.0,
+    ) -> EMResult:
+        """Maximise the objective over all the shared sites and the variational state.
+
+        The Laplace priors of any searched sites count with the weight `penalty`.
+        """
+        plan, units = self.plan, start.searched.units
+        rates = plan.hyperprior * penalty_rates(plan.searched) * units
+
+        def arguments(state: SplitState) -> tuple[PyTree, ...]:
+            searched = None if state.searched is None else units * state.searched
+            return (
+                self.held,
+                hold_responsibilities,
+                state.shared,
+                state.variational.marked,
+                searched,
             )
-            self._precompile(self.blocks, shapes.extras.values, start.state)
-            self._precompile = None
 
         def step_from(state: SplitState) -> Step[EMExtras]:
-            step = self.blocks.run(
-                iterate, plan, held, hold_responsibilities, state.shared, state.variational.marked
-            )
+            step = self.blocks.run(iterate, plan, *arguments(state))
             if self._bar.n == 0:
                 self._bar.unpause()  # so that the time spent compiling does not bring up the bar
             self._bar.update()
-            return step
+            if state.searched is None:
+                return step
+            return step._replace(
+                objective=step.objective + (1 - penalty) * rates @ np.abs(state.searched),
+                proposal=step.proposal._replace(searched=units * step.proposal.searched),
+            )
 
-        tolerance = max(self.tolerance(settings), slack)
-        return self.ascend(step_from, (start.iterated, start.state), settings.max_steps, tolerance)
+        def gradient_at(point: Floats) -> Floats:
+            return step_from(first._replace(searched=point)).proposal.searched
+
+        point = start.searched.point / units
+        first = SplitState(start.iterated, start.state, point if plan.searched else None)
+        if self._precompile is not None:
+            shapes = self.blocks.prepare(iterate, plan, *arguments(first))
+            self._precompile(self.blocks, shapes.extras.values, start.state)
+            self._precompile = None
+        search = None
+        if plan.searched:
+            curvature = first_curvature(gradient_at, point, plan.searched)
+            search = Search(point, curvature, penalty * rates)
+        tolerance = self.tolerance(settings)
+        ascent = self.ascend(
+            step_from, (start.iterated, start.state), settings.max_steps, tolerance, search
+        )
+        end = ascent.state
+        searched = start.searched if end.searched is None else Searched(units * end.searched, units)
+        return EMResult(EMPoint(searched, end.shared, end.variational), ascent)
 
     def ascend(
         self,
@@ -186,6 +169,7 @@ class EMRunner:
         start: tuple[PyTree, VariationalState],
         max_steps: int,
         tolerance: float,
+        search: Search | None = None,
     ) -> Ascent[Extras]:
         """Run any iteration over the blocks, in their process group and to their precision."""
         coarser = _SINGLE_ROUNDING / ROUNDING if self.blocks.is_float32 else 1.0
@@ -198,5 +182,11 @@ class EMRunner:
         is_local = marks_of(jax.tree.structure((shared, variational.marked)))
         processes = self.problem.processes
         return ascend(
-            with_rounding, start, max_steps, tolerance, processes=processes, is_local=is_local
+            with_rounding,
+            start,
+            max_steps,
+            tolerance,
+            processes=processes,
+            is_local=is_local,
+            search=search,
         )

@@ -1,75 +1,69 @@
-"""A quasi-Newton search over the shared sites that have no closed-form M-step.
+"""The shared sites that have no closed-form step, and follow the objective's gradient instead.
 
-Each point that it tries is a run of EM over everything else, started from a nearby run.
+They are held as one vector, in the coordinates of `SharedPoint`. So a site with a Laplace prior is
+measured from its kink, and can end exactly on it.
 """
 
 from collections.abc import Callable
-from functools import cache
+from typing import NamedTuple
 
+import numpy as np
+from jax import Array
+
+from mtl_ppl.core.analysis import FreeSite, size_of, unflatten
+from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.em.step import EMExtras
-from mtl_ppl.optimize.curvature import curvature_matrix
-from mtl_ppl.optimize.fixed_point import Ascent
-from mtl_ppl.optimize.quasi_newton import GOLDSTEIN, SearchSettings, Trial, maximise_with_restarts
-from mtl_ppl.optimize.stopping import StopReason
-
-_STEPS_PER_CURVATURE = 15
-# Far from the mode, a run of EM need only converge to this fraction of the step's predicted gain,
-# or to so many nats if that is less.
-_SLACK, _MAX_SLACK = 1e-3, 1.0
-# In nats. A search that stops with a larger gain predicted has stalled, as at a kink in a prior.
-_NEGLIGIBLE = 5e-4
-
-EMAscent = Ascent[EMExtras]
+from mtl_ppl.optimize.curvature import differences
+from mtl_ppl.posteriors.mode.coordinates import SharedPoint
+from mtl_ppl.support.types import Values
 
 
-def search(
-    run_em: Callable[[Floats, EMAscent | None, float], EMAscent],
-    gradient_after: Callable[[EMAscent], Callable[[Floats], Floats]],
-    start: Floats,
-    max_steps: int,
-    tolerance: float,
-) -> tuple[Floats, EMAscent]:
-    """Return the best point, and EM's run there with the whole search's history and stop reason.
+class Searched(NamedTuple):
+    """A value of the searched sites."""
 
-    Args:
-        run_em: Runs EM with the searched sites held at a point. It is also given an earlier run to
-            start from, if there is one, and a gain in nats that is too small to pursue.
-        gradient_after: Returns the gradient in the searched sites, as a function of them, with
-            everything else held where a run left it.
-        start: The searched sites' first unconstrained values.
-        max_steps: The most quasi-Newton steps.
-        tolerance: The gain in nats that counts as none.
+    point: Floats
+    units: Floats  # a large step in each coordinate
+
+    @classmethod
+    def nothing(cls) -> "Searched":
+        return cls(np.zeros(0), np.zeros(0))
+
+
+def evaluate_at(
+    joint: Joint, sites: tuple[FreeSite, ...], point: Array, values: Values
+) -> Evaluation:
+    """Return the model with these sites at the point. The log priors leave out any l1 penalty."""
+    if any(site.laplace for site in sites):
+        return SharedPoint.at(joint, values, sites, point).evaluation
+    return joint.evaluate(values, unflatten(point, sites))
+
+
+def penalty_rates(sites: tuple[FreeSite, ...]) -> Floats:
+    """Return the rate of the l1 penalty on each coordinate."""
+    return _by_coordinate([site.laplace for site in sites], sites).astype(float)
+
+
+def first_curvature(
+    gradient_at: Callable[[Floats], Floats], point: Floats, sites: tuple[FreeSite, ...]
+) -> Floats:
+    """Return one curvature for all of each site's coordinates, measured along its gradient.
+
+    A site's prior says how its coordinates compare, but not how closely the data determine them.
     """
-
-    def trial_of(point: Floats, ascent: EMAscent) -> Trial[EMAscent]:
-        return Trial(
-            point=point,
-            value=ascent.history[-1],
-            rounding=float(ascent.step.rounding),
-            gradient=cache(lambda: gradient_after(ascent)(point)),
-            inner=ascent,
-        )
-
-    def evaluate(point: Floats, nearby: Trial[EMAscent], predicted_gain: float) -> Trial[EMAscent]:
-        slack = min(_SLACK * predicted_gain, _MAX_SLACK)
-        return trial_of(point, run_em(point, nearby.inner, slack))
-
-    def curvature_at(trial: Trial[EMAscent]) -> Floats:
-        return curvature_matrix(gradient_after(trial.inner), trial.point)
-
-    first = trial_of(start, run_em(start, None, 0.0))
-    tolerance = max(tolerance, first.rounding)
-    maximum = maximise_with_restarts(
-        evaluate,
-        first,
-        curvature_at,
-        SearchSettings(GOLDSTEIN, max_steps, tolerance, _NEGLIGIBLE),
-        steps_per_run=_STEPS_PER_CURVATURE,
-        min_gain=tolerance,
+    gradient = gradient_at(point)
+    belongs = _by_coordinate(list(range(len(sites))), sites) == np.c_[: len(sites)]
+    axes = belongs * np.where(gradient == 0, 1e-150, gradient)
+    axes /= np.abs(axes).max(axis=1, keepdims=True)
+    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
+    along = differences(
+        lambda offset: axes @ gradient_at(point + offset @ axes),
+        np.zeros(len(sites)),
+        axes @ gradient,
     )
-    last_run, stop_reason = maximum.end.inner, maximum.stop_reason
-    if stop_reason == StopReason.CONVERGED:
-        stop_reason = last_run.stop_reason
-    history = first.inner.history + maximum.history[1:]
-    return maximum.end.point, last_run._replace(history=history, stop_reason=stop_reason)
+    # Where the objective is straight, the first step is one unit long.
+    least = np.abs(belongs * gradient).max(axis=1) + 1e-8
+    return np.maximum(np.abs(np.diagonal(along.jacobian)), least) @ belongs
+
+
+def _by_coordinate(of_sites: list[int] | list[bool], sites: tuple[FreeSite, ...]) -> np.ndarray:
+    return np.repeat(of_sites, [size_of((site,)) for site in sites])

@@ -1,23 +1,30 @@
 """The values that EM starts from."""
 
-import itertools
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import biject_to
 
-from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.analysis import FreeSite, analyse, flatten, size_of, unflatten
 from mtl_ppl.core.joint import Joint, unconstrained_shape
+from mtl_ppl.engines.em.search import Searched
 from mtl_ppl.families.distributions import core_of
+from mtl_ppl.families.opaque import is_real
+from mtl_ppl.posteriors.mode.coordinates import coordinates_of
 from mtl_ppl.priors.sites import Site
 from mtl_ppl.priors.warm_start import WarmStart
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import AnyArray, Values
 
 _DRAWS = 101
+# A site starts so many of its units from its prior's centre, which breaks any symmetry about that.
+_JITTER = 0.12
 
 
 def num_starts(joint: Joint) -> int:
@@ -33,37 +40,90 @@ def starts_of_parts(joint: Joint, warm_start: WarmStart, rng: np.random.Generato
     return starts
 
 
-@jit
-def default_quantities(joint: Joint, starts: Values, key: AnyArray) -> Values:
-    """Return a start for every site, replaced or not."""
-    if joint.prior.is_custom:
-        starts = _typical_values(joint, starts, key)
-    else:
-        joint = replace(joint, overrides={})
-    evaluation = joint.evaluate(starts)
-    return evaluation.values | evaluation.reported
+def searched_start(
+    sites: tuple[FreeSite, ...], joint: Joint, starts: Values, key: AnyArray | None
+) -> Searched:
+    """Return these sites at their `starts`, or else near their priors' centres.
 
-
-def _typical_values(joint: Joint, starts: Values, key: AnyArray) -> Values:
-    """Return each site near the median of its prior, which is in the units that it was written in.
-
-    The median is that of some draws, and its error breaks any symmetry about zero.
+    With no `key`, the starts are an earlier fit's and lack nothing.
     """
-    linear, keys = analyse(joint).names("linear"), itertools.count()
+    if not sites:
+        return Searched.nothing()
+    noise = None
+    if key is not None:
+        rng = np.random.default_rng(np.asarray(key))
+        noise = _JITTER * rng.standard_normal(size_of(analyse(joint).free))
+    return Searched(*map(np.asarray, _point_and_units(sites, joint, starts, noise)))
+
+
+# This runs once, and optimising it would take far longer than it saves.
+@partial(jit, static_argnames="sites", compiler_options={"xla_backend_optimization_level": 0})
+def _point_and_units(
+    sites: tuple[FreeSite, ...], joint: Joint, starts: Values, noise: Array | None
+) -> tuple[Array, Array]:
+    if noise is not None and joint.prior.is_custom:
+        starts = _typical_values(joint, starts, unflatten(noise, analyse(joint).free))
+    elif noise is not None:
+        default = replace(joint, overrides={}).evaluate(starts)
+        starts = default.values | default.reported
+    evaluation = joint.evaluate(starts)
+    point = coordinates_of(evaluation, sites)
+    units = {
+        site.name: jnp.broadcast_to(
+            1.0 if site.laplace else _unit(evaluation.distributions[site.name]), site.shape
+        )
+        for site in sites
+    }
+    # A value outside its support becomes zero.
+    return jnp.where(jnp.isfinite(point), point, 0.0), flatten(units, sites)
+
+
+def _typical_values(joint: Joint, starts: Values, noise: Values) -> Values:
+    """Return each site near the centre of its prior, which is in the units it was written in."""
+    linear = analyse(joint).names("linear")
 
     def typical(site: Site) -> Array:
         name, distribution = site["name"], site["fn"]
-        bijection, shape = biject_to(distribution.support), site["kwargs"].get("sample_shape", ())
         if name in starts:
             return jnp.asarray(starts[name])
-        if name in linear and hasattr(core_of(distribution), "loc"):
-            centre = jnp.asarray(core_of(distribution).loc, float)
-            return jnp.broadcast_to(centre, distribution.shape(shape))
-        try:
-            draws = distribution.sample(jax.random.fold_in(key, next(keys)), (_DRAWS, *shape))
-        except NotImplementedError:  # an improper prior
-            return bijection(jnp.zeros(unconstrained_shape(site)))
-        return bijection(jnp.median(bijection.inv(draws), axis=0))
+        centre = jnp.broadcast_to(_centre(site), unconstrained_shape(site))
+        if name in noise and name not in linear:
+            centre += _unit(distribution) * noise[name]
+        return biject_to(distribution.support)(centre)
 
     latent = joint.trace_with(typical).latent(local=False)
     return {name: site["value"] for name, site in latent.items()}
+
+
+def _centre(site: Site) -> Array:
+    """Return the median or the mean in unconstrained space, or zero where there is neither."""
+    core = core_of(site["fn"])
+    bijection = biject_to(core.support)
+    if type(core) in (dist.LKJ, dist.LKJCholesky):
+        return jnp.zeros(())
+
+    def median_of_draws() -> Array:  # the last resort, because samplers compile slowly
+        draws = core.sample(jax.random.key(0), (_DRAWS,))
+        return bijection(jnp.median(bijection.inv(draws), axis=0))
+
+    # The means of these are infinite, or lie far out in a tail.
+    has_long_tail = type(core) in (dist.Cauchy, dist.HalfCauchy, dist.LogNormal, dist.LogUniform)
+    first = (lambda: core.icdf(0.5)) if has_long_tail else (lambda: core.mean)
+    if type(core) in (dist.StudentT, dist.MultivariateStudentT):
+        first = lambda: core.loc  # noqa: E731
+    for attempt in (first, median_of_draws):
+        with suppress(NotImplementedError):
+            centre = bijection.inv(jnp.asarray(attempt(), float))
+            return jnp.where(jnp.isfinite(centre), centre, 0.0)
+    return jnp.zeros(())
+
+
+def _unit(distribution: dist.Distribution) -> Array | float:
+    """Return a large step in unconstrained space. Only real values are in any other unit than 1."""
+    core = core_of(distribution)
+    if not is_real(core.support):
+        return 1.0
+    with suppress(NotImplementedError):
+        scale = core.scale if "scale" in core.arg_constraints else jnp.sqrt(core.variance)
+        return jnp.where(jnp.isfinite(scale) & (scale > 0), scale, 1.0)
+    return 1.0

@@ -1,5 +1,6 @@
 """One iteration of EM, written for a block of tasks."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,9 +21,11 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import offset
 from mtl_ppl.engines.em.objective import Solved, widths_name
 from mtl_ppl.engines.em.plan import Plan, update_parts
+from mtl_ppl.engines.em.search import evaluate_at
 from mtl_ppl.families.mixture import component
 from mtl_ppl.optimize.fixed_point import ROUNDING, SplitState, Step
 from mtl_ppl.priors.part import ComponentsByPath
+from mtl_ppl.runtime.marks import gradient_over_all
 from mtl_ppl.support.types import Values
 
 
@@ -51,17 +54,30 @@ def iterate(
     hold_responsibilities: bool,
     iterated: Iterated,
     state: VariationalState,
+    searched: Array | None = None,
 ) -> Step[EMExtras]:
     """Return the objective at these values and this variational state, and the next of each.
 
     The linear block's posterior is found first. Then come the E-step, the likelihood's M-step
-    and the prior's. The sites in `held` do not move.
+    and the prior's. The sites in `held` do not move. Those in `plan.searched` are among them, or
+    else at the point `searched`, where the proposal then has the objective's gradient.
     """
     values = held | iterated.values | {widths_name(n): x for n, x in iterated.widths.items()}
+    if searched is not None:
+        at_point = evaluate_at(joint, plan.searched, searched, values).values
+        values |= {site.name: at_point[site.name] for site in plan.searched}
     solved = plan.objective.solve(
         plan.solved, joint, joint.evaluate, values, observed, state, hold_responsibilities
     )
     values, shared = solved.values, solved.evaluation.shared
+
+    def objective_at(point: Array) -> Array:
+        evaluate = partial(evaluate_at, joint, plan.searched, point)
+        return plan.objective.given(
+            plan.searched, joint, evaluate, values, observed, state, hold_responsibilities
+        )
+
+    gradient = None if searched is None else gradient_over_all(objective_at, searched)
     factorisation, expected = solved.factorisation, with_borrowed_sites(solved.expected, observed)
     state = next_state(shared, observed, factorisation, expected)
 
@@ -80,7 +96,7 @@ def iterate(
     return Step(
         objective=solved.objective,
         rounding=_rounding(observed, solved),
-        proposal=SplitState(proposal, state.marked),
+        proposal=SplitState(proposal, state.marked, gradient),
         extras=EMExtras(values, _log_evidence(plan, joint, solved), state.marked.responsibilities),
     )
 

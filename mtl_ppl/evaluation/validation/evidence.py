@@ -123,7 +123,8 @@ class FoldEstimate(NamedTuple):
             _, state = iterate
             return _variational_step(estimate, held_out, state)
 
-        _, state = ascend(step, ((), start), _MAX_STEPS, _TOLERANCE * self.joint.num_tasks).state
+        ascent = ascend(step, ((), start), _MAX_STEPS, _TOLERANCE * self.joint.num_tasks)
+        state = ascent.state.variational
         return state
 
     def evidence(self, held_out: HeldOutData) -> Evidence:
