@@ -50,7 +50,11 @@ def histories(prior, likelihood, hyperprior, guarded=False):
         responsibilities = rng.dirichlet(np.ones(number), joint.num_tasks).T if number > 1 else None
         state = first_state(joint, responsibilities, None if likelihood.exact else problem.gram)
         searched, iterated, state = own.point(starts, state, np.zeros(2, np.uint32))
-        held = em_objective.to_values(own.plan.searched, joint, searched) if len(searched) else {}
+        held = (
+            em_objective.to_values(own.plan.searched, joint, searched.point)
+            if own.plan.searched
+            else {}
+        )
         for name, value in iterated.values.items():
             if name not in ("weights", "sticks"):
                 iterated.values[name] = np.asarray(value * rng.choice([0.03, 0.3, 3, 20]))
@@ -63,7 +67,7 @@ def histories(prior, likelihood, hyperprior, guarded=False):
             continue
         for _ in range(25):
             step = own.blocks.run(iterate, own.plan, held, False, iterated, state.marked)
-            iterated, state = step.proposal
+            iterated, state, _ = step.proposal
             history.append(float(step.objective))
         yield history
 
@@ -72,7 +76,7 @@ def gradient_at_mode(prior, likelihood, hyperprior, constrained=False):
     """Return each site's value where EM stops, and the objective's gradient there by autodiff."""
     problem = set_up(prior, likelihood)[3]
     settings = EMSettings(hyperprior, "quadrature", 2000, 1e-14)
-    joint, values, state, ascent, _ = find_mode(settings, problem, 0, False)
+    joint, values, state, ascent, *_ = find_mode(settings, problem, 0, False)
     assert ascent.stop_reason == "converged"
     analysis = analyse(joint)
     # With its prior, the linear block is integrated out, and so is no argument of the objective.

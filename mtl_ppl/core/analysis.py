@@ -1,7 +1,6 @@
 """What is known of a model before any number is. Finding it out traces, and compiles nothing."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -11,18 +10,20 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.tree_util import PyTreeDef
-from jaxtyping import PyTree
 
-from mtl_ppl.core.joint import Joint, Ties, Traced, unconstrained_shape
+from mtl_ppl.core.dependence import has_one_centre, linear_sites, with_learned_scale, without_shape
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.local_sites import LocalModel
 from mtl_ppl.core.placement import Watched, placements
+from mtl_ppl.core.traced import Ties, Traced, unconstrained_shape
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Clock, Facts
 from mtl_ppl.families.conditional import Conditional
 from mtl_ppl.families.coordinates import is_laplace
-from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import Path, component
-from mtl_ppl.families.opaque import is_real
+from mtl_ppl.families.opaque import is_positive
 from mtl_ppl.families.slots import Placement
+from mtl_ppl.priors.parameters import Parameter
 from mtl_ppl.priors.part import Part
 from mtl_ppl.priors.sites import Dims, Site
 from mtl_ppl.runtime import cache
@@ -45,6 +46,9 @@ class FreeSite(NamedTuple):
     integrated: bool = False  # it holds a Dirichlet process's atoms, which EM integrates out
     sticks: bool = False  # it holds that process's stick fractions
     laplace: bool = False  # in any role, and under any transform
+    positive: bool = False  # so its coordinates are logarithms
+    effect: bool = False  # normal and solvable, with a learned scale: a random effect
+    parameter: bool = False  # it has no prior, so every engine holds it at EM's estimate
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,13 @@ class ModelAnalysis(ModelTraits):
     parts: tuple[tuple[Part, Placement], ...]
     paths: tuple[Path, ...]  # to each component
     exchangeable: bool  # any of the tasks have the same model in any order, and without the others
+    has_local: bool  # the prior has sample statements in the plate over tasks
+    combinations: int  # of a task's discrete local sites
+    one_mean: bool  # the components differ, if at all, only in how the tasks scatter
+
+    @property
+    def discrete(self) -> bool:
+        return self.combinations > 1
 
     @property
     def traits(self) -> ModelTraits:
@@ -146,14 +157,15 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
     has_local = bool(traced.sampled(local=True))
     latent = traced.latent(local=False)
     linear = [name for name, site in latent.items() if site["infer"].get("linear")]
-    any_number = True
+    any_number, scaled = True, []
     if joint.prior.is_custom:
         any_number = _takes_another_task(joint, traced)
-        linear = _linear_sites(joint, traced)
+        linear = linear_sites(joint, traced)
+        scaled = with_learned_scale(joint, traced, linear)
 
     free = []
     for name, site in latent.items():
-        marks, kind = site["infer"], type(_without_shape(site["fn"]))
+        marks, kind = site["infer"], type(without_shape(site["fn"]))
         integrated = marks.get("integrated", False) and not has_local
         is_linear = name in linear and not integrated
         solvable = is_linear and not generic and kind in _SOLVABLE
@@ -169,10 +181,13 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
                 integrated=integrated,
                 sticks=marks.get("sticks", False),
                 laplace=is_laplace(site["fn"], shape),
+                positive=is_positive(site["fn"].support),
+                effect=solvable and kind is not dist.Laplace and name in scaled,
+                parameter=isinstance(site["fn"], Parameter),
             )
         )
 
-    coupled, paths = any(t.coupled for t in traits), traced.shared.mixture.paths
+    coupled, paths = any(t.coupled for t in traits), mixture.paths
     separable = any_number and joint.ties is Ties.NONE
     has_mean = any(name.rpartition(".")[2] == "mean" for name in traced.sites.dims)
     if joint.prior.is_custom:
@@ -185,6 +200,9 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
         parts=(),
         paths=tuple(path for stack in paths for path in stack),
         exchangeable=paddable and not (coupled or traced.sites.reads or traced.sites.counts_tasks),
+        has_local=has_local,
+        combinations=LocalModel.of(joint, traced).num_combinations,
+        one_mean=len(mixture.families) == len(mixture.families[0].mean) == 1,
         has_atoms=any(site.integrated for site in free),
         dims=tuple(traced.sites.dims.items()),
         reads=frozenset(traced.sites.reads),
@@ -192,20 +210,16 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
         copies=max(sum(map(len, paths)), sum(t.copies for t in traits) // 4),
         generic=generic,
         exact=all(t.exact for t in traits),
-        by_task=generic or mixture.log_weights.shape[1] > 1 or any(t.by_task for t in traits),
+        by_task=generic
+        or has_local
+        or mixture.log_weights.shape[1] > 1
+        or any(t.by_task for t in traits),
         coupled=coupled or not separable,
         paddable=paddable,
         extends=any_number and not (coupled and generic),
-        learns_average=has_mean and all(t.centred for t in traits),
+        learns_average=has_mean
+        and (all(t.centred for t in traits) or has_one_centre(joint, traced)),
     )
-
-
-def _without_shape(distribution: dist.Distribution) -> dist.Distribution:
-    """Return a distribution's core, however its values are arranged."""
-    distribution = core_of(distribution)
-    steps = distribution.transforms if type(distribution) is dist.TransformedDistribution else ()
-    reshaped = steps and all(isinstance(step, dist.transforms.ReshapeTransform) for step in steps)
-    return _without_shape(distribution.base_dist) if reshaped else distribution
 
 
 def _takes_another_task(joint: Joint, traced: Traced) -> bool:
@@ -238,56 +252,6 @@ def _takes_another_task(joint: Joint, traced: Traced) -> bool:
                 "under `with space.plate:`, with the shape of one task's value."
             )
     return runs
-
-
-def _linear_sites(joint: Joint, traced: Traced) -> list[str]:
-    """Find real sites that, together, move only means and locations, and those only linearly."""
-
-    def outputs(local: Values, values: Values) -> tuple[list[Array], list[Array]]:
-        again = joint.trace(values, local)
-        mixture, params = again.shared.mixture, again.shared.params
-        moving = [again.shared.common, *(family.mean for family in mixture.families)]
-        still = [params, mixture.log_weights, *(replace(f, mean=None) for f in mixture.families)]
-        still += [site["fn"] for site in again.sampled(local=True).values()]
-        for site in again.sampled(local=False).values():
-            distribution = _without_shape(site["fn"])
-            if "loc" in distribution.arg_constraints:
-                moving += [jnp.asarray(x, float) for x in (distribution.loc, site["value"])]
-                distribution = [
-                    getattr(distribution, key)
-                    for key in distribution.arg_constraints
-                    if key != "loc"
-                ]
-            still.append(distribution)
-        return moving, jax.tree.leaves(still)
-
-    def slopes(point: tuple[Values, Values]) -> list[Array]:
-        local, values = point
-        direction = jax.tree.map(lambda value: jnp.ones(value.shape), values)
-        return jax.jvp(lambda values: outputs(local, values)[0], (values,), (direction,))[1]
-
-    local = {
-        name: jnp.zeros(unconstrained_shape(site))
-        for name, site in traced.latent(local=True).items()
-    }
-    found: Values = {}
-    for name, site in traced.latent(local=False).items():
-        if is_real(site["fn"].support) and not site["infer"].get("integrated"):
-            trial = found | {name: jnp.zeros(unconstrained_shape(site))}
-            moves_only_means = _is_constant(lambda values: outputs(local, values)[1], trial)
-            if moves_only_means and _is_constant(slopes, (local, trial)):
-                found = trial
-    return list(found)
-
-
-def _is_constant(function: Callable[[PyTree], PyTree], point: PyTree) -> bool:
-    """Return whether nothing that the function returns is computed from its argument."""
-    twice = jax.tree.map(lambda value: jnp.stack([value, value]), point)
-    try:
-        jax.vmap(function, out_axes=None)(twice)
-    except ValueError:
-        return False
-    return True
 
 
 def check_overrides(joint: Joint) -> None:

@@ -23,7 +23,7 @@ from mtl_ppl.core.e_step import EStepResult, Factorisation, ObservedData
 from mtl_ppl.core.linear_block import Directions, Linearised
 from mtl_ppl.families.block_uncertainty import BlockUncertainty
 from mtl_ppl.families.mixture import component, over
-from mtl_ppl.kernels.linalg import diagonal, log_volume, root_and_log_det
+from mtl_ppl.kernels.linalg import covariance_root, diagonal, log_volume, root_and_log_det
 
 # The log of a responsibility that is as good as zero.
 _RULED_OUT = -700.0
@@ -59,6 +59,23 @@ class BlockPosterior(NamedTuple):
             log_det=2 * log_det_root,
             rank=rank,
             inflation=diagonal(cov) @ diagonal(precision),
+        )
+
+    @classmethod
+    def of_effects(
+        cls, at_zero: Linearised, factorisation: Factorisation, is_effect: np.ndarray
+    ) -> "BlockPosterior":
+        """Return that of the marked entries, with the others at their maximum likelihood."""
+        at_zero, factorisation = jax.lax.stop_gradient((at_zero, factorisation))
+        gradient, precision = at_zero.quadratic(factorisation)
+        of_all, chosen = covariance_root(precision), np.eye(len(is_effect))[:, is_effect]
+        root, log_det_root = root_and_log_det(chosen.T @ precision @ chosen)
+        return cls(
+            mean=of_all @ (of_all.T @ gradient),
+            cov=chosen @ root @ root.T @ chosen.T,
+            log_det=2 * log_det_root,
+            rank=len(root),
+            inflation=(chosen @ root**2).sum(axis=1) @ diagonal(precision),
         )
 
     def entropy(self) -> Array:

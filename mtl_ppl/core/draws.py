@@ -1,5 +1,6 @@
 """Draws of the tasks at given shared sites, from standard normal and uniform values."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -7,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.core.joint import Evaluation, Joint, Shared
+from mtl_ppl.core.joint import Evaluation, Joint
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.families.base import Draw, EStepInputs, Family, Widths
 from mtl_ppl.families.mixture import FamilyMixture, choose, component, over
@@ -23,7 +25,6 @@ class Sample(NamedTuple):
     local_stats: Float[AnyArray, "tasks statistics"]
     common: Float[AnyArray, " common"]
     reported: Values
-    responsibilities: Float[AnyArray, " components"]  # averaged over the tasks
 
 
 def widths(mixture: FamilyMixture, e_step_inputs: list[EStepInputs]) -> list[Widths]:
@@ -112,7 +113,7 @@ def assemble(
     local = mixture.local(sites, jnp.log(chosen))
     # The chances of a label average better than the label itself.
     log_responsibilities = jax.nn.log_softmax(log_odds, axis=0)
-    local |= mixture.local([{}] * len(sites), log_responsibilities)
+    local |= replace(mixture, labels={}).local([{}] * len(sites), log_responsibilities)
     local_stats = pick(chosen, local_stats)
     local |= joint.likelihood.local(params, local_stats, key) | evaluation.per_task
     return Sample(
@@ -121,5 +122,4 @@ def assemble(
         local_stats=local_stats,
         common=evaluation.shared.common,
         reported=evaluation.reported,
-        responsibilities=jnp.exp(log_responsibilities).mean(axis=1),
     )

@@ -15,7 +15,8 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse
-from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.families.base import EStepInputs, TaskPosterior
 from mtl_ppl.families.expansion import ComponentPosterior
@@ -167,10 +168,16 @@ class Factorisation(NamedTuple):
         ]
 
     def map(
-        self, shared: Shared, function: Callable[..., PyTree], *per_stack: Sequence[PyTree]
+        self,
+        shared: Shared,
+        function: Callable[..., PyTree],
+        *per_stack: Sequence[PyTree],
+        compact: bool = False,
     ) -> list[PyTree]:
         """Call `function(family, absorbed, inputs, ...)` for each component."""
-        return shared.mixture.map(function, self.absorbed, self.e_step_inputs(shared), *per_stack)
+        return shared.mixture.map(
+            function, self.absorbed, self.e_step_inputs(shared), *per_stack, compact=compact
+        )
 
 
 def potential_of(joint: Joint, gram: Gram, params: PyTree) -> Potential:

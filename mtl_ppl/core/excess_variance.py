@@ -16,7 +16,8 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.core.e_step import EStepResult, ObservedData, VariationalState
-from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.families.mixture import over
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.potential import Moments

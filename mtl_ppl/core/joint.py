@@ -4,42 +4,43 @@ This is the only place where their NumPyro statements run. `Model.__call__` runs
 user's handlers and the engines run them under `evaluate`, so all fit the same model.
 """
 
-import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import PyTree
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core import zero_mean
+from mtl_ppl.core.task_families import families_of
+from mtl_ppl.core.traced import (
+    LocalStep,
+    Shared,
+    Statements,
+    Ties,
+    Traced,
+    log_density_of,
+    unconstrained_shape,
+    value_at,
+)
 from mtl_ppl.data.context import Facts
 from mtl_ppl.data.table import Terms
 from mtl_ppl.data.units import Units
-from mtl_ppl.families.conditional import Conditional, Conditioned
-from mtl_ppl.families.mixture import FamilyMixture, component, stacked
-from mtl_ppl.families.opaque import Opaque, explicit, has_kernel
 from mtl_ppl.families.recognise import recognise
-from mtl_ppl.families.slots import Slot
-from mtl_ppl.families.sources import ComponentState
-from mtl_ppl.families.structure import Structure
 from mtl_ppl.likelihoods.base import BaseLikelihood
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.linear_prior import LinearPrior, common_distribution
 from mtl_ppl.priors.mean_sites import MeanSites
+from mtl_ppl.priors.parameters import Parameters
 from mtl_ppl.priors.sites import (
     Override,
     Site,
     SiteHandler,
-    is_variable,
-    tasks_first,
 )
 from mtl_ppl.priors.space import Space
 from mtl_ppl.runtime.postponed import PostponedCheck
@@ -52,24 +53,6 @@ _RESERVED = frozenset(
     {"coef", "coef_raw", "sources_raw", "pick", "y", "common", "membership"}
     | {"task", "row", "feature", "chain", "draw"}
 )
-
-
-class Ties(Enum):
-    """How a custom prior's tasks depend on one another, beyond what its distribution declares."""
-
-    NONE = auto()
-    POSITION = (
-        auto()
-    )  # a task's distribution depends on its place among the tasks, or on their facts
-    SITES = auto()  # or on their local sites
-
-
-class Shared(NamedTuple):
-    """What the shared sites amount to, in standard units."""
-
-    mixture: FamilyMixture
-    common: Array
-    params: PyTree  # the likelihood's
 
 
 class Evaluation(NamedTuple):
@@ -85,41 +68,6 @@ class Evaluation(NamedTuple):
 
     def log_prior(self, without: tuple[str, ...] = ()) -> Array:
         return sum((x for name, x in self.log_priors.items() if name not in without), jnp.zeros(()))
-
-
-class Statements(NamedTuple):
-    """The outcome of running the NumPyro statements of the prior and the likelihood."""
-
-    shared: Shared
-    sites: SiteHandler
-    slots: tuple[Slot, ...]
-    shifted: Values  # sampled sites that are reported with the shift of `core.zero_mean`
-
-
-class Traced(NamedTuple):
-    """The same, with NumPyro's trace of the statements."""
-
-    shared: Shared
-    sites: SiteHandler
-    slots: tuple[Slot, ...]
-    shifted: Values
-    trace: Mapping[str, Site]
-
-    def sampled(self, local: bool) -> dict[str, Site]:
-        """Return the sample statements inside the plate over tasks, or those outside it."""
-        return {
-            name: site
-            for name, site in self.trace.items()
-            if site["type"] == "sample" and (name in self.sites.task_axes) == local
-        }
-
-    def latent(self, local: bool) -> dict[str, Site]:
-        return {name: site for name, site in self.sampled(local).items() if not site["is_observed"]}
-
-    def per_task(self) -> Values:
-        """Return the values of the sites in the plate, with tasks first."""
-        sites = {name: self.trace[name] for name in self.sites.task_axes}
-        return {name: tasks_first(site) for name, site in sites.items() if is_variable(site)}
 
 
 @jax.tree_util.register_dataclass
@@ -140,6 +88,7 @@ class Joint:
     # Whether the default prior of the mean's slopes has a learned scale; see `data.many_terms`.
     many_terms: bool = field(default=False, metadata={"static": True})
     ties: Ties = field(default=Ties.NONE, metadata={"static": True})
+    local_step: LocalStep = field(default=LocalStep.GENERIC, metadata={"static": True})
     # The number of sticks that each Dirichlet process has grown to, by the name of its site.
     truncations: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
     # That a loaded model's functions are the fitted ones. It runs when the joint is given to JAX.
@@ -167,12 +116,21 @@ class Joint:
             mean_sites=mean_sites or MeanSites(self.terms.zero_mean),
         )
 
+    def _run_prior(self, space: Space, common: AnyArray) -> dist.Distribution:
+        def rehearse() -> None:
+            sites = SiteHandler({}, truncations=dict(self.truncations))
+            with sites:
+                self.prior(self.space(common, sites))
+
+        with Parameters(rehearse):
+            return self.prior(space)
+
     def call_prior(self, common: AnyArray) -> dist.Distribution:
         """Run the prior's statements alone, and return its distribution in the data's units."""
         sites = SiteHandler(self.overrides, truncations=dict(self.truncations))
         mean_sites = MeanSites(self.terms.zero_mean)
         with mean_sites, sites:
-            distribution = self.prior(self.space(common, sites, mean_sites))
+            distribution = self._run_prior(self.space(common, sites, mean_sites), common)
         if not self.terms.zero_mean:
             return distribution
         called = zero_mean.Called(self.prior, distribution, sites, mean_sites)
@@ -199,7 +157,7 @@ class Joint:
             space, before = self.space(common, sites, mean_sites), set(sites.dims)
             sites.reserved |= _RESERVED
             with nullcontext() if self.prior.is_custom else without_validation():
-                distribution = self.prior(space)
+                distribution = self._run_prior(space, common)
             sites.of_prior = sites.dims.keys() - before
             params = self.likelihood.sample_shared(self.units.noise)
         if unknown := sorted(self.overrides.keys() - sites.replaceable):
@@ -231,7 +189,7 @@ class Joint:
             if name in values and name not in unconstrained:
                 return jnp.asarray(values[name])
             origin = jnp.zeros(unconstrained_shape(site))
-            return biject_to(site["fn"].support)(unconstrained.get(name, origin))
+            return value_at(site, unconstrained.get(name, origin))
 
         return self.trace_with(value_of, values)
 
@@ -268,7 +226,7 @@ class Joint:
             for name, site in latent.items()
         }
         log_priors = {
-            name: _log_density(site, inverse.get(name)).sum()
+            name: log_density_of(site, inverse.get(name)).sum()
             for name, site in traced.sampled(local=False).items()
         }
         shown = [name for name in sites.dims if name not in sites.ingredients]
@@ -283,69 +241,4 @@ class Joint:
         )
 
     def _shared(self, traced: Traced) -> Shared:
-        """Give each component that has no kernel of its own the generic one."""
-        mixture, has_local = traced.shared.mixture, bool(traced.sampled(local=True))
-        free = {name: site["value"] for name, site in traced.latent(local=False).items()}
-        free |= traced.sites.learned
-        families, paths = [], []
-        for stack, (family, own) in enumerate(zip(mixture.families, mixture.paths, strict=True)):
-            if not has_local and has_kernel(component(family)):
-                families.append(family)
-                paths.append(own)
-                continue
-            for place, path in enumerate(own):
-                families.append(stacked(self._conditional(traced, free, stack, place)))
-                paths.append((path,))
-        # The weights may depend on the local sites, so each component's density has its own.
-        log_weights = jnp.zeros((mixture.size, 1)) if has_local else mixture.log_weights
-        return traced.shared._replace(
-            mixture=FamilyMixture(log_weights, tuple(families), tuple(paths))
-        )
-
-    def _conditional(self, traced: Traced, free: Values, stack: int, place: int) -> Conditional:
-        """Return the generic family of one component, which runs the prior again at each point."""
-        axes, shapes = traced.sites.task_axes, {}
-        for name, site in traced.latent(local=True).items():
-            shape = unconstrained_shape(site)
-            shapes[name] = shape[: axes[name]] + shape[axes[name] + 1 :]
-        index = sum(map(len, traced.shared.mixture.paths[:stack])) + place
-
-        def family_in(traced: Traced) -> Structure | Opaque:
-            return component(traced.shared.mixture.families[stack], place)
-
-        def at_value(z: Array) -> Conditioned:
-            if not traced.sampled(local=True):
-                return rest.at_value(z)
-            point = {}
-            for name, shape in shapes.items():
-                own, z = jnp.split(z, [math.prod(shape)], axis=1)
-                point[name] = jnp.moveaxis(own.reshape(len(z), *shape), 0, axes[name])
-            again = self.trace(free, point)
-            inner = explicit(family_in(again)).at_value(z)
-            log_density = inner.log_density
-            for name, site in again.sampled(local=True).items():
-                terms = jnp.moveaxis(_log_density(site, point.get(name)), axes[name], 0)
-                log_density += terms.reshape(len(z), -1).sum(axis=1)
-            log_density += again.shared.mixture.log_weights[index]
-            return Conditioned(inner.structure, log_density, inner.local | again.per_task())
-
-        rest = explicit(family_in(traced))
-        inner = rest.at_value(jnp.zeros((self.num_tasks, rest.size))).structure
-        size = rest.size + sum(map(math.prod, shapes.values()))
-        coupled = rest.coupled or self.ties is Ties.SITES
-        return Conditional(inner.mean, at_value, size, inner.widths(ComponentState())[0], coupled)
-
-
-def unconstrained_shape(site: Site) -> tuple[int, ...]:
-    shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
-    return tuple(biject_to(site["fn"].support).inverse_shape(shape))
-
-
-def _log_density(site: Site, unconstrained: Array | None) -> Array:
-    """Return a site's log density per batch element, in unconstrained space if it is latent."""
-    terms = site["fn"].log_prob(site["value"])
-    terms = terms if site["scale"] is None else site["scale"] * terms
-    if unconstrained is None:
-        return terms
-    jacobian = biject_to(site["fn"].support).log_abs_det_jacobian(unconstrained, site["value"])
-    return terms + jnp.sum(jacobian, axis=tuple(range(jnp.ndim(terms), jnp.ndim(jacobian))))
+        return traced.shared._replace(mixture=families_of(self, traced))

@@ -20,7 +20,8 @@ from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import FreeSite, analyse, unflatten
 from mtl_ppl.core.e_step import Factorisation
-from mtl_ppl.core.joint import Evaluation, Joint, Shared
+from mtl_ppl.core.joint import Evaluation, Joint
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.distributions import core_of
@@ -97,10 +98,13 @@ class Linearised(NamedTuple):
         point: Array,
         widths: Values | None,
     ) -> "Linearised":
-        """Linearise at φ = `point`. `widths` is as in `log_prior_bound`, or None for no prior."""
+        """Linearise at φ = `point`. `widths` is as in `log_prior_bound`.
+
+        If it is None, only random effects have a prior, as under maximum likelihood.
+        """
 
         def log_prior(point: Array) -> tuple[Array, tuple[list[Array], Array]]:
-            if widths is None:
+            if widths is None and not analyse(joint).sites("effect"):
                 total, shared = jnp.zeros(()), joint.shared_at(values, unflatten(point, sites))
             else:
                 evaluation = joint.evaluate(values, unflatten(point, sites))
@@ -235,12 +239,17 @@ def _contract(
     return over_all(jnp.einsum("ckfa,ckfb->ab", left, right))
 
 
-def log_prior_bound(joint: Joint, evaluation: Evaluation, widths: Values) -> Array:
+def log_prior_bound(joint: Joint, evaluation: Evaluation, widths: Values | None) -> Array:
     """Return the log prior, with each Laplace site's replaced by a parabola below it.
 
     The two touch at `widths` scales from the kink. Under a normal posterior, the bound is highest
-    when each width is the root mean square of that distance (Girolami 2001).
+    when each width is the root mean square of that distance (Girolami 2001). With None for
+    `widths`, only random effects count.
     """
+    if widths is None:
+        return sum(
+            (evaluation.log_priors[x] for x in analyse(joint).names("effect")), jnp.zeros(())
+        )
     total = evaluation.log_prior(analyse(joint).names("integrated") + tuple(widths))
     for name, width in widths.items():
         scale, width = core_of(evaluation.distributions[name]).scale, jnp.abs(width) + _LEAST_WIDTH

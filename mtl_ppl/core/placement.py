@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from mtl_ppl.core.joint import Traced
+from mtl_ppl.core.traced import Traced
 from mtl_ppl.families.slots import Placement
 from mtl_ppl.priors.part import Part
 

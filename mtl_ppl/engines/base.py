@@ -89,6 +89,11 @@ class Engine(ABC):
         return 0
 
     @property
+    def integrates_tasks(self) -> bool:
+        """Whether it averages over each task's unknowns, and does not seek their mode."""
+        return True
+
+    @property
     def distributes(self) -> bool:
         """Whether `run` works with several processes."""
         return False

@@ -22,12 +22,8 @@ def not_converged(
     reason: StopReason,
     problem: GramProblem,
     hyperprior: bool = True,
-    laplace_sites: tuple[str, ...] = (),
 ) -> str:
-    """Return the warning for a fit by the gram solver that did not converge.
-
-    `laplace_sites` are those with a Laplace prior, if the engine does not allow for its kink.
-    """
+    """Return the warning for a fit by the gram solver that did not converge."""
     rows, joint = problem.rows, problem.joint
     largest = 0.0
     if rows is not None and not joint.likelihood.has_units:
@@ -42,7 +38,7 @@ def not_converged(
             f"With counts as large as {largest:.2g}, rounding error hides how much tasks differ, "
             "so the variances and the average may be far off. Count in larger units."
         )
-    elif kinked := [*laplace_sites, *_with_asymmetric_laplace(joint)]:
+    elif kinked := _with_asymmetric_laplace(joint):
         advice = f"The mode may lie at a kink in the prior of {listing(kinked)}. Try NUTS()."
     elif own := " or ".join(_users_functions(joint)):
         advice = f"The mode may not exist, or {own} may not be smooth there. Try NUTS()."

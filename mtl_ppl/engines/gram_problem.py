@@ -4,6 +4,7 @@ import numpy as np
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.local_steps import with_local_step
 from mtl_ppl.core.parameters import site_values
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.core.ties import with_ties
@@ -32,6 +33,8 @@ def gram_problem(
     size = size._replace(num_draws=engine.num_draws)
     checks.examine(joint)
     joint = with_ties(joint if earlier is None else matched(joint, earlier))
+    if engine.integrates_tasks:
+        joint = with_local_step(joint)
     checks.with_model(size, joint).require_room_to_fit()
     checks.warn_of_units(problem, engine.uses_hyperprior)
 

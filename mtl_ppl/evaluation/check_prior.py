@@ -23,8 +23,9 @@ from mtl_ppl.binding import bind, joint_of, with_features
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.draws import density_width, log_normalisers
 from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState
-from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.parameters import site_values
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.columns import Floats, holds_numbers
 from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
 from mtl_ppl.engines.gram_problem import gram_problem

@@ -71,7 +71,7 @@ class FamilyTraits(NamedTuple):
 
     exact: bool  # it is Gaussian, so a Gaussian potential integrates in closed form
     coupled: bool  # a task's coefficients depend on other tasks'
-    centred: bool  # every task has the same prior mean, `mean`
+    centred: bool  # each task's prior mean is `mean`
     paddable: bool  # tasks with no rows can be added to reach a round number
     by_task: bool  # its parameters differ from task to task
     copies: int = 1  # how many copies of each task's matrices are in memory at once
@@ -102,6 +102,13 @@ class Family(ABC):
     @abstractmethod
     def posterior(self, absorbed: PyTree, inputs: EStepInputs) -> TaskPosterior:
         """Return the tasks' posterior, or its variational approximation."""
+
+    def responding(self, absorbed: PyTree, inputs: EStepInputs) -> PyTree:
+        """Return `absorbed` for a `covary` that lets the variational state follow the means.
+
+        EM's step for the linear block holds that state, which would understate its uncertainty.
+        """
+        return absorbed
 
     def posterior_mean(
         self, absorbed: PyTree, inputs: EStepInputs

@@ -30,6 +30,10 @@ class Dense(Sources):
     coupled = True
     paddable = False
 
+    @property
+    def centred(self) -> bool:
+        return True
+
     def _precision(self, A: Array) -> Array:
         """Return the posterior precision of all the innovations, as a batch of one matrix."""
         size = A.shape[0] * A.shape[1]

@@ -86,6 +86,8 @@ class FamilyMixture:
     # One for each stack: a `Family`, or an `Opaque` that is not yet wrapped in a `Conditional`.
     families: tuple[Any, ...]
     paths: tuple[tuple[Path, ...], ...] = field(metadata={"static": True})  # per stack
+    # Per component, the value of each discrete local site that is summed out.
+    labels: dict[str, Array] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -113,9 +115,14 @@ class FamilyMixture:
 
         return jax.tree.map(concatenate, *per_stack)
 
-    def map(self, function: Callable[..., Tree], *per_stack: Sequence[PyTree]) -> list[Tree]:
+    def map(
+        self, function: Callable[..., Tree], *per_stack: Sequence[PyTree], compact: bool = False
+    ) -> list[Tree]:
         """Call `function(family, ...)` for each component, and return the results per stack."""
-        return [over(function, *args) for args in zip(self.families, *per_stack, strict=True)]
+        return [
+            over(function, *args, compact=compact)
+            for args in zip(self.families, *per_stack, strict=True)
+        ]
 
     def local(
         self, per_stack: Sequence[dict[str, Array]], log_responsibilities: Array
@@ -133,7 +140,7 @@ class FamilyMixture:
         # For each name, its values under each component that has it.
         by_name: dict[str, dict[int, AnyArray]] = {}
         for index, (path, sites) in enumerate(zip(paths, sites_by_component, strict=True)):
-            for name, values in sites.items():
+            for name, values in (sites | component(self.labels, index)).items():
                 by_name.setdefault(name, {})[index] = values
             for depth, choice in enumerate(path):
                 parent = path[:depth]
@@ -144,7 +151,7 @@ class FamilyMixture:
         def average(by_component: dict[int, AnyArray]) -> Array:
             # The floor gives a task that is in none of these components their plain average.
             log_weights = jnp.maximum(log_responsibilities[np.array(list(by_component))], -1e30)
-            values = jnp.stack(list(by_component.values()))
+            values = jnp.stack(jnp.broadcast_arrays(*by_component.values()))
             weights = jnp.expand_dims(jax.nn.softmax(log_weights, axis=0), range(2, values.ndim))
             return (weights * values).sum(axis=0)
 

@@ -59,6 +59,13 @@ def is_real(support: constraints.Constraint) -> bool:
     return support is constraints.real or support == constraints.real
 
 
+def is_positive(support: constraints.Constraint) -> bool:
+    """Whether each value is bounded below, and not above."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return isinstance(support, constraints.greater_than)
+
+
 def has_kernel(family: Structure | Opaque) -> bool:
     """Whether the family has an E-step of its own, and so needs no `Conditional`."""
     if isinstance(family, Opaque):

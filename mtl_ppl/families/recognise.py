@@ -23,7 +23,7 @@ from mtl_ppl.families.sources import Standard
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.linalg import from_diagonal
 
-_LOCATION_SCALE = (dist.Cauchy, dist.Laplace, dist.Logistic, dist.SoftLaplace, dist.StudentT)
+LOCATION_SCALE = (dist.Cauchy, dist.Laplace, dist.Logistic, dist.SoftLaplace, dist.StudentT)
 _AFFINE = (ToDataUnits, AffineTransform, LowerCholeskyAffine)
 
 
@@ -147,7 +147,7 @@ def _stacks_of_same_family(
     if _is_affine(core) and all(isinstance(step, ToDataUnits) for step in core.transforms):
         core, maps = core_of(core.base_dist), _chained(tuple(core.transforms), maps)
     paths = tuple((*path, index) for index in range(len(log_weights)))
-    if type(core) in _LOCATION_SCALE:
+    if type(core) in LOCATION_SCALE:
         parameters = {
             name: components_first(getattr(core, name), 1) for name in core.arg_constraints
         }
@@ -248,7 +248,7 @@ def _structure(distribution: dist.Distribution, size: int, path: Path) -> Struct
                 basis=distribution.scale_tril_column,
                 sources=Dense(distribution.scale_tril_row),
             )
-    return _location_scale(distribution, size) if type(distribution) in _LOCATION_SCALE else None
+    return _location_scale(distribution, size) if type(distribution) in LOCATION_SCALE else None
 
 
 def _location_scale(distribution: dist.Distribution, size: int) -> Structure:

@@ -8,7 +8,7 @@ not depend on the mean or the common coefficients, and h does.
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import reduce
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -81,19 +81,27 @@ class SourcePosterior(NamedTuple):
     cov: Float[Array, "#tasks sources sources"]
     divergence: Float[Array, " tasks"]  # Kullback-Leibler, from the prior
     # E[-∇ log p(s) sᵀ] for each independent draw, which is E[s sᵀ] if p is standard normal. It
-    # averages to I if Λ has the right scale.
-    score_moment: Float[Array, "draws sources sources"]
+    # averages to I if Λ has the right scale. Only the closed forms of parts read it.
+    score_moment: Float[Any, "draws sources sources"] = None
     # The absolute expected curvature of -log p(s). None stands for 1.
     prior_curvature: Float[Array, "tasks sources"] | None = None
     shared_divergence: Array | float = 0.0  # of an atom, which the tasks share
     # How `mean` varies with the linear block. If that is given, `cov` is the covariance at the
     # block's estimate, and the divergences and `score_moment` are averages over the block.
     block: Variation | None = None
+    local: dict[str, Array] | None = None  # the means of the local sites that they are built from
+    proposal: PyTree = None  # the next variational state, if finding the posterior gave that
 
     @property
     def marginal_cov(self) -> Float[Array, "#tasks sources sources"]:
         """The covariance with the linear block's uncertainty included."""
         return self.cov if self.block is None else self.cov + self.block.cov
+
+
+class SourceDraw(NamedTuple):
+    sources: Float[Array, "tasks sources"]
+    log_density: Float[Array, " tasks"]  # see `Sources.unwhiten`
+    local: dict[str, Array]  # the local sites that they were built from
 
 
 class Sources(ABC):
@@ -109,10 +117,12 @@ class Sources(ABC):
     """Whether a task's sources depend on other tasks'."""
     paddable: ClassVar[bool] = True
     """Whether tasks with no rows can be added to reach a round number."""
+    copies: ClassVar[int] = 1
+    """How many copies of each task's matrices are in memory at once."""
 
     @property
     def centred(self) -> bool:
-        """Whether the tasks are independent draws that are centred on s = 0."""
+        """Whether the tasks are centred on s = 0, and are not a path through time."""
         return self.exact and not self.coupled
 
     def start(self, num_tasks: int, rank: int) -> PyTree:
@@ -143,6 +153,18 @@ class Sources(ABC):
     def source_posterior(self, factors: PyTree, h: Array) -> SourcePosterior:
         """Return the posterior, or its variational approximation."""
 
+    def posterior_under_block(
+        self, factors: PyTree, A: Array, h: Array, of_h: Array, block: BlockUncertainty
+    ) -> SourcePosterior:
+        """Return the posterior when h varies with the linear block, with the derivative `of_h`."""
+        of_mean = self.solve(factors, of_h)
+        of_slope = of_h - multiply(A, of_mean)
+        return self.averaged_posterior(factors, h, block.variation(of_mean), of_slope)
+
+    def responding(self, factors: PyTree, h: Array) -> PyTree:
+        """Return factors whose `solve` is the mean's derivative in h with nothing held."""
+        return factors
+
     def averaged_posterior(
         self, factors: PyTree, h: Array, block: Variation, of_slope: Array
     ) -> SourcePosterior:
@@ -159,7 +181,7 @@ class Sources(ABC):
 
     def improve(self, A: Array, h: Array, state: PyTree, posterior: SourcePosterior) -> PyTree:
         """Return a variational state whose bound is no lower."""
-        return None
+        return posterior.proposal
 
     def atom_sites(self, A: Array, H: Array) -> tuple[AtomSites | None, AtomSites | None]:
         """Return what the other tasks say of any atom: for each fitted task, and for a new one.
@@ -183,6 +205,10 @@ class Sources(ABC):
         """Return how many standard normal values per task `unwhiten` reads."""
         return rank
 
+    def non_gaussian_width(self, rank: int) -> int:
+        """Return how many of those come first, and leave the sources Gaussian given them."""
+        return 0 if self.exact else rank
+
     @abstractmethod
     def unwhiten(
         self, A: Array, h: Array, state: PyTree, standard_normal: Array
@@ -193,13 +219,19 @@ class Sources(ABC):
         included. A sampler can thus work on those values in place of s, and still be exact.
         """
 
+    def draw(self, A: Array, h: Array, state: PyTree, standard_normal: Array) -> SourceDraw:
+        """Return the result of `unwhiten`, with any local sites that were drawn on the way."""
+        return SourceDraw(*self.unwhiten(A, h, state, standard_normal), local={})
+
     def log_normaliser(self, A: Array, h: Array, state: PyTree, standard_normal: Array) -> Array:
         """Return the log of the prior times the potential, at these standard normal values.
 
         Gaussian sources are given no values, and are integrated out.
         """
         # The integral is prior × potential / posterior at any one point, and here at the mean.
-        zeros = jnp.zeros((len(h), h.shape[1] - standard_normal.shape[1]))
+        zeros = jnp.zeros(
+            (len(h), self.width(h.shape[1], ComponentState()) - standard_normal.shape[1])
+        )
         sources, log_density = self.unwhiten(A, h, state, jnp.hstack([standard_normal, zeros]))
         return _log_potential(A, h, sources) + log_density - standard_log_density(zeros)
 

@@ -62,6 +62,17 @@ class Absorbed(NamedTuple):
     factors: PyTree = None  # from `Sources.factorise`
 
 
+class AffineMap(NamedTuple):
+    """A local site as a function of the sources."""
+
+    offset: Float[Array, "#tasks *site"]
+    slopes: Float[Array, "#tasks *site sources"]
+
+    def __call__(self, sources: Float[Array, "tasks sources"]) -> Array:
+        sources = jnp.expand_dims(sources, range(1, self.offset.ndim))
+        return self.offset + (self.slopes * sources).sum(axis=-1)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Structure(Family):
@@ -75,6 +86,7 @@ class Structure(Family):
     basis: Any = None  # an array of shape (*tasks, features, sources), or None with `sources`
     sources: Sources | None = None
     shown_as: str | None = field(default=None, metadata={"static": True})  # the name in `fit.local`
+    local: dict[str, AffineMap] = field(default_factory=dict)  # if the sources are local sites
 
     @property
     def traits(self) -> FamilyTraits:
@@ -83,9 +95,10 @@ class Structure(Family):
         return FamilyTraits(
             exact=sources.exact,
             coupled=sources.coupled,
-            centred=sources.centred and self.mean.ndim == 1,
+            centred=sources.centred,
             paddable=sources.paddable,
             by_task=self.mean.ndim > 1 or self.factor.ndim > 2 or basis_by_task,
+            copies=sources.copies,
         )
 
     def mapped(self, matrix: Array, mean: Array) -> "Structure":
@@ -100,7 +113,7 @@ class Structure(Family):
     def shown(self, sources: Array) -> dict[str, Array]:
         """Return the sources as `fit.local` has them, or nothing if they have no name."""
         if self.sources is None or not self.shown_as:
-            return {}
+            return {name: site(sources) for name, site in self.local.items()}
         return {self.shown_as: self.sources.reported(sources)}
 
     def start(self, num_tasks: int) -> PyTree:
@@ -205,9 +218,13 @@ class Structure(Family):
             return sources.source_posterior(factors, h)
         columns = block.columns(inputs.potential.gram.tasks)
         of_h = -inputs.potential.scale * multiply(terms.sensitivity.mT, columns)
-        of_mean = sources.solve(factors, of_h)
-        of_slope = of_h - multiply(terms.curvature, of_mean)
-        return sources.averaged_posterior(factors, h, block.variation(of_mean), of_slope)
+        return sources.posterior_under_block(factors, terms.curvature, h, of_h, block)
+
+    def responding(self, absorbed: Absorbed, inputs: EStepInputs) -> Absorbed:
+        if absorbed.sources is None:
+            return absorbed
+        h = self._source_slope(absorbed.sources, inputs)
+        return absorbed._replace(factors=self._resolved(inputs).responding(absorbed.factors, h))
 
     def mode(self, inputs: EStepInputs) -> tuple[Array, Array]:
         """Return the posterior mode of θ, and of [the sources' innovations, u].
@@ -248,7 +265,7 @@ class Structure(Family):
         if sources is not None:
             posterior = posterior._replace(
                 divergence=divergence + sources.divergence,
-                local=self.shown(sources.mean),
+                local=self.shown(sources.mean) | (sources.local or {}),
                 shared_divergence=sources.shared_divergence,
                 sources=sources,
             )
@@ -358,7 +375,9 @@ class Structure(Family):
         of_sources = self._sources_width(component_state)
         return Widths(
             total=of_sources + self.factor.shape[-1],
-            non_gaussian=0 if self.traits.exact else of_sources,
+            non_gaussian=self.sources.non_gaussian_width(self.basis.shape[-1])
+            if self.sources
+            else 0,
         )
 
     def draw(self, inputs: EStepInputs, standard_normal: Array) -> Draw:
@@ -369,13 +388,11 @@ class Structure(Family):
             return Draw(self.mean + transform(self.factor, u), log_density, {})
         width = self._sources_width(inputs.component_state)
         for_sources, for_noise = jnp.split(standard_normal, [width], axis=1)
-        distribution = self._resolved(inputs)
         A, h = self.source_potential(inputs)
-        sources, log_density = distribution.unwhiten(
-            A, h, inputs.component_state.state, for_sources
-        )
-        rest = self.given(sources).draw(inputs, for_noise)
-        return Draw(rest.coef, log_density + rest.log_density, self.shown(sources))
+        drawn = self._resolved(inputs).draw(A, h, inputs.component_state.state, for_sources)
+        rest = self.given(drawn.sources).draw(inputs, for_noise)
+        local = self.shown(drawn.sources) | drawn.local
+        return Draw(rest.coef, drawn.log_density + rest.log_density, local)
 
     def log_normaliser(self, inputs: EStepInputs, standard_normal: Array) -> Array:
         if self.sources is None:

@@ -9,6 +9,7 @@ class StopReason(StrEnum):
     CONVERGED = "converged"
     STEP_LIMIT = "step limit reached"
     STALLED = "no step raised the objective"
+    DEGENERATE = "the mode is degenerate"
     UNSOLVED = "a linear system could not be solved"
     POOR_MIXING = "chains did not mix"
     SEVERAL_MODES = "chains found different modes"

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from mtl_ppl.core.analysis import analyse, flatten
+from mtl_ppl.core.analysis import analyse, flatten, unflatten
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import (
     EStepResult,
@@ -27,11 +27,12 @@ from mtl_ppl.core.e_step import (
 from mtl_ppl.core.excess_variance import excess_cov, with_extra_precision
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.linear_block import Directions, Linearised, widths_at
+from mtl_ppl.core.population import averages_a_sample, component_means
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.mixture import over
-from mtl_ppl.kernels.linalg import covariance_root, multiply, scaled
+from mtl_ppl.kernels.linalg import covariance_root, multiply, outer, scaled
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum
 from mtl_ppl.posteriors.weights_error import error_of_weights
@@ -171,7 +172,10 @@ class LinearisedEStep(NamedTuple):
         factorisation = Factorisation.of(joint, linearised.shared, observed, state)
         result = expect(joint, linearised.shared, observed, factorisation, bound)
         result = with_extra_precision(joint, linearised.shared, observed, state, result, bound)
-        return cls(evaluation, linearised, factorisation, result)
+        absorbed = factorisation.map(
+            linearised.shared, lambda family, *given: family.responding(*given), compact=True
+        )
+        return cls(evaluation, linearised, factorisation._replace(absorbed=absorbed), result)
 
     def root(self) -> Array:
         """Return R, a root of the linear block's covariance."""
@@ -234,7 +238,7 @@ class LinearisedEStep(NamedTuple):
     def population(self, joint: Joint, observed: ObservedData, root: Array) -> Population:
         """Return the posterior of the population's coefficients.
 
-        The average is the prior's mean if that is learned, and otherwise that of the fitted tasks.
+        See `core.population` for what the average is.
         """
         linearised = self.linearised
         mixture = linearised.shared.mixture
@@ -260,8 +264,7 @@ class LinearisedEStep(NamedTuple):
 
         if analyse(joint).learns_average:
             weights = over_all(responsibilities.sum(axis=1)) / count
-            stacks = zip(mixture.families, linearised.of_means, strict=True)
-            means, jacobians = mixture.join([(family.mean, of_mean) for family, of_mean in stacks])
+            means, jacobians = self._component_means(joint)
             average = weights @ means
             jacobian = jnp.tensordot(weights, jacobians, 1)
             spread = scaled(jnp.sqrt(weights / count), means - average).T
@@ -275,6 +278,10 @@ class LinearisedEStep(NamedTuple):
             jacobians, covs = mixture.join(per_stack)
             jacobian = jacobians.sum(axis=0)
             cov, of_weights = covs.sum(axis=0), jnp.zeros((len(joint.terms.names), 0))
+            if averages_a_sample(joint):
+                deviations = self.result.moments.mean - average
+                scatter = self.result.moments.cov + outer(deviations, deviations)
+                cov += over_all(jnp.tensordot(responsibilities, scatter, 2)) / count**2
         return Population(
             mean=jnp.concatenate([average, linearised.shared.common]),
             average_root=jacobian @ root,
@@ -282,6 +289,20 @@ class LinearisedEStep(NamedTuple):
             remaining_cov=cov,
             of_weights=of_weights,
         )
+
+    def _component_means(self, joint: Joint) -> tuple[Array, Array]:
+        """Return `component_means`, and their Jacobian in the linear block."""
+        mixture, values = self.linearised.shared.mixture, self.evaluation.values
+        if all(family.mean.ndim == 2 for family in mixture.families):
+            stacks = zip(mixture.families, self.linearised.of_means, strict=True)
+            return mixture.join([(family.mean, of_mean) for family, of_mean in stacks])
+        sites = analyse(joint).sites("linear")
+
+        def means_at(point: Array) -> tuple[Array, Array]:
+            return (component_means(joint, values | unflatten(point, sites)),) * 2
+
+        jacobians, means = jax.jacrev(means_at, has_aux=True)(flatten(values, sites))
+        return means, jacobians
 
     def atoms(self, joint: Joint) -> Values:
         """Return the posterior means of the atoms, which EM integrated out."""

@@ -15,6 +15,7 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger, apply_stack
 
 from mtl_ppl.data.units import CoefficientMap
+from mtl_ppl.families.discrete import states_of
 from mtl_ppl.priors.part import Part
 from mtl_ppl.runtime.backend import NUMPYRO_LOCK
 from mtl_ppl.runtime.tracing import without_validation
@@ -103,11 +104,6 @@ class SiteHandler(Messenger):
         if kind == "full_name":
             # With no name left, a trace on the way back does not record it.
             msg.update(stop=True, value=msg.pop("name"))
-        if kind == "param":
-            raise ValueError(
-                f"{name!r} is a numpyro.param, which no engine would learn. Give it a prior with "
-                "numpyro.sample; EM() then finds its mode."
-            )
         if kind not in ("sample", "deterministic") or name is None:
             return
         self._require_new(name)
@@ -120,12 +116,9 @@ class SiteHandler(Messenger):
                 )
             self.of_parts.add(name)
         latent = kind == "sample" and not msg["is_observed"]
-        if latent and msg["fn"].is_discrete:
-            raise ValueError(
-                f"The site {name!r} is discrete, which no engine can sample. For a choice per "
-                "task, return a MixtureSameFamily or use Mixture([...]), which sum it out."
-            )
         _unscope_task_plate(msg)
+        if latent and msg["fn"].is_discrete:
+            _require_summable(msg)
         shape = msg["fn"].shape() if kind == "sample" else jnp.shape(msg["value"])
         if (axis := _task_axis(msg)) is not None:
             self.task_axes[name] = axis
@@ -223,6 +216,20 @@ def is_traced() -> bool:
 def full_name(name: str) -> str:
     """Return the name as the enclosing scopes make it. They rename any message that passes."""
     return apply_stack({"type": "full_name", "name": name, "value": name})["value"]
+
+
+def _require_summable(site: Site) -> None:
+    if _task_axis(site) is None:
+        raise ValueError(
+            f"The site {site['name']!r} is discrete and shared by all tasks, so it cannot be "
+            "summed out for each. Put it under space.plate, or fit a model for each of its values "
+            "and compare them."
+        )
+    if not states_of(site["fn"]):
+        raise ValueError(
+            f"The site {site['name']!r} is discrete, but has no fixed, finite list of values to "
+            "sum over. Use Bernoulli, Categorical, or a Binomial whose total is a Python number."
+        )
 
 
 def _unscope_task_plate(msg: dict[str, Any]) -> None:

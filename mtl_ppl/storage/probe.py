@@ -15,7 +15,8 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 
-from mtl_ppl.core.joint import Joint, unconstrained_shape
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import unconstrained_shape
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.likelihoods.custom import Likelihood, untried_likelihood
 from mtl_ppl.posteriors.base import in_double

@@ -95,7 +95,7 @@ def test_em_stops_where_its_objective_is_flat(kind):
     model = kind(3)
     counts = plant(0, documents=40, words=20, length=40, concentration=[0.5] * 3).counts
     corpus, _, ascent = corpus_and_mode(model, counts)
-    (usage, shared), local = ascent.state
+    (usage, shared), local, _ = ascent.state
     for name in ["usage", "local", *shared]:
 
         def objective(scale, name=name):

@@ -18,8 +18,9 @@ from mtl_ppl.core.e_step import (
     first_state,
     next_state,
 )
-from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import Linearised
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.engines.em.run import GENERIC_TOLERANCE

@@ -10,6 +10,7 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import Engine, GramProblem
+from mtl_ppl.engines.em.collapse import collapse_warning
 from mtl_ppl.engines.em.integration import bound_for, find_mode_by_any_bound
 from mtl_ppl.engines.em.plan import make_plan, unidentified
 from mtl_ppl.engines.em.posterior import posterior_at
@@ -122,12 +123,15 @@ class EM(Engine):
                 f"{error:.3g}, so the estimate may be poor. Leave dtype out."
             )
         if reml:
-            log_evidence += float(log_jacobian(plan.solved, joint, mode.values))
+            fixed = tuple(site for site in plan.solved if not site.effect)
+            log_evidence += float(log_jacobian(fixed, joint, mode.values))
         elif posterior.em_estimate.restricted and not plan.integrates_evidence:
             log_evidence = posterior.log_evidence  # the iteration's is right only to second order
-        if stop_reason != StopReason.CONVERGED:
-            laplace_sites = analyse(joint).names("laplace") if hyperprior else ()
-            warnings.append(not_converged("EM", stop_reason, problem, hyperprior, laplace_sites))
+        if mode.collapsed:
+            stop_reason = StopReason.DEGENERATE
+            warnings.append(collapse_warning("EM", mode.collapsed))
+        elif stop_reason != StopReason.CONVERGED:
+            warnings.append(not_converged("EM", stop_reason, problem, hyperprior))
         warnings += unidentified_warnings("EM", problem, hyperprior)
         num_tasks = int(problem.processes.sum(joint.num_tasks))
         if not hyperprior and 1 < num_tasks < _FEWEST_TASKS:

@@ -43,6 +43,8 @@ def first_responsibilities(
 
     A Dirichlet process first gets its tasks as if it were one component, and then divides them.
     """
+    if analysis.discrete and analysis.one_mean:  # The prior's own values tell them apart.
+        return [np.full((analysis.components, len(warm_start.has_rows)), 1 / analysis.components)]
     processes = _processes(analysis)
     leaders = np.arange(analysis.components)
     for process in processes:

@@ -2,7 +2,8 @@
 
 The objective is the log evidence, or a lower bound on it, plus the log prior of the shared sites in
 unconstrained space. It is restricted, as in REML: the linear block is integrated out of it. Only
-plain maximum likelihood maximises over the block instead.
+plain maximum likelihood maximises over the block instead, and even that integrates out the random
+effects in it.
 
 Its derivatives hold the variational state fixed. Where EM has converged in that state, the gradient
 is also that of the objective with the state maximised out.
@@ -13,9 +14,10 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from mtl_ppl.core.analysis import FreeSite, analyse, flatten, unflatten
+from mtl_ppl.core.analysis import FreeSite, analyse, flatten, size_of, unflatten
 from mtl_ppl.core.block_posterior import (
     BlockPosterior,
     averaging,
@@ -24,8 +26,9 @@ from mtl_ppl.core.block_posterior import (
 )
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import EStepResult, Factorisation, ObservedData, VariationalState, expect
-from mtl_ppl.core.joint import Evaluation, Joint, Shared
+from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.linear_block import Linearised, log_prior_bound
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.curvature import Gradient, curvature_root, shortened
 from mtl_ppl.runtime.compiled import jit
@@ -74,14 +77,15 @@ class Objective(NamedTuple):
         factorisation = Factorisation.of(joint, joint.shared_at(values), observed, state)
         kinked = [site.name for site in sites if site.kinked and self.hyperprior]
         widths = {name: values[widths_name(name)] for name in kinked}
-        block = None
+        block, of_prior = None, widths if self.hyperprior else None
         if sites:
-            origin = flatten({}, sites)
-            at_zero = Linearised.at(
-                joint, values, sites, origin, widths if self.hyperprior else None
-            )
+            at_zero = Linearised.at(joint, values, sites, flatten({}, sites), of_prior)
+            is_effect = np.repeat([site.effect for site in sites], [size_of((x,)) for x in sites])
             if self.is_restricted:
                 block = BlockPosterior.of(at_zero, factorisation, flat=not self.hyperprior)
+            elif is_effect.any():
+                block = BlockPosterior.of_effects(at_zero, factorisation, is_effect)
+            if block is not None:
                 factorisation = averaging(factorisation, uncertainty_of(at_zero, block.cov))
                 solution = block.mean
             else:
@@ -96,8 +100,7 @@ class Objective(NamedTuple):
             return Solved(objective, values, evaluation, factorisation, expected)
         expected = with_shared_misfit(expected, observed, factorisation)
         objective = expected.log_evidence + block.entropy()
-        if self.hyperprior:
-            objective += log_prior_bound(joint, evaluation, widths) - block.prior_share(at_zero) / 2
+        objective += log_prior_bound(joint, evaluation, of_prior) - block.prior_share(at_zero) / 2
         return Solved(objective, values, evaluation, factorisation, expected, at_zero, block)
 
     def given(
@@ -117,7 +120,7 @@ class Objective(NamedTuple):
         """
         evaluation = evaluate(values)
         others = tuple(site for site in analyse(joint).sites("solvable") if site not in sites)
-        if not (others and self.is_restricted):
+        if not (others and (self.is_restricted or any(site.effect for site in others))):
             return self.evaluate(joint, evaluation, observed, state, hold_responsibilities)[0]
         values = values | evaluation.values
         return self.solve(

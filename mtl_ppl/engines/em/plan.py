@@ -75,7 +75,7 @@ def make_plan(hyperprior: bool, bound: str, problem: GramProblem, reml: bool = F
         return tuple(name for group in groups if set(group) <= untouched for name in group)
 
     closed = (part.sites for part, place in analysis.parts if part.has_closed_form(place))
-    by_prior = () if analysis.generic else usable(closed)
+    by_prior = () if analysis.generic or analysis.has_local else usable(closed)
     by_likelihood = usable([joint.likelihood.closed_forms])
     solved = tuple(site for site in free if site.solvable and site.name not in by_prior)
     # The scale of a mean that is maximised over would collapse, so it stays at its start.
@@ -96,7 +96,7 @@ def make_plan(hyperprior: bool, bound: str, problem: GramProblem, reml: bool = F
         by_likelihood=by_likelihood,
         searched=searched,
         reml=reml,
-        integrates_evidence=reml or is_shrunk,
+        integrates_evidence=reml or is_shrunk or any(site.effect for site in solved),
     )
 
 

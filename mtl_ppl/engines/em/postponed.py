@@ -49,7 +49,11 @@ class Postponed(NamedTuple):
     ) -> "Postponed":
         problem = problem._replace(joint=mode.joint)
         analysis, work = analyse(mode.joint), _work_of(problem, mode, settings.bound)
-        apart = {*analysis.names("integrated"), *analysis.names("linear")}
+        apart = {
+            *analysis.names("integrated"),
+            *analysis.names("linear"),
+            *analysis.names("parameter"),
+        }
         apart |= unidentified(problem, settings.hyperprior).keys()
         sites = tuple(site for site in analysis.free if site.name not in apart)
         while size_of(sites) > min(_MOST_COORDINATES, _MOST_WORK / work):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from heapq import nlargest
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import grouping
+from mtl_ppl.engines.em.collapse import without_collapse
 from mtl_ppl.engines.em.laplace_sites import finish
 from mtl_ppl.engines.em.plan import learned_mean_scales, make_plan
 from mtl_ppl.engines.em.resume import resumed
@@ -47,6 +49,7 @@ class Mode(NamedTuple):
     state: VariationalState
     ascent: Ascent
     blocks: Blocks
+    collapsed: tuple[str, ...]  # the scales that are held, because their mode is degenerate
 
 
 def find_mode(settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None) -> Mode:
@@ -102,7 +105,7 @@ def has_local_optima(joint: Joint) -> bool:
     placed = {name for part, placement in analysis.parts if placement.role for name in part.sites}
     placed |= {part.name for part in learned_mean_scales(joint)}
     unknown = [s for s in analysis.free if s.of_prior and not s.linear and s.name not in placed]
-    return joint.prior.is_custom and (analysis.generic or bool(unknown))
+    return joint.prior.is_custom and (analysis.generic or analysis.has_local or bool(unknown))
 
 
 def _attempt(
@@ -133,13 +136,14 @@ def _attempt(
     )
     earlier: list[float] = []
     if problem.init is not None:
-        point = resumed(runner, settings, problem.init, first_state(joint, None, sites))
-    elif count == 1 and not is_mixture:
-        point = next(points)
+        first = point = resumed(runner, settings, problem.init, first_state(joint, None, sites))
+    elif count == 1 and (not is_mixture or analysis.discrete):
+        first = point = next(points)
     else:
         # A mixture's search takes most of its steps, and does not need the costlier quadrature.
         scout = runner.with_bound(NORMAL) if is_mixture and plan.bound == ADAPTIVE else runner
-        best = _best_of(scout, settings, points)
+        first = next(points)
+        best = _best_of(scout, settings, chain([first], points))
         if is_mixture:
             best = _revise(scout, settings, best, warm_start)
             counts = problem.processes.sum(best.responsibilities.sum(axis=1))
@@ -147,10 +151,13 @@ def _attempt(
                 truncations = sorted((dict(joint.truncations) | larger).items())
                 return replace(joint, truncations=tuple(truncations))
         point, earlier = best.point, best.ascent.history
-    ascent = finish(runner, point, settings).ascent
+    result, collapsed = without_collapse(runner, settings, first, finish(runner, point, settings))
+    ascent = result.ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
     ascent = ascent._replace(history=history)
-    return Mode(joint, ascent.step.extras.values, ascent.state.variational, ascent, runner.blocks)
+    return Mode(
+        joint, ascent.step.extras.values, ascent.state.variational, ascent, runner.blocks, collapsed
+    )
 
 
 def _briefly(

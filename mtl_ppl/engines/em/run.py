@@ -112,10 +112,12 @@ class EMRunner:
         settings: EMSettings,
         hold_responsibilities: bool = False,
         penalty: float = 1.0,
+        is_held: np.ndarray | bool = False,
     ) -> EMResult:
         """Maximise the objective over all the shared sites and the variational state.
 
-        The Laplace priors of any searched sites count with the weight `penalty`.
+        The Laplace priors of any searched sites count with the weight `penalty`. Their coordinates
+        that are marked in `is_held` do not move.
         """
         plan, units = self.plan, start.searched.units
         rates = plan.hyperprior * penalty_rates(plan.searched) * units
@@ -137,9 +139,10 @@ class EMRunner:
             self._bar.update()
             if state.searched is None:
                 return step
+            gradient = np.where(is_held, 0.0, units * step.proposal.searched)
             return step._replace(
                 objective=step.objective + (1 - penalty) * rates @ np.abs(state.searched),
-                proposal=step.proposal._replace(searched=units * step.proposal.searched),
+                proposal=step.proposal._replace(searched=gradient),
             )
 
         def gradient_at(point: Floats) -> Floats:

@@ -12,7 +12,8 @@ from jax import Array
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core.analysis import FreeSite, analyse, flatten, size_of, unflatten
-from mtl_ppl.core.joint import Joint, unconstrained_shape
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import unconstrained_shape, value_at
 from mtl_ppl.engines.em.search import Searched
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.opaque import is_real
@@ -86,8 +87,10 @@ def _typical_values(joint: Joint, starts: Values, noise: Values) -> Values:
         name, distribution = site["name"], site["fn"]
         if name in starts:
             return jnp.asarray(starts[name])
+        if name not in noise:  # it is local
+            return value_at(site, jnp.zeros(unconstrained_shape(site)))
         centre = jnp.broadcast_to(_centre(site), unconstrained_shape(site))
-        if name in noise and name not in linear:
+        if name not in linear:
             centre += _unit(distribution) * noise[name]
         return biject_to(distribution.support)(centre)
 

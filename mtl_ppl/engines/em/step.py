@@ -131,7 +131,7 @@ def _log_evidence(plan: Plan, joint: Joint, solved: Solved) -> Array:
     """Return `EMExtras.log_evidence`."""
     if solved.block is None or solved.at_zero is None:
         return solved.expected.log_evidence
-    if plan.reml:
+    if not plan.hyperprior:
         return solved.objective
     if plan.integrates_evidence:
         in_evidence = analyse(joint).names("integrated") + tuple(s.name for s in plan.solved)

@@ -7,6 +7,7 @@ import numpy as np
 
 from mtl_ppl.core.analysis import ModelAnalysis, analyse
 from mtl_ppl.engines.base import Engine, GramProblem
+from mtl_ppl.engines.em.collapse import collapse_warning
 from mtl_ppl.engines.em.engine import unidentified_warnings
 from mtl_ppl.engines.em.integration import bound_for, find_mode_by_any_bound
 from mtl_ppl.engines.em.run import EMSettings
@@ -53,9 +54,18 @@ class MAP(Engine):
         if not self.tolerance >= 0:
             raise ValueError(f"tolerance must not be negative, but is {self.tolerance!r}.")
 
+    @property
+    def integrates_tasks(self) -> bool:
+        return False
+
     def run(self, problem: GramProblem, seed: int, progress: bool | None) -> Run:
-        mode_shape_of(problem.joint)  # refuses a model that is too large, before any work
         analysis = analyse(problem.joint)
+        if analysis.discrete:
+            raise ValueError(
+                f"{problem.joint.prior} has discrete local sites, which MAP() cannot move by "
+                "gradients. Use EM(), which sums them out and gives their probabilities."
+            )
+        mode_shape_of(problem.joint)  # refuses a model that is too large, before any work
         has_variances = analysis.components > 1 or not all(site.linear for site in analysis.free)
         settings = EMSettings(
             hyperprior=True,
@@ -81,7 +91,10 @@ class MAP(Engine):
 
         estimate, log_evidence = mode.newton_state.estimate, float(em_extras.log_evidence)
         warnings = [joint.likelihood.warning(problem.gram, estimate.params, log_evidence)]
-        if stop_reason != StopReason.CONVERGED:
+        if em_mode.collapsed:
+            stop_reason = StopReason.DEGENERATE
+            warnings.append(collapse_warning("MAP", em_mode.collapsed))
+        elif stop_reason != StopReason.CONVERGED:
             warnings.append(not_converged("MAP", stop_reason, problem))
         warnings += unidentified_warnings("MAP", problem, hyperprior=True)
         outcome = Outcome(

@@ -56,6 +56,7 @@ def wrap_guide(
         rotation_jacobian=None,
         average_task=None,
         scaled_slopes=(),
+        block_map=None,
     )
     return _PlainModelGuide(model, guide, (tasks,), unwhitened, rng)
 

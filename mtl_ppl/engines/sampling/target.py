@@ -17,11 +17,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from mtl_ppl.core.analysis import analyse, unflatten
+from mtl_ppl.core.analysis import analyse, flatten, unflatten
 from mtl_ppl.core.draws import Sample, assemble, densities, density_width, draw_each, widths
 from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, potential_of
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.engines.sampling.effects import BlockMap
 from mtl_ppl.engines.sampling.mean_scales import ScaledSlopes, moved
 from mtl_ppl.engines.sampling.rotations import RotationJacobian
 from mtl_ppl.families.atoms import has_atoms
@@ -116,6 +117,7 @@ class Target(NamedTuple):
     unordered: Array | bool = False
     adjustment: Adjustment | None = None  # if the rows have sampling weights
     scaled_slopes: tuple[ScaledSlopes, ...] = ()  # one for each mean that has a learned scale
+    block_map: BlockMap | None = None  # if the prior has random effects
 
     @property
     def num_shared(self) -> int:
@@ -184,9 +186,14 @@ class Target(NamedTuple):
 
     def _model_at(self, shared: Array, adjustment: Adjustment | None = None) -> _ModelAtPosition:
         vector, of_slopes = moved(self.scaled_slopes, jnp.dot(self.root, shared) + self.origin)
+        free, of_block = analyse(self.joint).free, jnp.zeros(())
+        if self.block_map is not None:
+            point = unflatten(vector, free)
+            block, of_block = self.block_map.unwhiten(self.joint, self.observed, self.state, point)
+            vector = flatten(point | block, free)
         if adjustment is not None:
             vector = jnp.dot(adjustment.matrix, vector) + adjustment.offset
-        unconstrained = unflatten(vector, analyse(self.joint).free)
+        unconstrained = unflatten(vector, free)
         atoms, log_jacobian = self._unwhiten_atoms(unconstrained)
         if self.rotation_jacobian is not None:
             log_jacobian += self.rotation_jacobian.log_jacobian(vector)
@@ -194,7 +201,8 @@ class Target(NamedTuple):
         factorisation = Factorisation.pending(
             self.joint, evaluation.shared, self.observed, self.state
         )
-        log_prior = self._log_prior(evaluation) + self.log_det_root + of_slopes + log_jacobian
+        log_prior = self._log_prior(evaluation) + self.log_det_root + of_slopes + of_block
+        log_prior += log_jacobian
         e_step_inputs = factorisation.e_step_inputs(evaluation.shared)
         return _ModelAtPosition(evaluation, e_step_inputs, log_prior)
 
@@ -253,7 +261,9 @@ class Target(NamedTuple):
 @jit
 def _zeros_of_width(target: Target) -> Array:
     """Return a vector of length `target.width`. It is only traced, for its shape, and never run."""
-    model = target._replace(average_task=None)._model_at(jnp.zeros(target.num_shared))
+    model = target._replace(average_task=None, block_map=None)._model_at(
+        jnp.zeros(target.num_shared)
+    )
     mixture = model.evaluation.shared.mixture
     return jnp.zeros(density_width(mixture, model.e_step_inputs, target.observed.rows))
 

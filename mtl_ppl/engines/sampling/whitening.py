@@ -14,6 +14,7 @@ from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.posterior import posterior_at
 from mtl_ppl.engines.em.restarts import Mode, find_mode, find_modes
 from mtl_ppl.engines.em.run import EMSettings
+from mtl_ppl.engines.sampling.effects import BlockMap
 from mtl_ppl.engines.sampling.mean_scales import gradient_before, scaled_slopes
 from mtl_ppl.engines.sampling.rotations import fix_rotations, rotated_matrices
 from mtl_ppl.engines.sampling.target import (
@@ -66,7 +67,8 @@ def _weighted_target(
     mode = find_mode(_EM, problem, seed, progress and None)
     weighted = posterior_at(problem, mode, _EM)
 
-    free, sites = analyse(joint).free, _estimated_sites(joint)
+    free = analyse(joint).free
+    sites = tuple(site for site in free if not site.integrated)
     sizes = [size_of((site,)) for site in free]
     is_linear = np.repeat([site.linear for site in free], sizes).astype(bool)
     is_estimated = np.repeat([site in sites for site in free], sizes).astype(bool)
@@ -93,8 +95,21 @@ def _find_rotations(mode: Mode, observed: ObservedData, seed: int) -> list[Indic
 
 
 def _estimated_sites(joint: Joint) -> tuple[FreeSite, ...]:
-    """Return the free sites that EM maximises over, which are all but the atoms."""
-    return tuple(site for site in analyse(joint).free if not site.integrated)
+    """Return the sites that are whitened by the curvature at the mode.
+
+    The target whitens atoms and a block of random effects itself, and parameters do not move.
+    """
+    in_block = _maps_block(joint)
+    return tuple(
+        site
+        for site in analyse(joint).free
+        if not (site.integrated or site.parameter or (site.solvable and in_block))
+    )
+
+
+def _maps_block(joint: Joint) -> bool:
+    analysis = analyse(joint)
+    return bool(analysis.sites("effect")) and not analysis.has_atoms
 
 
 def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -> Target:
@@ -105,18 +120,20 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
     gradient = objective.gradient(
         sites, _EM.hyperprior, _EM.bound, mode.blocks, mode.values, state, False
     )
-    # That gradient has the atoms integrated out. The target whitens them itself, so here they
-    # only get columns of the identity.
+    # That gradient has the other sites integrated out, and they only get columns of the identity.
     free = analyse(joint).free
     sizes = [size_of((site,)) for site in free]
-    estimated = np.repeat([not site.integrated for site in free], sizes).astype(bool)
+    estimated = np.repeat([site in sites for site in free], sizes).astype(bool)
+    is_held = np.repeat([site.parameter for site in free], sizes).astype(bool)
     identity = np.eye(len(estimated))
     embedding = identity[:, estimated]
 
     def of_free(vector: Floats) -> Floats:
         return embedding @ gradient(vector[estimated])
 
-    maps = scaled_slopes(joint, mode.values, of_free, embedding @ point)
+    maps = (
+        () if _maps_block(joint) else scaled_slopes(joint, mode.values, of_free, embedding @ point)
+    )
     before_maps = gradient_before(maps, of_free)
     axes, jacobian = fix_rotations(rotated, point)
 
@@ -125,6 +142,8 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
 
     root = objective.standard_axes(gradient_on_axes, np.zeros(axes.shape[1]), _LARGEST_DROP)
     origin = embedding @ jacobian.shift_mode(point, axes @ root)
+    if parameters := analyse(joint).sites("parameter"):
+        origin[is_held] = objective.to_point(parameters, mode.blocks.joint, mode.values)
     jacobian = jacobian._replace(diagonal=jacobian.diagonal @ embedding.T)
 
     responsibilities = np.ones((1, joint.num_tasks))
@@ -132,7 +151,7 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
         responsibilities = np.maximum(state.responsibilities, 0)
     gram = state.gram and _average_components(state.gram, responsibilities)
     average_task = None
-    if not estimated.all():
+    if analyse(joint).has_atoms:
         gram_of_rows = gram or observed.gram
         assert gram_of_rows is not None
         average_task = _average_task(gram_of_rows, responsibilities)
@@ -142,11 +161,12 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
         observed=observed,
         state=VariationalState(None, gram, state.families),
         origin=origin,
-        root=np.hstack([embedding @ axes @ root, identity[:, ~estimated]]),
+        root=np.hstack([embedding @ axes @ root, identity[:, ~estimated & ~is_held]]),
         log_det_root=np.linalg.slogdet(root).logabsdet,
         rotation_jacobian=jacobian if rotated else None,
         average_task=average_task,
         scaled_slopes=maps,
+        block_map=BlockMap(state.responsibilities) if _maps_block(joint) else None,
     )
     return device_put(target)
 

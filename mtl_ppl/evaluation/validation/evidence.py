@@ -25,14 +25,15 @@ from mtl_ppl.core.e_step import (
     first_state,
     potential_of,
 )
-from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em.adapt import step_at
 from mtl_ppl.evaluation.validation.held_out import HeldOutData, Responses
 from mtl_ppl.families.conditional import even_points
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.kernels.potential import Gram
-from mtl_ppl.optimize.fixed_point import Step, ascend
+from mtl_ppl.optimize.fixed_point import SplitState, Step, ascend
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.posteriors.marginals import TaskMarginals
 from mtl_ppl.runtime.backend import device_put
@@ -119,13 +120,11 @@ class FoldEstimate(NamedTuple):
         estimate, held_out = device_put((self, held_out))
 
         # `ascend` iterates on shared values and a variational state. Here there are no values.
-        def step(iterate: tuple[tuple[()], VariationalState]) -> Step:
-            _, state = iterate
-            return _variational_step(estimate, held_out, state)
+        def step(state: SplitState) -> Step:
+            return _variational_step(estimate, held_out, state.variational)
 
         ascent = ascend(step, ((), start), _MAX_STEPS, _TOLERANCE * self.joint.num_tasks)
-        state = ascent.state.variational
-        return state
+        return ascent.state.variational
 
     def evidence(self, held_out: HeldOutData) -> Evidence:
         """Return the evidence of each held-out task."""

@@ -14,7 +14,8 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.core.e_step import ObservedData
-from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.families.mixture import stacked
 from mtl_ppl.kernels.potential import Gram, TaskGram

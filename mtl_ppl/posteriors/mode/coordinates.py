@@ -21,7 +21,8 @@ from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core.analysis import FreeSite, flatten, unflatten
 from mtl_ppl.core.draws import pick
-from mtl_ppl.core.joint import Evaluation, Joint, Traced, unconstrained_shape
+from mtl_ppl.core.joint import Evaluation, Joint
+from mtl_ppl.core.traced import Traced, unconstrained_shape
 from mtl_ppl.families.atoms import Atom, has_atoms
 from mtl_ppl.families.coordinates import is_laplace, is_standardised, laplace_coordinates, place
 from mtl_ppl.families.mixture import FamilyMixture, component, over

@@ -19,7 +19,9 @@ from jaxtyping import Float, PyTree
 from mtl_ppl.core.analysis import FreeSite, analyse
 from mtl_ppl.core.draws import pick
 from mtl_ppl.core.e_step import ObservedData, SufficientStats, potential_of
-from mtl_ppl.core.joint import Joint, Shared
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.population import component_means
+from mtl_ppl.core.traced import Shared
 from mtl_ppl.families.base import EStepInputs
 from mtl_ppl.families.mixture import FamilyMixture, component, stacked
 from mtl_ppl.families.structure import Structure
@@ -183,7 +185,7 @@ def newton_state(
 
     means = None
     if analysis.learns_average:
-        means = mixture.join([family.mean for family in shared.mixture.families])
+        means = component_means(joint, prior.values)
     estimate = ModeEstimate(
         coef=tasks.coef,
         local=tasks.local | joint.likelihood.local(shared.params, rows.local_stats, None),

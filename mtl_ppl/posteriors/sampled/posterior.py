@@ -26,13 +26,14 @@ from mtl_ppl.core.e_step import (
 )
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.parameters import parameters_of, site_values
+from mtl_ppl.core.population import averages_a_sample, component_means
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.mixture import choose
 from mtl_ppl.posteriors.base import GramPosterior, in_double, is_drawn, random_keys
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.sampled.alignment import aligned
 from mtl_ppl.runtime.compiled import jit
-from mtl_ppl.support.types import Values
+from mtl_ppl.support.types import AnyArray, Values
 
 
 class SharedDraw(NamedTuple):
@@ -46,9 +47,9 @@ class SharedDraw(NamedTuple):
     def of(cls, joint: Joint, evaluation: Evaluation, sample: Sample) -> "SharedDraw":
         average = sample.coef.mean(axis=0)
         if analyse(joint).learns_average:
-            mixture = evaluation.shared.mixture
-            means = mixture.join([family.mean for family in mixture.families])
-            average = sample.responsibilities @ means
+            log_weights = evaluation.shared.mixture.log_weights
+            weights = jax.nn.softmax(log_weights, axis=0).mean(axis=1)
+            average = weights @ component_means(joint, evaluation.values)
         return cls(evaluation.values, evaluation.shared.params, average)
 
 
@@ -86,9 +87,6 @@ class SampledPosterior(GramPosterior):
             return {name: changed.get(name, x) for name, x in draws.items()}
 
         reported = align(sample.reported)
-        population = joint.units.coefficients.to_population(
-            np.hstack([shared.average, sample.common])
-        )
         return cls(
             joint=joint,
             em_estimate=em_posterior.em_estimate,
@@ -96,7 +94,7 @@ class SampledPosterior(GramPosterior):
             tasks=_marginals(sample._replace(local=align(sample.local))),
             common=Common(sample.common, np.zeros((sample.common.shape[1], 0))),
             params=shared.params,
-            population=Estimate(population.mean(axis=0), population.std(axis=0)),
+            population=_population(joint, sample, shared.average, seed),
             reported=jax.tree.map(lambda draws: draws.mean(axis=0), reported),
             values=parameters_of(joint, align(shared.values)),
             quantities=reported,
@@ -147,6 +145,19 @@ class SampledPosterior(GramPosterior):
     ) -> TaskMarginals:
         observed = _without_atom_sites(observed)
         return in_double(_predict_tasks, joint, self.values, observed, state, chosen, self._keys)
+
+
+def _population(joint: Joint, sample: Sample, average: AnyArray, seed: int) -> Estimate:
+    def in_data_units(average: AnyArray) -> AnyArray:
+        return joint.units.coefficients.to_population(np.hstack([average, sample.common]))
+
+    mean = in_data_units(average).mean(axis=0)
+    with jax.enable_x64(True):
+        is_sample = averages_a_sample(joint)
+    if is_sample:  # The Bayesian bootstrap adds the error of taking these tasks for all.
+        weights = np.random.default_rng(seed).dirichlet(np.ones(joint.num_tasks), len(average))
+        average = np.einsum("dk,dkf->df", weights, sample.coef)
+    return Estimate(mean, in_data_units(average).std(axis=0))
 
 
 def _marginals(sample: Sample) -> TaskMarginals:

@@ -96,6 +96,7 @@ class _Names:
     latent: tuple[str, ...]
     real: frozenset[str]  # the latent sites whose support is the whole real line
     local: frozenset[str]  # the sites in the plate over tasks
+    discrete: frozenset[str]
 
 
 class ModelOutputs(NamedTuple):
@@ -119,10 +120,15 @@ def run_model(joint: Joint, values: Values) -> ModelOutputs:
     latent = prototype.latent(local=False) | prototype.latent(local=True)
     task_axes = prototype.sites.task_axes
     sticks = analyse(joint).names("sticks")
-    substitutes = {
-        name: jnp.moveaxis(values[name], 0, task_axes[name]) if name in task_axes else values[name]
-        for name in latent
-    }
+
+    def substitute(name: str) -> Array:
+        value = jnp.asarray(values[name])
+        if latent[name]["fn"].is_discrete:  # the draws of a class are rows of indicators
+            is_class = value.ndim > jnp.ndim(latent[name]["value"])
+            value = value.argmax(axis=-1) if is_class else jnp.round(value).astype(int)
+        return jnp.moveaxis(value, 0, task_axes[name]) if name in task_axes else value
+
+    substitutes = {name: substitute(name) for name in latent}
     traced = joint.trace(substitutes | {name: to_sticks(values[name]) for name in sticks})
     sampled = traced.sampled(local=False) | traced.sampled(local=True)
     # A stick-breaking prior favours one order of the atoms, but the process that it stands for
@@ -147,6 +153,7 @@ def run_model(joint: Joint, values: Values) -> ModelOutputs:
             latent=tuple(latent),
             real=frozenset(name for name, site in latent.items() if is_real(site["fn"].support)),
             local=frozenset(task_axes),
+            discrete=frozenset(name for name, site in latent.items() if site["fn"].is_discrete),
         ),
         log_prior=sum(log_priors, jnp.zeros(())),
         fingerprints=jnp.hstack([of_weights, of_families]),
@@ -232,7 +239,12 @@ class SymmetrySearch:
         return jax.tree.map(np.asarray, run_model(self._joint, draw))
 
     def _has_effect(self, name: str) -> bool:
-        """Whether the distribution of the data depends on this site, given the others."""
+        """Whether the distribution of the data depends on this site, given the others.
+
+        A parameter is held at one value, and so never counts.
+        """
+        if name in self.names.discrete or name in analyse(self._joint).names("parameter"):
+            return name in self.names.discrete
         # The factors are unequal, since equal ones would cancel in a mixture's weights.
         factors = np.random.default_rng(0).uniform(0.9, 0.99, self._draw[name].shape)
         changed = self.outputs_at(self._draw | {name: factors * self._draw[name]})

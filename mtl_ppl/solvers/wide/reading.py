@@ -18,7 +18,8 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
-from mtl_ppl.core.joint import Joint, Traced, unconstrained_shape
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import Traced, unconstrained_shape
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.distributions import GeneralisedNormal, core_of, is_centred

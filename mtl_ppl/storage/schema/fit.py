@@ -103,6 +103,7 @@ _STOP_REASON = choice(
     {
         "converged": StopReason.CONVERGED,
         "step_limit": StopReason.STEP_LIMIT,
+        "degenerate": StopReason.DEGENERATE,
         "stalled": StopReason.STALLED,
         "unsolved": StopReason.UNSOLVED,
         "poor_mixing": StopReason.POOR_MIXING,

@@ -12,6 +12,8 @@ from mtl_ppl.core.e_step import SufficientStats
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.families.conditional import LocalGaussian
 from mtl_ppl.families.elementwise import SourceSites
+from mtl_ppl.families.scale_mixture import ScaleWeights
+from mtl_ppl.families.termwise import Fields
 from mtl_ppl.kernels.potential import TaskGram
 from mtl_ppl.likelihoods.custom import CustomParams
 from mtl_ppl.likelihoods.gaussian import NoiseParams
@@ -79,10 +81,14 @@ _LEARNED = Record(
     analysis=("traits", _TRAITS),
     atom_sites=("atoms_for_new_task", _ATOM_SITES),
 )
-_VARIATIONAL = OneOf[LocalGaussian | SourceSites](
+_VARIATIONAL = OneOf[LocalGaussian | SourceSites | ScaleWeights | Fields](
     {
         "local gaussian": Record(LocalGaussian, mean="mean", root="covariance_root"),
         "source sites": Record(SourceSites, precision="precision", shift="shift"),
+        "scale weights": Record(ScaleWeights, weights="weights"),
+        "termwise": Record(
+            Fields, shift="shift", shift_variance="shift_variance", coupling="coupling"
+        ),
     }
 )
 _SUFFICIENT_STATISTICS = Record(

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from mtl_ppl.core.joint import Joint, Ties
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import LocalStep, Ties
 from mtl_ppl.data.table import Terms
 from mtl_ppl.data.units import Centring, CoefficientMap, Units
 from mtl_ppl.engines.base import Engine
@@ -154,6 +155,7 @@ _MODEL = Record(
     linear_prior=("linear_prior", optional(_LINEAR_PRIOR)),
     many_terms="mean_has_scale",
     ties=("ties_between_tasks", _TIES),
+    local_step=("local_step", choice({step.value: step for step in LocalStep})),
     truncations=("truncations", sequence(labelled("site", "sticks"))),
     # These three may be code, so `write_model` and `read_model` handle them.
     prior=DERIVED,

@@ -1,0 +1,72 @@
+"""The mean of the learned distribution of tasks, which a fit reports as `population`.
+
+Where the prior has a mean for each task, those are averaged. Shared effects that set some tasks
+apart from others, such as those of batches, count at their prior mean, as they do in lme4.
+
+Where the prior's mean has no formula, the fitted tasks estimate it, as any sample does.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.traced import unconstrained_shape, value_at
+from mtl_ppl.families.mixture import FamilyMixture
+from mtl_ppl.priors.sites import Site
+from mtl_ppl.support.types import Values
+
+
+def component_means(joint: Joint, values: Values) -> Float[Array, "components features"]:
+    """Return each component's mean, for a prior that `learns_average`."""
+    if effects := analyse(joint).names("effect"):
+        values = _with_effects_centred(joint, values, effects)
+    mixture = joint.shared_at(values).mixture
+    means, log_weights = jnp.broadcast_arrays(
+        _means_by_task(mixture), jnp.maximum(mixture.log_weights, -700.0)[:, :, None]
+    )
+    return (jax.nn.softmax(log_weights, axis=1) * means).sum(axis=1)
+
+
+def averages_a_sample(joint: Joint) -> bool:
+    """Whether the population is estimated by the fitted tasks, and they are a sample from it.
+
+    Tasks in time are no sample. Nor is there a learned mean if the slopes are drawn toward zero.
+    """
+    analysis = analyse(joint)
+    return not (analysis.learns_average or analysis.coupled) and joint.prior.learns_slopes
+
+
+def _means_by_task(mixture: FamilyMixture) -> Float[Array, "components tasks features"]:
+    """Return the means. The axis of tasks has length 1 if no mean differs by task."""
+    means = [x.mean if x.mean.ndim == 3 else x.mean[:, None] for x in mixture.families]
+    num_tasks = max(mean.shape[1] for mean in means)
+    return mixture.join([jnp.repeat(x, num_tasks // x.shape[1], axis=1) for x in means])
+
+
+def _with_effects_centred(joint: Joint, values: Values, effects: tuple[str, ...]) -> Values:
+    def means_at(name: str, value: Array) -> Array:
+        return _means_by_task(joint.shared_at(values | {name: value}).mixture)
+
+    def moves_all_alike(name: str) -> Array:
+        origin = jnp.zeros(jnp.shape(values[name]))
+        direction = np.sin(1.0 + np.arange(origin.size)).reshape(origin.shape)
+        _, moved = jax.jvp(partial(means_at, name), (origin,), (direction,))
+        return jnp.ptp(moved, axis=1).max() < 1e-9 * jnp.abs(moved).max()
+
+    is_kept = {name: moves_all_alike(name) for name in effects}
+
+    def value_of(site: Site) -> Array:
+        if (name := site["name"]) in effects:
+            return jnp.where(is_kept[name], values[name], site["fn"].mean)
+        if name in values:
+            return jnp.asarray(values[name])
+        return value_at(site, jnp.zeros(unconstrained_shape(site)))
+
+    trace = joint.trace_with(value_of, values).trace
+    return values | {name: trace[name]["value"] for name in effects}

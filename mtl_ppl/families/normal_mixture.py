@@ -1,0 +1,105 @@
+"""Sources that are normal given some local values z, which are summed over a grid of nodes.
+
+Given z, the sources are s = location(z) + scale(z) · u with a standard normal u. Only the E-step
+uses the nodes. If z is continuous, a draw takes it from anywhere, with the prior's own density.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, PyTree
+
+from mtl_ppl.families.block_uncertainty import BlockUncertainty
+from mtl_ppl.families.sources import (
+    ComponentState,
+    SourceDraw,
+    SourcePosterior,
+    Sources,
+    Standard,
+)
+from mtl_ppl.kernels.linalg import outer, transform
+
+
+class NormalGiven(NamedTuple):
+    """The sources' distribution given z. A last axis of length 1 stands for all the sources."""
+
+    coordinates: Float[Array, "*nodes #tasks size"]  # z, in unconstrained space
+    log_density: Float[Array, "*nodes #tasks size"]  # of z; at the nodes, their log weights
+    location: Float[Array, "*nodes #tasks #sources"]
+    scale: Float[Array, "*nodes #tasks size"]
+    local: dict[str, Array]  # the values of the local sites, with the same leading axes
+
+
+@dataclass(frozen=True)
+class NormalMixture(Sources):
+    """What `ScaleMixture` and `Termwise` have in common."""
+
+    nodes: NormalGiven
+    # The distribution at any z. It is None if z is discrete, so that there are only the nodes.
+    between: Callable[[Array], NormalGiven] | None = field(metadata={"static": True})
+
+    exact = False
+    copies = 8
+
+    @property
+    def centred(self) -> bool:
+        return True
+
+    @abstractmethod
+    def node_weights(self, A: Array, state: PyTree) -> Float[Array, "nodes tasks size"]:
+        """Return the posterior probabilities of the nodes that the variational state stands for."""
+
+    @abstractmethod
+    def posterior_given(
+        self, factors: PyTree, h: Array, of_h: Array | None, block: BlockUncertainty | None
+    ) -> SourcePosterior:
+        """Return `posterior_under_block`, or with no block `source_posterior`."""
+
+    def source_posterior(self, factors: PyTree, h: Array) -> SourcePosterior:
+        return self.posterior_given(factors, h, None, None)
+
+    def posterior_under_block(
+        self, factors: PyTree, A: Array, h: Array, of_h: Array, block: BlockUncertainty
+    ) -> SourcePosterior:
+        return self.posterior_given(factors, h, of_h, block)
+
+    def local_means(self, weights: Float[Array, "nodes tasks size"]) -> dict[str, Array]:
+        """Return the average of each local site over the nodes."""
+
+        def average(values: Array) -> Array:
+            if len(values) == 1:  # it does not depend on z
+                return jnp.broadcast_to(values[0], (weights.shape[1], *values.shape[2:]))
+            own = weights[:, :, 0] if values.ndim == 2 else weights
+            return (jnp.expand_dims(own, range(own.ndim, values.ndim)) * values).sum(axis=0)
+
+        return {name: average(values) for name, values in self.nodes.local.items()}
+
+    def width(self, rank: int, component_state: ComponentState) -> int:
+        return self.non_gaussian_width(rank) + rank
+
+    def non_gaussian_width(self, rank: int) -> int:
+        return self.nodes.coordinates.shape[-1]
+
+    def unwhiten(
+        self, A: Array, h: Array, state: PyTree, standard_normal: Array
+    ) -> tuple[Array, Array]:
+        drawn = self.draw(A, h, state, standard_normal)
+        return drawn.sources, drawn.log_density
+
+    def draw(self, A: Array, h: Array, state: PyTree, standard_normal: Array) -> SourceDraw:
+        """Draw z from a normal with the nodes' posterior moments, and then the sources given z."""
+        assert self.between is not None
+        grid, weights = self.nodes.coordinates, self.node_weights(A, state)
+        for_z, for_u = jnp.split(standard_normal, [grid.shape[-1]], axis=1)
+        mean = (weights * grid).sum(axis=0)
+        sd = jnp.sqrt((weights * (grid - mean) ** 2).sum(axis=0) + (grid[1] - grid[0]) ** 2 / 12)
+        given = self.between(mean + sd * for_z)
+        location, scale = (jnp.broadcast_to(x, h.shape) for x in (given.location, given.scale))
+        slope = scale * (h - transform(A, location))
+        u, log_density = Standard().unwhiten(A * outer(scale, scale), slope, None, for_u)
+        log_density += (given.log_density + jnp.log(sd)).sum(axis=1)
+        return SourceDraw(location + scale * u, log_density, given.local)
