@@ -7,7 +7,8 @@ import numpyro.distributions as dist
 from numpyro import sample
 from numpyro.contrib.module import eqx_module
 
-from mtl_ppl import Space, parts
+from mtl_ppl import parts
+from mtl_ppl.priors.space import Space
 
 
 def lkj(space: Space) -> dist.Distribution:
@@ -56,7 +57,9 @@ def regression(space: Space) -> dist.Distribution:
 def gated_experts(space: Space) -> dist.Distribution:
     gate = sample("gate", dist.Normal(0, 2).expand([len(space.covariate_names), 2]).to_event(2))
     bias = sample("bias", dist.Normal(0, 2).expand([2]).to_event(1))
-    experts = dist.MultivariateNormal(parts.mean(space, 2), scale_tril=parts.covariance(space))
+    experts = dist.MultivariateNormal(
+        parts.mean(space, clusters=2), scale_tril=parts.covariance(space)
+    )
     chosen = dist.Categorical(logits=bias + space.covariates @ gate)
     return space.from_standard(dist.MixtureSameFamily(chosen, experts))
 
@@ -71,7 +74,9 @@ def spatial(space: Space) -> dist.Distribution:
 
 
 def sparse_clusters(space: Space) -> dist.Distribution:
-    clusters = dist.Laplace(parts.mean(space, 2), sample("spread", dist.HalfNormal(1))).to_event(1)
+    clusters = dist.Laplace(
+        parts.mean(space, clusters=2), sample("spread", dist.HalfNormal(1))
+    ).to_event(1)
     chosen = dist.Categorical(parts.weights(space, 2))
     return space.from_standard(dist.MixtureSameFamily(chosen, clusters))
 

@@ -68,7 +68,7 @@ class BlockPosterior(NamedTuple):
         """Return that of the marked entries, with the others at their maximum likelihood."""
         at_zero, factorisation = jax.lax.stop_gradient((at_zero, factorisation))
         gradient, precision = at_zero.quadratic(factorisation)
-        of_all, chosen = covariance_root(precision), np.eye(len(is_effect))[:, is_effect]
+        of_all, chosen = covariance_root(precision), jnp.eye(len(is_effect))[:, is_effect]
         root, log_det_root = root_and_log_det(chosen.T @ precision @ chosen)
         return cls(
             mean=of_all @ (of_all.T @ gradient),

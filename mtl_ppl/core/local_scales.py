@@ -154,8 +154,8 @@ def _grid_of_site(model: LocalModel, number: int) -> Float[Array, "nodes tasks s
     (own,) = model.sites
     site = model.traced.trace[own.name]
     if not is_real(site["fn"].support):
-        shape = model.joint.num_tasks, own.size
-        return _grid(jax.vmap(partial(_log_densities, model, site)), shape, number)
+        sizes = model.joint.num_tasks, own.size
+        return _grid(jax.vmap(partial(_log_densities, model, site)), sizes, number)
     core, shape = core_of(site["fn"]), jnp.shape(site["value"])
     loc, scale = (own.tasks_first(jnp.broadcast_to(x, shape)) for x in (core.loc, core.scale))
     return loc + scale * np.linspace(-7, 7, number)[:, None, None]

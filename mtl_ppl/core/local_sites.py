@@ -122,9 +122,11 @@ class LocalModel:
         edges = np.cumsum([site.size for site in self.sites], dtype=int)
         pieces = zip(self.sites, jnp.split(z, edges, axis=1), strict=False)
         point, num_tasks = {}, self.joint.num_tasks
-        for site, own in (*pieces, *self.held):
-            own = jnp.broadcast_to(own, (num_tasks, site.size)).reshape(num_tasks, *site.shape)
-            point[site.name] = jnp.moveaxis(own, 0, site.task_axis)
+        for local_site, own in (*pieces, *self.held):
+            own = jnp.broadcast_to(own, (num_tasks, local_site.size)).reshape(
+                num_tasks, *local_site.shape
+            )
+            point[local_site.name] = jnp.moveaxis(own, 0, local_site.task_axis)
 
         def value_of(site: Site) -> Array:
             if (name := site["name"]) not in point:

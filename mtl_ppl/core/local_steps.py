@@ -99,15 +99,15 @@ def _is_linear(model: LocalModel) -> Array:
         return (family.mean, given.local), (family.factor, given.log_density, shapes)
 
     # A function with a bend far from the probes, such as a clip, still shows it in its graph.
-    z = np.random.default_rng(0).normal(0, 3, (model.joint.num_tasks, model.size))
+    z = jnp.asarray(np.random.default_rng(0).normal(0, 3, (model.joint.num_tasks, model.size)))
     slopes = partial(jax.jvp, lambda z: described(z)[0], tangents=(z,))
     if not (
         is_constant(lambda z: slopes((z,))[1], z) and is_constant(lambda z: described(z)[1], z)
     ):
         return jnp.array(False)
     family = component(as_sources(model).families[0])
-    expected = family.mean + transform(family.basis, z), family.shown(jnp.asarray(z))
-    return _are_close(described(jnp.asarray(z))[0], expected)
+    expected = family.mean + transform(family.basis, z), family.shown(z)
+    return _are_close(described(z)[0], expected)
 
 
 def _is_mixture(model: LocalModel, step: LocalStep) -> Array:

@@ -29,11 +29,13 @@ from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.columns import Floats, holds_numbers
 from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
 from mtl_ppl.engines.gram_problem import gram_problem
+from mtl_ppl.evaluation.prior_steps import describe_steps
 from mtl_ppl.families.base import EStepInputs
 from mtl_ppl.families.mixture import component
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.likelihoods.gaussian import Gaussian
 from mtl_ppl.model import Model
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import GramPosterior, in_double, random_keys
 from mtl_ppl.priors.space import Space
 from mtl_ppl.runtime.compiled import jit
@@ -89,14 +91,16 @@ def check_prior(
     """Check that a prior is a sound model, and that the engines fit the model that it states.
 
     It is fitted by EM to a few Gaussian rows per task. The evidence is then computed from the
-    prior's own draws, and compared with the density that NUTS and SVI use and with EM's.
+    prior's own draws, and compared with the density that NUTS and SVI use and with EM's. A
+    scale whose mode collapses to zero fails too.
 
     Args:
         prior: A function of `space`, or one of the zoo.
         tasks: Needed if the prior expects certain features, covariates or tasks.
 
     Returns:
-        What each check found. A check that fails raises an error instead.
+        What each check found, which steps EM takes, and how to reach faster ones. A check that
+        fails raises an error instead.
     """
     model = Model(prior, Gaussian())
     tasks = _first_rows(_example_tasks(model) if tasks is None else tasks)
@@ -107,14 +111,19 @@ def check_prior(
     assert isinstance(posterior, GramPosterior)
     with jax.enable_x64(True):
         analysis = analyse(posterior.joint)
+        problem = gram_problem(bind(model, tasks), state_of(fit).engine)
+        steps = describe_steps(problem)
+    if fit.stop_reason == StopReason.DEGENERATE:
+        (warning,) = (x for x in state_of(fit).outcome.warnings if "is degenerate" in x)
+        raise ValueError(f"The prior fails a check. {warning}")
     _require(np.isfinite(posterior.coef_mean).all(), "its fit has coefficients that are not finite")
     report = {
         "shapes and sites": f"shared: {len(analysis.free)}; local: {len(fit.local)}",
-        "path": "generic variational step" if analysis.generic else "fast kernels",
+        **steps,
         "new tasks": "predicted" if analysis.extends else "refused",
         "EM": f"{fit.stop_reason} after {len(fit.history)} steps",
     }
-    report |= _compare_evidence(model, tasks, fit, posterior)
+    report |= _compare_evidence(problem.observed, tasks, fit, posterior)
     return pd.Series(report, name=repr(model.prior))
 
 
@@ -160,7 +169,7 @@ def _first_rows(tasks: Tasks) -> Tasks:
 
 
 def _compare_evidence(
-    model: Model, tasks: Tasks, fit: Fit, posterior: GramPosterior
+    observed: ObservedData, tasks: Tasks, fit: Fit, posterior: GramPosterior
 ) -> dict[str, str]:
     """Compare the evidence from the prior's draws with the engines', and describe the result."""
     joint, analysis = posterior.joint, posterior.analysis
@@ -172,8 +181,6 @@ def _compare_evidence(
         # weight, unless the noise is made larger.
         noise_sd = _NOISE_TO_SIGNAL * joint.units.response * np.sqrt(tasks.num_rows)
         values = values | {"noise_sd": noise_sd}
-    with jax.enable_x64(True):
-        observed = gram_problem(bind(model, tasks), state_of(fit).engine).observed
     state = VariationalState(
         responsibilities=None, gram=None, families=posterior.sufficient_stats.families
     )
@@ -194,7 +201,10 @@ def _compare_evidence(
         "draws. Check that every distribution's log_prob is normalised and matches its sample",
     )
     report = {"densities agree": f"to {gap:+.3f} +/- {error:.3f} nats"}
-    if analysis.coupled or analysis.has_atoms:
+    with jax.enable_x64(True):
+        has_effects = bool(analyse(joint).sites("effect"))
+    # EM's evidence then integrates over more than the tasks, which the draws do not.
+    if analysis.coupled or analysis.has_atoms or has_effects:
         return report
     assert fit.log_evidence is not None
     excess = fit.log_evidence - constant - from_draws.value.sum()

@@ -39,6 +39,8 @@ _SHORTEST_STEPS, _ROUNDING_FACTOR, _MOST_ROUNDING = 3, 30.0, 0.1
 _EARLIER_CHANGE = 300
 # A search has stalled if it stops with a larger gain promised, in nats, and over that many.
 _NEGLIGIBLE_PROMISE = 0.01
+# `Search.plateau` is a gain over this many accepted steps.
+_PLATEAU_STEPS = 25
 
 # The plain steps that `find_fixed_point` takes at the start, and after a rejected extrapolation.
 _FIRST_PLAIN_STEPS, _LATER_PLAIN_STEPS = 4, 2
@@ -60,7 +62,7 @@ class SplitState(NamedTuple):
 
     shared: PyTree  # the parameters that the M-step sets
     variational: PyTree  # those that the E-step sets
-    searched: Floats | None = None  # those that follow the gradient; a proposal has it here
+    searched: Any = None  # those that follow the gradient; a proposal has it here
 
 
 class Step(NamedTuple, Generic[Extras]):
@@ -139,10 +141,13 @@ def ascend(
     is_shared = np.arange(flattener.size) < num_shared
     secant = search and Secant(search, flattener.size, processes)
     accelerator = secant or acceleration(flattener.size, processes)
-    rule = _ByObjective(accelerator, tolerance, is_shared, processes)
+    rule = _ByObjective(
+        accelerator, tolerance, is_shared, processes, search.plateau if search else 0.0
+    )
     state, step, stop_reason = _iterate(step_from, state, flattener, rule, max_steps)
     most_promised = max(_NEGLIGIBLE_PROMISE, _EARLIER_CHANGE * max(tolerance, rule.rounding))
-    if secant and stop_reason == StopReason.CONVERGED and secant.promised_gain > most_promised:
+    is_unfinished = secant and secant.promised_gain > most_promised and not rule.is_on_plateau
+    if stop_reason == StopReason.CONVERGED and is_unfinished:
         stop_reason = StopReason.STALLED
     step = step._replace(objective=rule.history[-1], rounding=rule.rounding)
     return Ascent(state, step, rule.history, stop_reason)
@@ -267,6 +272,7 @@ class _ByObjective:
         tolerance: float,
         is_shared: np.ndarray,
         processes: ProcessGroup,
+        plateau: float,
     ) -> None:
         self.accelerator = accelerator
         self.history: list[float] = []
@@ -274,6 +280,7 @@ class _ByObjective:
         self._tolerance = tolerance
         self._is_shared = is_shared
         self._processes = processes
+        self._plateau = plateau
         self._damping = 1.0
         self._last_change = np.inf
         self._falls: deque[float] = deque([0.0], _SHORTEST_STEPS)  # of the last plain steps to fail
@@ -288,8 +295,8 @@ class _ByObjective:
     def move(self, current: _Iterate[Step]) -> Floats:
         # Only a rejected plain step lowers the damping, so a full step that follows is plain too.
         damping = 1.0 if self._damping < _STALLED_DAMPING else self._damping
-        damping = np.where(self._is_shared, damping**2, damping)
-        return self.accelerator.direction(current.residual, damping)
+        each = np.where(self._is_shared, damping**2, damping)
+        return self.accelerator.direction(current.residual, each)
 
     def accepts(self, current: _Iterate[Step], trial: _Iterate[Step]) -> bool:
         objective, rounding, is_finite = self._agreed(trial)
@@ -320,7 +327,12 @@ class _ByObjective:
         return False
 
     def stop_reason(self, current: _Iterate[Step]) -> StopReason | None:
-        return self._stop_reason
+        return StopReason.CONVERGED if self.is_on_plateau else self._stop_reason
+
+    @property
+    def is_on_plateau(self) -> bool:
+        recent = self.history[-_PLATEAU_STEPS:]
+        return len(recent) == _PLATEAU_STEPS and recent[-1] - recent[0] < self._plateau
 
     def _agreed(self, iterate: _Iterate[Step]) -> tuple[float, float, bool]:
         """Return the objective, its rounding, and whether every process has a finite residual.

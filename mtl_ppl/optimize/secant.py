@@ -31,6 +31,7 @@ class Search(NamedTuple):
     start: Floats
     curvature: Floats  # a guess at the diagonal of minus the Hessian
     rates: Floats  # of the l1 penalty, which the objective includes and the gradient does not
+    plateau: float = 0.0  # a gain over many steps that is not worth going on for
 
 
 class _Pair(NamedTuple):

@@ -21,12 +21,16 @@ from mtl_ppl.priors.sites import Site
 class Parameter(dist.Distribution):
     """The stand-in for a parameter's prior. It is flat, and its draws are the initial value."""
 
-    pytree_data_fields = ("start", "support")
+    pytree_data_fields = ("start", "_support")
 
     def __init__(self, start: Array, constraint: constraints.Constraint) -> None:
         self.start = jnp.asarray(start, float)
-        self.support = constraints.independent(constraint, self.start.ndim - constraint.event_dim)
+        self._support = constraints.independent(constraint, self.start.ndim - constraint.event_dim)
         super().__init__((), self.start.shape)
+
+    @constraints.dependent_property(is_discrete=False)
+    def support(self) -> constraints.Constraint:
+        return self._support
 
     @property
     def mean(self) -> Array:

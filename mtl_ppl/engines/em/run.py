@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
-from mtl_ppl.core.analysis import ModelAnalysis, analyse
+from mtl_ppl.core.analysis import ModelAnalysis, analyse, size_of
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.data.columns import Floats
@@ -27,6 +27,9 @@ from mtl_ppl.support.types import AnyArray, Values
 # The least tolerance for a prior in the generic family. Its steps converge more slowly, and its
 # numerical integration is far less exact than this.
 GENERIC_TOLERANCE = 1e-8
+# In nats. A parameter with no prior gains half a nat from noise alone, and a network may go on
+# gaining so for thousands of steps.
+_PLATEAU_PER_PARAMETER = 0.002
 # The error of a block's sum in float32, relative to the size of its terms.
 _SINGLE_ROUNDING = 3e-8
 
@@ -157,7 +160,8 @@ class EMRunner:
         search = None
         if plan.searched:
             curvature = first_curvature(gradient_at, point, plan.searched)
-            search = Search(point, curvature, penalty * rates)
+            plateau = _PLATEAU_PER_PARAMETER * size_of(self.analysis.sites("parameter"))
+            search = Search(point, curvature, penalty * rates, plateau)
         tolerance = self.tolerance(settings)
         ascent = self.ascend(
             step_from, (start.iterated, start.state), settings.max_steps, tolerance, search

@@ -27,6 +27,7 @@ from mtl_ppl.core.e_step import (
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.parameters import parameters_of, site_values
 from mtl_ppl.core.population import averages_a_sample, component_means
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.mixture import choose
 from mtl_ppl.posteriors.base import GramPosterior, in_double, is_drawn, random_keys
@@ -148,7 +149,7 @@ class SampledPosterior(GramPosterior):
 
 
 def _population(joint: Joint, sample: Sample, average: AnyArray, seed: int) -> Estimate:
-    def in_data_units(average: AnyArray) -> AnyArray:
+    def in_data_units(average: AnyArray) -> Floats:
         return joint.units.coefficients.to_population(np.hstack([average, sample.common]))
 
     mean = in_data_units(average).mean(axis=0)

@@ -97,7 +97,7 @@ class Corpus:
 
     def step(self, distribution: Proportions, state: SplitState) -> Step[_Extras]:
         """Take one iteration of EM, from the M-step's parameters and the documents' own."""
-        (word_counts, shared), local = state
+        (word_counts, shared), local = state.shared, state.variational
         num_unused = self.num_words - len(self.used)
         topics = np.maximum(word_counts, 0) + self.smoothing
         totals = topics.sum(axis=0) + num_unused * self.smoothing
