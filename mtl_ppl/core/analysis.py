@@ -16,7 +16,6 @@ from jaxtyping import PyTree
 from mtl_ppl.core.joint import Joint, Ties, Traced, unconstrained_shape
 from mtl_ppl.core.placement import Watched, placements
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.context import Clock, Facts
 from mtl_ppl.families.conditional import Conditional
 from mtl_ppl.families.coordinates import is_laplace
 from mtl_ppl.families.distributions import core_of
@@ -214,9 +213,7 @@ def _takes_another_task(joint: Joint, traced: Traced) -> bool:
     def longer(values: AnyArray) -> Array:
         return jnp.concatenate([values, values[-1:]])
 
-    clock, covariates = joint.facts.clock, joint.facts.covariates
-    clock = clock and Clock(longer(clock.time), longer(clock.elapsed), clock.span)
-    facts = Facts(clock, None if covariates is None else longer(covariates))
+    facts = jax.tree.map(lambda x: longer(x) if x.ndim else x, joint.facts)
     larger = replace(joint, num_tasks=joint.num_tasks + 1, facts=facts)
     shapes: dict[str, tuple[int, ...]] = {}
 

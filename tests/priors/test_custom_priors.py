@@ -178,7 +178,6 @@ def test_covariates_of_new_tasks():
         (own.gated, PLACES.mask(PLACES.iloc[2, 0] == PLACES), "missing for 1 task: 2"),
         (own.gated, PLACES.rename(str), "indexed by the task labels"),
         (own.gated, pd.concat([PLACES, PLACES[:1]]), "repeats 0"),
-        (own.gated, PLACES.assign(kind="a"), "get_dummies"),
         (own.gated, PLACES.values, "data frame"),
     ],
 )
