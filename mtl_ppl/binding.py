@@ -132,7 +132,9 @@ def bind(model: ModelLike, tasks: Tasks, processes: ProcessGroup = ProcessGroup(
     if table.whole is None:
         warn_of_exposures(model.likelihood, table, y)
     joint = joint_of(model, tasks, y, classes, processes)
-    if not model.prior.is_custom:
+    if model.prior.is_custom:
+        checks.warn_of_unread_categories(joint)
+    else:
         checks.refuse_covariates(joint)
     return Problem(
         joint=joint,

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from mtl_ppl.data.columns import Floats, as_floats, require_columns, require_distinct
-from mtl_ppl.data.frames import in_pandas
+from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.covariates import Categories, as_numbers, numeric_part, read_covariates, read_like
 from mtl_ppl.data.labels import kind_of, locate, positions_in
 from mtl_ppl.data.scales import is_constant
 from mtl_ppl.data.table import Table
@@ -28,10 +28,11 @@ class Clock(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """The times and standardised covariates of some tasks, where the prior uses them."""
+    """The times and covariates of some tasks, where the prior uses them."""
 
     clock: Clock | None = None
-    covariates: Float[AnyArray, "tasks covariates"] | None = None
+    covariates: Float[AnyArray, "tasks covariates"] | None = None  # numeric, and standardised
+    categories: Categories | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class Context:
     levels: pd.Index | None  # all the categories, if the labels are an ordered categorical
     period: tuple[float, float] | None  # the first time and the span, if the labels are times
     covariates: pd.DataFrame | None  # unscaled, and may have rows for tasks that are not fitted
-    centre: Floats | float = 0.0  # of each covariate
+    centre: Floats | float = 0.0  # of each numeric covariate
     scale: Floats | float = 1.0
 
     @classmethod
@@ -51,14 +52,15 @@ class Context:
         period = None if time is None else (time.min(), np.ptp(time) or 1.0)
         if covariates is None:
             return cls(table.levels, period, None)
-        context = cls(table.levels, period, _read_covariates(covariates, table.labels))
-        values = context._covariates_of(table.labels)
+        context = cls(table.levels, period, read_covariates(covariates, table.labels))
+        values = numeric_part(context._covariates_of(table.labels)).to_numpy(dtype=float)
         scale = [1.0 if is_constant(column) else column.std() for column in values.T]
         return replace(context, centre=values.mean(axis=0), scale=np.array(scale))
 
     @property
     def covariate_names(self) -> tuple[Hashable, ...] | None:
-        return None if self.covariates is None else tuple(self.covariates.columns)
+        """The names of the numeric covariates, or None if there are none."""
+        return None if self.covariates is None else tuple(numeric_part(self.covariates)) or None
 
     def in_plain_time(self) -> "Context":
         """Return a context that does not divide times by the span of the fitted tasks."""
@@ -70,14 +72,11 @@ class Context:
             return self
         if self.covariates is None:
             raise ValueError("covariates= has no meaning here: the tasks were built without it.")
-        new = _read_covariates(covariates, labels)
-        require_columns(new, self.covariates.columns)
-        new = new[self.covariates.columns]
+        new = read_like(covariates, labels, self.covariates)
         old_position = locate(new.index, self.covariates.index)
         fitted = locate(new.index, labels) >= 0
-        differs = ~np.isclose(new[fitted], self.covariates.iloc[old_position[fitted]], atol=0).all(
-            axis=1
-        )
+        given, old = new[fitted], self.covariates.iloc[old_position[fitted]]
+        differs = ~np.isclose(as_numbers(given), as_numbers(old), atol=0).all(axis=1)
         if differs.any():
             raise ValueError(
                 f"The covariates of {listing(new.index[fitted][differs])} differ from those that "
@@ -88,7 +87,7 @@ class Context:
 
     def facts(self, labels: pd.Index, wanted: Collection[str]) -> Facts:
         """Return the inputs of these tasks. `wanted` may hold "time", "covariates" or both."""
-        clock = covariates = None
+        clock = covariates = categories = None
         if "time" in wanted and self.period is not None:
             first, span = self.period
             time = _times(labels, self.levels)
@@ -97,42 +96,25 @@ class Context:
                 raise ValueError(f"Not all of the tasks {listing(labels)} have a time.{known}")
             clock = Clock(time, (time - first) / span, np.float64(span))
         if "covariates" in wanted and self.covariates is not None:
-            covariates = (self._covariates_of(labels) - self.centre) / self.scale
-        return Facts(clock, covariates)
+            frame = self._covariates_of(labels)
+            categories = Categories.of(frame)
+            if len((numeric := numeric_part(frame)).columns):
+                covariates = (numeric.to_numpy() - self.centre) / self.scale
+        return Facts(clock, covariates, categories)
 
-    def _covariates_of(self, labels: pd.Index) -> Floats:
+    def _covariates_of(self, labels: pd.Index) -> pd.DataFrame:
         """Return the unscaled covariates of these tasks, all of which must be present."""
         assert self.covariates is not None
         rows = locate(labels, self.covariates.index)
-        values = self.covariates.to_numpy()[rows]
-        if len(missing := labels[(rows < 0) | np.isnan(values).any(axis=1)]):
+        frame = self.covariates.iloc[rows[rows >= 0]]
+        is_missing = rows < 0
+        is_missing[rows >= 0] = frame.isna().to_numpy().any(axis=1)
+        if len(missing := labels[is_missing].unique()):
             raise ValueError(
                 f"Covariates are missing for {counted(len(missing), 'task')}: {listing(missing)}. "
                 "Pass covariates=, a data frame indexed by task with a complete row for each."
             )
-        return values
-
-
-def _read_covariates(covariates: object, labels: pd.Index) -> pd.DataFrame:
-    """Check the user's covariates, and return them as a float frame indexed by task."""
-    if (converted := in_pandas(covariates)) is not covariates:
-        require_columns(converted := pd.DataFrame(converted), [labels.name])
-        covariates = converted.set_index(labels.name)
-    if not isinstance(covariates, pd.DataFrame | pd.Series) or covariates.empty:
-        raise TypeError("covariates must be a data frame with a row per task, indexed by task.")
-    frame = pd.DataFrame(covariates)
-    index = pd.Index(np.asarray(frame.index)).infer_objects()
-    require_distinct(tuple(frame.columns), "The columns of covariates")
-    if index.has_duplicates:
-        repeated = listing(index[index.duplicated()].unique())
-        raise ValueError(f"covariates must have one row per task, but repeats {repeated}.")
-    if kind_of(index) != kind_of(labels):
-        raise ValueError(
-            f"covariates must be indexed by the task labels, such as {listing(labels, 2)}, but "
-            f"its index holds {kind_of(index)}. Use set_index with the task column."
-        )
-    advice = "Covariates are numeric; code categories with pandas.get_dummies."
-    return pd.DataFrame({name: as_floats(x, name, advice) for name, x in frame.items()}, index)
+        return frame
 
 
 def _times(labels: pd.Index, levels: pd.Index | None) -> Floats | None:

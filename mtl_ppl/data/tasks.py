@@ -55,8 +55,9 @@ class Tasks:
             numbers, and for a continuous response must average at most 20.
         offset: A known part of each row's linear predictor.
         trials: For `Binomial`, the number of trials that each response is out of.
-        covariates: A numeric data frame indexed by task, for a custom prior to read.
-            A Polars frame has no index, so it needs a column of task labels.
+        covariates: A data frame indexed by task, for a custom prior to read. Its columns hold
+            numbers, text or categories. A Polars frame has no index, so it needs a column of task
+            labels.
     """
 
     def __init__(

@@ -7,9 +7,10 @@ from mtl_ppl.core.analysis import ModelAnalysis, analyse, check_overrides, size_
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.core.zero_mean import require_zero
+from mtl_ppl.engines.dry_run import dry_run
 from mtl_ppl.posteriors.base import values_per_draw
 from mtl_ppl.support.limits import FitSize, require_memory
-from mtl_ppl.support.messages import counted, warn
+from mtl_ppl.support.messages import counted, listing, warn
 
 # Roughly how many arrays of each kind are alive at once.
 _DRAW_COPIES, _MODEL_COPIES = 4, 4
@@ -86,8 +87,23 @@ def warn_of_units(problem: Problem, uses_hyperprior: bool) -> None:
 
 def refuse_covariates(joint: Joint) -> None:
     """Refuse any covariates, for a prior that does not read them."""
-    if joint.covariate_names is not None:
+    if joint.covariate_names is not None or joint.facts.categories is not None:
         raise ValueError(
-            f"The tasks have covariates, but {joint.prior} never reads space.covariates. Drop "
-            "them, write a prior that uses them, or make them common terms of the rows."
+            f"The tasks have covariates, but {joint.prior} never reads space.covariates or "
+            "space.codes. Drop them, write a prior that uses them, or make them common terms of "
+            "the rows."
+        )
+
+
+def warn_of_unread_categories(joint: Joint) -> None:
+    """Warn of columns that a prior may take to be in `space.covariates`, such as mistyped ones."""
+    if (categories := joint.facts.categories) is None:
+        return
+    read = dry_run(joint).columns_read
+    unread = [name for name in categories.names if name not in read.categorical]
+    if read.numeric and unread:
+        warn(
+            f"{joint.prior} ignores the covariates {listing(unread)}, which are text or "
+            "categories and so are not in space.covariates. Read them by space.codes(name), "
+            "convert them to numbers, as pandas.get_dummies does, or drop them."
         )

@@ -15,7 +15,10 @@ from mtl_ppl.priors.space import Space
 from mtl_ppl.support.fingerprint import Watched
 
 _HOW_TO_GIVE = {
-    "covariates": "Build the tasks with covariates=, a data frame indexed by task.",
+    "covariates": (
+        "Build the tasks with covariates=, a data frame indexed by task. Its numeric columns are "
+        "in space.covariates, and the others are read by space.codes(name)."
+    ),
     "time": "Label the tasks with numbers, dates or ordered categories.",
 }
 

@@ -1,7 +1,7 @@
 """Shared sites: how users replace them, and how they are reported in the data's units."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
@@ -72,6 +72,8 @@ class SiteHandler(Messenger):
         self.supports: dict[str, constraints.Constraint] = {}  # what each override must respect
         self.task_axes: dict[str, int] = {}  # every site in the plate over tasks
         self.reads: set[str] = set()  # the facts of the tasks that the prior asked for
+        self.reads_numeric = False  # whether those include the numeric covariates
+        self.categories_read: set[Hashable] = set()  # and which of the categorical ones
         self.counts_tasks = False  # whether it asked for their number
         self.reserved: frozenset[str] = frozenset()
         self.parts: dict[Part, Array] = {}  # each with the value that it returned
@@ -138,6 +140,12 @@ class SiteHandler(Messenger):
             self.replaceable.add(name)
             if name in self.overrides:
                 self._replace(msg, self.overrides[name])
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        # A value that is substituted may be NumPy's, which `space.codes` could not index.
+        is_latent = msg["type"] == "sample" and not msg["is_observed"]
+        if is_latent and isinstance(msg["value"], np.ndarray):
+            msg["value"] = jnp.asarray(msg["value"])
 
     def _require_new(self, name: str) -> None:
         if name in self.reserved:

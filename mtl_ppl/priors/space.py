@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.context import Clock, Facts
+from mtl_ppl.data.covariates import Categories
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.distributions import ToDataUnits
 from mtl_ppl.priors.linear_prior import MeanPrior
@@ -27,7 +28,7 @@ class Space:
         intercept: The intercept's position among them, or None.
         zero_mean: The positions of the terms that are only in the bar. The prior's mean in those
             is subtracted after it returns.
-        covariate_names: The names of the tasks' covariates, or None.
+        covariate_names: The names of the tasks' numeric covariates, or None.
     """
 
     def __init__(
@@ -109,9 +110,45 @@ class Space:
 
     @property
     def covariates(self) -> Array | None:
-        """Tasks by covariates, centred and scaled by their fitted values; None if not given."""
+        """Tasks by numeric covariates, centred and scaled by their fitted values; or None."""
         self._sites.reads.add("covariates")
+        self._sites.reads_numeric = True
         return None if self._facts.covariates is None else jnp.asarray(self._facts.covariates)
+
+    def codes(self, name: Hashable) -> Array:
+        """Return each task's position among `levels(name)`, as in `effects[space.codes(name)]`."""
+        categories, column = self._categorical(name)
+        # A model is traced with floats in place of all its numbers.
+        return jnp.asarray(categories.codes[:, column], jnp.int32)
+
+    def levels(self, name: Hashable) -> tuple[Hashable, ...]:
+        """Return the levels of a categorical covariate, which are the same for new tasks.
+
+        They are a pandas categorical's categories, used or not, and otherwise the column's sorted
+        values. Those of tasks still to come count too.
+        """
+        categories, column = self._categorical(name)
+        return categories.levels[column]
+
+    def _categorical(self, name: Hashable) -> tuple[Categories, int]:
+        """Return the categorical covariates, and this one's position among them."""
+        self._sites.reads.add("covariates")
+        categories = self._facts.categories
+        if categories is not None and name in categories.names:
+            self._sites.categories_read.add(name)
+            return categories, categories.names.index(name)
+        if name in (self.covariate_names or ()):
+            raise ValueError(
+                f"The covariate {name!r} is numeric, so it is in space.covariates and has no "
+                f"levels. If its values are categories, pass covariates.astype({{{name!r}: "
+                "'category'}), or in Polars cast it to String."
+            )
+        known = "" if categories is None else f" They have {listing(categories.names)}."
+        raise ValueError(
+            f"The tasks have no categorical covariate {name!r}.{known} Build them with "
+            "covariates=, a data frame indexed by task in which that column is text or a "
+            "categorical. check_prior needs such tasks too."
+        )
 
     def from_standard(self, distribution: dist.Distribution) -> dist.Distribution:
         """Return a distribution written for centred and scaled data, in the data's units."""

@@ -60,7 +60,13 @@ def _split_index(index: pd.Index) -> dict[str, object]:
     return {"values": values, "dtype": dtype, "name": index.name}
 
 
-def _frame(values: list[np.ndarray], index: pd.Index, columns: pd.Index) -> pd.DataFrame:
+def _column(column: pd.Series) -> np.ndarray | pd.Categorical:
+    return column.array if isinstance(column.dtype, pd.CategoricalDtype) else column.to_numpy()
+
+
+def _frame(
+    values: list[np.ndarray | pd.Categorical], index: pd.Index, columns: pd.Index
+) -> pd.DataFrame:
     return pd.DataFrame(dict(enumerate(values)), index).set_axis(columns, axis=1)
 
 
@@ -109,6 +115,12 @@ TYPES = [
     ValueType("period", pd.Period, lambda x: {"ordinal": x.ordinal, "freq": x.freqstr}, pd.Period),
     _as_arguments("interval", pd.Interval, "left", "right", "closed"),
     _as_arguments("categories", pd.CategoricalDtype, "categories", "ordered"),
+    ValueType(
+        "categorical",
+        pd.Categorical,
+        lambda x: {"codes": x.codes.astype(np.int64), "categories": x.dtype},
+        lambda codes, categories: pd.Categorical.from_codes(codes, dtype=categories),
+    ),
     _as_arguments("range_index", pd.RangeIndex, "start", "stop", "step", "name"),
     ValueType(
         "multi_index",
@@ -127,7 +139,7 @@ TYPES = [
         "frame",
         pd.DataFrame,
         lambda x: {
-            "values": [column.to_numpy() for _, column in x.items()],
+            "values": [_column(column) for _, column in x.items()],
             "index": x.index,
             "columns": x.columns,
         },
