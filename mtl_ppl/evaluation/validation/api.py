@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 import pandas as pd
 
 from mtl_ppl.data.tasks import Tasks
+from mtl_ppl.evaluation.validation.covariates import tasks_for_each
 from mtl_ppl.evaluation.validation.folds import By
 from mtl_ppl.evaluation.validation.planning import validator_for
 from mtl_ppl.evaluation.validation.scores import rank_models, score_folds, scores_by_task
@@ -68,8 +69,8 @@ def compare_models(
 
     The frame is indexed by name. `score` is the mean over tasks, `difference` is that less the
     best model's, and `se` is the difference's standard error, from the tasks or rows held out.
-    If any prior follows time, all are validated forward in time. The other arguments are those
-    of `cross_validate`.
+    If any prior follows time, all are validated forward in time. If any reads the tasks'
+    covariates, the others may ignore them. The other arguments are those of `cross_validate`.
     """
     if not isinstance(models, Mapping) or not models:
         raise TypeError("models must map names to models, such as {'noisy': Model(...), ...}.")
@@ -88,10 +89,10 @@ def compare_models(
             "These scores mix densities of a real response with probabilities of a discrete one. "
             "They are comparable only if its values lie 1 apart; by='error' always is."
         )
-    scores = {}
+    scores, own_tasks = {}, tasks_for_each(list(models.values()), tasks)
     with progress_bar("Comparison", folds * len(models), progress, "fold") as bar:
-        for name, model in models.items():
-            scores[name] = score_folds(validator, model, bar)
+        for (name, model), own in zip(models.items(), own_tasks, strict=True):
+            scores[name] = score_folds(validator._replace(tasks=own), model, bar)
             for message in scores[name].warnings:
                 warn(f"{name}: {message}")
     return rank_models(validator, scores)

@@ -11,6 +11,7 @@ from mtl_ppl.data.tasks import Tasks, data_of
 from mtl_ppl.engines.em.engine import EM
 from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.solver_choice import WIDE, choose_solver
+from mtl_ppl.evaluation.validation.covariates import tasks_for_each, without_covariates
 from mtl_ppl.evaluation.validation.folds import By, Validator
 from mtl_ppl.evaluation.validation.held_out import PointEstimates
 from mtl_ppl.evaluation.validation.splits import Over, Splits
@@ -71,7 +72,7 @@ def validator_for(
 ) -> Validator:
     """Return one validator for all of these models, so that their scores can be compared."""
     check_settings(folds, by, over, seed)
-    all_traits = [_ModelTraits.of(model, tasks) for model in models]
+    all_traits = list(map(_ModelTraits.of, models, tasks_for_each(models, tasks)))
     over = over or ("tasks" if by == "likelihood" else _default_over(tasks, all_traits))
     if over == "tasks" and any(traits.follows_time for traits in all_traits):
         over = "time"
@@ -87,7 +88,8 @@ def validator_for(
     validator = Validator(tasks=tasks, splits=splits, by=by, seed=seed, tolerance=_EM_TOLERANCE)
     if by != "likelihood":
         return validator
-    separate_fits = Model(Independent(), models[0].likelihood).fit(tasks, progress=False)
+    separate = Model(Independent(), models[0].likelihood)
+    separate_fits = separate.fit(without_covariates(tasks), progress=False)
     return validator._replace(point_estimates=PointEstimates(separate_fits.coef.to_numpy()))
 
 
