@@ -344,7 +344,14 @@ class Fit(Reported, Shown):
             heading.insert(2, f"Positive class: {listing(state.classes[-1:])}")
         elif state.classes:
             heading.insert(2, f"Classes, in order: {listing(state.classes, 20)}")
-        return summarise(heading, self.population, self.shared)
+        # Only a site that states its dimensions is known to be the covariance of the coefficients.
+        shared = self.shared
+        if (
+            "covariance" in shared
+            and shared["covariance"].dims != state.posterior.dims["covariance"]
+        ):
+            shared = shared.drop_vars("covariance")
+        return summarise(heading, self.population, shared)
 
     def _report(self) -> RunReport:
         return RunReport(self._state.engine, self._state.outcome)

@@ -36,6 +36,7 @@ from mtl_ppl.priors.base import Prior, as_prior
 from mtl_ppl.priors.sites import Override, is_traced
 from mtl_ppl.priors.space import Space
 from mtl_ppl.results.labelled import Axes
+from mtl_ppl.results.site_axes import site_axes
 from mtl_ppl.results.state import FitState, index_of
 from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.runtime import backend
@@ -171,6 +172,7 @@ class Model:
             outcome=outcome.shifted(problem.log_constant),
             training_rows=TrainingRows().extended(problem.table, problem.y),
             undetermined=found.undetermined,
+            site_axes=site_axes(problem.joint, posterior.local),
         )
         return Fit(state)
 
@@ -215,8 +217,9 @@ class Model:
         joint = replace(joint, overrides=joint.overrides | held)
         keys = random_keys(np.random.default_rng(seed), draws)
         dims = dict(checks.examine(joint).dims)
-        axes = Axes(tasks.labels, joint.terms, dims, features_of(data_of(tasks).reader))
         sites = in_double(simulate, joint, Observations.of(table, joint.units), coef, keys)
+        features = features_of(data_of(tasks).reader)
+        axes = Axes(tasks.labels, joint.terms, dims, features, site_axes(joint, sites))
         return axes.simulation(sites | {"y": joint.likelihood.decode(sites["y"])}, table)
 
 

@@ -1,19 +1,21 @@
 """Run a model's statements on shapes alone, to see its sites and the covariates that it reads."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import PyTreeDef
 
-from mtl_ppl.core.joint import Joint
-from mtl_ppl.priors.sites import Site
+from mtl_ppl.core.joint import Joint, Traced
+from mtl_ppl.priors.sites import Dims, Site, is_variable, unnamed_dims
 from mtl_ppl.runtime import cache
 from mtl_ppl.runtime.tracing import tracing, without_validation
+
+Found = TypeVar("Found")
+Shape = tuple[int, ...]
 
 _BYTES_PER_RUN = 10_000
 
@@ -25,32 +27,91 @@ class ColumnsRead(NamedTuple):
     categorical: frozenset[Hashable] = frozenset()
 
 
-@dataclass
-class DryRun:
+class OwnSite(NamedTuple):
+    """A site that a user's prior states itself, and not through a part."""
+
+    shape: Shape
+    task_axis: int | None
+    names: tuple[str | None, ...]  # that a plate or `infer` gives to each axis
+
+
+class DryRun(NamedTuple):
     """What the statements showed."""
 
-    columns_read: ColumnsRead = field(default_factory=ColumnsRead)
+    columns_read: ColumnsRead
+    own_sites: Mapping[str, OwnSite]
+    other_sites: Mapping[str, Dims]  # with the dimensions of those that are shared
 
 
 def dry_run(joint: Joint) -> DryRun:
-    """Describe the model under its default priors. This traces it once per shape."""
-    leaves, structure = jax.tree.flatten(replace(joint, overrides={}))
+    """Describe the model. This traces it once per shape."""
+    return _on_shapes(_described, joint)
+
+
+def shapes_of_sites(joint: Joint) -> Mapping[str, Shape]:
+    """Return the shapes of as many sites as the model gets to, at sizes that it may not suit."""
+    return _on_shapes(_shapes, joint)
+
+
+def _on_shapes(function: Callable[[Joint], Found], joint: Joint) -> Found:
+    leaves, structure = jax.tree.flatten(joint)
     shapes = tuple(map(np.shape, leaves))
-    key = _run, structure, shapes
-    return cache.CACHE.get(key, lambda: _run(structure, shapes), tracing)
+
+    def run() -> cache.Sized[Found]:
+        found: list[Found] = []
+        abstract = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(x, float) for x in shapes])
+        with jax.enable_x64(True), without_validation():
+            jax.make_jaxpr(lambda joint: found.append(function(joint)))(abstract)
+        return cache.Sized(found[0], _BYTES_PER_RUN)
+
+    return cache.CACHE.get((function, structure, shapes), run, tracing)
 
 
-def _run(structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...]) -> cache.Sized[DryRun]:
-    found = DryRun()
+def _any_value(site: Site) -> Array:
+    shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
+    return jnp.zeros(shape, int if site["fn"].is_discrete else float)
 
-    def any_value(site: Site) -> Array:
-        return jnp.zeros(site["fn"].shape(site["kwargs"].get("sample_shape", ())))
 
-    def run(joint: Joint) -> None:
-        sites = joint.trace_with(any_value).sites
-        found.columns_read = ColumnsRead(sites.reads_numeric, frozenset(sites.categories_read))
+def _shapes(joint: Joint) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {}
 
-    joint = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(shape, float) for shape in shapes])
-    with jax.enable_x64(True), without_validation():
-        jax.make_jaxpr(run)(joint)
-    return cache.Sized(found, _BYTES_PER_RUN)
+    def noting(site: Site) -> Array:
+        value = _any_value(site)
+        shapes[site["name"]] = value.shape
+        return value
+
+    # A user's function may raise anything at sizes that it was not written for.
+    with suppress(Exception):
+        trace = joint.trace_with(noting).trace
+        shapes |= {name: jnp.shape(x["value"]) for name, x in trace.items() if is_variable(x)}
+    return shapes
+
+
+def _described(joint: Joint) -> DryRun:
+    traced = joint.trace_with(_any_value)
+    sites, names = traced.sites, [name for name, x in traced.trace.items() if is_variable(x)]
+    own = (sites.of_prior | sites.task_axes.keys()) - sites.of_parts - sites.ingredients
+    return DryRun(
+        columns_read=ColumnsRead(sites.reads_numeric, frozenset(sites.categories_read)),
+        own_sites={name: _own_site(traced, name) for name in names if name in own},
+        other_sites={name: sites.dims.get(name, ()) for name in names if name not in own},
+    )
+
+
+def _own_site(traced: Traced, name: str) -> OwnSite:
+    site, task_axis = traced.trace[name], traced.sites.task_axes.get(name)
+    shape = jnp.shape(site["value"])
+    names: list[str | None] = [None] * len(shape)
+    # A deterministic site does not say where its event begins, which is what plates count from.
+    if "fn" in site:
+        for frame in site["cond_indep_stack"]:
+            names[frame.dim - site["fn"].event_dim] = frame.name
+    if task_axis is None:
+        declared = zip(traced.sites.dims[name], unnamed_dims(name, len(shape)), names, strict=True)
+        names = [of_plate if dim == unnamed else dim for dim, unnamed, of_plate in declared]
+    else:
+        others = [axis for axis in range(len(shape)) if axis != task_axis]
+        given = [dim for dim in site.get("infer", {}).get("dims", ()) if dim != "task"]
+        for axis, dim in zip(others[::-1], given[::-1], strict=False):
+            names[axis] = dim
+    return OwnSite(shape, task_axis, tuple(names))

@@ -46,7 +46,7 @@ class Quantity(NamedTuple):
 class SiteHandler(Messenger):
     """A NumPyro handler that checks each site, and swaps in the user's distributions and values.
 
-    A site's `infer` dictionary may name its `dims`, and give it any of these marks:
+    A site's `infer` dictionary may name its last axes by `dims`, and give it any of these marks:
 
     - `linear`: it moves only the tasks' means or the common coefficients, and linearly, so EM
       solves for it and reports its uncertainty.
@@ -128,12 +128,15 @@ class SiteHandler(Messenger):
                 "task, return a MixtureSameFamily or use Mixture([...]), which sum it out."
             )
         _unscope_task_plate(msg)
-        shape = msg["fn"].shape() if kind == "sample" else jnp.shape(msg["value"])
+        if kind == "sample":
+            shape = msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
+        else:
+            shape = jnp.shape(msg["value"])
+        dims = _declared_dims(msg, len(shape))
         if (axis := _task_axis(msg)) is not None:
             self.task_axes[name] = axis
         elif latent or kind == "deterministic":
-            unnamed = tuple(f"{name}_dim_{axis}" for axis in range(len(shape)))
-            self.dims[name] = _scoped(name, msg.get("infer", {}).get("dims", unnamed))
+            self.dims[name] = _scoped(name, dims)
         if latent and msg["infer"].get("hidden"):
             self.ingredients.add(name)
         if latent and axis is None and not msg["infer"].get("integrated"):
@@ -259,6 +262,23 @@ def tasks_first(site: Site) -> Array:
 def is_variable(site: Site) -> bool:
     """Whether a traced statement has a value to show, unlike a plate or a factor."""
     return site["type"] == "deterministic" or (site["type"] == "sample" and not site["is_observed"])
+
+
+def unnamed_dims(name: str, ndim: int) -> Dims:
+    """Return the dimensions of a site about whose axes nothing is known."""
+    return tuple(f"{name}_dim_{axis}" for axis in range(ndim))
+
+
+def _declared_dims(site: Site, ndim: int) -> Dims:
+    """Return a site's dimensions, of which its `infer` dictionary may name the last."""
+    name, given = site["name"], site.get("infer", {}).get("dims", ())
+    are_names = isinstance(given, tuple | list) and all(isinstance(dim, str) for dim in given)
+    if not are_names or len(given) > ndim:
+        raise ValueError(
+            f"The dims of the site {name!r} must be a list of names, with at most one for each of "
+            f"its axes. It has {ndim}, and was given {given!r}."
+        )
+    return (*unnamed_dims(name, ndim - len(given)), *given)
 
 
 def _scoped(name: str, dims: Dims) -> Dims:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.features import FeatureMap
 from mtl_ppl.data.table import Table, Terms
-from mtl_ppl.priors.sites import Dims
+from mtl_ppl.priors.sites import Dims, unnamed_dims
 from mtl_ppl.results.kernel_report import mean_functions
 from mtl_ppl.support.deferred import arviz, xr
 from mtl_ppl.support.types import Values
@@ -22,7 +22,18 @@ if TYPE_CHECKING:
     from arviz import InferenceData
 
 # The name of the second axis, for the quantities per task whose meaning the library knows.
-_LOCAL_DIMS = {"coef": "feature", "sources": "source", "membership": "cluster"}
+LOCAL_DIMS = {"coef": "feature", "sources": "source", "membership": "cluster"}
+
+
+class SiteAxes(NamedTuple):
+    """What is known of the axes of a user's own sites."""
+
+    dims: Mapping[str, Dims]  # by site, with "task" first if it is local
+    labels: Mapping[str, tuple[Hashable, ...]]  # by dimension, but for `feature` and `feature_2`
+
+    @classmethod
+    def unknown(cls) -> SiteAxes:
+        return cls({}, {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +44,18 @@ class Axes:
     terms: Terms
     shared: Mapping[str, Dims]  # the dimensions of each shared site
     features: FeatureMap | None = None  # if the varying terms are features that the prior made
+    own: SiteAxes = field(default_factory=SiteAxes.unknown)
 
     def _dims(self, name: str, ndim: int) -> Dims:
         """Return the dimensions of a site. One that is not shared has the tasks first."""
+        if name in self.own.dims:
+            return self.own.dims[name]
         if name in self.shared or ndim == 0:
             return self.shared.get(name, ())
         scope, dot, base_name = name.rpartition(".")
-        if base_name in _LOCAL_DIMS and ndim == 2:
-            return "task", scope + dot + _LOCAL_DIMS[base_name]
-        return "task", *(f"{name}_dim_{axis}" for axis in range(ndim - 1))
+        if base_name in LOCAL_DIMS and ndim == 2:
+            return "task", scope + dot + LOCAL_DIMS[base_name]
+        return "task", *unnamed_dims(name, ndim - 1)
 
     def dataset(self, values: Values, leading: Dims = ()) -> xr.Dataset:
         """Label a copy of each value, whose first axes are `leading`.
@@ -68,6 +82,7 @@ class Axes:
         }
         numbered = (*leading, "cluster", "source", "point")
         coords |= {dim: np.arange(result.sizes.get(dim, 0)) for dim in numbered}
+        coords |= {dim: _coordinate(labels) for dim, labels in self.own.labels.items()}
         return result.assign_coords({dim: coords[dim] for dim in result.dims if dim in coords})
 
     def simulation(self, sites: Values, table: Table) -> xr.Dataset:
@@ -76,6 +91,12 @@ class Axes:
         y = y.reshape(len(y), *table.kept.shape) if table.kept.all() else table.as_given(y)
         dims = ("draw", "row", "task")[: y.ndim]
         return self.dataset(sites, ("draw",)).assign(y=(dims, np.array(y)))
+
+
+def _coordinate(labels: tuple[Hashable, ...]) -> np.ndarray:
+    """Return the labels as they are if netCDF can hold them, and as text if not, as with ranges."""
+    values = pd.Index(labels, tupleize_cols=False).to_numpy()
+    return np.array(list(map(str, labels)), object) if values.dtype == object else values
 
 
 def _without_clashes(

@@ -16,7 +16,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
-from mtl_ppl.results.labelled import Axes
+from mtl_ppl.results.labelled import Axes, SiteAxes
 from mtl_ppl.results.prediction import NewTasks, per_row
 from mtl_ppl.results.saving import Contents, contents_to_save
 from mtl_ppl.results.task_index.base import TaskIndex
@@ -40,6 +40,7 @@ class FitState:
     outcome: Outcome
     training_rows: TrainingRows
     undetermined: Undetermined = field(default_factory=Undetermined)
+    site_axes: SiteAxes = field(default_factory=SiteAxes.unknown)
 
     @property
     def posterior(self) -> Posterior:
@@ -54,8 +55,8 @@ class FitState:
     @property
     def axes(self) -> Axes:
         """The dimensions and labels of everything that the fit reports."""
-        reader = self.reader
-        return Axes(self.task_index.labels, reader.terms, self.posterior.dims, features_of(reader))
+        reader, labels = self.reader, self.task_index.labels
+        return Axes(labels, reader.terms, self.posterior.dims, features_of(reader), self.site_axes)
 
     def require_coefficients(self, asked: str) -> None:
         """Refuse what was asked if the fit has weights on kernel features, not coefficients."""

@@ -12,6 +12,7 @@ from mtl_ppl.data.undetermined import Undetermined
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.results.labelled import SiteAxes
 from mtl_ppl.results.state import FitState
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.results.task_index.gram import GramTaskIndex
@@ -32,6 +33,7 @@ from mtl_ppl.storage.schema.wide import (
 )
 from mtl_ppl.storage.tables import (
     DERIVED,
+    Conversion,
     Document,
     Record,
     choice,
@@ -167,6 +169,10 @@ _UNDETERMINED = Record(
 
 # The whole document.
 
+_SITE_AXES = Conversion(
+    lambda axes: {"dimensions": axes.dims, "labels": axes.labels},
+    lambda section: SiteAxes(section["dimensions"], section["labels"]),
+)
 _FIT = Record(
     FitState,
     title="title",
@@ -177,6 +183,7 @@ _FIT = Record(
     outcome=("run", RUN),
     training_rows=("rows", _ROWS),
     undetermined=("undetermined", _UNDETERMINED),
+    site_axes=("site_axes", _SITE_AXES),
     task_index=DERIVED,
 )
 
