@@ -14,6 +14,7 @@ from mtl_ppl.data.table import Terms
 from mtl_ppl.evaluation.comparison.marginals import Marginals, contrast, draws_of, population_draws
 from mtl_ppl.evaluation.comparison.plot import draw_comparison
 from mtl_ppl.evaluation.comparison.shared import ComparedFit, compare_shared, tabulate
+from mtl_ppl.evaluation.comparison.shared_finding import SharedFinding
 from mtl_ppl.evaluation.comparison.verdict import Finding, write_verdict
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.posteriors.marginals import Estimate
@@ -35,8 +36,9 @@ class Comparison(Shown):
             with `mean_a`, `mean_b`, and a `note` where a fit holds the quantity at a point.
         coverage: The probability that b gives to a's central 90% intervals, and its Monte Carlo
             `error`, averaged over the tasks' "coefficients" and over the "population" terms.
-        agrees: Whether both coverages are within 3 points of 90%, and no coefficient or
-            population term has shifted by over half a standard deviation, Monte Carlo error aside.
+        agrees: Whether both coverages are within 3 points of 90%, no coefficient, population term
+            or shared quantity has shifted by over half a standard deviation, Monte Carlo error
+            aside, and no shared quantity's interval is over twice as wide in one fit.
         verdict: What differs, by how much, and what to do.
     """
 
@@ -95,6 +97,8 @@ def compare_posteriors(a: Fit, b: Fit) -> Comparison:
         estimates = [population_a.estimate, population_b.estimate]
     population = tabulate([f"population[{term}]" for term in term_index], *estimates)
     shared = compare_shared(compared_a, compared_b, population)
+    of_shared = [SharedFinding.of(shared.judged)] if shared.judged else []
+    judged: list[Finding | SharedFinding] = [*findings, *of_shared]
     notes = [matched.note for matched in (tasks, features, terms) if matched.note]
     return Comparison(
         table=pd.DataFrame(contrast(coef_a.estimate, coef_b.estimate)._asdict(), coef_index),
@@ -103,8 +107,8 @@ def compare_posteriors(a: Fit, b: Fit) -> Comparison:
             [finding.coverage for finding in findings],
             ["coefficients", "population"][: len(findings)],
         ),
-        agrees=all(finding.agrees for finding in findings),
-        verdict=write_verdict(a, b, findings, shared, notes),
+        agrees=all(finding.agrees for finding in judged),
+        verdict=write_verdict(a, b, judged, shared, notes),
         _population=population.set_axis(term_index).reindex(
             term_index.union(features.labels, sort=False)
         ),

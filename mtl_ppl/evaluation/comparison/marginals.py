@@ -23,6 +23,10 @@ _MIN_DRAWS = 200
 _MAX_DRAWS = 4000
 # A difference this small, relative to the values themselves, is rounding error.
 _ROUNDING = 1e-12
+# How far one mean may move, in standard deviations. This alone takes 90% coverage to 86%.
+LARGE_SHIFT = 0.5
+# A difference counts only if it is so many Monte Carlo standard errors in size.
+STANDARD_ERRORS = 3.0
 
 
 class Coverage(NamedTuple):
@@ -114,7 +118,7 @@ def contrast(a: Estimate, b: Estimate) -> Contrast:
 
 def shift_lower_bound(a: Marginals, b: Marginals, standard_errors: float) -> Floats:
     """Return the size of each shift, less so many of its Monte Carlo standard errors."""
-    variance = sum(_standard_error(each.draws) ** 2 for each in (a, b) if each.sampled)
+    variance = sum(standard_error(each.draws) ** 2 for each in (a, b) if each.sampled)
     gap = np.maximum(np.abs(a.mean - b.mean) - standard_errors * np.sqrt(variance), 0.0)
     return contrast(Estimate(b.mean + gap, a.sd), b.estimate).shift
 
@@ -134,11 +138,11 @@ def coverage(a: Marginals, b: Marginals) -> Coverage:
 
     # The error of the intervals' ends shows in how unevenly a's own draws fall between them.
     inside_a, inside_b = fraction_inside(a.draws), fraction_inside(b.draws)
-    error = np.hypot(_standard_error(inside_a), _standard_error(inside_b))
+    error = np.hypot(standard_error(inside_a), standard_error(inside_b))
     return Coverage(float(inside_b.mean()), float(error))
 
 
-def _standard_error(draws: Floats) -> Floats:
+def standard_error(draws: Floats) -> Floats:
     """Return the mean's standard error by batch means, which allow for autocorrelation."""
     num_batches = math.isqrt(len(draws))
     num_used = len(draws) // num_batches * num_batches

@@ -17,8 +17,10 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.core.analysis import analyse
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.evaluation.comparison.marginals import contrast, without_rounding
+from mtl_ppl.evaluation.comparison.shared_finding import Judged, robust_summary
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.results.pointwise import trace_likelihood
@@ -29,6 +31,9 @@ _POINT_IN_B = "a point in b"
 # Two runs never stop at quite the same optimum, so points this close, relatively, count as equal.
 _SAME_POINT = 1e-3
 _TERM_DIMS = ("feature", "feature_2", "common_term")
+# Marks a dimension of a user's site that has labels, such as levels, whatever the user named it.
+_LABELLED = "[labelled]"
+_MOMENT = "[moment]"
 
 
 class ComparedFit(NamedTuple):
@@ -46,6 +51,7 @@ class SharedTable(NamedTuple):
     points_in_a: list[str]  # the quantities that a holds at a point, and b does not
     points_in_b: list[str]
     left_out: list[str]  # those that both fits have, but that cannot be matched
+    judged: list[Judged]  # what the verdict compares
 
 
 class _ClusterMatch(NamedTuple):
@@ -59,7 +65,7 @@ class _ClusterMatch(NamedTuple):
 class _MomentPair(NamedTuple):
     """One quantity in both fits, with matching entries in the same positions.
 
-    The first axis of each array has the mean, then the standard deviation.
+    The first axis of each array has the mean, the standard deviation and a `robust_summary`.
     """
 
     a: xr.DataArray
@@ -95,33 +101,52 @@ def compare_shared(a: ComparedFit, b: ComparedFit, population: pd.DataFrame) -> 
     """Return the population's rows, then one for each entry of the quantities that both have."""
     matches = dict(_match_clusters(a, b, scope_a="", scope_b=""))
     moments_in_b = _moments(b)
+    is_custom = any(state_of(own.fit).posterior.joint.prior.is_custom for own in (a, b))
     tables = [population]
-    points_in_a, points_in_b, left_out = [], [], []
+    points_in_a, points_in_b, left_out, judged = [], [], [], []
     for name, in_a in _moments(a).items():
-        in_b = moments_in_b.get(_name_in_b(name, matches) or "")
+        name_in_b = _name_in_b(name, matches) or ""
+        in_b = moments_in_b.get(name_in_b)
         # The common coefficients are among the population's rows already.
-        if in_b is None or _unscoped_dims(in_a) != _unscoped_dims(in_b) or name == "common":
+        if in_b is None or name == "common":
             continue
-        pair = _align(in_a, in_b, matches)
+        is_alike = _unscoped_dims(in_a) == _unscoped_dims(in_b)
+        if not (is_alike or is_custom):
+            continue
+        pair = _align(in_a, in_b, matches) if is_alike else None
         if pair is None or not _is_identified(name, pair, a, b, matches):
             left_out.append(name)
+            if is_custom and in_a.shape == in_b.shape and name in a.draws:
+                norms = _norm(a.draws[name]), _norm(b.draws[name_in_b])
+                judged.append(Judged([f"the size of {name}"], *map(robust_summary, norms)))
             continue
-        rows = _rows(name, pair)
+        rows, entries = _rows(name, pair)
         tables.append(rows)
+        judged.append(entries)
         if (rows["note"] == _POINT_IN_A).any():
             points_in_a.append(name)
         if (rows["note"] == _POINT_IN_B).any():
             points_in_b.append(name)
     return SharedTable(
-        table=pd.concat(tables), points_in_a=points_in_a, points_in_b=points_in_b, left_out=left_out
+        table=pd.concat(tables),
+        points_in_a=points_in_a,
+        points_in_b=points_in_b,
+        left_out=left_out,
+        judged=judged,
     )
 
 
+def _norm(draws: xr.DataArray) -> Floats:
+    """Return each draw's root sum of squares, which no change of sign, order or rotation moves."""
+    return np.linalg.norm(draws.values.reshape(len(draws), -1), axis=1, keepdims=True)
+
+
 def _moments(compared: ComparedFit) -> dict[str, xr.DataArray]:
-    """Return each quantity's mean and standard deviation, along a first axis."""
-    moments = {}
-    for key, mean in compared.fit.shared.items():
+    """Return each quantity's mean, standard deviation and `robust_summary`, on a first axis."""
+    moments, labelled = {}, state_of(compared.fit).site_axes.labels
+    for key, shared in compared.fit.shared.items():
         name, draws = str(key), compared.draws[key]
+        mean = shared.rename({dim: f"{dim}{_LABELLED}" for dim in shared.dims if dim in labelled})
         if _unscoped_dims(mean) == ("feature", "source"):  # a basis
             terms = draws["feature"].values
             coords = {"draw": draws["draw"].values, "feature": terms, "feature_2": terms}
@@ -129,7 +154,8 @@ def _moments(compared: ComparedFit) -> dict[str, xr.DataArray]:
             name, mean = f"{name}_product", draws.mean("draw")
         # Measured from the first draw, a constant's deviation is exactly 0.
         sd = (draws.values - draws.values[0]).std(axis=0)
-        moments[name] = xr.concat([mean, mean.copy(data=sd)], "moment")
+        others = [mean.copy(data=x) for x in (sd, *robust_summary(draws.values))]
+        moments[name] = xr.concat([mean, *others], _MOMENT)
     return moments
 
 
@@ -177,14 +203,20 @@ def _unscoped_dims(values: xr.DataArray) -> tuple[str, ...]:
     return tuple(re.sub(r".*[\W_](cluster|source)$", r"\1", name) for name in names)
 
 
+def _has_labels(dim: str) -> bool:
+    return dim in _TERM_DIMS or dim.endswith(_LABELLED)
+
+
 def _align(a: xr.DataArray, b: xr.DataArray, matches: _Matches) -> _MomentPair | None:
     """Put matching entries in the same positions, or return None if that cannot be done."""
     for dim_a, dim_b, kind in zip(a.dims, b.dims, _unscoped_dims(a), strict=True):
-        if kind in _TERM_DIMS:
+        if _has_labels(kind):
             position = b.get_index(dim_b).get_indexer(a.get_index(dim_a))
             a = a.isel({dim_a: position >= 0})
             b = b.isel({dim_b: position[position >= 0]})
         elif kind == "cluster" and (match := matches.get(str(dim_a).removesuffix(kind))):
+            if (match.in_a >= a.sizes[dim_a]).any() or (match.in_b >= b.sizes[dim_b]).any():
+                return None  # a user's plate of that name
             # The table's rows keep the clusters' numbers in a.
             a = a.assign_coords({dim_a: np.arange(a.sizes[dim_a])}).isel({dim_a: match.in_a})
             b = b.isel({dim_b: match.in_b})
@@ -201,39 +233,53 @@ def _is_identified(
     """Whether a site surely means the same in both fits.
 
     A custom prior does not say which of its axes are clusters or factors. So its own sites count
-    only if they are single numbers or one per term, and cannot have changed sign or position.
+    only if they are single numbers or have labels, and cannot have changed sign or position.
     """
     state_a, state_b = state_of(a.fit), state_of(b.fit)
     posterior = state_a.posterior
     if not (posterior.joint.prior.is_custom or state_b.posterior.joint.prior.is_custom):
         return True
     dims = _unscoped_dims(pair.a)[1:]
-    if dims and set(dims) <= {*_TERM_DIMS, "cluster"}:
+    # A site that states such dimensions is a part's, or says that it means the same.
+    stated = {dim.rpartition(".")[2] for dim in posterior.dims.get(name, dims)}
+    if stated and stated <= {*_TERM_DIMS, "cluster"}:
         return True
     first_draw = {str(key): values.values[0] for key, values in a.draws.items()}
     if name in trace_likelihood(posterior.joint, first_draw).sites:
         return True
     terms = state_a.reader.terms.varying
     is_per_term = pair.a.shape[1:] == (len(terms),) and terms == state_b.reader.terms.varying
+    has_labels = all(map(_has_labels, dims))
     is_relabelled = any((match.in_a != match.in_b).any() for match in matches.values())
     is_positive = all((moments.values[0] >= 0).all() for moments in pair)
     linear = analyse(posterior.joint).names("linear") if posterior.analysis else ()
     has_fixed_sign = is_positive or name in linear
-    return (is_per_term or not dims) and has_fixed_sign and not is_relabelled
+    if dims[-2:] == ("feature", "feature_2"):
+        # The columns of any other square matrix may be factors, which can change places.
+        has_fixed_sign = all(_is_covariance_or_factor(moments.values[0]) for moments in pair)
+    return (is_per_term or has_labels) and has_fixed_sign and not is_relabelled
 
 
-def _rows(name: str, pair: _MomentPair) -> pd.DataFrame:
-    """Return a row of the table for each entry of one quantity."""
+def _is_covariance_or_factor(matrix: Floats) -> bool:
+    """Whether a matrix has a positive diagonal, and is symmetric or lower triangular."""
+    has_form = np.allclose(matrix, matrix.mT, atol=0) or not np.triu(matrix, 1).any()
+    return bool(has_form and (np.diagonal(matrix, axis1=-2, axis2=-1) > 0).all())
+
+
+def _rows(name: str, pair: _MomentPair) -> tuple[pd.DataFrame, Judged]:
+    """Return a row of the table for each entry of one quantity, and what is judged of them."""
     entries = product(*(pair.a.get_index(dim) for dim in pair.a.dims[1:]))
     labels = [f"{name}[{', '.join(map(str, entry))}]" if entry else name for entry in entries]
     rows = tabulate(labels, _flattened(pair.a), _flattened(pair.b))
-    if _unscoped_dims(pair.a)[-2:] != ("feature", "feature_2"):
-        return rows
-    # Of a symmetric matrix, show one triangle, without the entries that are zero in both fits.
-    lower = np.broadcast_to(np.tri(pair.a.shape[-1], dtype=bool), pair.a.shape[1:]).ravel()
-    return rows[lower & rows[["mean_a", "mean_b"]].to_numpy().any(axis=1)]
+    shown = np.ones(len(rows), bool)
+    if _unscoped_dims(pair.a)[-2:] == ("feature", "feature_2"):
+        # Of a symmetric matrix, show one triangle, without the entries that are zero in both fits.
+        lower = np.broadcast_to(np.tri(pair.a.shape[-1], dtype=bool), pair.a.shape[1:]).ravel()
+        shown = lower & rows[["mean_a", "mean_b"]].to_numpy().any(axis=1)
+    in_a, in_b = (x.values.reshape(len(x), -1)[2:, shown] for x in pair)
+    return rows[shown], Judged(list(rows.index[shown]), in_a, in_b)
 
 
 def _flattened(moments: xr.DataArray) -> Estimate:
-    mean, sd = moments.values.reshape(2, -1)
+    mean, sd = moments.values[:2].reshape(2, -1)
     return Estimate(mean, sd)

@@ -1,6 +1,7 @@
 """Decide whether two posteriors agree, and write the verdict that users read."""
 
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -9,7 +10,9 @@ import pandas as pd
 
 from mtl_ppl.engines.sampling.nuts import NUTS
 from mtl_ppl.evaluation.comparison.marginals import (
+    LARGE_SHIFT,
     LEVEL,
+    STANDARD_ERRORS,
     Coverage,
     Marginals,
     contrast,
@@ -17,16 +20,13 @@ from mtl_ppl.evaluation.comparison.marginals import (
     shift_lower_bound,
 )
 from mtl_ppl.evaluation.comparison.shared import SharedTable
+from mtl_ppl.evaluation.comparison.shared_finding import SharedFinding
 from mtl_ppl.fit import Fit, state_of
 from mtl_ppl.results.state import FitState
 from mtl_ppl.support.messages import listing
 
-# How far one mean may move, in standard deviations. This alone takes 90% coverage to 86%.
-LARGE_SHIFT = 0.5
 # How far the intervals' coverage may be from their level.
 _COVERAGE_TOLERANCE = 0.03
-# A difference counts only if it is so many Monte Carlo standard errors in size.
-_STANDARD_ERRORS = 3.0
 _LINE_WIDTH = 100
 
 
@@ -46,7 +46,7 @@ class Finding:
     def of(cls, subject: str, index: pd.Index, a: Marginals, b: Marginals) -> "Finding":
         """Compare the quantities, which `index` labels by term, or by task and term."""
         difference = contrast(a.estimate, b.estimate)
-        is_shifted = shift_lower_bound(a, b, _STANDARD_ERRORS) > LARGE_SHIFT
+        is_shifted = shift_lower_bound(a, b, STANDARD_ERRORS) > LARGE_SHIFT
         # A shift that is beyond Monte Carlo error is reported before a larger one that is not.
         worst = np.lexsort([np.abs(difference.shift), is_shifted])[-1]
         if isinstance(index, pd.MultiIndex):
@@ -71,7 +71,7 @@ class Finding:
     @property
     def miscovers(self) -> bool:
         """Whether the coverage is off by more than both the tolerance and Monte Carlo error."""
-        return self._coverage_gap > max(_COVERAGE_TOLERANCE, _STANDARD_ERRORS * self.coverage.error)
+        return self._coverage_gap > max(_COVERAGE_TOLERANCE, STANDARD_ERRORS * self.coverage.error)
 
     @property
     def agrees(self) -> bool:
@@ -108,7 +108,11 @@ class Finding:
 
 
 def write_verdict(
-    a: Fit, b: Fit, findings: list[Finding], shared: SharedTable, notes: list[str]
+    a: Fit,
+    b: Fit,
+    findings: Sequence[Finding | SharedFinding],
+    shared: SharedTable,
+    notes: list[str],
 ) -> str:
     """Return the verdict: what differs and by how much, any notes, and what to do."""
     agrees = all(finding.agrees for finding in findings)
@@ -143,7 +147,7 @@ def _advice(a: Fit, b: Fit, agrees: bool) -> str:
     if failures:
         return f"But {' and '.join(failures)}, so do not rely on this. Refit, and compare again."
     if agrees:
-        return "Either fit will do for the coefficients and the population terms."
+        return "Either fit will do for the quantities that were compared."
     state_a, state_b = state_of(a), state_of(b)
     if not state_b.posterior.coef.sd.any():
         return (
