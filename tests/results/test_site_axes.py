@@ -1,5 +1,7 @@
 """The dimensions and labels of a user's own sites."""
 
+from types import SimpleNamespace
+
 import custom_priors as own
 import examples
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from grouped_priors import BATCHES, FIXED, FRAME, LEVELS, by_batch
 
 import mtl_ppl as mtl
 from mtl_ppl.binding import joint_of
+from mtl_ppl.data.table import Terms
+from mtl_ppl.results.labelled import Axes, to_arviz
 from mtl_ppl.results.site_axes import site_axes
 
 TERMS = ["Intercept", "x1", "x2"]
@@ -131,6 +135,19 @@ def test_results_have_the_labels(tmp_path):
         assert list(result["mean"]["feature"].values) == TERMS
     # Only a task still to come is in this batch.
     assert np.abs(fit.shared["effect"].sel(batch="a")).max() < 1e-9
+
+
+def test_a_slash_in_a_column_is_no_path(monkeypatch, tmp_path):
+    """ArviZ 1.x takes a tree, in which a slash would begin a group."""
+    own_axes = axes_of(
+        lambda space: normal("effect", len(space.levels("a/b"))),
+        THREES.rename(columns={"lot": "a/b"}),
+    )
+    axes = Axes(pd.Index([0]), Terms(("x",), (), None, (0,)), {}, own=own_axes)
+    monkeypatch.setattr("mtl_ppl.results.labelled.arviz", SimpleNamespace(__version__="1.0"))
+    to_arviz({"posterior": axes.dataset({"effect": np.zeros(3)})}).to_netcdf(tmp_path / "tree.nc")
+    written = xr.load_dataset(tmp_path / "tree.nc", group="posterior")
+    assert list(written["effect"]["a.b"].values) == ["01", "1", "z"]
 
 
 @pytest.mark.parametrize(
