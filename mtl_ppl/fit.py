@@ -24,6 +24,7 @@ from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.prediction import NewTasks
 from mtl_ppl.results.state import FitState
 from mtl_ppl.results.summary import Reported, RunReport, summarise
+from mtl_ppl.results.task_index.base import Asked
 from mtl_ppl.results.top_features import RankedBy, top_features
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.markup import Shown, Summary
@@ -210,7 +211,7 @@ class Fit(Reported, Shown):
         def quantiles(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return np.stack([quantile(eta, context, probability) for probability in cuts.values()])
 
-        values = state.per_row(table, covariates, new_tasks, quantiles, for_intervals=True)
+        values = state.per_row(table, covariates, new_tasks, quantiles, asked="interval")
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         if values.ndim == 2:
             return pd.DataFrame(values.T, index, list(cuts))
@@ -245,7 +246,9 @@ class Fit(Reported, Shown):
         def log_density(eta: NormalMixture, context: RowContext, rows: Indices) -> Floats:
             return state.likelihood.log_predictive(eta, context, response[rows])
 
-        return state.per_row(table, covariates, new_tasks, log_density)
+        # A class keeps the probability that `predict_proba` gives it.
+        asked: Asked = "average" if state.classes else "density"
+        return state.per_row(table, covariates, new_tasks, log_density, asked)
 
     def adapt(
         self,

@@ -38,7 +38,8 @@ def smooth(log_weights: Float[np.ndarray, " draws"]) -> Smoothed:
 
     # The weights less the cutoff's, in units of the largest weight.
     floor = np.exp(cutoff - largest)
-    k, scale = _generalised_pareto(floor * np.expm1(log_weights[tail] - cutoff))
+    shape, scale = generalised_pareto(floor * np.expm1(log_weights[tail] - cutoff))
+    k = (len(tail) * shape + _PRIOR_COUNT * _PRIOR_SHAPE) / (len(tail) + _PRIOR_COUNT)
     levels = -np.log1p(-(np.arange(len(tail)) + 0.5) / len(tail))
     quantiles = scale * levels * special.exprel(k * levels)
     smoothed = log_weights.copy()
@@ -46,7 +47,7 @@ def smooth(log_weights: Float[np.ndarray, " draws"]) -> Smoothed:
     return Smoothed(smoothed, k)
 
 
-def _generalised_pareto(excess: Float[np.ndarray, " tail"]) -> tuple[float, float]:
+def generalised_pareto(excess: Float[np.ndarray, " tail"]) -> tuple[float, float]:
     """Return the shape and the scale for a sorted sample, as in Zhang and Stephens (2009).
 
     They average θ = -shape / scale over a grid, weighted by its profile likelihood.
@@ -58,5 +59,4 @@ def _generalised_pareto(excess: Float[np.ndarray, " tail"]) -> tuple[float, floa
     shapes = np.log1p(-np.outer(grid, excess)).mean(axis=1)
     theta = grid @ special.softmax(count * (np.log(-grid / shapes) - shapes - 1))
     shape = float(np.log1p(-theta * excess).mean())
-    shrunk = (count * shape + _PRIOR_COUNT * _PRIOR_SHAPE) / (count + _PRIOR_COUNT)
-    return shrunk, float(-shape / theta)
+    return shape, float(-shape / theta)

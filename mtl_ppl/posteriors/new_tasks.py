@@ -1,7 +1,8 @@
-"""Intervals for a new task under a prior that is not normal, whose tails a Gaussian would miss."""
+"""Draws of a new task under a prior that is not normal, whose tails a Gaussian would miss."""
 
 import numpy as np
 
+from mtl_ppl.core.analysis import ModelTraits
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.numpyro_model import draw_new_tasks
 from mtl_ppl.posteriors.base import GramPosterior, in_double, random_keys
@@ -12,10 +13,14 @@ from mtl_ppl.posteriors.strata import Stratum
 _FEWEST_DRAWS, _MOST_DRAWS, _MOST_VALUES = 250, 10_000, 20_000_000
 
 
+def is_drawn(analysis: ModelTraits) -> bool:
+    """Whether normals do not describe a new task, and it can be drawn without the others."""
+    return not (analysis.exact or analysis.coupled or analysis.has_atoms)
+
+
 def drawn_from_prior(posterior: GramPosterior, joint: Joint) -> Stratum | None:
     """Return draws of the joint's tasks, or None if normals describe them or nothing else can."""
-    analysis = posterior.analysis
-    if analysis.exact or analysis.coupled or analysis.has_atoms:
+    if not is_drawn(posterior.analysis):
         return None
     size = joint.num_tasks * len(joint.terms.varying)
     size += sum(map(np.size, posterior.em_estimate.values.values()))

@@ -15,7 +15,7 @@ from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import RowContext
 from mtl_ppl.results.separated_rows import predictor_of
-from mtl_ppl.results.task_index.base import TaskIndex
+from mtl_ppl.results.task_index.base import Asked, TaskIndex
 from mtl_ppl.support.messages import counted, listing, require_choice, warn
 
 NewTasks = Literal["warn", "prior", "error"]
@@ -28,7 +28,7 @@ def per_row(
     table: Table,
     new_tasks: NewTasks,
     statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
-    for_intervals: bool,
+    asked: Asked,
     undetermined: Undetermined,
 ) -> Floats:
     """Return a statistic of each row's predictive distribution, laid out as the data was given.
@@ -44,7 +44,9 @@ def per_row(
     if len(unseen) and new_tasks == "error":
         raise ValueError(f"{_describe(unseen)} Add rows with adapt, or pass new_tasks='prior'.")
     terms = posterior.joint.terms
-    predict = partial(task_index.predictor, position=position, for_intervals=for_intervals)
+    if asked == "density" and (undetermined.unseparated or undetermined.separates_all):
+        asked = "average"  # only a normal's variance can be bounded, as `separated_rows` does
+    predict = partial(task_index.predictor, position=position, asked=asked)
     predictor = predictor_of(predict, undetermined, undetermined.within_span(table, terms), terms)
     if len(unseen) and new_tasks == "warn" and not task_index.places_in_time:
         warn(

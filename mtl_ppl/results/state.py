@@ -19,7 +19,7 @@ from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.results.labelled import Axes, SiteAxes
 from mtl_ppl.results.prediction import NewTasks, per_row
 from mtl_ppl.results.saving import Contents, contents_to_save
-from mtl_ppl.results.task_index.base import TaskIndex
+from mtl_ppl.results.task_index.base import Asked, TaskIndex
 from mtl_ppl.results.task_index.gram import GramTaskIndex
 from mtl_ppl.results.task_index.rows import RowTaskIndex
 from mtl_ppl.results.training_rows import TrainingRows
@@ -76,11 +76,11 @@ class FitState:
         covariates: object,
         new_tasks: NewTasks,
         statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
-        for_intervals: bool = False,
+        asked: Asked = "average",
     ) -> Floats:
         """Return a statistic of each row's predictive distribution; see `prediction.per_row`."""
         task_index = self.task_index.with_covariates(covariates)
-        return per_row(task_index, table, new_tasks, statistic, for_intervals, self.undetermined)
+        return per_row(task_index, table, new_tasks, statistic, asked, self.undetermined)
 
     def adapted(self, table: Table, covariates: object) -> "FitState":
         """Return the state that has also seen these rows."""

@@ -7,7 +7,7 @@ take in more rows. How that is done depends on what the posterior keeps of the r
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,9 @@ from mtl_ppl.posteriors.base import Posterior
 
 # About how many values a likelihood holds in memory to average over one normal predictor.
 QUADRATURE_VALUES = 160
+
+# What a prediction is for.
+Asked = Literal["average", "density", "interval"]
 
 
 class PredictedRows(NamedTuple):
@@ -88,10 +91,11 @@ class TaskIndex(ABC):
         """Return an index that predicts the kept tasks from summaries, and the others as new."""
 
     @abstractmethod
-    def predictor(self, table: Table, position: Indices, for_intervals: bool) -> Predictor:
+    def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
         """Return the predictor of a table's observations, given `position_of` its labels.
 
         Intervals allow for all that is uncertain. Other predictions may plug some of it in.
+        A density also needs the tails of a new task's prior.
         """
 
     @abstractmethod

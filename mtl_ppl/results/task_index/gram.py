@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pandas as pd
+from jaxtyping import PyTree
 
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
@@ -15,12 +16,20 @@ from mtl_ppl.data.labels import Indices, appended, extend, label_text, locate
 from mtl_ppl.data.layout import lay_out, round_up
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.engines.em.adapt import revisit
+from mtl_ppl.kernels.drawn_density import NUM_COMPONENTS, density_of
 from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.marginals import TaskMarginals
-from mtl_ppl.posteriors.new_tasks import drawn_from_prior
+from mtl_ppl.posteriors.new_tasks import drawn_from_prior, is_drawn
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.posteriors.strata import Stratum, predictor_of
-from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
+from mtl_ppl.results.task_index.base import (
+    QUADRATURE_VALUES,
+    Asked,
+    PredictedRows,
+    Predictor,
+    TaskIndex,
+)
 from mtl_ppl.results.task_index.leave_out import with_means_explained
 from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.limits import FitSize
@@ -63,6 +72,30 @@ class _Lookup(NamedTuple):
         return sum(len(own.mean) * max(QUADRATURE_VALUES, own.values_per_row) for own in tasks)
 
 
+class _DensityLookup(NamedTuple):
+    """Draws of some new tasks, from which each row's predictor gets a smooth density."""
+
+    draws: Stratum
+    position: Indices
+    params: PyTree  # the likelihood's estimate, with a first axis of equal values
+
+    def predicted(self, rows: Indices, design: Floats, task: Indices) -> PredictedRows:
+        drawn = predictor_of([self.draws], design, self.position[task])
+        return PredictedRows(
+            rows=rows,
+            eta=density_of(drawn.mean),
+            local_stats=np.zeros(
+                (NUM_COMPONENTS, len(rows), self.draws.tasks.local_stats.shape[2])
+            ),
+            params=jax.tree.map(lambda x: np.repeat(x[:1], NUM_COMPONENTS, axis=0), self.params),
+        )
+
+    @property
+    def values_per_row(self) -> int:
+        tasks = self.draws.tasks
+        return len(tasks.mean) * (tasks.values_per_row + 4) + NUM_COMPONENTS * QUADRATURE_VALUES
+
+
 @dataclass(frozen=True, eq=False)
 class GramTaskIndex(TaskIndex):
     """Adapts by adding the new rows to the tasks' sufficient statistics."""
@@ -74,11 +107,14 @@ class GramTaskIndex(TaskIndex):
         analysis = self.posterior.analysis
         return analysis.coupled and "time" in analysis.reads
 
-    def predictor(self, table: Table, position: Indices, for_intervals: bool) -> Predictor:
-        lookups = self._known_tasks(position, for_intervals)
+    def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
+        for_intervals = asked == "interval"
+        lookups: list[_Lookup | _DensityLookup] = [*self._known_tasks(position, for_intervals)]
         is_new = position < 0
         if is_new.any():
-            new = self._new_tasks(table.labels[is_new], for_intervals)
+            labels = table.labels[is_new]
+            drawn = self._density_of_new(labels) if asked == "density" else None
+            new = drawn or self._new_tasks(labels, for_intervals)
             among_new = np.full(len(position), -1)
             among_new[is_new] = new.position
             lookups.append(new._replace(position=among_new))
@@ -226,6 +262,15 @@ class GramTaskIndex(TaskIndex):
         return _Lookup(
             self._predict(labels, source, padded_position, for_intervals), np.arange(count)
         )
+
+    def _density_of_new(self, labels: pd.Index) -> _DensityLookup | None:
+        """Return the draws that give new tasks their intervals, if under EM there are any."""
+        posterior = self.posterior
+        if not (isinstance(posterior, GaussianPosterior) and is_drawn(posterior.analysis)):
+            return None
+        (first, *_), position = self._new_tasks(labels, for_intervals=True)
+        are_draws = first.tasks.cov is None
+        return _DensityLookup(first, position, posterior.params) if are_draws else None
 
     @cached_property
     def _any_new_task(self) -> list[Stratum]:

@@ -10,7 +10,13 @@ from mtl_ppl.data.labels import Indices, extend, locate
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows, Predictor, TaskIndex
+from mtl_ppl.results.task_index.base import (
+    QUADRATURE_VALUES,
+    Asked,
+    PredictedRows,
+    Predictor,
+    TaskIndex,
+)
 from mtl_ppl.solvers.penalised import saving as penalised
 from mtl_ppl.solvers.penalised.fitting import Selection
 from mtl_ppl.solvers.wide import saving as wide
@@ -41,7 +47,7 @@ class RowTaskIndex(TaskIndex):
             labels_without_rows=None if len(posterior.observations.y) else labels,
         )
 
-    def predictor(self, table: Table, position: Indices, for_intervals: bool) -> Predictor:
+    def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
         self._require_prior_for(table, position)
         design_row = np.arange(len(table.task)) if table.row is None else table.row
 
