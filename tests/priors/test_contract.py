@@ -2,6 +2,7 @@
 
 import pickle
 from functools import cache
+from unittest import mock
 
 import examples
 import internals
@@ -186,7 +187,8 @@ def test_adapting_and_new_tasks(prior):
     # A Laplace mean has a wider posterior in a fit than the one that EM averaged its sources over.
     share = 5e-3 if isinstance(prior, mtl.SharedComponent) else 1e-3
     assert np.abs((faint.coef[:12] - fit.coef) / fit.coef_sd).max(axis=None) < share
-    before = fit.log_predictive(rows[8:], new_tasks="prior")
+    with mock.patch("mtl_ppl.results.task_index.gram.is_drawn", return_value=False):
+        before = fit.log_predictive(rows[8:], new_tasks="prior")
     assert_allclose(faint.log_predictive(rows[8:]), before, atol=1e-3)
     if analysis(prior).exact:  # or else a new task's intervals have the prior's own tails
         before = fit.predict_interval(rows[8:], of="mean", new_tasks="prior")
