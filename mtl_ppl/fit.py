@@ -24,6 +24,7 @@ from mtl_ppl.results.labelled import to_arviz
 from mtl_ppl.results.prediction import NewTasks
 from mtl_ppl.results.state import FitState
 from mtl_ppl.results.summary import Reported, RunReport, summarise
+from mtl_ppl.results.task_index.base import Asked
 from mtl_ppl.results.top_features import RankedBy, top_features
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.markup import Shown, Summary
@@ -210,7 +211,7 @@ class Fit(Reported, Shown):
         def quantiles(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return np.stack([quantile(eta, context, probability) for probability in cuts.values()])
 
-        values = state.per_row(table, covariates, new_tasks, quantiles, for_intervals=True)
+        values = state.per_row(table, covariates, new_tasks, quantiles, asked="interval")
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         if values.ndim == 2:
             return pd.DataFrame(values.T, index, list(cuts))
@@ -245,7 +246,9 @@ class Fit(Reported, Shown):
         def log_density(eta: NormalMixture, context: RowContext, rows: Indices) -> Floats:
             return state.likelihood.log_predictive(eta, context, response[rows])
 
-        return state.per_row(table, covariates, new_tasks, log_density)
+        # A class keeps the probability that `predict_proba` gives it.
+        asked: Asked = "average" if state.classes else "density"
+        return state.per_row(table, covariates, new_tasks, log_density, asked)
 
     def adapt(
         self,
@@ -344,7 +347,14 @@ class Fit(Reported, Shown):
             heading.insert(2, f"Positive class: {listing(state.classes[-1:])}")
         elif state.classes:
             heading.insert(2, f"Classes, in order: {listing(state.classes, 20)}")
-        return summarise(heading, self.population, self.shared)
+        # Only a site that states its dimensions is known to be the covariance of the coefficients.
+        shared = self.shared
+        if (
+            "covariance" in shared
+            and shared["covariance"].dims != state.posterior.dims["covariance"]
+        ):
+            shared = shared.drop_vars("covariance")
+        return summarise(heading, self.population, shared)
 
     def _report(self) -> RunReport:
         return RunReport(self._state.engine, self._state.outcome)

@@ -1,7 +1,7 @@
 """Shared sites: how users replace them, and how they are reported in the data's units."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
@@ -47,7 +47,7 @@ class Quantity(NamedTuple):
 class SiteHandler(Messenger):
     """A NumPyro handler that checks each site, and swaps in the user's distributions and values.
 
-    A site's `infer` dictionary may name its `dims`, and give it any of these marks:
+    A site's `infer` dictionary may name its last axes by `dims`, and give it any of these marks:
 
     - `linear`: it moves only the tasks' means or the common coefficients, and linearly, so EM
       solves for it and reports its uncertainty.
@@ -73,6 +73,8 @@ class SiteHandler(Messenger):
         self.supports: dict[str, constraints.Constraint] = {}  # what each override must respect
         self.task_axes: dict[str, int] = {}  # every site in the plate over tasks
         self.reads: set[str] = set()  # the facts of the tasks that the prior asked for
+        self.reads_numeric = False  # whether those include the numeric covariates
+        self.categories_read: set[Hashable] = set()  # and which of the categorical ones
         self.counts_tasks = False  # whether it asked for their number
         self.reserved: frozenset[str] = frozenset()
         self.parts: dict[Part, Array] = {}  # each with the value that it returned
@@ -119,18 +121,27 @@ class SiteHandler(Messenger):
         _unscope_task_plate(msg)
         if latent and msg["fn"].is_discrete:
             _require_summable(msg)
-        shape = msg["fn"].shape() if kind == "sample" else jnp.shape(msg["value"])
+        if kind == "sample":
+            shape = msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
+        else:
+            shape = jnp.shape(msg["value"])
+        dims = _declared_dims(msg, len(shape))
         if (axis := _task_axis(msg)) is not None:
             self.task_axes[name] = axis
         elif latent or kind == "deterministic":
-            unnamed = tuple(f"{name}_dim_{axis}" for axis in range(len(shape)))
-            self.dims[name] = _scoped(name, msg.get("infer", {}).get("dims", unnamed))
+            self.dims[name] = _scoped(name, dims)
         if latent and msg["infer"].get("hidden"):
             self.ingredients.add(name)
         if latent and axis is None and not msg["infer"].get("integrated"):
             self.replaceable.add(name)
             if name in self.overrides:
                 self._replace(msg, self.overrides[name])
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        # A value that is substituted may be NumPy's, which `space.codes` could not index.
+        is_latent = msg["type"] == "sample" and not msg["is_observed"]
+        if is_latent and isinstance(msg["value"], np.ndarray):
+            msg["value"] = jnp.asarray(msg["value"])
 
     def _require_new(self, name: str) -> None:
         if name in self.reserved:
@@ -258,6 +269,23 @@ def tasks_first(site: Site) -> Array:
 def is_variable(site: Site) -> bool:
     """Whether a traced statement has a value to show, unlike a plate or a factor."""
     return site["type"] == "deterministic" or (site["type"] == "sample" and not site["is_observed"])
+
+
+def unnamed_dims(name: str, ndim: int) -> Dims:
+    """Return the dimensions of a site about whose axes nothing is known."""
+    return tuple(f"{name}_dim_{axis}" for axis in range(ndim))
+
+
+def _declared_dims(site: Site, ndim: int) -> Dims:
+    """Return a site's dimensions, of which its `infer` dictionary may name the last."""
+    name, given = site["name"], site.get("infer", {}).get("dims", ())
+    are_names = isinstance(given, tuple | list) and all(isinstance(dim, str) for dim in given)
+    if not are_names or len(given) > ndim:
+        raise ValueError(
+            f"The dims of the site {name!r} must be a list of names, with at most one for each of "
+            f"its axes. It has {ndim}, and was given {given!r}."
+        )
+    return (*unnamed_dims(name, ndim - len(given)), *given)
 
 
 def _scoped(name: str, dims: Dims) -> Dims:

@@ -16,10 +16,10 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
-from mtl_ppl.results.labelled import Axes
+from mtl_ppl.results.labelled import Axes, SiteAxes
 from mtl_ppl.results.prediction import NewTasks, per_row
 from mtl_ppl.results.saving import Contents, contents_to_save
-from mtl_ppl.results.task_index.base import TaskIndex
+from mtl_ppl.results.task_index.base import Asked, TaskIndex
 from mtl_ppl.results.task_index.gram import GramTaskIndex
 from mtl_ppl.results.task_index.rows import RowTaskIndex
 from mtl_ppl.results.training_rows import TrainingRows
@@ -40,6 +40,7 @@ class FitState:
     outcome: Outcome
     training_rows: TrainingRows
     undetermined: Undetermined = field(default_factory=Undetermined)
+    site_axes: SiteAxes = field(default_factory=SiteAxes.unknown)
 
     @property
     def posterior(self) -> Posterior:
@@ -54,8 +55,8 @@ class FitState:
     @property
     def axes(self) -> Axes:
         """The dimensions and labels of everything that the fit reports."""
-        reader = self.reader
-        return Axes(self.task_index.labels, reader.terms, self.posterior.dims, features_of(reader))
+        reader, labels = self.reader, self.task_index.labels
+        return Axes(labels, reader.terms, self.posterior.dims, features_of(reader), self.site_axes)
 
     def require_coefficients(self, asked: str) -> None:
         """Refuse what was asked if the fit has weights on kernel features, not coefficients."""
@@ -75,11 +76,11 @@ class FitState:
         covariates: object,
         new_tasks: NewTasks,
         statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
-        for_intervals: bool = False,
+        asked: Asked = "average",
     ) -> Floats:
         """Return a statistic of each row's predictive distribution; see `prediction.per_row`."""
         task_index = self.task_index.with_covariates(covariates)
-        return per_row(task_index, table, new_tasks, statistic, for_intervals, self.undetermined)
+        return per_row(task_index, table, new_tasks, statistic, asked, self.undetermined)
 
     def adapted(self, table: Table, covariates: object) -> "FitState":
         """Return the state that has also seen these rows."""
