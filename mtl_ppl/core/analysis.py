@@ -201,7 +201,8 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
         exchangeable=paddable and not (coupled or traced.sites.reads or traced.sites.counts_tasks),
         has_local=has_local,
         combinations=LocalModel.of(joint, traced).num_combinations,
-        one_mean=len(mixture.families) == len(mixture.families[0].mean) == 1,
+        one_mean=len(mixture.families) == len(mixture.families[0].mean) == 1
+        and not any(site.integrated for site in free),
         has_atoms=any(site.integrated for site in free),
         dims=tuple(traced.sites.dims.items()),
         reads=frozenset(traced.sites.reads),

@@ -168,5 +168,4 @@ def _grid(log_density: Callable[[Array], Array], shape: tuple[int, int], number:
     mean = (weights * coarse).sum(axis=0)
     variance = (weights * (coarse - mean) ** 2).sum(axis=0) + (_COARSE[1] - _COARSE[0]) ** 2 / 4
     reach = ((_REACH_IN_SDS**2 * variance) ** -2 + _LONGEST_REACH**-4) ** -0.25
-    # The integral does not depend on where the nodes are, so neither does its gradient.
-    return jax.lax.stop_gradient(mean + reach * np.linspace(-1, 1, number)[:, None, None])
+    return mean + reach * np.linspace(-1, 1, number)[:, None, None]

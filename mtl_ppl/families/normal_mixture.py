@@ -23,6 +23,9 @@ from mtl_ppl.families.sources import (
 )
 from mtl_ppl.kernels.linalg import outer, transform
 
+# A curvature that changes the log density by less than this, over the prior's range, is none.
+_NO_INFORMATION = 1e-7
+
 
 class NormalGiven(NamedTuple):
     """The sources' distribution given z. A last axis of length 1 stands for all the sources."""
@@ -66,6 +69,19 @@ class NormalMixture(Sources):
         self, factors: PyTree, A: Array, h: Array, of_h: Array, block: BlockUncertainty
     ) -> SourcePosterior:
         return self.posterior_given(factors, h, of_h, block)
+
+    def tempered(self, variance: Array, curvature: Array) -> Array:
+        """Return the posterior variance, or a normal's that suits the prior if there are no rows.
+
+        The variance of a heavy-tailed prior is infinite, or says little of where most tasks are.
+        The fourth power of the scale's mean root is close to the variance of the nearest normal.
+        """
+        if self.between is None:
+            return variance
+        weights = jnp.exp(self.nodes.log_density)
+        typical = (weights * jnp.sqrt(jnp.abs(self.nodes.scale))).sum(axis=0) ** 4
+        typical += (weights * self.nodes.location**2).sum(axis=0)
+        return jnp.where(curvature * variance < _NO_INFORMATION, typical, variance)
 
     def local_means(self, weights: Float[Array, "nodes tasks size"]) -> dict[str, Array]:
         """Return the average of each local site over the nodes."""

@@ -92,6 +92,8 @@ class ScaleMixture(NormalMixture):
             in_axes = block.variation(of_mean)
             expected += in_axes.trace_with(of_r.derivative - multiply(A, of_mean) / 2)
             variation = block.variation(multiply(U, of_mean))
+        largest = diagonal(A).max(axis=1, keepdims=True)
+        cov += from_diagonal(self.tempered(diagonal(cov), largest) - diagonal(cov))
         return SourcePosterior(
             mean=transform(U, mean),
             cov=congruence(cov, U.mT),

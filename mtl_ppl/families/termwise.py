@@ -121,6 +121,7 @@ class Termwise(NormalMixture):
         sds = nodes.scale * marginals.shrinkage
         sd, spread = average(sds), (response - average(response)) ** 2 * shift_variance
         variance = average(sds**2 + (nodes.location + moved - mean) ** 2 + spread)
+        variance = self.tempered(variance, factors.own)
         cov = correlation * outer(sd, sd) + from_diagonal(variance - sd**2)
 
         distance = (moved**2 + response**2 * shift_variance) / nodes.scale**2
@@ -144,6 +145,22 @@ class Termwise(NormalMixture):
         extra = factors.marginals.average(deviations**2)[:, :, None] * of_shift
         return factors._replace(cov=factors.cov + multiply(of_shift.mT, extra))
 
+    def _tilted(self, factors: _Factors, h: Array) -> tuple[Array, Array, Array]:
+        """Return the log weights, means and sds of each source's prior times a normal likelihood.
+
+        That likelihood has the other sources integrated out. Since the prior divides out of such a
+        mixture exactly, a sampler meets no step where a spike ends and a slab begins.
+        """
+        location, scale = self.nodes.location, self.nodes.scale
+        explained = -(factors.between * factors.cov).sum(axis=2) / diagonal(factors.cov)
+        precision = jnp.maximum(factors.own - explained, 0.0)
+        shift = self._means_at_nodes(factors, h)[0] - explained * self.mean(factors, h)
+        gain, slope = 1 + precision * scale**2, shift - precision * location
+        variance = scale**2 / gain
+        log_odds = (slope + shift) * location + variance * slope**2 - jnp.log(gain)
+        log_weights = jax.nn.log_softmax(self.nodes.log_density + log_odds / 2, axis=0)
+        return log_weights, location + variance * slope, jnp.sqrt(variance)
+
     def draw(self, A: Array, h: Array, state: Fields, standard_normal: Array) -> SourceDraw:
         """Draw a discrete z by way of the sources, whose density is continuous.
 
@@ -156,11 +173,7 @@ class Termwise(NormalMixture):
         root = inverse_root(factors.precision)
         root /= jnp.linalg.norm(root, axis=2, keepdims=True)
         levels = transform(root, for_sources)
-        marginals = (
-            factors.marginals.log_weights,
-            nodes.location + self._means_at_nodes(factors, h)[1],
-            nodes.scale * factors.marginals.shrinkage,
-        )
+        marginals = self._tilted(factors, h)
         sources = mixture_quantile(levels, *marginals)
         of_prior = log_components(sources, nodes.log_density, nodes.location, nodes.scale)
         terms = jax.nn.logsumexp(of_prior, axis=0) + jnp.log(diagonal(root))

@@ -6,7 +6,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.scipy import special, stats
 
-_HALVINGS = 56
+_HALVINGS = 40  # which resolve a component that is a millionth as wide as another
 
 
 def log_components(values: Array, log_weights: Array, means: Array, sds: Array) -> Array:
@@ -14,13 +14,17 @@ def log_components(values: Array, log_weights: Array, means: Array, sds: Array) 
     return log_weights + stats.norm.logpdf(values, means, sds)
 
 
+def _below(values: Array) -> Array:
+    return special.erfc(-values * 0.5**0.5) / 2  # `ndtr` takes much longer
+
+
 def mixture_quantile(levels: Array, log_weights: Array, means: Array, sds: Array) -> Array:
     """Return the quantiles at which a standard normal distribution has the quantiles `levels`."""
     side = jnp.where(levels > 0, -1.0, 1.0)  # the nearer tail keeps its precision
 
     def excess(values: Array, levels: Array, log_weights: Array, means: Array, sds: Array) -> Array:
-        tail = (jnp.exp(log_weights) * special.ndtr(side * (values - means) / sds)).sum(axis=0)
-        return side * (tail - special.ndtr(side * levels))
+        tail = (jnp.exp(log_weights) * _below(side * (values - means) / sds)).sum(axis=0)
+        return side * (tail - _below(side * levels))
 
     given = levels, log_weights, means, sds
     held, ends = stop_gradient((given, means + sds * levels))

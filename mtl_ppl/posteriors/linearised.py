@@ -32,7 +32,8 @@ from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.mixture import over
-from mtl_ppl.kernels.linalg import covariance_root, multiply, outer, scaled
+from mtl_ppl.kernels.linalg import covariance_root, multiply, outer, scaled, transform
+from mtl_ppl.kernels.potential import Potential
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum
 from mtl_ppl.posteriors.weights_error import error_of_weights
@@ -177,7 +178,7 @@ class LinearisedEStep(NamedTuple):
         )
         return cls(evaluation, linearised, factorisation._replace(absorbed=absorbed), result)
 
-    def root(self) -> Array:
+    def root(self, joint: Joint, observed: ObservedData) -> Array:
         """Return R, a root of the linear block's covariance."""
         linearised, fitted = self.linearised, self.factorisation.responsibilities
         _, precision = linearised.quadratic(self.factorisation)
@@ -186,7 +187,27 @@ class LinearisedEStep(NamedTuple):
             # they may belong to it. Their rows must then count for that mean, as they are shown to.
             gained = jnp.maximum(jnp.exp(self.result.log_responsibilities) - fitted, 0.0)
             precision += linearised.curvature_in_means(self.factorisation, gained)
+        # Where the components have one mean, every task's label is in doubt and bears on it.
+        if fitted is not None and observed.rows is None and analyse(joint).one_mean:
+            precision -= self._lost_to_labels(observed)
         return covariance_root(precision)
+
+    def _lost_to_labels(self, observed: ObservedData) -> Array:
+        """Return the curvature that not knowing the tasks' components takes away (Louis 1982)."""
+        linearised, means = self.linearised, self.result.moments.mean
+        (of_mean,), common = linearised.of_means, linearised.shared.common
+
+        def gradients(potential: Potential, mean: Array) -> Array:
+            in_mean = transform(of_mean[0].mT, potential.slope(mean, common))
+            in_common = transform(potential.gram.tasks.cross[:, :, :-1].mT, mean)
+            return in_mean - potential.scale * in_common @ linearised.of_common
+
+        each = over(gradients, self.factorisation.potential, means)
+        weights = jnp.exp(self.result.log_responsibilities)[:, :, None]
+        deviations = each - (weights * each).sum(axis=0)
+        if observed.present is not None:
+            weights *= observed.present[:, :, None]
+        return over_all(jnp.einsum("cka,ckb->ab", weights * deviations, deviations))
 
     def marginals(self, joint: Joint, root: Array, common_root: Array) -> TaskMarginals:
         """Return each task's posterior, with the uncertainty of the linear block included.
@@ -326,7 +347,7 @@ def _summarise(
     """Run the last E-step of a fit, on a block of tasks."""
     e_step = LinearisedEStep.at(joint, values, observed, state, settings.hyperprior, settings.bound)
     shared, factorisation = e_step.linearised.shared, e_step.factorisation
-    root = e_step.root()
+    root = e_step.root(joint, observed)
     if widening is not None:
         root = widening @ root
     atom_sites = factorisation.map(

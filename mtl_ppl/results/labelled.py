@@ -49,7 +49,9 @@ class Axes:
     def _dims(self, name: str, ndim: int) -> Dims:
         """Return the dimensions of a site. One that is not shared has the tasks first."""
         if name in self.own.dims:
-            return self.own.dims[name]
+            # A fit gives a categorical site one more axis, for the chances of its classes.
+            dims = self.own.dims[name]
+            return dims if len(dims) == ndim else (*dims, unnamed_dims(name, len(dims))[-1])
         if name in self.shared or ndim == 0:
             return self.shared.get(name, ())
         scope, dot, base_name = name.rpartition(".")

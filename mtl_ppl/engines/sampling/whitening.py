@@ -11,6 +11,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import objective
+from mtl_ppl.engines.em.engine import EM
 from mtl_ppl.engines.em.posterior import posterior_at
 from mtl_ppl.engines.em.restarts import Mode, find_mode, find_modes
 from mtl_ppl.engines.em.run import EMSettings
@@ -44,7 +45,11 @@ def targets_of(
     """
     if problem.design is not None:
         return _weighted_target(problem, seed, progress)
-    modes = find_modes(_EM, problem, seed, progress and None, count)
+    settings = _EM
+    if analyse(problem.joint).sites("parameter"):
+        # These stay where EM leaves them, so that has to be one place for all the chains.
+        settings, count = _EM._replace(max_steps=EM.max_steps, tolerance=EM.tolerance), 1
+    modes = find_modes(settings, problem, seed, progress and None, count)
     best = modes[0]
     posterior = posterior_at(problem, best, _EM)
     joint, observed = device_put((best.joint, problem.observed))
