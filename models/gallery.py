@@ -65,10 +65,10 @@ def gated_experts(space: Space) -> dist.Distribution:
 
 
 def spatial(space: Space) -> dist.Distribution:
-    knots = jnp.mgrid[-1.8:1.8:5j, -1.8:1.8:5j].reshape(2, -1).T
+    knots = jnp.mgrid[-1.5:1.5:4j, -1.5:1.5:4j].reshape(2, -1).T
     reach, size = sample("reach", dist.LogNormal(0, 0.5)), sample("size", dist.HalfNormal(1))
     bumps = jnp.exp(-(((space.covariates[:, None] - knots) / reach) ** 2).sum(axis=2))
-    heights = sample("heights", dist.Normal(0, size).expand([25, space.num_features]).to_event(2))
+    heights = sample("heights", dist.Normal(0, size).expand([16, space.num_features]).to_event(2))
     mean = parts.mean(space) + bumps @ heights
     return space.from_standard(dist.MultivariateNormal(mean, scale_tril=parts.covariance(space)))
 

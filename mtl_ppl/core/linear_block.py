@@ -209,9 +209,14 @@ def _component_terms(
             curvature=total(cross) - state.contract(columns, falls),
             falls=state.weigh(falls),
         )
+    if directions.mean is None:
+        curvature = total(columns) - scale * family.explained(absorbed, inputs, columns)
+    else:  # There may be hundreds of coordinates, so this takes one product over all the tasks.
+        held_back = family.covary(absorbed, inputs, columns)
+        curvature = total(columns - scale * multiply(inputs.potential.gram.tasks.square, held_back))
     return _ComponentTerms(
         gradient=total(inputs.potential.slope(mean, inputs.common)),
-        curvature=scale * (total(columns) - scale * family.explained(absorbed, inputs, columns)),
+        curvature=scale * curvature,
         jacobian=directions.jacobian,
         common=common,
     )

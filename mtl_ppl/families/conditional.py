@@ -30,7 +30,7 @@ from mtl_ppl.kernels.potential import Moments, Potential
 from mtl_ppl.support.deferred import stats
 
 _FEWEST_POINTS = 32
-_STEP_SIZES = (1.0, 0.3, 0.05)
+_SHORTER_STEPS = 0.02, 0.5
 # A floor on the curvature in ε, so that one step cannot widen q without limit.
 _LEAST_CURVATURE = 0.1
 
@@ -129,7 +129,7 @@ class Conditional(Family):
     def improve(
         self, absorbed: None, inputs: EStepInputs, posterior: TaskPosterior, tangent: Potential
     ) -> LocalGaussian:
-        """Take the longest natural-gradient step that does not lower a task's bound."""
+        """Take a natural-gradient step, and a shorter one if that would lower a task's bound."""
 
         def bound_of(posterior: TaskPosterior) -> Array:
             return tangent.expected_gain(posterior.moments) - posterior.divergence
@@ -151,16 +151,17 @@ class Conditional(Family):
             mean = q.mean + step * transform(q.root, newton_step)
             return LocalGaussian(mean, multiply(q.root, rescaling))
 
-        def bound_after(step: Array) -> Array:
-            trial = stepped(step[None, None])
-            return jax.vmap(bound_given)(self._points(trial)).mean(axis=0) + self._entropy(trial)
-
+        full = stepped(jnp.ones((1, 1)))
         current = bound_of(posterior)
-        steps = jnp.array(_STEP_SIZES)
-        gains = jax.lax.map(bound_after, steps) - current + 1e-10 * (1 + jnp.abs(current))
-        accepted = (gains.sum(axis=1, keepdims=True) if self.coupled else gains) >= 0
-        longest = jnp.where(accepted, steps[:, None], _STEP_SIZES[-1] / 10).max(axis=0)
-        return stepped(longest[:, None])
+        gain = jax.vmap(bound_given)(self._points(full)).mean(axis=0) + self._entropy(full)
+        gain += 1e-10 * (1 + jnp.abs(current)) - current
+        slope = gradients.mean(axis=0) * newton_step + (curvatures - 1) * jnp.log(curvatures) / 2
+        slope = slope.sum(axis=1)
+        if self.coupled:
+            gain, slope = gain.sum(keepdims=True), slope.sum(keepdims=True)
+        # This is the top of the parabola with that slope at zero, and that gain at a full step.
+        top = jnp.nan_to_num(slope / (2 * (slope - gain)))
+        return stepped(jnp.where(gain >= 0, 1.0, jnp.clip(top, *_SHORTER_STEPS))[:, None])
 
     def widths(self, component_state: ComponentState) -> Widths:
         return Widths(total=self.size + self.inner_width, non_gaussian=self.size)

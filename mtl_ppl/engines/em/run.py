@@ -29,7 +29,7 @@ from mtl_ppl.support.types import AnyArray, Values
 GENERIC_TOLERANCE = 1e-8
 # In nats. A parameter with no prior gains half a nat from noise alone, and a network may go on
 # gaining so for thousands of steps.
-_PLATEAU_PER_PARAMETER = 0.002
+_PLATEAU_PER_PARAMETER = 0.01
 # The error of a block's sum in float32, relative to the size of its terms.
 _SINGLE_ROUNDING = 3e-8
 
