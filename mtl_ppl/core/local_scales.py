@@ -4,6 +4,7 @@ Each becomes a `Structure` whose sources are a `NormalMixture`. Its basis is the
 a typical z, and the sources' scales say how much longer the factor's columns are at any other.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -29,8 +30,7 @@ from mtl_ppl.kernels.linalg import transform
 from mtl_ppl.priors.sites import Site
 from mtl_ppl.support.types import Values
 
-# All of a task's terms tell of its one scale, whose posterior can thus be narrow and far out.
-_NODES_FOR_A_TASK, _NODES_FOR_A_TERM = 97, 33
+_NODES_FOR_A_TERM = 33
 # A grid covers so many of the prior's sds on each side, and at most so much of a log or a logit.
 _REACH_IN_SDS, _LONGEST_REACH = 16.0, 9.5
 # The prior's mean and sd in unconstrained space are measured on this grid.
@@ -68,7 +68,9 @@ def multivariate_t(family: Opaque) -> Structure | None:
         log_density = half * (jnp.log(half) + z - jnp.exp(z)) - jax.scipy.special.gammaln(half)
         return NormalGiven(z, log_density, jnp.zeros((1, 1)), jnp.exp(-z / 2), {})
 
-    grid = _grid(lambda z: given(z).log_density, (len(half), 1), _NODES_FOR_A_TASK)
+    grid = _grid(
+        lambda z: given(z).log_density, (len(half), 1), _nodes_for(family.mean.shape[-1] / 4)
+    )
     nodes = given(grid)
     nodes = nodes._replace(log_density=jax.nn.log_softmax(nodes.log_density, axis=0))
     mean = family.mean + transform(family.matrix, _by_task(core.loc, 1))
@@ -79,7 +81,7 @@ def multivariate_t(family: Opaque) -> Structure | None:
 def one_scale(model: LocalModel) -> Structure:
     """Return a prior whose one local number multiplies the factor of a normal."""
     few = model.of_one_task()
-    grid = _grid_of_site(few, _NODES_FOR_A_TASK)
+    grid = _grid_of_site(few, _nodes_for(len(model.joint.terms.varying)))
     at_nodes = over(partial(normal_at, few), grid, compact=True)
     log_weights = jax.nn.log_softmax(at_nodes.log_density, axis=0)
     basis = at_nodes.factor[len(at_nodes.factor) // 2]
@@ -125,6 +127,15 @@ def termwise(model: LocalModel) -> Structure:
     nodes = sources_at(grid[:, :, :size], at_nodes._replace(log_density=log_weights))
     between = None if model.discrete else lambda z: sources_at(z, normal_at(model, z))
     return _structure(mean, basis, Termwise(nodes, between))
+
+
+def _nodes_for(information: float) -> int:
+    """Return an odd number of nodes that are about one posterior sd apart.
+
+    Each term tells of a task's one scale. It gives 1 unit of `information` on the log of an sd,
+    and a quarter on the log of a variance.
+    """
+    return 1 + 2 * max(20, math.ceil(12 * math.sqrt(information)))
 
 
 def _structure(mean: Array, basis: Array, sources: ScaleMixture | Termwise) -> Structure:

@@ -90,7 +90,7 @@ class SourcePosterior(NamedTuple):
     # block's estimate, and the divergences and `score_moment` are averages over the block.
     block: Variation | None = None
     local: dict[str, Array] | None = None  # the means of the local sites that they are built from
-    proposal: PyTree = None  # the next variational state, if finding the posterior gave that
+    proposal: PyTree = None  # the next variational state, or what `improve` needs for it
 
     @property
     def marginal_cov(self) -> Float[Array, "#tasks sources sources"]:
@@ -117,6 +117,8 @@ class Sources(ABC):
     """Whether a task's sources depend on other tasks'."""
     paddable: ClassVar[bool] = True
     """Whether tasks with no rows can be added to reach a round number."""
+    restates_rows: ClassVar[bool] = False
+    """Whether the state is a function of the potential, so that `improve` needs the next one."""
     copies: ClassVar[int] = 1
     """How many copies of each task's matrices are in memory at once."""
 

@@ -298,7 +298,12 @@ class Structure(Family):
         # What the block adds to E[uᵀu] over the scale, and to the rows' squared residuals.
         of_u, misfit = slope.trace_with(of_noise), -slope.trace_with(of_coef)
         total_cov = None
-        if not block.by_task:
+        if block.by_task and not self.factor.size:
+            # This is the same, but takes no product of matrices for each task under each atom.
+            misfit = (gram.square * coef.cov).sum(axis=(1, 2))
+            misfit += (with_common * gram.cross[:, :, :-1]).sum(axis=(1, 2))
+            of_u = jnp.zeros_like(misfit)
+        elif not block.by_task:
             state, L = inputs.component_state, self.factor
             total_cov = state.total_cov(slope.derivative, slope)
             # What all tasks have in common multiplies the sum, which is quicker than the traces.
@@ -327,9 +332,11 @@ class Structure(Family):
     ) -> PyTree:
         if absorbed.sources is None or posterior.sources is None:
             return None
-        A = absorbed.sources.curvature
-        h = self._source_slope(absorbed.sources, inputs)
-        return self._resolved(inputs).improve(A, h, inputs.component_state.state, posterior.sources)
+        sources = self._resolved(inputs)
+        A, h = absorbed.sources.curvature, self._source_slope(absorbed.sources, inputs)
+        if sources.restates_rows:
+            A, h = self.source_potential(inputs._replace(potential=tangent))
+        return sources.improve(A, h, inputs.component_state.state, posterior.sources)
 
     def atom_sites(
         self, absorbed: Absorbed, inputs: EStepInputs

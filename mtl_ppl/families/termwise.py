@@ -39,6 +39,13 @@ class Fields(NamedTuple):
     coupling: Float[Array, "tasks sources"]  # c = Σ A[f, g] R[f, g] E[d_g] over the others
 
 
+class _Neighbours(NamedTuple):
+    """What the next `Fields` need of a posterior, besides its mean."""
+
+    sds: Float[Array, "tasks sources sources"]  # R[f, g] E[d_g]
+    shift_variance: Float[Array, "tasks sources"]
+
+
 class _Marginals(NamedTuple):
     """Each source's posterior at the nodes. Its mean there is δ + `response` · (b - a δ)."""
 
@@ -62,6 +69,8 @@ class _Factors(NamedTuple):
 @dataclass(frozen=True)
 class Termwise(NormalMixture):
     """s = location(z) + scale(z) · u, with a z for each source of each task."""
+
+    restates_rows = True
 
     def start(self, num_tasks: int, rank: int) -> Fields:
         zeros = jnp.zeros((num_tasks, rank))
@@ -109,7 +118,7 @@ class Termwise(NormalMixture):
     ) -> SourcePosterior:
         nodes, marginals = self.nodes, factors.marginals
         average, response = marginals.average, marginals.response
-        mean, (shift, moved) = self.mean(factors, h), self._means_at_nodes(factors, h)
+        mean, (_, moved) = self.mean(factors, h), self._means_at_nodes(factors, h)
         variation, shift_variance = None, jnp.zeros_like(h)
         if block is not None and of_h is not None:
             variation = block.variation(multiply(factors.cov, of_h))
@@ -127,14 +136,21 @@ class Termwise(NormalMixture):
         distance = (moved**2 + response**2 * shift_variance) / nodes.scale**2
         at_nodes = (distance + marginals.shrinkage**2 - 1) / 2 - jnp.log(marginals.shrinkage)
         each = average(at_nodes + marginals.log_weights - nodes.log_density)
-        coupling = transform(factors.between * correlation, sd)
         return SourcePosterior(
             mean=mean,
             cov=cov,
             divergence=(each + jnp.log(diagonal(inverse)) / 2).sum(axis=1) + log_det / 2,
             block=variation,
             local=self.local_means(jnp.exp(marginals.log_weights)),
-            proposal=Fields(shift, shift_variance, coupling),
+            proposal=_Neighbours(correlation * sd[:, None], shift_variance),
+        )
+
+    def improve(self, A: Array, h: Array, state: Fields, posterior: SourcePosterior) -> Fields:
+        between, neighbours = A * (1 - jnp.eye(A.shape[-1])), posterior.proposal
+        return Fields(
+            shift=h - transform(between, posterior.mean),
+            shift_variance=neighbours.shift_variance,
+            coupling=(between * neighbours.sds).sum(axis=2),
         )
 
     def responding(self, factors: _Factors, h: Array) -> _Factors:

@@ -111,3 +111,9 @@ def larger_truncations(analysis: ModelAnalysis, counts: Floats) -> dict[str, int
         for process in _processes(analysis)
         if process.sticks.is_full(counts[process.rows])
     }
+
+
+def among(grown: ModelAnalysis, earlier: ModelAnalysis, responsibilities: Floats) -> Floats:
+    """Return the responsibilities in a model with more atoms, which have no tasks yet."""
+    by_path = dict(zip(earlier.paths, responsibilities, strict=True))
+    return np.stack([by_path.get(path, 0 * responsibilities[0]) for path in grown.paths])

@@ -52,13 +52,22 @@ class Mode(NamedTuple):
     collapsed: tuple[str, ...]  # the scales that are held, because their mode is degenerate
 
 
+class _Outgrown(NamedTuple):
+    """A model with more atoms, and the groups that had filled the last one's."""
+
+    joint: Joint
+    responsibilities: Floats
+
+
 def find_mode(settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None) -> Mode:
     """Maximise over the shared sites and the variational parameters."""
     warm_start, rng = warm_start_of(problem), np.random.default_rng(seed)
     with progress_bar("EM", None, progress) as bar:
-        while isinstance(found := _attempt(settings, problem, warm_start, rng, bar), Joint):
-            problem = problem._replace(joint=found)
+        found = _attempt(settings, problem, warm_start, rng, bar)
+        while isinstance(found, _Outgrown):
+            problem = problem._replace(joint=found.joint)
             problem.require_room()
+            found = _attempt(settings, problem, warm_start, rng, bar, found.responsibilities)
     return found
 
 
@@ -114,12 +123,18 @@ def _attempt(
     warm_start: WarmStart,
     rng: np.random.Generator,
     bar: tqdm,
-) -> Mode | Joint:
-    """Return the mode, or a larger model if a Dirichlet process has too few atoms."""
+    groups: Floats | None = None,
+) -> Mode | _Outgrown:
+    """Return the mode, or a larger model if a Dirichlet process has too few atoms.
+
+    A model that has just grown goes on from its `groups`, since each step now costs twice as much.
+    """
     joint, analysis = problem.joint, analyse(problem.joint)
     is_fresh, is_mixture = problem.init is None, analysis.components > 1
     responsibilities: list[Floats | None] = [None]
-    if is_fresh and is_mixture:
+    if groups is not None:
+        responsibilities = [groups]
+    elif is_fresh and is_mixture:
         responsibilities = [*grouping.first_responsibilities(analysis, warm_start, rng)]
     count = max(num_starts(joint), len(responsibilities)) if is_fresh else 0
     starts = [starts_of_parts(joint, warm_start, rng if index else None) for index in range(count)]
@@ -149,7 +164,10 @@ def _attempt(
             counts = problem.processes.sum(best.responsibilities.sum(axis=1))
             if larger := grouping.larger_truncations(analysis, counts):
                 truncations = sorted((dict(joint.truncations) | larger).items())
-                return replace(joint, truncations=tuple(truncations))
+                grown = replace(joint, truncations=tuple(truncations))
+                return _Outgrown(
+                    grown, grouping.among(analyse(grown), analysis, best.responsibilities)
+                )
         point, earlier = best.point, best.ascent.history
     result, collapsed = without_collapse(runner, settings, first, finish(runner, point, settings))
     ascent = result.ascent
