@@ -7,6 +7,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from gallery import GALLERY, gated_experts, hierarchy, regression, spatial
 from scipy import special, stats
 
 import mtl_ppl as mtl
@@ -48,6 +49,10 @@ ZOO = [
     mtl.Mixture([mtl.Pooled(), mtl.Subspace(1)]),
     *VARIANTS,
 ]
+# The covariates of the tasks 0 to 39, for the priors of the gallery that read any.
+_PLACES = pd.DataFrame(np.random.default_rng(1).normal(size=(40, 2)), columns=["east", "north"])
+COVARIATES = dict.fromkeys([regression, gated_experts, spatial], _PLACES)
+COVARIATES[hierarchy] = pd.DataFrame({"group": list("abcd") * 10})
 MAIN_PRIORS = [mtl.Noisy(), mtl.Independent(), mtl.Pooled()]
 LIKELIHOODS = [mtl.Gaussian(), mtl.Bernoulli()]
 ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
@@ -61,7 +66,7 @@ def each(name, values, slow=(), exhaustive=()):
         getattr(v, "__name__", f"{type(v).__name__}{getattr(v, 'covariance', '')}") for v in values
     ]
     marks = [
-        [pytest.mark.slow] * (value in slow or any(value is variant for variant in VARIANTS))
+        [pytest.mark.slow] * (value in slow or any(value is x for x in (*VARIANTS, *GALLERY)))
         + [pytest.mark.exhaustive] * (value in exhaustive)
         for value in values
     ]
@@ -84,8 +89,14 @@ def simulate(likelihood=None, seed=0, sizes=SIZES):
     return pd.DataFrame({"y": y, "x1": x1, "x2": x2, "z": z, "g": g})
 
 
+def tasks_for(prior, frame, formula=FORMULA, **columns):
+    if any(prior is reader for reader in COVARIATES):
+        columns.setdefault("covariates", COVARIATES[prior])
+    return mtl.Tasks.from_formula(formula, frame, **columns)
+
+
 def fit(frame, prior=None, likelihood=None, engine=None, formula=FORMULA, priors=None, **columns):
-    tasks = mtl.Tasks.from_formula(formula, frame, **columns)
+    tasks = tasks_for(prior, frame, formula, **columns)
     model = mtl.Model(prior or mtl.Noisy(), likelihood or mtl.Gaussian(), priors)
     if engine is ENGINES[2] and not model.likelihood.exact:
         # Of 800 draws on so few binary rows, under the 100 that NUTS requires may be effective.

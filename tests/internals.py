@@ -22,7 +22,7 @@ def set_up(prior, likelihood, seed=0, priors=None):
     frame = examples.simulate(likelihood, seed)
     model, tasks = (
         mtl.Model(prior, likelihood, priors),
-        mtl.Tasks.from_formula(examples.FORMULA, frame),
+        examples.tasks_for(prior, frame),
     )
     return frame, model, tasks, gram_problem(bind(model, with_features(model, tasks)), mtl.EM())
 

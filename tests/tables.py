@@ -74,11 +74,17 @@ class Spelling(NamedTuple):
 
 def assert_spelling_does_not_matter(table, spelling, prior=None):
     written, order = spelling.of(table)
+    covariates = None
+    if any(prior is reader for reader in examples.COVARIATES):
+        is_first = ~table["g"].duplicated().to_numpy()
+        labels = pd.Series(LABELS[spelling.labels](table["g"]))[is_first]
+        covariates = examples.COVARIATES[prior].loc[table["g"][is_first]].set_axis(labels)
     with warnings.catch_warnings():
         # Some tables have a varying column that is constant within tasks, on purpose.
         warnings.filterwarnings("ignore", "These varying terms are constant within every task")
         plain = examples.fit(table, prior).predict_interval(table).to_numpy()[order]
-        found = spelling.in_plain_units(examples.fit(written, prior).predict_interval(written))
+        refit = examples.fit(written, prior, covariates=covariates)
+        found = spelling.in_plain_units(refit.predict_interval(written))
     assert np.isfinite(plain).all()
     np.testing.assert_allclose(found, plain, rtol=0, atol=2e-3 * table["y"].std())
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import saved
 import tables
-from examples import FORMULA, ZOO, each
+from examples import COVARIATES, GALLERY, ZOO, each
 from hypothesis import given, settings
 from numpy.testing import assert_allclose
 from numpyro import handlers
@@ -25,9 +25,8 @@ from mtl_ppl.core.e_step import Factorisation, expect
 from mtl_ppl.engines.em.adapt import revisit
 from mtl_ppl.fit import state_of
 
-pytestmark = [each("prior", ZOO), pytest.mark.usefixtures("x64")]
+pytestmark = [each("prior", [*ZOO, *GALLERY]), pytest.mark.usefixtures("x64")]
 FRAME = examples.simulate()
-TASKS = mtl.Tasks.from_formula(FORMULA, FRAME)
 GAUSSIAN = mtl.Gaussian()
 
 
@@ -48,7 +47,9 @@ def _runs_in_stages(fallbacks, caplog):
 
 
 def test_the_engines_see_the_evidence_of_the_function_and_bounds_lie_below_it(prior):
-    assert mtl.check_prior(prior, TASKS)["densities agree"].startswith("to ")
+    assert mtl.check_prior(prior, examples.tasks_for(prior, FRAME))["densities agree"].startswith(
+        "to "
+    )
 
 
 def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
@@ -61,7 +62,7 @@ def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
     def both(key):
         with handlers.seed(rng_seed=key), handlers.substitute(data=values):
             with handlers.trace() as trace:
-                model(TASKS)
+                model(examples.tasks_for(prior, FRAME))
             distribution = posterior.joint.call_prior(common)
         own = distribution.sample(key, () if distribution.event_dim == 2 else (12,))
         shown = {name: trace[name]["value"] for name in posterior.reported}
@@ -144,7 +145,7 @@ def test_cutting_the_tasks_into_blocks_changes_nothing(prior, monkeypatch):
 
 
 def test_a_finished_fit_is_resumed_at_its_top(prior):
-    resumed = mtl.Model(prior, GAUSSIAN).fit(TASKS, init=fitted(prior))
+    resumed = mtl.Model(prior, GAUSSIAN).fit(examples.tasks_for(prior, FRAME), init=fitted(prior))
     assert resumed.converged
     assert_allclose(resumed.history[[0, -1]], fitted(prior).history[-1], rtol=0, atol=1e-4)
 
@@ -153,7 +154,8 @@ def test_units_and_the_order_of_rows_do_not_matter(prior):
     messy = FRAME.assign(
         y=FRAME["y"] * 1e6 + 1e9, x1=FRAME["x1"] * 1e7 + 2e9, g=FRAME["g"] * 30 + 5
     )
-    fit = examples.fit(messy.sample(frac=1, random_state=0), prior)
+    covariates = COVARIATES[prior].rename(lambda g: g * 30 + 5) if prior in COVARIATES else None
+    fit = examples.fit(messy.sample(frac=1, random_state=0), prior, covariates=covariates)
     assert_allclose((fit.predict(messy) - 1e9) / 1e6, fitted(prior).predict(FRAME), atol=5e-3)
 
 
@@ -180,7 +182,7 @@ def test_adapting_and_new_tasks(prior):
     )
     assert once.shared.identical(fit.shared)
     assert set(once.local) == set(fit.local)
-    saved.assert_survives(fit, rows)
+    saved.assert_survives(fit, rows, passed=saved.functions_of(prior))
 
     # Rows of no weight leave a known task as it was, and a new one at its prior.
     faint = fit.adapt(rows, weights=1e-12, weight_type="frequency")

@@ -208,9 +208,9 @@ def normal(space, name=None, distribution=None):
     return dist.Normal(space.location, space.scale).to_event(1)
 
 
-def discrete_per_task(space):
+def count_per_task(space):
     with space.plate:
-        return normal(space, "group", dist.Bernoulli(0.5))
+        return normal(space, "group", dist.Poisson(0.5))
 
 
 @pytest.mark.parametrize(
@@ -225,12 +225,12 @@ def discrete_per_task(space):
         (lambda s: dist.Normal(jnp.zeros((5, 3)), 1).to_event(1), r"batch shape \(5,\)"),
         (lambda s: dist.Poisson(s.scale).to_event(1), "coefficients are continuous"),
         (partial(normal, name="count", distribution=dist.Poisson(1)), "'count' is discrete"),
-        (discrete_per_task, "'group' is discrete.*MixtureSameFamily"),
+        (count_per_task, "'group' is discrete.*no fixed, finite list"),
         (lambda s: normal(s, "u", dist.Normal().expand([s.num_tasks])), "'u'.*outside space.plate"),
         (partial(normal, name="coef"), "'coef' is reserved"),
         (partial(normal, name="y"), "'y' is reserved"),
         (partial(normal, name="noise_sd"), "Two sites are named 'noise_sd'"),
-        (lambda s: [numpyro.param("w", 1.0), normal(s)][1], "'w' is a numpyro.param"),
+        (lambda s: [numpyro.param("w"), normal(s)][1], "'w' needs an initial value"),
         (lambda s: dist.Normal(0, np.exp(spread(s))).to_event(1), "Use jax.numpy"),
         (lambda: None, "one argument"),
         (dist.Normal(), "a function of `space`"),

@@ -1,0 +1,58 @@
+"""The gallery's priors on tasks of their own kind. `test_contract` has the rest."""
+
+import inspect
+from pathlib import Path
+
+import examples
+import gallery
+import nbformat
+import numpy as np
+import pytest
+import saved
+from gallery_engines import outside_intervals
+from gallery_tasks import Simulated
+
+import mtl_ppl as mtl
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_page_and_the_notebook_show_these_very_priors():
+    notebook = nbformat.read(ROOT / "notebooks/gallery.ipynb", as_version=4)
+    cells, page = (
+        "\n".join(x.source for x in notebook.cells),
+        (ROOT / "docs/gallery.md").read_text(),
+    )
+    for prior in gallery.GALLERY:
+        _, body = inspect.getsource(prior).rstrip().split("\n", 1)
+        assert body in page
+        assert body in cells
+
+
+def fitted(prior, engine=None):
+    data = Simulated.of(prior.__name__, 150, 8, 4, seed=11)
+    return data, mtl.Model(prior, mtl.Gaussian()).fit(data.tasks(), engine or mtl.EM())
+
+
+@examples.each("prior", gallery.GALLERY)
+def test_it_beats_the_zoo_on_tasks_of_its_kind(prior):
+    data, fit = fitted(prior)
+    rivals = [mtl.Noisy()]
+    if prior is gallery.neural_decoder:
+        rivals += [mtl.Subspace(rank) for rank in (1, 2, 3)]
+    best = min(data.error(mtl.Model(x, mtl.Gaussian()).fit(data.tasks(False))) for x in rivals)
+    assert data.error(fit) < (1.02 if prior is gallery.lkj else 0.97) * best
+
+
+@pytest.mark.exhaustive
+@examples.guide_may_be_rough
+@examples.each("prior", gallery.GALLERY)
+def test_every_engine_fits_it_and_they_agree(prior):
+    (data, em), (_, svi), (_, nuts) = (fitted(prior, x) for x in (None, mtl.SVI(), mtl.NUTS()))
+    missed, count = outside_intervals(em, nuts)
+    assert len(missed) <= 0.1 * count, missed
+    rows = data.frame[:16]
+    for fit in (em, svi, nuts):
+        assert data.error(fit) == pytest.approx(data.error(nuts), rel=0.1)
+        assert np.isfinite(fit.to_arviz().posterior["coef"]).all()
+        saved.assert_survives(fit, rows, passed={"prior": prior})
