@@ -168,16 +168,10 @@ class Factorisation(NamedTuple):
         ]
 
     def map(
-        self,
-        shared: Shared,
-        function: Callable[..., PyTree],
-        *per_stack: Sequence[PyTree],
-        compact: bool = False,
+        self, shared: Shared, function: Callable[..., PyTree], *per_stack: Sequence[PyTree]
     ) -> list[PyTree]:
         """Call `function(family, absorbed, inputs, ...)` for each component."""
-        return shared.mixture.map(
-            function, self.absorbed, self.e_step_inputs(shared), *per_stack, compact=compact
-        )
+        return shared.mixture.map(function, self.absorbed, self.e_step_inputs(shared), *per_stack)
 
 
 def potential_of(joint: Joint, gram: Gram, params: PyTree) -> Potential:

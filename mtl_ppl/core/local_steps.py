@@ -24,7 +24,7 @@ from mtl_ppl.core.ties import arbitrary_model
 from mtl_ppl.core.traced import LocalStep, Ties
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import component
-from mtl_ppl.families.normal_mixture import NormalMixture
+from mtl_ppl.families.normal_mixture import NormalGiven, NormalMixture
 from mtl_ppl.families.opaque import Opaque, is_real
 from mtl_ppl.kernels.linalg import transform
 from mtl_ppl.runtime.compiled import jit
@@ -32,6 +32,8 @@ from mtl_ppl.runtime.compiled import jit
 # Up to this many combinations, summing them out exactly is about as quick as the termwise bound.
 _FEW_COMBINATIONS = 32
 _PROBES = 8
+# Nodes may be so many posterior sds apart in the log of the scale, unless their log weight is low.
+_WIDEST_GAP, _UNLIKELY = 1.6, -12.0
 
 
 def with_local_step(joint: Joint) -> Joint:
@@ -139,7 +141,18 @@ def _is_mixture(model: LocalModel, step: LocalStep) -> Array:
         return same
 
     chosen = np.random.default_rng(0).integers(count, size=(_PROBES, num_tasks, size))
-    return jax.lax.map(agrees, chosen).all()
+    is_fine = bool(model.discrete) or _is_fine_enough(nodes, family.mean.shape[-1] // size)
+    return jax.lax.map(agrees, chosen).all() & is_fine
+
+
+def _is_fine_enough(nodes: NormalGiven, num_terms: int) -> Array:
+    """Whether a sum over the nodes is as good as the integral, if so many terms share a scale.
+
+    The rows may fix a location to any precision, so no grid will do for that.
+    """
+    gaps = jnp.abs(jnp.diff(jnp.log(nodes.scale) + 0 * nodes.coordinates, axis=0))
+    is_narrow = gaps < _WIDEST_GAP / np.sqrt(2 * num_terms)
+    return (is_narrow | (nodes.log_density[1:] < _UNLIKELY)).all() & (nodes.location == 0).all()
 
 
 def _are_close(first: PyTree, second: PyTree) -> Array:

@@ -33,6 +33,8 @@ _FEWEST_POINTS = 32
 _SHORTER_STEPS = 0.02, 0.5
 # A floor on the curvature in ε, so that one step cannot widen q without limit.
 _LEAST_CURVATURE = 0.1
+# Up to this size of z, each step also scans points of this sd for one that is so many nats higher.
+_MOST_SCANNED, _SCAN_SD, _WORTH_A_JUMP = 2, 1.2, 1.0
 
 
 class Conditioned(NamedTuple):
@@ -138,7 +140,12 @@ class Conditional(Family):
             return bound_of(self._given(z, inputs))
 
         q = inputs.component_state.state
-        gradients = jax.vmap(jax.grad(lambda z: bound_given(z).sum()))(self._points(q))
+
+        def total_and_each(z: Array) -> tuple[Array, Array]:
+            each = bound_given(z)
+            return each.sum(), each
+
+        gradients, heights = jax.vmap(jax.grad(total_and_each, has_aux=True))(self._points(q))
         gradients = transform(q.root.mT, gradients)
         # By Stein's lemma, the expected Hessian in ε is E[gradient εᵀ].
         curvature = -outer(gradients, self._standard_points(len(q.mean))).mean(axis=0)
@@ -152,6 +159,8 @@ class Conditional(Family):
             return LocalGaussian(mean, multiply(q.root, rescaling))
 
         full = stepped(jnp.ones((1, 1)))
+        if self.size <= _MOST_SCANNED and not self.coupled:
+            full = full._replace(mean=self._on_highest_peak(full.mean, heights, bound_given))
         current = bound_of(posterior)
         gain = jax.vmap(bound_given)(self._points(full)).mean(axis=0) + self._entropy(full)
         gain += 1e-10 * (1 + jnp.abs(current)) - current
@@ -161,7 +170,27 @@ class Conditional(Family):
             gain, slope = gain.sum(keepdims=True), slope.sum(keepdims=True)
         # This is the top of the parabola with that slope at zero, and that gain at a full step.
         top = jnp.nan_to_num(slope / (2 * (slope - gain)))
-        return stepped(jnp.where(gain >= 0, 1.0, jnp.clip(top, *_SHORTER_STEPS))[:, None])
+        shorter = stepped(jnp.clip(top, *_SHORTER_STEPS)[:, None])
+        return LocalGaussian(
+            mean=jnp.where(gain[:, None] >= 0, full.mean, shorter.mean),
+            root=jnp.where(gain[:, None, None] >= 0, full.root, shorter.root),
+        )
+
+    def _on_highest_peak(
+        self,
+        mean: Array,
+        heights: Float[Array, "points tasks"],
+        height_at: Callable[[Array], Array],
+    ) -> Array:
+        """Return each task's mean, or a far point that is much higher than any near it.
+
+        A curve of coefficients can pass a task twice, and small steps find only the nearer place.
+        """
+        far = _SCAN_SD * even_points(self.size)
+        found = jax.vmap(lambda z: height_at(jnp.broadcast_to(z, mean.shape)))(far)
+        found = jnp.nan_to_num(found, nan=-jnp.inf)
+        is_higher = found.max(axis=0) > heights.max(axis=0) + _WORTH_A_JUMP
+        return jnp.where(is_higher[:, None], jnp.asarray(far)[found.argmax(axis=0)], mean)
 
     def widths(self, component_state: ComponentState) -> Widths:
         return Widths(total=self.size + self.inner_width, non_gaussian=self.size)

@@ -115,14 +115,9 @@ class FamilyMixture:
 
         return jax.tree.map(concatenate, *per_stack)
 
-    def map(
-        self, function: Callable[..., Tree], *per_stack: Sequence[PyTree], compact: bool = False
-    ) -> list[Tree]:
+    def map(self, function: Callable[..., Tree], *per_stack: Sequence[PyTree]) -> list[Tree]:
         """Call `function(family, ...)` for each component, and return the results per stack."""
-        return [
-            over(function, *args, compact=compact)
-            for args in zip(self.families, *per_stack, strict=True)
-        ]
+        return [over(function, *args) for args in zip(self.families, *per_stack, strict=True)]
 
     def local(
         self, per_stack: Sequence[dict[str, Array]], log_responsibilities: Array

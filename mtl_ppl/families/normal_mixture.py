@@ -1,7 +1,8 @@
 """Sources that are normal given some local values z, which are summed over a grid of nodes.
 
-Given z, the sources are s = location(z) + scale(z) · u with a standard normal u. Only the E-step
-uses the nodes. If z is continuous, a draw takes it from anywhere, with the prior's own density.
+Given z, the sources are s = location(z) + scale(z) · u with a standard normal u. If z is
+continuous, the location is zero, and only the E-step uses the nodes: a draw takes z from anywhere,
+with the prior's own density.
 """
 
 from abc import abstractmethod
@@ -21,7 +22,7 @@ from mtl_ppl.families.sources import (
     Sources,
     Standard,
 )
-from mtl_ppl.kernels.linalg import outer, transform
+from mtl_ppl.kernels.linalg import outer
 
 # A curvature that changes the log density by less than this, over the prior's range, is none.
 _NO_INFORMATION = 1e-7
@@ -80,7 +81,6 @@ class NormalMixture(Sources):
             return variance
         weights = jnp.exp(self.nodes.log_density)
         typical = (weights * jnp.sqrt(jnp.abs(self.nodes.scale))).sum(axis=0) ** 4
-        typical += (weights * self.nodes.location**2).sum(axis=0)
         return jnp.where(curvature * variance < _NO_INFORMATION, typical, variance)
 
     def local_means(self, weights: Float[Array, "nodes tasks size"]) -> dict[str, Array]:
@@ -114,8 +114,7 @@ class NormalMixture(Sources):
         mean = (weights * grid).sum(axis=0)
         sd = jnp.sqrt((weights * (grid - mean) ** 2).sum(axis=0) + (grid[1] - grid[0]) ** 2 / 12)
         given = self.between(mean + sd * for_z)
-        location, scale = (jnp.broadcast_to(x, h.shape) for x in (given.location, given.scale))
-        slope = scale * (h - transform(A, location))
-        u, log_density = Standard().unwhiten(A * outer(scale, scale), slope, None, for_u)
+        scale = jnp.broadcast_to(given.scale, h.shape)
+        u, log_density = Standard().unwhiten(A * outer(scale, scale), scale * h, None, for_u)
         log_density += (given.log_density + jnp.log(sd)).sum(axis=1)
-        return SourceDraw(location + scale * u, log_density, given.local)
+        return SourceDraw(scale * u, log_density, given.local)

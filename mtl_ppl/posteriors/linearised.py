@@ -28,10 +28,12 @@ from mtl_ppl.core.excess_variance import excess_cov, with_extra_precision
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.linear_block import Directions, Linearised, widths_at
 from mtl_ppl.core.population import averages_a_sample, component_means
+from mtl_ppl.core.traced import LocalStep
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import EStepInputs, Family
 from mtl_ppl.families.mixture import over
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import covariance_root, multiply, outer, scaled, transform
 from mtl_ppl.kernels.potential import Potential
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
@@ -45,6 +47,9 @@ from mtl_ppl.support.types import Values
 _LEAST_WIDTH = 2.0
 # The least log-likelihood of a task under an atom, in place of one that overflows.
 _WORST_FIT = -1e30
+# With few tasks, doubt of their labels or scales can take all the curvature away.
+# This is the largest share that it is allowed.
+_MOST_LOST = 0.75
 
 
 class Settings(NamedTuple):
@@ -60,10 +65,14 @@ def summary_at(
     values: Values,
     state: VariationalState,
     widening: Float[np.ndarray, "linear linear"] | None,
+    root: Float[np.ndarray, "linear linear"] | None = None,
 ) -> "Summary":
-    """Return the posterior at these shared sites. `widening` multiplies R from the left."""
+    """Return the posterior at these shared sites.
+
+    `widening` multiplies R from the left, unless R is given as `root`.
+    """
     with jax.enable_x64(True):
-        summary = blocks.run(_summarise, settings, values, state.marked, widening)
+        summary = blocks.run(_summarise, settings, values, state.marked, widening, root)
         if not analyse(blocks.joint).has_atoms:
             return summary
         # During EM a task's own rows draw its atom toward it, which overstates its
@@ -82,7 +91,7 @@ def prepare_summary(
 ) -> None:
     """Start compiling `summary_at` in the background, for arguments of these shapes."""
     if not blocks.is_float32:
-        blocks.prepare(_summarise, settings, values, state.marked, None)
+        blocks.prepare(_summarise, settings, values, state.marked, None, None)
 
 
 class Population(NamedTuple):
@@ -173,10 +182,7 @@ class LinearisedEStep(NamedTuple):
         factorisation = Factorisation.of(joint, linearised.shared, observed, state)
         result = expect(joint, linearised.shared, observed, factorisation, bound)
         result = with_extra_precision(joint, linearised.shared, observed, state, result, bound)
-        absorbed = factorisation.map(
-            linearised.shared, lambda family, *given: family.responding(*given), compact=True
-        )
-        return cls(evaluation, linearised, factorisation._replace(absorbed=absorbed), result)
+        return cls(evaluation, linearised, factorisation, result)
 
     def root(self, joint: Joint, observed: ObservedData) -> Array:
         """Return R, a root of the linear block's covariance."""
@@ -187,10 +193,27 @@ class LinearisedEStep(NamedTuple):
             # they may belong to it. Their rows must then count for that mean, as they are shown to.
             gained = jnp.maximum(jnp.exp(self.result.log_responsibilities) - fitted, 0.0)
             precision += linearised.curvature_in_means(self.factorisation, gained)
-        # Where the components have one mean, every task's label is in doubt and bears on it.
+        # That holds each task's label or scale, though they would follow the means, and so it
+        # overstates what the rows say.
+        root, lost = covariance_root(precision), []
+        if joint.local_step in (LocalStep.ONE_SCALE, LocalStep.TERMWISE):
+            held, free = (
+                linearised.quadratic(x)[1] for x in (self.factorisation, self._responding)
+            )
+            lost.append(held - free)
         if fitted is not None and observed.rows is None and analyse(joint).one_mean:
-            precision -= self._lost_to_labels(observed)
-        return covariance_root(precision)
+            lost.append(self._lost_to_labels(observed))
+        if not (lost and root.size):
+            return root
+        shares, axes = lapack.eigh(root.T @ sum(lost) @ root)
+        return root @ (axes * jax.lax.rsqrt(1 - jnp.minimum(shares, _MOST_LOST))) @ axes.T
+
+    @property
+    def _responding(self) -> Factorisation:
+        absorbed = self.factorisation.map(
+            self.linearised.shared, lambda family, *given: family.responding(*given)
+        )
+        return self.factorisation._replace(absorbed=absorbed)
 
     def _lost_to_labels(self, observed: ObservedData) -> Array:
         """Return the curvature that not knowing the tasks' components takes away (Louis 1982)."""
@@ -343,13 +366,14 @@ def _summarise(
     values: Values,
     state: VariationalState,
     widening: Array | None,
+    root: Array | None,
 ) -> Summary:
     """Run the last E-step of a fit, on a block of tasks."""
     e_step = LinearisedEStep.at(joint, values, observed, state, settings.hyperprior, settings.bound)
     shared, factorisation = e_step.linearised.shared, e_step.factorisation
-    root = e_step.root(joint, observed)
-    if widening is not None:
-        root = widening @ root
+    if root is None:
+        root = e_step.root(joint, observed)
+        root = root if widening is None else widening @ root
     atom_sites = factorisation.map(
         shared, lambda family, absorbed, inputs: family.atom_sites(absorbed, inputs)
     )

@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 import pytest
 import twins
 from custom_priors import spread, wide_mean
+from gallery_tasks import Simulated
 from numpy.testing import assert_allclose
 from numpyro import sample
 from scipy import special, stats
@@ -114,13 +115,15 @@ def test_classes_are_the_mixture_that_they_stand_for():
             dist.MixtureSameFamily(classes, dist.Normal(means, 0.2).to_event(1))
         )
 
-    ours, theirs = (examples.fit(FRAME, prior) for prior in (by_site, by_mixture))
+    tasks = Simulated.of("sparse_clusters", 40, 10, 3, seed=1).tasks()
+    ours, theirs = (mtl.Model(x, mtl.Gaussian()).fit(tasks) for x in (by_site, by_mixture))
     assert ours.history[-1] == pytest.approx(theirs.history[-1], abs=1e-6)
     assert_allclose(ours.local["kind"], theirs.local["membership"], atol=1e-4)
     assert_allclose(ours.population, theirs.population, rtol=1e-4)
-    sampled = examples.fit(FRAME, by_site, engine=examples.ENGINES[2])
+    sampled = mtl.Model(by_site, mtl.Gaussian()).fit(tasks, mtl.NUTS(4, 200, 300))
+    assert sampled.converged  # though its chains may number the classes differently
     assert_allclose(np.unique(sampled.draws(20)["kind"]), [0, 1])
-    assert sampled.to_arviz().posterior["kind"].shape == (2, 400, 12, 2)
+    assert sampled.to_arviz().posterior["kind"].shape == (4, 300, 40, 2)
 
 
 @pytest.mark.parametrize("prior", [student, pytest.param(student_by_its_scale, marks=slow)])
@@ -224,10 +227,10 @@ def scaled_unevenly(space):
     return dist.Normal(space.location, jnp.hypot(own[:, None], SD)).to_event(1)
 
 
-def scales_of_terms(space, mixing=np.eye(3)):  # noqa: B008
+def scales_of_terms(space, mixing=np.eye(3), power=1, shift=0.0):  # noqa: B008
     with space.plate:
         own = sample("own", dist.HalfCauchy().expand([3]).to_event(1))
-    return dist.Normal(0.0, own @ mixing).to_event(1)
+    return dist.Normal(shift * own, own**power @ mixing).to_event(1)
 
 
 @slow
@@ -242,6 +245,8 @@ def scales_of_terms(space, mixing=np.eye(3)):  # noqa: B008
         (partial(traits, through=lambda x: jnp.minimum(x, 1e3)), "generic"),
         (partial(traits, through=jnp.cumsum), "generic"),
         (scaled_unevenly, "generic"),
+        (partial(scales_of_terms, power=8), "generic"),
+        (partial(scales_of_terms, shift=1.0), "generic"),
         (scales_of_terms, "termwise"),
         (partial(scales_of_terms, mixing=np.eye(3) + 0.01), "generic"),
     ],

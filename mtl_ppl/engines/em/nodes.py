@@ -149,7 +149,9 @@ class _Integrand:
         rounded = self._linear(as_vector(settled.values) - as_vector(self._at_mode.values))
         # The variational state is the mode's, as it is for draws and for later tasks.
         settled = self._profile.mode._replace(values=settled.values | rounded)
-        return self._postponed.summary(self._profile, settled)
+        # The generic family's state does not follow the noise, and gives a root only at the mode.
+        root = np.asarray(self._at_mode.root) if analyse(self._postponed.joint).generic else None
+        return self._postponed.summary(self._profile, settled, root)
 
     def _features(self, summaries: Sequence[Summary]) -> Floats:
         """Return what nodes of one stratum should agree in, which is mostly standard deviations."""

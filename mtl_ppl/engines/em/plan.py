@@ -49,10 +49,10 @@ def unidentified(problem: GramProblem, hyperprior: bool) -> Values:
 
     With as many shared coefficients as rows, a perfect fit has unbounded density, so the mode
     would have no noise at all. Coefficients that are integrated out under their prior count
-    only if some rows are repeated.
+    only if some rows are repeated, and random effects not at all.
     """
     joint = problem.joint
-    linear = analyse(joint).sites("linear")
+    linear = tuple(site for site in analyse(joint).sites("linear") if not site.effect)
     maximised = tuple(site for site in linear if not (hyperprior and site.solvable))
     num_rows, gram = problem.processes.sum(problem.num_rows), problem.gram
     if size_of(linear) < num_rows or not joint.likelihood.closed_forms:

@@ -77,9 +77,11 @@ class Postponed(NamedTuple):
         blocks = Blocks.of(self.joint, self.observed, self.processes)
         return Profile(self.plan, blocks, self.sites, self.mode)
 
-    def summary(self, profile: Profile, settled: Settled) -> Summary:
+    def summary(self, profile: Profile, settled: Settled, root: Floats | None = None) -> Summary:
         settings = Settings(self.plan.hyperprior, self.plan.bound)
-        return summary_at(profile.blocks, settings, settled.values, settled.state, self.widening)
+        return summary_at(
+            profile.blocks, settings, settled.values, settled.state, self.widening, root
+        )
 
     def derivatives(
         self, profile: Profile, further: Callable[[Settled], Floats], central: bool

@@ -105,7 +105,7 @@ class ModelOutputs(NamedTuple):
     names: _Names
     log_prior: Array
     fingerprints: Array  # a few numbers per component, which differ if its distribution does
-    others: Array  # the common coefficients and the likelihood's parameters
+    others: Array  # the common coefficients, the likelihood's parameters, and the labels' chances
     bases: Values  # each basis, under the name of its sources
     variables: Values  # the sites that a fit reports, deterministic ones included
 
@@ -146,6 +146,11 @@ def run_model(joint: Joint, values: Values) -> ModelOutputs:
         [over(lambda family: _fingerprint(family, probe), stack) for stack in mixture.families]
     )
     others = [jnp.ravel(leaf) for leaf in jax.tree.leaves((shared.common, shared.params))]
+    others += [
+        jnp.ravel(site["fn"].log_prob(site["value"]).sum())
+        for site in traced.latent(local=True).values()
+        if site["fn"].is_discrete
+    ]
     variables = {name: traced.trace[name]["value"] for name in traced.sites.dims}
     return ModelOutputs(
         names=_Names(
