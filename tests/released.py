@@ -71,6 +71,17 @@ def prior_that_calls_the_zoo(space):
     return dist.MixtureGeneral(dist.Categorical(jnp.array([share, 1 - share])), [noisy, relevant])
 
 
+def scaled_by_task(space):
+    return space.from_standard(dist.MultivariateStudentT(4, mtl.parts.mean(space), np.eye(2)))
+
+
+def scaled_by_term(space):
+    mean = mtl.parts.mean(space)
+    with space.plate:
+        own = numpyro.sample("own", dist.HalfCauchy().expand([2]).to_event(1))
+    return space.from_standard(dist.Normal(mean, own).to_event(1))
+
+
 class Case(NamedTuple):
     make: Callable[[], Any]
     data: tuple[Any, ...] = (NEW,)
@@ -183,6 +194,12 @@ CASES = {
         rows=True,
     ),
     "by_terms": Case(by_terms, rows=True),
+    "one_scale": Case(
+        lambda: fit(PLAIN, scaled_by_task, mtl.Gaussian()), passed={"prior": scaled_by_task}
+    ),
+    "termwise": Case(
+        lambda: fit(PLAIN, scaled_by_term, mtl.Gaussian()), passed={"prior": scaled_by_term}
+    ),
     "calls_zoo": Case(
         lambda: fit(PLAIN, prior_that_calls_the_zoo, mtl.Gaussian()),
         passed={"prior": prior_that_calls_the_zoo},

@@ -1,6 +1,6 @@
 """Maximise smooth(x) - Σ rates · |x| by BFGS, where x is short and each evaluation is costly.
 
-An evaluation is typically a whole inner optimisation, such as a run of EM with x held. SciPy's
+An evaluation is typically a whole inner optimisation, such as that of every task with x held. SciPy's
 minimisers do not suit that: an evaluation should start from a nearby one, it may fail, and the
 first step must already be scaled by the curvature, which is minus the Hessian of the smooth term.
 
@@ -19,8 +19,8 @@ from mtl_ppl.optimize.lasso import Quadratic, propose
 from mtl_ppl.optimize.stopping import StopReason
 
 _MAX_TRIALS = 30
-# A line search lengthens a step by the first factor, and shortens one that raised by the second.
-_GROWTH, _SHRINK_AFTER_ERROR = 3.0, 10.0
+# A line search divides a step that raised an error by this.
+_SHRINK_AFTER_ERROR = 10.0
 # One update may lower the curvature along a full step to this fraction, and no further.
 _MIN_CURVATURE_RATIO = 0.1
 
@@ -49,7 +49,6 @@ class LineSearch(NamedTuple):
     """
 
     min_ratio: float  # below this, a step is divided by `shrink`
-    max_ratio: float  # from this on, a longer step is tried
     shrink: float
     # Whether to take a step whose gain is lost in rounding. It still puts zeros in place, and
     # refines the point. Convergence is then judged by the predicted gain, not the actual one.
@@ -57,10 +56,7 @@ class LineSearch(NamedTuple):
 
 
 # Takes the full step if it gains anything. It needs a good model, and an exact gradient.
-BACKTRACKING = LineSearch(min_ratio=1e-4, max_ratio=np.inf, shrink=3.0, polishes=True)
-# Goldstein's conditions. They suit the log of a scale, along which an objective is almost straight
-# on both sides of the mode, so that a Newton step can be far too long or far too short.
-GOLDSTEIN = LineSearch(min_ratio=0.3, max_ratio=0.9, shrink=2.0, polishes=False)
+BACKTRACKING = LineSearch(min_ratio=1e-4, shrink=3.0, polishes=True)
 
 
 class SearchSettings(NamedTuple):
@@ -101,7 +97,7 @@ def maximise(
         accepted = _line_search(evaluate, current, step, settings.line_search, first_length)
         if accepted is None:
             return Maximum(current, history, stop_reason)
-        previous, (current, length) = current, accepted
+        previous, current = current, accepted
         history.append(current.value)
         if settings.line_search.polishes:
             has_zeros = np.array_equal(current.point == 0, previous.point + step.move == 0)
@@ -112,39 +108,8 @@ def maximise(
             return Maximum(current, history, stop_reason)
 
         previous_gradient, gradient = gradient, current.gradient()
-        # A step that had to be lengthened has shown the curvature to be that much too large.
-        min_ratio = _MIN_CURVATURE_RATIO / max(length, 1.0)
         move = current.point - previous.point
-        curvature = bfgs_update(curvature, move, previous_gradient - gradient, min_ratio)
-    return Maximum(current, history, StopReason.STEP_LIMIT)
-
-
-def maximise_with_restarts(
-    evaluate: Evaluate[Inner],
-    start: Trial[Inner],
-    curvature_at: Callable[[Trial[Inner]], Floats],
-    settings: SearchSettings,
-    rates: Floats | None = None,
-    *,
-    steps_per_run: int,
-    min_gain: float,
-) -> Maximum[Inner]:
-    """Run `maximise` again and again, each time from a freshly computed curvature.
-
-    BFGS can stop early when its curvature is out of date. So the search ends only when a run stops
-    by itself, having gained no more than `min_gain` in all.
-    """
-    current, history = start, [start.value]
-    steps_left = settings.max_steps
-    while steps_left > 0:
-        limited = settings._replace(max_steps=min(steps_per_run, steps_left))
-        run = maximise(evaluate, current, curvature_at(current), limited, rates)
-        gain = run.end.value - current.value
-        current = run.end
-        history += run.history[1:]
-        if run.stop_reason != StopReason.STEP_LIMIT and gain <= min_gain:
-            return Maximum(current, history, run.stop_reason)
-        steps_left -= max(len(run.history) - 1, 1)
+        curvature = bfgs_update(curvature, move, previous_gradient - gradient, _MIN_CURVATURE_RATIO)
     return Maximum(current, history, StopReason.STEP_LIMIT)
 
 
@@ -192,10 +157,9 @@ def _line_search(
     step: _NewtonStep,
     rule: LineSearch,
     length: float,
-) -> tuple[Trial[Inner], float] | None:
-    """Return an acceptable trial and the multiple of the step that leads to it, if there is one."""
+) -> Trial[Inner] | None:
+    """Return an acceptable trial, if there is one."""
     allowance = start.rounding if rule.polishes else 0.0
-    best, best_length = start, 0.0
     for count in range(_MAX_TRIALS):
         point = start.point + length * step.move
         is_visible = length * step.predicted_gain > start.rounding
@@ -204,20 +168,11 @@ def _line_search(
             break
         linear_gain = length * step.linear_gain
         try:
-            trial = evaluate(point, best, linear_gain)
+            trial = evaluate(point, start, linear_gain)
         except FloatingPointError:
-            if best is not start:
-                break
             length /= _SHRINK_AFTER_ERROR
             continue
-        gain = trial.value - start.value
-        if best is start and not gain >= rule.min_ratio * linear_gain - allowance:
-            length /= rule.shrink
-        elif best is not start and not trial.value > best.value:
-            break
-        elif linear_gain > 0 and gain >= rule.max_ratio * linear_gain:
-            best, best_length = trial, length
-            length *= _GROWTH
-        else:
-            return trial, length
-    return None if best is start else (best, best_length)
+        if trial.value - start.value >= rule.min_ratio * linear_gain - allowance:
+            return trial
+        length /= rule.shrink
+    return None

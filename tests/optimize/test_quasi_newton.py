@@ -9,16 +9,14 @@ from sklearn.linear_model import Lasso
 from mtl_ppl.optimize.curvature import curvature_matrix, curvature_root, shortened
 from mtl_ppl.optimize.quasi_newton import (
     BACKTRACKING,
-    GOLDSTEIN,
     SearchSettings,
     Trial,
     bfgs_update,
     maximise,
-    maximise_with_restarts,
 )
 
 each_line_search = pytest.mark.parametrize(
-    "line_search", [BACKTRACKING, GOLDSTEIN], ids=["backtracking", "goldstein"]
+    "line_search", [BACKTRACKING, BACKTRACKING._replace(polishes=False)], ids=["polishing", "plain"]
 )
 
 
@@ -74,14 +72,9 @@ def test_the_true_curvature_solves_a_quadratic_in_one_step(line_search, units):
 @each_line_search
 def test_it_finds_the_maximum_of_rosenbrocks_function(line_search):
     problem = Problem(lambda x: -optimize.rosen(x), lambda x: -optimize.rosen_der(x))
-    result = maximise_with_restarts(
-        problem,
-        problem(np.array([-1.2, 1.0, 0.5])),
-        lambda trial: curvature_matrix(problem.gradient, trial.point),
-        SearchSettings(line_search, max_steps=200, tolerance=1e-12),
-        steps_per_run=15,
-        min_gain=1e-12,
-    )
+    start = np.array([-1.2, 1.0, 0.5])
+    settings = SearchSettings(line_search, max_steps=200, tolerance=1e-13)
+    result = maximise(problem, problem(start), curvature_matrix(problem.gradient, start), settings)
     assert result.stop_reason == "converged"
     assert_allclose(result.end.point, 1, atol=1e-5)
     assert np.diff(result.history).min() >= -1e-14
@@ -103,14 +96,6 @@ def test_with_a_penalty_it_finds_the_lasso_and_its_zeros():
     assert 0 < np.count_nonzero(lasso) < 8
     assert_array_equal(result.end.point == 0, lasso == 0)
     assert_allclose(result.end.point, lasso, atol=1e-6)
-
-
-def test_goldsteins_rule_lengthens_a_step_that_is_far_too_short():
-    problem = Problem(lambda x: -np.logaddexp(x - 50, 50 - x).sum(), lambda x: np.tanh(50 - x))
-    settings = SearchSettings(GOLDSTEIN, max_steps=1, tolerance=0.0)
-    result = maximise(problem, problem(np.zeros(1)), np.eye(1), settings)
-    assert result.stop_reason == "step limit reached"
-    assert abs(result.end.point[0] - 50) < 25
 
 
 @each_line_search

@@ -13,6 +13,7 @@ from numpyro.infer.util import log_density
 from scipy import sparse, special, stats
 
 import mtl_ppl as mtl
+from mtl_ppl.optimize.fixed_point import SplitState
 from mtl_ppl.support.messages import progress_bar
 from mtl_ppl.unsupervised import LDA, CorrelatedTopics
 from mtl_ppl.unsupervised._topics import sampling, variational
@@ -102,7 +103,7 @@ def test_em_stops_where_its_objective_is_flat(kind):
             parts = {"usage": usage, "local": local, **shared}
             change = np.random.default_rng(0).normal(size=parts[name].shape)
             parts[name] = parts[name] * (1 + scale * change)
-            state = (parts.pop("usage"), parts), parts.pop("local")
+            state = SplitState((parts.pop("usage"), parts), parts.pop("local"))
             return corpus.step(model._distribution, state).objective
 
         assert abs(objective(1e-5) - objective(-1e-5)) / 2e-5 < 1e-2, name
