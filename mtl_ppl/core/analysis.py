@@ -15,7 +15,7 @@ from mtl_ppl.core.dependence import has_one_centre, linear_sites, with_learned_s
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.local_sites import LocalModel
 from mtl_ppl.core.placement import Watched, placements
-from mtl_ppl.core.traced import Ties, Traced, unconstrained_shape
+from mtl_ppl.core.traced import Ties, Traced, unconstrained_shape, value_at
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.conditional import Conditional
 from mtl_ppl.families.coordinates import is_laplace
@@ -234,7 +234,7 @@ def _takes_another_task(joint: Joint, traced: Traced) -> bool:
 
     def note(site: Site) -> Array:
         shapes[site["name"]] = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
-        return site["fn"].support.feasible_like(jnp.zeros(shapes[site["name"]]))
+        return value_at(site, jnp.zeros(unconstrained_shape(site)))
 
     try:
         trace = larger.trace_with(note).trace

@@ -16,6 +16,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
+from mtl_ppl.core.linear_sources import as_sources
 from mtl_ppl.core.local_sites import LocalModel
 from mtl_ppl.core.traced import value_at
 from mtl_ppl.families.distributions import core_of
@@ -35,7 +36,7 @@ _NODES_FOR_A_TERM = 33
 _REACH_IN_SDS, _LONGEST_REACH = 16.0, 9.5
 # The prior's mean and sd in unconstrained space are measured on this grid.
 _COARSE = np.linspace(-30, 30, 241)
-# Relative to a term's average scale. A spike of no width is given this one.
+# Relative to a term's largest scale. A spike of no width is given this one.
 _LEAST_SCALE = 1e-6
 
 
@@ -43,18 +44,32 @@ class Normal(NamedTuple):
     """The prior at a value of z, or along a first axis at each node."""
 
     mean: Float[Array, "#tasks features"]
-    factor: Float[Array, "#tasks features features"]
+    # The factor of its own noise, and of each normal site that is integrated out with that.
+    factors: Float[Array, "#tasks blocks features features"]
     log_density: Float[Array, "#tasks size"]  # for a termwise prior, of each term's z
     local: Values
 
 
 def normal_at(model: LocalModel, z: Array) -> Normal:
-    """Run a prior whose local sites all have one shape. z has their coordinates side by side."""
-    given = model.at(z)
-    family, log_density = component(given.mixture.families[0]), jnp.zeros(())
-    for site, own in zip(model.sites, jnp.split(z, len(model.sites), axis=1), strict=True):
+    """Run a prior whose local sites all have one shape.
+
+    z has the coordinates of the discrete ones side by side, or else of the only one.
+    """
+    sites = model.discrete or model.sites
+    if sites == model.sites:
+        given = model.at(z)
+        family, local = component(given.mixture.families[0]), given.local
+        columns = [family.factor]
+    else:
+        rest = model.holding(z)
+        given, family = rest.at(jnp.zeros((1, rest.size))), component(as_sources(rest).families[0])
+        local = {site.name: given.local[site.name] for site in sites}
+        columns = [family.factor, *jnp.split(family.basis, len(rest.sites), axis=-1)]
+    factors = jnp.broadcast_arrays(*(_by_task(x, 2) for x in columns if x.size))
+    log_density = jnp.zeros(())
+    for site, own in zip(sites, jnp.split(z, len(sites), axis=1), strict=True):
         log_density += _log_densities(model, given.traced.trace[site.name], own)
-    return Normal(_by_task(family.mean, 1), _by_task(family.factor, 2), log_density, given.local)
+    return Normal(_by_task(family.mean, 1), jnp.stack(factors, axis=1), log_density, local)
 
 
 def multivariate_t(family: Opaque) -> Structure | None:
@@ -84,10 +99,11 @@ def one_scale(model: LocalModel) -> Structure:
     grid = _grid_of_site(few, _nodes_for(len(model.joint.terms.varying)))
     at_nodes = over(partial(normal_at, few), grid, compact=True)
     log_weights = jax.nn.log_softmax(at_nodes.log_density, axis=0)
-    basis = at_nodes.factor[len(at_nodes.factor) // 2]
+    basis = at_nodes.factors[len(at_nodes.factors) // 2, :, 0]
 
     def sources_at(z: Array, normal: Normal) -> NormalGiven:
-        scale = (normal.factor * basis).sum(axis=(-2, -1)) / (basis**2).sum(axis=(-2, -1))
+        scale = (normal.factors[..., 0, :, :] * basis).sum(axis=(-2, -1))
+        scale /= (basis**2).sum(axis=(-2, -1))
         return NormalGiven(z, normal.log_density, jnp.zeros((1, 1)), scale[..., None], normal.local)
 
     nodes = sources_at(grid, at_nodes._replace(log_density=log_weights))
@@ -99,20 +115,20 @@ def termwise(model: LocalModel) -> Structure:
     """Return a normal prior in which each term's mean and scale follow local values of its own."""
     few, size = model.of_one_task(), model.sites[0].size
     if model.discrete:
-        states = [site.states for site in model.sites]
+        states = [site.states for site in model.discrete]
         grid = jnp.repeat(np.indices(states, float).reshape(len(states), -1).T[:, None], size, 2)
     else:
         grid = _grid_of_site(few, _NODES_FOR_A_TERM)
     at_nodes = over(partial(normal_at, few), grid, compact=True)
     # A node of no weight would make the divergence zero times infinity.
     log_weights = jnp.maximum(jax.nn.log_softmax(at_nodes.log_density, axis=0), -700.0)
-    basis = at_nodes.factor.sum(axis=0)
+    basis = at_nodes.factors.sum(axis=(0, 2))
     basis /= jnp.linalg.norm(basis, axis=1, keepdims=True)
 
-    def scale_of(normal: Normal) -> Array:
-        return (normal.factor * basis).sum(axis=-2)
+    def variance_of(normal: Normal) -> Array:
+        return ((normal.factors * basis[:, None]).sum(axis=-2) ** 2).sum(axis=-2)
 
-    least = _LEAST_SCALE * (jnp.exp(log_weights) * jnp.abs(scale_of(at_nodes))).sum(axis=0)
+    least = _LEAST_SCALE**2 * variance_of(at_nodes).max(axis=0) if model.discrete else 0.0
     mean, inverse = at_nodes.mean[0], None
     if len(at_nodes.mean) > 1:
         inverse = lapack.inverse(basis)
@@ -121,7 +137,7 @@ def termwise(model: LocalModel) -> Structure:
 
     def sources_at(z: Array, normal: Normal) -> NormalGiven:
         location = jnp.zeros((1, 1)) if inverse is None else transform(inverse, normal.mean - mean)
-        scale = jnp.sqrt(scale_of(normal) ** 2 + least**2)
+        scale = jnp.sqrt(variance_of(normal) + least)
         return NormalGiven(z, normal.log_density, location, scale, normal.local)
 
     nodes = sources_at(grid[:, :, :size], at_nodes._replace(log_density=log_weights))

@@ -66,7 +66,9 @@ class LocalModel:
     traced: Traced  # at z = 0
     shared: Values
     sites: tuple[LocalSite, ...]
-    held: tuple[tuple[LocalSite, Array], ...] = ()  # each with coordinates that all tasks have
+    held: tuple[
+        tuple[LocalSite, Array], ...
+    ] = ()  # each with coordinates for all tasks, or a row for each
 
     @classmethod
     def of(cls, joint: Joint, traced: Traced) -> LocalModel:
@@ -103,7 +105,7 @@ class LocalModel:
     def holding(self, combination: Array | np.ndarray) -> LocalModel:
         """Return the model of the continuous sites, with the discrete ones at these coordinates."""
         edges = np.cumsum([site.size for site in self.discrete])[:-1]
-        held = tuple(zip(self.discrete, jnp.split(combination, edges), strict=True))
+        held = tuple(zip(self.discrete, jnp.split(combination, edges, axis=-1), strict=True))
         return replace(self, sites=self.continuous, held=held)
 
     def of_one_task(self) -> LocalModel:

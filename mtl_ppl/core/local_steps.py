@@ -45,14 +45,17 @@ def with_local_step(joint: Joint) -> Joint:
     for step in LocalStep:
         if verdicts.get(step.value, False):
             return replace(joint, local_step=step)
-    if analysis.combinations > task_families.MOST_COMBINATIONS:
-        raise _refusal.eval_shape(joint)
+    most = task_families.MOST_COMBINATIONS
+    if analysis.generic and analysis.combinations <= most:
+        most = task_families.MOST_GENERIC_COMBINATIONS
+    if analysis.combinations > most:
+        _refuse.eval_shape(joint, most)
     return joint
 
 
-@jit
-def _refusal(joint: Joint) -> None:
-    raise task_families.too_many_combinations(LocalModel.of(joint, joint.trace({})))
+@partial(jit, static_argnames="most")
+def _refuse(joint: Joint, most: int) -> None:
+    raise task_families.too_many_combinations(LocalModel.of(joint, joint.trace({})), most)
 
 
 # This runs once for a fit, and optimising it would take far longer than it saves.
@@ -74,14 +77,10 @@ def _verdicts(joint: Joint) -> dict[str, Array]:
         verdicts[LocalStep.SOURCES.value] = _is_linear(model)
     cores = [core_of(site["fn"]) for site in continuous]
     has_grid = all(type(core) is dist.Normal or not is_real(core.support) for core in cores)
-    if (
-        has_grid
-        and len(cores) == len(model.sites) == 1
-        and task_families.has_shapes_of_mixture(model, 1)
-    ):
+    if has_grid and not model.discrete and task_families.could_be_mixture(model, 1):
         verdicts[LocalStep.ONE_SCALE.value] = _is_mixture(model, LocalStep.ONE_SCALE)
-    is_many = bool(continuous) or model.num_combinations > _FEW_COMBINATIONS
-    if has_grid and is_many and task_families.could_be_termwise(model):
+    is_many = not model.discrete or model.num_combinations > _FEW_COMBINATIONS
+    if has_grid and is_many and task_families.could_be_mixture(model, len(joint.terms.varying)):
         verdicts[LocalStep.TERMWISE.value] = _is_mixture(model, LocalStep.TERMWISE)
     return verdicts
 
@@ -124,17 +123,20 @@ def _is_mixture(model: LocalModel, step: LocalStep) -> Array:
         weights = jax.nn.one_hot(chosen, count, axis=0)
         z = (weights * nodes.coordinates).sum(axis=0)
         if model.discrete:
-            z = jnp.hstack(jnp.unravel_index(chosen, [site.states for site in model.sites]))
+            z = jnp.hstack(jnp.unravel_index(chosen, [site.states for site in model.discrete]))
         given = local_scales.normal_at(model, z.astype(float))
         location, scale = ((weights * x).sum(axis=0) for x in (nodes.location, nodes.scale))
         location = jnp.broadcast_to(location, (num_tasks, family.mean.shape[-1]))
         assert isinstance(family.sources, NormalMixture)
         expected = (
             family.mean + transform(family.basis, location),
-            family.basis * scale[:, None],
+            (family.basis * scale[:, None] ** 2) @ family.basis.mT,
             family.sources.local_means(weights),
         )
-        same = _are_close((given.mean, given.factor, given.local), expected)
+        covariance = (given.factors @ given.factors.mT).sum(axis=1)
+        same = _are_close((given.mean, covariance, given.local), expected)
+        if model.discrete and model.continuous:
+            same &= _is_linear(model.holding(z.astype(float)))
         if model.discrete:  # a term's chances may depend on another term's value
             chances = jnp.exp((weights * nodes.log_density).sum(axis=0))
             same &= _are_close(jnp.exp(given.log_density), chances)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.core import local_scales
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 # The most combinations of a task's discrete sites that are summed out, and the most if each of them
 # needs the generic step, and so has code of its own.
-MOST_COMBINATIONS, _MOST_GENERIC_COMBINATIONS = 256, 8
+MOST_COMBINATIONS, MOST_GENERIC_COMBINATIONS = 256, 8
 
 
 def families_of(joint: Joint, traced: Traced) -> FamilyMixture:
@@ -40,7 +41,9 @@ def families_of(joint: Joint, traced: Traced) -> FamilyMixture:
     if not traced.sampled(local=True):
         return _with_kernels(model)
     too_many = model.num_combinations > MOST_COMBINATIONS
-    if step is LocalStep.TERMWISE or (too_many and could_be_termwise(model)):
+    if step is LocalStep.TERMWISE or (
+        too_many and could_be_mixture(model, len(joint.terms.varying))
+    ):
         return _single(local_scales.termwise(model))
     if step is LocalStep.ONE_SCALE:
         return _single(local_scales.one_scale(model))
@@ -57,23 +60,21 @@ def is_plain_normal(traced: Traced) -> bool:
     return is_normal and not any(site["is_observed"] or site["scale"] is not None for site in sites)
 
 
-def has_shapes_of_mixture(model: LocalModel, size: int) -> bool:
-    """Whether the prior is normal given local sites that each have so many independent entries."""
-    if not is_plain_normal(model.traced):
-        return False
-    cores = [core_of(model.traced.trace[site.name]["fn"]) for site in model.sites]
-    has_noise = model.traced.shared.mixture.families[0].factor.shape[-1] > 0
-    independent = all(not core.event_shape for core in cores)
-    return has_noise and independent and all(site.size == size for site in model.sites)
+def could_be_mixture(model: LocalModel, size: int) -> bool:
+    """Whether the prior has the shape of a `NormalMixture` with so many independent local values.
 
-
-def could_be_termwise(model: LocalModel) -> bool:
-    """Whether the sites are all discrete or only one, with an entry for each term."""
-    if (model.continuous and len(model.sites) > 1) or not is_plain_normal(model.traced):
+    Those are its discrete sites, beside which any others must be normal, or else its only site.
+    """
+    traced = model.traced
+    if not (is_plain_normal(traced) and all(site.size == size for site in model.sites)):
         return False
-    size = len(model.joint.terms.varying)
-    at_nodes = [x.shape[1:2] for x in model.traced.per_task().values()]
-    return has_shapes_of_mixture(model, size) and set(at_nodes) <= {(size,)}
+    cores = {site: core_of(traced.trace[site.name]["fn"]) for site in model.sites}
+    if model.discrete and model.continuous:
+        return all(site.states or type(core) is dist.Normal for site, core in cores.items())
+    has_noise = traced.shared.mixture.families[0].factor.shape[-1] > 0
+    has_shapes = size == 1 or all(x.shape[1:2] == (size,) for x in traced.per_task().values())
+    are_single = all(not core.event_shape for core in cores.values())
+    return has_noise and has_shapes and are_single and len(model.continuous) <= 1
 
 
 def too_many_combinations(model: LocalModel, most: int = MOST_COMBINATIONS) -> ValueError:
@@ -81,9 +82,9 @@ def too_many_combinations(model: LocalModel, most: int = MOST_COMBINATIONS) -> V
     beside = " beside sites that need the generic step" if most < MOST_COMBINATIONS else ""
     return ValueError(
         f"The discrete sites {names} have {model.num_combinations:,} combinations for each task, "
-        f"and at most {most} are summed out{beside}. There is no limit if the prior has no other "
-        "site in the plate, and returns a Normal in which each term's mean and scale depend on its "
-        "own entry alone, as in Normal(mean, jnp.where(z, slab, spike))."
+        f"and at most {most} are summed out{beside}. There is no limit if the prior is normal "
+        "given them, and each term's mean and scale depend on its own entry alone, as in "
+        "Normal(mean, jnp.where(z, slab, spike))."
     )
 
 
@@ -165,12 +166,14 @@ def _summed_out(model: LocalModel) -> FamilyMixture:
             "which are summed out for each task on its own."
         )
     is_linear = model.joint.local_step is LocalStep.SOURCES
-    is_generic = not is_linear and (bool(model.continuous) or not all(map(has_kernel, families)))
-    most = _MOST_GENERIC_COMBINATIONS if is_generic else MOST_COMBINATIONS
-    if model.num_combinations > most:
-        raise too_many_combinations(model, most)
-    if is_generic:
-        each = [_generic(model.holding(combination)) for combination in model.combinations()]
+    if model.num_combinations > MOST_COMBINATIONS:
+        raise too_many_combinations(model)
+    if not is_linear and (model.continuous or not all(map(has_kernel, families))):
+        combinations = model.combinations()
+        if len(combinations) > MOST_GENERIC_COMBINATIONS:
+            # `core.local_steps` will find a step for these or refuse them. Until then, one will do.
+            combinations = combinations[:1]
+        each = [_generic(model.holding(combination)) for combination in combinations]
         return FamilyMixture(
             log_weights=jnp.concatenate([mixture.log_weights for mixture in each]),
             families=tuple(family for mixture in each for family in mixture.families),

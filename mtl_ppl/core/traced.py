@@ -26,11 +26,11 @@ class Ties(Enum):
 
 
 class LocalStep(Enum):
-    """How the E-step treats what is not normal in a custom prior. The quickest comes first."""
+    """How the E-step treats what is not normal in a custom prior, in order of choice."""
 
-    SOURCES = "sources"  # the continuous local sites move the mean linearly
     ONE_SCALE = "one scale"  # a normal is scaled by one number for each task
     TERMWISE = "termwise"  # each term is normal given local values of its own
+    SOURCES = "sources"  # the continuous local sites move the mean linearly
     GENERIC = "generic"  # any discrete sites are summed out, and `Conditional` has the rest
 
 

@@ -85,6 +85,14 @@ class _FittedModel(NamedTuple):
         return factorisation.e_step_inputs(shared)
 
 
+class _Report(pd.Series):
+    """A series that prints its sentences whole, where pandas would cut them short."""
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.index), default=0)
+        return "\n".join(f"{name:<{width}}  {found}" for name, found in self.items())
+
+
 def check_prior(
     prior: Callable[[Space], dist.Distribution], tasks: Tasks | None = None
 ) -> pd.Series:
@@ -124,7 +132,7 @@ def check_prior(
         "EM": f"{fit.stop_reason} after {len(fit.history)} steps",
     }
     report |= _compare_evidence(problem.observed, tasks, fit, posterior)
-    return pd.Series(report, name=repr(model.prior))
+    return _Report(report, name=repr(model.prior))
 
 
 def _require(holds: bool | np.bool_, fault: str) -> None:

@@ -1,8 +1,8 @@
 """Maximise smooth(x) - Σ rates · |x| by BFGS, where x is short and each evaluation is costly.
 
-An evaluation is typically a whole inner optimisation, such as that of every task with x held. SciPy's
-minimisers do not suit that: an evaluation should start from a nearby one, it may fail, and the
-first step must already be scaled by the curvature, which is minus the Hessian of the smooth term.
+An evaluation is typically a whole inner optimisation, such as that of every task with x held.
+SciPy's minimisers do not suit that: an evaluation should start from a nearby one, it may fail, and
+the first step must already be scaled by the curvature, which is minus the smooth term's Hessian.
 
 Each step goes to the exact maximum of a quadratic model with the penalty included, so a penalised
 variable can become exactly zero. For very many variables, use `owlqn`.

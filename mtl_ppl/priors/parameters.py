@@ -77,7 +77,7 @@ class Parameters(Messenger):
             return
         if (name := msg["name"]) not in self._values:
             with self._outside():
-                self._values[name] = _as_sites(self._rehearsal()[name])
+                self._values[name] = _as_sites(name, self._rehearsal())
         msg.update(value=self._values[name], stop=True)
 
     @contextmanager
@@ -101,15 +101,20 @@ def _any_value(site: Site) -> Array | None:
     return jnp.asarray(value, int if distribution.is_discrete else float)
 
 
-def _as_sites(statement: Site) -> PyTree:
-    """Sample each array of a parameter. One that a network's prior replaces has left no array."""
+def _as_sites(name: str, rehearsal: dict[str, Site]) -> PyTree:
+    """Sample each array of a parameter. Those that a network's prior replaces get no site."""
+    statement, prefix = rehearsal[name], name.removesuffix("$params")
     constraint = statement["kwargs"].get("constraint", constraints.real)
     if statement["value"] is None:
-        raise ValueError(f"The parameter {statement['name']!r} needs an initial value.")
+        raise ValueError(f"The parameter {name!r} needs an initial value.")
 
     def site(path: tuple[object, ...], start: Array) -> Array:
+        # Flax leaves no array in the place of one that is replaced, but Equinox does.
+        if f"{prefix}/{jax.tree_util.keystr(path).lstrip('.')}" in rehearsal:
+            return start
         within = jax.tree_util.keystr(path, simple=True, separator=".")
-        name = ".".join(filter(None, [statement["name"].removesuffix("$params"), within]))
-        return numpyro.sample(name, Parameter(start, constraint))
+        return numpyro.sample(
+            ".".join(filter(None, [prefix, within])), Parameter(start, constraint)
+        )
 
     return jax.tree.map_with_path(site, statement["value"])

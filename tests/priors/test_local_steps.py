@@ -120,6 +120,8 @@ def test_classes_are_the_mixture_that_they_stand_for():
     assert ours.history[-1] == pytest.approx(theirs.history[-1], abs=1e-6)
     assert_allclose(ours.local["kind"], theirs.local["membership"], atol=1e-4)
     assert_allclose(ours.population, theirs.population, rtol=1e-4)
+    new = Simulated.of("sparse_clusters", 41, 10, 3, seed=2).frame[-10:]
+    assert_allclose(*(x.adapt(new).coef for x in (ours, theirs)), atol=1e-3)
     sampled = mtl.Model(by_site, mtl.Gaussian()).fit(tasks, mtl.NUTS(4, 200, 300))
     assert sampled.converged  # though its chains may number the classes differently
     assert_allclose(np.unique(sampled.draws(20)["kind"]), [0, 1])
@@ -219,6 +221,22 @@ def test_the_termwise_bound_is_exact_if_nothing_is_in_doubt(monkeypatch):
     assert ours.history[-1] == pytest.approx(normal.history[-1], abs=1e-6)
     assert_allclose(ours.coef, normal.coef, atol=2e-3)
     assert_allclose(ours.population, normal.population, rtol=1e-3)
+
+
+@slow
+def test_a_slab_may_be_written_as_a_normal_site(monkeypatch):
+    def by_product(space):
+        mean, sd = wide_mean(space), spread(space)
+        with space.plate:
+            used = sample("used", dist.Bernoulli(0.6).expand([3]).to_event(1))
+            size = sample("size", dist.Normal(0, sd).to_event(1))
+        return dist.Delta(mean + used * size, event_dim=1)
+
+    monkeypatch.setattr(local_steps, "_FEW_COMBINATIONS", 1)
+    ours, theirs = (examples.fit(FRAME, x) for x in (by_product, partial(spikes, spike=0.0)))
+    assert state_of(ours).posterior.joint.local_step.value == "termwise"
+    assert ours.history[-1] == pytest.approx(theirs.history[-1], abs=1e-5)
+    assert_allclose(ours.local["used"], theirs.local["used"], atol=1e-3)
 
 
 def scaled_unevenly(space):

@@ -58,6 +58,9 @@ def with_network(name):
                 return module.nnx_module("net", nnx.Linear(1, 3, rngs=nnx.Rngs(0)))
             case "equinox":
                 return jax.vmap(module.eqx_module("net", Linear(1, 3, key=jax.random.key(0))))
+            case "equinox with a prior":
+                network = Linear(1, 3, key=jax.random.key(0))
+                return jax.vmap(module.random_eqx_module("net", network, dist.Normal()))
             case "flax with a prior":
                 return module.random_flax_module(
                     "net", nn.Dense(3), dist.Normal(), input_shape=(1,)
@@ -78,7 +81,9 @@ def with_network(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["flax", "nnx", "equinox", "flax with a prior"])
+@pytest.mark.parametrize(
+    "name", ["flax", "nnx", "equinox", "flax with a prior", "equinox with a prior"]
+)
 def test_a_linear_network_is_a_regression(name):
     engine, prior = mtl.EM(hyperprior=name.endswith("prior")), with_network(name)
     ours, theirs = (
@@ -86,6 +91,7 @@ def test_a_linear_network_is_a_regression(name):
         for x in (prior, with_network("by hand"))
     )
     assert ours.history[-1] == pytest.approx(theirs.history[-1], abs=1e-5)
+    assert len(ours.shared) == len(theirs.shared)
     new = FRAME[:6].assign(g=20)
     assert_allclose(*(x.predict(new, new_tasks="prior") for x in (ours, theirs)), rtol=1e-3)
     saved.assert_survives(ours, new, passed={"prior": prior})

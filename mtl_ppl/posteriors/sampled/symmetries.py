@@ -118,6 +118,8 @@ def run_model(joint: Joint, values: Values) -> ModelOutputs:
     """
     prototype = joint.trace({})
     latent = prototype.latent(local=False) | prototype.latent(local=True)
+    # A termwise prior's normal sites are integrated out, and have no draws.
+    latent = {name: site for name, site in latent.items() if name in values}
     task_axes = prototype.sites.task_axes
     sticks = analyse(joint).names("sticks")
 
