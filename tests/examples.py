@@ -1,19 +1,24 @@
 """Data and models that the tests share. Keeping to one shape lets them share compilations."""
 
+import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from gallery import GALLERY, gated_experts, hierarchy, regression, spatial
 from scipy import special, stats
 
 import mtl_ppl as mtl
 from mtl_ppl.core.parameters import site_values
 from mtl_ppl.engines.em.uncertainty import with_uncertainty
 from mtl_ppl.fit import state_of
+
+# Some tests import this module in a process that pytest has not set up.
+sys.path.append(str(Path(__file__).parents[1] / "models"))
+from gallery import GALLERY, gated_experts, hierarchy, regression, spatial
 
 FORMULA = "y ~ x1 + x2 + z + (x1 + x2 | g)"
 SIZES = [1, 2, 3, 5, 8, 8, 10, 12, 14, 17, 20, 40]

@@ -155,10 +155,18 @@ def test_a_laplace_prior_gives_the_posterior_mean():
 
 
 @pytest.mark.slow
-def test_a_search_that_stops_on_a_kink_is_not_called_converged():
-    priors = {"mean": dist.AsymmetricLaplace(np.array([10.0, 0, 1]), np.array([1, 0.01, 1]), 1.0)}
-    with pytest.warns(UserWarning, match="kink"):
-        assert not examples.fit(FRAME, priors=priors).converged
+def test_a_kink_that_the_search_is_not_told_of_is_found_all_the_same():
+    loc, scale = np.array([10.0, 0, 1]), np.array([1, 0.01, 1])
+    known = dist.TransformedDistribution(
+        dist.Laplace(np.zeros(3)), dist.transforms.AffineTransform(loc, scale)
+    )
+    ours, exact = (
+        examples.fit(FRAME, priors={"mean": x})
+        for x in (dist.AsymmetricLaplace(loc, scale, 1.0), known)
+    )
+    assert exact.shared["mean"][1] == 0
+    assert ours.history[-1] == pytest.approx(exact.history[-1], abs=1e-3)
+    assert_allclose(ours.coef, exact.coef, atol=0.01)
 
 
 @pytest.mark.slow

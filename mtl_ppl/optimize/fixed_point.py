@@ -301,6 +301,8 @@ class _ByObjective:
     def accepts(self, current: _Iterate[Step], trial: _Iterate[Step]) -> bool:
         objective, rounding, is_finite = self._agreed(trial)
         gain = objective - self.history[-1]
+        if self._damping < _STALLED_DAMPING and is_finite and gain > _MOST_ROUNDING:
+            self._damping = 1.0  # the step jumps to another peak, so no fraction of it could gain
         if self._damping < _STALLED_DAMPING:
             is_rounding = abs(gain) <= min(_ROUNDING_FACTOR * max(self._falls), _MOST_ROUNDING)
             if is_rounding:

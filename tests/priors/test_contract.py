@@ -84,7 +84,10 @@ def test_the_numpyro_model_draws_coefficients_from_the_function(prior):
         ours, own = (np.quantile(x, [0.2, 0.5, 0.8], axis=0) for x in draws)
         is_near = np.abs(ours - own) <= 0.15 * np.std(draws[1], axis=0) + 1e-9
         if prior is gallery.neural_decoder:  # a quantile may lie in a gap between its draws
-            is_near |= np.abs((draws[0][:, None] < own).mean(axis=0).T - [0.2, 0.5, 0.8]).T < 0.04
+            is_near |= (
+                np.abs((draws[0][:, None] < own).mean(axis=0).T - np.array([0.2, 0.5, 0.8])).T
+                < 0.04
+            )
         assert is_near.all()
 
 
@@ -187,7 +190,10 @@ def test_draws_have_the_moments_reported(prior):
     draws = fit.draws(3000)
     gaps = np.abs((draws["coef"].mean("draw").values - fit.coef) / fit.coef_sd)
     assert gaps.max(axis=None) < (0.25 if prior is gallery.horseshoe else 0.1)
-    assert_allclose(draws["coef"].std("draw"), fit.coef_sd, rtol=0.3 if prior in ROUGH else 0.12)
+    # Under a horseshoe, a task with no more rows than terms has hardly a finite variance.
+    first = 3 if prior is gallery.horseshoe else 0
+    sds = draws["coef"].std("draw").values[first:], fit.coef_sd.values[first:]
+    assert_allclose(*sds, rtol=0.3 if prior in ROUGH else 0.12)
     assert set(draws) == {"coef", *fit.shared, *fit.local} - {"membership"}
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
 from mtl_ppl.core.analysis import FreeSite, analyse, flatten, size_of, unflatten
@@ -17,6 +18,7 @@ from mtl_ppl.core.traced import unconstrained_shape, value_at
 from mtl_ppl.engines.em.search import Searched
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.opaque import is_real
+from mtl_ppl.kernels.linalg import diagonal
 from mtl_ppl.posteriors.mode.coordinates import coordinates_of
 from mtl_ppl.priors.sites import Site
 from mtl_ppl.priors.warm_start import WarmStart
@@ -71,7 +73,10 @@ def _point_and_units(
     point = coordinates_of(evaluation, sites)
     units = {
         site.name: jnp.broadcast_to(
-            1.0 if site.laplace else _unit(evaluation.distributions[site.name]), site.shape
+            1.0
+            if site.laplace
+            else _unit(evaluation.distributions[site.name], evaluation.values[site.name]),
+            site.shape,
         )
         for site in sites
     }
@@ -91,7 +96,7 @@ def _typical_values(joint: Joint, starts: Values, noise: Values) -> Values:
             return value_at(site, jnp.zeros(unconstrained_shape(site)))
         centre = jnp.broadcast_to(_centre(site), unconstrained_shape(site))
         if name not in linear:
-            centre += _unit(distribution) * noise[name]
+            centre += _unit(distribution, biject_to(distribution.support)(centre)) * noise[name]
         return biject_to(distribution.support)(centre)
 
     latent = joint.trace_with(typical).latent(local=False)
@@ -121,9 +126,15 @@ def _centre(site: Site) -> Array:
     return jnp.zeros(())
 
 
-def _unit(distribution: dist.Distribution) -> Array | float:
-    """Return a large step in unconstrained space. Only real values are in any other unit than 1."""
-    core = core_of(distribution)
+def _unit(distribution: dist.Distribution, value: Array) -> Array | float:
+    """Return a large step in unconstrained space, near this value. For a log or a logit it is 1."""
+    core, support = core_of(distribution), core_of(distribution).support
+    is_covariance = support in (constraints.positive_definite, constraints.positive_semidefinite)
+    if is_covariance or support == constraints.lower_cholesky:
+        # The entries below a factor's diagonal are in the units of their rows.
+        variances = diagonal(value) if is_covariance else (value**2).sum(axis=-1)
+        rows = jnp.sqrt(variances)[..., np.tril_indices(value.shape[-1], -1)[0]]
+        return jnp.concatenate([jnp.where(rows > 0, rows, 1.0), jnp.ones_like(variances)], axis=-1)
     if not is_real(core.support):
         return 1.0
     with suppress(NotImplementedError):
