@@ -75,7 +75,8 @@ def _deterministic_sites(search: SymmetrySearch, draws: Values) -> Values:
         search.outputs_at(dict(zip(latent, values, strict=True))).variables
         for values in zip(*(draws[name] for name in latent), strict=True)
     ]
-    names = [name for name in per_draw[0] if name in draws and name not in latent]
+    integrated_out = search.names.local - draws.keys()
+    names = [name for name in per_draw[0] if name not in {*latent, *integrated_out}]
     return {name: np.stack([variables[name] for variables in per_draw]) for name in names}
 
 
