@@ -66,7 +66,10 @@ def main() -> None:
     warnings.simplefilter("ignore")  # the table has NUTS's verdict
     for name in options.names:
         found = study(name, options.tasks, options.rows, options.terms, options.seeds)
-        print(pd.Series(found, name=name).to_frame().T.to_string(float_format="%.3f"), flush=True)
+        print(
+            pd.Series(found, name=name).to_frame().T.to_string(float_format="{:.3f}".format),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

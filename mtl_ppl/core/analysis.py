@@ -1,6 +1,7 @@
 """What is known of a model before any number is. Finding it out traces, and compiles nothing."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -113,6 +114,12 @@ def unflatten(point: Array | Floats, sites: tuple[FreeSite, ...]) -> Values:
 
 def size_of(sites: tuple[FreeSite, ...]) -> int:
     return sum(math.prod(site.shape) for site in sites)
+
+
+def coordinates_where(sites: tuple[FreeSite, ...], holds: Callable[[FreeSite], bool]) -> np.ndarray:
+    """Return whether each entry of the sites' vector belongs to a site of which this holds."""
+    sizes = [math.prod(site.shape) for site in sites]
+    return np.repeat([holds(site) for site in sites], sizes).astype(bool)
 
 
 def is_exchangeable(joint: Joint) -> bool:

@@ -33,6 +33,9 @@ _VALUES_ON_ACCELERATOR = 1 << 24
 # A block has at least this many tasks, unless they would have more than `_MOST_VALUES` values.
 _FEWEST_TASKS = 64
 _MOST_VALUES = 1 << 21
+# A task is so little work for an atom that adding up more blocks' sums would take most of the time.
+# A fit keeps every task's matrices under every atom, which is more than such blocks need.
+_MOST_BLOCKS_UNDER_ATOMS = 12
 # A block has this many tasks more than a power of two. With an exact power, all of one task's
 # values would compete for the same few lines of the cache.
 _EXTRA_TASKS = 8
@@ -121,7 +124,9 @@ def _batch_lengths(
     joint: Joint, rows: ChunkedRows | None, partition: _Partition
 ) -> tuple[int, ...]:
     """Return the lengths of the axes that should lie last in memory."""
-    if len(joint.terms.varying) > MOST_TASK_MINOR_FEATURES:
+    # The tasks of an atom share its matrices, and BLAS multiplies by those faster at half the size.
+    most_features = MOST_TASK_MINOR_FEATURES // (2 if analyse(joint).has_atoms else 1)
+    if len(joint.terms.varying) > most_features:
         return ()
     lengths = [partition.num_tasks]
     if rows is not None and not _has_shared_design(rows):
@@ -154,6 +159,8 @@ def _tasks_per_block(joint: Joint, rows: ChunkedRows | None) -> int:
     # Each block adds to a matrix of common terms by common terms, so it may as well be that large.
     budget = max(budget, len(terms.common) ** 2)
     most = int(max(_MOST_VALUES, budget) / values_per_task)
+    if analyse(joint).has_atoms:
+        most = max(most, num_tasks // _MOST_BLOCKS_UNDER_ATOMS)
     if most < _FEWEST_TASKS:
         # Such tasks are too large to repeat as padding, so the blocks are made as even as they can
         # be. Each has two at least, because an axis of length 1 would be taken for a shared one.

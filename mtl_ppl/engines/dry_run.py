@@ -11,7 +11,7 @@ from jax import Array
 
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.traced import Traced
-from mtl_ppl.priors.sites import Dims, Site, is_variable, unnamed_dims
+from mtl_ppl.priors.sites import Dims, Site, any_value, is_variable, unnamed_dims
 from mtl_ppl.runtime import cache
 from mtl_ppl.runtime.tracing import tracing, without_validation
 
@@ -68,16 +68,11 @@ def _on_shapes(function: Callable[[Joint], Found], joint: Joint) -> Found:
     return cache.CACHE.get((function, structure, shapes), run, tracing)
 
 
-def _any_value(site: Site) -> Array:
-    shape = site["fn"].shape(site["kwargs"].get("sample_shape", ()))
-    return jnp.zeros(shape, int if site["fn"].is_discrete else float)
-
-
 def _shapes(joint: Joint) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
 
     def noting(site: Site) -> Array:
-        value = _any_value(site)
+        value = any_value(site)
         shapes[site["name"]] = value.shape
         return value
 
@@ -89,7 +84,7 @@ def _shapes(joint: Joint) -> dict[str, Shape]:
 
 
 def _described(joint: Joint) -> DryRun:
-    traced = joint.trace_with(_any_value)
+    traced = joint.trace_with(any_value)
     sites, names = traced.sites, [name for name, x in traced.trace.items() if is_variable(x)]
     own = (sites.of_prior | sites.task_axes.keys()) - sites.of_parts - sites.ingredients
     return DryRun(

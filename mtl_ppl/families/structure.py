@@ -22,10 +22,10 @@ from mtl_ppl.families.base import (
     Family,
     FamilyTraits,
     NoisePosterior,
-    NoiseVariation,
     TaskPosterior,
     Widths,
 )
+from mtl_ppl.families.block_average import averaged_over_block
 from mtl_ppl.families.sources import (
     AtomSites,
     ComponentState,
@@ -37,7 +37,7 @@ from mtl_ppl.families.sources import (
 )
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import congruence, log_integral, multiply, transform
-from mtl_ppl.kernels.potential import BlockMoments, Moments, Potential
+from mtl_ppl.kernels.potential import Moments, Potential
 
 
 class NoiseGivenSources(NamedTuple):
@@ -182,7 +182,7 @@ class Structure(Family):
 
     def explained(self, absorbed: Absorbed, inputs: EStepInputs, columns: Array) -> Array:
         if absorbed.sources is None and self.factor.size and columns.shape[1] == columns.shape[2]:
-            # `_averaged_over_block` needs these same products, and the runtime finds them once.
+            # `averaged_over_block` needs these same products, and the runtime finds them once.
             products = multiply(columns.mT, self.covary(absorbed, inputs, columns))
             return inputs.component_state.total(products)
         if absorbed.sources is None or columns.shape[2] > 2 * columns.shape[1]:
@@ -269,63 +269,7 @@ class Structure(Family):
                 shared_divergence=sources.shared_divergence,
                 sources=sources,
             )
-        return self._averaged_over_block(posterior, collapsed, inputs)
-
-    def _averaged_over_block(
-        self, posterior: TaskPosterior, collapsed: NoiseGivenSources, inputs: EStepInputs
-    ) -> TaskPosterior:
-        """Add any uncertainty of the linear block to the noise and to the coefficients."""
-        if (block := inputs.component_state.block) is None:
-            return posterior
-        noise = posterior.noise
-        assert noise is not None
-        gram, scale = inputs.potential.gram.tasks, inputs.potential.scale
-        num_features = self.mean.shape[-1]
-        # The derivative of θ, and how much the slope there falls, as each part of θ follows.
-        of_coef, columns = block.mean_derivative(num_features), block.columns(gram)
-        if posterior.sources is not None:
-            assert posterior.sources.block is not None
-            of_sources = multiply(self.basis, posterior.sources.block.derivative)
-            of_coef, columns = of_coef + of_sources, columns + multiply(gram.square, of_sources)
-        of_noise = jnp.zeros_like(columns)
-        if self.factor.size:
-            held_back = multiply(collapsed.cov, columns)
-            of_noise = -scale * held_back
-            columns = columns - scale * multiply(gram.square.mT, held_back)
-        slope, coef = block.variation(-columns), block.variation(of_coef + of_noise)
-        with_common = coef.with_block[:, :, len(block.cov) - len(block.common_cov) :]
-
-        # What the block adds to E[uᵀu] over the scale, and to the rows' squared residuals.
-        of_u, misfit = slope.trace_with(of_noise), -slope.trace_with(of_coef)
-        total_cov = None
-        if block.by_task and not self.factor.size:
-            # This is the same, but takes no product of matrices for each task under each atom.
-            misfit = (gram.square * coef.cov).sum(axis=(1, 2))
-            misfit += (with_common * gram.cross[:, :, :-1]).sum(axis=(1, 2))
-            of_u = jnp.zeros_like(misfit)
-        elif not block.by_task:
-            state, L = inputs.component_state, self.factor
-            total_cov = state.total_cov(slope.derivative, slope)
-            # What all tasks have in common multiplies the sum, which is quicker than the traces.
-            of_u = scale * ((total_cov @ L) * L).sum() if L.ndim == 2 else state.total(of_u)
-            if len(of_coef) == 1:
-                misfit = -(state.total(slope.with_block) * of_coef[0]).sum()
-            else:
-                misfit = state.total(misfit)
-        misfit -= of_u
-        if with_common.size:
-            cross = (with_common * gram.cross[:, :, :-1]).sum(axis=(1, 2))
-            misfit += cross if block.by_task else inputs.component_state.total(cross)
-        if block.by_task:
-            posterior = posterior._replace(divergence=posterior.divergence + scale / 2 * of_u)
-        else:
-            shared = posterior.shared_divergence + scale / 2 * of_u
-            posterior = posterior._replace(shared_divergence=shared)
-        moments = BlockMoments(coef.cov, with_common, block.common_cov, misfit)
-        return posterior._replace(
-            moments=posterior.moments._replace(block=moments),
-            noise=noise._replace(block=NoiseVariation(slope, scale, total_cov)),
-        )
+        return averaged_over_block(posterior, inputs, self.basis, self.factor, collapsed.cov)
 
     def improve(
         self, absorbed: Absorbed, inputs: EStepInputs, posterior: TaskPosterior, tangent: Potential

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import blas
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.optimize.two_loop import Pair, multiply_in_place
 
 Smooth = Callable[[Floats], tuple[float, Floats]]
 
@@ -42,28 +42,12 @@ class _Iterate(NamedTuple):
     gradient: Floats  # of the smooth term
 
 
-class _Pair(NamedTuple):
-    """A step and the change in the gradient, at the variables that were free."""
-
-    where: np.ndarray | slice
-    step: Floats
-    change: Floats
-    product: float
-
-    def add(self, target: Floats, factor: float, values: Floats) -> None:
-        """Add a multiple of `values` to those variables of `target`, in place."""
-        if isinstance(self.where, slice):
-            blas.daxpy(values, target, a=factor)
-        else:
-            target[self.where] += factor * values
-
-
 class _InverseHessian:
     """A multiple of a diagonal guess, corrected by the last few steps."""
 
     def __init__(self, diagonal: Floats) -> None:
         count = np.clip(_VALUES_IN_PAIRS // max(len(diagonal), 1), _MIN_PAIRS, _MAX_PAIRS)
-        self.pairs: deque[_Pair] = deque(maxlen=int(count))
+        self.pairs: deque[Pair] = deque(maxlen=int(count))
         self.diagonal = diagonal
         self.multiple = 1.0
 
@@ -78,22 +62,14 @@ class _InverseHessian:
         product = float(step @ change)
         squared_change = float((change * self.diagonal[where]) @ change)
         if product > 1e-12 * squared_change:
-            self.pairs.append(_Pair(where, step, change, product))
+            self.pairs.append(Pair(where, step, change, product))
             self.multiple = product / squared_change
         else:
             self.multiple *= 2  # the objective is straight or concave along this step
 
     def times(self, vector: Floats) -> Floats:
-        """Multiply a vector in place, by the two-loop recursion."""
-        weights = []
-        for pair in reversed(self.pairs):
-            weights.append(pair.step @ vector[pair.where] / pair.product)
-            pair.add(vector, -weights[-1], pair.change)
-        vector *= self.diagonal
-        vector *= self.multiple
-        for pair, weight in zip(self.pairs, reversed(weights), strict=True):
-            pair.add(vector, weight - pair.change @ vector[pair.where] / pair.product, pair.step)
-        return vector
+        """Multiply a vector in place."""
+        return multiply_in_place(vector, self.pairs, self.diagonal, self.multiple)
 
 
 class _Descent(NamedTuple):

@@ -14,6 +14,7 @@ import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.acceleration import Anderson
+from mtl_ppl.optimize.two_loop import Pair, multiply_in_place
 from mtl_ppl.runtime.processes import ProcessGroup
 
 _MEMORY = 60
@@ -34,18 +35,12 @@ class Search(NamedTuple):
     plateau: float = 0.0  # a gain over many steps that is not worth going on for
 
 
-class _Pair(NamedTuple):
-    move: Floats
-    fall: Floats  # of the gradient
-    product: float
-
-
 class _InverseCurvature:
     """A diagonal matrix, corrected by recent steps. The diagonal is learned from them too."""
 
     def __init__(self, curvature: Floats) -> None:
         self._diagonal = 1 / curvature
-        self._pairs: deque[_Pair] = deque(maxlen=_MEMORY)
+        self._pairs: deque[Pair] = deque(maxlen=_MEMORY)
 
     def update(self, move: Floats, fall: Floats) -> None:
         """Learn from a move, over which the gradient fell by so much."""
@@ -56,21 +51,14 @@ class _InverseCurvature:
         if not product > 1e-12 * np.sqrt(square * (move**2 @ (1 / self._diagonal))):
             self._diagonal = 2 * self._diagonal  # the objective is straight or convex here
             return
-        self._pairs.append(_Pair(move, fall, product))
+        self._pairs.append(Pair(slice(None), move, fall, product))
         # This is the diagonal of a BFGS update (Gilbert and Lemaréchal 1989, 4.9).
         curvature = square / product / self._diagonal
         shares = curvature * move**2 / (curvature @ move**2)
         self._diagonal = 1 / (curvature * np.maximum(1 - shares, 1e-3) + fall**2 / product)
 
     def times(self, vector: Floats) -> Floats:
-        weights = []
-        for pair in reversed(self._pairs):
-            weights.append(pair.move @ vector / pair.product)
-            vector = vector - weights[-1] * pair.fall
-        vector = self._diagonal * vector
-        for pair, weight in zip(self._pairs, reversed(weights), strict=True):
-            vector = vector + (weight - pair.fall @ vector / pair.product) * pair.move
-        return vector
+        return multiply_in_place(vector.copy(), self._pairs, self._diagonal)
 
 
 class Secant:

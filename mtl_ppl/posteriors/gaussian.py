@@ -30,7 +30,8 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import round_up
 from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn, random_keys
-from mtl_ppl.posteriors.linearised import LinearisedEStep, Summary
+from mtl_ppl.posteriors.last_e_step import Summary
+from mtl_ppl.posteriors.linearised import LinearisedEStep
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum, coef_error, merged
 from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty

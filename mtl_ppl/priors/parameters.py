@@ -15,7 +15,7 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from mtl_ppl.priors.sites import Site
+from mtl_ppl.priors.sites import Site, any_value
 
 
 class Parameter(dist.Distribution):
@@ -62,7 +62,7 @@ class Parameters(Messenger):
         @cache
         def rehearsal() -> dict[str, Site]:
             with handlers.block(), handlers.trace() as trace, handlers.seed(rng_seed=0):
-                handlers.substitute(rehearse, substitute_fn=_any_value)()
+                handlers.substitute(rehearse, substitute_fn=_value_if_latent)()
             return trace
 
         self._rehearsal = rehearsal
@@ -92,13 +92,8 @@ class Parameters(Messenger):
             stack.extend(inner)
 
 
-def _any_value(site: Site) -> Array | None:
-    if site["type"] != "sample" or site["is_observed"]:
-        return None
-    distribution = site["fn"]
-    shape = distribution.shape(site["kwargs"].get("sample_shape", ()))
-    value = distribution.support.feasible_like(jnp.zeros(shape))
-    return jnp.asarray(value, int if distribution.is_discrete else float)
+def _value_if_latent(site: Site) -> Array | None:
+    return any_value(site) if site["type"] == "sample" and not site["is_observed"] else None
 
 
 def _as_sites(name: str, rehearsal: dict[str, Site]) -> PyTree:

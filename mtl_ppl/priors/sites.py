@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -264,6 +264,15 @@ def _task_axis(site: Site) -> int | None:
 def tasks_first(site: Site) -> Array:
     axis = _task_axis(site)
     return jnp.moveaxis(site["value"], axis, 0) if axis else site["value"]
+
+
+def any_value(site: Site) -> Array:
+    """Return a value of a sample site's shape and type, within its support if that is known."""
+    distribution = site["fn"]
+    value = jnp.zeros(distribution.shape(site["kwargs"].get("sample_shape", ())))
+    with suppress(NotImplementedError):
+        value = distribution.support.feasible_like(value)
+    return jnp.asarray(value, int if distribution.is_discrete else float)
 
 
 def is_variable(site: Site) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from mtl_ppl.core.analysis import analyse, flatten, size_of
+from mtl_ppl.core.analysis import analyse, coordinates_where, flatten
 from mtl_ppl.core.block_posterior import averaging, uncertainty_of, with_borrowed_sites
 from mtl_ppl.core.e_step import (
     Factorisation,
@@ -119,7 +119,7 @@ def _step_at_values(
 def _uncertainty(joint: Joint, values: Values, root: AnyArray) -> list[BlockUncertainty]:
     """Return that of the sites which EM integrated out, given the root for all the linear ones."""
     sites = analyse(joint).sites("linear")
-    is_solved = np.repeat([site.solvable for site in sites], [size_of((site,)) for site in sites])
+    is_solved = coordinates_where(sites, lambda site: site.solvable)
     root = is_solved[:, None] * root
     linearised = Linearised.at(joint, values, sites, flatten(values, sites), None)
     return uncertainty_of(linearised, root @ root.T)

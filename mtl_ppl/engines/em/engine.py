@@ -21,7 +21,7 @@ from mtl_ppl.engines.failures import not_converged
 from mtl_ppl.families.mixture import component
 from mtl_ppl.kernels.logistic import BOUNDS
 from mtl_ppl.optimize.stopping import StopReason
-from mtl_ppl.posteriors.linearised import Settings, prepare_summary
+from mtl_ppl.posteriors.last_e_step import Settings, prepare_summary
 from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.support.messages import counted, listing, require_choice, require_flag, require_whole
 

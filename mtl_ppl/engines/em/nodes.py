@@ -17,7 +17,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em.postponed import Postponed
 from mtl_ppl.engines.em.profile import Profile, Settled
 from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels, steady_axes
-from mtl_ppl.posteriors.linearised import Summary
+from mtl_ppl.posteriors.last_e_step import Summary
 from mtl_ppl.posteriors.strata import Stratum, merged, root_of, split_evenly
 from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
 from mtl_ppl.support.types import Values

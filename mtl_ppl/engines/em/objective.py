@@ -14,10 +14,9 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from mtl_ppl.core.analysis import FreeSite, analyse, flatten, size_of, unflatten
+from mtl_ppl.core.analysis import FreeSite, analyse, coordinates_where, flatten, unflatten
 from mtl_ppl.core.block_posterior import (
     BlockPosterior,
     averaging,
@@ -80,7 +79,7 @@ class Objective(NamedTuple):
         block, of_prior = None, widths if self.hyperprior else None
         if sites:
             at_zero = Linearised.at(joint, values, sites, flatten({}, sites), of_prior)
-            is_effect = np.repeat([site.effect for site in sites], [size_of((x,)) for x in sites])
+            is_effect = coordinates_where(sites, lambda site: site.effect)
             if self.is_restricted:
                 block = BlockPosterior.of(at_zero, factorisation, flat=not self.hyperprior)
             elif is_effect.any():

@@ -11,7 +11,7 @@ from mtl_ppl.engines.em.sandwich import sandwich_factor
 from mtl_ppl.engines.em.uncertainty import with_uncertainty
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
-from mtl_ppl.posteriors.linearised import Settings, summary_at
+from mtl_ppl.posteriors.last_e_step import Settings, summary_at
 
 
 def posterior_at(problem: GramProblem, mode: Mode, settings: EMSettings) -> GaussianPosterior:

@@ -21,7 +21,7 @@ from mtl_ppl.engines.em.restarts import Mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.likelihoods.adaptive import extra_nodes
 from mtl_ppl.optimize.curvature import Derivatives
-from mtl_ppl.posteriors.linearised import Settings, Summary, summary_at
+from mtl_ppl.posteriors.last_e_step import Settings, Summary, summary_at
 from mtl_ppl.runtime.processes import ProcessGroup
 
 # A refinement is made if it needs less than the first of these. The largest sites are held at their

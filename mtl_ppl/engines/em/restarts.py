@@ -161,8 +161,7 @@ def _attempt(
         best = _best_of(scout, settings, chain([first], points))
         if is_mixture:
             best = _revise(scout, settings, best, warm_start)
-            counts = problem.processes.sum(best.responsibilities.sum(axis=1))
-            if larger := grouping.larger_truncations(analysis, counts):
+            if larger := _larger_truncations(scout, best):
                 truncations = sorted((dict(joint.truncations) | larger).items())
                 grown = replace(joint, truncations=tuple(truncations))
                 return _Outgrown(
@@ -209,7 +208,7 @@ def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) 
 def _revise(
     runner: EMRunner, settings: EMSettings, best: EMResult, warm_start: WarmStart
 ) -> EMResult:
-    """Try other groupings of the tasks, for as long as one of them gains."""
+    """Try other groupings of the tasks, until none gains or one has used up the atoms."""
     analysis = analyse(runner.problem.joint)
     for _ in range(_MOST_REVISIONS):
         for responsibilities in grouping.proposals(analysis, best.responsibilities, warm_start):
@@ -223,4 +222,11 @@ def _revise(
                 break
         else:
             break
+        if _larger_truncations(runner, best):
+            break
     return best
+
+
+def _larger_truncations(runner: EMRunner, result: EMResult) -> dict[str, int]:
+    counts = runner.problem.processes.sum(result.responsibilities.sum(axis=1))
+    return grouping.larger_truncations(runner.analysis, counts)

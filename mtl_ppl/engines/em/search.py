@@ -5,12 +5,14 @@ measured from its kink, and can end exactly on it.
 """
 
 from collections.abc import Callable
+from functools import partial
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
-from mtl_ppl.core.analysis import FreeSite, size_of, unflatten
+from mtl_ppl.core.analysis import FreeSite, coordinates_where, unflatten
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.optimize.curvature import differences
@@ -40,7 +42,7 @@ def evaluate_at(
 
 def penalty_rates(sites: tuple[FreeSite, ...]) -> Floats:
     """Return the rate of the l1 penalty on each coordinate."""
-    return _by_coordinate([site.laplace for site in sites], sites).astype(float)
+    return coordinates_where(sites, lambda site: site.laplace).astype(float)
 
 
 def first_curvature(
@@ -51,7 +53,7 @@ def first_curvature(
     A site's prior says how its coordinates compare, but not how closely the data determine them.
     """
     gradient = gradient_at(point)
-    belongs = _by_coordinate(list(range(len(sites))), sites) == np.c_[: len(sites)]
+    belongs = np.stack([coordinates_where(sites, partial(eq, site)) for site in sites])
     axes = belongs * np.where(gradient == 0, 1e-150, gradient)
     axes /= np.abs(axes).max(axis=1, keepdims=True)
     axes /= np.linalg.norm(axes, axis=1, keepdims=True)
@@ -63,7 +65,3 @@ def first_curvature(
     # Where the objective is straight, the first step is one unit long.
     least = np.abs(belongs * gradient).max(axis=1) + 1e-8
     return np.maximum(np.abs(np.diagonal(along.jacobian)), least) @ belongs
-
-
-def _by_coordinate(of_sites: list[int] | list[bool], sites: tuple[FreeSite, ...]) -> np.ndarray:
-    return np.repeat(of_sites, [size_of((site,)) for site in sites])

@@ -106,24 +106,30 @@ def _typical_values(joint: Joint, starts: Values, noise: Values) -> Values:
 def _centre(site: Site) -> Array:
     """Return the median or the mean in unconstrained space, or zero where there is neither."""
     core = core_of(site["fn"])
-    bijection = biject_to(core.support)
     if type(core) in (dist.LKJ, dist.LKJCholesky):
         return jnp.zeros(())
-
-    def median_of_draws() -> Array:  # the last resort, because samplers compile slowly
-        draws = core.sample(jax.random.key(0), (_DRAWS,))
-        return bijection(jnp.median(bijection.inv(draws), axis=0))
-
-    # The means of these are infinite, or lie far out in a tail.
-    has_long_tail = type(core) in (dist.Cauchy, dist.HalfCauchy, dist.LogNormal, dist.LogUniform)
-    first = (lambda: core.icdf(0.5)) if has_long_tail else (lambda: core.mean)
-    if type(core) in (dist.StudentT, dist.MultivariateStudentT):
-        first = lambda: core.loc  # noqa: E731
-    for attempt in (first, median_of_draws):
+    for find in (_centre_by_formula, _median_of_draws):  # samplers compile slowly
         with suppress(NotImplementedError):
-            centre = bijection.inv(jnp.asarray(attempt(), float))
+            centre = biject_to(core.support).inv(jnp.asarray(find(core), float))
             return jnp.where(jnp.isfinite(centre), centre, 0.0)
     return jnp.zeros(())
+
+
+def _centre_by_formula(distribution: dist.Distribution) -> Array:
+    """Return the mean, or the median where the mean may be infinite or far out in a tail."""
+    match distribution:
+        case dist.StudentT() | dist.MultivariateStudentT():
+            return distribution.loc
+        case dist.Cauchy() | dist.HalfCauchy() | dist.LogNormal() | dist.LogUniform():
+            return distribution.icdf(0.5)
+        case _:
+            return distribution.mean
+
+
+def _median_of_draws(distribution: dist.Distribution) -> Array:
+    bijection = biject_to(distribution.support)
+    draws = distribution.sample(jax.random.key(0), (_DRAWS,))
+    return bijection(jnp.median(bijection.inv(draws), axis=0))
 
 
 def _unit(distribution: dist.Distribution, value: Array) -> Array | float:

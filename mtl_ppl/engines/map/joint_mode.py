@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from mtl_ppl.core.analysis import FreeSite, analyse, size_of
+from mtl_ppl.core.analysis import FreeSite, analyse, coordinates_where
 from mtl_ppl.core.e_step import Factorisation, VariationalState
 from mtl_ppl.core.linear_block import Linearised
 from mtl_ppl.data.columns import Floats
@@ -92,7 +92,7 @@ def _start(
         return np.zeros(0), np.zeros((0, 0))
     point, gradient, curvature = map(np.array, _quadratic_at_estimate(sites, problem, state))
     curvature = positive_definite(curvature[None])[0]
-    is_atom = np.repeat([site.integrated for site in sites], [size_of((s,)) for s in sites])
+    is_atom = coordinates_where(sites, lambda site: site.integrated)
     point[is_atom] += np.linalg.solve(curvature[is_atom][:, is_atom], gradient[is_atom])
     return point, curvature
 

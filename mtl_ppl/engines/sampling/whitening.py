@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from mtl_ppl.core.analysis import FreeSite, analyse, size_of
+from mtl_ppl.core.analysis import FreeSite, analyse, coordinates_where, size_of
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.parameters import site_values
@@ -74,13 +74,12 @@ def _weighted_target(
 
     free = analyse(joint).free
     sites = tuple(site for site in free if not site.integrated)
-    sizes = [size_of((site,)) for site in free]
-    is_linear = np.repeat([site.linear for site in free], sizes).astype(bool)
-    is_estimated = np.repeat([site in sites for site in free], sizes).astype(bool)
-    centres = np.zeros((2, sum(sizes)))
+    is_linear = coordinates_where(free, lambda site: site.linear)
+    is_estimated = coordinates_where(free, lambda site: site in sites)
+    centres = np.zeros((2, size_of(free)))
     centres[:, is_estimated] = [objective.to_point(sites, joint, x) for x in (start, mode.values)]
     before, after = centres
-    matrix = np.eye(sum(sizes))
+    matrix = np.eye(size_of(free))
     matrix[np.ix_(is_linear, is_linear)] = weighted.root @ np.linalg.pinv(plain.root)
     adjustment = Adjustment(offset=after - matrix @ before, matrix=matrix)
     return [target._replace(adjustment=device_put(adjustment))], weighted
@@ -127,9 +126,8 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
     )
     # That gradient has the other sites integrated out, and they only get columns of the identity.
     free = analyse(joint).free
-    sizes = [size_of((site,)) for site in free]
-    estimated = np.repeat([site in sites for site in free], sizes).astype(bool)
-    is_held = np.repeat([site.parameter for site in free], sizes).astype(bool)
+    estimated = coordinates_where(free, lambda site: site in sites)
+    is_held = coordinates_where(free, lambda site: site.parameter)
     identity = np.eye(len(estimated))
     embedding = identity[:, estimated]
 

@@ -14,6 +14,8 @@ from mtl_ppl.priors.warm_start import WarmStart
 _TRIES = 3
 _SWEEPS = 2
 _MOST_REASSIGNED = 400
+# A task is offered to so many groups, whose atoms fit it best, and to the smallest one.
+_MOST_OFFERS = 16
 
 
 def regroupings(responsibilities: Floats, warm_start: WarmStart) -> list[Floats]:
@@ -65,18 +67,21 @@ def _reassigned(responsibilities: Floats, warm_start: WarmStart) -> Floats:
         return (explained - np.linalg.slogdet(prior + J / noise).logabsdet) / 2
 
     def reassign(worst: Indices) -> None:
-        before = evidence(group_J, group_h)
+        before, atoms = evidence(group_J, group_h), solve(group_J, group_h, noise)
 
         def move(task: int, group: int, sign: int) -> None:
             group_J[group] += sign * J[task]
             group_h[group] += sign * h[task]
             sizes[group] += sign
             before[group] = evidence(group_J[group, None], group_h[group, None])[0]
+            atoms[group] = solve(group_J[group, None], group_h[group, None], noise)[0]
 
         for task in np.tile(worst, _SWEEPS):
             move(task, members[task], -1)
-            log_odds = evidence(group_J + J[task], group_h + h[task]) - before
-            members[task] = (log_odds + np.log(np.maximum(sizes, 1))).argmax()
+            misfits = np.where(sizes > 0, ((atoms @ J[task] / 2 - h[task]) * atoms).sum(1), np.inf)
+            near = np.union1d(np.argsort(misfits)[:_MOST_OFFERS], sizes.argmin())
+            log_odds = evidence(group_J[near] + J[task], group_h[near] + h[task]) - before[near]
+            members[task] = near[(log_odds + np.log(np.maximum(sizes[near], 1))).argmax()]
             move(task, members[task], 1)
 
     # Processes take turns, or they would all start their new groups in the same place.

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import PyTree
 
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
@@ -16,21 +14,20 @@ from mtl_ppl.data.labels import Indices, appended, extend, label_text, locate
 from mtl_ppl.data.layout import lay_out, round_up
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.engines.em.adapt import revisit
-from mtl_ppl.kernels.drawn_density import NUM_COMPONENTS, density_of
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.marginals import TaskMarginals
 from mtl_ppl.posteriors.new_tasks import drawn_from_prior, is_drawn
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
-from mtl_ppl.posteriors.strata import Stratum, predictor_of
+from mtl_ppl.posteriors.strata import Stratum
 from mtl_ppl.results.task_index.base import (
-    QUADRATURE_VALUES,
     Asked,
     PredictedRows,
     Predictor,
     TaskIndex,
 )
 from mtl_ppl.results.task_index.leave_out import with_means_explained
+from mtl_ppl.results.task_index.lookups import DensityLookup, Lookup
 from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.limits import FitSize
 from mtl_ppl.support.refusals import no_new_tasks
@@ -38,62 +35,6 @@ from mtl_ppl.support.refusals import no_new_tasks
 # With more amended tasks than this, copying them at each `adapt` would cost more than merging them
 # into the posterior now and then.
 _MAX_AMENDMENTS = 1000
-
-
-class _Lookup(NamedTuple):
-    """The posterior of some tasks, and where the tasks that were asked for are among them."""
-
-    strata: list[Stratum]
-    position: Indices  # negative for a task that is not among them
-
-    @classmethod
-    def of_known(
-        cls, posterior: GramPosterior, position: Indices, for_intervals: bool
-    ) -> "_Lookup":
-        found = position >= 0
-        if not (for_intervals and found.any()):
-            return cls([posterior.as_stratum(posterior.tasks)], position)
-        return cls(posterior.strata(position[found]), np.where(found, np.cumsum(found) - 1, -1))
-
-    def predicted(self, rows: Indices, design: Floats, task: Indices) -> PredictedRows:
-        """Return what the strata say of some rows, with all their components side by side."""
-        chosen, strata = self.position[task], self.strata
-        return PredictedRows(
-            rows=rows,
-            eta=predictor_of(strata, design, chosen),
-            local_stats=np.concatenate([own.tasks.local_stats[:, chosen] for own in strata]),
-            params=jax.tree.map(lambda *x: np.concatenate(x), *(own.params for own in strata)),
-        )
-
-    @property
-    def values_per_row(self) -> int:
-        """A row holds its task's covariances in each component."""
-        tasks = [stratum.tasks for stratum in self.strata]
-        return sum(len(own.mean) * max(QUADRATURE_VALUES, own.values_per_row) for own in tasks)
-
-
-class _DensityLookup(NamedTuple):
-    """Draws of some new tasks, from which each row's predictor gets a smooth density."""
-
-    draws: Stratum
-    position: Indices
-    params: PyTree  # the likelihood's estimate, with a first axis of equal values
-
-    def predicted(self, rows: Indices, design: Floats, task: Indices) -> PredictedRows:
-        drawn = predictor_of([self.draws], design, self.position[task])
-        return PredictedRows(
-            rows=rows,
-            eta=density_of(drawn.mean),
-            local_stats=np.zeros(
-                (NUM_COMPONENTS, len(rows), self.draws.tasks.local_stats.shape[2])
-            ),
-            params=jax.tree.map(lambda x: np.repeat(x[:1], NUM_COMPONENTS, axis=0), self.params),
-        )
-
-    @property
-    def values_per_row(self) -> int:
-        tasks = self.draws.tasks
-        return len(tasks.mean) * (tasks.values_per_row + 4) + NUM_COMPONENTS * QUADRATURE_VALUES
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +50,7 @@ class GramTaskIndex(TaskIndex):
 
     def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
         for_intervals = asked == "interval"
-        lookups: list[_Lookup | _DensityLookup] = [*self._known_tasks(position, for_intervals)]
+        lookups: list[Lookup | DensityLookup] = [*self._known_tasks(position, for_intervals)]
         is_new = position < 0
         if is_new.any():
             labels = table.labels[is_new]
@@ -131,9 +72,9 @@ class GramTaskIndex(TaskIndex):
         of_posterior = max(lookup.values_per_row for lookup in lookups)
         return Predictor(of_rows, values_per_row=of_posterior + 4 * table.design.shape[1])
 
-    def _known_tasks(self, position: Indices, for_intervals: bool) -> list[_Lookup]:
+    def _known_tasks(self, position: Indices, for_intervals: bool) -> list[Lookup]:
         """Return where to find the tasks at these positions, which came from `position_of`."""
-        return [_Lookup.of_known(self.posterior, position, for_intervals)]
+        return [Lookup.of_known(self.posterior, position, for_intervals)]
 
     def without_rows(self, kept: Mask) -> TaskIndex:
         if kept.all():
@@ -244,14 +185,14 @@ class GramTaskIndex(TaskIndex):
         )
         return replace(self, posterior=posterior, labels=labels), labels[in_table]
 
-    def _new_tasks(self, labels: pd.Index, for_intervals: bool) -> _Lookup:
+    def _new_tasks(self, labels: pd.Index, for_intervals: bool) -> Lookup:
         """Return the distributions of tasks that have no rows."""
         self._require_prior_for(labels)
         analysis, count = self.posterior.analysis, len(labels)
         if not (analysis.coupled or analysis.reads):
             # The prior has no way to tell new tasks apart, so one distribution serves them all.
             strata = self._any_new_task_for_intervals if for_intervals else self._any_new_task
-            return _Lookup(strata, np.zeros(count, dtype=np.intp))
+            return Lookup(strata, np.zeros(count, dtype=np.intp))
         source = np.full(count, -1)
         position = np.arange(count)
         if analysis.coupled:
@@ -259,18 +200,18 @@ class GramTaskIndex(TaskIndex):
             labels, _, position = extend(self.labels, len(self.labels), labels, source, True)
             source = np.append(np.arange(len(self.labels)), source)
         padded_position = np.resize(position, round_up(count))
-        return _Lookup(
+        return Lookup(
             self._predict(labels, source, padded_position, for_intervals), np.arange(count)
         )
 
-    def _density_of_new(self, labels: pd.Index) -> _DensityLookup | None:
+    def _density_of_new(self, labels: pd.Index) -> DensityLookup | None:
         """Return the draws that give new tasks their intervals, if under EM there are any."""
         posterior = self.posterior
         if not (isinstance(posterior, GaussianPosterior) and is_drawn(posterior.analysis)):
             return None
         (first, *_), position = self._new_tasks(labels, for_intervals=True)
         are_draws = first.tasks.cov is None
-        return _DensityLookup(first, position, posterior.params) if are_draws else None
+        return DensityLookup(first, position, posterior.params) if are_draws else None
 
     @cached_property
     def _any_new_task(self) -> list[Stratum]:
@@ -358,12 +299,12 @@ class AmendedTaskIndex(GramTaskIndex):
         earlier = locate(labels, self.earlier.labels)
         return np.where(amended >= 0, len(self.earlier.labels) + amended, earlier)
 
-    def _known_tasks(self, position: Indices, for_intervals: bool) -> list[_Lookup]:
+    def _known_tasks(self, position: Indices, for_intervals: bool) -> list[Lookup]:
         num_earlier = len(self.earlier.labels)
         earlier = np.where(position < num_earlier, position, -1)
         return [
-            _Lookup.of_known(self.posterior, earlier, for_intervals),
-            _Lookup.of_known(self.amendments.posterior, position - num_earlier, for_intervals),
+            Lookup.of_known(self.posterior, earlier, for_intervals),
+            Lookup.of_known(self.amendments.posterior, position - num_earlier, for_intervals),
         ]
 
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
