@@ -17,12 +17,11 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.families.block_uncertainty import Variation
+from mtl_ppl.families.expected_density import expected_log_density
 from mtl_ppl.families.sources import SourcePosterior, Sources
 from mtl_ppl.kernels.linalg import diagonal, from_diagonal, invert, outer, transform
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 
-_NODES, _WEIGHTS = (x[:, None, None] for x in np.polynomial.legendre.leggauss(24))
-_REACH = 7.0  # how many standard deviations the quadrature covers on each side of the mean
 _LEAST_PRECISION = 0.02
 _STEP_SIZES = (1.0, 0.3)
 _FALLBACK_STEP_SIZE = 0.05  # taken if each of those lowers the bound
@@ -76,31 +75,16 @@ class Elementwise(Sources):
     def start(self, num_tasks: int, rank: int) -> SourceSites:
         return SourceSites(jnp.ones((num_tasks, rank)), jnp.zeros((num_tasks, rank)))
 
-    def _expected_log_prior(self, mean: Array, variance: Array) -> Array:
-        """Return E[log p(s)] for a normal s, by Gauss-Legendre quadrature.
-
-        The two sides of the prior's peak are integrated apart, because it may be a kink.
-        """
-        sd = jnp.sqrt(variance)
-        total = jnp.zeros(())
-        loc = getattr(self.distribution, "loc", 0.0)
-        peak = jnp.clip((loc - mean) / sd, -_REACH + 1, _REACH - 1)
-        for end in (-_REACH, _REACH):
-            z = peak + (end - peak) * (_NODES + 1) / 2
-            weights = _WEIGHTS * jnp.abs(end - peak) * jnp.exp(-(z**2) / 2) / np.sqrt(8 * np.pi)
-            total += (weights * self.distribution.log_prob(mean + sd * z)).sum(axis=0)
-        return total
-
     def _divergence(self, mean: Array, factors: _Factors, block: Variation | None) -> Array:
         cov = factors.cov if block is None else factors.cov + block.cov
         entropy = (mean.shape[1] * np.log(2 * np.pi * np.e) - factors.log_det) / 2
-        return -entropy - self._expected_log_prior(mean, diagonal(cov)).sum(axis=1)
+        return -entropy - expected_log_density(self.distribution, mean, diagonal(cov)).sum(axis=1)
 
     def _expected_derivatives(self, mean: Array, cov: Array) -> tuple[Array, Array]:
         """Return the expected first and second derivatives of -log p(s)."""
 
         def total(mean: Array, variance: Array) -> Array:
-            return self._expected_log_prior(mean, variance).sum()
+            return expected_log_density(self.distribution, mean, variance).sum()
 
         in_mean, in_variance = jax.grad(total, (0, 1))(mean, diagonal(cov))
         return -in_mean, -2 * in_variance

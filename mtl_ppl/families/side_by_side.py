@@ -19,7 +19,11 @@ class SideBySide(dist.Distribution):
         self.runs, self.lengths = tuple(runs), tuple(lengths)
         super().__init__((sum(lengths),))
 
+    def split(self, value: Array) -> list[Array]:
+        """Return each run's entries."""
+        return jnp.split(value, list(accumulate(self.lengths[:-1])), axis=-1)
+
     def log_prob(self, value: Array) -> Array:
-        pieces = jnp.split(value, list(accumulate(self.lengths[:-1])), axis=-1)
+        pieces = self.split(value)
         terms = [run.log_prob(piece) for run, piece in zip(self.runs, pieces, strict=True)]
         return jnp.concatenate(terms, axis=-1)
