@@ -76,6 +76,8 @@ ZOO = (
     mtl.Duplicated(),
     mtl.Evolving(),
     mtl.Mixture([mtl.Noisy(), mtl.Subspace(3)]),
+    mtl.ProcessClusters(2),
+    mtl.JointSparse(),
 )
 LARGE = Workload(400, 40, 30)
 
@@ -91,13 +93,14 @@ class OwnKind(NamedTuple):
 
 def _fitter(prior: Any, workload: Workload | OwnKind) -> Callable[[Any], Fitted]:
     warnings.simplefilter("ignore")  # the table has the stop reason
+    engine = mtl.MAP() if isinstance(prior, mtl.JointSparse) else mtl.EM()
 
     def fit(data: Any) -> Fitted:
         if isinstance(workload, OwnKind):
             tasks = data.tasks()
         else:
             tasks = mtl.Tasks.from_formula(workload.formula, data)
-        result = mtl.Model(prior, mtl.Gaussian()).fit(tasks, progress=False)
+        result = mtl.Model(prior, mtl.Gaussian()).fit(tasks, engine, progress=False)
         return Fitted(lambda: result.stop_reason)
 
     return fit

@@ -51,8 +51,18 @@ def test_every_engine_fits_it_and_they_agree(prior):
     (data, em), (_, svi), (_, nuts) = (fitted(prior, x) for x in (None, mtl.SVI(), mtl.NUTS()))
     missed, count = outside_intervals(em, nuts)
     assert len(missed) <= 0.1 * count, missed
-    rows = data.frame[:16]
+    # The first task's rows once more, and the second's as those of a new task.
+    rows, given = data.frame[:16].replace({"task": {1: 999}}), {}
+    if data.covariates is not None:
+        given["covariates"] = data.covariates.loc[[1]].set_axis([999])
+
+    def interval_of_new_task(fit):
+        return fit.predict_interval(rows[8:], 0.8, of="mean", new_tasks="prior", **given)
+
+    expected = interval_of_new_task(nuts)
     for fit in (em, svi, nuts):
         assert data.error(fit) == pytest.approx(data.error(nuts), rel=0.1)
+        errors = (interval_of_new_task(fit) - expected).abs().max(axis=1)
+        assert (errors < 0.15 * (expected["upper"] - expected["lower"])).all()
         assert np.isfinite(fit.to_arviz().posterior["coef"]).all()
-        saved.assert_survives(fit, rows, passed={"prior": prior})
+        saved.assert_survives(fit, rows, passed={"prior": prior}, **given)
