@@ -57,6 +57,10 @@ class NormalMixture(Sources):
     def node_weights(self, A: Array, state: PyTree) -> Float[Array, "nodes tasks size"]:
         """Return the posterior probabilities of the nodes that the variational state stands for."""
 
+    def weights_of_draws(self, A: Array, h: Array, state: PyTree) -> Array:
+        """Return the `node_weights` around which z is drawn."""
+        return self.node_weights(A, state)
+
     @abstractmethod
     def posterior_given(
         self, factors: PyTree, h: Array, of_h: Array | None, block: BlockUncertainty | None
@@ -109,7 +113,7 @@ class NormalMixture(Sources):
     def draw(self, A: Array, h: Array, state: PyTree, standard_normal: Array) -> SourceDraw:
         """Draw z from a normal with the nodes' posterior moments, and then the sources given z."""
         assert self.between is not None
-        grid, weights = self.nodes.coordinates, self.node_weights(A, state)
+        grid, weights = self.nodes.coordinates, self.weights_of_draws(A, h, state)
         for_z, for_u = jnp.split(standard_normal, [grid.shape[-1]], axis=1)
         mean = (weights * grid).sum(axis=0)
         sd = jnp.sqrt((weights * (grid - mean) ** 2).sum(axis=0) + (grid[1] - grid[0]) ** 2 / 12)

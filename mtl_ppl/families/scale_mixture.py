@@ -23,7 +23,7 @@ from mtl_ppl.kernels.linalg import congruence, diagonal, from_diagonal, multiply
 
 
 class ScaleWeights(NamedTuple):
-    """The variational state. Only the linear block's step reads it, and the samplers' maps."""
+    """The variational state. Only the linear block's step reads it."""
 
     weights: Float[Array, "tasks nodes"]
 
@@ -36,6 +36,11 @@ class _Factors(NamedTuple):
     variances: Float[Array, "nodes tasks sources"]  # g
     log_det: Float[Array, "nodes tasks"]  # of the posterior precision, over the prior's
     cov: Float[Array, "tasks sources sources"]  # given the scale, averaged under the state
+
+    @property
+    def zeros(self) -> Float[Array, "tasks sources sources"]:
+        """The curvature's entries off the diagonal, with their derivatives."""
+        return (self.curvature - stop_gradient(self.curvature)) * (1 - jnp.eye(self.axes.shape[1]))
 
 
 @jax.tree_util.register_dataclass
@@ -50,6 +55,15 @@ class ScaleMixture(NormalMixture):
     def node_weights(self, A: Array, state: ScaleWeights) -> Array:
         weights = jnp.maximum(state.weights, 0.0) + 1e-300  # it may have been extrapolated
         return (weights / weights.sum(axis=1, keepdims=True)).T[:, :, None]
+
+    def weights_of_draws(self, A: Array, h: Array, state: ScaleWeights) -> Array:
+        """Return the exact ones, or a sampler could move the shared sites only with every scale."""
+        factors = self.factorise(A, state)
+        r = transform(factors.axes.mT, h)
+        means = factors.variances * r
+        log_odds = self.nodes.log_density[:, :, 0] - factors.log_det / 2
+        log_odds += (means * (r - transform(factors.zeros, means))).sum(axis=2) / 2
+        return jax.nn.softmax(log_odds, axis=0)[:, :, None]
 
     def factorise(self, A: Array, state: ScaleWeights) -> _Factors:
         _, axes = lapack.eigh(stop_gradient(A))
@@ -77,8 +91,7 @@ class ScaleMixture(NormalMixture):
 
         average = (weights * g).sum(axis=0)
         between = jnp.einsum("nkf,nkg->kfg", weights * (g - average), g - average)
-        zeros = (A - stop_gradient(A)) * (1 - jnp.eye(r.shape[1]))
-        change = zeros * stop_gradient(between + outer(average, average))
+        change = factors.zeros * stop_gradient(between + outer(average, average))
         response = from_diagonal(average) - change  # of the mean to r
         mean, cov = transform(response, r), response + between * second
         log_normaliser = jax.nn.logsumexp(log_odds, axis=0)

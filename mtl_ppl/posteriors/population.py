@@ -17,6 +17,7 @@ from mtl_ppl.core.linear_block import Directions
 from mtl_ppl.core.population import averages_a_sample, component_means
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.base import EStepInputs, Family
+from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import outer, scaled
 from mtl_ppl.posteriors.linearised import LinearisedEStep
 from mtl_ppl.posteriors.marginals import Estimate
@@ -77,6 +78,8 @@ def population_of(
         average = weights @ means
         jacobian = jnp.tensordot(weights, jacobians, 1)
         spread = scaled(jnp.sqrt(weights / count), means - average).T
+        if mixture.log_weights.shape[1] > 1:
+            spread = means.T @ _root_of_counts(mixture.log_weights, responsibilities) / count
         of_weights = error_of_weights(joint, linearised, e_step.factorisation, jacobian, spread)
         cov = jnp.zeros((len(average),) * 2)
     else:
@@ -98,6 +101,20 @@ def population_of(
         remaining_cov=cov,
         of_weights=of_weights,
     )
+
+
+def _root_of_counts(
+    log_weights: Float[Array, "components tasks"],
+    responsibilities: Float[Array, "components tasks"],
+) -> Float[Array, "components components"]:
+    """Return a root of the covariance of the components' counts, when each task has its own odds.
+
+    What the covariates foretell of a task's component is no sampling error.
+    """
+    chances = jax.nn.softmax(log_weights, axis=0)
+    weighted = chances * responsibilities.sum(axis=0)  # by sampling weights, and zero for padding
+    variances, axes = lapack.eigh(over_all(jnp.diag(weighted.sum(axis=1)) - weighted @ chances.T))
+    return axes * jnp.sqrt(jnp.maximum(variances, 0.0))
 
 
 def _component_means(e_step: LinearisedEStep, joint: Joint) -> tuple[Array, Array]:

@@ -1,16 +1,19 @@
 """The gallery's priors on tasks of their own kind. `test_contract` has the rest."""
 
 import inspect
+import warnings
 from pathlib import Path
 
 import examples
 import gallery
 import nbformat
 import numpy as np
+import pandas as pd
 import pytest
 import saved
 from gallery_engines import outside_intervals
 from gallery_tasks import Simulated
+from numpy.testing import assert_allclose
 
 import mtl_ppl as mtl
 
@@ -66,3 +69,27 @@ def test_every_engine_fits_it_and_they_agree(prior):
         assert (errors < 0.15 * (expected["upper"] - expected["lower"])).all()
         assert np.isfinite(fit.to_arviz().posterior["coef"]).all()
         saved.assert_survives(fit, rows, passed={"prior": prior}, **given)
+
+
+@pytest.mark.slow
+def test_a_gate_that_is_sure_of_every_task_adds_no_error_to_the_population():
+    """The covariate gives each task's kind, so the model is a regression on that."""
+    rng, kind = np.random.default_rng(0), np.arange(60) % 2
+    task = np.repeat(np.arange(60), 8)
+    frame = pd.DataFrame({"task": task, "y": rng.normal(rng.normal(6 * kind, 0.5)[task])})
+    covariates = pd.DataFrame({"kind": kind * 1.0})
+    tasks = mtl.Tasks.from_formula("y ~ 1 + (1 | task)", frame, covariates=covariates)
+    sure = {"gate": np.array([[-10.0, 10.0]]), "bias": np.zeros(2)}
+    fit = mtl.Model(gallery.gated_experts, mtl.Gaussian(), sure).fit(tasks)
+    within_kinds = frame.groupby("task")["y"].mean().groupby(kind).var().mean()
+    assert fit.population["sd"].item() == pytest.approx(np.sqrt(within_kinds / 60), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_nuts_gives_clusters_the_labels_that_em_does(seed):
+    tasks = Simulated.of("gated_experts", 150, 8, 4, seed=11).tasks()
+    model = mtl.Model(gallery.gated_experts, mtl.Gaussian())
+    with warnings.catch_warnings(action="ignore"):  # so short a run does not converge
+        nuts = model.fit(tasks, mtl.NUTS(warmup=50, draws=25), seed=seed)
+    assert_allclose(nuts.shared["mean"], model.fit(tasks, seed=seed).shared["mean"], atol=0.1)

@@ -51,6 +51,10 @@ class Mode(NamedTuple):
     blocks: Blocks
     collapsed: tuple[str, ...]  # the scales that are held, because their mode is degenerate
 
+    @property
+    def objective(self) -> float:
+        return self.ascent.history[-1]
+
 
 class _Outgrown(NamedTuple):
     """A model with more atoms, and the groups that had filled the last one's."""
@@ -95,12 +99,14 @@ def find_modes(
             modes.append(
                 find_mode(settings, problem._replace(joint=joint, init=None), int(own), progress)
             )
-    modes.sort(key=lambda mode: -mode.ascent.history[-1])
+    # In a tie the first search wins, so that clusters have the labels that EM gives with this seed.
+    first = modes[0]
+    modes.sort(key=lambda mode: -mode.objective - _WORTHWHILE * (mode is first))
     best = modes[0]
     return [
         mode
         for mode in modes
-        if mode.ascent.history[-1] >= best.ascent.history[-1] - _NEGLIGIBLE
+        if mode.objective >= best.objective - _NEGLIGIBLE
         and mode.joint.truncations == best.joint.truncations
     ]
 
