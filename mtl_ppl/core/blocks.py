@@ -159,7 +159,7 @@ def _tasks_per_block(joint: Joint, rows: ChunkedRows | None) -> int:
     # Each block adds to a matrix of common terms by common terms, so it may as well be that large.
     budget = max(budget, len(terms.common) ** 2)
     most = int(max(_MOST_VALUES, budget) / values_per_task)
-    if analyse(joint).has_atoms:
+    if analyse(joint).has_atoms and rows is None:
         most = max(most, num_tasks // _MOST_BLOCKS_UNDER_ATOMS)
     if most < _FEWEST_TASKS:
         # Such tasks are too large to repeat as padding, so the blocks are made as even as they can

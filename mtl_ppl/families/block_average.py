@@ -43,10 +43,13 @@ def averaged_over_block(
     of_u, misfit = slope.trace_with(of_noise), -slope.trace_with(of_coef)
     total_cov = None
     if not block.by_task:
-        state, L = inputs.component_state, factor
+        state = inputs.component_state
         total_cov = state.total_cov(slope.derivative, slope)
         # What all tasks have in common multiplies the sum, which is quicker than the traces.
-        of_u = scale * ((total_cov @ L) * L).sum() if L.ndim == 2 else state.total(of_u)
+        if factor.ndim == 2:
+            of_u = scale * ((total_cov @ factor) * factor).sum()
+        else:
+            of_u = state.total(of_u)
         if len(of_coef) == 1:
             misfit = -(state.total(slope.with_block) * of_coef[0]).sum()
         else:

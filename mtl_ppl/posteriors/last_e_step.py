@@ -10,13 +10,7 @@ from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
-from mtl_ppl.core.e_step import (
-    ObservedData,
-    SufficientStats,
-    VariationalState,
-    expect,
-    remember,
-)
+from mtl_ppl.core.e_step import ObservedData, SufficientStats, VariationalState, expect, remember
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.posteriors.linearised import LinearisedEStep
 from mtl_ppl.posteriors.marginals import Common, TaskMarginals
@@ -46,7 +40,8 @@ def summary_at(
 ) -> "Summary":
     """Return the posterior at these shared sites.
 
-    `widening` multiplies R from the left, unless R is given as `root`.
+    `widening` multiplies the root of the linear block's covariance from the left, unless that is
+    given as `root`.
     """
     with jax.enable_x64(True):
         summary = blocks.run(_summarise, settings, values, state.marked, widening, root)

@@ -13,13 +13,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from mtl_ppl.core.analysis import analyse, flatten
-from mtl_ppl.core.e_step import (
-    EStepResult,
-    Factorisation,
-    ObservedData,
-    VariationalState,
-    expect,
-)
+from mtl_ppl.core.e_step import EStepResult, Factorisation, ObservedData, VariationalState, expect
 from mtl_ppl.core.excess_variance import excess_cov, with_extra_precision
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.linear_block import Directions, Linearised, widths_at

@@ -9,9 +9,7 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse, flatten, unflatten
-from mtl_ppl.core.e_step import (
-    ObservedData,
-)
+from mtl_ppl.core.e_step import ObservedData
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import Directions
 from mtl_ppl.core.population import averages_a_sample, component_means

@@ -20,12 +20,7 @@ from mtl_ppl.posteriors.marginals import TaskMarginals
 from mtl_ppl.posteriors.new_tasks import drawn_from_prior, is_drawn
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.posteriors.strata import Stratum
-from mtl_ppl.results.task_index.base import (
-    Asked,
-    PredictedRows,
-    Predictor,
-    TaskIndex,
-)
+from mtl_ppl.results.task_index.base import Asked, PredictedRows, Predictor, TaskIndex
 from mtl_ppl.results.task_index.leave_out import with_means_explained
 from mtl_ppl.results.task_index.lookups import DensityLookup, Lookup
 from mtl_ppl.support.concurrency import cached_property

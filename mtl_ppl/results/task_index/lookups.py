@@ -11,10 +11,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.drawn_density import NUM_COMPONENTS, density_of
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.strata import Stratum, predictor_of
-from mtl_ppl.results.task_index.base import (
-    QUADRATURE_VALUES,
-    PredictedRows,
-)
+from mtl_ppl.results.task_index.base import QUADRATURE_VALUES, PredictedRows
 
 
 class Lookup(NamedTuple):
