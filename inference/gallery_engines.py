@@ -66,10 +66,7 @@ def main() -> None:
     warnings.simplefilter("ignore")  # the table has NUTS's verdict
     for name in options.names:
         found = study(name, options.tasks, options.rows, options.terms, options.seeds)
-        print(
-            pd.Series(found, name=name).to_frame().T.to_string(float_format="{:.3f}".format),
-            flush=True,
-        )
+        print(pd.DataFrame(found, index=[name]).round(3).to_string(), flush=True)
 
 
 if __name__ == "__main__":

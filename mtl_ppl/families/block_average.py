@@ -37,7 +37,7 @@ def averaged_over_block(
         of_noise = -scale * held_back
         columns = columns - scale * multiply(gram.square.mT, held_back)
     slope, coef = block.variation(-columns), block.variation(of_coef + of_noise)
-    with_common = coef.with_block[:, :, len(block.cov) - len(block.common_cov) :]
+    with_common = block.with_common(coef)
 
     # What the block adds to E[uᵀu] over the scale, and to the rows' squared residuals.
     of_u, misfit = slope.trace_with(of_noise), -slope.trace_with(of_coef)
@@ -56,7 +56,7 @@ def averaged_over_block(
             misfit = state.total(misfit)
     misfit -= of_u
     if with_common.size:
-        cross = (with_common * gram.cross[:, :, :-1]).sum(axis=(1, 2))
+        cross = _traces(gram.cross[:, :, :-1], with_common)
         misfit += cross if block.by_task else inputs.component_state.total(cross)
     if block.by_task:
         posterior = posterior._replace(divergence=posterior.divergence + scale / 2 * of_u)
@@ -76,7 +76,7 @@ def _without_noise(block: BlockUncertainty, gram: TaskGram, of_coef: Array) -> B
     The tasks of an atom have one derivative, so this takes no product of matrices for each task.
     """
     coef = block.variation(of_coef)
-    cov, with_common = coef.cov, coef.with_block[:, :, len(block.cov) - len(block.common_cov) :]
+    cov, with_common = coef.cov, block.with_common(coef)
     misfit = _traces(gram.square, cov) + 2 * _traces(gram.cross[:, :, :-1], with_common)
     cov, with_common = (
         jnp.broadcast_to(x, (len(misfit), *x.shape[1:])) for x in (cov, with_common)

@@ -51,6 +51,10 @@ class BlockUncertainty:
     def variation(self, derivative: Float[Array, "#tasks n coordinates"]) -> Variation:
         return Variation(derivative, derivative @ self.cov)
 
+    def with_common(self, variation: Variation) -> Float[Array, "#tasks n common"]:
+        """Return a vector's covariance with the common coefficients."""
+        return variation.with_block[:, :, len(self.cov) - len(self.common_cov) :]
+
     def mean_derivative(self, num_features: int) -> Float[Array, "#tasks features coordinates"]:
         """Return the derivative of each task's prior mean in all the coordinates."""
         if self.of_mean is None:

@@ -24,7 +24,10 @@ from mtl_ppl.runtime.marks import over_all
 
 
 class Population(NamedTuple):
-    """The posterior of the average varying coefficients, followed by the common ones."""
+    """The posterior of the average varying coefficients, followed by the common ones.
+
+    Symbols: ε is the linear block's standard normal error, as in `linearised`.
+    """
 
     mean: Float[Array, " terms"]
     average_root: Float[Array, "features linear"]  # these two are loadings on ε
@@ -75,9 +78,10 @@ def population_of(
         means, jacobians = _component_means(e_step, joint)
         average = weights @ means
         jacobian = jnp.tensordot(weights, jacobians, 1)
-        spread = scaled(jnp.sqrt(weights / count), means - average).T
         if mixture.log_weights.shape[1] > 1:
             spread = means.T @ _root_of_counts(mixture.log_weights, responsibilities) / count
+        else:
+            spread = scaled(jnp.sqrt(weights / count), means - average).T
         of_weights = error_of_weights(joint, linearised, e_step.factorisation, jacobian, spread)
         cov = jnp.zeros((len(average),) * 2)
     else:

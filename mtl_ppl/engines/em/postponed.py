@@ -67,7 +67,7 @@ class Postponed(NamedTuple):
             observed=problem.observed,
             processes=problem.processes,
             plan=make_plan(settings.hyperprior, settings.bound, problem, settings.reml),
-            mode=Settled(ascent.history[-1], mode.values, ascent.state.shared.widths, mode.state),
+            mode=Settled(mode.objective, mode.values, ascent.state.shared.widths, mode.state),
             sites=sites,
             widening=widening,
             work=work,
