@@ -12,7 +12,13 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.tree_util import PyTreeDef
 
-from mtl_ppl.core.dependence import has_one_centre, linear_sites, with_learned_scale, without_shape
+from mtl_ppl.core.dependence import (
+    has_one_centre,
+    linear_sites,
+    quadratic_sites,
+    with_learned_scale,
+    without_shape,
+)
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.local_sites import LocalModel
 from mtl_ppl.core.placement import Watched, placements
@@ -21,17 +27,19 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.conditional import Conditional
 from mtl_ppl.families.coordinates import is_laplace
 from mtl_ppl.families.mixture import Path, component
-from mtl_ppl.families.opaque import is_positive
+from mtl_ppl.families.opaque import is_positive, is_real
 from mtl_ppl.families.slots import Placement
 from mtl_ppl.priors.parameters import Parameter
 from mtl_ppl.priors.part import Part
 from mtl_ppl.priors.sites import Dims, Site
 from mtl_ppl.runtime import cache
 from mtl_ppl.runtime.compiled import jit
-from mtl_ppl.runtime.tracing import tracing
+from mtl_ppl.runtime.tracing import tracing, without_validation
 from mtl_ppl.support.types import AnyArray, Values
 
 _SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
+# These are normal in unconstrained space.
+_SCATTERED = (dist.LogNormal, dist.ZeroSumNormal)
 
 
 class FreeSite(NamedTuple):
@@ -47,7 +55,9 @@ class FreeSite(NamedTuple):
     sticks: bool = False  # it holds that process's stick fractions
     laplace: bool = False  # in any role, and under any transform
     positive: bool = False  # so its coordinates are logarithms
-    effect: bool = False  # normal and solvable, with a learned scale: a random effect
+    scattered: bool = False  # its coordinates lie around a centre, and a scale can stretch them
+    scaled: bool = False  # linear, with a learned scale
+    effect: bool = False  # scaled, normal and solvable, so that even ML integrates it out
     parameter: bool = False  # it has no prior, so every engine holds it at EM's estimate
 
 
@@ -163,18 +173,21 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
     has_local = bool(traced.sampled(local=True))
     latent = traced.latent(local=False)
     linear = [name for name, site in latent.items() if site["infer"].get("linear")]
+    quadratic = [name for name in linear if type(without_shape(latent[name]["fn"])) in _SOLVABLE]
     any_number, scaled = True, []
     if joint.prior.is_custom:
         any_number = _takes_another_task(joint, traced)
         linear = linear_sites(joint, traced)
-        scaled = with_learned_scale(joint, traced, linear)
+        with without_validation():  # which makes a density depend on whether its value is finite
+            quadratic = quadratic_sites(joint, traced, linear)
+            scaled = with_learned_scale(joint, traced, linear)
 
     free = []
     for name, site in latent.items():
         marks, kind = site["infer"], type(without_shape(site["fn"]))
         integrated = marks.get("integrated", False) and not has_local
         is_linear = name in linear and not integrated
-        solvable = is_linear and not generic and kind in _SOLVABLE
+        solvable = is_linear and not generic and name in quadratic
         shape = unconstrained_shape(site)
         free.append(
             FreeSite(
@@ -188,6 +201,8 @@ def _analysis(joint: Joint, traced: Traced) -> ModelAnalysis:
                 sticks=marks.get("sticks", False),
                 laplace=is_laplace(site["fn"], shape),
                 positive=is_positive(site["fn"].support),
+                scattered=is_real(site["fn"].support) or kind in _SCATTERED,
+                scaled=name in scaled,
                 effect=solvable and kind is not dist.Laplace and name in scaled,
                 parameter=isinstance(site["fn"], Parameter),
             )

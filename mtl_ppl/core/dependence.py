@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.local_sites import LocalModel
 from mtl_ppl.core.task_families import MOST_COMBINATIONS, with_multivariate_t
-from mtl_ppl.core.traced import LocalStep, Traced, unconstrained_shape
+from mtl_ppl.core.traced import LocalStep, Traced, log_density_of, unconstrained_shape
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import component
 from mtl_ppl.families.opaque import is_real
@@ -53,8 +53,7 @@ def linear_sites(joint: Joint, traced: Traced) -> list[str]:
 
     def slopes(point: tuple[Values, Values]) -> list[Array]:
         local, values = summed | point[0], point[1]
-        direction = jax.tree.map(lambda value: jnp.ones(value.shape), values)
-        return jax.jvp(lambda values: outputs(local, values)[0], (values,), (direction,))[1]
+        return _slope(lambda values: outputs(local, values)[0])(values)
 
     local = _origins(traced.latent(local=True))
     # Each combination of the sites that are summed out is a component, with slopes of its own.
@@ -74,6 +73,36 @@ def linear_sites(joint: Joint, traced: Traced) -> list[str]:
     return list(found)
 
 
+def quadratic_sites(joint: Joint, traced: Traced, linear: list[str]) -> list[str]:
+    """Return the linear sites in which the log prior is a parabola, but for Laplace kinks.
+
+    So a normal site counts however it is written, as a random walk or a field on a graph is, unless
+    it is the centre of a site that is not normal.
+    """
+    latent = traced.latent(local=False)
+    kinked = [name for name in linear if type(without_shape(latent[name]["fn"])) is dist.Laplace]
+    origin = _origins({name: latent[name] for name in linear})
+
+    def log_priors(values: Values) -> Array:
+        sites = joint.trace(values).sampled(local=False)
+        return jnp.array([log_density_of(sites[x], None).sum() for x in sites if x not in kinked])
+
+    def is_parabola(names: list[str]) -> bool:
+        def curvature(values: Values) -> Array:
+            own = {name: values[name] for name in names}
+            return _slope(_slope(lambda own: log_priors(values | own)))(own)
+
+        return is_constant(curvature, origin)
+
+    proper = [x for x in linear if not is_constant(_slope(latent[x]["fn"].log_prob), origin[x])]
+    return proper if is_parabola(proper) else [name for name in proper if is_parabola([name])]
+
+
+def _slope(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+    """Return the function's derivative along a direction in which all of its argument moves."""
+    return lambda point: jax.jvp(function, (point,), (jax.tree.map(_ones, point),))[1]
+
+
 def with_learned_scale(joint: Joint, traced: Traced, linear: list[str]) -> list[str]:
     """Return the user's linear sites whose prior, or whose pull on the means, is learned.
 
@@ -86,14 +115,13 @@ def with_learned_scale(joint: Joint, traced: Traced, linear: list[str]) -> list[
 
     def is_fixed(name: str) -> bool:
         def spread(others: Values) -> PyTree:
-            def means_at(value: Array) -> tuple[list[Array], list[Array]]:
+            def means_and_pull(value: Array) -> tuple[list[Array], Array]:
                 again = joint.trace({name: value}, others)
-                own = without_shape(again.trace[name]["fn"])
-                scales = [getattr(own, key) for key in own.arg_constraints if key != "loc"]
-                return [family.mean for family in again.shared.mixture.families], scales
+                pull = _slope(again.trace[name]["fn"].log_prob)(value)
+                return [family.mean for family in again.shared.mixture.families], pull
 
             ones = jnp.ones(unconstrained_shape(latent[name]))
-            return jax.jvp(means_at, (ones,), (ones,), has_aux=True)[1:]
+            return jax.jvp(means_and_pull, (ones,), (ones,), has_aux=True)[1:]
 
         return is_constant(spread, others)
 
@@ -110,6 +138,10 @@ def has_one_centre(joint: Joint, traced: Traced) -> bool:
     ):
         return False
     return is_constant(lambda local: joint.trace({}, local).shared.mixture.families[0].mean, local)
+
+
+def _ones(like: Array) -> Array:
+    return jnp.ones(like.shape)  # unlike `ones_like`, this takes nothing from a traced value
 
 
 def _origins(sites: dict[str, Site]) -> Values:

@@ -37,11 +37,7 @@ from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.linear_prior import LinearPrior, common_distribution
 from mtl_ppl.priors.mean_sites import MeanSites
 from mtl_ppl.priors.parameters import Parameters
-from mtl_ppl.priors.sites import (
-    Override,
-    Site,
-    SiteHandler,
-)
+from mtl_ppl.priors.sites import Override, Site, SiteHandler, require_outside_scan
 from mtl_ppl.priors.space import Space
 from mtl_ppl.runtime.postponed import PostponedCheck
 from mtl_ppl.runtime.tracing import without_validation
@@ -199,7 +195,10 @@ class Joint:
         """Run the statements out of sight of the user's handlers, with a value for each site."""
 
         def substitute(site: Site) -> Array | None:
-            return value_of(site) if site["type"] == "sample" and not site["is_observed"] else None
+            if site["type"] != "sample" or site["is_observed"]:
+                return None
+            require_outside_scan(site)
+            return value_of(site)
 
         with (
             handlers.block(),

@@ -12,19 +12,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.sparse.linalg import cg
 from jaxtyping import Float
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.traced import unconstrained_shape, value_at
+from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import FamilyMixture
 from mtl_ppl.priors.sites import Site
 from mtl_ppl.support.types import Values
 
 
-def component_means(joint: Joint, values: Values) -> Float[Array, "components features"]:
-    """Return each component's mean, for a prior that `learns_average`."""
-    if effects := analyse(joint).names("effect"):
+def component_means(
+    joint: Joint, values: Values, hyperprior: bool = True
+) -> Float[Array, "components features"]:
+    """Return each component's mean, for a prior that `learns_average`.
+
+    Without `hyperprior`, effects that are not normal have no prior, and count as they were fitted.
+    """
+    if effects := analyse(joint).names("scaled" if hyperprior else "effect"):
         values = _with_effects_centred(joint, values, effects)
     mixture = joint.shared_at(values).mixture
     means, log_weights = jnp.broadcast_arrays(
@@ -63,10 +70,22 @@ def _with_effects_centred(joint: Joint, values: Values, effects: tuple[str, ...]
 
     def value_of(site: Site) -> Array:
         if (name := site["name"]) in effects:
-            return jnp.where(is_kept[name], values[name], site["fn"].mean)
+            return jnp.where(is_kept[name], values[name], _centre(site))
         if name in values:
             return jnp.asarray(values[name])
         return value_at(site, jnp.zeros(unconstrained_shape(site)))
 
     trace = joint.trace_with(value_of, values).trace
     return values | {name: trace[name]["value"] for name in effects}
+
+
+def _centre(site: Site) -> Array:
+    """Return a site's prior mean, or its peak if it has none or NumPyro knows none."""
+    distribution = site["fn"]
+    try:
+        mean = distribution.mean
+    except NotImplementedError:
+        slope_at = jax.grad(lambda value: distribution.log_prob(value).sum())
+        slope, times_hessian = jax.linearize(slope_at, jnp.zeros(unconstrained_shape(site)))
+        return cg(lambda step: -times_hessian(step), slope, tol=1e-10)[0]  # exact for a normal
+    return jnp.where(jnp.isfinite(mean), mean, getattr(core_of(distribution), "loc", 0.0))

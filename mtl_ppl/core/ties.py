@@ -48,13 +48,12 @@ def arbitrary_model(joint: Joint) -> LocalModel:
     return LocalModel.of(joint, joint.trace({}, point))
 
 
-def _signature(joint: Joint, tasks: np.ndarray, moved: Array) -> Array:
+def signature(model: LocalModel, tasks: np.ndarray, moved: Array) -> Array:
     """Return numbers per task that depend on all that the prior says of it."""
 
     def waves(size: int) -> Array:
         return 2 * jnp.sin(tasks[:, None] * 1.7 + np.arange(size) + moved[:, None])
 
-    model = arbitrary_model(joint)
     given = model.at(waves(model.size))
     mixture, columns = given.mixture, [given.log_density[:, None]]
     for family, paths in zip(mixture.families, mixture.paths, strict=True):
@@ -80,11 +79,12 @@ def _probe(joint: Joint) -> tuple[Array, Array]:
     analysis, tasks = analyse(joint), np.arange(joint.num_tasks)
     moved = np.random.default_rng(0).random((_PROBES + 1, len(tasks))) < 0.5
     moved[0] = False
-    signatures = jax.vmap(partial(_signature, joint, tasks))(jnp.asarray(moved))
+    signatures = jax.vmap(partial(signature, arbitrary_model(joint), tasks))(jnp.asarray(moved))
     by_sites = (differ(signatures, signatures[0]) & ~moved).any()
     if analysis.coupled:
         return by_sites, jnp.array(False)
     some = tasks[:0:-1]
     facts: Facts = jax.tree.map(lambda x: x[some] if x.ndim else x, joint.facts)
-    fewer = _signature(replace(joint, num_tasks=len(some), facts=facts), some, jnp.zeros(len(some)))
+    smaller = arbitrary_model(replace(joint, num_tasks=len(some), facts=facts))
+    fewer = signature(smaller, some, jnp.zeros(len(some)))
     return by_sites, differ(fewer, signatures[0, some]).any()

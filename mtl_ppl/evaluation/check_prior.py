@@ -154,14 +154,17 @@ def _example_tasks(model: Model) -> Tasks:
 
 
 def _first_rows(tasks: Tasks) -> Tasks:
-    """Keep each task's first few rows, unweighted. A response that is not numeric is made up."""
+    """Keep each task's first few rows, unweighted. A response that is not numeric is made up.
+
+    A numeric one gets more noise, since hardly any draw of a prior would fit precise rows.
+    """
     data = data_of(tasks)
     table = data.table
     (kept,) = np.nonzero(pd.Series(table.task).groupby(table.task).cumcount() < _ROWS_PER_TASK)
+    y = pd.Series(np.random.default_rng(0).normal(size=len(kept)))
     if table.y is not None and holds_numbers(table.y):
-        y = table.y.iloc[kept]
-    else:
-        y = pd.Series(np.random.default_rng(0).normal(size=len(kept)))
+        given = table.y.iloc[kept].to_numpy(float)
+        y = given + _NOISE_TO_SIGNAL * (given.std() or 1.0) * y
     table = replace(
         table,
         design=table.design[kept if table.row is None else table.row[kept]],

@@ -1,9 +1,11 @@
 """Say which steps EM takes under a prior, and how the prior could be written to get faster ones."""
 
 from mtl_ppl.core.analysis import ModelAnalysis, analyse
+from mtl_ppl.core.scaled_sites import scaled_sites
 from mtl_ppl.core.traced import LocalStep
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.plan import Plan, make_plan
+from mtl_ppl.engines.em.scales import can_integrate
 from mtl_ppl.support.messages import listing
 
 _STEPS = {
@@ -17,10 +19,13 @@ def describe_steps(problem: GramProblem) -> dict[str, str]:
     """Return the lines of `check_prior`'s report that concern speed."""
     analysis, plan = analyse(problem.joint), make_plan(True, "quadrature", problem)
     of_prior = {site.name for site in analysis.free if site.of_prior}
+    scaled = scaled_sites(problem.joint)
+    approximated = scaled.effects if can_integrate(scaled) else ()
     updates = {
         "integrated out": [site.name for site in plan.solved],
         "closed form": plan.by_prior,
-        "gradient steps": [site.name for site in plan.searched],
+        "integrated out approximately, which is slow": [site.name for site in approximated],
+        "gradient steps": [site.name for site in plan.searched if site not in approximated],
     }
     shown = {kind: [x for x in names if x in of_prior] for kind, names in updates.items()}
     return {

@@ -15,6 +15,9 @@ from mtl_ppl.support.types import AnyArray
 
 Gradient = Callable[[Floats], AnyArray]
 
+# An axis along which the curvature, scaled to a unit diagonal, is below this may follow a ridge.
+WEAK_CURVATURE = 0.05
+
 _FIRST_STEP = 0.01
 _MAX_ATTEMPTS = 12
 # Curvature times a squared step is aimed at the middle value, and accepted between the outer two.

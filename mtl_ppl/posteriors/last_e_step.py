@@ -120,7 +120,7 @@ def _summarise(
         shared, lambda family, absorbed, inputs: family.atom_sites(absorbed, inputs)
     )
     evaluation = joint.evaluate(values | e_step.atoms(joint))
-    population = population_of(e_step, joint, observed, root)
+    population = population_of(e_step, joint, observed, root, settings.hyperprior)
     marginals: Any = None  # under atoms, `_marginals_given_others` finds them
     if not analyse(joint).has_atoms:
         marginals = e_step.marginals(joint, root, population.common_root)

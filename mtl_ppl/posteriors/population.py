@@ -48,7 +48,7 @@ class Population(NamedTuple):
 
 
 def population_of(
-    e_step: LinearisedEStep, joint: Joint, observed: ObservedData, root: Array
+    e_step: LinearisedEStep, joint: Joint, observed: ObservedData, root: Array, hyperprior: bool
 ) -> Population:
     """Return the posterior, given the root of the linear block's covariance."""
     linearised = e_step.linearised
@@ -75,7 +75,7 @@ def population_of(
 
     if analyse(joint).learns_average:
         weights = over_all(responsibilities.sum(axis=1)) / count
-        means, jacobians = _component_means(e_step, joint)
+        means, jacobians = _component_means(e_step, joint, hyperprior)
         average = weights @ means
         jacobian = jnp.tensordot(weights, jacobians, 1)
         if mixture.log_weights.shape[1] > 1:
@@ -119,7 +119,9 @@ def _root_of_counts(
     return axes * jnp.sqrt(jnp.maximum(variances, 0.0))
 
 
-def _component_means(e_step: LinearisedEStep, joint: Joint) -> tuple[Array, Array]:
+def _component_means(
+    e_step: LinearisedEStep, joint: Joint, hyperprior: bool
+) -> tuple[Array, Array]:
     """Return `component_means`, and their Jacobian in the linear block."""
     mixture, values = e_step.linearised.shared.mixture, e_step.evaluation.values
     if all(family.mean.ndim == 2 for family in mixture.families):
@@ -128,7 +130,7 @@ def _component_means(e_step: LinearisedEStep, joint: Joint) -> tuple[Array, Arra
     sites = analyse(joint).sites("linear")
 
     def means_at(point: Array) -> tuple[Array, Array]:
-        return (component_means(joint, values | unflatten(point, sites)),) * 2
+        return (component_means(joint, values | unflatten(point, sites), hyperprior),) * 2
 
     jacobians, means = jax.jacrev(means_at, has_aux=True)(flatten(values, sites))
     return means, jacobians

@@ -229,6 +229,16 @@ def full_name(name: str) -> str:
     return apply_stack({"type": "full_name", "name": name, "value": name})["value"]
 
 
+def require_outside_scan(site: Site) -> None:
+    """Refuse a site in NumPyro's `scan`, where a handler sees only one step's shape."""
+    if "_scan_current_index" in site["infer"]:
+        raise ValueError(
+            f"The site {site['name']!r} is sampled inside scan. Sample all its steps' innovations "
+            "as one site and pass them to jax.lax.scan, or use dist.GaussianRandomWalk or "
+            "dist.GaussianStateSpace."
+        )
+
+
 def _require_summable(site: Site) -> None:
     if _task_axis(site) is None:
         raise ValueError(

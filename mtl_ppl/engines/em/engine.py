@@ -10,12 +10,12 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import Engine, GramProblem
-from mtl_ppl.engines.em.collapse import collapse_warning
 from mtl_ppl.engines.em.integration import bound_for, find_mode_by_any_bound
 from mtl_ppl.engines.em.plan import make_plan, unidentified
 from mtl_ppl.engines.em.posterior import posterior_at
 from mtl_ppl.engines.em.reml import log_jacobian
 from mtl_ppl.engines.em.run import EMSettings
+from mtl_ppl.engines.em.scales import degenerate_warning, unlearned_warning
 from mtl_ppl.engines.em.step import log_evidence_at
 from mtl_ppl.engines.failures import not_converged
 from mtl_ppl.families.mixture import component
@@ -127,12 +127,14 @@ class EM(Engine):
             log_evidence += float(log_jacobian(fixed, joint, mode.values))
         elif posterior.em_estimate.restricted and not plan.integrates_evidence:
             log_evidence = posterior.log_evidence  # the iteration's is right only to second order
-        if mode.collapsed:
+        if mode.scales.degenerate:
             stop_reason = StopReason.DEGENERATE
-            warnings.append(collapse_warning("EM", mode.collapsed))
+            warnings.append(degenerate_warning("EM", mode.scales.degenerate))
         elif stop_reason != StopReason.CONVERGED:
             warnings.append(not_converged("EM", stop_reason, problem, hyperprior))
         warnings += unidentified_warnings("EM", problem, hyperprior)
+        if not hyperprior:
+            warnings.append(unlearned_warning(joint))
         num_tasks = int(problem.processes.sum(joint.num_tasks))
         if not hyperprior and 1 < num_tasks < _FEWEST_TASKS:
             warnings.append(

@@ -16,6 +16,7 @@ from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em.postponed import Postponed
 from mtl_ppl.engines.em.profile import Profile, Settled
+from mtl_ppl.optimize.curvature import WEAK_CURVATURE
 from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels, steady_axes
 from mtl_ppl.posteriors.last_e_step import Summary
 from mtl_ppl.posteriors.strata import Stratum, merged, root_of, split_evenly
@@ -25,8 +26,6 @@ from mtl_ppl.support.types import Values
 _FEWEST_WEIGHTED, _MOST_WEIGHTED = 64, 128
 _FEWEST_PAIRED, _MOST_PAIRED = 16, 64
 _DRAWS, _MOST_DRAWN_VALUES = 500, 1_000_000
-# An axis along which the curvature, scaled to a unit diagonal, is below this may follow a ridge.
-_WEAK_CURVATURE = 0.05
 # In nats. How far the variational state settles at a node.
 _COARSE = 0.05
 # Strata are split until the log of each standard deviation has at most this sd within them.
@@ -54,7 +53,7 @@ class _Axes(NamedTuple):
             profile, lambda own: profile.linear_block(own.values), central=thorough
         )
         scale, directions, eigenvalues = derivatives.decomposed()
-        is_weak = eigenvalues < _WEAK_CURVATURE
+        is_weak = eigenvalues < WEAK_CURVATURE
         axes = scale * steady_axes(directions, eigenvalues, is_weak)
         slices = [
             Slice.probed(fall_along(axis)) if thorough or weak else Slice.normal()

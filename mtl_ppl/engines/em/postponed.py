@@ -53,6 +53,7 @@ class Postponed(NamedTuple):
             *analysis.names("integrated"),
             *analysis.names("linear"),
             *analysis.names("parameter"),
+            *mode.scales.held,
         }
         apart |= unidentified(problem, settings.hyperprior).keys()
         sites = tuple(site for site in analysis.free if site.name not in apart)

@@ -13,14 +13,14 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import VariationalState, first_state
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.scaled_sites import ScaledSites, scaled_sites
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import grouping
-from mtl_ppl.engines.em.collapse import without_collapse
-from mtl_ppl.engines.em.laplace_sites import finish
 from mtl_ppl.engines.em.plan import learned_mean_scales, make_plan
 from mtl_ppl.engines.em.resume import resumed
 from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
+from mtl_ppl.engines.em.scales import Scales, held_from_start, with_scales
 from mtl_ppl.engines.em.starts import num_starts, starts_of_parts
 from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
 from mtl_ppl.optimize.fixed_point import Ascent
@@ -49,7 +49,7 @@ class Mode(NamedTuple):
     state: VariationalState
     ascent: Ascent
     blocks: Blocks
-    collapsed: tuple[str, ...]  # the scales that are held, because their mode is degenerate
+    scales: Scales
 
     @property
     def objective(self) -> float:
@@ -146,6 +146,8 @@ def _attempt(
     starts = [starts_of_parts(joint, warm_start, rng if index else None) for index in range(count)]
     plan = make_plan(settings.hyperprior, settings.bound, problem, settings.reml)
     runner = EMRunner(plan, problem, bar, settings)
+    scaled = scaled_sites(joint) if settings.hyperprior else ScaledSites()
+    runner = runner.holding(held_from_start(runner, scaled))
     sites = None if problem.rows is None else problem.gram
     points = (
         runner.point(
@@ -174,12 +176,12 @@ def _attempt(
                     grown, grouping.among(analyse(grown), analysis, best.responsibilities)
                 )
         point, earlier = best.point, best.ascent.history
-    result, collapsed = without_collapse(runner, settings, first, finish(runner, point, settings))
+    result, scales = with_scales(runner, settings, scaled, first, point)
     ascent = result.ascent
     history = [value for value in earlier if value < ascent.history[0]] + ascent.history
     ascent = ascent._replace(history=history)
     return Mode(
-        joint, ascent.step.extras.values, ascent.state.variational, ascent, runner.blocks, collapsed
+        joint, ascent.step.extras.values, ascent.state.variational, ascent, runner.blocks, scales
     )
 
 

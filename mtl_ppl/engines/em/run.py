@@ -87,6 +87,13 @@ class EMRunner:
         self._num_rows = rows_for_tolerance(float(problem.gram.count), num_rows)
         self._precompile = settings.precompile
         self.held = unidentified(problem, plan.hyperprior)
+        self.is_held = np.zeros(size_of(plan.searched), bool)
+
+    def holding(self, is_held: np.ndarray) -> "EMRunner":
+        """Return a runner that leaves these coordinates of the searched sites where they start."""
+        other = copy(self)
+        other.is_held = is_held
+        return other
 
     def with_bound(self, bound: str) -> "EMRunner":
         """Return a runner that integrates in another way. The two can exchange points."""
@@ -115,12 +122,10 @@ class EMRunner:
         settings: EMSettings,
         hold_responsibilities: bool = False,
         penalty: float = 1.0,
-        is_held: np.ndarray | bool = False,
     ) -> EMResult:
         """Maximise the objective over all the shared sites and the variational state.
 
-        The Laplace priors of any searched sites count with the weight `penalty`. Their coordinates
-        that are marked in `is_held` do not move.
+        The Laplace priors of any searched sites count with the weight `penalty`.
         """
         plan, units = self.plan, start.searched.units
         rates = plan.hyperprior * penalty_rates(plan.searched) * units
@@ -142,7 +147,7 @@ class EMRunner:
             self._bar.update()
             if state.searched is None:
                 return step
-            gradient = np.where(is_held, 0.0, units * step.proposal.searched)
+            gradient = np.where(self.is_held, 0.0, units * step.proposal.searched)
             return step._replace(
                 objective=step.objective + (1 - penalty) * rates @ np.abs(state.searched),
                 proposal=step.proposal._replace(searched=gradient),

@@ -7,10 +7,10 @@ import numpy as np
 
 from mtl_ppl.core.analysis import ModelAnalysis, analyse
 from mtl_ppl.engines.base import Engine, GramProblem
-from mtl_ppl.engines.em.collapse import collapse_warning
 from mtl_ppl.engines.em.engine import unidentified_warnings
 from mtl_ppl.engines.em.integration import bound_for, find_mode_by_any_bound
 from mtl_ppl.engines.em.run import EMSettings
+from mtl_ppl.engines.em.scales import degenerate_warning
 from mtl_ppl.engines.failures import not_converged
 from mtl_ppl.engines.map.joint_mode import find_joint_mode
 from mtl_ppl.optimize.lasso import Quadratic
@@ -91,9 +91,9 @@ class MAP(Engine):
 
         estimate, log_evidence = mode.newton_state.estimate, float(em_extras.log_evidence)
         warnings = [joint.likelihood.warning(problem.gram, estimate.params, log_evidence)]
-        if em_mode.collapsed:
+        if em_mode.scales.degenerate:
             stop_reason = StopReason.DEGENERATE
-            warnings.append(collapse_warning("MAP", em_mode.collapsed))
+            warnings.append(degenerate_warning("MAP", em_mode.scales.degenerate))
         elif stop_reason != StopReason.CONVERGED:
             warnings.append(not_converged("MAP", stop_reason, problem))
         warnings += unidentified_warnings("MAP", problem, hyperprior=True)
