@@ -1,4 +1,4 @@
-"""Find the sites outside the linear block that have a learned scale, and those scales.
+"""Find the shared sites that have a learned scale, and those scales.
 
 Examples are Student-t effects of batches, and batches' effects on the logarithm of a spread. The
 joint mode of such sites and their scale means nothing: the scale is too small if it is in their
@@ -7,6 +7,7 @@ prior, and far too large if it multiplies them. The prior is probed with numbers
 
 import math
 from functools import partial
+from itertools import compress, permutations
 from typing import NamedTuple
 
 import jax
@@ -31,32 +32,45 @@ class ScaledSites(NamedTuple):
     is_centred: bool = True  # no scale multiplies its effects
 
 
-def scaled_sites(joint: Joint) -> ScaledSites:
-    """Return a custom prior's effects and scales. The caller has switched float64 on."""
+class _Pair(NamedTuple):
+    effect: FreeSite
+    scale: FreeSite
+
+
+def scaled_sites(joint: Joint, solvable: bool = False) -> ScaledSites:
+    """Return a custom prior's effects and scales. The caller has switched float64 on.
+
+    Effects that EM's iteration integrates out are left out, unless `solvable` is set.
+    """
     analysis = analyse(joint)
     of_parts = {name for part, _ in analysis.parts for name in part.sites}
-    own = [
-        site
-        for site in analysis.free
-        if site.of_prior and not (site.name in of_parts or site.solvable or site.parameter)
-    ]
+    own = [x for x in analysis.free if x.of_prior and not (x.name in of_parts or x.parameter)]
     pairs = tuple(
-        (effect, scale)
-        for effect in own
-        for scale in own
-        if effect.scattered and not scale.linear and _size(scale) < _size(effect)
+        _Pair(effect, scale)
+        for effect, scale in permutations(own, 2)
+        if _may_scale(scale, effect) and (solvable or not effect.solvable)
     )
     if not (joint.prior.is_custom and pairs):
         return ScaledSites()
     in_prior, multiplies = map(np.asarray, _probe(pairs, joint))
-    linked = [pair for pair, found in zip(pairs, in_prior | multiplies, strict=True) if found]
-    scales = {scale for _, scale in linked}
-    effects = {effect for effect, _ in linked} - scales
-    return ScaledSites(
-        effects=tuple(site for site in own if site in effects),
-        scales=tuple(site for site in own if site in scales),
-        is_centred=not multiplies.any(),
+    linked = list(compress(pairs, in_prior | multiplies))
+    # With one effect for each of its entries, a scale is about where it should be.
+    scales = tuple(
+        site
+        for site in own
+        if size_of(tuple(x.effect for x in linked if x.scale == site)) > _size(site)
     )
+    effects = {pair.effect for pair in linked if pair.scale in scales}
+    return ScaledSites(
+        effects=tuple(site for site in own if site in effects and site not in scales),
+        scales=scales,
+        is_centred=not any(pair.scale in scales for pair in compress(pairs, multiplies)),
+    )
+
+
+def _may_scale(scale: FreeSite, effect: FreeSite) -> bool:
+    is_other_kind = _size(scale) == _size(effect) and not scale.scattered
+    return effect.scattered and not scale.linear and (_size(scale) < _size(effect) or is_other_kind)
 
 
 def _size(site: FreeSite) -> int:
@@ -65,7 +79,7 @@ def _size(site: FreeSite) -> int:
 
 # This runs once for a fit, and optimising it would take far longer than it saves.
 @partial(jit, static_argnames="pairs", compiler_options={"xla_backend_optimization_level": 0})
-def _probe(pairs: tuple[tuple[FreeSite, FreeSite], ...], joint: Joint) -> tuple[Array, Array]:
+def _probe(pairs: tuple[_Pair, ...], joint: Joint) -> tuple[Array, Array]:
     """Return whether each pair's scale is in the prior of its effects, and if it multiplies them.
 
     It multiplies them if it changes what they do, and does nothing once all effects are zero.
@@ -76,7 +90,7 @@ def _probe(pairs: tuple[tuple[FreeSite, FreeSite], ...], joint: Joint) -> tuple[
     def points_of(effect: FreeSite, scale: FreeSite) -> list[np.ndarray]:
         of_effect = move * coordinates_where(sites, lambda site: site == effect)
         of_scale = move * coordinates_where(sites, lambda site: site == scale)
-        is_zero = coordinates_where(sites, lambda x: x.scattered and _size(x) > _size(scale))
+        is_zero = coordinates_where(sites, partial(_may_scale, scale))
         corners = [arbitrary + x + y for x in (0, of_effect) for y in (0, of_scale)]
         return [*corners, *(point * ~is_zero for point in corners[:2])]
 

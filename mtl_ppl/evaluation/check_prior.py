@@ -100,7 +100,7 @@ def check_prior(
 
     It is fitted by EM to a few Gaussian rows per task. The evidence is then computed from the
     prior's own draws, and compared with the density that NUTS and SVI use and with EM's. A
-    scale whose mode collapses to zero fails too.
+    scale that EM cannot estimate fails too.
 
     Args:
         prior: A function of `space`, or one of the zoo.

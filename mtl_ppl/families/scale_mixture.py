@@ -61,9 +61,14 @@ class ScaleMixture(NormalMixture):
         factors = self.factorise(A, state)
         r = transform(factors.axes.mT, h)
         means = factors.variances * r
-        log_odds = self.nodes.log_density[:, :, 0] - factors.log_det / 2
-        log_odds += (means * (r - transform(factors.zeros, means))).sum(axis=2) / 2
+        log_odds = self._log_odds(factors, means * (r - transform(factors.zeros, means)))
         return jax.nn.softmax(log_odds, axis=0)[:, :, None]
+
+    def _log_odds(
+        self, factors: _Factors, explained: Float[Array, "nodes tasks sources"]
+    ) -> Float[Array, "nodes tasks"]:
+        """Return the nodes' log posterior odds, given each source's mean times r."""
+        return self.nodes.log_density[:, :, 0] + (explained.sum(axis=2) - factors.log_det) / 2
 
     def factorise(self, A: Array, state: ScaleWeights) -> _Factors:
         _, axes = lapack.eigh(stop_gradient(A))
@@ -85,8 +90,7 @@ class ScaleMixture(NormalMixture):
         if block is not None and of_h is not None:
             of_r = block.variation(multiply(U.mT, of_h))
             second += of_r.cov
-        log_odds = self.nodes.log_density[:, :, 0] - factors.log_det / 2
-        log_odds += (g * diagonal(second)).sum(axis=2) / 2
+        log_odds = self._log_odds(factors, g * diagonal(second))
         weights = jax.nn.softmax(log_odds, axis=0)[:, :, None]
 
         average = (weights * g).sum(axis=0)

@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of, unflatten
 from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.scaled_sites import scaled_sites
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em.objective import Objective, e_step, standard_axes, to_point
 from mtl_ppl.evaluation.validation.evidence import FoldEstimate
@@ -80,7 +81,7 @@ def task_influences(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influen
     origin = np.asarray(to_point(sites, joint, values))
 
     def evaluate(point: Floats, dropped: Floats = no_tasks) -> _LeftOut:
-        packed = np.asarray(_leave_out(objective, on_device, point, dropped))
+        packed = np.asarray(_leave_out(objective, sites, on_device, point, dropped))
         (value,), gradient, log_evidences = np.split(packed, [1, 1 + len(point)])
         return _LeftOut(value, gradient, log_evidences)
 
@@ -132,11 +133,19 @@ def task_influences(at_mode: FitAtMode, hyperprior: bool, bound: str) -> Influen
 
 
 def _estimated_sites(joint: Joint) -> tuple[FreeSite, ...]:
-    return tuple(site for site in analyse(joint).free if not site.integrated)
+    """Return the sites that move. Effects do, so their scales must not; see `scaled_sites`."""
+    scales = scaled_sites(joint, solvable=True).scales
+    return tuple(site for site in analyse(joint).free if not (site.integrated or site in scales))
 
 
-@partial(jit, static_argnames="objective")
-def _leave_out(objective: Objective, at_mode: FitAtMode, point: Array, dropped: Array) -> Array:
+@partial(jit, static_argnames=("objective", "sites"))
+def _leave_out(
+    objective: Objective,
+    sites: tuple[FreeSite, ...],
+    at_mode: FitAtMode,
+    point: Array,
+    dropped: Array,
+) -> Array:
     """Return the fields of `_LeftOut` end to end, since one array leaves the device soonest.
 
     `dropped` is 1 for each task that is left out, and otherwise 0.
@@ -145,7 +154,7 @@ def _leave_out(objective: Objective, at_mode: FitAtMode, point: Array, dropped: 
     joint = estimate.joint
 
     def value_at(point: Array) -> tuple[Array, Array]:
-        evaluation = joint.evaluate(estimate.values, unflatten(point, _estimated_sites(joint)))
+        evaluation = joint.evaluate(estimate.values, unflatten(point, sites))
         observed = responses.observed(joint, evaluation.shared)
         # Where the prior ties tasks together, each task's evidence is given the others' rows.
         alone = estimate.given_other_tasks(evaluation.shared)
