@@ -44,11 +44,14 @@ def scaled_sites(joint: Joint, solvable: bool = False) -> ScaledSites:
     """
     analysis = analyse(joint)
     of_parts = {name for part, _ in analysis.parts for name in part.sites}
-    own = [x for x in analysis.free if x.of_prior and not (x.name in of_parts or x.parameter)]
+    # A parameter that is not positive may be a network's weights, which are no scale.
+    own = [x for x in analysis.free if x.of_prior and (x.positive or not x.parameter)]
     pairs = tuple(
         _Pair(effect, scale)
         for effect, scale in permutations(own, 2)
-        if _may_scale(scale, effect) and (solvable or not effect.solvable)
+        if _may_scale(scale, effect)
+        and effect.name not in of_parts
+        and (solvable or not effect.solvable)
     )
     if not (joint.prior.is_custom and pairs):
         return ScaledSites()

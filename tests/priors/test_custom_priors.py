@@ -61,6 +61,15 @@ def test_check_prior_catches_a_density_that_is_not_that_of_the_draws():
 
 
 @pytest.mark.slow
+def test_check_prior_passes_a_sound_prior_on_rows_with_little_noise():
+    rng = np.random.default_rng(0)
+    task, x, coef = np.arange(40).repeat(3), rng.normal(size=120), rng.normal(size=(40, 2))
+    y = rng.normal(coef[task, 0] + coef[task, 1] * x, 0.001)
+    found = mtl.check_prior(own.by_hand, mtl.Tasks(x[:, None], y, task))
+    assert found["densities agree"].startswith("to ")
+
+
+@pytest.mark.slow
 def test_noisy_by_hand_reaches_the_same_optimum():
     frame = examples.simulate(sizes=[8] * 60)
     ours, built_in = (

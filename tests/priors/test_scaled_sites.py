@@ -4,6 +4,7 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
@@ -108,6 +109,26 @@ def test_the_scale_of_effects_on_the_spread_is_at_its_marginal_mode(centred):
     assert fit.shared["sd"].item() == pytest.approx(
         exact_mode(log_likelihood, stats.norm), rel=0.05
     )
+
+
+@slow
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda space: numpyro.param("sd", 1.0, constraint=dist.constraints.positive),
+        lambda space: mtl.parts.scales(space, name="sd"),
+    ],
+)
+def test_the_scale_may_be_a_parameter_or_a_part(scale):
+    def prior(space):
+        own = sample("effects", dist.StudentT(1000).expand([GROUPS]).to_event(1))
+        return dist.Normal(scale(space) * own[space.codes("group"), None], 1.0).to_event(1)
+
+    y = shifted_groups()
+    # Maximum likelihood leaves standard effects with this mean square. A joint mode leaves little.
+    expected = 1 - (1 + NOISE_SD**2) / TASKS_EACH / (y.mean(axis=1) ** 2).mean()
+    found = (fit_of(prior, y).shared["effects"] ** 2).mean().item()
+    assert found == pytest.approx(expected, rel=0.15)
 
 
 @slow
