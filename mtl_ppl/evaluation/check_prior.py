@@ -161,7 +161,8 @@ def _first_rows(tasks: Tasks) -> Tasks:
     data = data_of(tasks)
     table = data.table
     (kept,) = np.nonzero(pd.Series(table.task).groupby(table.task).cumcount() < _ROWS_PER_TASK)
-    y = pd.Series(np.random.default_rng(0).normal(size=len(kept)))
+    (rng,) = np.random.default_rng(0).spawn(1)  # the rows may have been simulated with that seed
+    y = pd.Series(rng.normal(size=len(kept)))
     if table.y is not None and holds_numbers(table.y):
         given = table.y.iloc[kept].to_numpy(float)
         y = given + _NOISE_TO_SIGNAL * (given.std() or 1.0) * y
