@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import saved
 from examples import each
-from numpyro import infer
+from numpyro import diagnostics, infer
 from scipy import special
 
 import mtl_ppl as mtl
@@ -82,12 +82,15 @@ def test_full_bayes_is_near_em_and_adapts(prior, likelihood, engine):
 def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, x64):
     model, tasks = mtl.Model(prior, GAUSSIAN), tasks_of(prior, two_groups(GAUSSIAN, 12, 6))
     start = infer.init_to_value(values=examples.sites_of(model.fit(tasks)))
-    kernel = infer.NUTS(model, target_accept_prob=0.9, init_strategy=start)
+    # With longer steps, the plain chain can stick where the clusters are wide.
+    kernel = infer.NUTS(model, target_accept_prob=0.99, init_strategy=start)
     plain = infer.MCMC(kernel, num_warmup=700, num_samples=4000, progress_bar=False)
     plain.run(jax.random.key(0), tasks)
+    reference = plain.get_samples()
+    assert diagnostics.effective_sample_size(reference["coef"][None]).min() > 400
     ours = model.fit(tasks, mtl.NUTS(2, 400, 1500), progress=False).draws(3000)
     for name in ("coef", "noise_sd", "common"):
-        examples.assert_same_quartiles(ours[name], plain.get_samples()[name], 0.2)
+        examples.assert_same_quartiles(ours[name], reference[name], 0.2)
 
 
 def test_label_switching_does_not_ruin_r_hat_in_arviz():
