@@ -19,6 +19,7 @@ class Outcome:
     sample_stats: Values = field(default_factory=dict)  # NUTS's, under ArviZ's names
     warnings: tuple[str, ...] = ()
     diagnostics: dict[str, float] = field(default_factory=dict)  # by the names that users see
+    sampler: str = ""  # the kernel that NUTS ran, as users see it
 
     def shifted(self, constant: float) -> "Outcome":
         """Return the outcome with a constant added to the log evidence and the objective."""

@@ -195,6 +195,8 @@ def groups_of_run(posterior: xr.Dataset, engine: Engine, outcome: Outcome) -> Gr
         stop_reason=outcome.stop_reason.value,
         **{_netcdf_name(name): x for name, x in outcome.diagnostics.items()},
     )
+    if outcome.sampler:
+        described.attrs["sampler"] = outcome.sampler
     groups = {"posterior": described}
     if outcome.sample_stats:
         stats = {name: (_SAMPLE_DIMS, np.array(x)) for name, x in outcome.sample_stats.items()}

@@ -51,7 +51,8 @@ class RunReport(NamedTuple):
         line = f"Engine: {self.engine.name}; {self.status}"
         if self.outcome.log_evidence is not None:
             line += f"; log evidence {evidence_relation} {self.outcome.log_evidence:.2f}"
-        return [line, f"Diagnostics: {self.diagnostics}"] if self.diagnostics else [line]
+        details = {"Sampler": self.outcome.sampler, "Diagnostics": self.diagnostics}
+        return [line, *(f"{name}: {text}" for name, text in details.items() if text)]
 
 
 class Reported(ABC):

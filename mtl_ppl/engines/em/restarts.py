@@ -18,9 +18,9 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import grouping
 from mtl_ppl.engines.em.laplace_sites import finish
-from mtl_ppl.engines.em.plan import learned_mean_scales, make_plan
+from mtl_ppl.engines.em.plan import make_plan
 from mtl_ppl.engines.em.resume import resumed
-from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
+from mtl_ppl.engines.em.run import EMAscent, EMPoint, EMResult, EMRunner, EMSettings
 from mtl_ppl.engines.em.scales import Scales, held_from_start, with_scales
 from mtl_ppl.engines.em.starts import num_starts, searched_start, starts_of_parts
 from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
@@ -37,9 +37,9 @@ _FURTHER_STEPS = 20
 _SCREENING_TOLERANCE = 1e-6
 _MOST_REVISIONS = 100
 # A gain in nats that is too large to come from more steps toward the same optimum.
-_WORTHWHILE = 0.1
+WORTHWHILE = 0.1
 # A mode this many nats below another has too little of the posterior for a sampler to see.
-_NEGLIGIBLE = 10.0
+NEGLIGIBLE = 10.0
 
 
 class Mode(NamedTuple):
@@ -66,13 +66,20 @@ class _Outgrown(NamedTuple):
 
 def find_mode(settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None) -> Mode:
     """Maximise over the shared sites and the variational parameters."""
+    return search(settings, problem, seed, progress, 1)[0]
+
+
+def search(
+    settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None, count: int
+) -> list[Mode]:
+    """Return `find_mode`'s mode, and then up to `count` - 1 others that its starts led to."""
     warm_start, rng = warm_start_of(problem), np.random.default_rng(seed)
     with progress_bar("EM", None, progress) as bar:
-        found = _attempt(settings, problem, warm_start, rng, bar)
+        found = _attempt(settings, problem, warm_start, rng, bar, count)
         while isinstance(found, _Outgrown):
             problem = problem._replace(joint=found.joint)
             problem.require_room()
-            found = _attempt(settings, problem, warm_start, rng, bar, found.responsibilities)
+            found = _attempt(settings, problem, warm_start, rng, bar, count, found.responsibilities)
     return found
 
 
@@ -99,53 +106,16 @@ def warm_start_of(problem: GramProblem) -> WarmStart:
     )
 
 
-def find_modes(
-    settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None, count: int
-) -> list[Mode]:
-    """Return the highest mode first, then one from each other search that found any mass.
-
-    There are `count` searches, each with restarts of its own, unless the prior has one mode.
-    """
-    modes = [find_mode(settings, problem, seed, progress)]
-    joint = modes[0].joint
-    if has_local_optima(joint):
-        for own in np.random.default_rng(seed).integers(2**32, size=count - 1):
-            modes.append(
-                find_mode(settings, problem._replace(joint=joint, init=None), int(own), progress)
-            )
-    # In a tie the first search wins, so that clusters have the labels that EM gives with this seed.
-    first = modes[0]
-    modes.sort(key=lambda mode: -mode.objective - _WORTHWHILE * (mode is first))
-    best = modes[0]
-    return [
-        mode
-        for mode in modes
-        if mode.objective >= best.objective - _NEGLIGIBLE
-        and mode.joint.truncations == best.joint.truncations
-    ]
-
-
-def has_local_optima(joint: Joint) -> bool:
-    """Whether searches from other seeds may end elsewhere."""
-    analysis = analyse(joint)
-    if num_starts(joint) > 1 or analysis.components > 1:
-        return True
-    # Nothing is known of a user's own sites, or of a part that a user's function changes.
-    placed = {name for part, placement in analysis.parts if placement.role for name in part.sites}
-    placed |= {part.name for part in learned_mean_scales(joint)}
-    unknown = [s for s in analysis.free if s.of_prior and not s.linear and s.name not in placed]
-    return joint.prior.is_custom and (analysis.generic or analysis.has_local or bool(unknown))
-
-
 def _attempt(
     settings: EMSettings,
     problem: GramProblem,
     warm_start: WarmStart,
     rng: np.random.Generator,
     bar: tqdm,
+    most_modes: int,
     groups: Floats | None = None,
-) -> Mode | _Outgrown:
-    """Return the mode, or a larger model if a Dirichlet process has too few atoms.
+) -> list[Mode] | _Outgrown:
+    """Return the modes, or a larger model if a Dirichlet process has too few atoms.
 
     A model that has just grown goes on from its `groups`, since each step now costs twice as much.
     """
@@ -172,6 +142,7 @@ def _attempt(
         for index, values in enumerate(starts)
     )
     earlier: list[float] = []
+    rivals: list[EMResult] = []
     if problem.init is not None:
         first = point = resumed(runner, settings, problem.init, first_state(joint, None, sites))
     elif count == 1 and (not is_mixture or analysis.discrete):
@@ -180,7 +151,7 @@ def _attempt(
         # A mixture's search takes most of its steps, and does not need the costlier quadrature.
         scout = runner.with_bound(NORMAL) if is_mixture and plan.bound == ADAPTIVE else runner
         first = next(points)
-        best = _best_of(scout, settings, chain([first], points))
+        best, *rivals = _best_of(scout, settings, chain([first], points), most_modes)
         if is_mixture:
             best = _revise(scout, settings, best, warm_start)
             if larger := _larger_truncations(scout, best):
@@ -190,13 +161,15 @@ def _attempt(
                     grown, grouping.among(analyse(grown), analysis, best.responsibilities)
                 )
         point, earlier = best.point, best.ascent.history
-    result, scales = with_scales(runner, settings, scaled, first, point)
-    ascent = result.ascent
-    history = [value for value in earlier if value < ascent.history[0]] + ascent.history
-    ascent = ascent._replace(history=history)
-    return Mode(
-        joint, ascent.step.extras.values, ascent.state.variational, ascent, runner.blocks, scales
-    )
+
+    def finished(point: EMPoint, earlier: list[float]) -> Mode:
+        result, scales = with_scales(runner, settings, scaled, first, point)
+        ascent = result.ascent
+        history = [value for value in earlier if value < ascent.history[0]] + ascent.history
+        values, state = ascent.step.extras.values, ascent.state.variational
+        return Mode(joint, values, state, ascent._replace(history=history), runner.blocks, scales)
+
+    return [finished(point, earlier), *(finished(own.point, []) for own in rivals)]
 
 
 def _briefly(
@@ -212,8 +185,26 @@ def _score(result: EMResult) -> float:
     return round(result.objective, 6)
 
 
-def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) -> EMResult:
-    """Run EM briefly from each point, and for longer from the best few."""
+def are_alike(a: EMAscent, b: EMAscent) -> bool:
+    """Whether two runs ended at one optimum, but for its labels and signs."""
+    left, right = (own.state.variational.responsibilities for own in (a, b))
+    if abs(a.history[-1] - b.history[-1]) > WORTHWHILE:
+        return False
+    if left is None or right is None:
+        return True
+    # The squared distance between the matrices of the chances that two tasks are together.
+    pairs = (left, left, 1), (right, right, 1), (left, right, -2)
+    distance = sum(sign * ((np.asarray(x) @ np.asarray(y).T) ** 2).sum() for x, y, sign in pairs)
+    return bool(distance < left.shape[1] / len(left))
+
+
+def _best_of(
+    runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint], count: int
+) -> list[EMResult]:
+    """Run EM briefly from each point, and for longer from the best few.
+
+    Returns the best of those, and then up to `count` - 1 unlike it, from any of the points.
+    """
 
     def screened(point: EMPoint) -> EMResult:
         if point.state.responsibilities is not None:
@@ -221,10 +212,14 @@ def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) 
             point = _briefly(runner, settings, point, _HOLDING_STEPS, hold=True).point
         return _briefly(runner, settings, point, _FIRST_STEPS)
 
-    finalists = nlargest(_FINALISTS, map(screened, points), key=_score)
-    return max(
-        (_briefly(runner, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_score
-    )
+    finalists = nlargest(_FINALISTS * count, map(screened, points), key=_score)
+    results = [_briefly(runner, settings, own.point, _FURTHER_STEPS) for own in finalists]
+    chosen = [max(results[:_FINALISTS], key=_score)]
+    for result in sorted(results, key=_score, reverse=True):
+        has_mass = result.objective >= chosen[0].objective - NEGLIGIBLE
+        if has_mass and not any(are_alike(result.ascent, own.ascent) for own in chosen):
+            chosen.append(result)
+    return chosen[:count]
 
 
 def _revise(
@@ -239,7 +234,7 @@ def _revise(
             )
             point = _briefly(runner, settings, point, 1, hold=True).point
             trial = _briefly(runner, settings, point, 1)
-            if trial.objective > best.objective + _WORTHWHILE:
+            if trial.objective > best.objective + WORTHWHILE:
                 best = _briefly(runner, settings, trial.point, _FURTHER_STEPS)
                 break
         else:

@@ -10,18 +10,23 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.kernels import pareto
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.support.deferred import stats
+from mtl_ppl.support.messages import listing
 from mtl_ppl.support.types import Values
 
 LARGEST_R_HAT = 1.05
 # With fewer effective draws, a posterior mean is off by over a tenth of its standard deviation.
 FEWEST_EFFECTIVE = 100
+# What a default run aims at for each chain. It is a little over 100, since estimates of it are rough.
+_EFFECTIVE_PER_CHAIN = 110
 MOST_DIVERGENT = 0.01
 LARGEST_PARETO_K = 0.7
 # If this fraction of the importance draws is effective, a guide is good whatever its Pareto k.
 _GOOD_EFFICIENCY = 0.5
 # Rank normalisation costs a sort, so it is applied to only this many values of each site: those
-# with the largest plain R-hat.
-_MOST_RANKED = 200
+# with the largest plain R-hat, and as many with the largest autocorrelation.
+_MOST_RANKED = 100
+# A site is blamed for divergences if at them its normal score is, on average, this far from zero.
+_BLAMED_SCORE = 1.0
 
 
 class Mixing(NamedTuple):
@@ -54,8 +59,10 @@ def mixing(draws: Floats) -> Mixing:
         (varying,) = np.nonzero(high - low > 1e-11 * np.maximum(np.abs(low), np.abs(high)))
         if not len(varying):
             return Mixing()
-        if len(varying) > _MOST_RANKED:
-            varying = varying[np.argsort(-split_gelman_rubin(draws)[varying])[:_MOST_RANKED]]
+        if len(varying) > 2 * _MOST_RANKED:
+            roughness = np.diff(draws, axis=1).var(axis=(0, 1)) / draws.var(axis=(0, 1))
+            orders = [np.argsort(x[varying]) for x in (-split_gelman_rubin(draws), roughness)]
+            varying = varying[np.union1d(*(order[:_MOST_RANKED] for order in orders))]
         draws = draws[:, :, varying]
         bulk = _normal_scores(draws)
         folded = _normal_scores(np.abs(draws - np.median(draws, axis=(0, 1))))
@@ -76,41 +83,65 @@ def _normal_scores(draws: Floats) -> Floats:
 def judge_chains(chains: Values, diverging: Floats, multimodal: bool) -> Verdict:
     """Diagnose NUTS's chains, with one warning that lists everything wrong with them.
 
-    `multimodal` says whether the posterior may have several modes.
+    `diverging` marks every step, of which the chains may hold only every second or fourth, and so
+    on. `multimodal` says whether the posterior may have several modes.
     """
     by_site = {name: mixing(draws) for name, draws in chains.items()}
     r_hat_site = max(by_site, key=lambda name: by_site[name].r_hat)
     ess_site = min(by_site, key=lambda name: by_site[name].ess)
     r_hat = by_site[r_hat_site].r_hat
     ess = min(by_site[ess_site].ess, 10.0 * diverging.size)
+    unmixed = listing([name for name, own in by_site.items() if not own.r_hat <= LARGEST_R_HAT])
+    slow = listing([name for name, own in by_site.items() if not own.ess >= FEWEST_EFFECTIVE])
     each_is_stationary = by_site[r_hat_site].r_hat_within_chains <= LARGEST_R_HAT
 
     # The comparisons are negated so that a NaN fails them.
     problems: dict[StopReason, str] = {}
     if not r_hat <= LARGEST_R_HAT and multimodal and each_is_stationary:
         problems[StopReason.SEVERAL_MODES] = (
-            f"The chains found different modes (R-hat is {r_hat:.2f} for {r_hat_site!r}), and the "
+            f"The chains found different modes (R-hat is up to {r_hat:.2f}, for {unmixed}), and the "
             "number of draws from a mode does not reflect its probability. Compare the chains in "
             "to_arviz(), or try fewer clusters or sources."
         )
     elif not r_hat <= LARGEST_R_HAT:
         problems[StopReason.POOR_MIXING] = (
-            f"R-hat is {r_hat:.2f} for {r_hat_site!r}, and should be at most {LARGEST_R_HAT}: "
+            f"R-hat is up to {r_hat:.2f}, for {unmixed}, and should be at most {LARGEST_R_HAT}: "
             "raise warmup and draws."
         )
     if (divergent := diverging.mean()) > MOST_DIVERGENT:
+        blamed = _extreme_at(chains, diverging)
+        where = f", at extreme values of {listing(blamed)}" if blamed else ""
         problems[StopReason.DIVERGENCES] = (
-            f"{divergent:.1%} of transitions diverged: give the scales narrower priors, or raise "
-            "target_accept toward 1."
+            f"{divergent:.1%} of transitions diverged{where}: give the scales narrower priors, or "
+            "raise target_accept toward 1."
         )
     if not ess >= FEWEST_EFFECTIVE and StopReason.SEVERAL_MODES not in problems:
         problems[StopReason.FEW_EFFECTIVE_DRAWS] = (
-            f"The effective sample size is {ess:.0f} for {ess_site!r}, and should be at least "
+            f"The effective sample size is down to {ess:.0f}, for {slow}, and should be at least "
             f"{FEWEST_EFFECTIVE}: raise draws."
         )
     diagnostics = {"largest R-hat": r_hat, "smallest ESS": ess, "divergences": int(diverging.sum())}
     warnings = (" ".join(["NUTS did not converge.", *problems.values()]),) if problems else ()
     return Verdict(next(iter(problems), StopReason.CONVERGED), warnings, diagnostics)
+
+
+def _extreme_at(chains: Values, diverging: Floats) -> list[str]:
+    """Name the sites that have a value which is far out in one tail where steps diverge."""
+    blamed = []
+    for name, draws in chains.items():
+        marks = diverging.reshape(*draws.shape[:2], -1).any(axis=2)
+        scores = _normal_scores(draws.reshape(*marks.shape, -1)[:, :, :_MOST_RANKED])[marks]
+        if np.abs(scores.mean(axis=0)).max(initial=0) > _BLAMED_SCORE + 2 / np.sqrt(len(scores)):
+            blamed.append(name)
+    return blamed
+
+
+def calls_for_more(verdict: Verdict, num_chains: int) -> bool:
+    """Whether the chains fall short of a default run's aim, in a way that more steps may mend."""
+    if verdict.stop_reason is StopReason.SEVERAL_MODES:
+        return False
+    is_short = verdict.diagnostics["smallest ESS"] < _EFFECTIVE_PER_CHAIN * num_chains
+    return is_short or verdict.diagnostics["largest R-hat"] > LARGEST_R_HAT
 
 
 def judge_guide(converged: bool, log_weights: Floats | None) -> Verdict:

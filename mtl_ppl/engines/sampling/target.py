@@ -1,7 +1,7 @@
 """What SVI and NUTS work on: the exact posterior, in coordinates where it is nearly N(0, I).
 
 - The shared sites are centred on EM's mode and whitened by the curvature there.
-- A mixture's labels are summed out.
+- A mixture's labels are summed out, unless it has a Dirichlet process and the sampler is NUTS.
 - Under an exact likelihood, whatever is Gaussian is integrated out too, and drawn afterwards.
 - What remains of each task is whitened by its approximate posterior, which is the prior at the
   current shared sites times the Gaussian sites that EM fitted to the task's rows.
@@ -18,21 +18,21 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse, flatten, unflatten
-from mtl_ppl.core.draws import Sample, assemble, densities, density_width, draw_each, widths
+from mtl_ppl.core.draws import Sample, assemble, densities, density_width, draw_each, pick, widths
 from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, potential_of
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.sampling.effects import BlockMap
 from mtl_ppl.engines.sampling.mean_scales import ScaledSlopes, moved
+from mtl_ppl.engines.sampling.partition import Labels, draw_sticks, processes_of, without_sticks
 from mtl_ppl.engines.sampling.rotations import RotationJacobian
 from mtl_ppl.families.atoms import has_atoms
 from mtl_ppl.families.base import Draw, EStepInputs
-from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import component, over
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels.potential import Gram, Potential
-from mtl_ppl.kernels.sticks import unordered_log_density
+from mtl_ppl.kernels.reallocation import memberships
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.sampled.posterior import SharedDraw
@@ -104,7 +104,7 @@ class Adjustment(NamedTuple):
     matrix: Float[AnyArray, "sites sites"]
 
 
-class _ModelAtPosition(NamedTuple):
+class ModelAtPosition(NamedTuple):
     """The model at one value of the shared coordinates."""
 
     evaluation: Evaluation
@@ -127,11 +127,24 @@ class Target(NamedTuple):
     log_det_root: Array | float
     rotation_jacobian: RotationJacobian | None = None  # if any rotation is fixed
     average_task: AverageTask | None = None  # if the prior has atoms, which it helps to whiten
-    # Whether the stick-breaking prior is averaged over all the orders of the atoms.
-    unordered: Array | bool = False
+    labels: Labels | None = None  # or else the density is given these; see `partition`
     adjustment: Adjustment | None = None  # if the rows have sampling weights
     scaled_slopes: tuple[ScaledSlopes, ...] = ()  # one for each mean that has a learned scale
     block_map: BlockMap | None = None  # if the prior has random effects
+
+    @property
+    def tasks(self) -> "Target":
+        return self
+
+    def with_tasks(self, tasks: "Target") -> "Target":
+        return tasks
+
+    def tasks_at(self, position: Array) -> "Target":
+        return self
+
+    @property
+    def holds_labels(self) -> bool:
+        return self.labels is not None
 
     @property
     def num_shared(self) -> int:
@@ -151,6 +164,21 @@ class Target(NamedTuple):
         """The length of a position. With nothing to sample it is 1, since a sampler needs one."""
         return max(1, self.num_shared + self.num_tasks * self.width)
 
+    def unwhitened(self) -> "Target":
+        """Return the same density around zero in unconstrained space, with axes of unit length."""
+        axes = np.linalg.qr(self.root).Q
+        origin = np.asarray(self.origin)
+        return self._replace(
+            origin=origin - axes @ (origin @ axes), root=axes, log_det_root=np.zeros(())
+        )
+
+    def sites_along(self, change: Floats) -> list[str]:
+        """Name the sites that this change of the shared coordinates moves most, in their sds."""
+        root = np.asarray(self.root)
+        sizes = np.abs(root @ change) / (np.linalg.norm(root, axis=1) + 1e-300)
+        by_site = unflatten(sizes, analyse(self.joint).free)
+        return [name for name, own in by_site.items() if 2 * own.max(initial=0) > sizes.max()]
+
     def _split(self, position: Array) -> tuple[Array, Array, Array]:
         """Return the shared coordinates, those of the tasks, and the unused one if there is one."""
         width = self.width
@@ -165,21 +193,26 @@ class Target(NamedTuple):
 
     def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]:
         """Return the term of the log density that belongs to no task, and each task's term."""
-        model = self._model_at(shared)
+        model = self.model_at(shared)
         shared_term = model.log_prior
         if self.observed.rows is None:
             potential = component(model.e_step_inputs[0].potential)
             shared_term += potential.log_at_zero(model.evaluation.shared.common)
-        log_odds, _, _ = self._task_densities(model, standard_normal)
-        return shared_term, jax.nn.logsumexp(log_odds, axis=0) if len(log_odds) > 1 else log_odds[0]
+        return shared_term, self.task_terms(model, standard_normal)
+
+    def task_terms(self, model: ModelAtPosition, standard_normal: Array) -> Array:
+        log_odds, _, _ = self.task_densities(model, standard_normal)
+        if self.labels is not None:
+            return pick(memberships(jnp.asarray(self.labels), len(log_odds)), log_odds)
+        return jax.nn.logsumexp(log_odds, axis=0) if len(log_odds) > 1 else log_odds[0]
 
     def draw(self, position: Array, key: Array) -> tuple[Sample, SharedDraw]:
         """Return every unknown at this position. Those that were integrated out are drawn."""
         shared, standard_normal, _ = self._split(position)
-        normal_key, label_key, likelihood_key = jax.random.split(key, 3)
-        model = self._model_at(shared, self.adjustment)
+        normal_key, label_key, likelihood_key, sticks_key = jax.random.split(key, 4)
+        model = self.model_at(shared, self.adjustment, sticks_key)
         mixture = model.evaluation.shared.mixture
-        log_odds, local_stats, drawn = self._task_densities(model, standard_normal)
+        log_odds, local_stats, drawn = self.task_densities(model, standard_normal)
         if drawn is None:
             stack_widths = widths(mixture, model.e_step_inputs)
             widest = max(total for total, _ in stack_widths)
@@ -198,7 +231,10 @@ class Target(NamedTuple):
         )
         return sample, SharedDraw.of(self.joint, model.evaluation, sample)
 
-    def _model_at(self, shared: Array, adjustment: Adjustment | None = None) -> _ModelAtPosition:
+    def model_at(
+        self, shared: Array, adjustment: Adjustment | None = None, sticks_key: Array | None = None
+    ) -> ModelAtPosition:
+        """Return the model. With labels its sticks are integrated out, or drawn if given a key."""
         vector, of_slopes = moved(self.scaled_slopes, jnp.dot(self.root, shared) + self.origin)
         free, of_block = analyse(self.joint).free, jnp.zeros(())
         if self.block_map is not None:
@@ -208,27 +244,37 @@ class Target(NamedTuple):
         if adjustment is not None:
             vector = jnp.dot(adjustment.matrix, vector) + adjustment.offset
         unconstrained = unflatten(vector, free)
-        atoms, log_jacobian = self._unwhiten_atoms(unconstrained)
+        if self.labels is None:
+            atoms, log_jacobian = self._unwhiten_atoms(unconstrained)
+        else:
+            atoms, log_jacobian = self._given_labels(self.labels, unconstrained, sticks_key)
         if self.rotation_jacobian is not None:
             log_jacobian += self.rotation_jacobian.log_jacobian(vector)
         evaluation = self.joint.evaluate({}, unconstrained | atoms)
-        factorisation = Factorisation.pending(
-            self.joint, evaluation.shared, self.observed, self.state
-        )
-        log_prior = self._log_prior(evaluation) + self.log_det_root + of_slopes + of_block
-        log_prior += log_jacobian
-        e_step_inputs = factorisation.e_step_inputs(evaluation.shared)
-        return _ModelAtPosition(evaluation, e_step_inputs, log_prior)
+        if self.labels is not None and sticks_key is None:
+            evaluation = without_sticks(self.joint, evaluation, self.labels)
+        log_prior = evaluation.log_prior() + self.log_det_root + of_slopes + of_block + log_jacobian
+        return ModelAtPosition(evaluation, self._e_step_inputs(evaluation), log_prior)
 
-    def _log_prior(self, evaluation: Evaluation) -> Array:
-        sticks = analyse(self.joint).names("sticks")
-        if not sticks:
-            return evaluation.log_prior()
-        averaged = evaluation.log_prior(without=sticks)
-        for name in sticks:
-            concentration = core_of(evaluation.distributions[name]).concentration0
-            averaged += unordered_log_density(evaluation.unconstrained[name], concentration)
-        return jnp.where(self.unordered, averaged, evaluation.log_prior())
+    def _e_step_inputs(self, evaluation: Evaluation) -> list[EStepInputs]:
+        shared = evaluation.shared
+        pending = Factorisation.pending(self.joint, shared, self.observed, self.state)
+        return pending.e_step_inputs(shared)
+
+    def _given_labels(
+        self, labels: Labels, unconstrained: Values, sticks_key: Array | None
+    ) -> tuple[Values, Array]:
+        """Return the atoms, with the sticks if there is a key to draw them, and the log Jacobian."""
+        evaluation = self.joint.evaluate({}, unconstrained)
+        mixture, inputs = evaluation.shared.mixture, self._e_step_inputs(evaluation)
+        values, log_jacobian = {}, jnp.zeros(())
+        for process in processes_of(self.joint, mixture):
+            pooled = process.potentials(mixture, inputs).pooled(process.members(labels))
+            values[process.atoms], each = unwhiten_gaussian(*pooled, unconstrained[process.atoms])
+            log_jacobian += each.sum()
+        if sticks_key is not None:
+            values |= draw_sticks(self.joint, evaluation, labels, sticks_key)
+        return values, log_jacobian
 
     def _unwhiten_atoms(self, unconstrained: Values) -> tuple[Values, Array | float]:
         """Return the atoms that their whitened coordinates stand for, and the log Jacobian.
@@ -263,8 +309,8 @@ class Target(NamedTuple):
             log_jacobian += log_jacobians.sum()
         return atoms, log_jacobian
 
-    def _task_densities(
-        self, model: _ModelAtPosition, standard_normal: Array
+    def task_densities(
+        self, model: ModelAtPosition, standard_normal: Array
     ) -> tuple[Array, Array, list[Draw] | None]:
         shared = model.evaluation.shared
         return densities(
@@ -275,9 +321,8 @@ class Target(NamedTuple):
 @jit
 def _zeros_of_width(target: Target) -> Array:
     """Return a vector of length `target.width`. It is only traced, for its shape, and never run."""
-    model = target._replace(average_task=None, block_map=None)._model_at(
-        jnp.zeros(target.num_shared)
-    )
+    plain = target._replace(average_task=None, labels=None, block_map=None)
+    model = plain.model_at(jnp.zeros(target.num_shared))
     mixture = model.evaluation.shared.mixture
     return jnp.zeros(density_width(mixture, model.e_step_inputs, target.observed.rows))
 

@@ -12,11 +12,13 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.em.modes import find_modes
 from mtl_ppl.engines.em.posterior import posterior_at
-from mtl_ppl.engines.em.restarts import Mode, find_mode, find_modes
+from mtl_ppl.engines.em.restarts import Mode, find_mode
 from mtl_ppl.engines.em.run import EMSettings
 from mtl_ppl.engines.sampling.effects import BlockMap
 from mtl_ppl.engines.sampling.mean_scales import gradient_before, scaled_slopes
+from mtl_ppl.engines.sampling.partition import can_hold_labels
 from mtl_ppl.engines.sampling.rotations import fix_rotations, rotated_matrices
 from mtl_ppl.engines.sampling.target import (
     DRAWS_PER_CALL,
@@ -37,16 +39,21 @@ LARGEST_DROP = 1.0
 
 
 def targets_of(
-    problem: GramProblem, seed: int, progress: bool | None, count: int = 1
+    problem: GramProblem,
+    seed: int,
+    progress: bool | None,
+    count: int = 1,
+    hold_labels: bool = False,
 ) -> tuple[list[Target], GaussianPosterior]:
     """Return up to `count` targets, each centred on another mode, and EM's best posterior.
 
-    The targets are one density in different coordinates, so they share a compilation.
+    The targets are one density in different coordinates, so they share a compilation. With
+    `hold_labels`, that of a Dirichlet process is given the tasks' labels, which a sampler must move.
     """
     if problem.design is not None:
         return _weighted_target(problem, seed, progress)
     modes, posterior = modes_of(problem, seed, progress, count)
-    return targets_around(modes, problem, seed), posterior
+    return targets_around(modes, problem, seed, hold_labels), posterior
 
 
 def settings_for(*joints: Joint) -> EMSettings:
@@ -62,15 +69,20 @@ def modes_of(
     """Return up to `count` of EM's modes, and the posterior at the first, which is the best."""
     if analyse(problem.joint).sites("parameter"):
         count = 1  # These stay where EM leaves them, which has to be one place for all the chains.
+    if can_hold_labels(problem.joint):
+        count = 1  # The sampler regroups the tasks itself.
     modes = find_modes(settings_for(problem.joint), problem, seed, progress and None, count)
     return modes, posterior_at(problem, modes[0], _EM)
 
 
-def targets_around(modes: list[Mode], problem: GramProblem, seed: int) -> list[Target]:
+def targets_around(
+    modes: list[Mode], problem: GramProblem, seed: int, hold_labels: bool
+) -> list[Target]:
     joint, observed = device_put((modes[0].joint, problem.observed))
     modes = [mode._replace(joint=joint) for mode in modes]
-    rotated = _find_rotations(modes[0], observed, seed) if may_rotate(joint) else []
-    return [_target_around(mode, observed, rotated) for mode in modes]
+    hold_labels = hold_labels and can_hold_labels(joint)
+    rotated = _find_rotations(modes[0], observed, seed, hold_labels) if may_rotate(joint) else []
+    return [_target_around(mode, observed, rotated, hold_labels) for mode in modes]
 
 
 def _weighted_target(
@@ -100,29 +112,33 @@ def _weighted_target(
     return [target._replace(adjustment=device_put(adjustment))], weighted
 
 
-def _find_rotations(mode: Mode, observed: ObservedData, seed: int) -> list[Indices]:
+def _find_rotations(
+    mode: Mode, observed: ObservedData, seed: int, hold_labels: bool
+) -> list[Indices]:
     """Return `rotated_matrices` for the model's symmetries.
 
     They are sought at a draw, because the mode may have zeros that would pass for symmetries.
     """
     rng = np.random.default_rng(seed)
-    target = _target_around(mode, observed, [])
+    target = _target_around(mode, observed, [], hold_labels)
     sample, shared = draw_all(target, rng.standard_normal((DRAWS_PER_CALL, target.size)), rng)
     draws = shared.values | sample.reported | sample.local
     symmetries = symmetries_at(mode.joint, {name: values[0] for name, values in draws.items()})
-    return rotated_matrices(symmetries, _estimated_sites(mode.joint))
+    return rotated_matrices(symmetries, _estimated_sites(mode.joint, hold_labels))
 
 
-def _estimated_sites(joint: Joint) -> tuple[FreeSite, ...]:
+def _estimated_sites(joint: Joint, hold_labels: bool) -> tuple[FreeSite, ...]:
     """Return the sites that are whitened by the curvature at the mode.
 
     The target whitens atoms and a block of random effects itself, and parameters do not move.
+    Given labels, sticks are integrated out.
     """
     in_block = _maps_block(joint)
     return tuple(
         site
         for site in analyse(joint).free
         if not (site.integrated or site.parameter or (site.solvable and in_block))
+        and not (site.sticks and hold_labels)
     )
 
 
@@ -131,10 +147,12 @@ def _maps_block(joint: Joint) -> bool:
     return bool(analysis.sites("effect")) and not analysis.has_atoms
 
 
-def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -> Target:
+def _target_around(
+    mode: Mode, observed: ObservedData, rotated: list[Indices], hold_labels: bool
+) -> Target:
     """Return the target that is whitened at this mode, with these matrices' rotations fixed."""
     joint, state = mode.joint, mode.state
-    sites = _estimated_sites(joint)
+    sites = _estimated_sites(joint, hold_labels)
     point = np.asarray(objective.to_point(sites, mode.blocks.joint, mode.values))
     gradient = objective.gradient(
         sites, _EM.hyperprior, _EM.bound, mode.blocks, mode.values, state, False
@@ -143,6 +161,7 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
     free = analyse(joint).free
     estimated = coordinates_where(free, lambda site: site in sites)
     is_held = coordinates_where(free, lambda site: site.parameter)
+    is_absent = coordinates_where(free, lambda site: site.sticks and hold_labels)
     identity = np.eye(len(estimated))
     embedding = identity[:, estimated]
 
@@ -169,7 +188,7 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
         responsibilities = np.maximum(state.responsibilities, 0)
     gram = state.gram and _average_components(state.gram, responsibilities)
     average_task = None
-    if analyse(joint).has_atoms:
+    if analyse(joint).has_atoms and not hold_labels:
         gram_of_rows = gram or observed.gram
         assert gram_of_rows is not None
         average_task = AverageTask.of(gram_of_rows, responsibilities)
@@ -179,10 +198,11 @@ def _target_around(mode: Mode, observed: ObservedData, rotated: list[Indices]) -
         observed=observed,
         state=VariationalState(None, gram, state.families),
         origin=origin,
-        root=np.hstack([embedding @ axes @ root, identity[:, ~estimated & ~is_held]]),
+        root=np.hstack([embedding @ axes @ root, identity[:, ~(estimated | is_held | is_absent)]]),
         log_det_root=np.linalg.slogdet(root).logabsdet,
         rotation_jacobian=jacobian if rotated else None,
         average_task=average_task,
+        labels=responsibilities.argmax(axis=0) if hold_labels else None,
         scaled_slopes=maps,
         block_map=BlockMap(state.responsibilities) if _maps_block(joint) else None,
     )

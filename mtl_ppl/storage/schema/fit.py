@@ -136,6 +136,7 @@ RUN = Record(
     sample_stats="sample_stats",
     warnings=("warnings", sequence()),
     diagnostics="diagnostics",
+    sampler="sampler",
 )
 
 # What the training rows leave open.

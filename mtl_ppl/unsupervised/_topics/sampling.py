@@ -12,7 +12,8 @@ from jaxtyping import PyTree
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.checks import require_room_to_keep
 from mtl_ppl.engines.sampling.guides import StructuredGuide
-from mtl_ppl.engines.sampling.nuts import NUTS, outcome_of_chains
+from mtl_ppl.engines.sampling.kernel import Kernel
+from mtl_ppl.engines.sampling.nuts import NUTS, Summary
 from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.runtime.backend import device_put
@@ -134,9 +135,12 @@ def sample(
         draws, outcome = engine.approximate(StructuredGuide(target, None), rng, progress)
         return _in_chains(draws, target, 1), outcome
     assert isinstance(engine, NUTS)
-    stats, draws = engine.explore([target], rng, progress)
-    chains = _in_chains(draws, target, engine.chains)
-    return chains, outcome_of_chains(chains, stats, multimodal=True)
+
+    def summarise(draws: Values) -> Summary[Values]:
+        chains = _in_chains(draws, target, engine.chains)
+        return Summary(result=chains, judged=chains)
+
+    return engine.explore([Kernel(target)], summarise, multimodal=True, rng=rng, progress=progress)
 
 
 def _in_chains(draws: Values, target: TopicTarget, num_chains: int) -> Values:

@@ -9,7 +9,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.engines import checks
-from mtl_ppl.engines.em.restarts import has_local_optima
+from mtl_ppl.engines.em.modes import has_local_optima
 from mtl_ppl.engines.grouped.mode import GroupedMode, find_mode
 from mtl_ppl.engines.grouped.sampling.effects import FurtherDraw
 from mtl_ppl.engines.grouped.sampling.target import GroupedDraw
@@ -17,8 +17,9 @@ from mtl_ppl.engines.grouped.sampling.whitening import Whitened, whitened
 from mtl_ppl.engines.grouped.summary import site_values_at
 from mtl_ppl.engines.grouped.task_prior import Cavities
 from mtl_ppl.engines.sampling.guides import Guide, StructuredGuide
+from mtl_ppl.engines.sampling.kernel import TaskKernel
 from mtl_ppl.engines.sampling.numpyro_guides import makes_autoguide, whitened_guide
-from mtl_ppl.engines.sampling.nuts import NUTS, outcome_of_chains
+from mtl_ppl.engines.sampling.nuts import NUTS, Summary
 from mtl_ppl.engines.sampling.svi import SVI
 from mtl_ppl.engines.sampling.whitening import settings_for
 from mtl_ppl.posteriors.outcome import Run
@@ -38,12 +39,16 @@ def run_nuts(
 ) -> Run:
     _require_room_for_draws(engine.num_draws, joints)
     mode = find_mode(problem, joints, settings_for(*joints), exact, seed, progress and None)
-    start = whitened(problem, mode, engine, seed, engine.chains)
-    targets = [own._replace(tasks=own.tasks._replace(unordered=True)) for own in start.targets]
-    stats, draws = engine.explore(targets, np.random.default_rng(seed), progress)
-    posterior = _posterior_of(mode, start, draws, engine.chains, seed)
-    judged = {name: x for name, x in posterior.chains().items() if name not in posterior.local}
-    return Run(posterior, outcome_of_chains(judged, stats, has_local_optima(posterior.joint)))
+    start = whitened(problem, mode, engine, seed, engine.chains, hold_labels=True)
+
+    def summarise(draws: GroupedDraw) -> Summary[SampledGroupedPosterior]:
+        posterior = _posterior_of(mode, start, draws, engine.chains, seed)
+        judged = {name: x for name, x in posterior.chains().items() if name not in posterior.local}
+        return Summary(posterior, judged)
+
+    kernels = list(map(TaskKernel.of, start.targets))
+    multimodal, rng = has_local_optima(start.em_posterior.joint), np.random.default_rng(seed)
+    return Run(*engine.explore(kernels, summarise, multimodal, rng, progress))
 
 
 def run_svi(

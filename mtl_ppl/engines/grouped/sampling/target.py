@@ -65,6 +65,13 @@ class GroupedTarget(NamedTuple):
     def size(self) -> int:
         return self.num_shared + self.width
 
+    def with_tasks(self, tasks: Target) -> "GroupedTarget":
+        return self._replace(tasks=tasks)
+
+    def tasks_at(self, position: Array) -> Target:
+        _, _, draws, _ = self._split(*jnp.split(position, [self.num_shared]))
+        return self.given(vector_of(draws))
+
     def log_density(self, position: Array) -> Array:
         shared, rest = jnp.split(position, [self.num_shared])
         shared_term, (other_term,) = self.terms(shared, rest[None])

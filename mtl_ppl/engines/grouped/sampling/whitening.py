@@ -30,9 +30,14 @@ class Whitened(NamedTuple):
 
 
 def whitened(
-    problem: Problem, mode: GroupedMode, engine: Engine, seed: int, count: int
+    problem: Problem,
+    mode: GroupedMode,
+    engine: Engine,
+    seed: int,
+    count: int,
+    hold_labels: bool = False,
 ) -> Whitened:
-    """Return up to `count` targets."""
+    """Return up to `count` targets. `hold_labels` is as in `targets_of`."""
     solution, joint = mode.at.solution, problem.joint
     rows = lay_out(problem.table, problem.y, joint.units, False, num_common=len(joint.terms.common))
     further, order = further_factors(mode.at, rows)
@@ -68,7 +73,7 @@ def whitened(
             follows[coordinates_where(analysis.sites("linear"), lambda site: site.solvable)] = 0.0
         return device_put(target._replace(follows=follows))
 
-    targets = list(map(around, targets_around(modes, of_tasks, seed), modes))
+    targets = list(map(around, targets_around(modes, of_tasks, seed, hold_labels), modes))
     return Whitened(targets, order, em_posterior)
 
 
