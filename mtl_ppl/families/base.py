@@ -157,6 +157,10 @@ class Family(ABC):
         """
         return self
 
+    def state_for_draws(self, inputs: EStepInputs) -> PyTree:
+        """Return a state that gives the same draws here, and saves a sampler work at every step."""
+        return inputs.component_state.state
+
     @abstractmethod
     def widths(self, component_state: ComponentState) -> Widths:
         """Return how many standard normal values per task `draw` and `log_normaliser` read."""

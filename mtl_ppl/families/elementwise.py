@@ -34,6 +34,10 @@ class SourceSites(NamedTuple):
     shift: Float[Array, "tasks sources"]
 
 
+class FlooredSites(SourceSites):
+    """Gaussian sites whose precisions are all positive, so that they suit any potential."""
+
+
 class _Factors(NamedTuple):
     """The potential's curvature combined with the Gaussian sites."""
 
@@ -145,18 +149,20 @@ class Elementwise(Sources):
         longest = jnp.where(accepted, steps[:, None], _FALLBACK_STEP_SIZE).max(axis=0)
         return stepped(longest[:, None])
 
+    def state_for_draws(self, A: Array, h: Array, state: SourceSites) -> FlooredSites:
+        """Raise every site's precision to a floor, around the posterior mean, which stays put."""
+        if isinstance(state, FlooredSites):
+            return state
+        extra = jnp.maximum(_LEAST_PRECISION - state.precision, 0.0)
+        mean = self.mean(self.factorise(A, state), h)
+        return FlooredSites(state.precision + extra, state.shift + extra * mean)
+
     def unwhiten(
         self, A: Array, h: Array, state: SourceSites, standard_normal: Array
     ) -> tuple[Array, Array]:
-        # The map must exist at any shared sites, so every site's precision is raised to a floor.
-        # The extra precision is centred on the posterior mean, which therefore does not move.
-        extra = jnp.maximum(_LEAST_PRECISION - state.precision, 0.0)
-        fitted_precision = A + from_diagonal(_proper(A, state).precision)
-        fitted_shift = h + state.shift
-        mean, _ = unwhiten_gaussian(fitted_precision, fitted_shift, 0 * standard_normal)
-        shift = fitted_shift + extra * mean
-        precision = A + from_diagonal(state.precision + extra)
-        sources, log_jacobian = unwhiten_gaussian(precision, shift, standard_normal)
+        sites = self.state_for_draws(A, h, state)
+        precision = A + from_diagonal(sites.precision)
+        sources, log_jacobian = unwhiten_gaussian(precision, h + sites.shift, standard_normal)
         return sources, self.distribution.log_prob(sources).sum(axis=1) + log_jacobian
 
     def innovation(self, rank: int) -> dist.Distribution:

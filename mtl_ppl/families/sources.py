@@ -211,6 +211,10 @@ class Sources(ABC):
         """Return how many of those come first, and leave the sources Gaussian given them."""
         return 0 if self.exact else rank
 
+    def state_for_draws(self, A: Array, h: Array, state: PyTree) -> PyTree:
+        """See `Family.state_for_draws`."""
+        return state
+
     @abstractmethod
     def unwhiten(
         self, A: Array, h: Array, state: PyTree, standard_normal: Array

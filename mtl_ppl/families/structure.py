@@ -161,7 +161,12 @@ class Structure(Family):
 
     def source_potential(self, inputs: EStepInputs) -> tuple[Array, Array]:
         """Return the curvature and slope in each task's sources, with its noise integrated out."""
-        terms = self._source_terms(inputs.potential, self.collapse(inputs.potential))
+        potential = inputs.potential
+        if self.factor.size:
+            terms = self._source_terms(potential, self.collapse(potential))
+        else:
+            basis = jnp.sqrt(potential.scale) * self.basis
+            terms = _SourceTerms(self.basis, congruence(potential.gram.tasks.square, basis))
         return terms.curvature, self._source_slope(terms, inputs)
 
     def absorb(self, inputs: EStepInputs) -> Absorbed:
@@ -316,6 +321,10 @@ class Structure(Family):
         of_sources = multiply(self.basis, lapack.cholesky(cov + jitter * jnp.eye(cov.shape[1])))
         of_noise = jnp.broadcast_to(self.factor, (*of_sources.shape[:2], self.factor.shape[-1]))
         return Structure(self.given(mean).mean, jnp.concatenate([of_sources, of_noise], axis=2))
+
+    def state_for_draws(self, inputs: EStepInputs) -> PyTree:
+        state = inputs.component_state.state
+        return self.sources and self.sources.state_for_draws(*self.source_potential(inputs), state)
 
     def _sources_width(self, component_state: ComponentState) -> int:
         return (

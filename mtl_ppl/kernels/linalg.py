@@ -16,6 +16,9 @@ from mtl_ppl.runtime.marks import over_all
 
 # Up to this size, a library call per task costs more than its arithmetic.
 LARGEST_UNROLLED = 8
+# Above this size OpenBLAS shares a triangular solve among its threads. If a sampler's chains keep
+# the cores busy, those wait for one another, and a solve takes tens of times as long.
+_LARGEST_SERIAL = 31
 # Up to this size, a sum over all pairs of entries beats a few matrix products per task.
 _LARGEST_PAIRED = 28
 # Directions with less relative curvature than this are lost in a Gram matrix's rounding.
@@ -185,7 +188,19 @@ def inverse_root(matrices: Float[Array, "tasks n n"]) -> Float[Array, "tasks n n
     """Return upper triangular R with R Rᵀ the inverse of each positive definite matrix."""
     if matrices.shape[-1] <= LARGEST_UNROLLED:
         return _invert_by_bordering(matrices).root
+    if len(matrices) == 1 and matrices.shape[-1] <= 8 * _LARGEST_SERIAL:
+        return _inverse_root_by_halves(matrices[0])[None]
     return lapack.inverse_cholesky(matrices).mT
+
+
+def _inverse_root_by_halves(matrix: Float[Array, "n n"]) -> Array:
+    if len(matrix) <= _LARGEST_SERIAL:
+        return lapack.inverse_cholesky(matrix).T
+    half = len(matrix) // 2
+    first = _inverse_root_by_halves(matrix[:half, :half])
+    cross = first.T @ matrix[:half, half:]
+    second = _inverse_root_by_halves(matrix[half:, half:] - cross.T @ cross)
+    return jnp.block([[first, -first @ cross @ second], [jnp.zeros_like(cross.T), second]])
 
 
 @inverse_root.defjvp

@@ -64,7 +64,7 @@ class NUTS(Engine):
     """
 
     chains: int = 4
-    warmup: int = 500
+    warmup: int = 300
     draws: int | None = None
     _: KW_ONLY
     target_accept: float | None = None

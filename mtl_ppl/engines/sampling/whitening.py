@@ -2,9 +2,10 @@
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from mtl_ppl.core.analysis import FreeSite, analyse, coordinates_where, size_of
-from mtl_ppl.core.e_step import ObservedData, VariationalState
+from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.parameters import site_values
 from mtl_ppl.data.columns import Floats
@@ -27,10 +28,13 @@ from mtl_ppl.engines.sampling.target import (
     Target,
     draw_all,
 )
+from mtl_ppl.families.elementwise import SourceSites
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.sampled.symmetries import may_rotate, symmetries_at
 from mtl_ppl.runtime.backend import device_put
+from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.support.types import Values
 
 # The mode only sets the coordinates, so EM need not converge tightly.
 _EM = EMSettings(hyperprior=True, bound="quadrature", max_steps=200, tolerance=1e-8)
@@ -81,7 +85,7 @@ def targets_around(
     joint, observed = device_put((modes[0].joint, problem.observed))
     modes = [mode._replace(joint=joint) for mode in modes]
     hold_labels = hold_labels and can_hold_labels(joint)
-    rotated = _find_rotations(modes[0], observed, seed, hold_labels) if may_rotate(joint) else []
+    rotated = _find_rotations(modes[0], observed, seed, hold_labels) if _may_turn(joint) else []
     return [_target_around(mode, observed, rotated, hold_labels) for mode in modes]
 
 
@@ -110,6 +114,12 @@ def _weighted_target(
     matrix[np.ix_(is_linear, is_linear)] = weighted.root @ np.linalg.pinv(plain.root)
     adjustment = Adjustment(offset=after - matrix @ before, matrix=matrix)
     return [target._replace(adjustment=device_put(adjustment))], weighted
+
+
+def _may_turn(joint: Joint) -> bool:
+    """Whether the prior has a matrix that a rotation might leave as likely as it was."""
+    matrices = [site for site in analyse(joint).sites("scattered") if len(site.shape) > 1]
+    return may_rotate(joint) and any(not (site.linear or site.parameter) for site in matrices)
 
 
 def _find_rotations(
@@ -193,10 +203,14 @@ def _target_around(
         assert gram_of_rows is not None
         average_task = AverageTask.of(gram_of_rows, responsibilities)
 
+    families = state.families
+    if _has_sites(families):
+        held = VariationalState(None, gram, families)
+        families = _states_for_draws(joint, mode.values, observed, held)
     target = Target(
         joint=joint,
         observed=observed,
-        state=VariationalState(None, gram, state.families),
+        state=VariationalState(None, gram, families),
         origin=origin,
         root=np.hstack([embedding @ axes @ root, identity[:, ~(estimated | is_held | is_absent)]]),
         log_det_root=np.linalg.slogdet(root).logabsdet,
@@ -207,6 +221,19 @@ def _target_around(
         block_map=BlockMap(state.responsibilities) if _maps_block(joint) else None,
     )
     return device_put(target)
+
+
+def _has_sites(families: PyTree) -> bool:
+    return any(isinstance(own, SourceSites) for own in families or ())
+
+
+@jit
+def _states_for_draws(
+    joint: Joint, values: Values, observed: ObservedData, state: VariationalState
+) -> list[PyTree]:
+    shared = joint.shared_at(values)
+    inputs = Factorisation.pending(joint, shared, observed, state).e_step_inputs(shared)
+    return shared.mixture.map(lambda family, own: family.state_for_draws(own), inputs)
 
 
 def _average_components(gram: Gram, responsibilities: Floats) -> Gram:
