@@ -46,6 +46,15 @@ def test_one_stray_chain_in_one_of_many_values_is_found(multimodal, reason, word
     assert "'coef'" in warning
 
 
+def test_the_warning_names_every_site_at_fault_and_no_other():
+    funnel = chains(seed=1)
+    sites = {"slow": chains(0.998), "slower": chains(0.999, 2), "scale": funnel, "fine": chains()}
+    _, (warning,), _ = judge_chains(sites, funnel < -1.8, False)
+    assert "for 'slow', 'slower'" in warning
+    assert "extreme values of 'scale':" in warning
+    assert "'fine'" not in warning
+
+
 def test_every_fault_is_in_one_warning_with_its_remedy():
     diverging = np.random.default_rng(0).random(NONE.shape) < 0.05
     _, (warning,), figures = judge_chains({"slow": chains(0.998)}, diverging, True)

@@ -20,9 +20,6 @@ NUTS, SVI = mtl.NUTS(2, 250, 600), mtl.SVI()
 GAUSSIAN, BERNOULLI = mtl.Gaussian(), mtl.Bernoulli()
 # Chains need this long to agree on how often one cluster takes nearly all the tasks.
 LONG_NUTS = mtl.NUTS(2, 250, 3000)
-ONE_RUN = mtl.NUTS(2, 250, 2500, target_accept=0.8)
-# Two chains settle the coefficients but often not the spare atoms, and NUTS says so.
-SLOW_ATOMS = [pytest.mark.filterwarnings("ignore:NUTS did not converge"), pytest.mark.heavy]
 
 
 def two_groups(likelihood, num_tasks=30, rows=16):
@@ -48,7 +45,7 @@ def tasks_of(prior, frame):
         (mtl.Subspace(1), GAUSSIAN, NUTS),
         (mtl.SparseSources(1), BERNOULLI, SVI),
         (mtl.RelevantDimensions(), BERNOULLI, NUTS),
-        pytest.param(mtl.Duplicated(truncation=4), GAUSSIAN, ONE_RUN, marks=SLOW_ATOMS),
+        (mtl.Duplicated(truncation=4), GAUSSIAN, NUTS),
         pytest.param(mtl.Duplicated(1, truncation=4), BERNOULLI, SVI, marks=pytest.mark.exhaustive),
         pytest.param(mtl.Evolving(1, reverting=True), BERNOULLI, SVI, marks=pytest.mark.exhaustive),
         (mtl.Mixture([mtl.Pooled(), mtl.Noisy()]), GAUSSIAN, SVI),

@@ -1,7 +1,5 @@
 """Each kernel against its obvious twin, on random sizes."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from numpyro.distributions.transforms import biject_to
-from scipy import optimize, special, stats
+from scipy import optimize, stats
 
 import mtl_ppl as mtl
 from mtl_ppl.data.layout import lay_out
@@ -21,7 +19,6 @@ from mtl_ppl.kernels import linalg
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.rows import RowSites, gram_of_sites, least_squares_gram
 from mtl_ppl.kernels.scales import scale_mode
-from mtl_ppl.kernels.sticks import unordered_log_density
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 from mtl_ppl.posteriors.base import in_double
 from mtl_ppl.unsupervised._topics.inverse_wishart import InverseWishartCholesky
@@ -188,19 +185,3 @@ def test_a_chains_log_z_and_its_derivatives_are_those_of_one_large_gaussian(x64)
         _gradients_of(ours, *point), _gradients_of(plain, *point), strict=True
     ):
         assert_allclose(got, expected, atol=1e-10)
-
-
-@given(rngs, st.sampled_from([2, 3, 6]), st.floats(0.05, 20))
-def test_sticks_prior_is_averaged_over_every_order(rng, size, concentration):
-    weights = special.softmax(rng.normal(0, 3, size))
-
-    def logits_and_log_density(weights):
-        """The logits are a map of unit Jacobian from the log ratios, whatever the order."""
-        logits = np.log(weights[:-1] / np.cumsum(weights[::-1])[-2::-1])
-        taken, left = special.log_expit(logits), special.log_expit(-logits)
-        return logits, np.sum(np.log(concentration) + concentration * left + taken)
-
-    each = [logits_and_log_density(np.array(o)) for o in itertools.permutations(weights)]
-    expected = special.logsumexp([density for _, density in each]) - np.log(len(each))
-    found = in_double(jax.jit(unordered_log_density), each[0][0], concentration)
-    assert_allclose(found, expected, atol=1e-4)

@@ -99,7 +99,7 @@ class Chain:
         return joined(pieces)
 
     def warm_up(self, count: int, target_accept: float) -> None:
-        """Learn the metric and the step size. A chain that is stuck starts once more, without EM."""
+        """Learn the metric and the step size. A stuck chain starts once more, without EM."""
         ends = [round(fraction * count) for fraction in _WINDOW_ENDS]
         edges = [0, *(end for end in ends if end >= 2 * _SHORTEST_WINDOW)]
         for index, (start, end) in enumerate(pairwise(edges), 1):

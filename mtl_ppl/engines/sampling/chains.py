@@ -160,7 +160,7 @@ class Chains:
                     points = _batch(jax.tree.map(lambda x, own=own: x[own], kept.points))
                     keys = random_keys(rng, DRAWS_PER_CALL)
                     drawn = in_double(self._draw, tuning.kernel, points, keys)
-                    pieces.append(jax.tree.map(lambda x, end=len(own): x[:end], drawn))
+                    pieces.append(jax.tree.map(lambda x, own=own: x[: len(own)], drawn))
             order = np.argsort(np.argsort(kept.modes, kind="stable"))
             return jax.tree.map(lambda x: x[order], joined(pieces))
 

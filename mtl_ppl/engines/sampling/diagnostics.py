@@ -16,7 +16,7 @@ from mtl_ppl.support.types import Values
 LARGEST_R_HAT = 1.05
 # With fewer effective draws, a posterior mean is off by over a tenth of its standard deviation.
 FEWEST_EFFECTIVE = 100
-# What a default run aims at for each chain. It is a little over 100, since estimates of it are rough.
+# What a default run aims at for each chain. It is over 100, since estimates of it are rough.
 _EFFECTIVE_PER_CHAIN = 110
 MOST_DIVERGENT = 0.01
 LARGEST_PARETO_K = 0.7
@@ -99,9 +99,9 @@ def judge_chains(chains: Values, diverging: Floats, multimodal: bool) -> Verdict
     problems: dict[StopReason, str] = {}
     if not r_hat <= LARGEST_R_HAT and multimodal and each_is_stationary:
         problems[StopReason.SEVERAL_MODES] = (
-            f"The chains found different modes (R-hat is up to {r_hat:.2f}, for {unmixed}), and the "
-            "number of draws from a mode does not reflect its probability. Compare the chains in "
-            "to_arviz(), or try fewer clusters or sources."
+            f"The chains found different modes (R-hat is up to {r_hat:.2f}, for {unmixed}), and "
+            "the number of draws from a mode does not reflect its probability. Compare the chains "
+            "in to_arviz(), or try fewer clusters or sources."
         )
     elif not r_hat <= LARGEST_R_HAT:
         problems[StopReason.POOR_MIXING] = (

@@ -54,7 +54,7 @@ class Process(NamedTuple):
 
 
 def can_hold_labels(joint: Joint) -> bool:
-    """Whether the prior has Dirichlet processes, whose sticks are untouched and only weigh atoms."""
+    """Whether the prior has Dirichlet processes, with sticks that only weigh their atoms."""
     analysis = analyse(joint)
     roles = [placement.role for part, placement in analysis.parts if isinstance(part, Sticks)]
     names = set(analysis.names("sticks")) - joint.overrides.keys()

@@ -32,12 +32,12 @@ class _Effort(NamedTuple):
 _EXACT, _INEXACT = _Effort(splits=2, sweeps=4), _Effort(splits=2, sweeps=1)
 
 
-class _Grouping(NamedTuple):
+class Grouping(NamedTuple):
     labels: Array  # the slots of one process; that of a task outside it is out of range
     whitened: Float[Array, "slots sources"]  # the atoms' coordinates
 
 
-class _Moves(NamedTuple):
+class Moves(NamedTuple):
     """The moves within one process, each of which leaves the posterior invariant."""
 
     potentials: AtomPotentials  # exact, or else from the rows' Gaussian sites
@@ -45,29 +45,29 @@ class _Moves(NamedTuple):
     concentration: Array
     is_exact: bool
 
-    def atoms(self, grouping: _Grouping) -> tuple[Array, Array]:
+    def atoms(self, grouping: Grouping) -> tuple[Array, Array]:
         """Return the atoms, and the log Jacobian of each."""
         members = memberships(grouping.labels, len(grouping.whitened))
         return unwhiten_gaussian(*self.potentials.pooled(members), grouping.whitened)
 
-    def around(self, labels: Array, atoms: Array) -> _Grouping:
+    def around(self, labels: Array, atoms: Array) -> Grouping:
         """Return the grouping with these labels and atoms."""
         precision, shift = self.potentials.pooled(memberships(labels, len(atoms)))
-        return _Grouping(
+        return Grouping(
             labels, transform(inverse_root(precision).mT, transform(precision, atoms) - shift)
         )
 
-    def run(self, key: Array, grouping: _Grouping) -> _Grouping:
+    def run(self, key: Array, grouping: Grouping) -> Grouping:
         effort, fits = _EXACT if self.is_exact else _INEXACT, TaskFits.of(self.potentials)
 
-        def split_and_sweep(grouping: _Grouping, key: Array) -> tuple[_Grouping, None]:
+        def split_and_sweep(grouping: Grouping, key: Array) -> tuple[Grouping, None]:
             keys = jax.random.split(key, 1 + effort.sweeps)
             grouping = self.split_or_merge(keys[0], grouping, fits)
             return jax.lax.scan(lambda old, key: (self.sweep(key, old), None), grouping, keys[1:])
 
         return jax.lax.scan(split_and_sweep, grouping, jax.random.split(key, effort.splits))[0]
 
-    def sweep(self, key: Array, grouping: _Grouping) -> _Grouping:
+    def sweep(self, key: Array, grouping: Grouping) -> Grouping:
         """Draw the weights, and then every label given those and the atoms."""
         for_atoms, for_sticks, for_labels = jax.random.split(key, 3)
         if self.is_exact:  # or else NUTS moves the atoms
@@ -80,7 +80,7 @@ class _Moves(NamedTuple):
         drawn = _draw_labels(for_labels, log_odds)
         return self.around(jnp.where(members.any(axis=0), drawn, grouping.labels), atoms)
 
-    def split_or_merge(self, key: Array, grouping: _Grouping, fits: TaskFits) -> _Grouping:
+    def split_or_merge(self, key: Array, grouping: Grouping, fits: TaskFits) -> Grouping:
         """Redivide pairs of slots, accept each pair on its own, and then reorder the slots.
 
         The whitened atoms stay as they are, so each atom moves to suit its new tasks.
@@ -109,7 +109,7 @@ class _Moves(NamedTuple):
 
         counts = memberships(labels, size).sum(axis=1)
         places = sticks.draw_order(for_order, counts, self.concentration, horizon)
-        return _Grouping(
+        return Grouping(
             labels=jnp.where(members.any(axis=0), places[labels], labels),
             whitened=memberships(places, size) @ grouping.whitened,
         )
@@ -144,7 +144,7 @@ def regrouped(
 
 def _moves_of(
     target: Target, model: ModelAtPosition, standard_normal: Array, process: Process
-) -> _Moves:
+) -> Moves:
     evaluation, mixture = model.evaluation, model.evaluation.shared.mixture
     potentials = process.potentials(mixture, model.e_step_inputs)
     is_exact = target.observed.rows is None
@@ -163,4 +163,4 @@ def _moves_of(
         return target.task_densities(given, standard_normal)[0]
 
     log_likelihoods = potentials.at if is_exact else from_rows
-    return _Moves(potentials, log_likelihoods, process.concentration(evaluation), is_exact)
+    return Moves(potentials, log_likelihoods, process.concentration(evaluation), is_exact)

@@ -264,7 +264,7 @@ class Target(NamedTuple):
     def _given_labels(
         self, labels: Labels, unconstrained: Values, sticks_key: Array | None
     ) -> tuple[Values, Array]:
-        """Return the atoms, with the sticks if there is a key to draw them, and the log Jacobian."""
+        """Return the atoms, the sticks if there is a key to draw them, and the log Jacobian."""
         evaluation = self.joint.evaluate({}, unconstrained)
         mixture, inputs = evaluation.shared.mixture, self._e_step_inputs(evaluation)
         values, log_jacobian = {}, jnp.zeros(())

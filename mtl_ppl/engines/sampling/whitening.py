@@ -52,7 +52,7 @@ def targets_of(
     """Return up to `count` targets, each centred on another mode, and EM's best posterior.
 
     The targets are one density in different coordinates, so they share a compilation. With
-    `hold_labels`, that of a Dirichlet process is given the tasks' labels, which a sampler must move.
+    `hold_labels`, that of a Dirichlet process is given the tasks' labels, which NUTS then moves.
     """
     if problem.design is not None:
         return _weighted_target(problem, seed, progress)
