@@ -95,7 +95,14 @@ class WarmStart:
     def clusters(self, number: int, rng: np.random.Generator) -> Float[np.ndarray, "number tasks"]:
         """Return nearly hard assignments from the best of a few k-means runs, largest first."""
         runs = [_k_means(self.points, number, rng) for _ in range(_SEEDINGS)]
-        centres = min(runs, key=lambda run: _distances(run, self.points).min(axis=0).sum())
+        return self._around(min(runs, key=lambda x: _distances(x, self.points).min(axis=0).sum()))
+
+    def rough_clusters(self, number: int, rng: np.random.Generator) -> Floats:
+        """Return `clusters` around tasks that are picked at random."""
+        return self._around(rng.choice(self.points, number, replace=number > len(self.points)))
+
+    def _around(self, centres: Floats) -> Floats:
+        number = len(centres)
         members = _distances(centres, self.rough.deviations).argmin(axis=0)
         sizes = self.processes.sum(np.bincount(members[self.has_rows], minlength=number))
         order = np.argsort(-sizes, kind="stable")

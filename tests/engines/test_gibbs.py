@@ -33,9 +33,8 @@ def intercepts(means, likelihood, rows=4):
 
 def fit(prior, likelihood, tasks, engine=NUTS, **priors):
     priors |= {"noise_sd": 1.0} if likelihood.exact else {}
-    return mtl.Model(prior, likelihood, priors, standardize=False).fit(
-        tasks, engine, progress=False
-    )
+    model = mtl.Model(prior, likelihood, priors, standardize=False)
+    return model.fit(tasks, engine, progress=False)
 
 
 def heavy_tailed(space):
@@ -118,12 +117,8 @@ def two_clusters(space):
 
 def test_two_ways_to_put_three_groups_in_two_clusters_are_weighed_as_by_quadrature():
     centres = np.repeat([-4.0, 0.0, 4.02], 12)
-    tasks = mtl.Tasks(
-        np.ones((len(centres) * 20, 1)),
-        np.repeat(centres, 20),
-        task=np.repeat(range(36), 20),
-        intercept=False,
-    )
+    frame = pd.DataFrame({"y": np.repeat(centres, 20), "g": np.repeat(range(36), 20)})
+    tasks = mtl.Tasks.from_formula("y ~ (1 | g)", frame)
     means = np.linspace(-7, 7, 561)
     each = stats.norm.logpdf(centres, means[:, None], np.hypot(0.8, 20**-0.5))
     log_odds = np.logaddexp(each[:, None], each).sum(axis=2)

@@ -230,11 +230,10 @@ def test_clusters_of_tasks_match_plain_numpyro_with_their_labels_aligned():
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore:NUTS did not converge")
 def test_the_signs_of_a_further_factors_basis_are_aligned():
     frame = FRAME.assign(y=FRAME["y"] + np.sin(WEEK) * (2 + 2 * X))
     tasks = mtl.Tasks.from_formula("y ~ x + (1 | user) + (x | week)", frame)
     model = mtl.Model(mtl.Noisy(), mtl.Gaussian(), groups={"week": mtl.Subspace(1)})
-    fit = model.fit(tasks, mtl.NUTS(2, 100, 100, target_accept=0.8))
+    fit = model.fit(tasks, mtl.NUTS())
     slope = fit.draws(200)["week.basis"].sel({"week.feature": "x"}).values
     assert max((slope > 0).mean(), (slope < 0).mean()) > 0.9

@@ -17,11 +17,10 @@ pytestmark = [
     pytest.mark.integrates,
     pytest.mark.slow,
     pytest.mark.exhaustive,
-    # Short chains on so few rows are rough, and say so.
-    pytest.mark.filterwarnings("ignore:(NUTS|SVI)"),
+    pytest.mark.filterwarnings("ignore:SVI"),
 ]
 PRIORS = [*examples.ZOO, mtl.JointSparse(), mtl.ProcessClusters(2, rank=8), custom_priors.one_trait]
-ENGINES = [mtl.EM(), mtl.MAP(), mtl.SVI(1500), mtl.NUTS(2, 150, 300)]
+ENGINES = [mtl.EM(), mtl.MAP(), mtl.SVI(1500), mtl.NUTS(2)]
 NAMES = {"x1": "km/h", "x2": "<b>", "z": "größe", "g": "task", "y": "mean"}
 FORMULA = "mean ~ `km/h` + `<b>` + größe + (`km/h` + `<b>` | task)"
 SERVICE = """

@@ -20,7 +20,7 @@ from mtl_ppl.engines.em import grouping
 from mtl_ppl.engines.em.laplace_sites import finish
 from mtl_ppl.engines.em.plan import make_plan
 from mtl_ppl.engines.em.resume import resumed
-from mtl_ppl.engines.em.run import EMAscent, EMPoint, EMResult, EMRunner, EMSettings
+from mtl_ppl.engines.em.run import EMPoint, EMResult, EMRunner, EMSettings
 from mtl_ppl.engines.em.scales import Scales, held_from_start, with_scales
 from mtl_ppl.engines.em.starts import num_starts, searched_start, starts_of_parts
 from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
@@ -38,8 +38,6 @@ _SCREENING_TOLERANCE = 1e-6
 _MOST_REVISIONS = 100
 # A gain in nats that is too large to come from more steps toward the same optimum.
 WORTHWHILE = 0.1
-# A mode this many nats below another has too little of the posterior for a sampler to see.
-NEGLIGIBLE = 10.0
 
 
 class Mode(NamedTuple):
@@ -64,22 +62,24 @@ class _Outgrown(NamedTuple):
     responsibilities: Floats
 
 
-def find_mode(settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None) -> Mode:
-    """Maximise over the shared sites and the variational parameters."""
-    return search(settings, problem, seed, progress, 1)[0]
+def find_mode(
+    settings: EMSettings,
+    problem: GramProblem,
+    seed: int,
+    progress: bool | None,
+    groups: Floats | None = None,
+) -> Mode:
+    """Maximise over the shared sites and the variational parameters.
 
-
-def search(
-    settings: EMSettings, problem: GramProblem, seed: int, progress: bool | None, count: int
-) -> list[Mode]:
-    """Return `find_mode`'s mode, and then up to `count` - 1 others that its starts led to."""
+    A mixture starts from `groups`, which are responsibilities, or else from several groupings.
+    """
     warm_start, rng = warm_start_of(problem), np.random.default_rng(seed)
     with progress_bar("EM", None, progress) as bar:
-        found = _attempt(settings, problem, warm_start, rng, bar, count)
+        found = _attempt(settings, problem, warm_start, rng, bar, groups)
         while isinstance(found, _Outgrown):
             problem = problem._replace(joint=found.joint)
             problem.require_room()
-            found = _attempt(settings, problem, warm_start, rng, bar, count, found.responsibilities)
+            found = _attempt(settings, problem, warm_start, rng, bar, found.responsibilities)
     return found
 
 
@@ -112,10 +112,9 @@ def _attempt(
     warm_start: WarmStart,
     rng: np.random.Generator,
     bar: tqdm,
-    most_modes: int,
     groups: Floats | None = None,
-) -> list[Mode] | _Outgrown:
-    """Return the modes, or a larger model if a Dirichlet process has too few atoms.
+) -> Mode | _Outgrown:
+    """Return the mode, or a larger model if a Dirichlet process has too few atoms.
 
     A model that has just grown goes on from its `groups`, since each step now costs twice as much.
     """
@@ -142,7 +141,6 @@ def _attempt(
         for index, values in enumerate(starts)
     )
     earlier: list[float] = []
-    rivals: list[EMResult] = []
     if problem.init is not None:
         first = point = resumed(runner, settings, problem.init, first_state(joint, None, sites))
     elif count == 1 and (not is_mixture or analysis.discrete):
@@ -151,7 +149,7 @@ def _attempt(
         # A mixture's search takes most of its steps, and does not need the costlier quadrature.
         scout = runner.with_bound(NORMAL) if is_mixture and plan.bound == ADAPTIVE else runner
         first = next(points)
-        best, *rivals = _best_of(scout, settings, chain([first], points), most_modes)
+        best = _best_of(scout, settings, chain([first], points))
         if is_mixture:
             best = _revise(scout, settings, best, warm_start)
             if larger := _larger_truncations(scout, best):
@@ -161,15 +159,13 @@ def _attempt(
                     grown, grouping.among(analyse(grown), analysis, best.responsibilities)
                 )
         point, earlier = best.point, best.ascent.history
-
-    def finished(point: EMPoint, earlier: list[float]) -> Mode:
-        result, scales = with_scales(runner, settings, scaled, first, point)
-        ascent = result.ascent
-        history = [value for value in earlier if value < ascent.history[0]] + ascent.history
-        values, state = ascent.step.extras.values, ascent.state.variational
-        return Mode(joint, values, state, ascent._replace(history=history), runner.blocks, scales)
-
-    return [finished(point, earlier), *(finished(own.point, []) for own in rivals)]
+    result, scales = with_scales(runner, settings, scaled, first, point)
+    ascent = result.ascent
+    history = [value for value in earlier if value < ascent.history[0]] + ascent.history
+    ascent = ascent._replace(history=history)
+    return Mode(
+        joint, ascent.step.extras.values, ascent.state.variational, ascent, runner.blocks, scales
+    )
 
 
 def _briefly(
@@ -185,26 +181,8 @@ def _score(result: EMResult) -> float:
     return round(result.objective, 6)
 
 
-def are_alike(a: EMAscent, b: EMAscent) -> bool:
-    """Whether two runs ended at one optimum, but for its labels and signs."""
-    left, right = (own.state.variational.responsibilities for own in (a, b))
-    if abs(a.history[-1] - b.history[-1]) > WORTHWHILE:
-        return False
-    if left is None or right is None:
-        return True
-    # The squared distance between the matrices of the chances that two tasks are together.
-    pairs = (left, left, 1), (right, right, 1), (left, right, -2)
-    distance = sum(sign * ((np.asarray(x) @ np.asarray(y).T) ** 2).sum() for x, y, sign in pairs)
-    return bool(distance < left.shape[1] / len(left))
-
-
-def _best_of(
-    runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint], count: int
-) -> list[EMResult]:
-    """Run EM briefly from each point, and for longer from the best few.
-
-    Returns the best of those, and then up to `count` - 1 unlike it, from any of the points.
-    """
+def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) -> EMResult:
+    """Run EM briefly from each point, and for longer from the best few."""
 
     def screened(point: EMPoint) -> EMResult:
         if point.state.responsibilities is not None:
@@ -212,14 +190,10 @@ def _best_of(
             point = _briefly(runner, settings, point, _HOLDING_STEPS, hold=True).point
         return _briefly(runner, settings, point, _FIRST_STEPS)
 
-    finalists = nlargest(_FINALISTS * count, map(screened, points), key=_score)
-    results = [_briefly(runner, settings, own.point, _FURTHER_STEPS) for own in finalists]
-    chosen = [max(results[:_FINALISTS], key=_score)]
-    for result in sorted(results, key=_score, reverse=True):
-        has_mass = result.objective >= chosen[0].objective - NEGLIGIBLE
-        if has_mass and not any(are_alike(result.ascent, own.ascent) for own in chosen):
-            chosen.append(result)
-    return chosen[:count]
+    finalists = nlargest(_FINALISTS, map(screened, points), key=_score)
+    return max(
+        (_briefly(runner, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_score
+    )
 
 
 def _revise(

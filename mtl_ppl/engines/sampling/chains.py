@@ -67,9 +67,13 @@ class Chains:
     def _in_threads(
         self, function: Callable[[Item], Result], items: Iterable[Item]
     ) -> list[Result]:
+        def in_float64(item: Item) -> Result:
+            with jax.enable_x64(True):  # which is a setting of each thread
+                return function(item)
+
         with ThreadPoolExecutor(max(2, min(len(self._chains), os.cpu_count() or 1))) as pool:
             try:
-                return list(pool.map(function, items))
+                return list(pool.map(in_float64, items))
             except BaseException:
                 self._stopped.set()  # or an interrupt would wait for the chains to finish
                 raise

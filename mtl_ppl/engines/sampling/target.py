@@ -173,9 +173,14 @@ class Target(NamedTuple):
         )
 
     def sites_along(self, change: Floats) -> list[str]:
-        """Name the sites that this change of the shared coordinates moves most, in their sds."""
+        """Name the sites that this change of the shared coordinates moves most, in their sds.
+
+        Where there is no gradient to give a change, name those whose origin is most extreme.
+        """
         root = np.asarray(self.root)
         sizes = np.abs(root @ change) / (np.linalg.norm(root, axis=1) + 1e-300)
+        if not sizes.sum() > 0:
+            sizes = np.abs(self.origin)
         by_site = unflatten(sizes, analyse(self.joint).free)
         return [name for name, own in by_site.items() if 2 * own.max(initial=0) > sizes.max()]
 
