@@ -1,10 +1,12 @@
 """SVI's minibatches, guides and check of its own approximation."""
 
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import custom_priors as own
 import examples
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -18,8 +20,11 @@ from scipy import stats
 import mtl_ppl as mtl
 from mtl_ppl.binding import bind
 from mtl_ppl.engines.gram_problem import gram_problem
+from mtl_ppl.engines.sampling import importance
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.diagnostics import judge_guide
+from mtl_ppl.engines.sampling.guides import StructuredGuide
+from mtl_ppl.engines.sampling.student_mixture import DEGREES_OF_FREEDOM, StudentMixture
 from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.kernels.pareto import smooth
 
@@ -110,6 +115,74 @@ def test_a_hand_written_guide_for_the_plain_model_is_fitted_and_found_rough():
     exact = NORMAL.fit(TASKS).population
     assert ((fit.population["mean"] - exact["mean"]).abs() < 0.2 * exact["sd"]).all()
     assert fit.population["sd"]["x1"] < 0.5 * exact["sd"]["x1"]
+
+
+class Funnel(NamedTuple):
+    """The log of a Gamma(2) precision, a normal mean with that precision, and any tasks' values.
+
+    The mean's marginal is Student's t with 4 degrees of freedom. The tasks' values follow it.
+    """
+
+    coupling: np.ndarray  # by task and coordinate
+    num_shared = 2
+
+    num_tasks = property(lambda self: self.coupling.shape[0])
+    width = property(lambda self: self.coupling.shape[1])
+    size = property(lambda self: 2 + self.coupling.size)
+
+    def terms(self, shared, standard_normal):
+        log_precision, mean = shared
+        shared_term = 2.5 * log_precision - jnp.exp(log_precision) * (2 + mean**2 / 2)
+        return shared_term, -((standard_normal - self.coupling * mean) ** 2).sum(axis=1) / 2
+
+
+def draws_from_the_start(target):
+    guide = StructuredGuide(target, None)
+    return guide.sample(guide.start, 2000, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("width", [0, 1])
+def test_resampling_finds_the_tails_of_a_funnel(width, x64):
+    positions, log_weights = draws_from_the_start(Funnel(np.full((3, width), 0.05)))
+    levels = np.array([0.01, 0.05, 0.5, 0.95, 0.99])
+    ranks = stats.gamma(2, scale=0.5).cdf(np.exp(positions[:, 0])), stats.t(4).cdf(positions[:, 1])
+    error = np.sqrt(levels * (1 - levels) / len(positions))
+    assert (np.abs(np.quantile(ranks, levels, axis=1).T - levels) < 3 * error).all()
+    assert smooth(log_weights).k < 0.5
+
+
+def test_with_many_tasks_the_normal_is_kept_and_judged(x64):
+    positions, log_weights = draws_from_the_start(Funnel(np.zeros((101, 0))))
+    assert_allclose(positions.mean(axis=0), 0, atol=1e-12)
+    assert smooth(log_weights).k > 0.5
+
+
+def test_if_few_draws_are_effective_the_normal_is_kept_and_found_rough(x64):
+    positions, log_weights = draws_from_the_start(Funnel(np.full((3, 1), 1e6)))
+    assert_allclose(positions.mean(axis=0), 0, atol=1e-12)
+    assert "poor approximation" in judge_guide(True, log_weights).warnings[0]
+
+
+def test_the_proposal_draws_from_its_density():
+    rng = np.random.default_rng(0)
+    scale_tril = np.eye(3) + np.tril(rng.uniform(size=(2, 3, 3)))
+    mixture = StudentMixture(rng.normal(size=(2, 3)), scale_tril)
+    components = [
+        stats.multivariate_t(location, tril @ tril.T, DEGREES_OF_FREEDOM, seed=rng)
+        for location, tril in zip(*mixture, strict=True)
+    ]
+    draws = mixture.sample(10_000, rng)
+    expected = np.mean([own.pdf(draws) for own in components], axis=0)
+    assert_allclose(mixture.log_density(draws), np.log(expected))
+    theirs = np.vstack([own.rvs(5000) for own in components])
+    assert stats.ks_2samp(*map(mixture.log_density, (draws, theirs))).pvalue > 0.01
+
+
+def test_draws_with_no_finite_density_get_no_weight():
+    weights = importance.normalised(np.array([[0.0, np.nan, -np.inf, np.log(3)], [np.nan] * 4]))
+    assert_allclose(weights, [[0.25, 0, 0, 0.75], [0] * 4])
+    chosen = importance.resample(weights[0], 8, np.random.default_rng(0))
+    assert np.bincount(chosen).tolist() == [2, 0, 0, 6]
 
 
 @pytest.mark.parametrize("shape", [0.2, 0.5, 0.9])

@@ -1,6 +1,7 @@
 """What SVI needs from a guide (the approximating distribution), and its default guide."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from jax.tree_util import Partial
 from jaxtyping import PyTree
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.engines.sampling import importance
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.target import Density, Target
 from mtl_ppl.families.sources import standard_log_density
@@ -23,6 +25,15 @@ from mtl_ppl.support.types import AnyArray, ArrayT
 _MOST_CORRELATED = 200
 # The number of importance weights from which Pareto k is estimated.
 NUM_WEIGHTS = 1000
+# The normal is kept for the shared coordinates if this fraction of its draws is effective.
+_GOOD_EFFICIENCY = 0.8
+# It is also kept for more tasks or shared values than these. Importance sampling reads every task
+# for each of its many draws, and its weights grow more uneven with each dimension.
+_MOST_TASKS_TO_RESAMPLE, _MOST_SHARED_TO_RESAMPLE = 100, 40
+# The number of draws that are resampled, and the fewest effective ones that will do.
+_NUM_CANDIDATES, _FEWEST_EFFECTIVE = 10_000, 400
+# The number of draws of the shared coordinates that are weighed at one draw of the tasks'.
+_GROUP_SIZE = 500
 
 
 class Parameters(NamedTuple):
@@ -37,6 +48,13 @@ class MeanAndSd(NamedTuple):
 
     mean: Floats
     sd: Floats
+
+
+class GuideDraws(NamedTuple):
+    """The draws that a fit keeps, and the importance weights by which its guide is judged."""
+
+    positions: Floats
+    log_weights: Floats | None  # at other draws
 
 
 class Guide(ABC):
@@ -60,6 +78,11 @@ class Guide(ABC):
     @abstractmethod
     def log_weights(self, parameters: Parameters, rng: np.random.Generator) -> Floats | None:
         """Return the log ratio of posterior to guide at new draws, if the guide has a density."""
+
+    def sample(self, parameters: Parameters, number: int, rng: np.random.Generator) -> GuideDraws:
+        """Return this many draws from the approximate posterior."""
+        positions = self.positions(parameters, number, rng)
+        return GuideDraws(positions, self.log_weights(parameters, rng))
 
 
 class _Normal(NamedTuple):
@@ -91,6 +114,9 @@ class StructuredGuide(Guide):
 
     The target's coordinates supply the rest of the dependence: what is Gaussian is integrated out,
     and each task's coefficients follow the shared sites with the correlations that its rows imply.
+
+    With few tasks the shared coordinates are far from normal, since the scales are skewed and the
+    means spread with them. They are then drawn by importance sampling, which starts at the normal.
     """
 
     def __init__(self, target: Density, batches: Batches | None) -> None:
@@ -139,12 +165,63 @@ class StructuredGuide(Guide):
         In weights for all the unknowns, the tasks' tiny errors add up, so that any guide would
         fail given enough tasks.
         """
-        local = self._in_task_order(parameters.local)
-        per_task = local.from_noise(rng.standard_normal(local.mean.shape), np)
         noise = rng.standard_normal((NUM_WEIGHTS, self.target.num_shared))
+        return self._at_one_draw_of_tasks(parameters, noise, rng) + (noise**2).sum(axis=1) / 2
+
+    def sample(self, parameters: Parameters, number: int, rng: np.random.Generator) -> GuideDraws:
+        """Return the normal's draws, with the shared coordinates resampled if that is better."""
+        positions = self.positions(parameters, number, rng)
+        log_weights = self.log_weights(parameters, rng)
+        size = self.target.num_shared
+        is_small = (
+            self.target.num_tasks <= _MOST_TASKS_TO_RESAMPLE and size <= _MOST_SHARED_TO_RESAMPLE
+        )
+        efficiency = importance.effective_number(importance.normalised(log_weights)) / NUM_WEIGHTS
+        if efficiency >= _GOOD_EFFICIENCY or not is_small:
+            return GuideDraws(positions, log_weights)
+
+        weigh = partial(self._weigh_in_groups, parameters, rng)
+        proposal = importance.fit_proposal(weigh, size, rng)
+        candidates, weights = importance.weighted_draws(proposal, weigh, _NUM_CANDIDATES, rng)
+        if importance.effective_number(weights) < _FEWEST_EFFECTIVE:
+            return GuideDraws(positions, log_weights)
+        chosen = candidates[importance.resample(weights, number, rng)]
+        positions[:, :size] = parameters.shared.from_noise(chosen, np)
+        noise = proposal.sample(NUM_WEIGHTS, rng)
+        log_densities = self._at_one_draw_of_tasks(parameters, noise, rng)
+        return GuideDraws(positions, log_densities - proposal.log_density(noise))
+
+    def _weigh_in_groups(
+        self, parameters: Parameters, rng: np.random.Generator, noise: Floats, log_proposal: Floats
+    ) -> Floats:
+        """Return log weights for the shared coordinates' posterior given the tasks', on average.
+
+        The average is over the guide's draws for the tasks, one for each group. It is the marginal
+        posterior if that part of the guide is exact, as it is if the tasks have no coordinates.
+        """
+        groups = noise.reshape(-1, _GROUP_SIZE, noise.shape[1])
+        # Antithetic pairs cancel the shift that a draw for the tasks gives the shared coordinates.
+        half = rng.standard_normal((len(groups) // 2, self.target.num_tasks, self.target.width))
+        pairs = zip(groups, np.concatenate([half, -half]), strict=True)
+        log_densities = np.array([self._log_posterior(parameters, *pair) for pair in pairs])
+        log_weights = log_densities - log_proposal.reshape(log_densities.shape)
+        with np.errstate(divide="ignore"):
+            if not half.size:
+                return np.log(importance.normalised(log_weights.ravel()))
+            return np.log(importance.normalised(log_weights).ravel())
+
+    def _at_one_draw_of_tasks(
+        self, parameters: Parameters, noise: Floats, rng: np.random.Generator
+    ) -> Floats:
+        task_noise = rng.standard_normal((self.target.num_tasks, self.target.width))
+        groups = np.split(noise, len(noise) // _GROUP_SIZE)
+        return np.concatenate([self._log_posterior(parameters, own, task_noise) for own in groups])
+
+    def _log_posterior(self, parameters: Parameters, noise: Floats, task_noise: Floats) -> Floats:
+        """Return the target's log density where the normals take each row of `noise`."""
         shared = parameters.shared.from_noise(noise, np)
-        log_densities = _log_densities(self.target, shared, per_task)
-        return np.asarray(log_densities) + (noise**2).sum(axis=1) / 2
+        per_task = self._in_task_order(parameters.local).from_noise(task_noise, np)
+        return np.asarray(_log_densities(self.target, shared, per_task))
 
 
 def _loss(

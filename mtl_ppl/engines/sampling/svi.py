@@ -48,8 +48,8 @@ class SVI(Engine):
     """Variational Bayes: fit a simple distribution, the guide, to the posterior of every unknown.
 
     Unlike `EM` it carries the uncertainty of the variances, and it is quicker than `NUTS` on
-    large data. The default guide understates the skew of a variance that few tasks inform. The
-    fit warns if the guide has not converged, or if Pareto k shows it to be a poor approximation.
+    large data. The fit warns if the guide has not converged, or if Pareto k shows it to be a poor
+    approximation.
 
     Args:
         steps: The number of gradient steps. None runs until the guide stops moving.
@@ -57,9 +57,10 @@ class SVI(Engine):
         optimizer: An optax optimiser; by default Adam with a step of 0.01. It works in units of
             posterior standard deviations, so the step need not depend on the data.
         guide: By default, one normal distribution for the shared sites, which each task then
-            follows. A NumPyro autoguide's class, or a function from a model to an autoguide, is
-            applied to the posterior in the same units. Any other guide is one for the plain
-            `model(tasks)`, and is called with the tasks.
+            follows. With up to 100 tasks and 40 shared values, importance sampling corrects that
+            normal where it fits badly. A NumPyro autoguide's class, or a function from a model to
+            an autoguide, is applied to the posterior in the same units. Any other guide is one for
+            the plain `model(tasks)`, and is called with the tasks.
     """
 
     steps: int | None = None
@@ -116,8 +117,9 @@ class SVI(Engine):
     ) -> tuple[PyTree, Outcome]:
         """Fit the guide, and return `Density.draw` at its draws, and how the run went."""
         parameters, history, converged = self._optimise(guide, rng, progress)
-        draws = draw_all(guide.target, guide.positions(parameters, _NUM_DRAWS, rng), rng)
-        verdict = judge_guide(converged, guide.log_weights(parameters, rng))
+        positions, log_weights = guide.sample(parameters, _NUM_DRAWS, rng)
+        draws = draw_all(guide.target, positions, rng)
+        verdict = judge_guide(converged, log_weights)
         return draws, Outcome(
             verdict.stop_reason, history, warnings=verdict.warnings, diagnostics=verdict.diagnostics
         )
