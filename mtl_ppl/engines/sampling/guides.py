@@ -27,9 +27,9 @@ _MOST_CORRELATED = 200
 NUM_WEIGHTS = 1000
 # The normal is kept for the shared coordinates if this fraction of its draws is effective.
 _GOOD_EFFICIENCY = 0.8
-# It is also kept for more tasks or shared values than these. Importance sampling reads every task
-# for each of its many draws, and its weights grow more uneven with each dimension.
-_MOST_TASKS_TO_RESAMPLE, _MOST_SHARED_TO_RESAMPLE = 100, 40
+# It is also kept for more tasks, shared values or coordinates in all than these. Importance
+# sampling reads every task at each draw, and its weights grow more uneven with each dimension.
+_MOST_TASKS, _MOST_SHARED, _MOST_COORDINATES = 100, 40, 1000
 # The number of draws that are resampled, and the fewest effective ones that will do.
 _NUM_CANDIDATES, _FEWEST_EFFECTIVE = 10_000, 400
 # The number of draws of the shared coordinates that are weighed at one draw of the tasks'.
@@ -174,7 +174,9 @@ class StructuredGuide(Guide):
         log_weights = self.log_weights(parameters, rng)
         size = self.target.num_shared
         is_small = (
-            self.target.num_tasks <= _MOST_TASKS_TO_RESAMPLE and size <= _MOST_SHARED_TO_RESAMPLE
+            self.target.num_tasks <= _MOST_TASKS
+            and size <= _MOST_SHARED
+            and self.target.size <= _MOST_COORDINATES
         )
         efficiency = importance.effective_number(importance.normalised(log_weights)) / NUM_WEIGHTS
         if efficiency >= _GOOD_EFFICIENCY or not is_small:
