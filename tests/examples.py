@@ -61,7 +61,7 @@ COVARIATES[hierarchy] = pd.DataFrame({"group": list("abcd") * 10})
 MAIN_PRIORS = [mtl.Noisy(), mtl.Independent(), mtl.Pooled()]
 LIKELIHOODS = [mtl.Gaussian(), mtl.Bernoulli()]
 ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
-# So few rows skew a variance's posterior, and SVI often says so. `test_svi` tests that warning.
+# For many tasks, shared values or atoms, SVI keeps its normal guide, and may say that it is rough.
 guide_may_be_rough = pytest.mark.filterwarnings("ignore:SVI's guide is a poor approximation")
 
 

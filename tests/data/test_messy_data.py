@@ -32,7 +32,6 @@ LABELS = {
 }
 
 
-@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("prior", MAIN_PRIORS, slow=MAIN_PRIORS[1:])
 @each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
@@ -88,7 +87,6 @@ def test_weights_repeat_rows(likelihood, prior):
     assert weighted.log_evidence == pytest.approx(repeated.log_evidence)
 
 
-@examples.guide_may_be_rough
 @each("engine", ENGINES, slow=ENGINES[1:])
 @each("likelihood", LIKELIHOODS)
 def test_weights_repeat_rows_under_every_engine(likelihood, engine):
@@ -99,7 +97,6 @@ def test_weights_repeat_rows_under_every_engine(likelihood, engine):
     assert_same_fit(weighted, repeated, engine)
 
 
-@examples.guide_may_be_rough
 @each("engine", ENGINES, slow=ENGINES[1:])
 @each("likelihood", LIKELIHOODS)
 def test_an_offset_is_a_common_term_of_known_size(likelihood, engine):

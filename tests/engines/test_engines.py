@@ -44,7 +44,6 @@ def random_intercepts(likelihood):
     return pd.DataFrame({"y": y, "g": np.repeat(range(8), 6)}), first, np.sqrt(second - first**2)
 
 
-@examples.guide_may_be_rough
 @each("likelihood", LIKELIHOODS)
 @pytest.mark.slow
 def test_full_bayes_matches_numerical_integration(likelihood):
@@ -77,7 +76,6 @@ def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, likelihood, x64):
         examples.assert_same_quartiles(ours, plain.get_samples()[name], 0.15)
 
 
-@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @pytest.mark.slow
 def test_seeds_and_reuse_of_compilations(engine, compilations):

@@ -53,7 +53,6 @@ def test_degenerate_varying_columns(likelihood, prior, engine, column):
 
 
 @pytest.mark.parametrize("column", DEGENERATE.values(), ids=DEGENERATE)
-@examples.guide_may_be_rough
 @pytest.mark.filterwarnings("ignore:These varying terms are constant within every task")
 @each("engine", ENGINES[1:])
 @pytest.mark.slow

@@ -94,7 +94,6 @@ def test_a_tasks_weight_counts_as_copies_of_the_task(prior, likelihood):
 
 
 @pytest.mark.slow
-@examples.guide_may_be_rough
 @pytest.mark.parametrize(
     ("response", "likelihood", "engine"),
     [("normexam", mtl.Gaussian(), mtl.NUTS(2)), ("passed", mtl.Bernoulli(), mtl.SVI())],

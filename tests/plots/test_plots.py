@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from examples import ENGINES, SIZES, fit, guide_may_be_rough, simulate, with_state
+from examples import ENGINES, SIZES, fit, simulate, with_state
 from matplotlib import dates
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -77,7 +77,6 @@ RECIPES = {
     "wide relevance": lambda: wide(mtl.RelevantDimensions()),
     "selection": lambda: wide(mtl.JointSparse(strength=10.0), mtl.MAP()),
 }
-pytestmark = guide_may_be_rough
 
 
 @cache

@@ -38,7 +38,6 @@ def test_parameters_reach_their_maximum_likelihood():
 
 
 @pytest.mark.slow
-@examples.guide_may_be_rough
 @examples.each("engine", examples.ENGINES[1:])
 def test_samplers_hold_parameters_at_ems_estimate(engine):
     em, sampled = (examples.fit(FRAME, by_parameters, engine=x) for x in (None, engine))

@@ -46,7 +46,6 @@ def test_the_uncertainty_of_a_new_task_is_exact_given_the_shared_values():
     assert_allclose(adapted.coef_sd.loc[50], np.sqrt(np.diag(cov)))
 
 
-@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_a_copy_of_a_task_gets_its_posterior(likelihood, engine):
@@ -62,7 +61,6 @@ def test_a_copy_of_a_task_gets_its_posterior(likelihood, engine):
     assert_array_equal(adapted.coef[:12], fit.coef)
 
 
-@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
 def test_two_calls_equal_one(likelihood, engine):

@@ -106,7 +106,6 @@ def drawn_predictors(fit, new):
     return draws, eta
 
 
-@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("likelihood", LIKELIHOODS)
 def test_predictions_average_over_the_posterior(likelihood, engine):
@@ -125,7 +124,6 @@ def test_predictions_average_over_the_posterior(likelihood, engine):
     assert_allclose(fit.log_predictive(new, **quiet), np.log(density.mean(axis=0)), atol=0.04)
 
 
-@examples.guide_may_be_rough
 @each("engine", ENGINES)
 @each("likelihood", LIKELIHOODS)
 def test_intervals_hold_their_share_of_the_draws(likelihood, engine):

@@ -87,7 +87,6 @@ def test_small_tasks_are_left_out_and_predict_as_new(write):
 
 
 @pytest.mark.slow
-@examples.guide_may_be_rough
 @each("engine", [mtl.MAP(), *examples.ENGINES[1:]])
 def test_every_engine_leaves_them_out(engine, write):
     loaded = assert_leaves_out_the_small_tasks(examples.fit(FRAME, engine=engine), write)
