@@ -145,7 +145,6 @@ def test_effects_that_are_whitened_level_by_level_have_the_same_posterior(monkey
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore:SVI's guide is a poor approximation")
 @pytest.mark.parametrize("guide", [None, AutoNormal])
 def test_svi_is_near_the_exact_posterior(guide):
     assert_matches_quadrature(MODEL.fit(TASKS, mtl.SVI(guide=guide)), 0.25)

@@ -34,6 +34,8 @@ class Metric(NamedTuple):
 
     def unwhiten(self, values: AnyArray, xp: ModuleType = jnp) -> AnyArray:
         first = len(self.root)
+        if not len(self.scales):  # On one core, jaxlib 0.10 can miscompile an empty slice here.
+            return self.root @ values
         return xp.concatenate([self.root @ values[:first], self.scales * values[first:]])
 
     def carried(self, offset: Floats, other: "Metric") -> tuple[Floats, float]:

@@ -29,7 +29,7 @@ class _Effort(NamedTuple):
 
 
 # Under normal noise a move reads no rows, and so costs far less.
-_EXACT, _INEXACT = _Effort(splits=2, sweeps=4), _Effort(splits=2, sweeps=1)
+_EXACT, _INEXACT = _Effort(splits=2, sweeps=8), _Effort(splits=2, sweeps=1)
 
 
 class Grouping(NamedTuple):

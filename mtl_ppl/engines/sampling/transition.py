@@ -157,8 +157,8 @@ def _trajectory(
 def _spread(values: Array, held: list[slice]) -> Array:
     """Return the values with zeros put in for the coordinates that are held."""
     for own in held:
-        gap = jnp.zeros(own.stop - own.start)
-        values = jnp.concatenate([values[: own.start], gap, values[own.start :]])
+        pieces = values[: own.start], jnp.zeros(own.stop - own.start), values[own.start :]
+        values = jnp.concatenate([piece for piece in pieces if len(piece)])
     return values
 
 
