@@ -91,11 +91,11 @@ class Chain:
         for done in range(0, count, DRAWS_PER_CALL):
             plan = Plan(min(DRAWS_PER_CALL, count - done), target_accept, depth)
             step_size, records = self.advance(*self.arguments(self.tuning, self.point, plan))
-            pieces.append(jax.tree.map(lambda x, end=plan.count: x[:end], records))
+            pieces.append(jax.tree.map(lambda x, end=plan.num_steps: x[:end], records))
             self.point = jax.tree.map(lambda x: x[-1], pieces[-1].point)
             if target_accept:
                 self.tunings = [self.tuning._replace(step_size=step_size)]
-            self.report(plan.count)
+            self.report(plan.num_steps)
         return joined(pieces)
 
     def warm_up(self, count: int, target_accept: float) -> None:
@@ -107,8 +107,8 @@ class Chain:
             records = self._run(end - start, target_accept, depth)
             if self._restarts(records, is_late=index >= _ROUGH_WINDOWS):
                 return self.warm_up(count, target_accept)
-            positions = records.point.position[:, self._moving]
-            metric = self.tuning.metric.adapted(positions, records.gradient)
+            positions = np.asarray(records.point.position)[:, self._moving]
+            metric = self.tuning.metric.adapted(positions, np.asarray(records.gradient))
             self.tunings = [self.tuning._replace(metric=metric, centre=positions.mean(axis=0))]
             self._search_step_size_again()
         self._tune_step_size(count - edges[-1], target_accept)

@@ -23,7 +23,8 @@ from mtl_ppl.runtime.options import compiler_options
 from mtl_ppl.runtime.threads import num_threads
 from mtl_ppl.support.types import Values
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # Two chains are in different modes if some task's log density differs by so many of its sds.
 _DISTINCT = 2.5

@@ -169,7 +169,7 @@ class Target(NamedTuple):
         axes = np.linalg.qr(self.root).Q
         origin = np.asarray(self.origin)
         return self._replace(
-            origin=origin - axes @ (origin @ axes), root=axes, log_det_root=np.zeros(())
+            origin=origin - axes @ (origin @ axes), root=axes, log_det_root=np.float64(0)
         )
 
     def sites_along(self, change: Floats) -> list[str]:

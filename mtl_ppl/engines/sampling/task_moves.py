@@ -56,5 +56,5 @@ def moved_tasks(
         chosen = choose(jnp.nan_to_num(log_odds, nan=-jnp.inf), uniform[1])
         return (chosen[:, :, None] * candidates).sum(axis=0), None
 
-    steps = np.tile(blocks, (2, 1)), np.arange(2 * num_blocks) >= num_blocks
+    steps = jnp.tile(blocks, (2, 1)), jnp.arange(2 * num_blocks) >= num_blocks
     return jax.lax.scan(move, standard_normal, (*steps, jax.random.split(key, 2 * num_blocks)))[0]

@@ -26,7 +26,7 @@ class StepSize(NamedTuple):
     log_next: AnyArray
     log_average: AnyArray
     mean_error: AnyArray
-    count: AnyArray
+    num_updates: AnyArray
     centre: AnyArray
 
     @classmethod
@@ -43,7 +43,7 @@ class StepSize(NamedTuple):
 class Plan(NamedTuple):
     """What one call of `advance` does."""
 
-    count: int  # of steps, at most `DRAWS_PER_CALL`
+    num_steps: int  # at most `DRAWS_PER_CALL`
     target_accept: float = 0.0  # 0 holds the step size
     depth: int = MAX_TREE_DEPTH  # 0 moves nothing, and only records the log density
 
@@ -57,8 +57,8 @@ class Record(NamedTuple):
 
 
 class _Slope(NamedTuple):
-    potential_energy: Array
-    gradient: Array
+    potential_energy: AnyArray | float
+    gradient: AnyArray
 
 
 @jit
@@ -90,7 +90,9 @@ def advance(
 
     first = Record(point, jnp.zeros(size), _no_stats())
     empty = jax.tree.map(lambda x: jnp.zeros((DRAWS_PER_CALL, *x.shape), x.dtype), first)
-    _, step_size, records = jax.lax.fori_loop(0, plan.count, recorded, (first, step_size, empty))
+    _, step_size, records = jax.lax.fori_loop(
+        0, plan.num_steps, recorded, (first, step_size, empty)
+    )
     return step_size, records
 
 
@@ -117,7 +119,7 @@ def _trajectory(
     density, zeros = kernel.given(point.labels), jnp.zeros_like(slope.gradient)
 
     def position_at(whitened: Array) -> Array:
-        return point.position + _spread(metric.unwhiten(whitened), kernel.held)
+        return jnp.add(point.position, _spread(metric.unwhiten(whitened), kernel.held))
 
     kinetic_energy = hmc_util.euclidean_kinetic_energy
     _, leapfrog = hmc_util.velocity_verlet(
@@ -154,7 +156,7 @@ def _trajectory(
     return Record(point._replace(position=position_at(whitened)), slope.gradient, stats)
 
 
-def _spread(values: Array, held: list[slice]) -> Array:
+def _spread(values: AnyArray, held: list[slice]) -> AnyArray:
     """Return the values with zeros put in for the coordinates that are held."""
     for own in held:
         pieces = values[: own.start], jnp.zeros(own.stop - own.start), values[own.start :]
