@@ -6,6 +6,9 @@ chi-squared test of that for each quantity, over ten bins. ML's ranks are beside
 an approximation looks like.
 """
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -14,13 +17,20 @@ from scipy import stats
 
 import mtl_ppl as mtl
 
-TASKS, ROWS, DRAWS, BINS = 10, 8, 99, 10
+sys.path.append(str(Path(__file__).parent.parent / "models"))
+from simulated import student_t
+
+TASKS, ROWS, ITEMS, DRAWS, BINS = 10, 8, 6, 99, 10
 ENGINES = {"NUTS": mtl.NUTS(2, 300, 400), "ML": mtl.EM(hyperprior=False)}
 MODELS = {
     "Noisy": (mtl.Noisy(), mtl.Gaussian()),
     "Noisy-Bernoulli": (mtl.Noisy(), mtl.Bernoulli()),
     "Clusters": (mtl.Clusters(2), mtl.Gaussian()),
     "Evolving": (mtl.Evolving(), mtl.Gaussian()),
+    "SparseSources": (mtl.SparseSources(1), mtl.Gaussian()),
+    "Duplicated": (mtl.Duplicated(), mtl.Gaussian()),
+    "Student-t": (student_t, mtl.Gaussian()),
+    "crossed": (mtl.Noisy(), mtl.Gaussian()),
 }
 
 
@@ -31,24 +41,34 @@ def quantities(sites: xr.Dataset) -> dict[str, xr.DataArray]:
         return (site * sites["weights"]).sum("cluster") if "cluster" in site.dims else site
 
     coef, mean = sites["coef"], averaged(sites["mean"])
-    spread = averaged(sites["drift" if "drift" in sites else "covariance"])
+    terms = mean.dims[-1]  # which a custom prior's site does not call features
     found = {
         "first task's intercept": coef.isel(task=0, feature=0),
         "last task's slope": coef.isel(task=-1, feature=1),
-        "mean intercept": mean.isel(feature=0),
-        "mean slope": mean.isel(feature=1),
-        "intercepts' variance": spread.isel(feature=0, feature_2=0),
-        "slopes' variance": spread.isel(feature=1, feature_2=1),
-        "their covariance": spread.isel(feature=0, feature_2=1),
+        "mean intercept": mean.isel({terms: 0}),
+        "mean slope": mean.isel({terms: 1}),
     }
+    if "spread" in sites:
+        found["slopes' spread"] = sites["spread"][..., 1]
+    else:
+        spread = averaged(sites["drift" if "drift" in sites else "covariance"])
+        found["intercepts' variance"] = spread.isel(feature=0, feature_2=0)
+        found["slopes' variance"] = spread.isel(feature=1, feature_2=1)
+        if "basis" not in sites and "atoms" not in sites:  # whose covariance is diagonal
+            found["their covariance"] = spread.isel(feature=0, feature_2=1)
+    if "basis" in sites:
+        found["size of the basis"] = (sites["basis"] ** 2).sum(["feature", "source"])
     if "weights" in sites:
         found["largest weight"] = sites["weights"].max("cluster")
-    return found | {name: sites[name] for name in ["noise_sd"] if name in sites}
+    if "item.coef" in sites:
+        found["first item's effect"] = sites["item.coef"][..., 0, 0]
+        found["items' variance"] = sites["item.covariance"][..., 0, 0]
+    return found | {name: sites[name] for name in ["concentration", "noise_sd"] if name in sites}
 
 
 def ranks(name: str, seed: int) -> pd.DataFrame:
     model, columns = mtl.Model(*MODELS[name], standardize=False), {}
-    tasks, truth = replicate(model, TASKS, ROWS, seed)
+    tasks, truth = replicate(model, TASKS, ROWS, seed, items=ITEMS * (name == "crossed"))
     for label, engine in ENGINES.items():
         fit = quiet_fit(model, tasks, engine, seed)
         draws = quantities(fit.draws(DRAWS, seed))

@@ -37,16 +37,27 @@ PRIORS = {
     "Evolving-sources": mtl.Evolving(2, reverting=True),
     "Mixture": mtl.Mixture([mtl.Pooled(), mtl.Noisy()]),
     "Student-t": student_t,
+    "crossed": mtl.Noisy(),
 }
-SITES = ("coef", "common", "noise_sd", "concentration", "timescale", "spread", "relevance")
+SITES = (
+    "coef",
+    "common",
+    "noise_sd",
+    "concentration",
+    "timescale",
+    "spread",
+    "relevance",
+    "item.coef",
+)
 
 
-def small_problem() -> mtl.Tasks:
+def small_problem(is_crossed: bool) -> mtl.Tasks:
     rng, task = np.random.default_rng(0), np.repeat(np.arange(6), 4)
     x, z = rng.normal(size=(2, len(task)))
     intercept, slope = rng.normal([0.3, 0.8], 0.5, (6, 2))[task].T
     frame = pd.DataFrame({"y": rng.normal(intercept + slope * x + z / 2), "x": x, "z": z})
-    return mtl.Tasks.from_formula("y ~ x + z + (x | task)", frame.assign(task=task))
+    frame = frame.assign(task=task, item=np.arange(len(task)) % 5)
+    return mtl.Tasks.from_formula("y ~ x + z + (x | task)" + " + (1 | item)" * is_crossed, frame)
 
 
 def moments(draws: np.ndarray, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,8 +67,8 @@ def moments(draws: np.ndarray, centre: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return powers.mean(axis=(1, 2)), powers.std(axis=(1, 2)) / np.sqrt(effective)
 
 
-def measure(prior: object, draws: int) -> dict[str, object]:
-    model, tasks = mtl.Model(prior, mtl.Gaussian()), small_problem()
+def measure(name: str, draws: int) -> dict[str, object]:
+    model, tasks = mtl.Model(PRIORS[name], mtl.Gaussian()), small_problem(name == "crossed")
     fit = quiet_fit(model, tasks, mtl.NUTS(4, 500, draws), 0)
     tuned = fit.to_arviz(log_likelihood=False, posterior_predictive=False, prior=False).posterior
     with jax.enable_x64(True):
@@ -85,7 +96,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=1500, help="for each of 4 chains")
     arguments, table = parser.parse_args(), {}
     for name in arguments.only:
-        table[name] = measure(PRIORS[name], arguments.draws)
+        table[name] = measure(name, arguments.draws)
         print(name, table[name], file=sys.stderr)
     print(pd.DataFrame(table).T.to_string())
 

@@ -8,20 +8,34 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 import mtl_ppl as mtl
 
 
-def replicate(model: mtl.Model, tasks: int, rows: int, seed: int) -> tuple[mtl.Tasks, xr.Dataset]:
-    """Return tasks with an intercept and one standard normal feature, and the truth behind them."""
+def replicate(
+    model: mtl.Model, tasks: int, rows: int, seed: int, items: int = 0
+) -> tuple[mtl.Tasks, xr.Dataset]:
+    """Return tasks with an intercept and one standard normal feature, and the truth behind them.
+
+    They are crossed with any `items`, which each have an intercept.
+    """
     rng, task = np.random.default_rng(seed), np.repeat(np.arange(tasks), rows)
     x = rng.normal(size=(len(task), 1))
+
+    def with_response(y: np.ndarray | None) -> mtl.Tasks:
+        if not items:
+            return mtl.Tasks(x, y, task=task)
+        frame = pd.DataFrame({"x": x[:, 0], "task": task, "item": np.arange(len(task)) % items})
+        frame["y"] = x[:, 0] if y is None else y  # a simulation does not read it
+        return mtl.Tasks.from_formula("y ~ x + (x | task) + (1 | item)", frame)
+
     # A constant response cannot be fitted. Choosing by the data alone keeps the posterior.
     while True:
-        truth = model.simulate(mtl.Tasks(x, task=task), seed=int(rng.integers(2**31))).isel(draw=0)
+        truth = model.simulate(with_response(None), seed=int(rng.integers(2**31))).isel(draw=0)
         if np.ptp(truth["y"].values.astype(float)):
-            return mtl.Tasks(x, truth["y"].values, task=task), truth
+            return with_response(truth["y"].values), truth
 
 
 def quiet_fit(model: mtl.Model, tasks: mtl.Tasks, engine: object, seed: int) -> mtl.Fit:

@@ -24,11 +24,12 @@ RACES = {"W1": WORKLOADS["W1"], "W4 with 200 tasks": WORKLOADS["W4"]._replace(ta
 Sampler = Callable[[pd.DataFrame, int], Callable[[], list[Any]]]
 
 
-def with_mtl_ppl(workload: Workload, steps: int) -> Sampler:
+def with_mtl_ppl(workload: Workload, steps: int, prior: Any = None) -> Sampler:
     import mtl_ppl as mtl
 
     def sample(frame: pd.DataFrame, seed: int) -> Callable[[], list[Any]]:
-        model = mtl.Model(mtl.Noisy(), mtl.Bernoulli() if workload.logistic else mtl.Gaussian())
+        likelihood = mtl.Bernoulli() if workload.logistic else mtl.Gaussian()
+        model = mtl.Model(prior or mtl.Noisy(), likelihood)
         tasks = mtl.Tasks.from_formula(workload.formula, frame)
         fit = model.fit(tasks, mtl.NUTS(CHAINS, steps, steps), seed, progress=False)
         none = {"log_likelihood": False, "posterior_predictive": False, "prior": False}

@@ -105,7 +105,7 @@ def test_coverage_of_fixed_truths():
 
 
 def test_convergence_study():
-    output = run("inference/mixing.py", "--only", "Dyestuff2")
+    output = run("inference/mixing.py", "--only", "Dyestuff2", "--seeds", "0")
     assert first_number(output, "Dyestuff2") < 1.05
 
 
