@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import mtl_ppl as mtl
+from mtl_ppl.engines.sampling import nuts
 from mtl_ppl.engines.sampling.kernel import Kernel
 from mtl_ppl.engines.sampling.metric import Metric
 from mtl_ppl.engines.sampling.nuts import Summary
@@ -72,6 +73,13 @@ def test_modes_are_weighed_by_their_mass_and_a_mirror_image_counts_once():
     is_second = draws[:, 1] > 20
     assert is_second.mean() == pytest.approx(0.7, abs=0.05)
     assert_allclose(draws[is_second].std(axis=0), [3, 0.5], rtol=0.15)
+
+
+def test_a_rare_mode_is_kept_when_the_step_size_is_tuned_again(monkeypatch):
+    monkeypatch.setattr(nuts, "_ATTEMPTS", (nuts._Attempt(0.8, -1.0), nuts._Attempt(0.95, 1.0)))
+    means = [[30, 0], [60, 40]]
+    draws, _ = explore(mtl.NUTS(2, 150, 400), means, [0.9, 0.1], means, np.ones((2, 2)))
+    assert (draws[:, 1] > 20).mean() == pytest.approx(0.1, abs=0.04)
 
 
 # Two modes that NUTS passes between only now and then.

@@ -14,6 +14,8 @@ from mtl_ppl.engines.em.starts import num_starts
 
 # A mode this many nats below another has too little of the posterior for a sampler to see.
 _NEGLIGIBLE = 10.0
+# Full searches that end at one optimum agree to within this many nats.
+_SAME_HEIGHT = 0.01
 # A mixture's other modes are sought from so many rough groupings, with so many steps from each.
 _GROUPINGS, _STEPS = 10, 40
 
@@ -57,15 +59,14 @@ def _others(settings: EMSettings, problem: GramProblem, seed: int, count: int) -
 
 def _are_alike(a: Mode, b: Mode) -> bool:
     """Whether two searches ended at one optimum, but for its labels and signs."""
-    if abs(a.objective - b.objective) > WORTHWHILE:
-        return False
+    gap = abs(a.objective - b.objective)
     if a.state.responsibilities is None or b.state.responsibilities is None:
-        return True
+        return gap < _SAME_HEIGHT
     # The squared distance between the matrices of the chances that two tasks are together.
     left, right = np.asarray(a.state.responsibilities), np.asarray(b.state.responsibilities)
     pairs = (left, left, 1), (right, right, 1), (left, right, -2)
     distance = sum(factor * ((x @ y.T) ** 2).sum() for x, y, factor in pairs)
-    return bool(distance < left.shape[1] / len(left))
+    return gap < WORTHWHILE and bool(distance < left.shape[1] / len(left))
 
 
 def has_local_optima(joint: Joint) -> bool:

@@ -58,17 +58,26 @@ class Chain:
         kernel: The kernel that it warms up with.
         number: Its place among the chains.
         rng: A generator that no other chain has.
+        advance: Takes its steps.
+        report: Is told how many steps it has taken, and may raise to stop it.
     """
 
-    def __init__(self, kernel: Kernel, number: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        number: int,
+        rng: np.random.Generator,
+        advance: Advance,
+        report: Callable[[int], None],
+    ) -> None:
         self._rng, self._moving = rng, kernel.moving
+        self._advance, self._report = advance, report
         self._first_labels = kernel.first_labels(number, rng)
         self._start(kernel)
         # The sites for which EM's mode proved a poor start, or None if it did not.
         self.poor_sites: list[str] | None = None
         self.recent = jax.tree.map(lambda x: x[None], self.point)  # the warm-up's last points
-        self.advance: Advance
-        self.report: Callable[[int], None]  # is told of steps taken, and raises to stop the chain
+        self._own = self.tuning  # and its tuning then
 
     def _start(self, kernel: Kernel) -> None:
         density = kernel.density
@@ -90,12 +99,12 @@ class Chain:
         pieces = []
         for done in range(0, count, DRAWS_PER_CALL):
             plan = Plan(min(DRAWS_PER_CALL, count - done), target_accept, depth)
-            step_size, records = self.advance(*self.arguments(self.tuning, self.point, plan))
+            step_size, records = self._advance(*self.arguments(self.tuning, self.point, plan))
             pieces.append(jax.tree.map(lambda x, end=plan.num_steps: x[:end], records))
             self.point = jax.tree.map(lambda x: x[-1], pieces[-1].point)
             if target_accept:
                 self.tunings = [self.tuning._replace(step_size=step_size)]
-            self.report(plan.num_steps)
+            self._report(plan.num_steps)
         return joined(pieces)
 
     def warm_up(self, count: int, target_accept: float) -> None:
@@ -133,10 +142,12 @@ class Chain:
 
     def _tune_step_size(self, count: int, target_accept: float) -> None:
         self.recent = self._run(count, target_accept).point
+        self._own = self.tuning
 
     def retune(self, count: int, target_accept: float) -> None:
-        """Keep the present mode and its metric, and tune the step size to another aim."""
-        self.tunings, self.mode = [self.tuning], 0
+        """Go back to where the warm-up ended, so that no mode is lost, and tune to another aim."""
+        self.tunings, self.mode = [self._own], 0
+        self.point = jax.tree.map(lambda x: x[-1], self.recent)
         self._search_step_size_again()
         self._tune_step_size(count, target_accept)
 
@@ -165,6 +176,6 @@ class Chain:
             offset, log_jacobian = here.metric.carried(offset, there.metric)
             position[places] = there.centre[:count] + offset
             point = self.point._replace(position=position)
-            _, record = self.advance(*self.arguments(there, point, Plan(1, depth=0)))
+            _, record = self._advance(*self.arguments(there, point, Plan(1, depth=0)))
             if record.stats["lp"][0] + log_jacobian - log_density > -self._rng.exponential():
                 self.point, self.mode, log_density = point, int(other), record.stats["lp"][0]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from functools import partial
 from threading import Event
 from typing import TypeVar
 
@@ -16,7 +15,14 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.sampling.chain import Chain, Steps, joined
 from mtl_ppl.engines.sampling.kernel import Kernel, Point
 from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL
-from mtl_ppl.engines.sampling.transition import Plan, advance, draws_at, task_terms_at
+from mtl_ppl.engines.sampling.transition import (
+    Plan,
+    Record,
+    StepSize,
+    advance,
+    draws_at,
+    task_terms_at,
+)
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.runtime.compiled import Executable
 from mtl_ppl.runtime.options import compiler_options
@@ -43,7 +49,7 @@ class Chains:
         self._rng, self._bar, self._stopped = rng, bar, Event()
         self._may_differ = len(kernels) > 1
         self._chains = [
-            Chain(kernels[number % len(kernels)], number, own)
+            Chain(kernels[number % len(kernels)], number, own, self._advance, self._report)
             for number, own in enumerate(rng.spawn(count))
         ]
         self._kept: list[Steps] = []  # for each chain; its `stats` are of every step
@@ -53,12 +59,13 @@ class Chains:
         first = self._chains[0]
         options = compiler_options(one_thread=count >= num_threads())
         arguments = first.arguments(first.tuning, first.point, Plan(0))
-        compiled = advance.executable(*arguments, options=options)
+        self._compiled = advance.executable(*arguments, options=options)
         keys = random_keys(rng, DRAWS_PER_CALL)
         self._draw = draws_at.executable(kernels[0], _batch(first.recent), keys, options=options)
-        self._in_threads(Executable.compile, (compiled, self._draw))
-        for chain in self._chains:
-            chain.advance, chain.report = partial(in_double, compiled), self._report
+        self._in_threads(Executable.compile, (self._compiled, self._draw))
+
+    def _advance(self, *arguments: PyTree) -> tuple[StepSize, Record]:
+        return in_double(self._compiled, *arguments)
 
     def _report(self, count: int) -> None:
         if self._stopped.is_set():
@@ -80,7 +87,7 @@ class Chains:
                 raise
 
     def _expect(self, count: int) -> None:
-        self._bar.total = getattr(self._bar, "n", 0) + count * len(self._chains)
+        self._bar.total = self._bar.n + count * len(self._chains)
 
     @property
     def num_modes(self) -> int:

@@ -14,6 +14,8 @@ from mtl_ppl.support.messages import listing
 from mtl_ppl.support.types import Values
 
 LARGEST_R_HAT = 1.05
+# Chains that are each steady, and disagree by this much, will not meet.
+_HOPELESS_R_HAT = 1.3
 # With fewer effective draws, a posterior mean is off by over a tenth of its standard deviation.
 FEWEST_EFFECTIVE = 100
 # What a default run aims at for each chain. It is over 100, since estimates of it are rough.
@@ -138,10 +140,11 @@ def _extreme_at(chains: Values, diverging: Floats) -> list[str]:
 
 def calls_for_more(verdict: Verdict, num_chains: int) -> bool:
     """Whether the chains fall short of a default run's aim, in a way that more steps may mend."""
-    if verdict.stop_reason is StopReason.SEVERAL_MODES:
+    r_hat = verdict.diagnostics["largest R-hat"]
+    if verdict.stop_reason is StopReason.SEVERAL_MODES and r_hat > _HOPELESS_R_HAT:
         return False
     is_short = verdict.diagnostics["smallest ESS"] < _EFFECTIVE_PER_CHAIN * num_chains
-    return is_short or verdict.diagnostics["largest R-hat"] > LARGEST_R_HAT
+    return is_short or r_hat > LARGEST_R_HAT
 
 
 def judge_guide(converged: bool, log_weights: Floats | None) -> Verdict:

@@ -104,7 +104,9 @@ class TaskKernel(Kernel):
     @classmethod
     def of(cls, density: DensityOfTasks) -> "TaskKernel":
         analysis = analyse(density.tasks.joint)
-        return cls(density, not (analysis.exact or analysis.coupled) and density.tasks.width > 0)
+        # The generic family's coordinates do not follow the shared sites, so the two move together.
+        needs_nuts = analysis.exact or analysis.coupled or analysis.generic
+        return cls(density, not needs_nuts and density.tasks.width > 0)
 
     @property
     def name(self) -> str:

@@ -19,6 +19,8 @@ from mtl_ppl.support.types import AnyArray
 _MOST_CORRELATED = 200
 # The present map counts as this many draws.
 _PRIOR_DRAWS = 3.0
+# Steeper gradients, far from the posterior's bulk, would leave the other directions to rounding.
+_STEEPEST = 1e6
 
 
 class Metric(NamedTuple):
@@ -49,6 +51,7 @@ class Metric(NamedTuple):
     def adapted(self, positions: Floats, gradients: Floats) -> "Metric":
         """Return a better map, given draws, and their gradients in this map's coordinates."""
         first = len(self.root)
+        gradients = gradients.clip(-_STEEPEST, _STEEPEST)
         positions, gradients = (x - x.mean(axis=0) for x in (positions, gradients))
         of_draws = _scatter(np.linalg.solve(self.root, positions[:, :first].T))
         of_gradients = _scatter(gradients[:, :first].T)
