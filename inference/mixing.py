@@ -67,7 +67,7 @@ def measure(name: str, seed: int, is_noisy: bool) -> dict[str, object]:
         data = fit.to_arviz(log_likelihood=False, posterior_predictive=False, prior=False)
         r_hat, ess = (own(data, var_names=["coef", *fit.shared]) for own in (az.rhat, az.ess))
     found = {
-        "R-hat": round(np.nanmax([float(x.max()) for x in r_hat.data_vars.values()]), 3),
+        "R-hat": round(float(np.nanmax([x.max() for x in r_hat.data_vars.values()])), 3),
         "ESS": round(np.nanmin([float(x.min()) for x in ess.data_vars.values()])),
         "diverged, %": round(100 * float(data.sample_stats["diverging"].mean()), 2),
         "steps": round(float(data.sample_stats["n_steps"].mean())),
@@ -78,7 +78,7 @@ def measure(name: str, seed: int, is_noisy: bool) -> dict[str, object]:
     if name in SIMULATED:
         truth = SIMULATED[name].simulate(np.random.default_rng(seed), FEATURES)
         ours, true = (((x - truth.coef) ** 2).mean() for x in (fit.coef.to_numpy(), truth.oracle))
-        found["error over the true prior's"] = round(ours / true, 3)
+        found["error over the true prior's"] = round(float(ours / true), 3)
     return found
 
 

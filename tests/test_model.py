@@ -129,6 +129,7 @@ def test_em_finds_the_mode_under_replaced_priors():
 
 
 @each("likelihood", LIKELIHOODS, slow=[mtl.Bernoulli()])
+@pytest.mark.slow
 def test_gradient_steps_reach_the_optimum_of_the_closed_forms(likelihood):
     frame = examples.simulate(likelihood)
     closed = examples.fit(frame, None, likelihood)

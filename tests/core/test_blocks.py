@@ -118,6 +118,7 @@ def counting(space):
     return space.from_standard(dist.Normal(0.0, spread).expand([3]).to_event(1))
 
 
+@pytest.mark.slow
 def test_a_prior_that_counts_the_tasks_is_told_their_true_number():
     def knowing(space):
         spread = numpyro.sample("spread", dist.HalfNormal(1 / 12**2))
@@ -160,6 +161,7 @@ def test_float32_warns_where_it_is_too_coarse():
 
 @each("likelihood", [*LIKELIHOODS, mtl.Gaussian(per_task=True)])
 @each("prior", [mtl.Noisy(), mtl.Clusters(2)], slow=[mtl.Clusters(2)])
+@pytest.mark.slow
 def test_a_saved_fit_goes_on_from_where_it_stopped(prior, likelihood, tmp_path):
     model = mtl.Model(prior, likelihood)
     tasks = mtl.Tasks.from_formula(FORMULA, examples.simulate(likelihood))

@@ -61,7 +61,7 @@ def test_full_bayes_matches_numerical_integration(likelihood):
 @pytest.mark.slow
 @pytest.mark.heavy
 @each("prior", MAIN_PRIORS, exhaustive=MAIN_PRIORS[1:])
-@each("likelihood", LIKELIHOODS)
+@each("likelihood", LIKELIHOODS, exhaustive=LIKELIHOODS[:1])
 def test_nuts_agrees_with_numpyro_on_the_plain_model(prior, likelihood, x64):
     frame = examples.simulate(likelihood).assign(
         w=lambda f: 1 + f.index % 2, o=lambda f: f["z"] ** 2 / 4
@@ -113,6 +113,7 @@ def test_full_bayes_with_every_site_fixed_is_em(engine):
     examples.assert_same_fit(model.fit(TASKS, engine, progress=False), model.fit(TASKS), mtl.NUTS())
 
 
+@pytest.mark.slow
 def test_svi_takes_an_optimiser_and_a_number_of_steps():
     fit = MODEL.fit(TASKS, mtl.SVI(1200, optimizer=optax.sgd(0.01)), progress=False)
     assert fit.history.shape == (1200,)

@@ -88,6 +88,7 @@ def test_more_features_than_rows_per_task(prior):
     assert error < (y.var() if prior == mtl.Independent() else 0.4)
 
 
+@pytest.mark.slow
 def test_more_features_than_rows_in_all():
     rng = np.random.default_rng(0)
     x, g = rng.normal(size=(220, 30)), np.arange(220) % 5
@@ -99,6 +100,7 @@ def test_more_features_than_rows_in_all():
 
 @each("engine", ENGINES[:2])
 @each("prior", MAIN_PRIORS)
+@pytest.mark.slow
 def test_one_sided_and_separated_tasks_are_shrunk(prior, engine):
     frame = examples.simulate(mtl.Bernoulli())
     frame.loc[frame["g"] == 10, "y"] = 1

@@ -307,6 +307,7 @@ def sparse_factor(space):
     [(mtl.SparseBasis(2), 4.0), pytest.param(sparse_factor, 10.0, marks=slow)],
     ids=name_of,
 )
+@pytest.mark.slow
 def test_a_laplace_basis_is_the_exact_lasso_solution_with_the_sources_integrated_out(prior, rate):
     rng = np.random.default_rng(0)
     x, true = rng.normal(size=(20, 6, 8)), np.eye(8)[:, :2] * [1.2, 0.8]

@@ -151,6 +151,7 @@ def test_evolving_scores_each_task_given_the_earlier_ones_alone():
     np.testing.assert_allclose(scores["score"], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_comparison_with_evolving_is_on_its_splits_for_all():
     evolving = mtl.Model(mtl.Evolving(), mtl.Gaussian())
     table = mtl.compare_models({"drift": evolving, "noise": NOISY}, TASKS, 3, progress=False)
@@ -295,6 +296,7 @@ def test_the_folds_warnings_come_once():
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 def test_densities_beside_probabilities_get_a_warning():
     tasks = mtl.Tasks.from_formula(FORMULA, simulate(mtl.Bernoulli()))
     models = {"real": NOISY, "binary": mtl.Model(mtl.Noisy("isotropic"), mtl.Bernoulli())}

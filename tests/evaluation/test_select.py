@@ -90,6 +90,7 @@ def test_a_baseline_that_predicts_better_wins_whatever_its_score(scripted, se, w
     assert chosen(scripted({"Noisy()": 0.0}, losses={"Pooled()": (95, se)})) == winner
 
 
+@pytest.mark.slow
 def test_varying_intercepts_alone_are_a_baseline_that_equals_the_formulas(scripted):
     result = scripted({"Noisy()": 0.0}, losses={"Noisy(covariance='isotropic')": (90, 2)})
     assert chosen(result) == INTERCEPTS
@@ -156,6 +157,7 @@ def test_an_outlier_is_named_as_text(scripted):
     right.figure.savefig(io.BytesIO())
 
 
+@pytest.mark.slow
 def test_only_times_bring_in_evolving(scripted):
     def is_timed(frame, winner):
         result = scripted({winner: 0.0, "Noisy()": -9.0}, frame)

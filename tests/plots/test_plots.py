@@ -265,6 +265,7 @@ def test_map_of_one_source_in_a_mixture_names_each_row():
     assert [ticks(ax.yaxis)[int(row)] for row in rows] == list(map(str, range(12)))
 
 
+@pytest.mark.slow
 def test_map_of_functions_sets_their_clusters_apart():
     ax = plots.task_map(fitted("curves"))
     left, right = sorted((marks(ax, cluster)[:, 0] for cluster in "01"), key=np.mean)

@@ -115,6 +115,7 @@ def test_closed_forms_in_new_company_stop_where_the_gradient_is_zero(prior):
         assert_allclose(slope, 0, atol=1e-3, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_mean_and_an_effect_are_reported_in_the_datas_units():
     fit = examples.fit(FRAME, trend_in_the_mean)
     new = FRAME[:5].assign(g=30)
@@ -205,6 +206,7 @@ def test_a_replaced_site_loses_the_closed_form_of_its_part_alone():
         (mtl.Clusters(2, "diagonal"), None, {"covariance_std", "weights"}),
     ],
 )
+@pytest.mark.slow
 def test_a_fit_keeps_the_covariance_and_its_hyperparameters_can_be_found_again(prior, priors, kept):
     fit = examples.fit(FRAME, prior, priors=priors)
     posterior = state_of(fit).posterior

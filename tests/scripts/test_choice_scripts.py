@@ -7,6 +7,7 @@ from running import first_number, numbers, run
 pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 
 
+@pytest.mark.exhaustive
 def test_cross_validation_finds_two_clusters():
     options = "--seeds=1", "--clusters=2", "--most=2", "--by=likelihood"
     ratio, *_, number, separate, _ = numbers(run("models/cluster_counts.py", *options), "2")
@@ -27,6 +28,7 @@ def test_select_finds_a_scenario(scenario, prior):
     assert first_number(output, scenario) == pytest.approx(1)
 
 
+@pytest.mark.exhaustive
 def test_select_beats_the_baselines_on_exam(tmp_path):
     for file in real_choice.FILES:  # Exam reads none of them
         (tmp_path / file).parent.mkdir(exist_ok=True)
@@ -37,6 +39,7 @@ def test_select_beats_the_baselines_on_exam(tmp_path):
     assert chosen < 1.01 * mixed
 
 
+@pytest.mark.exhaustive
 def test_benchmark():
     output = run("inference/validation_speed.py", "--only=Noisy()", "--tasks=40", "--repeats=1")
     assert first_number(output, "mean error, nats") < 0.05

@@ -35,6 +35,7 @@ def benchmark(tmp_path, *options):
     return {row[0] or row[1]: row for row in cells}
 
 
+@pytest.mark.exhaustive
 def test_races(tmp_path):
     options = ["--workloads", "W1", "W6", "--share", "0.1", "--peers", "scikit-learn"]
     rows = benchmark(tmp_path, "--parts", "races", *options)
@@ -51,7 +52,14 @@ def test_benchmarks_of_scale(tmp_path):
     assert 0 < int(rows["W4"][-1].removesuffix("%")) < 100
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+LONG_NOTEBOOKS = "choosing", "documents", "gallery"
+NOTEBOOKS = [
+    pytest.param(path, marks=[pytest.mark.exhaustive] * (path.stem in LONG_NOTEBOOKS), id=path.name)
+    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS)
 def test_notebook(path):
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=path.parent, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -70,11 +78,13 @@ def test_code_in_the_docs(page, tmp_path):
     run("-c", code_in(page), cwd=tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_import_benchmark():
     assert first_number(run("inference/import_speed.py", "--repeats", "1"), "with every name") > 0
 
 
 @pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_sampling_benchmark(tmp_path):
     rows = benchmark(
         tmp_path, "--parts", "samplers", "--workloads", "W1", "--steps", "40", "--peers"
@@ -82,6 +92,7 @@ def test_sampling_benchmark(tmp_path):
     assert int(rows["W1"][2].split()[0]) > 20
 
 
+@pytest.mark.exhaustive
 def test_nuts_is_calibrated():
     output = run("inference/calibration.py", "--only", "Noisy", "--runs", "40", "--jobs", "1")
     for quantity in ("first task's intercept", "mean slope", "slopes' variance", "noise_sd"):
@@ -96,6 +107,7 @@ def test_coverage_study():
     assert numbers(output, "NUTS, 5 tasks")[4] < 50
 
 
+@pytest.mark.exhaustive
 def test_coverage_of_fixed_truths():
     setting = ["--responses", "Gaussian", "--tasks", "5", "--engines", "ML", "EM"]
     output = run("inference/fixed_truths.py", *setting, "--runs", "20", "--jobs", "1")

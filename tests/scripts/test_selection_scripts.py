@@ -22,6 +22,7 @@ def test_the_simulations():
     assert by_tasks[0] < by_tasks[-1] == 1
 
 
+@pytest.mark.exhaustive
 def test_mnist(tmp_path):
     rng, digit = np.random.default_rng(0), np.repeat(range(3), 40)
     images = rng.random((len(digit), 28, 28)) < 0.02

@@ -43,6 +43,7 @@ def baseline_scores(output):
     return [first_number(output, name) for name in (SEPARATE, POOLED)]
 
 
+@pytest.mark.exhaustive
 def test_landmine(study, rng):
     field = np.repeat(range(1, 30), 260)
     x = normal_columns(rng, len(field), 9)
@@ -53,6 +54,7 @@ def test_landmine(study, rng):
     assert first_number(output, "Clusters(2)", after="adjusted Rand index") > 0.85
 
 
+@pytest.mark.exhaustive
 def test_school(study, rng):
     school = np.repeat(range(60), 60)
     frame = pd.get_dummies(rng.integers(1, 4, len(school)), prefix="vr_band", dtype=int)
@@ -63,6 +65,7 @@ def test_school(study, rng):
     assert first_number(output, "SharedComponent()") > max(baseline_scores(output))
 
 
+@pytest.mark.exhaustive
 def test_computer_survey(study, rng):
     # As in the survey, the calibration profiles are an orthogonal design.
     profiles = np.vstack([linalg.hadamard(16)[:, 1:14], rng.choice([-1, 1], (4, 13))])
@@ -84,6 +87,7 @@ def movielens_files(genres, **ratings):
     }
 
 
+@pytest.mark.exhaustive
 def test_movielens(study, rng):
     genres = pd.DataFrame(rng.binomial(1, 0.2, (200, 19))).add_prefix("genre")
     user, movie = np.repeat(range(120), 30), rng.integers(200, size=3600)
@@ -122,6 +126,7 @@ def test_movielens_with_whole_ratings(study, rng):
     assert max(subsets, mean) < min(baseline_scores(output))
 
 
+@pytest.mark.exhaustive
 def test_curves(tmp_path):
     options = "--tasks=30", "--points=10", "--seeds=1", "--plot", tmp_path / "plot.png"
     output = run("models/curves.py", *options)
@@ -130,6 +135,7 @@ def test_curves(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.exhaustive
 def test_drift(study, rng):
     day = np.arange(30 * 105)
     x, angle = normal_columns(rng, len(day), 2), day // 30 / 15
@@ -191,6 +197,7 @@ def documents(rng, rows, topics):
     return counts, labels
 
 
+@pytest.mark.exhaustive
 def test_reuters(rng, tmp_path):
     counts, labels = documents(rng, 500, 9)
     words = np.array([f"word{i}" for i in range(400)])
@@ -205,6 +212,7 @@ def test_reuters(rng, tmp_path):
     assert "Topics by their number of sources in use" in output
 
 
+@pytest.mark.exhaustive
 def test_rcv1_and_its_benchmark(rng, tmp_path):
     (tmp_path / "rcv1_subset1").mkdir()
     for file, values in zip(rcv1.FILES, documents(rng, 400, 5), strict=True):
@@ -217,6 +225,7 @@ def test_rcv1_and_its_benchmark(rng, tmp_path):
     assert len(numbers(output, "SparseSources(2)")) == 3
 
 
+@pytest.mark.exhaustive
 def test_spam(study, tmp_path):
     # The study splits with seed 0, which would put exactly these labels' spam in the test half.
     counts, labels = documents(np.random.default_rng(1), 600, 1)

@@ -91,6 +91,7 @@ def test_a_released_file_adapts(path):
     assert_as_released(path, "adapted")
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_and_adapts_alike(path):
     NEW.to_pickle(rows := path.with_name("rows"))
     code = f"""

@@ -110,6 +110,7 @@ def test_a_classifier_leaves_them_out(write):
         assert count_found(frame[COLUMNS[:3]], inputs) == expected
 
 
+@pytest.mark.slow
 def test_the_only_row_added_to_a_large_task(write):
     fit = examples.fit(FRAME.assign(g=FRAME["g"].mask(FRAME.index > 135, np.arange(140) % 2)))
     row = examples.simulate(seed=1)[-1:]
