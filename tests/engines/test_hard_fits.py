@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from examples import ENGINES, LIKELIHOODS, MAIN_PRIORS, each
 from numpy.testing import assert_allclose
+from replicates import replicate
 
 import mtl_ppl as mtl
 from mtl_ppl.engines.em import integration
@@ -86,6 +87,17 @@ def test_more_features_than_rows_per_task(prior):
     fit = mtl.Model(prior, mtl.Gaussian()).fit(mtl.Tasks(x[:200], y[:200], g[:200]))
     error = np.mean((fit.predict(x[200:], task=g[200:]) - y[200:]) ** 2)
     assert error < (y.var() if prior == mtl.Independent() else 0.4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [3, 37, 87])
+def test_maximum_likelihood_keeps_the_weights_of_unused_atoms_positive(seed):
+    model = mtl.Model(mtl.Duplicated(), mtl.Gaussian(), standardize=False)
+    tasks, truth = replicate(model, 10, 8, seed)
+    fit = model.fit(tasks, mtl.EM(hyperprior=False))
+    assert (fit.shared["weights"] >= 0).all()
+    assert fit.shared["weights"].sum() == pytest.approx(1)
+    assert np.abs(fit.coef.to_numpy() - truth["coef"].values).mean() < truth["noise_sd"] / 2
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from mtl_ppl.support.messages import require_whole
 from mtl_ppl.support.types import Values
 
 _STARTS = 3
+_LEAST_STICK = 1e-15
 # The shape and rate of the concentration's gamma prior.
 _SHAPE, _RATE = 2.0, 1.0
 
@@ -64,6 +65,8 @@ def dirichlet_process(
         concentration = numpyro.sample("concentration", dist.Gamma(_SHAPE, _RATE))
         of_sticks = dist.Beta(1.0, concentration).expand([size - 1]).to_event(1)
         sticks = numpyro.sample("sticks", of_sticks, infer={"hidden": True, "sticks": True})
+        # Without their prior, nothing keeps an extrapolated step of EM from leaving the interval.
+        sticks = jnp.clip(sticks, _LEAST_STICK, 1 - _LEAST_STICK)
         weights = jnp.append(sticks, 1.0) * jnp.append(1.0, jnp.cumprod(1 - sticks))
 
         of_atoms = dist.Normal().expand([size, basis.shape[1]]).to_event(2)
