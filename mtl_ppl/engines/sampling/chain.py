@@ -1,6 +1,6 @@
 """One chain: its warm-up, and its steps after that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,14 +11,14 @@ from jaxtyping import PyTree
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.sampling.kernel import Kernel, Point
 from mtl_ppl.engines.sampling.metric import Metric
-from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL
+from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL, joined
 from mtl_ppl.engines.sampling.transition import MAX_TREE_DEPTH, Plan, Record, StepSize
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.support.types import Values
 
 # The fractions of the warm-up at which the metric is learned. The rest tunes the step size alone.
 _WINDOW_ENDS = (0.04, 0.1, 0.22, 0.46, 0.85)
-_SHORTEST_WINDOW = 10
+_EARLIEST_END = 20  # in steps; fewer say too little of the metric
 # Until the metric is roughly right, which takes so many windows, long trajectories are wasted.
 _ROUGH_WINDOWS, _ROUGH_DEPTH = 3, 6
 # In coordinates that suit the posterior at all, steps are ten times as long as this, or more.
@@ -45,10 +45,6 @@ class Steps(NamedTuple):
     points: Point
     modes: np.ndarray  # which kernel's coordinates each point is in
     stats: Values
-
-
-def joined(pieces: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
 
 
 class Chain:
@@ -110,7 +106,7 @@ class Chain:
     def warm_up(self, count: int, target_accept: float) -> None:
         """Learn the metric and the step size. A stuck chain starts once more, without EM."""
         ends = [round(fraction * count) for fraction in _WINDOW_ENDS]
-        edges = [0, *(end for end in ends if end >= 2 * _SHORTEST_WINDOW)]
+        edges = [0, *(end for end in ends if end >= _EARLIEST_END)]
         for index, (start, end) in enumerate(pairwise(edges), 1):
             depth = _ROUGH_DEPTH if index <= _ROUGH_WINDOWS else MAX_TREE_DEPTH
             records = self._run(end - start, target_accept, depth)

@@ -12,9 +12,9 @@ from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.sampling.chain import Chain, Steps, joined
+from mtl_ppl.engines.sampling.chain import Chain, Steps
 from mtl_ppl.engines.sampling.kernel import Kernel, Point
-from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL
+from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL, joined
 from mtl_ppl.engines.sampling.transition import (
     Plan,
     Record,
@@ -39,8 +39,8 @@ _DISTINCT = 2.5
 class Chains:
     """The chains of one run, which take the kernels in turn.
 
-    Each keeps the same number of points however long it runs, by keeping only every second, fourth
-    or eighth. So a longer run takes no more memory.
+    Each keeps the same number of points however long it runs, by keeping only every second, every
+    fourth and so on. So a longer run takes no more memory.
     """
 
     def __init__(

@@ -344,4 +344,9 @@ def draw_all(target: Density, positions: Floats, rng: np.random.Generator) -> Py
         in_double(draws_at, target, piece, random_keys(rng, DRAWS_PER_CALL))
         for piece in positions.reshape(-1, DRAWS_PER_CALL, target.size)
     ]
+    return joined(pieces)
+
+
+def joined(pieces: list[PyTree]) -> PyTree:
+    """Concatenate trees of NumPy arrays along their first axis."""
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
