@@ -23,7 +23,7 @@ from mtl_ppl.engines.gram_problem import gram_problem
 from mtl_ppl.engines.sampling import importance
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.diagnostics import judge_guide
-from mtl_ppl.engines.sampling.guides import StructuredGuide
+from mtl_ppl.engines.sampling.default_guide import StructuredGuide
 from mtl_ppl.engines.sampling.student_mixture import DEGREES_OF_FREEDOM, StudentMixture
 from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.kernels.pareto import smooth

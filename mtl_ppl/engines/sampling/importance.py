@@ -19,7 +19,7 @@ _NUM_COMPONENTS = 8
 _FIRST_DISTANCE = 1.5
 _DRAWS_PER_ROUND = 2000
 # The rounds end once this many of one's draws are effective.
-_MOST_ROUNDS, _ENOUGH_EFFECTIVE = 8, 400
+_MOST_ROUNDS, _ENOUGH_EFFECTIVE = 8, 300
 _EM_STEPS_PER_ROUND = 3
 # A proposal that is wider than the best fit wastes draws, but has fewer very large weights.
 _WIDENING = 1.5

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from mtl_ppl.core.analysis import analyse, size_of
 from mtl_ppl.engines.sampling.partition import Labels
 from mtl_ppl.engines.sampling.regrouping import regrouped
-from mtl_ppl.engines.sampling.target import Density, Target
+from mtl_ppl.engines.sampling.target import Density, Target, split_position
 from mtl_ppl.engines.sampling.task_moves import moved_tasks
 from mtl_ppl.support.types import AnyArray
 
@@ -81,8 +81,8 @@ class Kernel:
 
     def task_terms(self, point: Point) -> Array:
         """Return each task's log density, which no relabelling or rotation changes."""
-        shared, rest = jnp.split(point.position, [self.density.num_shared])
-        return self.density.terms(shared, rest.reshape(self.density.num_tasks, -1))[1]
+        density = self.given(point.labels)
+        return density.terms(*split_position(density, jnp.asarray(point.position)))[1]
 
     def unwhitened(self) -> "Kernel | None":
         """Return the kernel in coordinates that owe nothing to EM's mode, if there are any."""
@@ -158,10 +158,6 @@ class TaskKernel(Kernel):
         tasks = self.density.tasks
         values = position[self._of_tasks].reshape(tasks.num_tasks, tasks.width)
         return position[: tasks.num_shared], values
-
-    def task_terms(self, point: Point) -> Array:
-        position = jnp.asarray(point.position)
-        return self.given(point.labels).tasks_at(position).terms(*self._coordinates(position))[1]
 
     def unwhitened(self) -> Kernel:
         return replace(self, density=self.density.with_tasks(self.density.tasks.unwhitened()))

@@ -16,8 +16,9 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.sampling.batches import Batches
+from mtl_ppl.engines.sampling.default_guide import StructuredGuide
 from mtl_ppl.engines.sampling.diagnostics import judge_guide
-from mtl_ppl.engines.sampling.guides import Guide, MeanAndSd, Parameters, StructuredGuide
+from mtl_ppl.engines.sampling.guides import Guide, MeanAndSd, Parameters
 from mtl_ppl.engines.sampling.numpyro_guides import wrap_guide
 from mtl_ppl.engines.sampling.target import draw_all
 from mtl_ppl.engines.sampling.whitening import targets_of

@@ -46,7 +46,8 @@ DRAWS_PER_CALL = 25
 class Density(Protocol):
     """What NUTS and SVI's default guide need: a pytree with a nearly standard normal density.
 
-    A position is a vector of `num_shared` values, followed by `width` values for each task.
+    A position is a vector of `num_shared` values, then `width` values for each task, and last
+    `num_further` values that belong to no task, but are too many to count as shared.
     """
 
     @property
@@ -59,16 +60,36 @@ class Density(Protocol):
     def width(self) -> int: ...
 
     @property
+    def num_further(self) -> int: ...
+
+    @property
     def size(self) -> int:
         """The length of a position."""
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether a task's term depends on other tasks' values."""
 
     def log_density(self, position: Array) -> Array: ...
 
     def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]:
-        """Return the term of the log density that belongs to no task, and each task's term."""
+        """Return the term of the log density that belongs to no task, and each task's term.
+
+        `shared` has the shared values and then the further ones.
+        """
 
     def draw(self, position: Array, key: Array) -> PyTree:
         """Return the model's unknowns at this position."""
+
+
+def split_position(density: Density, position: Array) -> tuple[Array, Array]:
+    """Return the arguments of `Density.terms`."""
+    start, shape = density.num_shared, (density.num_tasks, density.width)
+    end = start + shape[0] * shape[1]
+    shared = position[:start]
+    if density.num_further:
+        shared = jnp.concatenate([shared, position[end:]])
+    return shared, position[start:end].reshape(shape)
 
 
 class AverageTask(NamedTuple):
@@ -158,6 +179,14 @@ class Target(NamedTuple):
     def width(self) -> int:
         """The number of coordinates per task."""
         return _zeros_of_width.eval_shape(self).shape[0]
+
+    @property
+    def num_further(self) -> int:
+        return 0
+
+    @property
+    def is_coupled(self) -> bool:
+        return analyse(self.joint).coupled
 
     @property
     def size(self) -> int:

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.checks import require_room_to_keep
-from mtl_ppl.engines.sampling.guides import StructuredGuide
+from mtl_ppl.engines.sampling.default_guide import StructuredGuide
 from mtl_ppl.engines.sampling.kernel import Kernel
 from mtl_ppl.engines.sampling.nuts import NUTS, Summary
 from mtl_ppl.engines.sampling.svi import SVI
@@ -73,6 +73,14 @@ class TopicTarget:
     @property
     def num_tasks(self) -> int:
         return len(self.counts)
+
+    @property
+    def num_further(self) -> int:
+        return 0
+
+    @property
+    def is_coupled(self) -> bool:
+        return False
 
     @property
     def size(self) -> int:

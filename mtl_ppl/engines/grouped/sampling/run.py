@@ -16,7 +16,8 @@ from mtl_ppl.engines.grouped.sampling.target import GroupedDraw
 from mtl_ppl.engines.grouped.sampling.whitening import Whitened, whitened
 from mtl_ppl.engines.grouped.summary import site_values_at
 from mtl_ppl.engines.grouped.task_prior import Cavities
-from mtl_ppl.engines.sampling.guides import Guide, StructuredGuide
+from mtl_ppl.engines.sampling.default_guide import StructuredGuide
+from mtl_ppl.engines.sampling.guides import Guide
 from mtl_ppl.engines.sampling.kernel import TaskKernel
 from mtl_ppl.engines.sampling.numpyro_guides import makes_autoguide, whitened_guide
 from mtl_ppl.engines.sampling.nuts import NUTS, Summary

@@ -20,7 +20,7 @@ from mtl_ppl.core.linear_block import Linearised
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.engines.grouped.given_effects import with_added_offset
 from mtl_ppl.engines.grouped.sampling.effects import FurtherDraw, FurtherFactors, vector_of
-from mtl_ppl.engines.sampling.target import AverageTask, Target
+from mtl_ppl.engines.sampling.target import AverageTask, Target, split_position
 from mtl_ppl.kernels.linalg import covariance_root
 from mtl_ppl.posteriors.sampled.posterior import SharedDraw
 from mtl_ppl.runtime.compiled import jit
@@ -37,8 +37,7 @@ class GroupedTarget(NamedTuple):
     """The `Density` of a model with several grouping factors.
 
     The shared coordinates are those of the tasks' target, of the further factors' sites and of the
-    small factors' effects. No other coordinate has a term of its own, since each row has several
-    levels. So they count as one task's: first the real tasks', and then the large factors'.
+    small factors' effects. The further ones are those of the large factors' effects.
     """
 
     tasks: Target
@@ -55,48 +54,52 @@ class GroupedTarget(NamedTuple):
 
     @property
     def num_tasks(self) -> int:
-        return 1
+        return self.tasks.num_tasks
 
     @property
     def width(self) -> int:
-        return self.tasks.num_tasks * self.tasks.width + self.further.num_large
+        return self.tasks.width
+
+    @property
+    def num_further(self) -> int:
+        return self.further.num_large
 
     @property
     def size(self) -> int:
-        return self.num_shared + self.width
+        return self.num_shared + self.num_tasks * self.width + self.num_further
+
+    @property
+    def is_coupled(self) -> bool:
+        return self.tasks.is_coupled
 
     def with_tasks(self, tasks: Target) -> "GroupedTarget":
         return self._replace(tasks=tasks)
 
     def tasks_at(self, position: Array) -> Target:
-        _, _, draws, _ = self._split(*jnp.split(position, [self.num_shared]))
+        shared, _ = split_position(self, position)
+        _, draws, _ = self._split(shared)
         return self.given(vector_of(draws))
 
     def log_density(self, position: Array) -> Array:
-        shared, rest = jnp.split(position, [self.num_shared])
-        shared_term, (other_term,) = self.terms(shared, rest[None])
-        return shared_term + other_term
+        shared_term, task_terms = self.terms(*split_position(self, position))
+        return shared_term + task_terms.sum()
 
     def terms(self, shared: Array, standard_normal: Array) -> tuple[Array, Array]:
-        """Return the log density in two terms, of which the second is the tasks'."""
-        of_tasks, by_task, draws, log_density = self._split(shared, standard_normal[0])
-        shared_term, task_terms = self.given(vector_of(draws)).terms(of_tasks, by_task)
-        return shared_term + log_density, task_terms.sum(keepdims=True)
+        of_tasks, draws, log_density = self._split(shared)
+        shared_term, task_terms = self.given(vector_of(draws)).terms(of_tasks, standard_normal)
+        return shared_term + log_density, task_terms
 
     def draw(self, position: Array, key: Array) -> GroupedDraw:
-        of_tasks, by_task, draws, _ = self._split(*jnp.split(position, [self.num_shared]))
+        shared, by_task = split_position(self, position)
+        of_tasks, draws, _ = self._split(shared)
         own = jnp.concatenate([of_tasks, by_task.ravel()])
         return GroupedDraw(*self.given(vector_of(draws)).draw(own, key), draws)
 
-    def _split(self, shared: Array, rest: Array) -> tuple[Array, Array, list[FurtherDraw], Array]:
-        """Return the two kinds of coordinates of the tasks' target, and `FurtherFactors.at`."""
-        tasks, further = self.tasks, self.further
-        edges = np.cumsum([tasks.num_shared, further.num_shared]).tolist()
-        of_tasks, of_further, of_small = jnp.split(shared, edges)
-        shape = tasks.num_tasks, tasks.width
-        by_task, of_large = jnp.split(rest, [shape[0] * shape[1]])
-        draws, log_density = further.at(of_further, jnp.concatenate([of_small, of_large]))
-        return of_tasks, by_task.reshape(shape), draws, log_density
+    def _split(self, shared: Array) -> tuple[Array, list[FurtherDraw], Array]:
+        """Return the shared coordinates of the tasks' target, and `FurtherFactors.at`."""
+        edges = np.cumsum([self.tasks.num_shared, self.further.num_shared]).tolist()
+        of_tasks, of_further, of_effects = jnp.split(shared, edges)
+        return of_tasks, *self.further.at(of_further, of_effects)
 
     def given(self, effects: Array) -> Target:
         """Return the target of the tasks at these effects of the further factors."""
