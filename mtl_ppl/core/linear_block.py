@@ -212,14 +212,27 @@ def _component_terms(
     if directions.mean is None:
         curvature = total(columns) - scale * family.explained(absorbed, inputs, columns)
     else:  # There may be hundreds of coordinates, so this takes one product over all the tasks.
-        held_back = family.covary(absorbed, inputs, columns)
-        curvature = total(columns - scale * multiply(inputs.potential.gram.tasks.square, held_back))
+        curvature = total(_remaining(directions, family, absorbed, inputs))
     return _ComponentTerms(
         gradient=total(inputs.potential.slope(mean, inputs.common)),
         curvature=scale * curvature,
         jacobian=directions.jacobian,
         common=common,
     )
+
+
+def _remaining(
+    directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
+) -> Float[Array, "tasks features coordinates"]:
+    """Return `Directions.columns`, less what the tasks' coefficients make up for."""
+    square, scale = inputs.potential.gram.tasks.square, inputs.potential.scale
+
+    def remaining(columns: Array) -> Array:
+        return columns - scale * multiply(square, family.covary(absorbed, inputs, columns))
+
+    if family.traits.coupled:
+        return remaining(directions.columns(inputs))
+    return multiply(remaining(square), directions.mean)
 
 
 def _carried(

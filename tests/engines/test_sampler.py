@@ -40,7 +40,7 @@ class Normals(NamedTuple):
     means: np.ndarray
     sds: np.ndarray
 
-    num_shared, num_tasks, width, size = 2, 1, 0, 2
+    num_shared, num_tasks, width, num_further, size = 2, 1, 0, 0, 2
 
     def draw(self, position, key):
         x = position + self.origin

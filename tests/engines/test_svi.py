@@ -124,7 +124,7 @@ class Funnel(NamedTuple):
     """
 
     coupling: np.ndarray  # by task and coordinate
-    num_shared = 2
+    num_shared, num_further, is_coupled = 2, 0, False
 
     num_tasks = property(lambda self: self.coupling.shape[0])
     width = property(lambda self: self.coupling.shape[1])

@@ -12,7 +12,7 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.sampling.kernel import Kernel, Point
 from mtl_ppl.engines.sampling.metric import Metric
 from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL, joined
-from mtl_ppl.engines.sampling.transition import MAX_TREE_DEPTH, Plan, Record, StepSize
+from mtl_ppl.engines.sampling.transition import Plan, Record, StepSize
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.support.types import Values
 
@@ -91,10 +91,12 @@ class Chain:
         """Return the arguments of `advance`."""
         return tuning.kernel, tuning.metric, tuning.step_size, point, plan, random_keys(self._rng)
 
-    def _run(self, count: int, target_accept: float = 0.0, depth: int = MAX_TREE_DEPTH) -> Record:
+    def _run(self, count: int, target_accept: float = 0.0, is_rough: bool = False) -> Record:
         pieces = []
         for done in range(0, count, DRAWS_PER_CALL):
-            plan = Plan(min(DRAWS_PER_CALL, count - done), target_accept, depth)
+            plan = Plan(min(DRAWS_PER_CALL, count - done), target_accept)
+            if is_rough:
+                plan = plan._replace(depth=_ROUGH_DEPTH, may_halve=False)
             step_size, records = self._advance(*self.arguments(self.tuning, self.point, plan))
             pieces.append(jax.tree.map(lambda x, end=plan.num_steps: x[:end], records))
             self.point = jax.tree.map(lambda x: x[-1], pieces[-1].point)
@@ -108,8 +110,7 @@ class Chain:
         ends = [round(fraction * count) for fraction in _WINDOW_ENDS]
         edges = [0, *(end for end in ends if end >= _EARLIEST_END)]
         for index, (start, end) in enumerate(pairwise(edges), 1):
-            depth = _ROUGH_DEPTH if index <= _ROUGH_WINDOWS else MAX_TREE_DEPTH
-            records = self._run(end - start, target_accept, depth)
+            records = self._run(end - start, target_accept, is_rough=index <= _ROUGH_WINDOWS)
             if self._restarts(records, is_late=index >= _ROUGH_WINDOWS):
                 return self.warm_up(count, target_accept)
             positions = np.asarray(records.point.position)[:, self._moving]

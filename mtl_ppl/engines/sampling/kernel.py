@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from mtl_ppl.core.analysis import analyse, size_of
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.engines.sampling.partition import Labels
 from mtl_ppl.engines.sampling.regrouping import regrouped
 from mtl_ppl.engines.sampling.target import Density, Target, split_position
@@ -116,7 +116,7 @@ class TaskKernel(Kernel):
 
     @property
     def has_gibbs(self) -> bool:
-        return self.moves_tasks or self.density.tasks.holds_labels
+        return bool(self.held) or self.density.tasks.holds_labels
 
     @property
     def _of_tasks(self) -> slice:
@@ -125,11 +125,9 @@ class TaskKernel(Kernel):
 
     @property
     def held(self) -> list[slice]:
-        tasks, held = self.density.tasks, []
-        if tasks.holds_labels and tasks.observed.rows is None:
-            num_atoms = size_of(analyse(tasks.joint).sites("integrated"))
-            held.append(slice(tasks.num_shared - num_atoms, tasks.num_shared))
-        return held + [self._of_tasks] * self.moves_tasks
+        tasks = self.density.tasks
+        normal = slice(tasks.num_shared - tasks.num_normal, tasks.num_shared)
+        return [normal] * bool(tasks.num_normal) + [self._of_tasks] * self.moves_tasks
 
     def given(self, labels: Labels | None) -> DensityOfTasks:
         return self.density.with_tasks(self.density.tasks._replace(labels=labels))
@@ -146,12 +144,16 @@ class TaskKernel(Kernel):
         position, labels = jnp.asarray(point.position), point.labels
         tasks = self.given(labels).tasks_at(position)
         shared, values = self._coordinates(position)
-        for_tasks, for_labels = jax.random.split(key)
+        for_tasks, for_shared = jax.random.split(key)
         if self.moves_tasks:
             values = moved_tasks(tasks, shared, values, for_tasks)
         if tasks.holds_labels:
-            shared, labels = regrouped(tasks, shared, values, for_labels)
-        position = position.at[: len(shared)].set(shared).at[self._of_tasks].set(values.ravel())
+            shared, labels = regrouped(tasks, shared, values, for_shared)
+        elif tasks.num_normal:
+            shared = tasks.with_fresh_normals(shared, for_shared)
+        position = position.at[: len(shared)].set(shared)
+        if self.moves_tasks:
+            position = position.at[self._of_tasks].set(values.ravel())
         return Point(position, labels)
 
     def _coordinates(self, position: Array) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from mtl_ppl.core.analysis import analyse, flatten, unflatten
+from mtl_ppl.core.analysis import analyse, flatten, size_of, unflatten
 from mtl_ppl.core.draws import Sample, assemble, densities, density_width, draw_each, pick, widths
 from mtl_ppl.core.e_step import Factorisation, ObservedData, VariationalState, potential_of
 from mtl_ppl.core.joint import Evaluation, Joint
@@ -170,6 +170,23 @@ class Target(NamedTuple):
     @property
     def num_shared(self) -> int:
         return self.root.shape[1]
+
+    @property
+    def num_normal(self) -> int:
+        """How many of the last shared coordinates are exactly normal, whatever the others are."""
+        analysis = analyse(self.joint)
+        if self.observed.rows is not None:
+            return 0
+        if self.holds_labels:
+            return size_of(analysis.sites("integrated"))
+        is_normal = analysis.exact and analysis.components == 1 and not analysis.sites("kinked")
+        return size_of(analysis.sites("solvable")) if self.block_map and is_normal else 0
+
+    def with_fresh_normals(self, shared: Array, key: Array) -> Array:
+        """Draw those coordinates, which are standard normal once their origin is added."""
+        first = self.num_shared - self.num_normal
+        noise = jax.random.normal(key, (self.num_normal,))
+        return shared.at[first:].set(noise - jnp.dot(self.origin, self.root[:, first:]))
 
     @property
     def num_tasks(self) -> int:

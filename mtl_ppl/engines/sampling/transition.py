@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import PyTree
 from numpyro.infer import hmc_util
 
+from mtl_ppl.engines.sampling.integrator import Leaf, halving_step
 from mtl_ppl.engines.sampling.kernel import Kernel, Point
 from mtl_ppl.engines.sampling.metric import Metric
 from mtl_ppl.engines.sampling.target import DRAWS_PER_CALL
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     num_steps: int  # at most `DRAWS_PER_CALL`
     target_accept: float = 0.0  # 0 holds the step size
     depth: int = MAX_TREE_DEPTH  # 0 moves nothing, and only records the log density
+    may_halve: bool = True  # see `integrator`
 
 
 class Record(NamedTuple):
@@ -54,11 +56,6 @@ class Record(NamedTuple):
     point: Point
     gradient: AnyArray  # in the metric's coordinates
     stats: Values  # under ArviZ's names
-
-
-class _Slope(NamedTuple):
-    potential_energy: AnyArray | float
-    gradient: AnyArray
 
 
 @jit
@@ -71,12 +68,12 @@ def advance(
 
     def step(index: Array, last: Record, step_size: StepSize) -> tuple[Record, StepSize]:
         for_gibbs, for_nuts = jax.random.split(jax.random.fold_in(key, index))
-        point, slope = last.point, _Slope(-last.stats["lp"], last.gradient)
+        point, leaf = last.point, Leaf(-last.stats["lp"], last.gradient)
         if kernel.has_gibbs:
             point = jax.lax.cond(plan.depth > 0, kernel.gibbs, lambda x, _: x, point, for_gibbs)
         length = jnp.exp(jnp.where(is_tuning, step_size.log_next, step_size.log_average))
         is_known = (index > 0) & (not kernel.has_gibbs)
-        record = _trajectory(kernel, metric, point, slope, is_known, length, plan.depth, for_nuts)
+        record = _trajectory(kernel, metric, point, leaf, is_known, length, plan, for_nuts)
         error = plan.target_accept - record.stats["acceptance_rate"]
         tuned = StepSize(*update_step_size(error, step_size))
         return record, jax.tree.map(lambda *both: jnp.where(is_tuning, *both), tuned, step_size)
@@ -105,10 +102,10 @@ def _trajectory(
     kernel: Kernel,
     metric: Metric,
     point: Point,
-    slope: _Slope,
+    leaf: Leaf,
     is_known: Array,
     length: Array,
-    depth: int,
+    plan: Plan,
     key: Array,
 ) -> Record:
     """Return one transition of NUTS, which first finds the slope at the point unless it is known.
@@ -116,44 +113,44 @@ def _trajectory(
     It finds it by a tree of one step of no length, from an energy so high that the step is always
     accepted. So the gradient, which is most of the code, is compiled only once.
     """
-    density, zeros = kernel.given(point.labels), jnp.zeros_like(slope.gradient)
+    density, zeros = kernel.given(point.labels), jnp.zeros_like(leaf.gradient)
 
     def position_at(whitened: Array) -> Array:
         return jnp.add(point.position, _spread(metric.unwhiten(whitened), kernel.held))
 
-    kinetic_energy = hmc_util.euclidean_kinetic_energy
-    _, leapfrog = hmc_util.velocity_verlet(
-        lambda whitened: -density.log_density(position_at(whitened)), kinetic_energy
-    )
+    def potential_energy(whitened: Array) -> Array:
+        return -density.log_density(position_at(whitened))
+
     for_momentum, for_tree = jax.random.split(key)
     momentum = jax.random.normal(for_momentum, zeros.shape)
 
-    def grow(stage: Array, carry: tuple[Array, _Slope, Values]) -> tuple[Array, _Slope, Values]:
-        _, slope, _ = carry
+    def grow(stage: Array, carry: tuple[Array, Leaf, Values]) -> tuple[Array, Leaf, Values]:
+        _, leaf, _ = carry
         moves = stage == 1
         tree = hmc_util.build_tree(
-            leapfrog,
-            kinetic_energy,
-            hmc_util.IntegratorState(zeros, momentum, *slope),
+            halving_step(potential_energy, moves & plan.may_halve),
+            hmc_util.euclidean_kinetic_energy,
+            hmc_util.IntegratorState(zeros, momentum, leaf.potential_energy, leaf),
             jnp.ones_like(zeros),
             jnp.where(moves, length, 0.0),
             for_tree,
-            max_tree_depth=(jnp.where(moves, depth, 1), MAX_TREE_DEPTH),
+            max_tree_depth=(jnp.where(moves, plan.depth, 1), MAX_TREE_DEPTH),
         )
+        left, right = tree.z_left_grad, tree.z_right_grad
         stats = {
             "lp": jnp.where(tree.z_proposal_pe < _UNKNOWN, -tree.z_proposal_pe, -jnp.inf),
             "energy": tree.z_proposal_energy,
             "acceptance_rate": tree.sum_accept_probs / jnp.maximum(tree.num_proposals, 1),
             "step_size": length,
-            "diverging": tree.diverging,
-            "n_steps": tree.num_proposals,
+            "diverging": tree.diverging & left.is_valid & right.is_valid,
+            "n_steps": left.num_gradients + right.num_gradients,
         }
-        return tree.z_proposal, _Slope(tree.z_proposal_pe, tree.z_proposal_grad), stats
+        return tree.z_proposal, Leaf(tree.z_proposal_pe, tree.z_proposal_grad.gradient), stats
 
-    slope = jax.tree.map(lambda *x: jnp.where(is_known, *x), slope, _Slope(_UNKNOWN, zeros))
-    start = zeros, slope, _no_stats()
-    whitened, slope, stats = jax.lax.fori_loop(is_known.astype(int), 2, grow, start)
-    return Record(point._replace(position=position_at(whitened)), slope.gradient, stats)
+    leaf = jax.tree.map(lambda *x: jnp.where(is_known, *x), leaf, Leaf(_UNKNOWN, zeros))
+    start = zeros, leaf, _no_stats()
+    whitened, leaf, stats = jax.lax.fori_loop(is_known.astype(int), 2, grow, start)
+    return Record(point._replace(position=position_at(whitened)), leaf.gradient, stats)
 
 
 def _spread(values: AnyArray, held: list[slice]) -> AnyArray:

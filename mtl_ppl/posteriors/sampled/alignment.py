@@ -4,8 +4,10 @@ Without this, the averages and R-hat of clusters and factors would mean nothing.
 by the tasks that they hold (Stephens 2000), and factors by least squares.
 """
 
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from mtl_ppl.core.analysis import analyse
@@ -18,12 +20,14 @@ from mtl_ppl.posteriors.sampled.symmetries import (
     SymmetrySearch,
     gather,
     may_have_symmetries,
+    run_model,
     site_of,
     to_sticks,
     to_weights,
     transformed,
 )
 from mtl_ppl.runtime.backend import device_put
+from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.deferred import optimize
 from mtl_ppl.support.types import Values
 
@@ -65,19 +69,24 @@ def aligned(joint: Joint, draws: Values, reference: Values) -> Values:
         reference = {name: draws[name].mean(axis=0) for name in affected}
 
     changed = {name: to_sticks(draws[name]) if name in sticks else draws[name] for name in affected}
-    return changed | _deterministic_sites(search, draws)
+    return changed | _deterministic_sites(joint, search, draws)
 
 
-def _deterministic_sites(search: SymmetrySearch, draws: Values) -> Values:
+def _deterministic_sites(joint: Joint, search: SymmetrySearch, draws: Values) -> Values:
     """Compute these again for each draw, since they may be any function of the latent sites."""
     latent = search.names.latent
-    per_draw = [
-        search.outputs_at(dict(zip(latent, values, strict=True))).variables
-        for values in zip(*(draws[name] for name in latent), strict=True)
-    ]
-    integrated_out = search.names.local - draws.keys()
-    names = [name for name in per_draw[0] if name not in {*latent, *integrated_out}]
-    return {name: np.stack([variables[name] for variables in per_draw]) for name in names}
+    left_out = frozenset({*latent, *(search.names.local - draws.keys())})
+    return jax.tree.map(np.asarray, _variables(joint, {x: draws[x] for x in latent}, left_out))
+
+
+@partial(jit, static_argnames="left_out")
+def _variables(joint: Joint, draws: Values, left_out: frozenset[str]) -> Values:
+    def of_draw(draw: Values) -> Values:
+        return {
+            name: x for name, x in run_model(joint, draw).variables.items() if name not in left_out
+        }
+
+    return jax.lax.map(of_draw, draws)
 
 
 def _criterion(symmetry: Symmetry, symmetries: list[Symmetry], reliable: set[str]) -> _Criterion:
