@@ -212,7 +212,7 @@ def _component_terms(
     if directions.mean is None:
         curvature = total(columns) - scale * family.explained(absorbed, inputs, columns)
     else:  # There may be hundreds of coordinates, so this takes one product over all the tasks.
-        curvature = total(_remaining(directions, family, absorbed, inputs))
+        curvature = total(_remaining(directions.mean, family, absorbed, inputs))
     return _ComponentTerms(
         gradient=total(inputs.potential.slope(mean, inputs.common)),
         curvature=scale * curvature,
@@ -222,7 +222,7 @@ def _component_terms(
 
 
 def _remaining(
-    directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
+    of_mean: Array, family: Family, absorbed: PyTree, inputs: EStepInputs
 ) -> Float[Array, "tasks features coordinates"]:
     """Return `Directions.columns`, less what the tasks' coefficients make up for."""
     square, scale = inputs.potential.gram.tasks.square, inputs.potential.scale
@@ -231,8 +231,8 @@ def _remaining(
         return columns - scale * multiply(square, family.covary(absorbed, inputs, columns))
 
     if family.traits.coupled:
-        return remaining(directions.columns(inputs))
-    return multiply(remaining(square), directions.mean)
+        return remaining(multiply(square, of_mean))
+    return multiply(remaining(square), of_mean)
 
 
 def _carried(

@@ -62,6 +62,29 @@ def test_heavy_tailed_tasks_and_their_scale_are_those_of_quadrature(likelihood):
     assert_allclose((draws["coef"][:, :, 0] < 0.5).mean("draw"), below_half, atol=0.04)
 
 
+def in_three_groups(space):
+    spread = numpyro.sample("spread", dist.LogNormal(0, 1))
+    effects = numpyro.sample("effects", dist.Normal(0, spread).expand([3, 1]).to_event(2))
+    return dist.Normal(effects[np.arange(space.num_tasks) % 3], 0.5).to_event(1)
+
+
+def test_normal_effects_that_are_drawn_apart_from_nuts_are_those_of_quadrature():
+    tasks, log_likelihoods = intercepts([-1, 0, 2, -1.5, 0.3, 1], mtl.Gaussian())
+    averages = GRID[log_likelihoods.argmax(axis=1)].reshape(2, 3).mean(axis=0)
+    log_spreads, error = np.linspace(-5, 5, 501), (0.5**2 + 1 / 4) / 2
+    variances = np.exp(2 * log_spreads)[:, None]
+    evidence = stats.norm.logpdf(averages, 0, np.sqrt(variances + error)).sum(axis=1)
+    weights = special.softmax(evidence + stats.norm.logpdf(log_spreads))
+    shares = variances / (variances + error)
+    mean = weights @ shares * averages
+    sd = np.sqrt(weights @ (shares * error + (shares * averages) ** 2) - mean**2)
+
+    draws = fit(in_three_groups, mtl.Gaussian(), tasks).draws(3000)
+    assert np.log(draws["spread"]).mean() == pytest.approx(weights @ log_spreads, abs=0.05)
+    assert_allclose(draws["effects"].mean("draw")[:, 0], mean, atol=0.04)
+    assert_allclose(draws["effects"].std("draw")[:, 0], sd, rtol=0.06)
+
+
 def repeating(space):
     return mtl.parts.dirichlet_process(
         space, np.zeros(1), 1.5 * np.eye(1), truncation=3, max_truncation=3

@@ -1,5 +1,6 @@
 """NUTS's warm-up, jumps and length, on densities whose answers are known."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import mtl_ppl as mtl
 from mtl_ppl.engines.sampling import nuts
+from mtl_ppl.engines.sampling.integrator import Leaf, halving_step
 from mtl_ppl.engines.sampling.kernel import Kernel
 from mtl_ppl.engines.sampling.metric import Metric
 from mtl_ppl.engines.sampling.nuts import Summary
@@ -30,6 +32,27 @@ def test_a_few_draws_and_gradients_give_a_normals_covariance(seed):
         metric = metric.adapted(3 + noise @ full.T, noise @ np.linalg.solve(full, unwhiten))
     assert_allclose(np.linalg.svdvals(np.linalg.solve(root, metric.root)), 1, atol=0.05)
     assert_allclose(metric.scales, [0.2, 5], rtol=0.05)
+
+
+def test_a_valid_step_is_undone_by_the_step_back_whether_or_not_it_is_halved(x64):
+    def potential_energy(x):
+        return x[0] ** 2 / 2 + x[0] + jnp.exp(-2 * x[0]) * x[1] ** 2 / 2
+
+    step = partial(halving_step(potential_energy, jnp.array(True)), mass=jnp.ones(2))
+
+    def there_and_back(position, momentum):
+        leaf = Leaf(*jax.value_and_grad(potential_energy)(position))
+        there = step(0.8, state=(position, momentum, 0.0, leaf))
+        return there.z_grad, step(-0.8, state=there)
+
+    positions, momenta = np.random.default_rng(0).normal(size=(2, 500, 2))
+    leaves, back = jax.jit(jax.vmap(there_and_back))(positions, momenta)
+    is_valid = np.asarray(leaves.is_valid & (np.abs(leaves.potential_energy) < 100))
+    assert set(leaves.num_gradients[is_valid].tolist()) == {1, 4}
+    assert not leaves.is_valid.all()
+    assert back.z_grad.is_valid[is_valid].all()
+    assert_allclose(back.z[is_valid], positions[is_valid], atol=1e-8)
+    assert_allclose(back.r[is_valid], momenta[is_valid], atol=1e-8)
 
 
 class Normals(NamedTuple):

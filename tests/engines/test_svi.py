@@ -11,19 +11,20 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import optax
+import pandas as pd
 import pytest
 from examples import FORMULA
 from numpy.testing import assert_allclose
 from numpyro.infer import autoguide
-from scipy import stats
+from scipy import special, stats
 
 import mtl_ppl as mtl
 from mtl_ppl.binding import bind
 from mtl_ppl.engines.gram_problem import gram_problem
-from mtl_ppl.engines.sampling import importance
+from mtl_ppl.engines.sampling import candidates, importance
 from mtl_ppl.engines.sampling.batches import Batches
-from mtl_ppl.engines.sampling.diagnostics import judge_guide
 from mtl_ppl.engines.sampling.default_guide import StructuredGuide
+from mtl_ppl.engines.sampling.diagnostics import judge_guide
 from mtl_ppl.engines.sampling.student_mixture import DEGREES_OF_FREEDOM, StudentMixture
 from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.kernels.pareto import smooth
@@ -151,7 +152,8 @@ def test_resampling_finds_the_tails_of_a_funnel(width, x64):
     assert smooth(log_weights).k < 0.5
 
 
-def test_with_many_tasks_the_normal_is_kept_and_judged(x64):
+def test_with_much_data_the_normal_is_kept_and_judged(x64, monkeypatch):
+    monkeypatch.setattr(candidates, "_PAIRS_BY_WORK", ())
     positions, log_weights = draws_from_the_start(Funnel(np.zeros((101, 0))))
     assert_allclose(positions.mean(axis=0), 0, atol=1e-12)
     assert smooth(log_weights).k > 0.5
@@ -159,8 +161,77 @@ def test_with_many_tasks_the_normal_is_kept_and_judged(x64):
 
 def test_if_few_draws_are_effective_the_normal_is_kept_and_found_rough(x64):
     positions, log_weights = draws_from_the_start(Funnel(np.full((3, 1), 1e6)))
-    assert_allclose(positions.mean(axis=0), 0, atol=1e-12)
+    assert_allclose(positions[:, :2].mean(axis=0), 0, atol=1e-12)
     assert "poor approximation" in judge_guide(True, log_weights).warnings[0]
+
+
+@pytest.mark.parametrize("num_pairs", [1, 2, 5])
+def test_each_candidate_is_standard_normal_and_a_tasks_are_stratified(num_pairs, x64):
+    noise = np.random.default_rng(0).normal(size=(num_pairs, 4000, 2))
+    values = np.asarray(candidates.spread(noise))
+    for one in values:
+        assert stats.kstest(one.ravel(), "norm").pvalue > 0.001
+        assert abs(np.corrcoef(np.abs(one).T)[0, 1]) < 0.06
+    strata = np.sort((2 * num_pairs * stats.norm.cdf(values)).astype(int), axis=0)
+    assert (strata == np.arange(2 * num_pairs)[:, None, None]).all()
+
+
+@pytest.mark.parametrize(("log_tail", "skew"), [(-0.4, 0.5), (0, 0), (0.7, -1)])
+def test_a_tasks_proposal_has_the_density_of_its_draws(log_tail, skew, x64):
+    proposal = candidates.Proposal(*np.array([[0.3], [-0.5], [log_tail], [skew]]))
+    noise = np.linspace(-4, 4, 8001)
+    values = np.asarray(proposal.from_noise(noise[:, None]))
+    expected = stats.norm.pdf(noise) / np.gradient(values[:, 0], noise, edge_order=2)
+    assert_allclose(np.exp(proposal.log_density(values)), expected, rtol=1e-5)
+    assert proposal.sd == pytest.approx((values[5000] - values[3000]) / 2)
+
+
+def test_the_bias_of_a_log_average_is_estimated(x64):
+    of_pairs = np.log(np.random.default_rng(0).gamma(4, 1 / 4, (4, 200_000)))
+    log_weights = np.vstack([of_pairs, of_pairs])
+    plain = candidates.log_marginals(log_weights).mean()
+    assert plain == pytest.approx(special.digamma(16) - np.log(16), abs=0.002)
+    assert abs(plain + candidates.log_bias(log_weights).mean()) < 0.15 * abs(plain)
+
+
+def scaled(distribution):
+    def prior(space):
+        spread = numpyro.sample("spread", dist.LogNormal(0, 1))
+        return distribution(np.zeros(1), spread).to_event(1)
+
+    return prior
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("distribution", "likelihood", "num_tasks"),
+    [
+        (dist.Normal, mtl.Bernoulli(), 300),
+        pytest.param(dist.Normal, mtl.Bernoulli(), 5, marks=pytest.mark.exhaustive),
+        pytest.param(dist.Laplace, mtl.Gaussian(), 300, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_tasks_own_values_do_not_narrow_their_scale(distribution, likelihood, num_tasks):
+    rng, grid = np.random.default_rng(0), np.linspace(-60, 60, 4801)
+    if likelihood.exact:
+        y = rng.normal(rng.laplace(0, 0.3, (num_tasks, 1)), 1, (num_tasks, 4))
+        each, log_prior = stats.norm.logpdf(y[..., None], grid), stats.laplace.logpdf
+    else:
+        y = rng.binomial(1, special.expit(rng.normal(0, 3, (num_tasks, 1))), (num_tasks, 4))
+        each, log_prior = special.log_expit((2 * y[..., None] - 1) * grid), stats.norm.logpdf
+    logs = np.linspace(-3, 3.5, 1301)
+    marginals = np.exp(log_prior(grid, 0, np.exp(logs)[:, None])) @ np.exp(each.sum(axis=1)).T
+    weights = special.softmax(np.log(marginals).sum(axis=1) + stats.norm.logpdf(logs))
+    mean = weights @ logs
+    sd = np.sqrt(weights @ (logs - mean) ** 2)
+
+    frame = pd.DataFrame({"y": y.ravel(), "g": np.repeat(range(num_tasks), 4)})
+    fixed = {"noise_sd": 1.0} if likelihood.exact else {}
+    model = mtl.Model(scaled(distribution), likelihood, fixed, standardize=False)
+    fit = model.fit(mtl.Tasks.from_formula("y ~ (1 | g)", frame), mtl.SVI(), progress=False)
+    found = np.log(fit.draws(2000)["spread"].values)
+    assert found.mean() == pytest.approx(mean, abs=0.25 * sd)
+    assert found.std() == pytest.approx(sd, rel=0.1)
 
 
 def test_the_proposal_draws_from_its_density():

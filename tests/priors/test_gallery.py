@@ -48,7 +48,6 @@ def test_it_beats_the_zoo_on_tasks_of_its_kind(prior):
 
 
 @pytest.mark.exhaustive
-@examples.guide_may_be_rough
 @examples.each("prior", gallery.GALLERY)
 def test_every_engine_fits_it_and_they_agree(prior):
     (data, em), (_, svi), (_, nuts) = (fitted(prior, x) for x in (None, mtl.SVI(), mtl.NUTS()))

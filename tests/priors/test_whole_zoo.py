@@ -17,7 +17,6 @@ pytestmark = [
     pytest.mark.integrates,
     pytest.mark.slow,
     pytest.mark.exhaustive,
-    pytest.mark.filterwarnings("ignore:SVI"),
 ]
 PRIORS = [*examples.ZOO, mtl.JointSparse(), mtl.ProcessClusters(2, rank=8), custom_priors.one_trait]
 ENGINES = [mtl.EM(), mtl.MAP(), mtl.SVI(1500), mtl.NUTS(2)]

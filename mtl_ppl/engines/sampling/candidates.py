@@ -20,54 +20,58 @@ from mtl_ppl.engines.sampling.target import Density
 from mtl_ppl.families.sources import standard_log_density
 from mtl_ppl.support.types import AnyArray
 
-# Each task has between so many pairs of candidates, as far as the work allows.
-_FEWEST_PAIRS, _MOST_PAIRS = 2, 16
+# Each task has this many pairs of candidates in a gradient step.
+PAIRS_IN_STEP = 2
+# In a draw it has more, if one evaluation of the density reads at most so many numbers.
+_PAIRS_BY_WORK = ((1000, 8), (30_000, 4))
 
 
 class Proposal(NamedTuple):
-    """The distribution of mean + scale · sinh(tail · asinh(ε)) / tail, for each task's values.
+    """The distribution of each task's values: a normal ε, bent to sinh(tail · asinh(ε) + skew).
 
-    It is normal if `log_tail` is 0, and has heavier tails above that (Jones and Pewsey 2009).
+    That is then moved and scaled (Jones and Pewsey 2009). With all zeros it is standard normal.
     """
 
-    mean: AnyArray
-    log_scale: AnyArray
+    median: AnyArray
+    log_scale: AnyArray  # the slope of the values in ε, at the median
     log_tail: AnyArray
+    skew: AnyArray
+
+    @property
+    def _unit(self) -> Array:
+        return jnp.exp(self.log_scale - self.log_tail) / jnp.cosh(self.skew)
 
     @property
     def sd(self) -> Floats:
         """Half the width of the middle 68%."""
-        return np.exp(self.log_scale - self.log_tail) * np.sinh(
-            np.exp(self.log_tail) * np.arcsinh(1)
-        )
+        bent = np.sinh(np.exp(self.log_tail) * np.arcsinh(1))
+        return np.exp(self.log_scale - self.log_tail) * bent
 
     def from_noise(self, noise: Array) -> Array:
-        bent = jnp.sinh(jnp.exp(self.log_tail) * jnp.arcsinh(noise))
-        return self.mean + jnp.exp(self.log_scale - self.log_tail) * bent
+        bent = jnp.sinh(jnp.exp(self.log_tail) * jnp.arcsinh(noise) + self.skew)
+        return self._unit * (bent - jnp.sinh(self.skew)) + self.median
 
     def log_density(self, values: Array) -> Array:
-        bent = (values - self.mean) * jnp.exp(self.log_tail - self.log_scale)
-        noise = jnp.sinh(jnp.exp(-self.log_tail) * jnp.arcsinh(bent))
-        log_slopes = jnp.log((1 + noise**2) / (1 + bent**2)) / 2 - self.log_scale
+        bent = (values - self.median) / self._unit + jnp.sinh(self.skew)
+        noise = jnp.sinh(jnp.exp(-self.log_tail) * (jnp.arcsinh(bent) - self.skew))
+        log_slopes = (
+            jnp.log((1 + noise**2) / (1 + bent**2)) / 2 - self.log_tail - jnp.log(self._unit)
+        )
         return standard_log_density(noise) + log_slopes.sum(axis=-1)
 
 
-def work_of(target: Density) -> int:
-    """Return how many numbers one evaluation of the density reads."""
-    return sum(np.size(x) for x in jax.tree.leaves(target))
+def pairs_in_draw(target: Density) -> int:
+    work = sum(np.size(x) for x in jax.tree.leaves(target))
+    return next((count for most, count in _PAIRS_BY_WORK if work <= most), PAIRS_IN_STEP)
 
 
-def num_pairs(target: Density, work: int) -> int:
-    """Return each task's number of pairs for this much work, or 0 if it can use only one value."""
-    if target.width == 0 or target.is_coupled:
-        return 0
-    return min(max(work // work_of(target), _FEWEST_PAIRS), _MOST_PAIRS)
+def can_choose(target: Density) -> bool:
+    """Whether each task can choose among candidates, whatever the others choose."""
+    return target.width > 0 and not target.is_coupled
 
 
-def spread(noise: Float[Array, "pairs tasks width"], is_paired: bool) -> Array:
+def spread(noise: Float[Array, "pairs tasks width"]) -> Float[Array, "candidates tasks width"]:
     """Turn independent standard normal values into candidates, which are standard normal too."""
-    if not is_paired:
-        return noise
     count, _, width = noise.shape
     # Each coordinate has the strata in an order of its own, from a random first one.
     strata = np.random.default_rng(0).permuted(np.tile(np.arange(count), (width, 1)), axis=1)

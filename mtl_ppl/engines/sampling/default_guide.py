@@ -27,15 +27,13 @@ from mtl_ppl.support.types import AnyArray, ArrayT
 
 # With more shared values than this, the guide keeps the correlations that EM's curvature implies.
 _MOST_CORRELATED = 200
-# The further coordinates follow at most this many of the shared ones.
-_MOST_FOLLOWED = 20
-# The work that the tasks' candidates may take in a gradient step, and in a draw.
-_WORK_OF_STEP, _WORK_OF_DRAW = 1000, 16_000
+# The further coordinates follow at most so many shared ones, with at most so many slopes in all.
+_MOST_FOLLOWED, _MOST_SLOPES = 40, 500_000
 # The normal is kept for the shared coordinates if this fraction of its draws is effective.
 _GOOD_EFFICIENCY = 0.8
 # Importance sampling reads every task at each draw, and its weights grow more uneven with each
-# dimension. So it needs few shared values, and either few tasks and coordinates or little work.
-_MOST_SHARED, _MOST_TASKS, _MOST_COORDINATES, _MOST_WORK = 40, 100, 1000, 30_000
+# dimension. So it needs few shared values, and either few tasks and coordinates or little data.
+_MOST_SHARED, _MOST_TASKS, _MOST_COORDINATES = 40, 100, 1000
 # The number of draws that are resampled, and the fewest effective ones that will do.
 _NUM_RESAMPLED, _FEWEST_EFFECTIVE = 10_000, 400
 # The number of draws of the shared coordinates that are weighed with one set of candidates.
@@ -102,7 +100,7 @@ class _Integrated(NamedTuple):
 
 
 class StructuredGuide(Guide):
-    """A multivariate normal for the shared coordinates, and independent normals for the others.
+    """A multivariate normal for the shared coordinates, and simple proposals for the others.
 
     The target's coordinates supply most of the dependence: what is Gaussian is integrated out, and
     each task's coefficients follow the shared sites with the correlations that its rows imply.
@@ -119,11 +117,12 @@ class StructuredGuide(Guide):
             self.num_batches = len(batches.tasks)
         size = target.num_shared
         lower = np.zeros((size, size)) if 1 < size <= _MOST_CORRELATED else None
-        slopes = _standard(min(size, _MOST_FOLLOWED), target.num_further)
-        further = _Following(_standard(target.num_further), slopes)
+        num_further = target.num_further
+        num_followed = min(size, _MOST_FOLLOWED, _MOST_SLOPES // max(num_further, 1))
+        further = _Following(_standard(num_further), _standard(num_followed, num_further))
         self.start = Parameters(
             shared=_Common(_standard(size)._replace(lower=lower), further),
-            local=Proposal(*np.zeros((3, *self._tasks.shape, target.width))),
+            local=Proposal(*np.zeros((4, *self._tasks.shape, target.width))),
         )
         self.loss = Partial(_loss, target, batches)
 
@@ -135,11 +134,10 @@ class StructuredGuide(Guide):
     def moments(self, parameters: Parameters) -> list[MeanAndSd]:
         (shared, (further, _)), local = parameters
         row_norms = 1.0 if shared.lower is None else np.linalg.norm(shared.factor(np), axis=1)
+        other_sds = np.append(local.sd, np.exp(further.log_sd))
         return [
             MeanAndSd(shared.mean, row_norms * np.exp(shared.log_sd)),
-            MeanAndSd(
-                np.append(local.mean, further.mean), np.append(local.sd, np.exp(further.log_sd))
-            ),
+            MeanAndSd(np.append(local.median, further.mean), other_sds),
         ]
 
     def positions(self, parameters: Parameters, number: int, rng: np.random.Generator) -> Floats:
@@ -213,7 +211,7 @@ class StructuredGuide(Guide):
 
 def _suits_resampling(target: Density) -> bool:
     is_small = target.num_tasks <= _MOST_TASKS and target.size <= _MOST_COORDINATES
-    is_quick = candidates.work_of(target) <= _MOST_WORK
+    is_quick = candidates.pairs_in_draw(target) > candidates.PAIRS_IN_STEP
     return target.num_shared <= _MOST_SHARED and (is_small or is_quick)
 
 
@@ -221,12 +219,13 @@ def _standard(*shape: int) -> _Normal:
     return _Normal(np.zeros(shape), np.zeros(shape))
 
 
-def _noise(target: Density, local: Proposal, work: int, key: Array) -> _Noise:
-    num_pairs, (num_tasks, width) = candidates.num_pairs(target, work), local.mean.shape
-    shape = max(num_pairs, 1), num_tasks, width
+def _noise(target: Density, local: Proposal, num_pairs: int, key: Array) -> _Noise:
+    can_choose, (num_tasks, width) = candidates.can_choose(target), local.median.shape
+    shape = num_pairs if can_choose else 1, num_tasks, width
     edges = np.cumsum([target.num_shared, target.num_further, np.prod(shape), num_tasks]).tolist()
     shared, further, tasks, choices = jnp.split(jax.random.normal(key, edges[-1:]), edges[:-1])
-    return _Noise(shared, further, candidates.spread(tasks.reshape(shape), num_pairs > 0), choices)
+    tasks = tasks.reshape(shape)
+    return _Noise(shared, further, candidates.spread(tasks) if can_choose else tasks, choices)
 
 
 def _loss(
@@ -238,13 +237,13 @@ def _loss(
     key: Array,
 ) -> Array:
     """Estimate -ELBO from one draw of the default guide."""
-    noise = _noise(target, local, _WORK_OF_STEP, key)
+    noise = _noise(target, local, candidates.PAIRS_IN_STEP, key)
     shared = common.shared.from_noise(noise.shared)
     further = common.further.given(shared).from_noise(noise.further)
     values = local.from_noise(noise.tasks)
     # Dropping the score term (Roeder et al. 2017) leaves no noise where the guide is exact.
     common, local = jax.lax.stop_gradient((common, local))
-    terms, counts = target.terms, np.ones(())
+    terms, counts = target.terms, jnp.ones(())
     if batches is not None:
         assert isinstance(target, Target)
         terms = partial(batches.terms, target, batch)
@@ -275,7 +274,7 @@ def _integrate_each(
 
     If `is_fresh`, each row has candidates of its own. Otherwise all have those of the key.
     """
-    make_noise = partial(_noise, target, local, _WORK_OF_DRAW)
+    make_noise = partial(_noise, target, local, candidates.pairs_in_draw(target))
 
     def integrate(noise: _Noise, index: Array) -> tuple[_Noise, _Integrated]:
         noise = jax.lax.cond(
@@ -292,5 +291,5 @@ def _integrate_each(
         log_density = shared_term[0] + marginals.sum() - normals.log_density(further)
         return noise, _Integrated(log_density, jnp.append(tasks, further))
 
-    unset = jax.tree.map(jnp.zeros_like, jax.eval_shape(make_noise, key))
+    unset = jax.tree.map(jnp.zeros_like, make_noise(key))
     return jax.lax.scan(integrate, unset, jnp.arange(len(rows)))[1]
