@@ -117,10 +117,8 @@ def main() -> None:
                 race, name, "[ESS, seconds] of each call:", np.round(runs, 1).tolist(), flush=True
             )
             rates.append(np.array(runs)[:, :, 0] / np.array(runs)[:, :, 1])
-        first, repeat = np.median(rates[0] / rates[1], axis=0)
-        print(
-            f"{race}: our lead is {first:.2g}x on a first call and {repeat:.2g}x on a repeat call"
-        )
+        for call, leads in zip(("first", "repeat"), (rates[0] / rates[1]).T, strict=True):
+            print(f"{race}, {call} call: our lead on each data set is {np.round(leads, 3)}")
 
 
 if __name__ == "__main__":

@@ -61,8 +61,6 @@ COVARIATES[hierarchy] = pd.DataFrame({"group": list("abcd") * 10})
 MAIN_PRIORS = [mtl.Noisy(), mtl.Independent(), mtl.Pooled()]
 LIKELIHOODS = [mtl.Gaussian(), mtl.Bernoulli()]
 ENGINES = [mtl.EM(), mtl.SVI(), mtl.NUTS(chains=2, warmup=200, draws=400)]
-# For many tasks, shared values or atoms, SVI keeps its normal guide, and may say that it is rough.
-guide_may_be_rough = pytest.mark.filterwarnings("ignore:SVI's guide is a poor approximation")
 
 
 def each(name, values, slow=(), exhaustive=()):

@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 import optax
 import pandas as pd
 import pytest
+import saved
 from examples import FORMULA
 from numpy.testing import assert_allclose
 from numpyro.infer import autoguide
@@ -21,7 +22,7 @@ from scipy import special, stats
 import mtl_ppl as mtl
 from mtl_ppl.binding import bind
 from mtl_ppl.engines.gram_problem import gram_problem
-from mtl_ppl.engines.sampling import candidates, importance
+from mtl_ppl.engines.sampling import candidates, importance, svi
 from mtl_ppl.engines.sampling.batches import Batches
 from mtl_ppl.engines.sampling.default_guide import StructuredGuide
 from mtl_ppl.engines.sampling.diagnostics import judge_guide
@@ -116,6 +117,17 @@ def test_a_hand_written_guide_for_the_plain_model_is_fitted_and_found_rough():
     exact = NORMAL.fit(TASKS).population
     assert ((fit.population["mean"] - exact["mean"]).abs() < 0.2 * exact["sd"]).all()
     assert fit.population["sd"]["x1"] < 0.5 * exact["sd"]["x1"]
+
+
+@pytest.mark.slow
+def test_only_the_default_engine_gives_way_to_nuts_when_its_guide_fails(monkeypatch):
+    monkeypatch.setattr(svi, "judge_guide", lambda _, log_weights: judge_guide(False, log_weights))
+    fit = NORMAL.fit(TASKS, mtl.SVI(), progress=False)
+    assert "Sampler: NUTS; run because SVI's guide fitted badly" in str(fit)
+    assert_near(fit, NORMAL.fit(TASKS), 0.15)
+    assert str(saved.reloaded(fit)) == str(fit)
+    with pytest.warns(UserWarning, match="SVI did not converge"):
+        assert "NUTS;" not in str(NORMAL.fit(TASKS, mtl.SVI(1000), progress=False))
 
 
 class Funnel(NamedTuple):

@@ -45,12 +45,7 @@ def tasks_of(prior, frame):
         (mtl.SparseSources(1), BERNOULLI, SVI),
         (mtl.RelevantDimensions(), BERNOULLI, NUTS),
         (mtl.Duplicated(truncation=4), GAUSSIAN, NUTS),
-        pytest.param(
-            mtl.Duplicated(1, truncation=4),
-            BERNOULLI,
-            SVI,
-            marks=[pytest.mark.exhaustive, examples.guide_may_be_rough],
-        ),
+        pytest.param(mtl.Duplicated(1, truncation=4), BERNOULLI, SVI, marks=pytest.mark.exhaustive),
         pytest.param(mtl.Evolving(1, reverting=True), BERNOULLI, SVI, marks=pytest.mark.exhaustive),
         (mtl.Mixture([mtl.Pooled(), mtl.Noisy()]), GAUSSIAN, SVI),
         (own.unknown_family, BERNOULLI, SVI),

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import saved
-from examples import guide_may_be_rough
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers
 from scipy import sparse, special, stats
@@ -284,10 +283,13 @@ def test_each_cluster_has_its_own_kernel():
 
 
 @pytest.mark.slow
-@guide_may_be_rough
 @pytest.mark.parametrize(
     "engine",
-    [mtl.MAP(), mtl.SVI(), pytest.param(mtl.NUTS(2, 200, 400), marks=pytest.mark.exhaustive)],
+    [
+        mtl.MAP(),
+        pytest.param(mtl.SVI(), marks=pytest.mark.exhaustive),
+        pytest.param(mtl.NUTS(2, 200, 400), marks=pytest.mark.exhaustive),
+    ],
     ids=lambda e: e.name,
 )
 def test_every_engine_agrees_with_em(engine):

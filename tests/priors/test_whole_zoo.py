@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.exhaustive,
 ]
 PRIORS = [*examples.ZOO, mtl.JointSparse(), mtl.ProcessClusters(2, rank=8), custom_priors.one_trait]
-ENGINES = [mtl.EM(), mtl.MAP(), mtl.SVI(1500), mtl.NUTS(2)]
+ENGINES = [mtl.EM(), mtl.MAP(), mtl.SVI(), mtl.NUTS(2)]
 NAMES = {"x1": "km/h", "x2": "<b>", "z": "größe", "g": "task", "y": "mean"}
 FORMULA = "mean ~ `km/h` + `<b>` + größe + (`km/h` + `<b>` | task)"
 SERVICE = """

@@ -159,7 +159,7 @@ class StructuredGuide(Guide):
         log_weights = self.log_weights(parameters, rng)
         size = self.target.num_shared
         efficiency = importance.effective_number(importance.normalised(log_weights)) / NUM_WEIGHTS
-        if efficiency >= _GOOD_EFFICIENCY or not _suits_resampling(self.target):
+        if efficiency >= _GOOD_EFFICIENCY or size > _MOST_SHARED or not is_small(self.target):
             return GuideDraws(self.positions(parameters, number, rng), log_weights)
 
         weigh = partial(self._weigh_in_groups, parameters, rng)
@@ -209,10 +209,10 @@ class StructuredGuide(Guide):
         return in_double(_integrate_each, self.target, *guide, noise, key, is_fresh)
 
 
-def _suits_resampling(target: Density) -> bool:
-    is_small = target.num_tasks <= _MOST_TASKS and target.size <= _MOST_COORDINATES
-    is_quick = candidates.pairs_in_draw(target) > candidates.PAIRS_IN_STEP
-    return target.num_shared <= _MOST_SHARED and (is_small or is_quick)
+def is_small(target: Density) -> bool:
+    """Whether the density has few tasks or little data, so that it can be read again and again."""
+    has_few_tasks = target.num_tasks <= _MOST_TASKS and target.size <= _MOST_COORDINATES
+    return has_few_tasks or candidates.pairs_in_draw(target) > candidates.PAIRS_IN_STEP
 
 
 def _standard(*shape: int) -> _Normal:

@@ -1,7 +1,7 @@
 """Approximate full Bayes by stochastic variational inference."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -16,11 +16,12 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import Engine, GramProblem
 from mtl_ppl.engines.sampling.batches import Batches
-from mtl_ppl.engines.sampling.default_guide import StructuredGuide
+from mtl_ppl.engines.sampling.default_guide import StructuredGuide, is_small
 from mtl_ppl.engines.sampling.diagnostics import judge_guide
 from mtl_ppl.engines.sampling.guides import Guide, MeanAndSd, Parameters
 from mtl_ppl.engines.sampling.numpyro_guides import wrap_guide
-from mtl_ppl.engines.sampling.target import draw_all
+from mtl_ppl.engines.sampling.nuts import NUTS
+from mtl_ppl.engines.sampling.target import Density, draw_all
 from mtl_ppl.engines.sampling.whitening import targets_of
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.posteriors.outcome import Outcome, Run
@@ -50,7 +51,8 @@ class SVI(Engine):
 
     Unlike `EM` it carries the uncertainty of the variances, and it is quicker than `NUTS` on
     large data. The fit warns if the guide has not converged, or if Pareto k shows it to be a poor
-    approximation.
+    approximation. With default settings and small data it then runs `NUTS()` instead, and the
+    printed fit says so.
 
     Args:
         steps: The number of gradient steps. None runs until the guide stops moving.
@@ -58,10 +60,10 @@ class SVI(Engine):
         optimizer: An optax optimiser; by default Adam with a step of 0.01. It works in units of
             posterior standard deviations, so the step need not depend on the data.
         guide: By default, one normal distribution for the shared sites, which each task then
-            follows. With up to 100 tasks and 40 shared values, importance sampling corrects that
-            normal where it fits badly. A NumPyro autoguide's class, or a function from a model to
-            an autoguide, is applied to the posterior in the same units. Any other guide is one for
-            the plain `model(tasks)`, and is called with the tasks.
+            follows. On small data, importance sampling corrects that normal where it fits badly. A
+            NumPyro autoguide's class, or a function from a model to an autoguide, is applied to
+            the posterior in the same units. Any other guide is one for the plain `model(tasks)`,
+            and is called with the tasks.
     """
 
     steps: int | None = None
@@ -111,7 +113,13 @@ class SVI(Engine):
         else:
             guide = wrap_guide(self.guide, problem, target, rng)
         (sample, shared), outcome = self.approximate(guide, rng, progress)
+        if self.gives_way(target, outcome):
+            return in_place_of_guide(NUTS().run(problem, seed, progress))
         return Run(SampledPosterior.of(em_posterior, sample, shared, 1, seed), outcome)
+
+    def gives_way(self, target: Density, outcome: Outcome) -> bool:
+        """Whether the guide failed its checks where NUTS is quick, and the user set nothing."""
+        return bool(outcome.warnings) and self == SVI() and is_small(target)
 
     def approximate(
         self, guide: Guide, rng: np.random.Generator, progress: bool | None
@@ -163,6 +171,12 @@ class SVI(Engine):
                 if converged and self.steps is None:
                     break
         return fitted, np.concatenate(history), converged
+
+
+def in_place_of_guide(run: Run) -> Run:
+    """Return a run of NUTS, with a word on why it ran."""
+    sampler = f"{run.outcome.sampler}; run because SVI's guide fitted badly"
+    return run._replace(outcome=replace(run.outcome, sampler=sampler))
 
 
 def _mean(averages: list[Parameters]) -> Parameters:

@@ -21,7 +21,7 @@ from mtl_ppl.engines.sampling.guides import Guide
 from mtl_ppl.engines.sampling.kernel import TaskKernel
 from mtl_ppl.engines.sampling.numpyro_guides import makes_autoguide, whitened_guide
 from mtl_ppl.engines.sampling.nuts import NUTS, Summary
-from mtl_ppl.engines.sampling.svi import SVI
+from mtl_ppl.engines.sampling.svi import SVI, in_place_of_guide
 from mtl_ppl.engines.sampling.whitening import settings_for
 from mtl_ppl.posteriors.outcome import Run
 from mtl_ppl.posteriors.sampled.alignment import aligned
@@ -79,6 +79,8 @@ def run_svi(
     if engine.guide is not None:
         guide = whitened_guide(engine.guide, target, rng)
     draws, outcome = engine.approximate(guide, rng, progress)
+    if engine.gives_way(target, outcome):
+        return in_place_of_guide(run_nuts(problem, joints, NUTS(), exact, seed, progress))
     return Run(_posterior_of(mode, start, draws, 1, seed), outcome)
 
 
