@@ -52,6 +52,16 @@ def pytest_collection_modifyitems(items):
     groups = {folder: name for name, folders in _COMPILE_ALIKE.items() for folder in folders}
     for item in items:
         item.add_marker(pytest.mark.xdist_group(groups.get(item.path.parent.name, item.path.stem)))
+        if _is_costly_variant(item):
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.exhaustive)
+
+
+def _is_costly_variant(item):
+    """Whether it repeats a test under SVI with binary rows, which the engines' own tests cover."""
+    values = getattr(getattr(item, "callspec", None), "params", {}).values()
+    kinds = {type(value).__name__ for value in values}
+    return {"SVI", "Bernoulli"} <= kinds and item.path.parent.name != "engines"
 
 
 def pytest_sessionfinish():

@@ -98,7 +98,9 @@ def _holds_numbers(array: AnyArray | np.generic) -> bool:
 def _contents(value: object) -> list[object] | None:
     """Return the objects that a value is made of, or None if it is not to be looked into."""
     if isinstance(value, FunctionType):
-        return None if _is_installed(value) else [value.__code__, *_captured_values(value)]
+        # An editable install of this library is no user's code, and reading it all takes a minute.
+        is_library = _is_installed(value) or str(value.__module__).startswith("mtl_ppl.")
+        return None if is_library else [value.__code__, *_captured_values(value)]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, partial):

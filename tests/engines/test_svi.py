@@ -94,6 +94,7 @@ def test_a_normal_posterior_is_found_and_passes_the_check(engine):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_minibatches_reach_the_same_fit_under_a_logistic_likelihood():
     frame = examples.simulate(mtl.Bernoulli(), sizes=[15] * 70)
     whole, batched = (

@@ -49,7 +49,7 @@ def tasks_of(prior, frame):
         pytest.param(mtl.Evolving(1, reverting=True), BERNOULLI, SVI, marks=pytest.mark.exhaustive),
         (mtl.Mixture([mtl.Pooled(), mtl.Noisy()]), GAUSSIAN, SVI),
         (own.unknown_family, BERNOULLI, SVI),
-        (own.by_place, BERNOULLI, SVI),
+        pytest.param(own.by_place, BERNOULLI, SVI, marks=pytest.mark.exhaustive),
     ],
     ids=lambda value: getattr(value, "__name__", type(value).__name__),
 )
