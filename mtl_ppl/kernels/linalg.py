@@ -16,7 +16,7 @@ from mtl_ppl.runtime.marks import over_all
 
 # Up to this size, a library call per task costs more than its arithmetic.
 LARGEST_UNROLLED = 8
-# Nor is a product with more columns than this, whose gradient would copy it for each row.
+# A product with more columns than this is not unrolled, or its gradient would copy it for each row.
 _WIDEST_UNROLLED = 16
 # Above this size OpenBLAS shares a triangular solve among its threads. If a sampler's chains keep
 # the cores busy, those wait for one another, and a solve takes tens of times as long.
@@ -123,11 +123,8 @@ def multiply(
 ) -> Float[Array, "tasks l m"]:
     """Return each task's matrix product."""
     size = left.shape[-1]
-    if (
-        will_be_rewritten()
-        or not 0 < size <= LARGEST_UNROLLED
-        or right.shape[-1] > _WIDEST_UNROLLED
-    ):
+    is_small = 0 < size <= LARGEST_UNROLLED and right.shape[-1] <= _WIDEST_UNROLLED
+    if will_be_rewritten() or not is_small:
         return left @ right
     return reduce(jnp.add, (left[..., i, None] * right[..., None, i, :] for i in range(size)))
 

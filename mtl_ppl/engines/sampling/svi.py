@@ -51,8 +51,8 @@ class SVI(Engine):
 
     Unlike `EM` it carries the uncertainty of the variances, and it is quicker than `NUTS` on
     large data. The fit warns if the guide has not converged, or if Pareto k shows it to be a poor
-    approximation. With default settings and small data it then runs `NUTS()` instead, and the
-    printed fit says so.
+    approximation. With default settings and small data it runs `NUTS()` in place of that warning,
+    and the printed fit says so.
 
     Args:
         steps: The number of gradient steps. None runs until the guide stops moving.

@@ -180,7 +180,9 @@ class Target(NamedTuple):
         if self.holds_labels:
             return size_of(analysis.sites("integrated"))
         is_normal = analysis.exact and analysis.components == 1 and not analysis.sites("kinked")
-        return size_of(analysis.sites("solvable")) if self.block_map and is_normal else 0
+        size = size_of(analysis.sites("solvable"))
+        # NUTS needs something to move.
+        return size if self.block_map is not None and is_normal and size < self.num_shared else 0
 
     def with_fresh_normals(self, shared: Array, key: Array) -> Array:
         """Draw those coordinates, which are standard normal once their origin is added."""
