@@ -143,7 +143,8 @@ class TaskKernel(Kernel):
     def gibbs(self, point: Point, key: Array) -> Point:
         position, labels = jnp.asarray(point.position), point.labels
         tasks = self.given(labels).tasks_at(position)
-        shared, values = self._coordinates(position)
+        shared = position[: tasks.num_shared]
+        _, values = split_position(self.density, position)
         for_tasks, for_shared = jax.random.split(key)
         if self.moves_tasks:
             values = moved_tasks(tasks, shared, values, for_tasks)
@@ -155,11 +156,6 @@ class TaskKernel(Kernel):
         if self.moves_tasks:
             position = position.at[self._of_tasks].set(values.ravel())
         return Point(position, labels)
-
-    def _coordinates(self, position: Array) -> tuple[Array, Array]:
-        tasks = self.density.tasks
-        values = position[self._of_tasks].reshape(tasks.num_tasks, tasks.width)
-        return position[: tasks.num_shared], values
 
     def unwhitened(self) -> Kernel:
         return replace(self, density=self.density.with_tasks(self.density.tasks.unwhitened()))

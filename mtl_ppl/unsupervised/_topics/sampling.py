@@ -15,6 +15,7 @@ from mtl_ppl.engines.sampling.default_guide import StructuredGuide
 from mtl_ppl.engines.sampling.kernel import Kernel
 from mtl_ppl.engines.sampling.nuts import NUTS, Summary
 from mtl_ppl.engines.sampling.svi import SVI
+from mtl_ppl.engines.sampling.target import split_position
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.runtime.backend import device_put
 from mtl_ppl.support.deferred import optimize
@@ -86,9 +87,6 @@ class TopicTarget:
     def size(self) -> int:
         return self.num_shared + self.num_tasks * self.width
 
-    def _split(self, position: Array) -> tuple[Array, Array]:
-        return position[: self.num_shared], position[self.num_shared :].reshape(-1, self.width)
-
     def _unwhiten(self, shared: Array, standard_normal: Array) -> _Unknowns:
         of_topics, of_distribution = jnp.split(shared, [self.shapes.size])
         log_topics, log_volumes = unwhiten_simplex(
@@ -109,11 +107,11 @@ class TopicTarget:
         return once, documents.log_densities + self.log_orderings + of_words.sum(axis=1)
 
     def log_density(self, position: Array) -> Array:
-        once, per_document = self.terms(*self._split(position))
+        once, per_document = self.terms(*split_position(self, position))
         return once + per_document.sum()
 
     def draw(self, position: Array, key: Array) -> Values:
-        unknowns = self._unwhiten(*self._split(position))
+        unknowns = self._unwhiten(*split_position(self, position))
         return {
             "topics": jnp.exp(unknowns.log_topics),
             "proportions": jnp.exp(unknowns.documents.log_proportions),
