@@ -113,13 +113,13 @@ class SVI(Engine):
         else:
             guide = wrap_guide(self.guide, problem, target, rng)
         (sample, shared), outcome = self.approximate(guide, rng, progress)
-        if self.gives_way(target, outcome):
+        if outcome.warnings and self.may_give_way(target):
             return in_place_of_guide(NUTS().run(problem, seed, progress))
         return Run(SampledPosterior.of(em_posterior, sample, shared, 1, seed), outcome)
 
-    def gives_way(self, target: Density, outcome: Outcome) -> bool:
-        """Whether the guide failed its checks where NUTS is quick, and the user set nothing."""
-        return bool(outcome.warnings) and self == SVI() and is_small(target)
+    def may_give_way(self, target: Density) -> bool:
+        """Whether NUTS may replace a poor guide, since it is quick and the user set nothing."""
+        return self == SVI() and is_small(target)
 
     def approximate(
         self, guide: Guide, rng: np.random.Generator, progress: bool | None

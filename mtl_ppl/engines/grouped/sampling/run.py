@@ -79,7 +79,9 @@ def run_svi(
     if engine.guide is not None:
         guide = whitened_guide(engine.guide, target, rng)
     draws, outcome = engine.approximate(guide, rng, progress)
-    if engine.gives_way(target, outcome):
+    # Under such a likelihood the guide biases a large factor's variance, which Pareto k cannot see.
+    is_biased = target.num_further > 0 and target.tasks.observed.rows is not None
+    if (outcome.warnings or is_biased) and engine.may_give_way(target):
         return in_place_of_guide(run_nuts(problem, joints, NUTS(), exact, seed, progress))
     return Run(_posterior_of(mode, start, draws, 1, seed), outcome)
 
