@@ -22,6 +22,8 @@ from .likelihoods.gaussian import Gaussian as Gaussian
 from .likelihoods.negative_binomial import NegativeBinomial as NegativeBinomial
 from .likelihoods.ordinal import Ordinal as Ordinal
 from .likelihoods.poisson import Poisson as Poisson
+from .likelihoods.softmax import Categorical as Categorical
+from .likelihoods.softmax import DiscreteChoice as DiscreteChoice
 from .loading import load as load
 from .model import Model as Model
 from .priors.zoo.clusters import Clusters as Clusters

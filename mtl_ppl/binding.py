@@ -11,21 +11,25 @@ from mtl_ppl.core.groups import NO_LIKELIHOOD, Group, prefix_of
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.problem import ModelCall, Problem
 from mtl_ppl.core.standardise import standardise
+from mtl_ppl.data.classes import ClassReader, class_ranks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.factors import factor_named
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.many_terms import has_many_terms
 from mtl_ppl.data.scales import is_constant
-from mtl_ppl.data.table import Table
+from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.data.tasks import Tasks, data_of, tasks_of
 from mtl_ppl.data.units import Units
 from mtl_ppl.engines import checks
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
 from mtl_ppl.likelihoods.offsets import require_link_scale, warn_of_exposures
+from mtl_ppl.likelihoods.softmax import Categorical
 from mtl_ppl.priors.base import FeaturePrior, Prior, Working
 from mtl_ppl.priors.sites import Override
 from mtl_ppl.priors.zoo.noisy import Noisy
+from mtl_ppl.priors.zoo.pooled import Pooled
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.messages import listing
 
@@ -47,12 +51,41 @@ class ModelLike(Protocol):
 
 
 def with_features(model: ModelLike, tasks: Tasks, learn: bool = True) -> Tasks:
-    """Return the tasks in the features that the prior works on. Doing so twice is harmless."""
+    """Return the tasks in the terms that the prior works on. Doing so twice is harmless."""
     data = data_of(tasks)
-    if data.reader.terms.mapped or not isinstance(model.prior, FeaturePrior):
+    terms = data.reader.terms
+    if terms.mapped or terms.of_each_class:
         return tasks
-    working = _working_response(model, tasks) if learn and data.table.y is not None else None
-    return tasks_of(data.mapped(model.prior.feature_map(data.table, data.reader.terms, working)))
+    classes, rank = _classes_with_terms(model.likelihood, data.table, terms)
+    if isinstance(model.prior, FeaturePrior):
+        # A kernel is learned from one response, and several classes have none.
+        can_learn = learn and data.table.y is not None and not classes
+        working = _working_response(model, tasks) if can_learn else None
+        data = data.mapped(model.prior.feature_map(data.table.by_alternative(), terms, working))
+    if classes:
+        reader = ClassReader(data.reader, classes, rank)
+        data = data._replace(reader=reader, table=reader.expanded(data.table))
+    return tasks if data is data_of(tasks) else tasks_of(data)
+
+
+def _classes_with_terms(
+    likelihood: BaseLikelihood, table: Table, terms: Terms
+) -> tuple[Classes, Indices]:
+    """Return the classes that each have their own copy of the terms, and their ranks."""
+    if not isinstance(likelihood, Categorical):
+        return (), np.arange(0)
+    likelihood.check_rows(table)
+    if table.groups:
+        raise ValueError(
+            f"Categorical() can have only one grouping factor, but the tasks also have "
+            f"{listing(table.groups)}. Make it a term, or fit each class against the rest with "
+            "Bernoulli()."
+        )
+    y, classes = response_to_simulate(likelihood, table)
+    if not isinstance(bound := likelihood.bound_to(classes, terms), Categorical):
+        return (), np.arange(0)
+    classes = tuple(bound.levels or ())
+    return classes, np.arange(len(classes)) if y is None else class_ranks(table, y, len(classes))
 
 
 def coded_response(likelihood: BaseLikelihood, table: Table) -> tuple[Floats, Classes]:
@@ -67,6 +100,8 @@ def coded_response(likelihood: BaseLikelihood, table: Table) -> tuple[Floats, Cl
     likelihood.check_rows(table)
     classes = likelihood.classes(column)
     y = likelihood.encode(column, classes, table.trials)
+    if table.alternatives is not None and not classes:
+        return y, classes  # the chosen row may well be listed first in every set
     compared = y - table.offset if likelihood.has_units else y
     if table.trials is not None and table.precision is None:
         compared = y / np.maximum(table.trials, 1)
@@ -109,11 +144,16 @@ def joint_of(
     data, context, prior = data_of(tasks), context_of(model, tasks), model.prior.as_of_now()
     terms, table = prior.centred_terms(data.reader.terms), data.table
     model.likelihood.check_rows(table)
+    if terms.are_pooled and not isinstance(prior, Pooled):
+        raise ValueError(
+            "Nothing varies by task, because the bar has only an intercept, which cancels from a "
+            "choice. Put attributes in it, as in chosen ~ price + (price | person), or use Pooled()."
+        )
     likelihood = model.likelihood.bound_to(classes, terms)
     overrides = overrides_by_factor(model.priors, table.groups)[None]
     asks_for_scale = any(name.rpartition(".")[2] == "mean_scale" for name in overrides)
     many_terms = asks_for_scale or has_many_terms(table, terms, processes)
-    units, linear_prior = Units.identity(len(terms.names)), None
+    units, linear_prior = Units.identity(len(terms.names), terms.num_classes), None
     if model.standardize:
         units, linear_prior = standardise(prior, likelihood, table, terms, y, many_terms, processes)
     wanted = ["covariates", "time"] if prior.reads_time else ["covariates"]
@@ -234,6 +274,8 @@ def _working_response(model: ModelLike, tasks: Tasks) -> Working:
     table, terms = data_of(tasks).table, model.prior.centred_terms(data_of(tasks).reader.terms)
     y, classes = coded_response(model.likelihood, table)
     likelihood = model.likelihood.bound_to(classes, terms)
+    if table.alternatives is not None:
+        table, y = table.by_alternative(), table.alternatives.is_chosen(y).astype(float)
     units = Units.measure(table, terms, y if likelihood.has_units else None)
     offset = units.standard_offset(table.offset)
     rows = ChunkedRows(

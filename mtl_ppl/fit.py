@@ -13,12 +13,13 @@ import pandas as pd
 from mtl_ppl.data.columns import ColumnLike, Floats, MatrixLike
 from mtl_ppl.data.features import features_of
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.table import Given, Purpose, WeightType
+from mtl_ppl.data.table import Given, Purpose, Table, WeightType
 from mtl_ppl.data.weights import as_added, check_new_weights
 from mtl_ppl.engines import checks
 from mtl_ppl.engines.solver_choice import SOLVERS
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import RowContext
+from mtl_ppl.likelihoods.softmax import DiscreteChoice
 from mtl_ppl.results.arviz import Exporter, RequestedGroups
 from mtl_ppl.results.groups import GroupEffects, Groups
 from mtl_ppl.results.kernel_report import describe_kernels
@@ -42,9 +43,10 @@ class Fit(Reported, Shown):
     """A fitted model. It is immutable, and everything that it returns is in the data's units.
 
     The methods take new data in the form that built the tasks: a data frame for a formula;
-    `X, task=labels` for arrays, with `y` where a response is needed and with `groups=`, `common=`
-    and `offset=` if the tasks had them; or `X` (and `Y`) for multi-output tasks, whose results are
-    rows by tasks. Results follow the rows given, with NaN for a row that has a missing value.
+    `X, task=labels` for arrays, with `y` where a response is needed and with `groups=`, `common=`,
+    `offset=` and `choice_set=` if the tasks had them; or `X` (and `Y`) for multi-output tasks,
+    whose results are rows by tasks. Results follow the rows given, with NaN for a row that has a
+    missing value, and for the rest of its choice set.
 
     A task that the fit has not seen is predicted from the learned prior. `new_tasks` says
     whether that gives a warning ("warn"), nothing ("prior") or an error ("error"). If the
@@ -151,18 +153,26 @@ class Fit(Reported, Shown):
         groups: GroupLabels | None = None,
         common: MatrixLike | None = None,
         offset: ColumnLike | None = None,
+        choice_set: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
-        """Return each row's predictive mean: for `Bernoulli`, the positive class's probability."""
+        """Return each row's predictive mean: for `Bernoulli`, the positive class's probability.
+
+        For `DiscreteChoice` it is the row's probability within its set, and for `Categorical` with
+        three or more classes it is `predict_proba`.
+        """
         state = self._state
-        arguments = Given.of(data, task=task, groups=groups, common=common, offset=offset)
-        table = state.reader.read(arguments, Purpose.PREDICT)
+        arguments = Given.of(
+            data, task=task, groups=groups, common=common, offset=offset, choice_set=choice_set
+        )
+        return self._mean(state.reader.read(arguments, Purpose.PREDICT), covariates, new_tasks)
 
+    def _mean(self, table: Table, covariates: MatrixLike | None, new_tasks: NewTasks) -> Floats:
         def mean(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
-            return state.likelihood.predictive_mean(eta, context)
+            return self._state.likelihood.predictive_mean(eta, context)
 
-        return state.per_row(table, covariates, new_tasks, mean)
+        return self._state.per_row(table, covariates, new_tasks, mean)
 
     def predict_proba(
         self,
@@ -181,6 +191,8 @@ class Fit(Reported, Shown):
             raise ValueError(f"{state.likelihood} has no classes; use predict.")
         arguments = Given.of(data, task=task, groups=groups, common=common, offset=offset)
         table = state.reader.read(arguments, Purpose.PREDICT)
+        if table.alternatives is not None:
+            return self._mean(table, covariates, new_tasks)
 
         def probabilities(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
             return state.likelihood.class_probabilities(eta, context, len(state.classes))
@@ -199,14 +211,16 @@ class Fit(Reported, Shown):
         offset: ColumnLike | None = None,
         weights: ColumnLike | None = None,
         trials: ColumnLike | None = None,
+        choice_set: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
     ) -> pd.DataFrame:
         """Return the `lower`, `median` and `upper` of a central interval for each row.
 
         The interval is for a new observation, or with `of="mean"` for its expected value. For
-        multi-output tasks, each of the three is a frame of rows by tasks. With precision weights,
-        a new observation has the weight in their column, or in `weights=`.
+        multi-output tasks, each of the three is a frame of rows by tasks, and for `Categorical` one
+        of rows by classes. With precision weights, a new observation has the weight in their
+        column, or in `weights=`.
         """
         if np.ndim(level) or not 0 < level < 1:
             raise ValueError(f"level must be a number between 0 and 1, such as 0.9, not {level!r}.")
@@ -221,6 +235,7 @@ class Fit(Reported, Shown):
             offset=offset,
             weights=weights,
             trials=trials,
+            choice_set=choice_set,
         )
         table = state.reader.read(arguments, Purpose.PREDICT)
         check_new_weights(arguments, table, needed=of == "observation")
@@ -235,8 +250,10 @@ class Fit(Reported, Shown):
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
         if values.ndim == 2:
             return pd.DataFrame(values.T, index, list(cuts))
-        columns = pd.MultiIndex.from_product([list(cuts), table.labels])
-        return pd.DataFrame(np.hstack(list(values)), index, columns)
+        levels = [table.labels] * (table.kept.ndim - 1)
+        levels += [list(state.classes)] * (table.alternatives is not None)
+        columns = pd.MultiIndex.from_product([list(cuts), *levels])
+        return pd.DataFrame(values.swapaxes(0, 1).reshape(-1, len(columns)), index, columns)
 
     def log_predictive(
         self,
@@ -249,12 +266,14 @@ class Fit(Reported, Shown):
         offset: ColumnLike | None = None,
         weights: ColumnLike | None = None,
         trials: ColumnLike | None = None,
+        choice_set: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
         new_tasks: NewTasks = "warn",
     ) -> Floats:
         """Return the log predictive density of each row's response, as that of one row.
 
         Only precision weights change it. They are taken from their column, or from `weights=`.
+        The log probability of a choice stands at its chosen row, and its other rows have 0.
         """
         state = self._state
         arguments = Given.of(
@@ -266,6 +285,7 @@ class Fit(Reported, Shown):
             offset=offset,
             weights=weights,
             trials=trials,
+            choice_set=choice_set,
         )
         table = state.reader.read(arguments, Purpose.SCORE)
         check_new_weights(arguments, table, needed=True)
@@ -276,7 +296,10 @@ class Fit(Reported, Shown):
 
         # A class keeps the probability that `predict_proba` gives it.
         asked: Asked = "average" if state.classes else "density"
-        return state.per_row(table, covariates, new_tasks, log_density, asked)
+        values = state.per_row(table, covariates, new_tasks, log_density, asked)
+        if table.alternatives is not None and not state.classes:
+            values[table.alternatives.place[~table.alternatives.is_chosen(response)]] = 0.0
+        return values
 
     def adapt(
         self,
@@ -290,6 +313,7 @@ class Fit(Reported, Shown):
         weights: ColumnLike | None = None,
         weight_type: WeightType | None = None,
         trials: ColumnLike | None = None,
+        choice_set: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
     ) -> Fit:
         """Return a fit that has also seen these rows, of new or known tasks, with no refit.
@@ -310,6 +334,7 @@ class Fit(Reported, Shown):
             offset=offset,
             weights=weights,
             trials=trials,
+            choice_set=choice_set,
         )
         table = as_added(state.reader.read(arguments, Purpose.FIT), weight_type)
         return Fit(state.adapted(table, covariates))
@@ -371,7 +396,8 @@ class Fit(Reported, Shown):
         state = self._state
         num_tasks = len(state.task_index.labels)
         num_rows = len(state.training_rows)
-        sizes = f"{counted(num_tasks, 'task')}, {counted(num_rows, 'row')}"
+        noun = "choice" if isinstance(state.likelihood, DiscreteChoice) else "row"
+        sizes = f"{counted(num_tasks, 'task')}, {counted(num_rows, noun)}"
         if added := state.training_rows.num_added:
             sizes += f", {added:,} of them added by adapt"
         heading = [
@@ -383,7 +409,8 @@ class Fit(Reported, Shown):
         if len(state.classes) == 2:
             heading.insert(2, f"Positive class: {listing(state.classes[-1:])}")
         elif state.classes:
-            heading.insert(2, f"Classes, in order: {listing(state.classes, 20)}")
+            order = "" if state.reader.terms.of_each_class else ", in order"
+            heading.insert(2, f"Classes{order}: {listing(state.classes, 20)}")
         # Only a site that states its dimensions is known to be the covariance of the coefficients.
         shared = self.shared
         if (

@@ -123,7 +123,7 @@ class Model:
         backend.require_usable()
         table = data_of(tasks).table
         y, classes = (None, ()) if table.y is None else coded_response(self.likelihood, table)
-        checks.require_room_to_run(tasks.num_features, tasks.num_rows)
+        checks.require_room_to_run(tasks.num_features, table.num_predictors)
         joint = joint_of(self, tasks, y, classes)
         groups = groups_of(self, tasks, joint, examine=False)
         further = {
@@ -227,10 +227,10 @@ class Model:
         require_whole("seed", seed, 0)
         tasks = with_features(self, tasks, learn=False)
         table = data_of(tasks).table
-        checks.require_room_to_run(tasks.num_features, tasks.num_rows)
+        checks.require_room_to_run(tasks.num_features, table.num_predictors)
         checks.require_room_for_draws(draws, tasks.num_tasks, tasks.num_features)
         require_memory(
-            (3 * draws + 3 * table.design.shape[1]) * table.kept.size,
+            (3 * draws + 3 * table.design.shape[1]) * max(table.kept.size, table.num_predictors),
             "This simulation",
             "Ask for fewer draws or rows.",
         )

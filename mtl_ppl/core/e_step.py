@@ -22,7 +22,7 @@ from mtl_ppl.families.base import EStepInputs, TaskPosterior
 from mtl_ppl.families.expansion import ComponentPosterior
 from mtl_ppl.families.mixture import component, over
 from mtl_ppl.families.sources import ComponentState
-from mtl_ppl.kernels.linalg import multiply
+from mtl_ppl.kernels.linalg import multiply, scaled
 from mtl_ppl.kernels.potential import Gram, Moments, Potential, TaskGram
 from mtl_ppl.kernels.rows import RowSites, task_gram_of_sites, total_of_sites
 from mtl_ppl.likelihoods.adaptive import TaskSites, expect_rows_of
@@ -289,7 +289,7 @@ def _gram_of_components(
     if num_components > 1:
         weights = weights * jnp.exp(expected.log_responsibilities)
         of_chunks = weights[:, rows.task, None]
-    sites = jax.tree.map(lambda x: (of_chunks * x).sum(axis=0), expected.sites)
+    sites = jax.tree.map(lambda x: scaled(of_chunks, x).sum(axis=0), expected.sites)
     summed = jax.tree.map(lambda x: jnp.tensordot(weights, x, 2), tasks)
     total = total_of_sites(rows, sites, summed)
     if task_sites is not None:

@@ -100,7 +100,7 @@ class Joint:
         return Space(
             num_tasks=self.num_tasks,
             features=self.terms.varying,
-            intercept=self.terms.varying_intercept,
+            intercepts=self.terms.intercepts,
             bars=self.terms.bars,
             covariate_names=self.covariate_names,
             facts=self.facts,

@@ -17,7 +17,8 @@ from numpyro.distributions.transforms import biject_to
 from mtl_ppl.core import groups
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
-from mtl_ppl.data.table import Grouping, Table
+from mtl_ppl.data.columns import as_dense
+from mtl_ppl.data.table import ABSENT, Grouping, Table
 from mtl_ppl.data.units import Units
 from mtl_ppl.families.mixture import FamilyMixture, Path, choose, component, over, prefix_of
 from mtl_ppl.families.opaque import Opaque
@@ -60,11 +61,20 @@ class Observations(NamedTuple):
     offset: Float[AnyArray, " rows"]
     weights: Float[AnyArray, " rows"]
     trials: Float[AnyArray, " rows"] | None
+    # For choices the first three have a value per alternative. See `Alternatives.members`.
+    members: Int[AnyArray, "rows alternatives"] | None = None
 
     @classmethod
     def of(cls, table: Table, units: Units) -> "Observations":
-        design = units.standard_design(table.design_of())
-        return cls(design, table.task, table.offset, table.weights, table.trials)
+        rows = table.by_alternative()
+        return cls(
+            design=as_dense(units.standard_design(rows.design_of())),
+            task=rows.task,
+            offset=rows.offset,
+            weights=table.weights,
+            trials=table.trials,
+            members=table.alternatives and table.alternatives.members(),
+        )
 
 
 def generate(
@@ -76,6 +86,8 @@ def generate(
 ) -> None:
     """Run the generative model. `held` fixes the coefficients, in the data's units."""
     task, weights = jnp.asarray(observations.task), observations.weights
+    members = observations.members
+    owner = task if members is None else task[members[:, 0]]
     shared = joint.sample_shared().shared
     mixture, common = shared.mixture, shared.common
     plate, units = numpyro.plate(TASK_PLATE, joint.num_tasks), joint.units.varying(common)
@@ -88,19 +100,20 @@ def generate(
 
     def response(coef: Array) -> dist.Distribution:
         predictor = joint.units.predictor_to_data((x * coef[task]).sum(axis=1) + rest)
-        return joint.likelihood.distribution(
-            predictor + observations.offset, params, observations.trials
-        )
+        predictor += observations.offset
+        if members is not None:
+            predictor = jnp.where(members < 0, ABSENT, predictor[members])
+        return joint.likelihood.distribution(predictor, params, observations.trials)
 
     def log_likelihood(coef: Array) -> Array:
-        return jax.ops.segment_sum(weights * response(coef).log_prob(y), task, joint.num_tasks)
+        return jax.ops.segment_sum(weights * response(coef).log_prob(y), owner, joint.num_tasks)
 
     if held is None:
         coef, local = _sample_tasks(mixture, plate, None if y is None else log_likelihood)
     else:
         coef, local = units.to_standard(jnp.asarray(held)), {}
     _report(plate, local | {"coef": units.to_data(coef)})
-    with numpyro.plate("row", len(task)), handlers.scale(scale=weights):
+    with numpyro.plate("row", len(owner)), handlers.scale(scale=weights):
         numpyro.sample("y", response(coef), obs=y)
 
 

@@ -1,10 +1,12 @@
 """What the default priors take from the data: standard units, and the prior of the linear block."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.scales import centre_and_scale
 from mtl_ppl.data.table import Mask, Table, Terms
 from mtl_ppl.data.units import Units, design_weights
@@ -42,14 +44,14 @@ def standardise(
     not whitened with the common terms.
     """
     _require_room(table, terms)
+    if terms.of_each_class is not None:
+        return _of_classes(table.without_classes(), terms, y, many_terms, processes)
+    if table.alternatives is not None:
+        table, y = table.as_compared(), None
     measured = y if likelihood.has_units else None
     units, span, found = Units.measure(table, terms, measured, processes), None, None
     with_slopes = not (many_terms or terms.mapped)
-    varying = [
-        place
-        for place in range(len(terms.varying))
-        if (with_slopes or place == terms.intercept) and place not in terms.zero_mean
-    ]
+    varying = _whitened_places(terms, with_slopes)
     if terms.common or len(varying) > 1:
         units, span = _without_far_rows(table, terms, varying, measured, units, processes)
         root = span.root([] if y is None else _held_rows(likelihood, table, y, processes))
@@ -63,6 +65,42 @@ def standardise(
             level = link_level(likelihood, table, y, spread, processes)
         units = units.under_link(level, terms)
     return Standardised(units, found)
+
+
+def _whitened_places(terms: Terms, with_slopes: bool) -> list[int]:
+    """Return the varying terms whose means are whitened with the common terms."""
+    return [
+        place
+        for place in range(len(terms.varying))
+        if (with_slopes or place == terms.intercept) and place not in terms.zero_mean
+    ]
+
+
+def _of_classes(
+    table: Table, of_all: Terms, y: Floats | None, many_terms: bool, processes: ProcessGroup
+) -> Standardised:
+    """Give each class the prior that it would have against the rest, with an intercept near 0."""
+    terms, count = of_all.of_each_class, of_all.num_classes
+    assert terms is not None
+    table = replace(table, design=table.design if many_terms else as_dense(table.design))
+    units, found = Units.measure(table, terms, None, processes), None
+    with_slopes = not (many_terms or terms.mapped)
+    varying = _whitened_places(terms, with_slopes)
+    if terms.common or len(varying) > 1:
+        units, span = _without_far_rows(table, terms, varying, None, units, processes)
+        roots = (span.root([] if y is None else [y == code, y != code]) for code in range(count))
+        size = len(terms.varying) if with_slopes else None
+        found = jax.tree.map(_interleaved, *(linear_prior(x, span.gram, varying, size) for x in roots))
+    return Standardised(units.under_link(0.0, terms).for_classes(count), found)
+
+
+def _interleaved(*of_classes: Floats) -> Floats:
+    """Join the classes' vectors, or their matrices with zeros between classes, term by term."""
+    stacked = np.stack(of_classes, axis=-1)
+    if stacked.ndim == 2:
+        return stacked.ravel()
+    rows, columns, count = stacked.shape
+    return (stacked[:, None] * np.eye(count)[:, None]).reshape(rows * count, columns * count)
 
 
 class _Span(NamedTuple):

@@ -79,8 +79,8 @@ def standard_shifts(mean: Array, terms: Terms, units: Units) -> tuple[Array, Arr
     size, full, is_zero = len(mean), units.coefficients, _is_zero(terms)
     shifts = jnp.zeros(len(full.gain))
     if full.bar is not None:
-        at_centres = (mean * ~is_zero * full.gain[:size]) @ full.bar.centre[:size]
-        shifts = (full.bar.pivot - full.pivot) * at_centres / full.gain
+        at_centres = full.total(mean * ~is_zero * full.gain[:size], full.bar.centre[:size])
+        shifts = full.spread(at_centres, full.bar.pivot - full.pivot) / full.gain
     return shifts[:size] - mean * is_zero, shifts[size:]
 
 

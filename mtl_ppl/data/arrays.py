@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from mtl_ppl.data.choice_sets import as_choices, code_sets
 from mtl_ppl.data.columns import (
     ColumnLike,
     Design,
@@ -106,6 +107,7 @@ class ArrayReader(Reader):
     common: Matrix | None
     has_offset: bool
     has_trials: bool
+    has_choice_sets: bool = False
     description: str = "arrays"
 
     @classmethod
@@ -115,12 +117,15 @@ class ArrayReader(Reader):
         """Return a reader for data with the same columns as this training data."""
         x = Matrix.learn(arguments.data, "X", "x", features)
         common = None if arguments.common is None else Matrix.learn(arguments.common, "common", "z")
+        has_choice_sets = arguments.choice_set is not None
+        terms = _terms(x, common, intercept and not has_choice_sets)
         return cls(
-            terms=replace(_terms(x, common, intercept), groups=_group_terms(arguments)),
+            terms=replace(terms, groups=_group_terms(arguments)),
             x=x,
             common=common,
             has_offset=arguments.offset is not None,
             has_trials=arguments.trials is not None,
+            has_choice_sets=has_choice_sets,
         )
 
     def read(self, arguments: Given, purpose: Purpose) -> Table:
@@ -136,6 +141,7 @@ class ArrayReader(Reader):
             offset=arguments.offset,
             weights=arguments.weights,
             trials=arguments.trials,
+            choice_set=arguments.choice_set,
             **{f"groups[{name!r}]": labels for name, labels in given_groups.items()},
         )
 
@@ -164,11 +170,15 @@ class ArrayReader(Reader):
         for name, column in [*others.items(), *groups.items()]:
             if column is not None:
                 missing[name] = missing.get(name, False) | missing_values(column, name)
-        kept = usable_rows(missing, weights, purpose)
+        sets = None
+        if self.has_choice_sets:
+            choice_set = as_column(arguments.choice_set, "choice_set", num_rows)
+            sets = code_sets({"task": task, "choice_set": choice_set})
+        kept = usable_rows(missing, weights, purpose, sets)
         if not kept.all():
             task, groups = task[kept], {name: column[kept] for name, column in groups.items()}
         codes, labels = code_labels([task])
-        return Table(
+        table = Table(
             design=_design(self.terms, matrices, kept),
             task=codes,
             labels=labels.rename("task" if task.name is None else task.name),
@@ -180,6 +190,7 @@ class ArrayReader(Reader):
             levels=ordered_levels(task),
             groups={name: grouping_by(name, [column]) for name, column in groups.items()},
         )
+        return table if sets is None else as_choices(table, sets, choice_set, purpose)
 
     def _same_groups(self, arguments: Given) -> dict[str, ColumnLike]:
         """Return the labels of the further factors, which must be those of the training data."""
@@ -199,6 +210,7 @@ class ArrayReader(Reader):
             "common": bool(self.common),
             "offset": self.has_offset,
             "trials": self.has_trials,
+            "choice_set": self.has_choice_sets,
         }
         for name, was_used in used_in_training.items():
             # A predicted probability does not depend on the number of trials.
@@ -227,7 +239,7 @@ class MultiOutputReader(Reader):
         return cls(_terms(x, None, intercept), x, _outputs(as_frame(arguments.y, "Y")))
 
     def read(self, arguments: Given, purpose: Purpose) -> Table:
-        per_row = "task", "common", "offset", "weights", "trials", "groups"
+        per_row = "task", "common", "offset", "weights", "trials", "groups", "choice_set"
         arguments.refuse(*per_row, because="the tasks are multi-output")
         require_same_order(X=arguments.data, Y=arguments.y)
         x, missing = self.x.read(arguments.data)

@@ -31,6 +31,7 @@ class Feature:
 
     kernel: str
     index: int
+    of_class: int | None = None  # if each class has a copy of it
 
 
 def squared_exponential(left: Floats, right: Floats) -> Floats:

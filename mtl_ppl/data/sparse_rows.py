@@ -17,7 +17,8 @@ class SparseRows:
     """Observations in standard units, each of which pairs a row of the design with a task.
 
     Several tasks may share a row, but no task has the same row twice. All arrays but the design
-    have one entry per observation.
+    have one entry per observation. Each alternative of a choice counts as one, with a `y` of 1 if
+    it was chosen.
     """
 
     design: Design  # rows by terms, with the intercept's column, and the common terms last
@@ -32,6 +33,8 @@ class SparseRows:
     @classmethod
     def of(cls, table: Table, y: Floats, units: Units) -> "SparseRows":
         """Return the table's observations, with the numeric response `y`, in standard units."""
+        if table.alternatives is not None:
+            table, y = table.by_alternative(), table.alternatives.is_chosen(y).astype(float)
         return cls(
             design=units.standard_design(table.design),
             row=np.arange(len(y)) if table.row is None else table.row,

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import sparse
 
 from mtl_ppl.data.columns import (
     ColumnLike,
@@ -25,6 +26,8 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.support.messages import counted, listing, warn
 
 INTERCEPT = "Intercept"
+# The utility of an alternative that only pads its set. An infinite one would give NaN gradients.
+ABSENT = -1e30
 
 Mask = NDArray[np.bool_]
 Bars = tuple[tuple[int, ...], ...]
@@ -54,6 +57,7 @@ class Given(NamedTuple):
     weights: ColumnLike | None = None
     trials: ColumnLike | None = None
     groups: Mapping[str, ColumnLike] | pd.DataFrame | None = None
+    choice_set: ColumnLike | None = None
 
     @classmethod
     def of(cls, *positional: object, **named: object) -> "Given":
@@ -84,6 +88,23 @@ class Terms:
     bars: Bars = ()
     # The name and the terms of each further grouping factor. Its terms all vary around zero.
     groups: tuple[tuple[str, "Terms"], ...] = ()
+    # The terms of which these are a copy for each class; see `data.classes`.
+    of_each_class: "Terms | None" = None
+    # Whether a choice's bar had only the intercept. That cancels, and so the other terms are held
+    # as varying ones, which only `Pooled()` may fit.
+    are_pooled: bool = False
+
+    @property
+    def num_classes(self) -> int:
+        """The number of copies of each term."""
+        return len(self.names) // len((self.of_each_class or self).names)
+
+    @property
+    def intercepts(self) -> tuple[int, ...]:
+        """The positions of the varying intercepts: none, one, or one for each class."""
+        if (place := (self.of_each_class or self).varying_intercept) is None:
+            return ()
+        return tuple(range(place * self.num_classes, (place + 1) * self.num_classes))
 
     @property
     def constant(self) -> tuple[int, ...]:
@@ -123,7 +144,7 @@ class Terms:
     @property
     def inputs(self) -> list[int]:
         """The positions of the varying terms other than the intercept."""
-        return [position for position in range(len(self.varying)) if position != self.intercept]
+        return np.delete(np.arange(len(self.varying)), self.intercepts).tolist()
 
     @property
     def common_places(self) -> list[int]:
@@ -155,11 +176,60 @@ class Grouping(NamedTuple):
     label_parts: pd.DataFrame | None = None
 
 
+class Alternatives(NamedTuple):
+    """What each observation chose among. The design has a row for each, set after set."""
+
+    sizes: Indices  # of each observation's set
+    offset: Floats  # this and the next two have an entry for each row of the design
+    rank: Indices  # an order within a set that does not depend on how the data was arranged
+    place: Indices  # in the flattened results, which follow the input
+    num_classes: int = 0  # if the alternatives are the classes of one row of the input
+
+    @property
+    def starts(self) -> Indices:
+        """Each observation's first row of the design."""
+        return self.sizes.cumsum() - self.sizes
+
+    @property
+    def observation(self) -> Indices:
+        """The observation of each row of the design."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    @property
+    def stretch(self) -> Floats:
+        """The factor by which `Table.as_compared` multiplies each row of the design."""
+        squares = 2 * self.sizes / np.maximum(self.sizes - 1, 1)
+        return np.sqrt(squares)[self.observation] ** (not self.num_classes)
+
+    def only(self, chosen: Mask) -> "Alternatives":
+        rows = chosen[self.observation]
+        return self._replace(
+            sizes=self.sizes[chosen],
+            offset=self.offset[rows],
+            rank=self.rank[rows],
+            place=self.place[rows],
+        )
+
+    def members(self, observations: slice = slice(None), size: int = 0) -> Indices:
+        """Return each set's rows of the design, padded with -1 to this size or to the largest."""
+        within = np.arange(size or self.sizes.max())
+        is_real = within < self.sizes[observations, None]
+        return np.where(is_real, self.starts[observations, None] + within, -1)
+
+    def is_chosen(self, y: Floats) -> Mask:
+        """Mark the chosen rows of the design, given the coded response."""
+        marks = np.zeros(len(self.place), dtype=bool)
+        marks[self.starts + y.astype(np.intp)] = True
+        return marks
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """The observations that have no missing values, in the order that the user gave them.
 
-    For multi-output data, all tasks share the rows of the design, which is stored once.
+    For multi-output data, all tasks share the rows of the design, which is stored once. A choice is
+    one observation, which has a row of the design for each of its `alternatives`. Among the input
+    rows it is kept at the chosen one.
     """
 
     design: Design  # rows by terms, in the data's units
@@ -180,19 +250,27 @@ class Table:
     # For labels such as "a:b", the value of each column, indexed by `labels`.
     label_parts: pd.DataFrame | None = None
     groups: Mapping[str, Grouping] = field(default_factory=dict)  # as in `Terms.groups`
+    alternatives: Alternatives | None = None
 
     @property
     def precision(self) -> Floats | None:
         """The rows' precision weights, if they have any."""
         return self.trials if self.weight_type == "precision" else None
 
+    @property
+    def num_predictors(self) -> int:
+        """The number of observations, or of their alternatives if they have any."""
+        return len(self.task if self.alternatives is None else self.alternatives.place)
+
     def only(self, chosen: Mask) -> "Table":
         """Return the chosen observations. Every task keeps its label, even if it has none left."""
         kept = np.zeros_like(self.kept)
         kept[self.kept] = chosen
+        of_design = chosen if self.alternatives is None else chosen[self.alternatives.observation]
         return replace(
             self,
-            design=self.design[chosen] if self.row is None else self.design,
+            design=self.design[of_design] if self.row is None else self.design,
+            alternatives=self.alternatives and self.alternatives.only(chosen),
             task=self.task[chosen],
             y=None if self.y is None else self.y[chosen],
             weights=self.weights[chosen],
@@ -222,6 +300,45 @@ class Table:
             groups={},
         )
 
+    def by_alternative(self) -> "Table":
+        """Return the table with each alternative as an observation, and with no response."""
+        if (alternatives := self.alternatives) is None:
+            return self
+        return replace(
+            self,
+            task=self.task[alternatives.observation],
+            y=None,
+            weights=self.weights[alternatives.observation],
+            offset=alternatives.offset,
+            kept=np.ones(len(alternatives.place), dtype=bool),
+            alternatives=None,
+        )
+
+    def as_compared(self) -> "Table":
+        """Return `by_alternative`, with only what the likelihood sees of each row.
+
+        For a choice that is its difference from its set's mean. It is scaled to the size of a
+        difference between two alternatives, and a set's weight is divided among its rows.
+        """
+        rows = self.by_alternative()
+        if (alternatives := self.alternatives) is None or alternatives.num_classes:
+            return rows
+        own, count = alternatives.observation, len(alternatives.place)
+        sizes, shape = alternatives.sizes[own], (len(alternatives.sizes), count)
+        members = sparse.csr_array((np.ones(count), (own, np.arange(count))), shape)
+        # In this order, a column that is constant in a set is exactly zero, and a dummy's values
+        # are the same in all sets of one size.
+        moved = self.design - self.design[alternatives.starts[own]]
+        centred = sparse.diags_array(sizes * 1.0, format="csr") @ moved - (members @ moved)[own]
+        design = sparse.diags_array(alternatives.stretch / sizes, format="csr") @ centred
+        return replace(rows, design=design, weights=rows.weights * (sizes > 1) / sizes)
+
+    def without_classes(self) -> "Table":
+        """Return the rows as they were before each class had a copy of the terms."""
+        if self.alternatives is None or not (count := self.alternatives.num_classes):
+            return self
+        return replace(self, design=self.design[::count][:, ::count], alternatives=None)
+
     def design_of(self, observations: slice = slice(None)) -> Floats:
         """Return a dense row of the design for each of these observations."""
         return as_dense(self.design[observations if self.row is None else self.row[observations]])
@@ -231,6 +348,14 @@ class Table:
         result = np.full(values.shape[:-1] + self.kept.shape, np.nan)
         result[..., self.kept] = values
         return result
+
+    def alternatives_as_given(self, values: Floats) -> Floats:
+        """Do the same with a value per alternative. Classes get a last axis."""
+        assert self.alternatives is not None
+        count, leading = self.alternatives.num_classes, values.shape[:-1]
+        result = np.full((*leading, self.kept.size * (count or 1)), np.nan)
+        result[..., self.alternatives.place] = values
+        return result.reshape(leading + self.kept.shape + (count,) * bool(count))
 
 
 class Reader(ABC):
@@ -295,14 +420,22 @@ def missing_values(column: pd.Series, name: Hashable) -> Mask:
     return np.isnan(as_floats(column, name)) if holds_numbers(column) else column.isna().to_numpy()
 
 
-def usable_rows(missing: Mapping[Hashable, Mask], weights: Floats, purpose: Purpose) -> Mask:
-    """Mark the rows that are complete and have a positive weight."""
+def usable_rows(
+    missing: Mapping[Hashable, Mask], weights: Floats, purpose: Purpose, sets: Indices | None = None
+) -> Mask:
+    """Mark the rows that are complete and have a positive weight.
+
+    If `sets` gives each row's choice set, a set is usable whole or not at all.
+    """
     if (weights < 0).any():
         raise ValueError(f"weights must not be negative, but the least is {np.nanmin(weights)}.")
     counts = {name: count for name, mask in missing.items() if (count := int(mask.sum()))}
     complete = np.ones(len(weights), dtype=bool)
     for name in counts:
         complete &= ~missing[name]
+    if sets is not None:
+        complete = (np.bincount(sets, ~complete) == 0)[sets]
+        _require_one_weight(sets[complete], weights[complete])
     usable = complete & (weights > 0)
     if purpose is Purpose.FIT:
         by_column = ", ".join(f"{name}: {count:,}" for name, count in counts.items())
@@ -311,7 +444,23 @@ def usable_rows(missing: Mapping[Hashable, Mask], weights: Floats, purpose: Purp
         if not usable.any():
             reason = f"missing values by column: {by_column}" if counts else "or every weight is 0"
             raise ValueError(f"There are no complete rows to fit ({reason}).")
-        if counts:
+        if counts and sets is not None:
+            dropped = counted(len(np.unique(sets[~complete])), "whole choice set")
+            warn(
+                f"Dropped {dropped} of {sets.max() + 1:,} for rows with missing values "
+                f"({by_column}). If an alternative was not on offer, leave its row out."
+            )
+        elif counts:
             dropped = counted(int((~complete).sum()), "row")
             warn(f"Dropped {dropped} of {len(weights):,} with missing values ({by_column}).")
     return usable
+
+
+def _require_one_weight(sets: Indices, weights: Floats) -> None:
+    of_set = np.zeros(sets.max(initial=0) + 1)
+    of_set[sets] = weights
+    if len(differing := np.unique(sets[~np.isclose(weights, of_set[sets], atol=0)])):
+        raise ValueError(
+            f"A weight belongs to a whole choice, but the rows of {counted(len(differing), 'set')} "
+            "have different ones. Give all the rows of a choice set the same weight."
+        )

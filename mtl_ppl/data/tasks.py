@@ -60,6 +60,9 @@ class Tasks:
         covariates: A data frame indexed by task, for a custom prior to read. Its columns hold
             numbers, text or categories. A Polars frame has no index, so it needs a column of task
             labels.
+        choice_set: For `DiscreteChoice`, the choice that each row is an alternative of. Rows of
+            one task with the same value are one choice, and `y` marks the chosen one. There is then
+            no intercept, and a set that has a missing value is dropped whole.
     """
 
     def __init__(
@@ -77,9 +80,18 @@ class Tasks:
         offset: ColumnLike | None = None,
         trials: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
+        choice_set: ColumnLike | None = None,
     ) -> None:
         arguments = Given.of(
-            X, y, task, common=common, offset=offset, weights=weights, trials=trials, groups=groups
+            X,
+            y,
+            task,
+            common=common,
+            offset=offset,
+            weights=weights,
+            trials=trials,
+            groups=groups,
+            choice_set=choice_set,
         )
         reader: Reader = ArrayReader.learn(arguments, intercept, features)
         reader = with_stated_weights(reader, arguments, weight_type)
@@ -97,6 +109,7 @@ class Tasks:
         offset: ColumnLike | None = None,
         trials: ColumnLike | None = None,
         covariates: MatrixLike | None = None,
+        choice_set: ColumnLike | None = None,
     ) -> "Tasks":
         """Build tasks from an lme4-style formula, such as `y ~ x + z + (x | user) + (1 | item)`.
 
@@ -104,11 +117,14 @@ class Tasks:
         first bar, and of `a/b` the inner one. Terms in its bars vary by task, and the others
         outside the bars are common. The effects of further factors vary around zero.
 
-        Transforms and category levels are remembered for new data. `weights`, `offset` and
-        `trials` are arrays or column names. `weight_type` is as for `Tasks`. Leave the response
-        out (`~ x + (x | task)`) for tasks that are only simulated.
+        Transforms and category levels are remembered for new data. `weights`, `offset`, `trials`
+        and `choice_set` are arrays or column names, and mean what they do for `Tasks`, as does
+        `weight_type`. Leave the response out (`~ x + (x | task)`) for tasks that are only
+        simulated.
         """
-        arguments = Given.of(frame, offset=offset, weights=weights, trials=trials)
+        arguments = Given.of(
+            frame, offset=offset, weights=weights, trials=trials, choice_set=choice_set
+        )
         reader, table = FormulaReader.learn(formula, arguments, task)
         tasks = cls.__new__(cls)
         tasks._set_data(
@@ -170,11 +186,12 @@ class Tasks:
 
     @property
     def num_rows(self) -> int:
-        """The number of observations in use."""
+        """The number of observations in use. A choice is one, however many its alternatives."""
         return len(self._data.table.task)
 
     def __repr__(self) -> str:
-        sizes = f"{counted(self.num_tasks, 'task')}, {counted(self.num_rows, 'row')}"
+        noun = "row" if self._data.table.alternatives is None else "choice"
+        sizes = f"{counted(self.num_tasks, 'task')}, {counted(self.num_rows, noun)}"
         common = listing(self._data.reader.terms.common) or "none"
         text = f"{sizes}; varying: {listing(self.features)}; common: {common}"
         groups = ", ".join(

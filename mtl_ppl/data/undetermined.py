@@ -32,9 +32,9 @@ class Undetermined:
         """Return the table with each row that the fit cannot determine moved to one that it can."""
         if self.span is None:
             return table
-        moves = self.span.moves(table.design, terms)
+        moves = self.span.moves(table.as_compared().design, terms)
         if moves.nnz and self.informed is not None:
-            is_informed = (locate(table.labels, self.informed) >= 0)[table.task]
+            is_informed = (locate(table.labels, self.informed) >= 0)[table.by_alternative().task]
             if table.row is not None:  # the tasks share these rows, but not their moves
                 moves = moves[table.row]
                 table = replace(table, design=table.design[table.row], row=None)
@@ -42,6 +42,8 @@ class Undetermined:
             moves = moves - sparse.diags_array(is_informed.astype(float)) @ (moves * varying)
         if not moves.count_nonzero():
             return table
+        if table.alternatives is not None:
+            moves = sparse.diags_array(1 / table.alternatives.stretch, format="csr") @ moves
         if table.whole is None:  # A fold is expected to lack what is rare.
             _warn_of_moves(self.span, moves, terms)
         return replace(table, design=moved(table.design, moves))
@@ -50,6 +52,7 @@ class Undetermined:
         """Return this with the tasks marked whose rows here have new values of varying terms."""
         if self.span is None:
             return self
+        table = table.as_compared()
         moves = self.span.moves(table.design, terms)[:, : len(terms.varying)]
         is_new = np.diff(moves.indptr) > 0
         labels = table.labels[

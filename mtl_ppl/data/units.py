@@ -54,6 +54,9 @@ class CoefficientMap(NamedTuple):
     level: Float[Any, ""]  # the centre of the response, on the scale of the predictor
     # An intercept that is only in the bar absorbs the varying columns' centres, and nothing else.
     bar: Centring | None = None
+    # If each class has a copy of the terms, this is 1 / C for each of the C classes. A class's
+    # intercept then absorbs only its own centres, and `level` may have a last axis of classes.
+    class_shares: Float[Any, " classes"] | None = None
 
     def to_data(self, standard: ArrayT) -> ArrayT:
         scaled = standard * self.gain
@@ -68,18 +71,42 @@ class CoefficientMap(NamedTuple):
         An intercept that is only in the bar is not shown among them. Under some priors the fitted
         tasks' average of it is not zero, so that is added to the terms that stand in its place.
         """
-        coefficients = self.to_data(standard)
+        coefficients = self.between_classes(self.to_data(standard))
         if self.bar is None:
             return coefficients
-        average = coefficients @ self.bar.pivot / self.bar.pivot.sum()
-        return coefficients + self.pivot * average[..., None]
+        total, count = (self.total(x, self.bar.pivot) for x in (coefficients, self.bar.pivot))
+        return coefficients + self.spread(total / count, self.pivot)
+
+    def between_classes(self, coefficients: ArrayT) -> ArrayT:
+        """Subtract each term's average over any classes, on which no probability depends."""
+        if self.class_shares is None:
+            return coefficients
+        by_class = self._by_class(coefficients)
+        return (by_class - (by_class @ self.class_shares)[..., None]).reshape(coefficients.shape)
+
+    def total(self, coefficients: ArrayT, factors: AnyArray) -> ArrayT:
+        """Return the sum of the coefficients times the factors, or that sum for each class."""
+        if self.class_shares is None:
+            return coefficients @ factors
+        return self._by_class(coefficients * factors).sum(axis=-2)
+
+    def spread(self, totals: ArrayT, factors: AnyArray) -> ArrayT:
+        """Return each term's factor times a result of `total`, or times that of its class."""
+        if self.class_shares is None:
+            return totals[..., None] * factors
+        by_class = totals[..., None, :] * self._by_class(factors)
+        return by_class.reshape(*totals.shape[:-1], len(factors))
+
+    def _by_class(self, values: ArrayT) -> ArrayT:
+        *leading, size = values.shape
+        return values.reshape(*leading, size // len(self.class_shares), len(self.class_shares))  # type: ignore[arg-type]
 
     def _correction(self, coefficients: ArrayT) -> ArrayT:
         """Return what centring adds to the intercept, with zeros for the other terms."""
-        correction = self.pivot * (self.level - coefficients @ self.centre)[..., None]
+        correction = self.spread(self.level - self.total(coefficients, self.centre), self.pivot)
         if self.bar is None:
             return correction
-        return correction - self.bar.pivot * (coefficients @ self.bar.centre)[..., None]
+        return correction - self.spread(self.total(coefficients, self.bar.centre), self.bar.pivot)
 
     @property
     def column_centres(self) -> Float[Any, " terms"]:
@@ -89,10 +116,37 @@ class CoefficientMap(NamedTuple):
     @property
     def _absorbed(self) -> Float[Any, "terms terms"]:
         """The centre of each column (second axis) that each term absorbs."""
-        absorbed = self.pivot[:, None] * self.centre
+        absorbed = self.products(self.pivot, self.centre)
         if self.bar is None:
             return absorbed
-        return absorbed + self.bar.pivot[:, None] * self.bar.centre
+        return absorbed + self.products(self.bar.pivot, self.bar.centre)
+
+    def products(self, left: ArrayT, right: AnyArray) -> ArrayT:
+        """Return the outer product of two vectors of terms, with zeros between different classes."""
+        if self.class_shares is None:
+            return left[:, None] * right
+        first, second = (np.arange(len(x)) % len(self.class_shares) for x in (left, right))
+        return left[:, None] * right * (first[:, None] == second)
+
+    def sparse_products(self, left: Floats, right: Floats) -> tuple[Design, Design]:
+        """Return two sparse matrices whose product is `products`."""
+        count = 1 if self.class_shares is None else len(self.class_shares)
+        places = np.arange(len(left))
+        first, second = (sparse.csr_array((x, (places, places % count))) for x in (left, right))
+        first.eliminate_zeros()
+        second.eliminate_zeros()
+        return first, second.T.tocsr()
+
+    def for_classes(self, count: int) -> "CoefficientMap":
+        """Return the map of a copy of these terms for each class."""
+        return CoefficientMap(
+            gain=self.gain.repeat(count),
+            centre=self.centre.repeat(count),
+            pivot=self.pivot.repeat(count),
+            level=self.level,
+            bar=self.bar and Centring(self.bar.centre.repeat(count), self.bar.pivot.repeat(count)),
+            class_shares=np.full(count, 1 / count),
+        )
 
     @property
     def _identity(self) -> Float[Any, "terms terms"]:
@@ -139,10 +193,17 @@ class Units(NamedTuple):
         return self.response * self.precision**0.5
 
     @classmethod
-    def identity(cls, num_terms: int) -> "Units":
+    def identity(cls, num_terms: int, num_classes: int = 1) -> "Units":
         """Return units that leave the data as it is."""
-        zeros = np.zeros(num_terms)
-        return cls(CoefficientMap(zeros + 1, zeros, zeros, np.float64(0)), np.float64(1))
+        zeros = np.zeros(num_terms // num_classes)
+        units = cls(CoefficientMap(zeros + 1, zeros, zeros, np.float64(0)), np.float64(1))
+        return units.for_classes(num_classes)
+
+    def for_classes(self, count: int) -> "Units":
+        """Return the units of a copy of these terms for each class."""
+        if count == 1:
+            return self
+        return self._replace(coefficients=self.coefficients.for_classes(count))
 
     @classmethod
     def measure(
@@ -162,7 +223,10 @@ class Units(NamedTuple):
         The common columns and the response are measured on the `near` rows of the design. Their
         centres are plain means, which follow any linear change of the columns.
         """
-        table, precision = for_measuring(table, processes)
+        if terms.of_each_class is not None:
+            of_one = cls.measure(table.without_classes(), terms.of_each_class, y, processes, near)
+            return of_one.for_classes(terms.num_classes)
+        table, precision = for_measuring(table.as_compared(), processes)
         num_varying, num_terms = len(terms.varying), len(terms.names)
         places = np.arange(num_terms)
         pivot, of_bar = np.isin(places, terms.constant), np.isin(places, terms.varying_constant)
@@ -242,13 +306,19 @@ class Units(NamedTuple):
         full = self.coefficients
         split = len(full.gain) - common.shape[-1]
         # Centring the common columns also moves the intercept.
-        shift = (common * full.gain[split:]) @ full.centre[split:]
+        shift = full.total(common * full.gain[split:], full.centre[split:])
         return full.part(slice(split))._replace(level=full.level - shift)
 
     def standard_design(self, design: Design) -> Design:
         """Return the design with its columns centred and scaled, and dense if most are centred."""
-        gain = self.coefficients.gain / self.response
-        centre = self.coefficients.column_centres
+        of_terms = self.coefficients
+        gain, centre = of_terms.gain / self.response, of_terms.column_centres
+        if of_terms.class_shares is not None:
+            # A row is centred only in the class whose constant it has.
+            pivot = of_terms.pivot if of_terms.bar is None else of_terms.bar.pivot
+            constants, centres = of_terms.sparse_products(pivot, centre)
+            design = sparse.csr_array(design)
+            return (design - design @ constants @ centres) @ sparse.diags_array(gain, format="csr")
         if sparse.issparse(design) and 2 * np.count_nonzero(centre) < len(centre):
             centres = sparse.csr_array(np.ones((design.shape[0], 1))) @ sparse.csr_array([centre])
             return (design - centres) @ sparse.diags_array(gain, format="csr")

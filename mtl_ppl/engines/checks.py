@@ -27,7 +27,7 @@ def size_of_fit(problem: Problem) -> FitSize:
         num_varying=len(joint.terms.varying),
         num_common=len(joint.terms.common),
         exact=joint.likelihood.exact,
-        num_rows=len(table.task) if table.row is None else table.kept.size,
+        num_rows=table.num_predictors if table.row is None else table.kept.size,
         shares_design=table.row is not None,
         has_sampling_weights=table.task_weights is not None,
     )

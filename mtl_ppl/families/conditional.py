@@ -10,7 +10,6 @@ can maximise, and it does not depend on a seed.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.base import Draw, EStepInputs, Family, FamilyTraits, TaskPosterior, Widths
@@ -26,8 +24,8 @@ from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.families.structure import Structure
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import invert, multiply, outer, transform
+from mtl_ppl.kernels.points import even_points
 from mtl_ppl.kernels.potential import Moments, Potential
-from mtl_ppl.support.deferred import stats
 
 _FEWEST_POINTS = 32
 _SHORTER_STEPS = 0.02, 0.5
@@ -52,19 +50,6 @@ class LocalGaussian(NamedTuple):
     root: Float[Array, "tasks size size"]  # R
 
 
-@cache
-def even_points(size: int, fewest: int = _FEWEST_POINTS) -> Floats:
-    """Return quasi-random normal points in opposite pairs, whose covariance is exactly I."""
-    if size == 1:
-        half = 0.5 + (np.arange(fewest // 2)[:, None] + 0.5) / fewest
-    else:
-        power = int(np.ceil(np.log2(max(fewest, 2 * size))))
-        half = stats.qmc.Sobol(size, rng=0).random_base2(power)
-    points = special.ndtri(np.vstack([half, 1 - half]))
-    variances, axes = np.linalg.eigh(points.T @ points / len(points))
-    return points @ (axes / np.sqrt(variances)) @ axes.T
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Conditional(Family):
@@ -85,7 +70,7 @@ class Conditional(Family):
             centred=False,
             paddable=not self.coupled,
             by_task=True,
-            copies=len(even_points(self.size)),
+            copies=len(even_points(self.size, _FEWEST_POINTS)),
         )
 
     def start(self, num_tasks: int) -> LocalGaussian:
@@ -94,7 +79,7 @@ class Conditional(Family):
 
     def _standard_points(self, num_tasks: int) -> Any:
         """Return the values of ε that expectations average over, as points by tasks by size."""
-        points = even_points(self.size)
+        points = even_points(self.size, _FEWEST_POINTS)
         if not self.coupled:
             return points[:, None]
         # Dependent tasks must not share a point, or they would look perfectly correlated under q.
@@ -186,7 +171,7 @@ class Conditional(Family):
 
         A curve of coefficients can pass a task twice, and small steps find only the nearer place.
         """
-        far = _SCAN_SD * even_points(self.size)
+        far = _SCAN_SD * even_points(self.size, _FEWEST_POINTS)
         found = jax.vmap(lambda z: height_at(jnp.broadcast_to(z, mean.shape)))(far)
         found = jnp.nan_to_num(found, nan=-jnp.inf)
         is_higher = found.max(axis=0) > heights.max(axis=0) + _WORTH_A_JUMP

@@ -145,7 +145,7 @@ def outer(left: Array, right: Array) -> Array:
 
 def scaled(factors: Array, values: Array) -> Array:
     """Return each task's values multiplied by its factor."""
-    return jnp.expand_dims(factors, range(1, values.ndim)) * values
+    return jnp.expand_dims(factors, range(max(jnp.ndim(factors), 1), values.ndim)) * values
 
 
 def diagonal(matrices: Array) -> Array:

@@ -11,8 +11,8 @@ from mtl_ppl.data.columns import Floats
 from mtl_ppl.support.deferred import elementwise
 
 # A trapezoid rule resolves a logistic curve under a wide normal far better than Gauss-Hermite.
-_NODES = np.linspace(-8, 8, 161)
-_LOG_WEIGHTS = special.log_softmax(-(_NODES**2) / 2)
+NODES = np.linspace(-8, 8, 161)
+LOG_WEIGHTS = special.log_softmax(-(NODES**2) / 2)
 _COARSE_NODES = np.linspace(-4, 4, 65)
 
 
@@ -49,10 +49,10 @@ class NormalMixture(NamedTuple):
         """
         terms = log_function(self.mean, *arguments)
         if (uncertain := self.variance > 0).any():
-            eta = self.mean[uncertain, None] + np.sqrt(self.variance[uncertain, None]) * _NODES
+            eta = self.mean[uncertain, None] + np.sqrt(self.variance[uncertain, None]) * NODES
             selected = [np.broadcast_to(x, uncertain.shape)[uncertain, None] for x in arguments]
             at_nodes = log_function(eta, *selected)
-            terms[uncertain] = special.logsumexp(at_nodes + _LOG_WEIGHTS, axis=1)
+            terms[uncertain] = special.logsumexp(at_nodes + LOG_WEIGHTS, axis=1)
         return special.logsumexp(self.log_weights + terms, axis=0)
 
     def quantile_of(self, function: Callable[[Floats], Floats], probability: float) -> Floats:

@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
-from mtl_ppl.kernels.potential import Gram, Moments, TaskGram
+from mtl_ppl.kernels.linalg import scaled
+from mtl_ppl.kernels.potential import BlockMoments, Gram, Moments, TaskGram
 from mtl_ppl.runtime.marks import over_all
 from mtl_ppl.runtime.threads import in_threads, split_range
 
@@ -20,10 +21,39 @@ _LEAST_ROWS_PER_TERM = 32
 
 
 class RowSites(NamedTuple):
-    """A Gaussian site for each row: exp(shift·η - ½ precision·η²), where η is its predictor."""
+    """A Gaussian site for each row: exp(shift·η - ½ precision·η²), where η is its predictor.
 
-    precision: Float[Array, "chunks slots"]
+    If an observation has several predictors, its precision is a matrix, of which each slot has a
+    row. So is the covariance that `predictor_variance` returns.
+    """
+
+    precision: Float[Array, "chunks slots *predictors"]
     shift: Float[Array, "chunks slots"]
+
+    def times(self, values: Float[Array, "chunks slots ..."]) -> Float[Array, "chunks slots ..."]:
+        """Multiply the values of each observation's slots by its precision."""
+        if self.precision.ndim == 2:
+            return scaled(self.precision, values)
+        size = self.precision.shape[2]
+        precision, by_slot = _by_observation(self.precision, size), _by_observation(values, size)
+        return jnp.einsum("bspq,bsq...->bsp...", precision, by_slot).reshape(values.shape)
+
+    def scaled(self, factors: Float[Array, "chunks #slots"]) -> "RowSites":
+        return RowSites(scaled(factors, self.precision), factors * self.shift)
+
+
+def _by_observation(values: Array, num_predictors: int) -> Array:
+    """Split the axis of slots into observations by their predictors."""
+    num_chunks, num_slots, *rest = values.shape
+    return values.reshape(num_chunks, num_slots // num_predictors, num_predictors, *rest)
+
+
+def symmetrised(precision: Array) -> Array:
+    """Return the symmetric part of each observation's matrix, if it has several predictors."""
+    if precision.ndim == 2:
+        return precision
+    matrices = _by_observation(precision, precision.shape[2])
+    return ((matrices + matrices.mT) / 2).reshape(precision.shape)
 
 
 def _axes(rows: ChunkedRows) -> str:
@@ -39,18 +69,36 @@ def predictor(
     return jnp.einsum(f"{_axes(rows)}f,bf->bs", rows.design, all_coef[rows.task]) + rows.offset
 
 
-def predictor_variance(rows: ChunkedRows, moments: Moments) -> Float[Array, "chunks slots"]:
+def predictor_variance(rows: ChunkedRows, moments: Moments) -> Float[Array, "chunks slots ..."]:
     """Return the variance of each row's linear predictor, with any share of the linear block."""
     num_tasks, num_features = moments.mean.shape
     x, z = rows.design[..., :num_features], rows.design[..., num_features:]
     axes, block = _axes(rows), moments.block
     cov = moments.cov if block is None else moments.cov + block.cov
     cov = jnp.broadcast_to(cov, (num_tasks, *cov.shape[1:]))
+    if rows.rivals is not None:
+        return _joint_cov(rows, cov, block)
     variance = jnp.einsum(f"{axes}f,bfg,{axes}g->bs", x, cov[rows.task], x)
     if block is not None and z.size:
         between = jnp.einsum(f"{axes}f,bfg,{axes}g->bs", x, block.with_common[rows.task], z)
         variance += 2 * between + ((z @ block.common_cov) * z).sum(axis=-1)
     return jnp.maximum(variance, 0.0)
+
+
+def _joint_cov(
+    rows: ChunkedRows, cov: Array, block: BlockMoments | None
+) -> Float[Array, "chunks slots predictors"]:
+    """Return the covariance of each predictor with those of its observation."""
+    x, z = jnp.split(rows.design, [cov.shape[-1]], axis=2)
+    with_terms = x @ cov[rows.task]
+    if block is not None and z.size:
+        between = block.with_common[rows.task]
+        with_terms = jnp.dstack([with_terms + z @ between.mT, x @ between + z @ block.common_cov])
+    left, right = (
+        _by_observation(each, rows.num_predictors)
+        for each in (with_terms, rows.design[..., : with_terms.shape[2]])
+    )
+    return (left @ right.mT).reshape(*rows.weights.shape, rows.num_predictors)
 
 
 def sum_by_task(
@@ -73,8 +121,11 @@ def task_gram_of_sites(
 ) -> TaskGram:
     """Return the `tasks` of `gram_of_sites`."""
     axes, x = _axes(rows), rows.design[..., :num_features]
-    precision, shift = _weighted(rows, sites)
-    curvature = jnp.einsum(f"{axes}f,bs,{axes}g->bfg", x, precision, rows.design)
+    precision, shift = sites = _weighted(rows, sites)
+    if rows.rivals is None:
+        curvature = jnp.einsum(f"{axes}f,bs,{axes}g->bfg", x, precision, rows.design)
+    else:
+        curvature = sites.times(x).mT @ rows.design
     linear = jnp.einsum(f"{axes}f,bs->bf", x, shift)
     chunks = jnp.concatenate([curvature, linear[:, :, None]], axis=2)
     return _split(jax.ops.segment_sum(chunks, rows.task, num_tasks, indices_are_sorted=True))
@@ -83,11 +134,14 @@ def task_gram_of_sites(
 def total_of_sites(rows: ChunkedRows, sites: RowSites, summed: TaskGram) -> Array:
     """Return the `total` of `gram_of_sites`, given the sum of its `tasks`."""
     z = rows.design[..., len(summed.square) :]
-    precision, shift = _weighted(rows, sites)
+    precision, shift = sites = _weighted(rows, sites)
     if z.ndim == 2:
         precision, shift = precision.sum(axis=0), shift.sum(axis=0)
     axes = _axes(rows)
-    square = jnp.einsum(f"{axes}f,{axes},{axes}g->fg", z, precision, z)
+    if rows.rivals is None:
+        square = jnp.einsum(f"{axes}f,{axes},{axes}g->fg", z, precision, z)
+    else:
+        square = jnp.einsum("bsf,bsg->fg", sites.times(z), z)
     linear = jnp.einsum(f"{axes}f,{axes}->f", z, shift)
     summed, square, linear = over_all((summed, square, linear))
     rest = jnp.block([[square, linear[:, None]], [linear[None], jnp.zeros((1, 1))]])
@@ -96,8 +150,8 @@ def total_of_sites(rows: ChunkedRows, sites: RowSites, summed: TaskGram) -> Arra
 
 def _weighted(rows: ChunkedRows, sites: RowSites) -> RowSites:
     """Return the sites of the predictors less their offsets, times the rows' weights."""
-    precision = rows.weights * sites.precision
-    return RowSites(precision, rows.weights * sites.shift - precision * rows.offset)
+    sites = sites.scaled(rows.weights)
+    return sites._replace(shift=sites.shift - sites.times(rows.offset))
 
 
 def least_squares_gram(

@@ -61,6 +61,8 @@ class RowContext(NamedTuple):
     params: PyTree  # each leaf has a leading axis for the components of the predictor's mixture
     trials: Float[np.ndarray, " rows"] | None
     local_stats: Float[np.ndarray, "components rows statistics"]  # of each row's task
+    # For a choice that is scored, the largest predicted probability among those not chosen.
+    best_rival: Float[np.ndarray, " rows"] | None = None
 
 
 class BaseLikelihood(ABC):
@@ -127,6 +129,7 @@ class BaseLikelihood(ABC):
 
     def check_rows(self, table: Table) -> None:
         """Raise if the rows' weights or trials do not suit this likelihood."""
+        self.check_choice_sets(table)
         require_plain_frequencies(table, continuous=self.has_units)
         if table.weight_type != "precision":
             self.check_trials(table.trials)
@@ -135,6 +138,13 @@ class BaseLikelihood(ABC):
                 f"Precision weights divide a noise variance, so they need Gaussian(), not "
                 f"{self}. For a proportion, use Binomial() with trials. For a rate, use "
                 'log(exposure) as an offset. Otherwise use weight_type="frequency" or "sampling".'
+            )
+
+    def check_choice_sets(self, table: Table) -> None:
+        """Raise if choice sets are given but would be ignored, or are needed but absent."""
+        if table.alternatives is not None and not table.alternatives.num_classes:
+            raise ValueError(
+                f"The tasks have choice sets, which {self} would ignore. Use DiscreteChoice()."
             )
 
     def check_trials(self, trials: Floats | None) -> None:
@@ -212,6 +222,11 @@ class BaseLikelihood(ABC):
         Expectation propagation calls this, with NumPy arrays.
         """
         raise TypeError(f"{self} is not fitted by expectation propagation.")
+
+    def log_likelihood_of_rows(self, eta: Array, y: Array, trials: Any) -> Array:
+        """Return the log-likelihood of each of the wide solver's observations."""
+        # NumPyro's Bernoulli has the wrong gradient at exactly zero, where a search starts.
+        return self.distribution(eta + 1e-100, None, trials).log_prob(y)
 
     def log_likelihood(
         self, rows: ChunkedRows, params: PyTree, coef: Array, common: Array

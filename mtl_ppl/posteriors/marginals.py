@@ -54,13 +54,14 @@ class TaskMarginals(NamedTuple):
         """Return the means and standard deviations of the coefficients, in the data's units."""
         size = self.mean.shape[2]
         responsibilities = np.exp(self._log_responsibilities(slice(None)))[:, :, None]
+        varying, of_all = units.coefficients.part(slice(size)), units.coefficients
         component_means = units.varying(common.mean[:, None]).to_data(np.asarray(self.mean))
+        component_means = varying.between_classes(component_means)
         mean = (responsibilities * component_means).sum(axis=0)
         variance = (component_means - mean) ** 2
         # Undoing the centring of the features mixes the common coefficients into the intercept.
-        varying, of_all = units.coefficients.part(slice(size)), units.coefficients
-        of_varying = varying.matrix
-        of_common = -np.outer(varying.pivot, (of_all.centre * of_all.gain)[size:])
+        of_common = -varying.products(varying.pivot, (of_all.centre * of_all.gain)[size:])
+        of_varying, of_common = (varying.between_classes(x.T).T for x in (varying.matrix, of_common))
         if self.cov is not None:
             variance += ((of_varying @ self.cov) * of_varying).sum(axis=3)
         if self.with_common is not None:
@@ -75,7 +76,12 @@ class TaskMarginals(NamedTuple):
         return 2 * sum(math.prod(array.shape[2:]) for array in of_tasks if array is not None)
 
     def predictor(self, common: Common, design: Floats, task: Indices) -> NormalMixture:
-        """Return the distribution of each row's linear predictor. All is in standard units."""
+        """Return the distribution of each row's linear predictor. All is in standard units.
+
+        If the design is rows by predictors by terms, the variances are each row's covariance.
+        """
+        if design.ndim == 3:
+            return self._predictors(common, design, task)
         x, z = np.hsplit(design, [self.mean.shape[2]])
         mean = np.einsum("cnf,nf->cn", self.mean[:, task], x) + common.mean @ z.T
         variance = np.zeros_like(mean)
@@ -87,3 +93,17 @@ class TaskMarginals(NamedTuple):
             variance += 2 * np.einsum("nf,cnfz,nz->cn", x, self.with_common[:, task], z)
             variance += ((z @ common.root) ** 2).sum(axis=1)
         return NormalMixture(mean, np.maximum(variance, 0), self._log_responsibilities(task))
+
+    def _predictors(self, common: Common, design: Floats, task: Indices) -> NormalMixture:
+        x, z = np.dsplit(design, [self.mean.shape[2]])
+        mean = np.einsum("cnf,npf->cnp", self.mean[:, task], x)
+        mean += np.tensordot(common.mean, z, (1, 2))
+        cov = np.broadcast_to(0.0, (*mean.shape, design.shape[1]))
+        if self.cov is not None:
+            cov = cov + x @ self.cov[:, task] @ x.mT
+        if self.excess_cov is not None:
+            cov = cov - x @ self.excess_cov[:, task] @ x.mT
+        if self.with_common is not None:
+            between, of_common = x @ self.with_common[:, task] @ z.mT, z @ common.root
+            cov = cov + between + between.mT + of_common @ of_common.mT
+        return NormalMixture(mean, cov, self._log_responsibilities(task))

@@ -3,13 +3,14 @@
 from collections.abc import Hashable
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.context import Facts
 from mtl_ppl.data.covariates import Categories
-from mtl_ppl.data.table import Bars
+from mtl_ppl.data.table import Bars, Mask
 from mtl_ppl.data.times import Clock
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.distributions import ToDataUnits
@@ -27,7 +28,8 @@ class Space:
 
     Attributes:
         features: The names of the varying terms.
-        intercept: The intercept's position among them, or None.
+        intercept: The intercept's position among them, or None. It is None under `Categorical`.
+        intercepts: The positions of all the intercepts. Under `Categorical` each class has one.
         zero_mean: The positions of the terms that are only in the bar. The prior's mean in those
             is subtracted after it returns.
         bars: The positions of each bar's terms, if `||` or a second bar has split them, and
@@ -40,7 +42,7 @@ class Space:
         *,
         num_tasks: int,
         features: tuple[Hashable, ...],
-        intercept: int | None,
+        intercepts: tuple[int, ...],
         bars: Bars,
         covariate_names: tuple[Hashable, ...] | None,
         facts: Facts,
@@ -53,7 +55,8 @@ class Space:
         mean_sites: MeanSites,
     ) -> None:
         self.features = features
-        self.intercept = intercept
+        self.intercepts = intercepts
+        self.intercept = intercepts[0] if len(intercepts) == 1 else None
         self.zero_mean = mean_sites.zero_mean
         self.bars = bars
         self.covariate_names = covariate_names
@@ -80,6 +83,10 @@ class Space:
     def num_features(self) -> int:
         """The number of varying terms, the intercept included."""
         return len(self.features)
+
+    @property
+    def _is_intercept(self) -> Mask:
+        return np.isin(np.arange(self.num_features), self.intercepts)
 
     @property
     def location(self) -> Array:

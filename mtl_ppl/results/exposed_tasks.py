@@ -9,6 +9,7 @@ from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.exposure import informative, singles_out_a_row
 from mtl_ppl.data.labels import Indices, locate
 from mtl_ppl.data.table import Mask
+from mtl_ppl.likelihoods.softmax import DiscreteChoice
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.results.training_rows import TrainingRows
@@ -64,13 +65,14 @@ def _of_summaries(index: TaskIndex, rows: TrainingRows) -> Exposure:
     posterior, num_tasks = index.posterior, len(index.labels)
     terms = posterior.joint.terms
     num_terms = len(terms.varying if isinstance(posterior, GramPosterior) else terms.names)
+    num_terms //= terms.num_classes
     is_small, singles_out = np.zeros((2, num_tasks), dtype=bool)
     num_rows = np.zeros(num_tasks, np.intp)
     if rows.batches:
-        observations = rows.observations(index.labels)
-        num_rows = np.bincount(observations.task, minlength=num_tasks)
-        observations = informative(observations)
-        sizes = np.bincount(observations.task, minlength=num_tasks)
+        num_rows = np.bincount(rows.task(index.labels), minlength=num_tasks)
+        observations = informative(rows.as_given().observations(index.labels))
+        is_choice = isinstance(posterior.joint.likelihood, DiscreteChoice)
+        sizes = np.bincount(observations.task, observations.y if is_choice else None, num_tasks)
         is_small = (sizes > 0) & (sizes < FEWEST_ROWS)
         if _has_task_summaries(posterior):
             design = observations.design[:, :num_terms]

@@ -17,13 +17,15 @@ from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.priors.sites import Dims, unnamed_dims
 from mtl_ppl.results.kernel_report import mean_functions
 from mtl_ppl.support.deferred import arviz, xr
-from mtl_ppl.support.types import Values
+from mtl_ppl.support.types import AnyArray, Values
 
 if TYPE_CHECKING:
     from arviz import InferenceData
 
 # The name of the second axis, for the quantities per task whose meaning the library knows.
 LOCAL_DIMS = {"coef": "feature", "sources": "source", "membership": "cluster"}
+# The quantities whose axes of terms hold coefficients, and not such things as their variances.
+_LINEAR = ("coef", "mean", "common", "effect", "basis", "covariance", "drift", "atoms")
 
 
 class SiteAxes(NamedTuple):
@@ -83,7 +85,10 @@ class Axes:
             if "mean" in values:
                 values = values | {"mean": mean_functions(self.features, values["mean"])}
                 dims["mean"] = "cluster", "point"
+        if self.terms.mapped:
             values = {name: x for name, x in values.items() if "feature" not in dims[name]}
+        elif (count := self.terms.num_classes) > 1:
+            values = {name: _between_classes(name, x, dims[name], count) for name, x in values.items()}
         shapes = {name: np.shape(x)[len(leading) :] for name, x in values.items()}
         dims = _without_clashes(dims, shapes)
         result = xr.Dataset(
@@ -102,10 +107,25 @@ class Axes:
 
     def simulation(self, sites: Values, table: Table) -> xr.Dataset:
         """Label simulated sites, with `y` laid out as the data was given."""
-        y = sites.pop("y")
-        y = y.reshape(len(y), *table.kept.shape) if table.kept.all() else table.as_given(y)
+        y, sets = sites.pop("y"), table.alternatives
+        if sets is not None and not sets.num_classes:
+            y = table.alternatives_as_given(np.array([sets.is_chosen(own) for own in y]))
+            y = y if np.isnan(y).any() else y.astype(int)
+        else:
+            y = y.reshape(len(y), *table.kept.shape) if table.kept.all() else table.as_given(y)
         dims = ("draw", "row", "task")[: y.ndim]
         return self.dataset(sites, ("draw",)).assign(y=(dims, np.array(y)))
+
+
+def _between_classes(name: str, values: AnyArray, dims: Dims, count: int) -> AnyArray:
+    """Subtract each term's average over the classes, on which no probability depends."""
+    for axis, dim in enumerate(dims, -len(dims)):
+        if name.rpartition(".")[2] in _LINEAR and dim in ("feature", "feature_2", "common_term"):
+            last = np.moveaxis(values, axis, -1)
+            by_class = last.reshape(*last.shape[:-1], -1, count)
+            centred = by_class - by_class.mean(axis=-1, keepdims=True)
+            values = np.moveaxis(centred.reshape(last.shape), -1, axis)
+    return values
 
 
 def dims_by_level(draws: Values) -> dict[str, Dims]:

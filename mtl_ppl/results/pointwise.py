@@ -47,9 +47,9 @@ class _Columns(NamedTuple):
 class _Rows(NamedTuple):
     """Some rows, in the data's units."""
 
-    design: Float[AnyArray, "rows terms"]
+    design: Float[AnyArray, "rows *alternatives terms"]
     task: Int[AnyArray, " rows"]
-    offset: Float[AnyArray, " rows"]
+    offset: Float[AnyArray, "rows *alternatives"]
     y: Float[AnyArray, " rows"]
     trials: Float[AnyArray, " rows"] | None
     further: dict[str, _Columns]  # by the name of the factor's effects among the draws
@@ -94,6 +94,7 @@ class Pointwise:
                 self._further[f"{prefix_of(name)}coef"] = _Columns(own.design, own.level)
         widest = max((own.design.shape[1] for own in self._further.values()), default=1)
         values_per_row = max(self._num_draws * widest, len(joint.terms.names))
+        values_per_row *= training_rows.most_alternatives or 1
         self._rows_at_once = min(
             round_up(len(training_rows)), max(1, _VALUES_AT_ONCE // values_per_row)
         )
@@ -140,13 +141,16 @@ class Pointwise:
         training_rows, size = self._training_rows, self._rows_at_once
         offset, y, trials = training_rows.offset, training_rows.y, training_rows.trials
         for start in range(0, len(training_rows), size):
-            design = training_rows.design(start, start + size)
+            if training_rows.most_alternatives:
+                design, own_offset = training_rows.alternatives(start, start + size)
+            else:
+                design, own_offset = training_rows.design(start, start + size), offset[start:]
             within_batch = np.minimum(np.arange(size), len(design) - 1)
             chosen = start + within_batch
             rows = _Rows(
                 design=design[within_batch],
                 task=self._task[chosen],
-                offset=offset[chosen],
+                offset=own_offset[within_batch],
                 y=y[chosen],
                 trials=None if trials is None else trials[chosen],
                 further=jax.tree.map(itemgetter(chosen), self._further),
@@ -176,7 +180,7 @@ def _of_others(draws: Values, rows: _Rows) -> Array:
     """Return what the common terms and further factors add to each predictor, for all draws."""
     coef = draws["coef"]
     common = draws.get("common", jnp.zeros((*coef.shape[:-2], 0)))
-    added = jnp.matmul(common, rows.design[:, coef.shape[-1] :].T)
+    added = jnp.tensordot(common, rows.design[..., coef.shape[-1] :], (-1, -1))
     for name, own in rows.further.items():
         added += (draws[name][..., own.level, :] * own.design).sum(axis=-1)
     return added
@@ -188,7 +192,8 @@ def _distribution(
     """Return the distribution of the rows' responses under one draw, given its `_of_others`."""
     coef = draw["coef"]
     task = jnp.asarray(rows.task)
-    predictor = (rows.design[:, : coef.shape[1]] * coef[task]).sum(axis=1) + of_others
+    predictor = jnp.einsum("n...f,nf->n...", rows.design[..., : coef.shape[1]], coef[task])
+    predictor += of_others
     with handlers.substitute(data=draw):
         params = likelihood.sample_shared(noise_unit)
         params = likelihood.sample_local(numpyro.plate(TASK_PLATE, len(coef)), params, task)

@@ -1,6 +1,5 @@
 """Statistics of each row's predictive distribution, for fitted tasks and new ones."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Literal, get_args
 
@@ -8,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Table
 from mtl_ppl.data.undetermined import Undetermined
 from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import RowContext
-from mtl_ppl.results.separated_rows import predictor_of
+from mtl_ppl.results.choices import Statistic, independent_utilities, joint_utilities, per_choice
+from mtl_ppl.results.separated_rows import MOST_SEPARATED_VARIANCE, predictor_of
 from mtl_ppl.results.task_index.base import Asked, TaskIndex
 from mtl_ppl.results.task_index.grouped import GroupedTaskIndex
 from mtl_ppl.support.messages import counted, listing, require_choice, warn
@@ -28,15 +27,18 @@ def per_row(
     task_index: TaskIndex,
     table: Table,
     new_tasks: NewTasks,
-    statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
+    statistic: Statistic,
     asked: Asked,
     undetermined: Undetermined,
+    chosen: Floats | None = None,
 ) -> Floats:
     """Return a statistic of each row's predictive distribution, laid out as the data was given.
 
     The rows are taken a few at a time, to bound the memory. `statistic` is given their linear
     predictor in the data's units, their context, and their places in the table. It returns an array
     whose last axis is those rows.
+
+    For choices the rows are the alternatives, or with the coded response in `chosen`, the sets.
     """
     require_choice("new_tasks", new_tasks, get_args(NewTasks))
     posterior = task_index.posterior
@@ -47,10 +49,16 @@ def per_row(
     if isinstance(task_index, GroupedTaskIndex):
         _announce_levels(task_index, table, new_tasks)
     terms = posterior.joint.terms
-    if asked == "density" and (undetermined.unseparated or undetermined.separates_all):
-        asked = "average"  # only a normal's variance can be bounded, as `separated_rows` does
+    # A smooth density is that of one predictor, and `separated_rows` bounds only a normal's.
+    if asked == "density" and (
+        table.alternatives or undetermined.unseparated or undetermined.separates_all
+    ):
+        asked = "average"
     predict = partial(task_index.predictor, position=position, asked=asked)
-    predictor = predictor_of(predict, undetermined, undetermined.within_span(table, terms), terms)
+    table = undetermined.within_span(table, terms)
+    predictor = (
+        predict(table) if table.alternatives else predictor_of(predict, undetermined, table, terms)
+    )
     if len(unseen) and new_tasks == "warn" and not task_index.places_in_time:
         warn(
             f"{_describe(unseen)} New tasks are predicted from the prior; "
@@ -62,6 +70,16 @@ def per_row(
             f"{listing(units)}. New units are predicted from the prior; new_tasks='prior' "
             "silences this."
         )
+
+    if table.alternatives is not None:
+        if predictor.of_design is None:
+            utilities = independent_utilities(table, predictor)
+        else:
+            most = MOST_SEPARATED_VARIANCE if undetermined.separates_all else np.inf
+            units, size = posterior.joint.units, predictor.values_per_row
+            utilities = joint_utilities(table, units, predictor.of_design, size, most)
+        values = per_choice(table, utilities, statistic, chosen)
+        return table.alternatives_as_given(values) if chosen is None else table.as_given(values)
 
     rows_at_once = max(1, _VALUES_AT_ONCE // predictor.values_per_row)
     results, places = [], []

@@ -16,7 +16,7 @@ from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.data.undetermined import Undetermined, moved
 from mtl_ppl.results.task_index.base import PredictedRows, Predictor
 
-_MOST_SEPARATED_VARIANCE = 2.0
+MOST_SEPARATED_VARIANCE = 2.0
 
 
 def predictor_of(
@@ -42,5 +42,5 @@ def predictor_of(
 
 
 def _bounded(predicted: PredictedRows, rest: Floats | float) -> PredictedRows:
-    variance = np.minimum(predicted.eta.variance, rest + _MOST_SEPARATED_VARIANCE)
+    variance = np.minimum(predicted.eta.variance, rest + MOST_SEPARATED_VARIANCE)
     return predicted._replace(eta=predicted.eta._replace(variance=variance))

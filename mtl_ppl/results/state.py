@@ -89,7 +89,9 @@ class FitState:
     ) -> Floats:
         """Return a statistic of each row's predictive distribution; see `prediction.per_row`."""
         task_index = self.task_index.with_covariates(covariates)
-        return per_row(task_index, table, new_tasks, statistic, asked, self.undetermined)
+        is_scored = table.alternatives is not None and table.y is not None
+        chosen = self.coded_response(table) if is_scored else None
+        return per_row(task_index, table, new_tasks, statistic, asked, self.undetermined, chosen)
 
     def adapted(self, table: Table, covariates: object) -> "FitState":
         """Return the state that has also seen these rows."""

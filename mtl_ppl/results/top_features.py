@@ -21,11 +21,12 @@ def top_features(posterior: Posterior, labels: pd.Index, n: int, of: RankedBy) -
     """
     require_choice("of", of, get_args(RankedBy))
     terms = posterior.joint.terms
-    slopes = np.flatnonzero(np.arange(len(terms.varying)) != terms.varying_intercept)
-    gain = posterior.joint.units.coefficients.gain[slopes]
+    slopes = np.array(terms.inputs, dtype=np.intp)
+    units = posterior.joint.units.coefficients
+    gain = units.gain[slopes]
     coef = posterior.coef_mean[:, slopes] / gain
     if posterior.dims.get("mean") == ("feature",):
-        shared = posterior.reported["mean"][slopes] / gain
+        shared = units.between_classes(posterior.reported["mean"])[slopes] / gain
         deviation = np.where(np.abs(coef - shared) > _ROUNDING * np.abs(shared), coef - shared, 0.0)
     else:
         shared = np.sqrt((coef**2).mean(axis=0))

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.labels import Indices, locate
 from mtl_ppl.data.sparse_rows import SparseRows
-from mtl_ppl.data.table import Grouping, Table
+from mtl_ppl.data.table import ABSENT, Grouping, Table
 
 
 class Batch(NamedTuple):
@@ -148,6 +148,36 @@ class TrainingRows:
         """Return the rows with the levels of this further factor as their tasks."""
         batches = (batch._replace(table=batch.table.by_group(name)) for batch in self.batches)
         return replace(self, batches=tuple(batches))
+
+    def as_given(self) -> "TrainingRows":
+        """Return the rows as the user gave them: one per alternative, and none per class."""
+
+        def of_batch(batch: Batch) -> Batch:
+            table = batch.table.without_classes()
+            if table.alternatives is None:
+                return Batch(table, batch.y)
+            return Batch(table.by_alternative(), table.alternatives.is_chosen(batch.y) * 1.0)
+
+        return replace(self, batches=tuple(map(of_batch, self.batches)))
+
+    @property
+    def most_alternatives(self) -> int:
+        """The size of the largest choice set, or 0 if the rows are not choices."""
+        sets = [table.alternatives for table in self._tables if table.alternatives]
+        return max((int(own.sizes.max()) for own in sets), default=0)
+
+    def alternatives(self, start: int, stop: int) -> tuple[Floats, Floats]:
+        """Return the design and the offsets of some choices, padded to `most_alternatives`."""
+        designs, offsets = [], []
+        for table in self._tables:
+            assert table.alternatives is not None
+            own = slice(max(start, 0), max(stop, 0))
+            members = table.alternatives.members(own, self.most_alternatives)
+            design = as_dense(table.design[members.ravel()])
+            designs.append(design.reshape(*members.shape, design.shape[1]))
+            offsets.append(np.where(members < 0, ABSENT, table.alternatives.offset[members]))
+            start, stop = start - len(table.task), stop - len(table.task)
+        return np.concatenate(designs), np.concatenate(offsets)
 
     def observations(self, labels: pd.Index) -> SparseRows:
         """Return the rows in the data's units, with their tasks' positions among these labels."""

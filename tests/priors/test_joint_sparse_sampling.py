@@ -18,7 +18,7 @@ CELL = (AXIS[1] - AXIS[0]) ** 2
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("p", [1, 3, np.inf])
 def test_the_density_is_normalised_and_is_that_of_the_draws(p):
-    distribution = NormPenalised(2.5, p, (2, 1), None)
+    distribution = NormPenalised(2.5, p, (2, 1), ())
     log_density = np.asarray(jax.jit(distribution.log_prob)(GRID[..., None]))
     assert np.ptp(log_density + 2.5 * np.linalg.norm(GRID, p, axis=1)) < 1e-9
     mass = np.exp(log_density) * CELL

@@ -57,6 +57,7 @@ def learn_designs(
     trained: Mapping[Variable, Variable],
     columns: Columns,
     num_rows: int,
+    cancels_intercept: bool = False,
 ) -> list[tuple[Design, Terms]]:
     """Return the design of each grouping factor, given each variable as it was trained.
 
@@ -67,7 +68,27 @@ def learn_designs(
     coded = {variable: _code(trained[variable], columns) for variable in _variables_of(terms)}
     for term in terms:
         _require_room_for_dummies([coded[variable] for variable in term], num_rows)
-    return [_design(outside, task, coded), *(_design([], factor, coded) for factor in further)]
+    of_further = (_design([], factor, coded) for factor in further)
+    return [_design(outside, task, coded, cancels_intercept), *of_further]
+
+
+def learn_choice_design(
+    outside: list[Term],
+    factors: Sequence[Factor],
+    trained: Mapping[Variable, Variable],
+    columns: Columns,
+    num_rows: int,
+) -> list[tuple[Design, Terms]]:
+    """Return `learn_designs` for the alternatives of choices, in which an intercept cancels."""
+    task, *further = factors
+    bars = [bar for bar in task.bars if any(bar.terms)]
+    if not (bars or any(outside)):
+        raise ValueError("An intercept cancels from a choice, and the formula has no other term.")
+    task = task._replace(bars=bars or [task.bars[0]._replace(terms=outside)])
+    (design, terms), *others = learn_designs(
+        outside, [task, *further], trained, columns, num_rows, cancels_intercept=True
+    )
+    return [(design, replace(terms, indicators=(), are_pooled=not bars)), *others]
 
 
 def _variables_of(terms: list[Term]) -> list[Variable]:
@@ -75,15 +96,20 @@ def _variables_of(terms: list[Term]) -> list[Variable]:
 
 
 def _design(
-    outside: list[Term], factor: Factor, known: Mapping[Variable, _Coded]
+    outside: list[Term], factor: Factor, known: Mapping[Variable, _Coded], cancels_intercept: bool = False
 ) -> tuple[Design, Terms]:
     variables = _variables_of(outside + factor.terms)
     coded = [known[variable] for variable in variables]
     index = {variable: position for position, variable in enumerate(variables)}
-    outer, *inner = (
-        _products([[index[variable] for variable in term] for term in side], coded)
-        for side in (outside, *(bar.terms for bar in factor.bars))
-    )
+
+    def products_of(side: list[Term]) -> list[Product]:
+        terms = [[index[variable] for variable in term] for term in side]
+        if not cancels_intercept:
+            return _products(terms, coded)
+        # Whether or not it is written, a factor loses a level to it.
+        return list(filter(None, _products([[], *filter(None, terms)], coded)))
+
+    outer, *inner = map(products_of, (outside, *(bar.terms for bar in factor.bars)))
 
     # A product that is on both sides is built once.
     products: dict[frozenset[Part], Product] = {}

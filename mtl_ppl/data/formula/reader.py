@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from mtl_ppl.data.choice_sets import as_choices
 from mtl_ppl.data.columns import ColumnLike, Floats, as_floats, holds_numbers
 from mtl_ppl.data.factors import grouping_by
 from mtl_ppl.data.formula.bars import grouping_factors
-from mtl_ppl.data.formula.coding import learn_designs
+from mtl_ppl.data.formula.coding import learn_choice_design, learn_designs
 from mtl_ppl.data.formula.design import Design
 from mtl_ppl.data.formula.expressions import Input
 from mtl_ppl.data.formula.rows import GivenRows, Rows
@@ -60,6 +61,8 @@ class FormulaReader(Reader):
     needs_offset_array: bool  # whether offset= was an array, so that new data needs one too
     needs_trials_array: bool
     further: tuple[FurtherFactor, ...] = ()  # in the order of `terms.groups`
+    choice_column: str | None = None
+    needs_choice_array: bool = False
 
     @classmethod
     def learn(
@@ -68,11 +71,16 @@ class FormulaReader(Reader):
         """Learn from the training frame, and return the reader and the frame's rows."""
         frame = _named_frame(arguments.data)
         arguments = arguments._replace(data=frame)
-        weights, offset, trials = (
+        weights, offset, trials, choice_set = (
             given if isinstance(given, str) else None
-            for given in (arguments.weights, arguments.offset, arguments.trials)
+            for given in (
+                arguments.weights,
+                arguments.offset,
+                arguments.trials,
+                arguments.choice_set,
+            )
         )
-        reserved = [name for name in (weights, offset, trials) if name]
+        reserved = [name for name in (weights, offset, trials, choice_set) if name]
         formula = Formula.read(text, dict.fromkeys(frame.columns), reserved)
         factors = grouping_factors(formula.bars, task, text)
         if formula.failures:
@@ -87,9 +95,8 @@ class FormulaReader(Reader):
         columns = given_rows.for_training()
         trained = {variable: variable.trained(columns) for variable in variables}
         rows = given_rows.usable(trained.values())
-        (design, terms), *others = learn_designs(
-            formula.terms, factors, trained, rows.columns, rows.size
-        )
+        learn = learn_designs if rows.sets is None else learn_choice_design
+        (design, terms), *others = learn(formula.terms, factors, trained, rows.columns, rows.size)
         further = list(zip(factors[1:], others, strict=True))
 
         # A plain column is passed on as it is, since the likelihood reads and checks its classes.
@@ -110,6 +117,8 @@ class FormulaReader(Reader):
             needs_offset_array=arguments.offset is not None and offset is None,
             needs_trials_array=arguments.trials is not None and trials is None,
             further=tuple(FurtherFactor(factor.columns, own) for factor, (own, _) in further),
+            choice_column=choice_set,
+            needs_choice_array=arguments.choice_set is not None and choice_set is None,
         )
         return reader, reader._table(rows, Purpose.FIT)
 
@@ -144,7 +153,9 @@ class FormulaReader(Reader):
             arguments.refuse("offset", because="the tasks were built without offset=")
         if purpose is Purpose.FIT and arguments.weights is None and self.weights_column in frame:
             arguments = arguments._replace(weights=self.weights_column)
-        arguments = arguments._replace(trials=self._find_trials(arguments, purpose))
+        arguments = arguments._replace(
+            trials=self._find_trials(arguments, purpose), choice_set=self._find_sets(arguments)
+        )
 
         variables = self._right
         if purpose is not Purpose.PREDICT:
@@ -152,6 +163,14 @@ class FormulaReader(Reader):
         labels = list(chain(self.task_columns, *(factor.columns for factor in self.further)))
         rows = GivenRows(arguments, variables, labels, purpose).usable(variables)
         return self._table(rows, purpose)
+
+    def _find_sets(self, arguments: Given) -> ColumnLike | None:
+        """Return the choice sets of new rows, or the name of their column."""
+        if not (self.choice_column or self.needs_choice_array):
+            arguments.refuse("choice_set", because="the tasks were built without it")
+        elif arguments.choice_set is None and self.needs_choice_array:
+            raise ValueError("The tasks were built with choice_set=, so pass it here too.")
+        return self.choice_column if arguments.choice_set is None else arguments.choice_set
 
     def _find_trials(self, arguments: Given, purpose: Purpose) -> ColumnLike | None:
         """Return the trials of new rows, or the name of their column.
@@ -202,7 +221,7 @@ class FormulaReader(Reader):
         task, labels = code_labels(columns)
         labels = labels.rename(":".join(self.task_columns))
         offsets = (offset.finite_numbers(rows.columns, rows.size) for offset in self.offsets)
-        return Table(
+        table = Table(
             design=self.design.matrix(
                 rows.columns, rows.size, self.terms.names, may_be_sparse=purpose is not Purpose.FIT
             ),
@@ -220,6 +239,9 @@ class FormulaReader(Reader):
                 for (name, terms), factor in zip(self.terms.groups, self.further, strict=True)
             },
         )
+        if rows.sets is None:
+            return table
+        return as_choices(table, rows.sets, rows.set_labels, purpose)
 
 
 def _named_frame(data: object) -> pd.DataFrame:

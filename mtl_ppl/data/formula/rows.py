@@ -6,9 +6,17 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.data.columns import ColumnLike, Floats, require_columns, require_same_order
+from mtl_ppl.data.choice_sets import code_sets
+from mtl_ppl.data.columns import (
+    ColumnLike,
+    Floats,
+    as_column,
+    require_columns,
+    require_same_order,
+)
 from mtl_ppl.data.formula.expressions import Columns
 from mtl_ppl.data.formula.variables import Variable
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import (
     Given,
     Mask,
@@ -28,6 +36,9 @@ class Rows(NamedTuple):
     offset: Floats
     trials: Floats | None
     kept: Mask
+    # For choices, these have the code and the `choice_set` of every row of the frame.
+    sets: Indices | None = None
+    set_labels: pd.Series | None = None
 
     @property
     def size(self) -> int:
@@ -46,7 +57,11 @@ class GivenRows:
     ) -> None:
         frame: pd.DataFrame = arguments.data
         require_same_order(
-            frame=frame, weights=arguments.weights, offset=arguments.offset, trials=arguments.trials
+            frame=frame,
+            weights=arguments.weights,
+            offset=arguments.offset,
+            trials=arguments.trials,
+            choice_set=arguments.choice_set,
         )
         names = [name for variable in variables for name in variable.inputs] + [*other_columns]
         require_columns(frame, names)
@@ -64,6 +79,14 @@ class GivenRows:
         if arguments.trials is not None:
             trials = self._numbers(arguments.trials, "trials", 1.0, purpose is not Purpose.PREDICT)
             self._trials = require_counts(trials, "trials")
+        self._sets, self._set_labels = None, None
+        if (given := arguments.choice_set) is not None:
+            if isinstance(given, str):
+                require_columns(frame, [given])
+                given = frame[given]
+            self._set_labels = as_column(given, "choice_set", len(frame))
+            of_tasks = {name: frame[name] for name in other_columns}
+            self._sets = code_sets({**of_tasks, "choice_set": self._set_labels})
 
     def _numbers(
         self, values: ColumnLike | None, name: str, default: float, needed: bool = True
@@ -80,7 +103,8 @@ class GivenRows:
         """Return the rows that have every needed column and a positive weight."""
         complete = self._complete()
         if not complete.any():
-            usable_rows(self._missing, self._weights, Purpose.FIT)  # this says why there are none
+            # This says why there are none.
+            usable_rows(self._missing, self._weights, Purpose.FIT, self._sets)
         return self._only(complete)
 
     def usable(self, variables: Iterable[Variable]) -> Rows:
@@ -92,7 +116,7 @@ class GivenRows:
             for variable in uncertain if complete.any() else ():
                 missing[variable.name] = np.zeros_like(complete)
                 missing[variable.name][complete] = variable.missing(columns)
-        kept = usable_rows(missing, self._weights, self._purpose)
+        kept = usable_rows(missing, self._weights, self._purpose, self._sets)
         # The user's arrays are copied by the mask, since they may be changed later. The defaults
         # are constant, so a slice of them is enough.
         first = slice(kept.sum())
@@ -102,10 +126,12 @@ class GivenRows:
             offset=self._offset[first if self._arguments.offset is None else kept],
             trials=None if self._trials is None else self._trials[kept],
             kept=kept,
+            sets=self._sets,
+            set_labels=self._set_labels,
         )
 
     def _complete(self) -> Mask:
-        return usable_rows(self._missing, self._weights, Purpose.SCORE)
+        return usable_rows(self._missing, self._weights, Purpose.SCORE, self._sets)
 
     def _only(self, kept: Mask) -> Columns:
         if kept.all():

@@ -142,19 +142,20 @@ def _component_rows(
     derivatives: _Derivatives, rows: ChunkedRows, responsibilities: Floats, excess: Floats
 ) -> Iterator[_ComponentRows]:
     """Yield each component's rows. `excess` is the residual's share in a row's variance."""
-    num_features = derivatives.of_prior_mean.shape[2]
-    varying, common = np.split(rows.design, [num_features], axis=2)
-    of_common = common @ derivatives.of_common
-    weights = rows.weights.ravel()
+    num_features, weights = derivatives.of_prior_mean.shape[2], rows.weights.ravel()
 
-    def gradient(of_mean: AnyArray) -> Floats:
-        return (varying @ of_mean[rows.task] + of_common).reshape(len(weights), -1)
+    def gradient(design: Floats, of_mean: AnyArray) -> Floats:
+        varying, common = np.split(design, [num_features], axis=2)
+        in_all = varying @ of_mean[rows.task] + common @ derivatives.of_common
+        return in_all.reshape(len(weights), -1)
 
     for index, of_tasks in enumerate(responsibilities):
         share = weights * np.repeat(of_tasks[rows.task], rows.weights.shape[1])
-        slope, curvature = derivatives.slope[index].ravel(), derivatives.curvature[index].ravel()
-        total = gradient(derivatives.of_posterior_mean[index])
-        variance = derivatives.variance[index].ravel() + (total**2).sum(axis=1)
+        of_rows = derivatives.slope, derivatives.curvature, derivatives.variance
+        design, *of_rows = _uncoupled(rows, *(np.asarray(x[index]) for x in of_rows))
+        slope, curvature, variance = map(np.ravel, of_rows)
+        total = gradient(design, derivatives.of_posterior_mean[index])
+        variance = variance + (total**2).sum(axis=1)
         # A row draws its predictor toward itself, by more if it is heavy. This undoes that.
         observed = np.maximum(slope**2 + (2 * weights - 1) * curvature**2 * variance, 0)
         yield _ComponentRows(
@@ -162,9 +163,23 @@ def _component_rows(
             curvature=share * curvature,
             modelled_variance=share * weights * (1 - excess) * curvature,
             observed_variance=share * weights * excess * observed,
-            direct=gradient(derivatives.of_prior_mean[index]),
+            direct=gradient(design, derivatives.of_prior_mean[index]),
             total=total,
         )
+
+
+def _uncoupled(
+    rows: ChunkedRows, slope: Floats, curvature: Floats, variance: Floats
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Return the design and these, with any choice's predictors turned to be like separate rows."""
+    if rows.rivals is None:
+        return rows.design, slope, curvature, variance
+    size = rows.num_predictors
+    curvature, axes = np.linalg.eigh(curvature.reshape(-1, size, size))
+    design = axes.mT @ rows.design.reshape(len(axes), size, -1)
+    slope = np.einsum("np,npq->nq", slope.reshape(-1, size), axes)
+    variance = (variance.reshape(axes.shape) @ axes * axes).sum(axis=1)
+    return design.reshape(rows.design.shape), slope, curvature, variance
 
 
 @partial(jit, static_argnames="bound")
@@ -198,9 +213,7 @@ def _derivatives(
         )
         row_sites = expected.sites
         assert row_sites is not None
-        slope = row_sites.shift - row_sites.precision * predictor(
-            rows, moments.mean, moments.common
-        )
+        slope = row_sites.shift - row_sites.times(predictor(rows, moments.mean, moments.common))
         return slope, row_sites.precision, predictor_variance(rows, moments), task_sites
 
     of_prior_mean, of_posterior_mean = shared.mixture.join(linearised.map(factorisation, of_means))

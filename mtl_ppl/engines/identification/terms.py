@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
@@ -19,6 +20,8 @@ from mtl_ppl.engines.identification.separation import (
     find_separation,
     separating_columns,
 )
+from mtl_ppl.likelihoods.bernoulli import Bernoulli
+from mtl_ppl.likelihoods.softmax import DiscreteChoice
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.support.messages import counted, listing
@@ -31,7 +34,7 @@ class Findings(NamedTuple):
 
 def examine_terms(problem: Problem, engine: Engine, posterior: Posterior) -> Findings:
     """Find the terms that are collinear or constant, and those that separate some rows."""
-    terms, table = problem.joint.terms, problem.table
+    terms, table = problem.joint.terms, problem.table.as_compared()
     has_prior = engine.uses_hyperprior or posterior.analysis is None
     # A prior's features nearly span every smooth function, and mean nothing to the user. Among
     # many terms, rank deficiency and separation are the rule, and their learned scale decides them.
@@ -44,7 +47,7 @@ def examine_terms(problem: Problem, engine: Engine, posterior: Posterior) -> Fin
     warnings = []
     if span is not None:
         has_common = span.places.max() >= len(terms.varying)
-        if has_common or not has_prior:
+        if has_common or not has_prior or isinstance(problem.joint.likelihood, DiscreteChoice):
             warnings.append(_of_collinearity(problem, span))
         num_rows = problem.processes.sum(len(_rows(table, informs)))
         is_saturated = len(places) - span.relations.shape[1] >= num_rows
@@ -59,8 +62,28 @@ def examine_terms(problem: Problem, engine: Engine, posterior: Posterior) -> Fin
     if isinstance(engine, EM):
         is_free = ~_is_stated(problem, has_prior=False)
         is_free[: len(terms.varying)] &= _learns_mean(posterior)
-        found = _examine_separation(problem, engine, places[is_free[places]], informs)
+        free = places[is_free[places]]
+        if problem.table.alternatives is None:
+            found = _examine_separation(problem, engine, free, informs)
+        elif not engine.hyperprior:
+            pairs = _as_pairs(problem)
+            found = _examine_separation(pairs, engine, free, np.ones(len(pairs.y), dtype=bool))
+            found = found._replace(undetermined=Undetermined(separates_all=bool(found.warnings)))
     return Findings(replace(found.undetermined, span=span), (*warnings, *found.warnings))
+
+
+def _as_pairs(problem: Problem) -> Problem:
+    """Return binary rows that compare each chosen alternative with each of its rivals."""
+    sets, rows = problem.table.alternatives, problem.table.by_alternative()
+    assert sets is not None
+    is_chosen = sets.is_chosen(problem.y)
+    chosen = np.flatnonzero(is_chosen)[sets.observation[~is_chosen]]
+    # Every other one is turned around, so that both outcomes occur.
+    y = np.arange(len(chosen)) % 2.0
+    rivals = rows.only(~is_chosen)
+    design = sparse.diags_array(2 * y - 1, format="csr") @ (rows.design[chosen] - rivals.design)
+    joint = replace(problem.joint, likelihood=Bernoulli())
+    return replace(problem, joint=joint, table=replace(rivals, design=design), y=y, classes=(0, 1))
 
 
 def _rows(table: Table, chosen: Mask) -> Indices:
@@ -95,10 +118,11 @@ def _learns_mean(posterior: Posterior) -> bool:
 
 def _of_collinearity(problem: Problem, span: Span) -> str:
     names = [problem.joint.terms.names[place] for place in span.places]
+    within = " within the choice sets" * isinstance(problem.joint.likelihood, DiscreteChoice)
     return (
-        f"These terms are collinear or constant: {listing(names, 20)}. The data cannot determine "
-        "their separate coefficients, nor predict a row in which they are not so. Consider "
-        "dropping one."
+        f"These terms are collinear or constant{within}: {listing(names, 20)}. The data cannot "
+        "determine their separate coefficients, nor predict a row in which they are not so. "
+        "Consider dropping one."
     )
 
 

@@ -94,7 +94,7 @@ def _of_few_rows(
             "tasks' own coefficients. population and the predictions for new tasks are sound. "
             "Give a known noise level with priors={'noise_sd': ...}, or let fewer terms vary."
         )
-    is_single = bool(problem.classes) or (
+    is_single = bool(problem.classes or table.alternatives) or (
         table.trials is not None and _largest(problem, table.trials) <= 1
     )
     if most_rows > 1 or not is_single:

@@ -115,6 +115,7 @@ class Batches(NamedTuple):
             y=select(rows.y),
             offset=select(rows.offset),
             trials=None if rows.trials is None else select(rows.trials),
+            rivals=jax.tree.map(select, rows.rivals),
             # A design that all the tasks share has no axis of chunks.
             design=select(rows.design) if rows.design.ndim == 3 else rows.design,
             weights=select(rows.weights) * in_batch[:, None],

@@ -12,7 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
-from mtl_ppl.binding import bind
+from mtl_ppl.binding import bind, with_features
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import kind_of
@@ -161,7 +161,7 @@ def select(
     if data_of(tasks).table.groups:
         require_fittable(diagonal_model, tasks)
     with jax.enable_x64(True), gathering():
-        problem = bind(diagonal_model, tasks)
+        problem = bind(diagonal_model, with_features(diagonal_model, tasks))
         is_wide = choose_solver(problem, EM()) is WIDE
         time_hypotheses = (
             [False] if is_wide else _time_hypotheses(diagonal_model, tasks, problem, over)
@@ -170,9 +170,10 @@ def select(
     has_many_tasks = tasks.num_tasks >= MIN_TASKS_TO_HOLD_OUT and not is_multi_output
     holds_out_tasks = over == "tasks" or (over is None and has_many_tasks)
     max_steps = _MAX_STEPS_BESIDE_GROUPS if problem.groups else EM.max_steps
+    num_rows = min(tasks.num_rows, data_of(tasks).table.design.shape[0])
     row_validator = Validator(
         tasks=tasks,
-        splits=Splits.of(tasks, "rows", min(folds, data_of(tasks).table.design.shape[0]), seed),
+        splits=Splits.of(tasks, "rows", min(folds, num_rows), seed),
         by="evidence",
         seed=seed,
         tolerance=_EM_TOLERANCE,
@@ -190,8 +191,8 @@ def select(
             leaderboard = Leaderboard(validator, setting, bar)
             limits = SearchLimits(
                 num_tasks=tasks.num_tasks,
-                num_features=tasks.num_features,
-                intercept_varies=problem.joint.terms.varying_intercept is not None,
+                num_features=len(problem.joint.terms.varying),
+                intercept_varies=bool(problem.joint.terms.intercepts),
                 is_wide=is_wide,
                 labels_are_times=labels_are_times and validator.splits.time_factor is None,
             )

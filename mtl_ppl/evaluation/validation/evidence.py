@@ -30,8 +30,8 @@ from mtl_ppl.core.traced import Shared
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.em.adapt import step_at
 from mtl_ppl.evaluation.validation.held_out import HeldOutData, Responses
-from mtl_ppl.families.conditional import even_points
 from mtl_ppl.families.sources import standard_log_density
+from mtl_ppl.kernels.points import even_points
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.optimize.fixed_point import SplitState, Step, ascend
 from mtl_ppl.posteriors.base import in_double

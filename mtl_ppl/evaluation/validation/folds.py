@@ -29,8 +29,9 @@ from mtl_ppl.model import Model
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.marginals import Common
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
+from mtl_ppl.results.choices import joint_utilities, per_choice
 from mtl_ppl.results.prediction import in_data_units
-from mtl_ppl.results.task_index.base import Asked
+from mtl_ppl.results.task_index.base import Asked, PredictedRows
 from mtl_ppl.support.messages import warn
 
 By = Literal["evidence", "likelihood", "error"]
@@ -211,6 +212,17 @@ class _FittedFold(NamedTuple):
         posterior = self.estimate.posterior(self.responses(known))
         # The common coefficients are held at the fold's estimate, with no uncertainty.
         common = Common(mean=posterior.common[None], root=np.zeros((len(posterior.common), 0)))
+        if table.alternatives is not None:
+
+            def of_design(rows: Indices, design: Floats) -> list[PredictedRows]:
+                eta = posterior.tasks.predictor(common, design, table.task[rows])
+                return [PredictedRows(rows, eta, np.zeros((1, 0, 0)), None)]
+
+            def errors(eta: NormalMixture, context: RowContext, rows: Indices) -> Floats:
+                return row_errors(joint.likelihood, self.classes, eta, context, y[rows])
+
+            size = len(posterior.tasks.mean) * posterior.tasks.values_per_row
+            return per_choice(table, joint_utilities(table, joint.units, of_design, size), errors, y)
         losses = []
         for start in range(0, len(y), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)

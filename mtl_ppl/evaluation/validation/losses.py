@@ -49,11 +49,13 @@ def row_errors(
     context: RowContext,
     coded_y: Floats,
 ) -> Floats:
-    """Return each row's squared error, or for two classes, 1 if it is misclassified and else 0.
+    """Return each row's squared error, or for unordered classes 1 if it is misclassified, else 0.
 
     This is the thesis's measure (8.7). A squared error is multiplied by any precision weight.
     """
     mean = likelihood.predictive_mean(eta, context)
+    if context.best_rival is not None:
+        return (mean <= context.best_rival).astype(float)
     y = likelihood.decode(coded_y)
     if len(classes) == 2:
         low, high = likelihood.decode(np.arange(2.0))

@@ -209,7 +209,11 @@ def _canonical_order(table: Table) -> Indices:
     assert table.y is not None
     response_key, _ = table.y.factorize(sort=True)
     design = table.design
-    if sparse.issparse(design):
+    if (sets := table.alternatives) is not None:
+        # Where a choice's row is listed means nothing.
+        response_key = sets.rank[sets.is_chosen(table.y.to_numpy())]
+        design_key = np.bincount(sets.observation, np.sqrt(sets.rank) + sets.offset).round(6)
+    elif sparse.issparse(design):
         # Sorting by every column would make the design dense. A random projection tells rows apart.
         design_key = design @ np.random.default_rng(0).random(design.shape[1])
     else:

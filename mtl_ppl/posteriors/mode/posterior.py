@@ -82,11 +82,12 @@ class PointPosterior(GramPosterior):
         standard = np.asarray(self.tasks.mean[0])
         coef = units.to_data(standard)
         magnitudes = np.abs(standard * units.gain)
-        magnitudes += units.pivot * (abs(units.level) + magnitudes @ np.abs(units.centre))[:, None]
+        moved = abs(units.level) + units.total(magnitudes, np.abs(units.centre))
+        magnitudes += units.spread(moved, units.pivot)
         for kink in (*self.reported.values(), np.zeros(coef.shape[1])):
             if kink.shape == coef.shape[1:]:
                 coef = np.where(np.abs(coef - kink) <= _ROUNDING * magnitudes, kink, coef)
-        return Estimate(coef, np.zeros_like(coef))
+        return Estimate(units.between_classes(coef), np.zeros_like(coef))
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         local = {name: value for name, value in self.local.items() if is_drawn(name)}

@@ -42,13 +42,13 @@ _LEAST_SCALE = 1e-60
 class CovariancePrior:
     asked: CovarianceForm
     num_features: int
-    intercept: int | None
+    intercepts: tuple[int, ...]
     intercept_sd: float | None  # if the intercept's scale is not learned
     bars: Bars = ()  # the blocks of a full covariance, if it has several
 
     @property
     def scales(self) -> Scales:
-        return Scales.of(self.num_features, self.intercept, self.intercept_sd)
+        return Scales.of(self.num_features, self.intercepts, self.intercept_sd)
 
     @property
     def form(self) -> CovarianceForm:

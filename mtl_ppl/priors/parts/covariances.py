@@ -66,7 +66,7 @@ def covariance(
     if form == "full" and all_apart(space.bars):
         form = "diagonal"
     bars = space.bars if form == "full" else ()
-    prior = CovariancePrior(form, space.num_features, space.intercept, intercept_sd, bars)
+    prior = CovariancePrior(form, space.num_features, space.intercepts, intercept_sd, bars)
     prefix = sites.ingredient_prefix(name, prior.names)
     df = given_variance_df(space, prefix) if form != "isotropic" else None
 

@@ -39,7 +39,7 @@ def scales(space: Space, *, name: str = "variance") -> Array:
     sites, gain = space._sites, space._units.gain
     pooled = None
     if space.num_features > MOST_NARROW:
-        pooled = CovariancePrior("diagonal", space.num_features, space.intercept, None)
+        pooled = CovariancePrior("diagonal", space.num_features, space.intercepts, None)
     prefix = sites.ingredient_prefix(name, [*(pooled.scales.masks if pooled else ()), _SITE])
     df = given_variance_df(space, prefix) if pooled else None
 

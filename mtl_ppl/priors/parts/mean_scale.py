@@ -63,7 +63,7 @@ def shrunk_prior(
         name=full_name(site),
         of_site=parameter_name(full_name(name)),
         num_features=space.num_features,
-        intercept=space.intercept,
+        intercepts=space.intercepts,
         clusters=clusters or 1,
     )
     space._sites.parts[part] = scale
@@ -85,7 +85,7 @@ class MeanScale(Part):
     name: str
     of_site: str  # the mean, in standard units
     num_features: int
-    intercept: int | None
+    intercepts: tuple[int, ...]
     clusters: int
 
     @property
@@ -94,7 +94,7 @@ class MeanScale(Part):
 
     @property
     def is_slope(self) -> Mask:
-        return np.arange(self.num_features) != self.intercept
+        return ~np.isin(np.arange(self.num_features), self.intercepts)
 
     def correlation(self) -> Floats:
         """Return the prior correlation of the slopes, cluster by cluster."""
@@ -108,8 +108,9 @@ class MeanScale(Part):
         kept = [*np.flatnonzero(self.is_slope), -1]
         total = np.asarray(warm_start.gram.total)
         gram = total[np.ix_(kept, kept)]
-        if (place := self.intercept) is not None:
-            gram = gram - np.outer(total[place, kept], total[place, kept]) / total[place, place]
+        if places := list(self.intercepts):
+            cross, square = total[np.ix_(places, kept)], total[np.ix_(places, places)]
+            gram = gram - cross.T @ np.linalg.lstsq(square, cross)[0]
         curvatures, axes = np.linalg.eigh(gram[:-1, :-1])
         curvatures = np.maximum(curvatures, 0.0)
         variances = _FIRST_VARIANCES / (curvatures.mean() or 1.0)

@@ -105,7 +105,7 @@ def cluster_prior(
             f"between_sd must be positive and less than slope_sd, but they are {between_sd} and "
             f"{slope_sd}."
         )
-    is_intercept = np.arange(size) == space.intercept
+    is_intercept = space._is_intercept
     between = np.where(is_intercept, _INTERCEPT_SD, between_sd)
     if prior is None:
         total = np.where(is_intercept, COEFFICIENT_SD, slope_sd)
@@ -129,12 +129,14 @@ def level(space: Space, *, name: str = "level") -> Array:
         name: The intercept's name in `priors=`. It is in standard units, and is not reported.
     """
     zeros = jnp.zeros(space.num_features)
-    if space.intercept is None:
+    if not (places := space.intercepts):
         return zeros
     with space._sites.sampling_part():
         marks = {"linear": True, "hidden": True}
-        intercept = numpyro.sample(name, dist.Normal(0.0, COEFFICIENT_SD), infer=marks)
-    value = space._mean_sites.means[full_name(name)] = zeros.at[space.intercept].set(intercept)
+        prior = dist.Normal(0.0, COEFFICIENT_SD)
+        prior = prior if len(places) == 1 else prior.expand([len(places)]).to_event(1)
+        intercept = numpyro.sample(name, prior, infer=marks)
+    value = space._mean_sites.means[full_name(name)] = zeros.at[np.array(places)].set(intercept)
     return value
 
 

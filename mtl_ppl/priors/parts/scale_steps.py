@@ -56,10 +56,8 @@ class Scales:
     fixed: Floats  # the scale of each feature that has no site, and 0 for the others
 
     @classmethod
-    def of(cls, num_features: int, intercept: int | None, intercept_sd: float | None) -> "Scales":
-        is_intercept = np.zeros(num_features)
-        if intercept is not None:
-            is_intercept[intercept] = 1.0
+    def of(cls, size: int, intercepts: tuple[int, ...], intercept_sd: float | None) -> "Scales":
+        is_intercept = np.isin(np.arange(size), intercepts).astype(float)
         masks = {"slope_scale": 1 - is_intercept}
         if intercept_sd is None:
             masks = {"intercept_scale": is_intercept} | masks

@@ -66,10 +66,10 @@ class JointSparse(Prior):
             strength = numpyro.sample("strength", dist.LogNormal(np.log(median), _LOG_STRENGTH_SD))
         else:
             strength = numpyro.deterministic("strength", jnp.asarray(self.strength))
-        return space.from_standard(NormPenalised(strength, self.p, (K, F), space.intercept))
+        return space.from_standard(NormPenalised(strength, self.p, (K, F), space.intercepts))
 
     def check(self, space: Space) -> None:
-        if space.intercept in space.zero_mean:
+        if set(space.intercepts) & set(space.zero_mean):
             raise ValueError(
                 f"The intercept is only in the bar, so it should vary around zero, but {self} "
                 "leaves each task's intercept free. Remove the '0 +' outside the bar, as in "
@@ -80,20 +80,22 @@ class JointSparse(Prior):
 class NormPenalised(dist.Distribution):
     """Tasks by features, with each column's density proportional to exp(-strength · its norm).
 
-    A column's norm is then Gamma(K, strength). The `intercept` column is wide and normal instead.
+    A column's norm is then Gamma(K, strength). The `intercepts` are wide and normal instead.
     """
 
     support = constraints.real_matrix
     pytree_data_fields = ("strength",)
-    pytree_aux_fields = ("p", "intercept")
+    pytree_aux_fields = ("p", "intercepts")
 
-    def __init__(self, strength: Array, p: float, shape: tuple[int, int], intercept: int | None):
-        self.strength, self.p, self.intercept = strength, p, intercept
+    def __init__(
+        self, strength: Array, p: float, shape: tuple[int, int], intercepts: tuple[int, ...]
+    ) -> None:
+        self.strength, self.p, self.intercepts = strength, p, intercepts
         super().__init__((), shape)
 
     @property
     def _penalised(self) -> np.ndarray:
-        return np.arange(self.event_shape[1]) != self.intercept
+        return ~np.isin(np.arange(self.event_shape[1]), self.intercepts)
 
     def _norms(self, value: Array) -> Array:
         sizes = jnp.abs(value) + 1e-30  # so that a column of zeros has a gradient

@@ -59,6 +59,5 @@ class SharedComponent(Prior):
             return None
         if is_shrunk(space):
             return shrunk_prior(space, with_sd=_WITH_SD[self.base])
-        is_intercept = np.arange(space.num_features) == space.intercept
-        sd = np.where(is_intercept, _INTERCEPT_SD, space.num_features**-0.5)
+        sd = np.where(space._is_intercept, _INTERCEPT_SD, space.num_features**-0.5)
         return _WITH_SD[self.base](sd * inflation(space))

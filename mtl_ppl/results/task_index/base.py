@@ -42,6 +42,9 @@ class Predictor(NamedTuple):
 
     of_rows: Callable[[slice], list[PredictedRows]]  # in groups, whose components may differ
     values_per_row: int  # about how many are held in memory for each observation in the slice
+    # For some observations and their standard design, which may have several predictors for each.
+    # It is None if the posterior keeps no covariance between predictors.
+    of_design: Callable[[Indices, Floats], list[PredictedRows]] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,17 +62,20 @@ class GramTaskIndex(TaskIndex):
             among_new[is_new] = new.position
             lookups.append(new._replace(position=among_new))
 
-        def of_rows(rows: slice) -> list[PredictedRows]:
-            design = self.posterior.joint.units.standard_design(table.design_of(rows))
-            task, places = table.task[rows], np.arange(*rows.indices(len(table.task)))
+        def of_design(places: Indices, design: Floats) -> list[PredictedRows]:
+            task = table.task[places]
             return [
                 lookup.predicted(places[found], design[found], task[found])
                 for lookup in lookups
                 if (found := lookup.position[task] >= 0).any() or not len(task)
             ]
 
+        def of_rows(rows: slice) -> list[PredictedRows]:
+            design = self.posterior.joint.units.standard_design(table.design_of(rows))
+            return of_design(np.arange(*rows.indices(len(table.task))), design)
+
         of_posterior = max(lookup.values_per_row for lookup in lookups)
-        return Predictor(of_rows, values_per_row=of_posterior + 4 * table.design.shape[1])
+        return Predictor(of_rows, of_posterior + 4 * table.design.shape[1], of_design)
 
     def _known_tasks(self, position: Indices, for_intervals: bool) -> list[Lookup]:
         """Return where to find the tasks at these positions, which came from `position_of`."""
@@ -162,7 +165,7 @@ class GramTaskIndex(TaskIndex):
             num_varying=len(terms.varying),
             num_common=len(terms.common),
             exact=exact,
-            num_rows=len(y),
+            num_rows=table.num_predictors,
             shares_design=table.row is not None,
             components=analysis.copies,
         )

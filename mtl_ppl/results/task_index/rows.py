@@ -49,6 +49,7 @@ class RowTaskIndex(TaskIndex):
 
     def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
         self._require_prior_for(table, position)
+        table = table.by_alternative()
         design_row = np.arange(len(table.task)) if table.row is None else table.row
 
         def of_rows(rows: slice) -> list[PredictedRows]:

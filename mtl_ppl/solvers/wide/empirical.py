@@ -123,7 +123,7 @@ def _prepared(
     )
     observations = coordinates.observations(problem.observations)
     positions = np.arange(coordinates.size)
-    slopes = (positions < len(terms.varying)) & (positions != terms.varying_intercept)
+    slopes = np.isin(positions, terms.inputs)
     squared_lengths = (observations.design**2 @ slopes.astype(float))[observations.row]
     norm = np.sqrt(np.average(squared_lengths, weights=observations.weights)) or 1.0
     layers = replace(prior.outline.layers, exponent=float(values.exponent))

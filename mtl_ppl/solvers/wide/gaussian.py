@@ -82,7 +82,15 @@ class WideGaussian(WidePosterior):
 
     def _to_data(self, coefficients: Floats) -> Floats:
         standard = self.original.coordinates.to_standard(coefficients)
-        return self.joint.units.coefficients.to_data(standard)
+        units = self.joint.units.coefficients
+        return units.between_classes(units.to_data(standard))
+
+    def _between_classes(self, variance: Floats) -> Floats:
+        """Return the variances less any classes' average. Classes are taken to be independent."""
+        if (count := self.joint.terms.num_classes) == 1:
+            return variance
+        own = variance.reshape(*variance.shape[:-1], -1, count)
+        return (own + (own.mean(axis=-1, keepdims=True) - 2 * own) / count).reshape(variance.shape)
 
     @cached_property
     def coef(self) -> Estimate:
@@ -98,16 +106,15 @@ class WideGaussian(WidePosterior):
         (informed,) = np.nonzero(abs(rows) @ self.used.astype(float))
         row, task = np.divmod(np.arange(len(informed) * num_tasks), num_tasks)
         variance[:, informed] = self._variance(rows[informed], row, task).reshape(-1, num_tasks).T
-        return Estimate(self.coef_mean, np.sqrt(variance))
+        return Estimate(self.coef_mean, np.sqrt(self._between_classes(variance)))
 
     @cached_property
     def _jacobian(self) -> Design:
         """The derivative of the coefficients in the data's units by the solver's."""
         units = self.joint.units.coefficients
-        pivot = sparse.csr_array(units.pivot[:, None])
-        centring = pivot @ sparse.csr_array([units.centre * units.gain])
+        pivot, centres = units.sparse_products(units.pivot, units.centre * units.gain)
         return self.original.coordinates.design(
-            sparse.diags_array(units.gain, format="csr") - centring
+            sparse.diags_array(units.gain, format="csr") - pivot @ centres
         )
 
     @cached_property
@@ -120,6 +127,7 @@ class WideGaussian(WidePosterior):
             variance = self._jacobian**2 @ columns.marginal[0]
             (mixed,) = np.nonzero(np.diff(self._jacobian.indptr) > 1)
             variance[mixed] = columns.variance(self._jacobian[mixed])[0]
+            variance = self._between_classes(variance)
         if fitted.layers.mean is None:
             # The prior has no mean, so the average of the fitted tasks is reported.
             coef = self._as_fitted().coef

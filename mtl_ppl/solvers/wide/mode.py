@@ -93,7 +93,7 @@ def fit_mode(problem: Problem, max_steps: int, tolerance: float, progress: bool 
     average = (
         coordinates.to_standard(means.shared[0]) if original.layers.mean else mean.mean(axis=0)
     )
-    average = Estimate(joint.units.coefficients.to_data(average), np.zeros_like(average))
+    average = Estimate(joint.units.coefficients.to_population(average), np.zeros_like(average))
     reported = empirical.reported | columns_by_name(joint, original, means.shared)
     posterior = WideMode(
         joint=joint,
@@ -192,6 +192,4 @@ def _mode(
 def _loss(
     likelihood: BaseLikelihood, eta: Array, y: Array, weights: Array, trials: Array | None
 ) -> Array:
-    # NumPyro's Bernoulli has the wrong gradient at exactly zero, which is where a search starts.
-    eta += 1e-100
-    return -weights @ likelihood.distribution(eta, None, trials).log_prob(y)
+    return -weights @ likelihood.log_likelihood_of_rows(eta, y, trials)

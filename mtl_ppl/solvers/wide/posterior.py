@@ -74,7 +74,8 @@ class RowPointPosterior(WidePosterior):
 
     @cached_property
     def _in_data_units(self) -> Floats:
-        return self.joint.units.coefficients.to_data(self.mean)
+        units = self.joint.units.coefficients
+        return units.between_classes(units.to_data(self.mean))
 
     @property
     def coef(self) -> Estimate:

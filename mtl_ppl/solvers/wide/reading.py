@@ -137,7 +137,8 @@ class TracedPrior:
         terms = self.joint.terms
         places = np.arange(len(terms.names))
         if len(terms.varying) > MOST_DENSE_TERMS:
-            places = np.r_[terms.varying_constant, places[len(terms.varying) :]].astype(np.intp)
+            constant = terms.varying_constant or terms.intercepts
+            places = np.r_[constant, places[len(terms.varying) :]].astype(np.intp)
         if not self.outline.block:
             return places[:0], np.zeros((0, 0))
         options = compiler_options(one_thread=True, level=0)

@@ -21,6 +21,7 @@ from mtl_ppl.likelihoods.gaussian import Gaussian
 from mtl_ppl.likelihoods.negative_binomial import NegativeBinomial
 from mtl_ppl.likelihoods.ordinal import Ordinal
 from mtl_ppl.likelihoods.poisson import Poisson
+from mtl_ppl.likelihoods.softmax import Categorical, DiscreteChoice
 from mtl_ppl.likelihoods.task_noise import TaskNoise
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.linear_prior import LinearPrior, MeanPrior
@@ -89,6 +90,8 @@ _LIKELIHOOD = OneOf[BaseLikelihood](
     {
         "Bernoulli": _public(Bernoulli),
         "Binomial": _public(Binomial),
+        "Categorical": Record(Categorical, levels=("levels", sequence())),
+        "DiscreteChoice": _public(DiscreteChoice),
         "Gaussian": _public(Gaussian, "per_task"),
         "NegativeBinomial": _public(NegativeBinomial),
         "Ordinal": Record(Ordinal, levels=("levels", sequence()), _centred=DERIVED),
@@ -131,6 +134,7 @@ _COEFFICIENT_UNITS = Record(
     centre="column_centres",
     pivot="intercept",
     level="response_centre",
+    class_shares="class_shares",
     bar=("centring_in_bar", optional(Record(Centring, centre="column_centres", pivot="intercept"))),
 )
 _UNITS = Record(

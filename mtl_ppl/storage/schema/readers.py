@@ -1,6 +1,7 @@
 """How a fit reads new data."""
 
 from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
+from mtl_ppl.data.classes import ClassReader
 from mtl_ppl.data.features import FeatureMap, Linear, MappedReader, Nystrom
 from mtl_ppl.data.formula import FormulaReader
 from mtl_ppl.data.formula.design import Block, Design, Part
@@ -36,6 +37,8 @@ _TERMS: Record[Terms] = Record(
     indicators=("indicators", sequence(sequence())),
     bars=("bars", sequence(sequence())),
     groups=("further_factors", sequence(_NAMED_TERMS)),
+    are_pooled="only_pooled",
+    of_each_class=DERIVED,  # by the `ClassReader`
     mapped=DERIVED,  # the terms of kernel features follow from their `FeatureMap`
 )
 _KINDS = {"real": Kind.REAL, "whole": Kind.WHOLE, "logical": Kind.LOGICAL, "other": Kind.OTHER}
@@ -99,6 +102,8 @@ READER = OneOf[Reader](
             needs_offset_array="needs_offset_array",
             needs_trials_array="needs_trials_array",
             further=("further_factors", sequence(_FURTHER_FACTOR)),
+            choice_column="choice_set_column",
+            needs_choice_array="needs_choice_set_array",
         ),
         "arrays": Record(
             ArrayReader,
@@ -107,6 +112,7 @@ READER = OneOf[Reader](
             common=("common", optional(MATRIX)),
             has_offset="has_offset",
             has_trials="has_trials",
+            has_choice_sets="has_choice_sets",
             description=DERIVED,
         ),
         "multi-output arrays": Record(
@@ -140,6 +146,9 @@ _FEATURE_MAP = Record(
 )
 READER.records["kernel features"] = Record(
     MappedReader, source=("inputs", READER), features=("features", _FEATURE_MAP)
+)
+READER.records["classes"] = Record(
+    ClassReader, source=("rows", READER), classes=("classes", sequence()), rank="ranks"
 )
 READER.records["weighted"] = Record(
     WeightedReader, source=("rows", READER), weight_type="weight_type", column="column"

@@ -4,7 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from mtl_ppl.data.table import Grouping, Table
+from mtl_ppl.data.table import Alternatives, Grouping, Table
 from mtl_ppl.results.training_rows import Batch, TrainingRows
 from mtl_ppl.storage.tables import (
     DERIVED,
@@ -36,6 +36,14 @@ _GROUPING = Record(
     levels="ordered_labels",
     label_parts=("label_parts", _LABEL_PARTS),
 )
+_ALTERNATIVES = Record(
+    Alternatives,
+    sizes="sizes",
+    offset="offset",
+    rank="ranks",
+    place="input_rows",
+    num_classes="num_classes",
+)
 _TABLE = Record(
     Table,
     partial(Table, y=None),
@@ -52,6 +60,7 @@ _TABLE = Record(
     task_weights="task_weights",
     label_parts=("label_parts", _LABEL_PARTS),
     groups=("further_factors", mapping(_GROUPING)),
+    alternatives=("alternatives", optional(_ALTERNATIVES)),
     y=DERIVED,
     whole=DERIVED,
 )
