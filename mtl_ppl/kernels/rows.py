@@ -48,14 +48,6 @@ def _by_observation(values: Array, num_predictors: int) -> Array:
     return values.reshape(num_chunks, num_slots // num_predictors, num_predictors, *rest)
 
 
-def symmetrised(precision: Array) -> Array:
-    """Return the symmetric part of each observation's matrix, if it has several predictors."""
-    if precision.ndim == 2:
-        return precision
-    matrices = _by_observation(precision, precision.shape[2])
-    return ((matrices + matrices.mT) / 2).reshape(precision.shape)
-
-
 def _axes(rows: ChunkedRows) -> str:
     """Return the einsum subscripts of the design's rows."""
     return "bs" if rows.design.ndim == 3 else "s"

@@ -7,13 +7,20 @@ rivals' probabilities.
 The expectation is a sum over fixed points m + B ε, since quadratic bounds on g are too loose
 (Depraetere and Vandebroek 2017). With a root of V for B, the sum's derivatives would blow up where
 V is singular, as it is whenever a variance between tasks is near zero. So V is split as B Bᵀ + C,
-where B = V (V + τ I)^-½ is smooth in V. The remainder C is less than τ I, and a second-order
-expansion of g at each point covers it.
+where B is a series in (V + τ I)^-½ that is smooth in V. The remainder C is less than τ I, and a
+second-order expansion of g at each point covers it.
+
+E[g] is a choice's term in the bound that a normal posterior gives. With few choices and many terms
+that bound is loose, and puts the sds between tasks 5 to 15% too low. What a skewed posterior would
+add is, to leading order, a sixth of the mean square by which the gradient of g in ε departs from a
+linear function. That is added too, inside a logarithm that makes it follow the exact gap of
+`tilted_quadrature` as V grows.
 
 Inside, the sets are on the last axis, where a CPU's vector instructions work.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -28,6 +35,7 @@ from mtl_ppl.kernels.points import two_spheres
 from mtl_ppl.kernels.rows import RowSites
 
 _TAU = 0.5
+_SATURATION = 0.4
 
 
 class _Sets(NamedTuple):
@@ -90,12 +98,15 @@ def expected_log_softmax(
     mean: Float[Array, "chunks slots"],
     cov: Float[Array, "chunks slots predictors"],
 ) -> tuple[Float[Array, "chunks slots"], RowSites]:
-    """Return f(m, V) = E[g] as `log_softmax` returns g, and the sites that match its derivatives.
+    """Return f(m, V), which is E[g] and the gap, and the sites that match its derivatives.
 
-    The precision is -2 ∂f/∂V, and the shift is ∂f/∂m + precision · m.
+    The values are as in `log_softmax`. The precision is -2 ∂f/∂V, and the shift is ∂f/∂m + precision · m.
     """
-    values, slope, precision = _with_derivatives(_Sets.of(rivals, weights), mean, cov)
-    # With these the values have their first derivatives, and no loop is differentiated again.
+    sets, size = _Sets.of(rivals, weights), cov.shape[-1]
+    values, pull_back = jax.vjp(partial(_expected, sets), mean, cov.reshape(-1, size, size))
+    slope, by_cov = pull_back(jnp.ones_like(values))
+    precision = -(by_cov + by_cov.mT).reshape(cov.shape)
+    # With these the values have their first derivatives, and the loop is not differentiated again.
     held_mean, held_cov, values, held_slope, held_precision = lax.stop_gradient(
         (mean, cov, values, slope, precision)
     )
@@ -104,50 +115,47 @@ def expected_log_softmax(
     return values, sites._replace(shift=slope + sites.times(mean))
 
 
-class _Sums(NamedTuple):
-    """Weighted sums over the points."""
+class _Averages(NamedTuple):
+    """Averages over the points. The gradient of -g is z = Qᵀ p."""
 
     value: Float[Array, " pieces"]
-    slope: Float[Array, "rivals pieces"]  # of the value, in u
-    by_point: Float[Array, "rivals predictors pieces"]  # the slope times ε
     probability: Float[Array, "rivals pieces"]
-    square: Float[Array, "predictors predictors pieces"]  # of Qᵀ p
+    square: Float[Array, "predictors predictors pieces"]  # z zᵀ
+    by_point: Float[Array, "predictors predictors pieces"]  # z εᵀ
 
 
-def _with_derivatives(sets: _Sets, mean: Array, cov: Array) -> tuple[Array, Array, Array]:
-    Q, size = sets.loadings, cov.shape[-1]
+def _expected(sets: _Sets, mean: Array, V: Float[Array, "pieces n n"]) -> Array:
+    size = V.shape[-1]
+    root = inverse_root(V + _TAU * np.eye(size))
+    B = multiply(multiply(V, root), np.eye(size) + _TAU / 2 * multiply(root.mT, root))
+    Q, B, V = sets.loadings, jnp.moveaxis(B, 0, -1), jnp.moveaxis(V, 0, -1)
+    centre, spread = sets.utilities(mean), _product(Q, B)
 
-    def split(V: Array) -> tuple[Array, Array]:
-        B = multiply(V, inverse_root(V + _TAU * np.eye(size)))
-        return jnp.moveaxis(B, 0, -1), jnp.moveaxis(V - multiply(B, B.mT), 0, -1)
-
-    (B, C), pull_back = jax.vjp(split, cov.reshape(-1, size, size))
-    centre, spread = sets.utilities(mean), (Q[:, :, None] * B).sum(axis=1)
-    QC = (Q[:, :, None] * C).sum(axis=1)
-    variances = (QC * Q).sum(axis=1)
-
-    def terms_at(point: Array) -> _Sums:
+    @jax.checkpoint
+    def terms_at(point: Array) -> _Averages:
         g, p = sets.softmax(centre + (spread * point[:, None]).sum(axis=1))
-        own = (Q * p[:, None]).sum(axis=0)
-        average = sets.over_set(own)
-        # Under C, these are each utility's covariance with their average by p, and its variance.
-        with_average = (QC * average).sum(axis=1)
-        first, second = (sets.over_set((p * x).sum(axis=0)) for x in (variances, with_average))
-        slope = -p * (1 + (variances - first) / 2 - (with_average - second))
-        by_point = slope[:, None] * point[:, None]
-        return _Sums(g - (first - second) / 2, slope, by_point, p, own[:, None] * average)
+        z = sets.over_set((Q * p[:, None]).sum(axis=0))
+        return _Averages(g, p, z[:, None] * z, z[:, None] * point[:, None])
 
-    def add(sums: _Sums, node: tuple[Array, Array]) -> tuple[_Sums, None]:
+    def add(sums: _Averages, node: tuple[Array, Array]) -> tuple[_Averages, None]:
         point, weight = node
         return jax.tree.map(lambda total, term: total + weight * term, sums, terms_at(point)), None
 
-    zeros = jax.tree.map(jnp.zeros_like, _Sums(centre[0], centre, Q, centre, C))
-    sums, _ = lax.scan(add, zeros, tuple(x.astype(mean.dtype) for x in two_spheres(size)))
+    zeros = jax.tree.map(jnp.zeros_like, _Averages(centre[0], centre, V, V))
+    averages, _ = lax.scan(add, zeros, tuple(x.astype(mean.dtype) for x in two_spheres(size)))
 
-    def to_predictors(of_rivals: Array) -> Array:
-        return (Q[:, :, None] * of_rivals[:, None]).sum(axis=0)
+    weighted = averages.probability[:, None] * Q
+    z = sets.over_set(weighted.sum(axis=0))
+    curvature = sets.over_set(_product(weighted.swapaxes(0, 1), Q)) - averages.square
+    residual = averages.square - z[:, None] * z
+    residual -= _product(averages.by_point, averages.by_point.swapaxes(0, 1))
+    covered = _product(B, B.swapaxes(0, 1))
+    remainder = (curvature * (V - covered)).sum(axis=(0, 1)) / 2
+    roughness = jnp.maximum((residual * covered).sum(axis=(0, 1)), 0.0)
+    gap = _SATURATION / 6 * jnp.log1p(roughness / _SATURATION)
+    return sets.share(averages.value - remainder + gap, mean)
 
-    curvature = to_predictors(sums.probability[:, None] * Q) - sums.square
-    (by_cov,) = pull_back((to_predictors(sums.by_point), -curvature / 2))
-    slope = (Q * sums.slope[:, None]).sum(axis=0).T.reshape(mean.shape)
-    return sets.share(sums.value, mean), slope, -(by_cov + by_cov.mT).reshape(cov.shape)
+
+def _product(left: Array, right: Array) -> Array:
+    """Multiply each piece's matrices."""
+    return (left[:, :, None] * right).sum(axis=1)

@@ -21,6 +21,11 @@ _DENSITY = (
 )
 _LOG_WEIGHTS = np.log(_DENSITY / _DENSITY.sum())[:, None]
 _ROWS_AT_ONCE = 1 << 14
+# The mixture of six normals that is nearest to a standard Gumbel variable, by maximum likelihood.
+_GUMBEL_WEIGHTS = np.array([0.09054, 0.29879, 0.34443, 0.19958, 0.0599, 0.00676])
+_GUMBEL_MEANS = np.array([-0.9193, -0.2323, 0.5844, 1.6062, 2.9437, 4.6849])
+_GUMBEL_SDS = np.array([0.4245, 0.5379, 0.7003, 0.9455, 1.3357, 2.0537])
+_GRID = np.linspace(0, 1, 40)
 
 
 class Tilt(NamedTuple):
@@ -39,6 +44,39 @@ def logistic(sign: Floats, mean: Floats, variance: Floats) -> Tilt:
     hazard = np.exp(_LOG_WEIGHTS - t**2 / 2 - log_z) / (np.sqrt(2 * np.pi) * sd)
     slope = hazard.sum(axis=0)
     return Tilt(log_z, sign * slope, slope**2 + (hazard * t / sd).sum(axis=0))
+
+
+def softmax(is_chosen: Floats, mean: Floats, variance: Floats) -> Tilt:
+    """Return the tilt of each class of each row, whose predictors are independent in the cavity.
+
+    The chosen class has the largest predictor once Gumbel noise is added to each. So Z is one
+    integral over that largest value t. Its logarithm is divided evenly among the row's classes.
+    """
+
+    def of_rows(is_chosen: Floats, mean: Floats, variance: Floats) -> Tilt:
+        reach, own = 5 * np.sqrt(variance), (is_chosen * mean).sum(axis=1)
+        low = np.minimum((mean - reach).max(axis=1) - 2.5, (own + mean.max(axis=1)) / 2)
+        span = (mean + reach).max(axis=1) + 9 - low
+        t = (low + _GRID[:, None] * span)[..., None]
+        below, density, slope, bend = np.zeros((4, len(t), *mean.shape))
+        for weight, centre, sd in zip(_GUMBEL_WEIGHTS, _GUMBEL_MEANS, _GUMBEL_SDS, strict=True):
+            sd = np.sqrt(variance + sd**2)
+            z = ((t - mean - centre) / sd).clip(-30, 30)
+            term = weight * np.exp(-(z**2) / 2) / (np.sqrt(2 * np.pi) * sd)
+            below += weight * special.ndtr(z)
+            density += term
+            slope += term * z / sd  # these two are the density's derivatives in the mean
+            bend += term * (z**2 - 1) / sd**2
+        factor, first, second = np.where(
+            is_chosen > 0, [density, slope, bend], [below, -density, -slope]
+        )
+        terms = np.log(factor).sum(axis=2, keepdims=True)
+        weights = special.softmax(terms, axis=0) / factor
+        log_z = special.logsumexp(terms, axis=0) + np.log(span * _GRID[1])[:, None]
+        first, second = (weights * first).sum(axis=0), (weights * second).sum(axis=0)
+        return Tilt(np.broadcast_to(log_z / mean.shape[1], mean.shape), first, first**2 - second)
+
+    return _in_pieces(of_rows, 1 + _ROWS_AT_ONCE // mean.shape[1] // 8, is_chosen, mean, variance)
 
 
 def by_quadrature(
@@ -62,8 +100,12 @@ def by_quadrature(
             curvature=(1 - tilted_variance / variance) / variance,
         )
 
-    edges = range(_ROWS_AT_ONCE, len(mean), _ROWS_AT_ONCE)
-    pieces = list(map(of_rows, *(np.split(x, edges) for x in (mean, variance, *arguments))))
+    return _in_pieces(of_rows, _ROWS_AT_ONCE, mean, variance, *arguments)
+
+
+def _in_pieces(of_rows: Callable[..., Tilt], size: int, *arrays: Floats) -> Tilt:
+    edges = range(size, len(arrays[0]), size)
+    pieces = list(map(of_rows, *(np.split(x, edges) for x in arrays)))
     return Tilt(
         log_z=np.concatenate([piece.log_z for piece in pieces]),
         slope=np.concatenate([piece.slope for piece in pieces]),

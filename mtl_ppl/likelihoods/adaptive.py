@@ -30,7 +30,6 @@ from mtl_ppl.kernels.rows import (
     RowSites,
     predictor,
     predictor_variance,
-    symmetrised,
     task_gram_of_sites,
 )
 from mtl_ppl.kernels.tilted_quadrature import (
@@ -74,7 +73,8 @@ def expect_rows_of(
     earlier: Array,
 ) -> tuple[Expectation, TaskSites | None]:
     """Return `likelihood.expect` by any method, and the sites that its rows' own do not cover."""
-    if bound != ADAPTIVE:
+    # `adapt` may bring larger choice sets than the pairs that were fitted.
+    if bound != ADAPTIVE or rows.rivals is not None:
         return likelihood.expect(rows, params, moments, bound, earlier), None
     assert isinstance(likelihood, RowWise)
     mean, variance = (
@@ -83,9 +83,6 @@ def expect_rows_of(
     )
     mean, variance, y, trials = fill_unused(rows, mean, variance, rows.y, rows.trials)
     observed = _Rows(likelihood, params, rows._replace(y=y, trials=trials), *moments.mean.shape)
-    if observed.num_features > MOST_DIMENSIONS and rows.rivals is not None:
-        # `adapt` may bring larger sets than the pairs that were fitted.
-        return likelihood.expect(rows, params, moments, NORMAL, earlier), None
     if observed.num_features > MOST_DIMENSIONS:
         return Expectation(*_by_row(observed, mean, variance), earlier), None
     values, sites, task_sites = _by_task(observed, mean, variance, moments)
@@ -110,10 +107,11 @@ class _Rows(NamedTuple):
 
     def normal(self, mean: Array, variance: Array) -> tuple[Array, RowSites]:
         """Return each row's expected log-likelihood under a normal predictor, and its site."""
-        return self.likelihood.expect_predictors(self.rows, mean, variance, self.params, NORMAL)
+        rows = self.rows
+        return self.likelihood.expect_rows(mean, variance, rows.y, self.params, rows.trials, NORMAL)
 
     def log_density(self, eta: Array) -> Array:
-        return self.likelihood.log_densities(self.rows, eta, self.params)
+        return self.likelihood.log_density(eta, self.rows.y, self.params, self.rows.trials)
 
     def total(self, values: Float[Array, "chunks slots ..."]) -> Float[Array, "tasks ..."]:
         """Return the weighted sum over each task's rows."""
@@ -151,8 +149,6 @@ def _integrate(
         return mean + sum(loading * node[i] for i, loading in enumerate(loadings))
 
     def slope_at(eta: Array) -> Array:
-        if observed.rows.rivals is not None:
-            return jax.grad(lambda eta: observed.log_density(eta).sum())(eta)
         return jax.jvp(observed.log_density, (eta,), (jnp.ones_like(eta),))[1]
 
     def add(sums: _Averages, at_node: tuple[Array, Array]) -> tuple[_Averages, None]:
@@ -198,14 +194,14 @@ def _tilted_tasks(
     values, averages = _integrate(
         observed, mean, jnp.unstack(loadings, axis=-1), observed.total, lambda x: x[rows.task, None]
     )
-    sites = RowSites(averages.precision if precision is None else precision, averages.slope)
-    by_loading = jnp.stack(averages.by_loading, axis=-1) + sites.times(loadings)
+    precision = averages.precision if precision is None else precision
+    by_loading = jnp.stack(averages.by_loading, axis=-1) + precision[..., None] * loadings
     # The derivative in a triangular root gives the lower triangle of the whitened precision.
     lower = -observed.total(outer(loadings, by_loading)) * np.tri(size)
     rest = congruence(lower + lower.mT * (1 - np.eye(size)), inverse)
     # Among directions with no variance it moves no estimate, and magnifies the rule's error.
     rest = congruence(rest - congruence(rest, _null_space(cov, 1.0)), seen)
-    return values, sites._replace(shift=averages.slope + sites.times(mean)), rest
+    return values, RowSites(precision, averages.slope + precision * mean), rest
 
 
 def _null_space(matrices: Array, least_trace: float) -> Array:
@@ -222,9 +218,7 @@ def _by_task(
     if block is not None and len(moments.common):
         return _with_uncertain_common(observed, mean, variance, moments)
     cov = moments.cov if block is None else moments.cov + block.cov
-    # The rule would give several predictors no more than the row sums of their curvature.
-    precision = observed.rows.rivals and observed.normal(mean, variance)[1].precision
-    values, sites, rest = _tilted_tasks(observed, mean, cov, precision)
+    values, sites, rest = _tilted_tasks(observed, mean, cov)
     return values, sites, TaskSites.of(rest, _regression(observed.gram(sites)), moments)
 
 
@@ -252,11 +246,10 @@ def _with_uncertain_common(
 
     # B depends on the rows' means and variances too, through their precisions.
     weights = jnp.where(rows.weights > 0, rows.weights, 1.0)
-    by_mean, by_variance = pull_back(-rest / 2)
-    through = RowSites(-2 * symmetrised(by_variance), by_mean).scaled(1 / weights)
+    by_mean, by_variance = (slope / weights for slope in pull_back(-rest / 2))
     sites = RowSites(
-        whole_sites.precision + through.precision,
-        whole_sites.shift - covered_sites.shift + sites.shift + through.shift + through.times(mean),
+        whole_sites.precision - 2 * by_variance,
+        whole_sites.shift - covered_sites.shift + sites.shift + by_mean - 2 * by_variance * mean,
     )
     return values + observed.total(whole - covered), sites, TaskSites.of(rest, regression, moments)
 

@@ -112,6 +112,11 @@ class BaseLikelihood(ABC):
         return False
 
     @property
+    def gives_bound(self) -> bool:
+        """Whether `expect` never gives more than a lower bound on the evidence allows."""
+        return True
+
+    @property
     def local_stats_size(self) -> int:
         """The number of sufficient statistics per task in `local_stats`."""
         return 0

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.runtime.processes import ProcessGroup
 
@@ -11,11 +10,7 @@ def typical_events(rows: ChunkedRows, processes: ProcessGroup = ProcessGroup()) 
     """Return the harmonic mean over tasks of one more than their number of events.
 
     A task's events are its rows above the lowest response, or below the highest if those are fewer.
-    Half of its choices count, as they do when each is between two alternatives.
     """
-    if rows.rivals is not None:
-        choices = np.bincount(rows.task, rows.weights.sum(axis=1)) / rows.num_predictors
-        return _harmonic_mean(choices[choices > 0] / 2, processes)
     y = rows.y[rows.weights > 0]
     lowest = processes.gather(y.min()).min()
     highest = processes.gather(y.max()).max() if rows.trials is None else rows.trials
@@ -23,9 +18,6 @@ def typical_events(rows: ChunkedRows, processes: ProcessGroup = ProcessGroup()) 
         np.bincount(rows.task, (rows.weights * counted).sum(axis=1))
         for counted in (True, rows.y > lowest, rows.y < highest)
     )
-    return _harmonic_mean(np.minimum(above, below)[count > 0], processes)
-
-
-def _harmonic_mean(events: Floats, processes: ProcessGroup) -> float:
+    events = np.minimum(above, below)[count > 0]
     num_tasks, total = processes.sum(np.array([len(events), (1 / (1 + events)).sum()]))
     return float(num_tasks / total)

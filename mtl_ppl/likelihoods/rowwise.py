@@ -52,16 +52,6 @@ class RowWise(BaseLikelihood):
         log_density = partial(self.log_density, y=y, params=params, trials=trials)
         return with_sites(partial(gauss_hermite, log_density), mean, variance)
 
-    def log_densities(self, rows: ChunkedRows, eta: Array, params: PyTree) -> Array:
-        """Return `log_density` for each slot of these rows."""
-        return self.log_density(eta, rows.y, params, rows.trials)
-
-    def expect_predictors(
-        self, rows: ChunkedRows, mean: Array, variance: Array, params: PyTree, bound: str
-    ) -> tuple[Array, RowSites]:
-        """Return `expect_rows` for each slot of these rows."""
-        return self.expect_rows(mean, variance, rows.y, params, rows.trials, bound)
-
     def summarise(self, rows: ChunkedRows, num_tasks: int, num_features: int) -> Gram:
         return starting_gram(rows, *self.start(rows), num_tasks, num_features)
 
@@ -71,16 +61,15 @@ class RowWise(BaseLikelihood):
         mean = predictor(rows, moments.mean, moments.common)
         variance = predictor_variance(rows, moments)
         mean, variance, y, trials = fill_unused(rows, mean, variance, rows.y, rows.trials)
-        filled = rows._replace(y=y, trials=trials)
-        values, sites = self.expect_predictors(filled, mean, variance, params, bound)
+        values, sites = self.expect_rows(mean, variance, y, params, trials, bound)
         return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
 
     def log_likelihood(
         self, rows: ChunkedRows, params: PyTree, coef: Array, common: Array
     ) -> Expectation:
         eta, y, trials = fill_unused(rows, predictor(rows, coef, common), rows.y, rows.trials)
-        values = self.log_densities(rows._replace(y=y, trials=trials), eta, params)
-        return Expectation(sum_by_task(rows, values, len(coef)), None, jnp.zeros((len(coef), 0)))
+        values = sum_by_task(rows, self.log_density(eta, y, params, trials), len(coef))
+        return Expectation(values, None, jnp.zeros((len(coef), 0)))
 
 
 class CodedCategorical(dist.CategoricalLogits):
@@ -116,8 +105,6 @@ def response_variance(rows: ChunkedRows) -> float:
 
 def fill_unused(rows: ChunkedRows, *arrays: AnyArray | None) -> list[Any]:
     """Copy a real row's values into the unused slots, where a weight of 0 would not cancel NaN."""
-    if rows.rivals is not None:  # a softmax is finite there
-        return list(arrays)
     used = rows.weights > 0
     real_row = jnp.argmax(rows.weights)
     return [x if x is None else jnp.where(used, x, jnp.ravel(x)[real_row]) for x in arrays]

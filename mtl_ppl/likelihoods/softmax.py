@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -15,9 +16,10 @@ from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.kernels.rows import RowSites
+from mtl_ppl.kernels.potential import Moments
+from mtl_ppl.kernels.rows import predictor, predictor_variance, sum_by_task
 from mtl_ppl.kernels.softmax import expected_log_softmax, log_softmax
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, Expectation, RowContext
 from mtl_ppl.likelihoods.bernoulli import Bernoulli
 from mtl_ppl.likelihoods.rowwise import CodedCategorical
 from mtl_ppl.support.messages import listing
@@ -32,6 +34,10 @@ class Softmax(Bernoulli):
     whose differences are Bernoulli rows. Predictions treat each alternative as a Bernoulli row too,
     whose predictor is its log odds against the rest of its set.
     """
+
+    @property
+    def gives_bound(self) -> bool:
+        return False
 
     def ranks(self, y: Floats, trials: Floats | None) -> None:  # type: ignore[override]
         return None
@@ -48,17 +54,22 @@ class Softmax(Bernoulli):
         slope = -(np.exp(rivals.offset - total)[..., None] * rivals.loadings).sum(axis=2)
         return precision.reshape(rows.y.shape), (slope / precision).reshape(rows.y.shape)
 
-    def log_densities(self, rows: ChunkedRows, eta: Array, params: None) -> Array:
+    def expect(
+        self, rows: ChunkedRows, params: None, moments: Moments, bound: str, earlier: Array
+    ) -> Expectation:
         if rows.rivals is None:
-            return super().log_densities(rows, eta, params)
-        return log_softmax(rows.rivals, rows.weights, eta)
+            return super().expect(rows, params, moments, bound, earlier)
+        mean, cov = predictor(rows, moments.mean, moments.common), predictor_variance(rows, moments)
+        values, sites = expected_log_softmax(rows.rivals, rows.weights, mean, cov)
+        return Expectation(sum_by_task(rows, values, len(moments.mean)), sites, earlier)
 
-    def expect_predictors(
-        self, rows: ChunkedRows, mean: Array, variance: Array, params: None, bound: str
-    ) -> tuple[Array, RowSites]:
+    def log_likelihood(
+        self, rows: ChunkedRows, params: None, coef: Array, common: Array
+    ) -> Expectation:
         if rows.rivals is None:
-            return super().expect_predictors(rows, mean, variance, params, bound)
-        return expected_log_softmax(rows.rivals, rows.weights, mean, variance)
+            return super().log_likelihood(rows, params, coef, common)
+        values = log_softmax(rows.rivals, rows.weights, predictor(rows, coef, common))
+        return Expectation(sum_by_task(rows, values, len(coef)), None, jnp.zeros((len(coef), 0)))
 
     def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
         """The predictor is that of each observation's chosen alternative."""

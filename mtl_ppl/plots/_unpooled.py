@@ -44,10 +44,11 @@ def unpooled_estimates(posterior: Posterior, terms: list[int]) -> Floats | None:
     solution = gradient / np.where(is_null, np.inf, eigenvalues)
     estimate = np.einsum("kfg,kg->kf", vectors, solution) / scale
 
-    in_eigenbasis = (units.matrix[terms] / scale[:, None, :]) @ vectors
+    in_eigenbasis = (units.between_classes(units.matrix.T).T[terms] / scale[:, None, :]) @ vectors
     null_length = np.linalg.norm(in_eigenbasis * is_null[:, None, :], axis=2)
     null_fraction = null_length / np.linalg.norm(in_eigenbasis, axis=2)
-    return np.where(null_fraction < _UNDETERMINED, units.to_data(estimate)[:, terms], np.nan)
+    estimate = units.between_classes(units.to_data(estimate))
+    return np.where(null_fraction < _UNDETERMINED, estimate[:, terms], np.nan)
 
 
 def _has_potentials(posterior: GroupedPosterior) -> bool:

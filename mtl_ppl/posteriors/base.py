@@ -149,7 +149,7 @@ class GramPosterior(Posterior):
 
     @property
     def evidence_relation(self) -> str:
-        if self.em_estimate.bound == ADAPTIVE:
+        if self.em_estimate.bound == ADAPTIVE or not self.joint.likelihood.gives_bound:
             return "~"
         exact = self.joint.likelihood.exact and self.analysis.exact
         exact &= not self.em_estimate.averaged_evidence

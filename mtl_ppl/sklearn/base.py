@@ -217,18 +217,23 @@ class MultiTaskEstimator(BaseEstimator):
         return [values.reshape(inputs.num_rows, -1, *values.shape[1:]) for values in results]
 
     def _coefficients(self) -> tuple[Floats, Floats]:
-        """Return the intercepts (fits by tasks) and the slopes (fits by tasks by features)."""
+        """Return the intercepts and the slopes, as fits or classes by tasks by any features."""
         fits = self._fits
         is_common = self._roles.is_common
         order = fits[0].coef.index.get_indexer(self._labels) if self._is_stacked else slice(None)
-        varying = np.stack([fit.coef.to_numpy()[order] for fit in fits])
+        terms = state_of(fits[0]).reader.terms
+
+        def by_class(values: Floats) -> Floats:
+            return np.moveaxis(values.reshape(*values.shape[:-1], -1, terms.num_classes), -1, 0)
+
+        varying = np.concatenate([by_class(fit.coef.to_numpy()[order]) for fit in fits])
         first_slope = varying.shape[-1] - (~is_common).sum()  # 1 with an intercept, or else 0
         slopes = np.empty((*varying.shape[:2], len(is_common)))
         slopes[..., ~is_common] = varying[..., first_slope:]
         # `population` would also work out the standard errors.
-        states, names = map(state_of, fits), self._roles.features[is_common]
-        means = [pd.Series(x.posterior.population.mean, x.reader.terms.names) for x in states]
-        slopes[..., is_common] = [[own.loc[names].to_numpy()] for own in means]
+        means = np.concatenate([by_class(state_of(fit).posterior.population.mean) for fit in fits])
+        names = pd.Index((terms.of_each_class or terms).names)
+        slopes[..., is_common] = means[:, None, names.get_indexer(self._roles.features[is_common])]
         return varying[..., :first_slope].sum(axis=-1), slopes
 
     def _observed(

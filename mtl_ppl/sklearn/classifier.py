@@ -13,10 +13,14 @@ from sklearn.utils.validation import check_is_fitted
 from mtl_ppl.data.columns import Floats, MatrixLike, holds_numbers
 from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.table import Mask
+from mtl_ppl.data.units import MOST_NARROW
 from mtl_ppl.fit import Fit
 from mtl_ppl.likelihoods.bernoulli import Bernoulli
 from mtl_ppl.likelihoods.ordinal import Ordinal
+from mtl_ppl.likelihoods.softmax import Categorical, DiscreteChoice
 from mtl_ppl.model import Model
+from mtl_ppl.priors.zoo.joint_sparse import JointSparse
+from mtl_ppl.priors.zoo.noisy import Noisy
 from mtl_ppl.sklearn.base import MultiTaskEstimator, Training
 from mtl_ppl.support.messages import listing
 
@@ -26,19 +30,21 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
 
     The tasks are the values of the column `task` of `X`, or else the labels of a multilabel `y`,
     in which NaN is unobserved. With neither, all rows are one task. Three or more classes are
-    fitted one-vs-rest, unless the likelihood is `Ordinal`.
+    fitted together, by a softmax.
 
     Args:
         prior: How the tasks are related: a built-in prior, or a NumPyro function of `space`.
-            None is `Noisy()`.
+            None is `Noisy()`, or `Noisy("isotropic")` if three or more classes have over 100
+            varying coefficients in all.
         task: The name or position of the column of `X` that holds each row's task.
         common: The names or positions of columns with one coefficient for all tasks. The others
             vary by task.
         groups: The names or positions of columns that hold further grouping factors, each with a
             varying intercept. A dictionary also gives their priors, as in `{"week": Evolving()}`.
         fit_intercept: Whether each task has an intercept.
-        likelihood: None is `Bernoulli()`. For ordered classes, use `Ordinal()`, with its `levels`
-            unless `y` holds plain numbers.
+        likelihood: None is `Categorical()`, which for two classes is `Bernoulli()`. `Bernoulli()`
+            fits more classes one-vs-rest, and is the default with `groups` or `JointSparse`. For
+            ordered classes, use `Ordinal()`, with its `levels` unless `y` holds plain numbers.
         priors: Distributions or fixed values for the shared sites, as in `Model`.
         standardize: Whether the default priors apply to centred and scaled data, as in `Model`.
         engine: None is `EM()`, or `MAP()` under `JointSparse`.
@@ -69,16 +75,20 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
             sample_weight: Frequencies: 2 counts a row twice, and 0 leaves it out.
         """
         data = self._read(X, y, sample_weight)
-        model = self._model(Bernoulli())
+        is_multilabel = data.y.ndim == 2 and data.y.shape[1] > 1
+        has_softmax = not (
+            is_multilabel or data.inputs.groups is not None or isinstance(self.prior, JointSparse)
+        )
+        model = self._model(Categorical() if has_softmax else Bernoulli())
         likelihood = model.likelihood
-        if not isinstance(likelihood, Bernoulli | Ordinal):
+        if type(likelihood) is DiscreteChoice or not isinstance(likelihood, Bernoulli | Ordinal):
             raise ValueError(
-                f"likelihood must be Bernoulli() or Ordinal(), which have classes, not "
-                f"{likelihood}. MultiTaskRegressor takes the others."
+                f"likelihood must be Categorical(), Bernoulli() or Ordinal(), which have classes, "
+                f"not {likelihood}. MultiTaskRegressor takes those of a number."
             )
         if isinstance(likelihood, Ordinal) and likelihood.levels is None:
             _require_plain_numbers(y)
-        if data.y.ndim == 2 and data.y.shape[1] > 1:
+        if is_multilabel:
             self._fit_labels(model, data)
         else:
             self._fit_classes(model, data)
@@ -112,11 +122,14 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
                 "column per task may have unobserved values."
             )
         classes = _classes(y[_in_use(data)])
-        is_ordinal = isinstance(model.likelihood, Ordinal)
         levels = np.array(getattr(model.likelihood, "levels", None) or classes)
         self._class_order = np.argsort(levels)
         self._class_values = self.classes_ = levels[self._class_order]
-        is_one_model = is_ordinal or len(classes) == 2
+        is_softmax = isinstance(model.likelihood, Categorical) and len(levels) > 2
+        size = len(levels) * (data.inputs.varying.shape[1] + self.fit_intercept)
+        if is_softmax and self.prior is None and size > MOST_NARROW:
+            model = Model(Noisy("isotropic"), model.likelihood, model.priors, model.standardize)
+        is_one_model = is_softmax or isinstance(model.likelihood, Ordinal) or len(classes) == 2
         self._fit(model, data, [y] if is_one_model else [y == value for value in classes])
 
     def predict_proba(self, X: MatrixLike) -> Floats:
@@ -166,7 +179,7 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
     def coef_(self) -> Floats:
         """The posterior mean slopes: tasks by the columns of `X` other than those of labels.
 
-        A one-vs-rest fit has an axis of classes first. With a one-dimensional `y` and no
+        Three or more unordered classes have an axis first. With a one-dimensional `y` and no
         `task`, the shape is that of `LogisticRegression`.
         """
         _, slopes = self._coefficients()
@@ -179,7 +192,9 @@ class MultiTaskClassifier(ClassifierMixin, MultiTaskEstimator):
         return self._shaped(intercepts)
 
     def _shaped(self, values: Floats) -> Floats:
-        """Drop the axis of tasks if there are none, or else that of fits if there is only one."""
+        """Drop the axis of tasks if there are none, or else that of classes if it has one entry."""
+        if len(values) == len(self._class_values) > 2:
+            values = values[self._class_order]
         if not self._has_tasks:
             return values[:, 0]
         return values if len(values) > 1 else values[0]

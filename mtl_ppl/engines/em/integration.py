@@ -29,12 +29,11 @@ def bound_for(problem: GramProblem, asked: str = NORMAL) -> str:
         isinstance(likelihood, RowWise) and likelihood.is_smooth_and_concave
     ):
         return asked
+    if problem.rows is not None and problem.rows.rivals is not None:
+        return NORMAL  # the softmax's kernel closes the bound's gap itself
     enough = _ENOUGH_FOR_FEW if size <= MOST_DIMENSIONS else _ENOUGH_FOR_MORE
     if size > 1 and _has_one_row_each(problem):
         # The rule's small error would be all that there is to say how the terms vary.
-        return NORMAL
-    assert problem.rows is not None
-    if size > MOST_DIMENSIONS and problem.rows.rivals is not None:
         return NORMAL
     if size and _typical_events(problem) < (_ENOUGH_FOR_ONE if size == 1 else enough):
         return ADAPTIVE if _suits_rule(analyse(problem.joint), size) else NORMAL
@@ -72,7 +71,7 @@ def _suits_rule(analysis: ModelAnalysis, size: int) -> bool:
 def _has_one_row_each(problem: GramProblem) -> bool:
     rows = problem.rows
     assert rows is not None
-    most = np.bincount(rows.task, rows.weights.sum(axis=1)).max() / rows.num_predictors
+    most = np.bincount(rows.task, rows.weights.sum(axis=1)).max()
     return rows.trials is None and bool(problem.processes.gather(most).max() <= 1)
 
 

@@ -56,7 +56,10 @@ class RowTaskIndex(TaskIndex):
             # In multi-output data, many observations have the same row of the design.
             distinct, row = np.unique(design_row[rows], return_inverse=True)
             design = self.posterior.joint.units.standard_design(table.design[distinct])
-            mean, variance = self.posterior.predictor(design, row, position[table.task[rows]])
+            task = position[table.task[rows]]
+            mean, variance = self.posterior.predictor(design, row, task)
+            if asked != "interval":
+                variance = variance * self.posterior.variance_share(task)
             eta = NormalMixture(mean[None], variance[None], log_weights=np.zeros((1, len(row))))
             places, local_stats = (
                 np.arange(*rows.indices(len(table.task))),

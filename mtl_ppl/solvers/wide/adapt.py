@@ -48,6 +48,7 @@ class OriginalFit:
     typical_precision: float  # the mean precision of those Gaussian sites
     shared: Floats  # the posterior means of the shared columns
     own: Floats  # the posterior means of the fitted tasks' own layers
+    variance_share: float = 1.0  # that probabilities allow for; see `calibration`
 
     @property
     def new_task_weights(self) -> Floats:

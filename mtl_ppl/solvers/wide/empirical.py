@@ -13,6 +13,7 @@ from mtl_ppl.optimize.stopping import StopReason, rows_for_tolerance
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.solvers.wide import ep_sites, route
 from mtl_ppl.solvers.wide.adapt import OriginalFit
+from mtl_ppl.solvers.wide.calibration import variance_share
 from mtl_ppl.solvers.wide.coordinates import Coordinates, coordinates_of
 from mtl_ppl.solvers.wide.form import Means, Normal
 from mtl_ppl.solvers.wide.gaussian import WideGaussian
@@ -76,6 +77,10 @@ def fit_empirical(problem: Problem, settings: WideSettings, progress: bool | Non
     if "mean_scale" not in values.scalars and variances.has_mean_column:
         # As under the gram solver, only a mean that has a scale is integrated out of the evidence.
         log_evidence += form.gain_at_mean(means)
+    share, diagnostics = 1.0, {}
+    if (num_classes := joint.terms.num_classes) > 1 and not settings.at_mode:
+        share = variance_share(likelihood, form, last.sites, means, num_classes)
+        diagnostics = {"share of variance in probabilities": share}
     means = Means(shared=widened(means.shared, used), own=widened(means.own, used))
     variances, state = variances.widened(state)
     layout = TaskLayout(observations, variances.slopes)
@@ -97,6 +102,7 @@ def fit_empirical(problem: Problem, settings: WideSettings, progress: bool | Non
         typical_precision=float(last.sites.precision.mean()),
         shared=means.shared,
         own=means.own,
+        variance_share=share,
     )
     reported = reported_values(joint, prior.outline, values, fitted)
     log_jacobian = count * np.log(joint.units.response)
@@ -105,6 +111,7 @@ def fit_empirical(problem: Problem, settings: WideSettings, progress: bool | Non
         np.array(stepper.history) - log_jacobian,
         log_evidence=float(log_evidence - log_jacobian),
         warnings=_warnings(stop_reason, variances, state, is_rough),
+        diagnostics=diagnostics,
     )
     return Empirical(
         WideGaussian.of(joint, problem.observations, fitted, reported), outcome, entries

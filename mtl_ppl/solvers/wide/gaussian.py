@@ -178,6 +178,11 @@ class WideGaussian(WidePosterior):
             result[chosen] = spread.variance(design, row[chosen], position, columns, weights)
         return result
 
+    def variance_share(self, task: Indices) -> Floats:
+        # Held-out rows say nothing of how far a new task lies from the others.
+        is_new = (task < 0) & bool(self.original.layers.own or self.original.layers.rank)
+        return np.where(is_new, 1.0, self.original.variance_share)
+
     def predictor(self, design: Design, row: Indices, task: Indices) -> tuple[Floats, Floats]:
         mean, variance = np.empty((2, len(row)))
         known = task >= 0

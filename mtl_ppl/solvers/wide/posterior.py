@@ -47,6 +47,10 @@ class WidePosterior(Posterior):
         shared = sum(np.size(value) for value in self.reported.values())
         return self.observations.num_tasks * len(self.joint.terms.names) + shared
 
+    def variance_share(self, task: Indices) -> Floats | float:
+        """Return the share of each observation's variance that an average allows for."""
+        return 1.0
+
     def require_prior_for(self, new: pd.Index) -> None:
         """Raise an error if the prior has no distribution for these new tasks."""
         return

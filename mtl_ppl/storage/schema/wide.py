@@ -117,6 +117,7 @@ _WIDE_FITTED = Record(
     own="deviation_means",
     spread=("covariance", _WIDE_COVARIANCE),
     sites=("gaussian_sites", Record(EPSites, precision="precision", shift="shift")),
+    variance_share="variance_share",
     typical_precision="mean_site_precision",
 )
 # Each `adapt` makes a covariance for the tasks that it updates. None stands for the fitted one.
