@@ -90,7 +90,9 @@ def _of_classes(
         units, span = _without_far_rows(table, terms, varying, None, units, processes)
         roots = (span.root([] if y is None else [y == code, y != code]) for code in range(count))
         size = len(terms.varying) if with_slopes else None
-        found = jax.tree.map(_interleaved, *(linear_prior(x, span.gram, varying, size) for x in roots))
+        found = jax.tree.map(
+            _interleaved, *(linear_prior(x, span.gram, varying, size) for x in roots)
+        )
     return Standardised(units.under_link(0.0, terms).for_classes(count), found)
 
 

@@ -125,7 +125,8 @@ class CoefficientMap(NamedTuple):
         """Return the outer product of two vectors of terms, with zeros between different classes."""
         if self.class_shares is None:
             return left[:, None] * right
-        first, second = (np.arange(len(x)) % len(self.class_shares) for x in (left, right))
+        arange = left.__array_namespace__().arange
+        first, second = (arange(len(x)) % len(self.class_shares) for x in (left, right))
         return left[:, None] * right * (first[:, None] == second)
 
     def sparse_products(self, left: Floats, right: Floats) -> tuple[Design, Design]:

@@ -32,7 +32,7 @@ class Softmax(Bernoulli):
 
     The coded response is the position of the chosen one. Rows that have no `rivals` are pairs,
     whose differences are Bernoulli rows. Predictions treat each alternative as a Bernoulli row too,
-    whose predictor is its log odds against the rest of its set.
+    whose predictor is its log odds against the rest of its set, as a mixture of points.
     """
 
     @property
@@ -70,6 +70,9 @@ class Softmax(Bernoulli):
             return super().log_likelihood(rows, params, coef, common)
         values = log_softmax(rows.rivals, rows.weights, predictor(rows, coef, common))
         return Expectation(sum_by_task(rows, values, len(coef)), None, jnp.zeros((len(coef), 0)))
+
+    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
+        return predictor.average(special.expit(predictor.mean))
 
     def log_predictive(self, predictor: NormalMixture, context: RowContext, y: Floats) -> Floats:
         """The predictor is that of each observation's chosen alternative."""

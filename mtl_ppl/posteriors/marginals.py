@@ -61,7 +61,9 @@ class TaskMarginals(NamedTuple):
         variance = (component_means - mean) ** 2
         # Undoing the centring of the features mixes the common coefficients into the intercept.
         of_common = -varying.products(varying.pivot, (of_all.centre * of_all.gain)[size:])
-        of_varying, of_common = (varying.between_classes(x.T).T for x in (varying.matrix, of_common))
+        of_varying, of_common = (
+            varying.between_classes(x.T).T for x in (varying.matrix, of_common)
+        )
         if self.cov is not None:
             variance += ((of_varying @ self.cov) * of_varying).sum(axis=3)
         if self.with_common is not None:

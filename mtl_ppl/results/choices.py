@@ -15,7 +15,7 @@ from scipy import special
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.comparisons import comparisons_of
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.table import ABSENT, Table
+from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.mixtures import LOG_WEIGHTS, NODES, NormalMixture
 from mtl_ppl.kernels.points import even_points
@@ -27,7 +27,7 @@ Statistic = Callable[[NormalMixture, RowContext, Indices], Floats]
 _NUM_POINTS = 1024
 # With more components than this, as under a sampler, each takes only a few of the points.
 _FEW_COMPONENTS, _POINTS_OF_A_DRAW = 100, 4
-_VALUES_AT_ONCE = 1 << 21
+_VALUES_AT_ONCE, _VALUES_IN_CACHE = 1 << 23, 1 << 17
 
 
 class Utilities(NamedTuple):
@@ -104,14 +104,14 @@ def per_choice(
         log_odds, log_weights = _log_odds(own)
         context = RowContext(None, None, no_stats)
         if is_chosen is None:
-            rows, log_odds = own.members.ravel(), log_odds.reshape(len(log_odds), -1)
-            log_weights = log_weights.repeat(own.members.shape[1], axis=1)
+            rows, log_odds = own.members.ravel(), log_odds.reshape(own.members.size, -1)
+            log_weights = log_weights.repeat(own.members.shape[1], axis=0)
         else:
             rows, marks = own.observations, is_chosen[own.members]
-            chances = np.einsum("dn,dnj->nj", np.exp(log_weights), special.expit(log_odds))
+            chances = np.einsum("nd,njd->nj", np.exp(log_weights), special.expit(log_odds))
             context = context._replace(best_rival=(chances * ~marks).max(axis=1))
-            log_odds = log_odds[:, marks]
-        eta = NormalMixture(log_odds, np.zeros_like(log_odds), log_weights)
+            log_odds = log_odds[marks]
+        eta = NormalMixture(log_odds.T, np.broadcast_to(0.0, log_odds.T.shape), log_weights.T)
         results.append(statistic(eta, context, rows))
         places.append(rows)
     return np.concatenate(results, axis=-1)[..., np.argsort(np.concatenate(places))]
@@ -119,7 +119,7 @@ def per_choice(
 
 def _in_batches(utilities: Utilities) -> Iterator[Utilities]:
     num_components, num_sets, size, width = utilities.root.shape
-    step = max(1, _VALUES_AT_ONCE // (_points(num_components, width)[1].size * size))
+    step = max(1, _VALUES_IN_CACHE // (_points(num_components, width)[1].size * size))
     return (utilities.select(slice(start, start + step)) for start in range(0, num_sets, step))
 
 
@@ -142,14 +142,14 @@ def _points(num_components: int, size: int) -> tuple[Floats, Floats]:
 
 
 def _log_odds(utilities: Utilities) -> tuple[Floats, Floats]:
-    """Return points by sets by alternatives, and the points' log weights for each set."""
+    """Return sets by alternatives by points, and each set's log weights of the points."""
     num_components, num_sets, size, width = utilities.root.shape
     points, log_weights = _points(num_components, width)
-    moves = points @ utilities.root.reshape(num_components, num_sets * size, width).mT
-    values = moves.reshape(num_components, -1, num_sets, size) + utilities.mean[:, None]
-    values = values.reshape(-1, num_sets, size)
-    values -= values.max(axis=2, keepdims=True)
+    values = utilities.root.reshape(num_components, num_sets * size, width) @ points.mT
+    values += utilities.mean.reshape(num_components, -1, 1)
+    values = values.swapaxes(0, 1).reshape(num_sets, size, -1)
+    values -= values.max(axis=1, keepdims=True)
     terms = np.exp(values)
-    rest = np.maximum(terms.sum(axis=2, keepdims=True) - terms, np.finfo(float).tiny)
-    log_odds = values - np.log(rest) if size > 1 else np.full_like(values, -ABSENT)
-    return log_odds, (log_weights[..., None] + utilities.log_weights[:, None]).reshape(-1, num_sets)
+    rest = np.subtract(terms.sum(axis=1, keepdims=True), terms, out=terms)
+    values -= np.log(np.maximum(rest, np.finfo(float).tiny, out=rest), out=rest)
+    return values, (utilities.log_weights.T[..., None] + log_weights).reshape(num_sets, -1)

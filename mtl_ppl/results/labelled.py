@@ -88,7 +88,9 @@ class Axes:
         if self.terms.mapped:
             values = {name: x for name, x in values.items() if "feature" not in dims[name]}
         elif (count := self.terms.num_classes) > 1:
-            values = {name: _between_classes(name, x, dims[name], count) for name, x in values.items()}
+            values = {
+                name: _between_classes(name, x, dims[name], count) for name, x in values.items()
+            }
         shapes = {name: np.shape(x)[len(leading) :] for name, x in values.items()}
         dims = _without_clashes(dims, shapes)
         result = xr.Dataset(

@@ -96,7 +96,10 @@ def _variables_of(terms: list[Term]) -> list[Variable]:
 
 
 def _design(
-    outside: list[Term], factor: Factor, known: Mapping[Variable, _Coded], cancels_intercept: bool = False
+    outside: list[Term],
+    factor: Factor,
+    known: Mapping[Variable, _Coded],
+    cancels_intercept: bool = False,
 ) -> tuple[Design, Terms]:
     variables = _variables_of(outside + factor.terms)
     coded = [known[variable] for variable in variables]

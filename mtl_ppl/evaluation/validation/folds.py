@@ -222,7 +222,9 @@ class _FittedFold(NamedTuple):
                 return row_errors(joint.likelihood, self.classes, eta, context, y[rows])
 
             size = len(posterior.tasks.mean) * posterior.tasks.values_per_row
-            return per_choice(table, joint_utilities(table, joint.units, of_design, size), errors, y)
+            return per_choice(
+                table, joint_utilities(table, joint.units, of_design, size), errors, y
+            )
         losses = []
         for start in range(0, len(y), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)

@@ -18,7 +18,7 @@ _FOLDS = 10
 # Fewer folds are used once they have held out this many rows.
 _ENOUGH_ROWS = 1000
 # The logarithm of the share has a half-normal prior of this sd, which keeps it near 1 on few rows.
-_LOG_SD, _LEAST_LOG = 1.5, -3.0
+_LOG_SD, _LEAST_LOG = 1.5, -4.0
 _SOLVE_TOLERANCE = 1e-3
 # A held-out row's site keeps this share of its precision, which must not be zero.
 _KEPT = 1e-9
