@@ -118,7 +118,7 @@ def with_xlogit(frame: pd.DataFrame) -> Fitted:
 
 
 def scores(fitted: Fitted, held_out: pd.DataFrame) -> pd.DataFrame:
-    """Return the `person` of each held-out choice, its log probability, and whether it was a hit."""
+    """Return the `person` of each held-out choice, its log probability, and whether it is a hit."""
     x, person = _by_set(held_out)
     chances = fitted.predict(held_out).reshape(x.shape[:2])
     own = chances.ravel()[held_out["chosen"].to_numpy() > 0]

@@ -147,7 +147,8 @@ def joint_of(
     if terms.are_pooled and not isinstance(prior, Pooled):
         raise ValueError(
             "Nothing varies by task, because the bar has only an intercept, which cancels from a "
-            "choice. Put attributes in it, as in chosen ~ price + (price | person), or use Pooled()."
+            "choice. Put attributes in it, as in chosen ~ price + (price | person), or use "
+            "Pooled()."
         )
     likelihood = model.likelihood.bound_to(classes, terms)
     overrides = overrides_by_factor(model.priors, table.groups)[None]
@@ -275,7 +276,7 @@ def _working_response(model: ModelLike, tasks: Tasks) -> Working:
     y, classes = coded_response(model.likelihood, table)
     likelihood = model.likelihood.bound_to(classes, terms)
     if table.alternatives is not None:
-        table, y = table.by_alternative(), table.alternatives.is_chosen(y).astype(float)
+        y, table = table.alternatives.is_chosen(y).astype(float), table.by_alternative()
     units = Units.measure(table, terms, y if likelihood.has_units else None)
     offset = units.standard_offset(table.offset)
     rows = ChunkedRows(

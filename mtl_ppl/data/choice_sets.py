@@ -1,6 +1,6 @@
 """Read long data, in which each row is one alternative of a choice, as a table of choices."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from mtl_ppl.support.messages import counted, listing
 _WORDS = {"no": False, "yes": True, "false": False, "true": True, "0": False, "1": True}
 
 
-def code_sets(columns: Mapping[Hashable, pd.Series]) -> Indices:
+def code_sets(columns: Mapping[str, pd.Series]) -> Indices:
     """Return a number for each row's set, given the task's columns and then that of the sets."""
     codes = np.zeros(len(next(iter(columns.values()))), dtype=np.intp)
     for name, column in columns.items():

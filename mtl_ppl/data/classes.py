@@ -25,7 +25,7 @@ class ClassReader(Reader):
     rank: Indices  # of each class; see `class_ranks`
 
     @cached_property
-    def terms(self) -> Terms:  # type: ignore[override]
+    def terms(self) -> Terms:
         source, count = self.source.terms, len(self.classes)
 
         def names(terms: tuple[object, ...]) -> tuple[Feature | str, ...]:

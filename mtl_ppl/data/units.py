@@ -97,9 +97,10 @@ class CoefficientMap(NamedTuple):
         by_class = totals[..., None, :] * self._by_class(factors)
         return by_class.reshape(*totals.shape[:-1], len(factors))
 
-    def _by_class(self, values: ArrayT) -> ArrayT:
-        *leading, size = values.shape
-        return values.reshape(*leading, size // len(self.class_shares), len(self.class_shares))  # type: ignore[arg-type]
+    def _by_class(self, values: AnyArray) -> Float[Any, "*leading terms classes"]:
+        assert self.class_shares is not None
+        (*leading, size), count = values.shape, len(self.class_shares)
+        return values.reshape(*leading, size // count, count)
 
     def _correction(self, coefficients: ArrayT) -> ArrayT:
         """Return what centring adds to the intercept, with zeros for the other terms."""
@@ -122,7 +123,7 @@ class CoefficientMap(NamedTuple):
         return absorbed + self.products(self.bar.pivot, self.bar.centre)
 
     def products(self, left: ArrayT, right: AnyArray) -> ArrayT:
-        """Return the outer product of two vectors of terms, with zeros between different classes."""
+        """Return the outer product of two vectors of terms, with zeros between classes."""
         if self.class_shares is None:
             return left[:, None] * right
         arange = left.__array_namespace__().arange

@@ -18,7 +18,6 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from mtl_ppl.data.columns import Floats
 from mtl_ppl.families.base import Draw, EStepInputs, Family, FamilyTraits, TaskPosterior, Widths
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.families.structure import Structure

@@ -38,7 +38,7 @@ class RowSites(NamedTuple):
         precision, by_slot = _by_observation(self.precision, size), _by_observation(values, size)
         return jnp.einsum("bspq,bsq...->bsp...", precision, by_slot).reshape(values.shape)
 
-    def scaled(self, factors: Float[Array, "chunks #slots"]) -> "RowSites":
+    def scaled(self, factors: Float[Array, "chunks slots_or_1"]) -> "RowSites":
         return RowSites(scaled(factors, self.precision), factors * self.shift)
 
 

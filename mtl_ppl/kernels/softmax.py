@@ -100,7 +100,8 @@ def expected_log_softmax(
 ) -> tuple[Float[Array, "chunks slots"], RowSites]:
     """Return f(m, V), which is E[g] and the gap, and the sites that match its derivatives.
 
-    The values are as in `log_softmax`. The precision is -2 ∂f/∂V, and the shift is ∂f/∂m + precision · m.
+    The values are divided as in `log_softmax`. The precision is -2 ∂f/∂V, and the shift is
+    ∂f/∂m + precision · m.
     """
     sets, size = _Sets.of(rivals, weights), cov.shape[-1]
     values, pull_back = jax.vjp(partial(_expected, sets), mean, cov.reshape(-1, size, size))
@@ -127,7 +128,9 @@ class _Averages(NamedTuple):
 def _expected(sets: _Sets, mean: Array, V: Float[Array, "pieces n n"]) -> Array:
     size = V.shape[-1]
     root = inverse_root(V + _TAU * np.eye(size))
-    B = multiply(multiply(V, root), np.eye(size) + _TAU / 2 * multiply(root.mT, root))
+    B = multiply(
+        multiply(V, root), jnp.eye(size, dtype=V.dtype) + _TAU / 2 * multiply(root.mT, root)
+    )
     Q, B, V = sets.loadings, jnp.moveaxis(B, 0, -1), jnp.moveaxis(V, 0, -1)
     centre, spread = sets.utilities(mean), _product(Q, B)
 
@@ -142,7 +145,8 @@ def _expected(sets: _Sets, mean: Array, V: Float[Array, "pieces n n"]) -> Array:
         return jax.tree.map(lambda total, term: total + weight * term, sums, terms_at(point)), None
 
     zeros = jax.tree.map(jnp.zeros_like, _Averages(centre[0], centre, V, V))
-    averages, _ = lax.scan(add, zeros, tuple(x.astype(mean.dtype) for x in two_spheres(size)))
+    points, weights = (jnp.asarray(x, mean.dtype) for x in two_spheres(size))
+    averages, _ = lax.scan(add, zeros, (points, weights))
 
     weighted = averages.probability[:, None] * Q
     z = sets.over_set(weighted.sum(axis=0))

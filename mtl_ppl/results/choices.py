@@ -83,7 +83,7 @@ def independent_utilities(table: Table, of_classes: Predictor) -> Iterator[Utili
         members, mean, variance = (
             x.reshape(*x.shape[:-1], -1, count)[..., order] for x in (rows, eta.mean, eta.variance)
         )
-        root = np.sqrt(variance.clip(0))[..., None] * np.eye(count, count * variance.any())
+        root = np.sqrt(variance.clip(0))[..., None] * np.eye(count, count if variance.any() else 0)
         yield Utilities(members[:, 0] // count, members, mean, root, eta.log_weights[:, ::count])
 
 

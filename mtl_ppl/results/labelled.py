@@ -81,10 +81,9 @@ class Axes:
         Those of the mean are shown instead as each cluster's function at some points.
         """
         dims = {name: self._dims(name, np.ndim(x) - len(leading)) for name, x in values.items()}
-        if self.features is not None:
-            if "mean" in values:
-                values = values | {"mean": mean_functions(self.features, values["mean"])}
-                dims["mean"] = "cluster", "point"
+        if self.features is not None and "mean" in values:
+            values = values | {"mean": mean_functions(self.features, values["mean"])}
+            dims["mean"] = "cluster", "point"
         if self.terms.mapped:
             values = {name: x for name, x in values.items() if "feature" not in dims[name]}
         elif (count := self.terms.num_classes) > 1:
@@ -123,7 +122,7 @@ def _between_classes(name: str, values: AnyArray, dims: Dims, count: int) -> Any
     """Subtract each term's average over the classes, on which no probability depends."""
     for axis, dim in enumerate(dims, -len(dims)):
         if name.rpartition(".")[2] in _LINEAR and dim in ("feature", "feature_2", "common_term"):
-            last = np.moveaxis(values, axis, -1)
+            last = np.moveaxis(np.asarray(values), axis, -1)
             by_class = last.reshape(*last.shape[:-1], -1, count)
             centred = by_class - by_class.mean(axis=-1, keepdims=True)
             values = np.moveaxis(centred.reshape(last.shape), -1, axis)

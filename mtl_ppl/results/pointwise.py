@@ -49,7 +49,7 @@ class _Rows(NamedTuple):
 
     design: Float[AnyArray, "rows *alternatives terms"]
     task: Int[AnyArray, " rows"]
-    offset: Float[AnyArray, "rows *alternatives"]
+    offset: Float[AnyArray, " rows *alternatives"]
     y: Float[AnyArray, " rows"]
     trials: Float[AnyArray, " rows"] | None
     further: dict[str, _Columns]  # by the name of the factor's effects among the draws

@@ -156,7 +156,8 @@ class TrainingRows:
             table = batch.table.without_classes()
             if table.alternatives is None:
                 return Batch(table, batch.y)
-            return Batch(table.by_alternative(), table.alternatives.is_chosen(batch.y) * 1.0)
+            is_chosen = table.alternatives.is_chosen(batch.y)
+            return Batch(table.by_alternative(), is_chosen.astype(float))
 
         return replace(self, batches=tuple(map(of_batch, self.batches)))
 

@@ -124,7 +124,7 @@ def test_a_hand_written_guide_for_the_plain_model_is_fitted_and_found_rough():
 def test_only_the_default_engine_gives_way_to_nuts_when_its_guide_fails(monkeypatch):
     monkeypatch.setattr(svi, "judge_guide", lambda _, log_weights: judge_guide(False, log_weights))
     fit = NORMAL.fit(TASKS, mtl.SVI(), progress=False)
-    assert "Sampler: NUTS; run because SVI's guide fitted badly" in str(fit)
+    assert "Sampler: NUTS; run because SVI's guide fits badly" in str(fit)
     assert_near(fit, NORMAL.fit(TASKS), 0.15)
     assert str(saved.reloaded(fit)) == str(fit)
     with pytest.warns(UserWarning, match="SVI did not converge"):

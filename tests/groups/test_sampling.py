@@ -240,11 +240,12 @@ def test_the_signs_of_a_further_factors_basis_are_aligned():
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_svi_gives_way_to_nuts_for_a_large_factor_of_binary_rows():
-    rng, user = np.random.default_rng(0), np.repeat(range(100), 5)
-    item = rng.integers(80, size=len(user))
-    y = rng.binomial(1, special.expit(rng.normal(0, 2, 100)[user] + rng.normal(0, 2, 80)[item]))
+@pytest.mark.parametrize("size", [100, 2000])
+def test_svi_gives_way_to_nuts_for_a_large_factor_of_binary_rows(size):
+    rng, user = np.random.default_rng(0), np.repeat(range(size), 5)
+    item = rng.integers(size * 4 // 5, size=len(user))
+    y = rng.binomial(1, special.expit(rng.normal(0, 2, size)[user] + rng.normal(0, 2, size)[item]))
     frame = pd.DataFrame({"y": y, "user": user, "item": item})
     tasks = mtl.Tasks.from_formula("y ~ (1 | user) + (1 | item)", frame)
     fit = mtl.Model(mtl.Noisy(), mtl.Bernoulli()).fit(tasks, mtl.SVI(), progress=False)
-    assert "run because SVI's guide fitted badly" in str(fit)
+    assert "run because SVI's guide fits badly" in str(fit)

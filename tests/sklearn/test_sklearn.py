@@ -338,8 +338,16 @@ class TestClassifier:
         assert_array_equal(ours.predict(X), np.where(ask(theirs.predict) > 0.5, "yes", "no"))
         assert_array_equal(ours.coef_[:, [0, 2]], theirs.coef[["x1", "x2"]])
 
-    def test_more_classes_are_one_against_the_rest(self):
-        ours = classifier().fit(X, GRADES)
+    @pytest.mark.slow
+    def test_more_classes_are_a_softmax(self):
+        ours, theirs = classifier().fit(X, GRADES), direct(GRADES, None, mtl.Categorical())
+        assert_array_equal(ours.predict_proba(X), ask(theirs.predict_proba))
+        assert_array_equal(ours.intercept_[1], theirs.coef["low: Intercept"])
+        assert_array_equal(ours.coef_[2, :, 0], theirs.coef["mid: x1"])
+        assert ours.coef_.shape == (3, 12, 3)
+
+    def test_under_bernoulli_more_classes_are_one_against_the_rest(self):
+        ours = classifier(likelihood=mtl.Bernoulli()).fit(X, GRADES)
         fits = [direct(grade == GRADES, None, mtl.Bernoulli()) for grade in ("high", "low", "mid")]
         each = np.column_stack([ask(fit.predict) for fit in fits])
         assert_allclose(ours.predict_proba(X), each / each.sum(axis=1, keepdims=True))

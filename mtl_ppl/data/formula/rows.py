@@ -81,12 +81,13 @@ class GivenRows:
             self._trials = require_counts(trials, "trials")
         self._sets, self._set_labels = None, None
         if (given := arguments.choice_set) is not None:
+            label = "choice_set"
             if isinstance(given, str):
                 require_columns(frame, [given])
-                given = frame[given]
-            self._set_labels = as_column(given, "choice_set", len(frame))
+                label, given = given, frame[given]
+            self._set_labels = as_column(given, label, len(frame))
             of_tasks = {name: frame[name] for name in other_columns}
-            self._sets = code_sets({**of_tasks, "choice_set": self._set_labels})
+            self._sets = code_sets({**of_tasks, label: self._set_labels})
 
     def _numbers(
         self, values: ColumnLike | None, name: str, default: float, needed: bool = True

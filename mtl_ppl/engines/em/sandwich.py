@@ -152,8 +152,8 @@ def _component_rows(
     for index, of_tasks in enumerate(responsibilities):
         share = weights * np.repeat(of_tasks[rows.task], rows.weights.shape[1])
         of_rows = derivatives.slope, derivatives.curvature, derivatives.variance
-        design, *of_rows = _uncoupled(rows, *(np.asarray(x[index]) for x in of_rows))
-        slope, curvature, variance = map(np.ravel, of_rows)
+        design, *uncoupled = _uncoupled(rows, *(np.asarray(x[index]) for x in of_rows))
+        slope, curvature, variance = map(np.ravel, uncoupled)
         total = gradient(design, derivatives.of_posterior_mean[index])
         variance = variance + (total**2).sum(axis=1)
         # A row draws its predictor toward itself, by more if it is heavy. This undoes that.

@@ -79,7 +79,7 @@ def _as_pairs(problem: Problem) -> Problem:
     is_chosen = sets.is_chosen(problem.y)
     chosen = np.flatnonzero(is_chosen)[sets.observation[~is_chosen]]
     # Every other one is turned around, so that both outcomes occur.
-    y = np.arange(len(chosen)) % 2.0
+    y = np.resize([0.0, 1.0], len(chosen))
     rivals = rows.only(~is_chosen)
     design = sparse.diags_array(2 * y - 1, format="csr") @ (rows.design[chosen] - rivals.design)
     joint = replace(problem.joint, likelihood=Bernoulli())

@@ -175,7 +175,7 @@ class SVI(Engine):
 
 def in_place_of_guide(run: Run) -> Run:
     """Return a run of NUTS, with a word on why it ran."""
-    sampler = f"{run.outcome.sampler}; run because SVI's guide fitted badly"
+    sampler = f"{run.outcome.sampler}; run because SVI's guide fits badly"
     return run._replace(outcome=replace(run.outcome, sampler=sampler))
 
 

@@ -75,13 +75,15 @@ def run_svi(
     mode = find_mode(problem, joints, settings_for(*joints), exact, seed, progress and None)
     start, rng = whitened(problem, mode, engine, seed, 1), np.random.default_rng(seed)
     (target,) = start.targets
+    # Under such a likelihood the guide biases a large factor's variance, which Pareto k cannot see.
+    is_biased = target.num_further > 0 and target.tasks.observed.rows is not None
+    if is_biased and engine == SVI():
+        return in_place_of_guide(run_nuts(problem, joints, NUTS(), exact, seed, progress))
     guide: Guide = StructuredGuide(target, None)
     if engine.guide is not None:
         guide = whitened_guide(engine.guide, target, rng)
     draws, outcome = engine.approximate(guide, rng, progress)
-    # Under such a likelihood the guide biases a large factor's variance, which Pareto k cannot see.
-    is_biased = target.num_further > 0 and target.tasks.observed.rows is not None
-    if (outcome.warnings or is_biased) and engine.may_give_way(target):
+    if outcome.warnings and engine.may_give_way(target):
         return in_place_of_guide(run_nuts(problem, joints, NUTS(), exact, seed, progress))
     return Run(_posterior_of(mode, start, draws, 1, seed), outcome)
 
