@@ -39,13 +39,11 @@ def main() -> None:
         projection = rng.normal(size=(len(pixels), FEATURES)) / (255 * np.sqrt(len(pixels)))
         X, new_X = (np.maximum(own[pixels].to_numpy() @ projection, 0) for own in (training, test))
         for name, method in methods.items():
-            with results.watching(name):
-                chances = method().fit(X, training["digit"]).predict_proba(new_X)
+            chances = method().fit(X, training["digit"]).predict_proba(new_X)
             results.add("Log loss", name, log_loss(test["digit"], chances))
             results.add("Error", name, (chances.argmax(axis=1) != test["digit"]).mean())
     results.show("Log loss", [BASELINE])
     results.show("Error", [BASELINE])
-    results.show_warnings()
 
 
 if __name__ == "__main__":

@@ -411,11 +411,12 @@ class Fit(Reported, Shown):
         elif state.classes:
             order = "" if state.reader.terms.of_each_class else ", in order"
             heading.insert(2, f"Classes{order}: {listing(state.classes, 20)}")
-        # Only a site that states its dimensions is known to be the covariance of the coefficients.
+        # A site is known to be the covariance of the coefficients only if it states its dimensions,
+        # and the prior has no local sites of its own, which might transform what it draws.
         shared = self.shared
-        if (
-            "covariance" in shared
-            and shared["covariance"].dims != state.posterior.dims["covariance"]
+        own_sites = set(state.posterior.local) - {"membership", "sources", "task_noise_sd"}
+        if "covariance" in shared and (
+            own_sites or shared["covariance"].dims != state.posterior.dims["covariance"]
         ):
             shared = shared.drop_vars("covariance")
         summary = summarise(heading, self.population, shared)

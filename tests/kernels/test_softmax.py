@@ -57,7 +57,8 @@ def test_the_value_is_the_expected_log_softmax_and_most_of_the_gap(sd, rank):
     linear = gradient.mean(axis=2, keepdims=True) + gradient @ points @ points.T / len(points)
     gap = ((gradient - linear) ** 2).sum(axis=1).mean(axis=1) / 6
     values, _, precision = expected(rivals, mean, root @ root.mT)
-    excess, error = values - log_chance.mean(axis=1), 1e-12 + 0.005 * sd**2
+    excess = values - log_chance.mean(axis=1)
+    error = 1e-12 + 0.005 * utilities.var(axis=2).max(axis=1)
     assert (gap / 2 - error < excess).all()
     assert (excess < gap + error).all()
     assert np.isfinite(precision).all()

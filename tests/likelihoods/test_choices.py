@@ -2,7 +2,9 @@
 
 import choice_peers
 import examples
+import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
@@ -158,6 +160,17 @@ class TestExhaustively:
             model.fit(tasks, x).shared["covariance"] for x in (mtl.EM(), mtl.NUTS(chains=2))
         )
         assert_allclose(np.sqrt(np.diag(em) / np.diag(nuts)), 1, atol=0.05)
+
+    def test_a_log_normal_taste_has_one_sign_and_no_printed_sd(self):
+        def negative(space):
+            mean, scale_tril = mtl.parts.mean(space), mtl.parts.covariance(space)
+            with space.plate:
+                z = numpyro.sample("z", dist.MultivariateNormal(mean, scale_tril=scale_tril))
+            return space.from_standard(dist.Delta(z.at[:, 0].set(-jnp.exp(z[:, 0])), event_dim=1))
+
+        fit = fit_choices(FRAME, negative)
+        assert (fit.draws()["coef"].sel(feature="x1") < 0).all()
+        assert "between-task sd" not in str(fit)
 
     def test_simulated_choices_follow_the_softmax(self):
         def known(space):
