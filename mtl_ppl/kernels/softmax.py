@@ -14,7 +14,8 @@ E[g] is a choice's term in the bound that a normal posterior gives. With few cho
 that bound is loose, and puts the sds between tasks 5 to 15% too low. What a skewed posterior would
 add is, to leading order, a sixth of the mean square by which the gradient of g in ε departs from a
 linear function. That is added too, inside a logarithm that makes it follow the exact gap of
-`tilted_quadrature` as V grows.
+`tilted_quadrature` as V grows. It is also kept below half of -E[g]. Otherwise a choice that is
+nearly certain, but has a huge V, could be given a probability over 1.
 
 Inside, the sets are on the last axis, where a CPU's vector instructions work.
 """
@@ -36,6 +37,7 @@ from mtl_ppl.kernels.rows import RowSites
 
 _TAU = 0.5
 _SATURATION = 0.4
+_MOST_GAP, _TINY = 0.5, 1e-10
 
 
 class _Sets(NamedTuple):
@@ -157,7 +159,9 @@ def _expected(sets: _Sets, mean: Array, V: Float[Array, "pieces n n"]) -> Array:
     remainder = (curvature * (V - covered)).sum(axis=(0, 1)) / 2
     roughness = jnp.maximum((residual * covered).sum(axis=(0, 1)), 0.0)
     gap = _SATURATION / 6 * jnp.log1p(roughness / _SATURATION)
-    return sets.share(averages.value - remainder + gap, mean)
+    loss = remainder - averages.value
+    most = _MOST_GAP * loss + _TINY
+    return sets.share(gap * most / jnp.hypot(gap, most) - loss, mean)
 
 
 def _product(left: Array, right: Array) -> Array:

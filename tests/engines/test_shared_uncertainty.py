@@ -169,6 +169,7 @@ def test_intervals_on_twelve_tasks_hold_their_share_of_the_posterior_by_nuts():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ordinal_intervals_on_few_rows_match_nuts():
     rng, g = np.random.default_rng(0), np.repeat(np.arange(6), 15)
     x, z = rng.normal(size=(2, 90))

@@ -64,6 +64,14 @@ def test_the_value_is_the_expected_log_softmax_and_most_of_the_gap(sd, rank):
     assert np.isfinite(precision).all()
 
 
+@pytest.mark.parametrize("margin", [1.0, 2.0, 3.0, 4.0])
+def test_a_nearly_certain_choice_has_a_probability_under_one(margin):
+    rivals, mean, root = random_sets(100.0)
+    sds = np.linalg.norm(rivals.loadings @ root, axis=-1)
+    values, _, _ = expected(rivals._replace(offset=-margin * sds), 0 * mean, root @ root.mT)
+    assert (values <= 0).all()
+
+
 def test_the_sites_are_the_values_derivatives():
     rivals, mean, root = random_sets(1.0)
     rng, cov, step = np.random.default_rng(1), root @ root.mT, 1e-6

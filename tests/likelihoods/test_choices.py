@@ -20,7 +20,7 @@ from choices import (
 from numpy.testing import assert_allclose
 from purchases import purchases
 from scipy import sparse, special, stats
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_iris
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.metrics import log_loss
 
@@ -172,6 +172,13 @@ class TestExhaustively:
         assert (fit.draws()["coef"].sel(feature="x1") < 0).all()
         assert "between-task sd" not in str(fit)
 
+    def test_em_is_near_nuts_where_a_class_is_separated(self):
+        X, y = load_iris(return_X_y=True)
+        tasks, one = mtl.Tasks(X[::2], y[::2], task=np.zeros(75)), np.zeros(75)
+        model = mtl.Model(mtl.Pooled(), mtl.Categorical())
+        em, nuts = (model.fit(tasks, x).predict(X[1::2], task=one) for x in (mtl.EM(), mtl.NUTS()))
+        assert_allclose(em, nuts, atol=0.1)
+
     def test_simulated_choices_follow_the_softmax(self):
         def known(space):
             return dist.Normal(np.array([-1.0, 0.4]), 1e-6).to_event(1)
@@ -191,7 +198,8 @@ class TestExhaustively:
 
     def test_select_finds_that_people_differ(self):
         tasks = mtl.Tasks.from_formula(CLASS, simulate_classes(people=40, rows=20))
-        assert mtl.select(tasks, mtl.Categorical()).best.model.prior != mtl.Pooled()
+        scores = mtl.select(tasks, mtl.Categorical(), progress=False).leaderboard["score"]
+        assert scores["varying intercepts"] > scores["Pooled()"]
 
     @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
     def test_many_features_are_as_good_as_a_tuned_regression(self, kind):

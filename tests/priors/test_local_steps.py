@@ -184,7 +184,7 @@ def test_laplace_sites_in_the_mean_are_the_zoos_sources():
 
 
 @slow
-@pytest.mark.parametrize("spike", [0.05, 0.0])
+@pytest.mark.parametrize("spike", [pytest.param(0.05, marks=pytest.mark.exhaustive), 0.0])
 def test_the_termwise_bound_lies_just_below_the_sum_over_combinations(spike, monkeypatch):
     frame = FRAME.assign(x1=FRAME["x1"] - 1, x2=FRAME["x2"] + 2)
     summed = examples.fit(frame, partial(spikes, spike=spike), engine=ML, priors={"spread": SD})
@@ -224,6 +224,7 @@ def test_the_termwise_bound_is_exact_if_nothing_is_in_doubt(monkeypatch):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_slab_may_be_written_as_a_normal_site(monkeypatch):
     def by_product(space):
         mean, sd = wide_mean(space), spread(space)

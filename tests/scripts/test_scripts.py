@@ -52,7 +52,7 @@ def test_benchmarks_of_scale(tmp_path):
     assert 0 < int(rows["W4"][-1].removesuffix("%")) < 100
 
 
-LONG_NOTEBOOKS = "choosing", "documents", "gallery", "purchases"
+LONG_NOTEBOOKS = "choosing", "documents", "gallery", "purchases", "zoo"
 NOTEBOOKS = [
     pytest.param(path, marks=[pytest.mark.exhaustive] * (path.stem in LONG_NOTEBOOKS), id=path.name)
     for path in sorted(ROOT.glob("notebooks/*.ipynb"))
