@@ -40,6 +40,10 @@ def table(key, task):
     day = pd.Timestamp("2024-01-01", tz="Europe/Paris") + pd.to_timedelta(task, unit="D")
     frame = pd.DataFrame({"y": y, "x": x, "z": z, "kind": kind, "g": task, "day": day, "up": y > 0})
     frame["w"] = 1.5 + np.cos(np.arange(len(task)))
+    frame["trip"] = np.arange(len(task)) // 3
+    frame["picked"] = y + 2 * e == (frame["y"] + 2 * e).groupby([task, frame["trip"]]).transform(
+        "max"
+    )
     return frame.assign(grade=np.digitize(y + e, [-1, 1]), count=np.round(np.exp(y / 2 + 2 * e)))
 
 
@@ -212,6 +216,13 @@ CASES = {
         lambda: fit(PLAIN, prior_that_calls_the_zoo, mtl.Gaussian()),
         passed={"prior": prior_that_calls_the_zoo},
     ),
+    "choices": Case(
+        lambda: fit(
+            "picked ~ x + z + (x | g)", mtl.Noisy(), mtl.DiscreteChoice(), choice_set="trip"
+        ),
+        rows=True,
+    ),
+    "classes": Case(lambda: fit("grade ~ x + (1 | g)", mtl.Noisy("isotropic"), mtl.Categorical())),
     "crossed": Case(lambda: fit(CROSSED, mtl.Noisy(), mtl.Gaussian(), mtl.EM(False)), rows=True),
     "crossed_summary": Case(lambda: fit(CROSSED, mtl.Noisy(), mtl.Gaussian()), is_rough=True),
     "crossed_mode": Case(in_time, is_rough=True),

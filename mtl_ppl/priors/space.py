@@ -3,14 +3,13 @@
 from collections.abc import Hashable
 
 import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
 from mtl_ppl.data.context import Facts
 from mtl_ppl.data.covariates import Categories
-from mtl_ppl.data.table import Bars, Mask
+from mtl_ppl.data.table import Bars
 from mtl_ppl.data.times import Clock
 from mtl_ppl.data.units import CoefficientMap
 from mtl_ppl.families.distributions import ToDataUnits
@@ -83,10 +82,6 @@ class Space:
     def num_features(self) -> int:
         """The number of varying terms, the intercept included."""
         return len(self.features)
-
-    @property
-    def _is_intercept(self) -> Mask:
-        return np.isin(np.arange(self.num_features), self.intercepts)
 
     @property
     def location(self) -> Array:

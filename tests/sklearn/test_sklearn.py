@@ -432,7 +432,7 @@ def without_first(values):
         (regressor(new_tasks="ignore"), X, y, "new_tasks must be one of"),
         (regressor(random_state=-1), X, y, "random_state must be a whole number"),
         (regressor(likelihood=mtl.Binomial()), X, X.g, "needs trials.*MultiTaskClassifier"),
-        (classifier(likelihood=mtl.Poisson()), X, X.g, "must be Bernoulli.*MultiTaskRegressor"),
+        (classifier(likelihood=mtl.Poisson()), X, X.g, "must be Categorical.*MultiTaskRegressor"),
         (classifier(likelihood=mtl.Ordinal()), X, GRADES, r"Ordinal\(levels="),
         (classifier(), X, without_first(pd.Series(GRADES, X.index)), "y contains NaN"),
         (classifier(), X, y, "continuous"),

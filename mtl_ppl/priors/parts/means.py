@@ -105,7 +105,7 @@ def cluster_prior(
             f"between_sd must be positive and less than slope_sd, but they are {between_sd} and "
             f"{slope_sd}."
         )
-    is_intercept = space._is_intercept
+    is_intercept = np.isin(np.arange(space.num_features), space.intercepts)
     between = np.where(is_intercept, _INTERCEPT_SD, between_sd)
     if prior is None:
         total = np.where(is_intercept, COEFFICIENT_SD, slope_sd)

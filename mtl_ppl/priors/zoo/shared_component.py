@@ -59,5 +59,6 @@ class SharedComponent(Prior):
             return None
         if is_shrunk(space):
             return shrunk_prior(space, with_sd=_WITH_SD[self.base])
-        sd = np.where(space._is_intercept, _INTERCEPT_SD, space.num_features**-0.5)
+        is_intercept = np.isin(np.arange(space.num_features), space.intercepts)
+        sd = np.where(is_intercept, _INTERCEPT_SD, space.num_features**-0.5)
         return _WITH_SD[self.base](sd * inflation(space))
