@@ -174,9 +174,10 @@ class TestExhaustively:
 
     def test_em_is_near_nuts_where_a_class_is_separated(self):
         X, y = load_iris(return_X_y=True)
-        tasks, one = mtl.Tasks(X[::2], y[::2], task=np.zeros(75)), np.zeros(75)
+        task = np.arange(75) % 5
+        tasks = mtl.Tasks(X[::2], y[::2], task=task)
         model = mtl.Model(mtl.Pooled(), mtl.Categorical())
-        em, nuts = (model.fit(tasks, x).predict(X[1::2], task=one) for x in (mtl.EM(), mtl.NUTS()))
+        em, nuts = (model.fit(tasks, x).predict(X[1::2], task=task) for x in (mtl.EM(), mtl.NUTS()))
         assert_allclose(em, nuts, atol=0.1)
 
     def test_simulated_choices_follow_the_softmax(self):
