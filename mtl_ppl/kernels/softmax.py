@@ -5,7 +5,7 @@ u = offset + Q η, and the chosen alternative has 0. So g(η) = -log(1 + Σ exp 
 rivals' probabilities.
 
 The expectation is a sum over fixed points m + B ε, since quadratic bounds on g are too loose
-(Depraetere and Vandebroek 2017). With a root of V for B, the sum's derivatives would blow up where
+(Depraetere and Vandebroek). With a root of V for B, the sum's derivatives would blow up where
 V is singular, as it is whenever a variance between tasks is near zero. So V is split as B Bᵀ + C,
 where B is a series in (V + τ I)^-½ that is smooth in V. The remainder C is less than τ I, and a
 second-order expansion of g at each point covers it.

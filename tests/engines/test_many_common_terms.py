@@ -177,6 +177,7 @@ def test_the_rows_count_toward_the_limit(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_estimate_is_within_a_factor_of_two_of_the_peak():
     _, estimate, peak, _ = numbers(run("inference/peak_memory.py", "survey"), "survey")
     assert peak / 2 < estimate < 2 * peak

@@ -52,7 +52,7 @@ def test_benchmarks_of_scale(tmp_path):
     assert 0 < int(rows["W4"][-1].removesuffix("%")) < 100
 
 
-LONG_NOTEBOOKS = "choosing", "documents", "gallery", "purchases", "zoo"
+LONG_NOTEBOOKS = "choosing", "documents", "feature_selection", "gallery", "purchases", "zoo"
 NOTEBOOKS = [
     pytest.param(path, marks=[pytest.mark.exhaustive] * (path.stem in LONG_NOTEBOOKS), id=path.name)
     for path in sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -122,6 +122,7 @@ def test_convergence_study():
 
 
 @pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_a_held_rotation_leaves_the_posterior_exact():
     output = run("inference/exactness.py", "--only", "Subspace", "--draws", "500")
     assert first_number(output, "Subspace") < 4
