@@ -275,8 +275,7 @@ def _working_response(model: ModelLike, tasks: Tasks) -> Working:
     table, terms = data_of(tasks).table, model.prior.centred_terms(data_of(tasks).reader.terms)
     y, classes = coded_response(model.likelihood, table)
     likelihood = model.likelihood.bound_to(classes, terms)
-    if table.alternatives is not None:
-        y, table = table.alternatives.is_chosen(y).astype(float), table.by_alternative()
+    table, y = table.with_chosen_marked(y)
     units = Units.measure(table, terms, y if likelihood.has_units else None)
     offset = units.standard_offset(table.offset)
     rows = ChunkedRows(

@@ -17,8 +17,9 @@ from numpyro.distributions.transforms import biject_to
 from mtl_ppl.core import groups
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.data.alternatives import ABSENT
 from mtl_ppl.data.columns import as_dense
-from mtl_ppl.data.table import ABSENT, Grouping, Table
+from mtl_ppl.data.table import Grouping, Table
 from mtl_ppl.data.units import Units
 from mtl_ppl.families.mixture import FamilyMixture, Path, choose, component, over, prefix_of
 from mtl_ppl.families.opaque import Opaque

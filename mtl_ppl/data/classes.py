@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from mtl_ppl.data.alternatives import Alternatives
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.features import Feature
 from mtl_ppl.data.labels import Indices, label_text
-from mtl_ppl.data.table import Alternatives, Given, Purpose, Reader, Table, Terms
+from mtl_ppl.data.table import Given, Purpose, Reader, Table, Terms
 from mtl_ppl.support.concurrency import cached_property
 
 

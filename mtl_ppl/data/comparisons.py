@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from mtl_ppl.data.alternatives import ABSENT
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.table import ABSENT, Table
+from mtl_ppl.data.table import Table
 from mtl_ppl.data.units import Units
 
 _VALUES_AT_ONCE = 1 << 22

@@ -33,8 +33,7 @@ class SparseRows:
     @classmethod
     def of(cls, table: Table, y: Floats, units: Units) -> "SparseRows":
         """Return the table's observations, with the numeric response `y`, in standard units."""
-        if table.alternatives is not None:
-            y, table = table.alternatives.is_chosen(y).astype(float), table.by_alternative()
+        table, y = table.with_chosen_marked(y)
         return cls(
             design=units.standard_design(table.design),
             row=np.arange(len(y)) if table.row is None else table.row,

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from mtl_ppl.data.alternatives import ABSENT
 from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.labels import Indices, locate
 from mtl_ppl.data.sparse_rows import SparseRows
-from mtl_ppl.data.table import ABSENT, Grouping, Table
+from mtl_ppl.data.table import Grouping, Table
 
 
 class Batch(NamedTuple):
@@ -151,15 +152,10 @@ class TrainingRows:
 
     def as_given(self) -> "TrainingRows":
         """Return the rows as the user gave them: one per alternative, and none per class."""
-
-        def of_batch(batch: Batch) -> Batch:
-            table = batch.table.without_classes()
-            if table.alternatives is None:
-                return Batch(table, batch.y)
-            is_chosen = table.alternatives.is_chosen(batch.y)
-            return Batch(table.by_alternative(), is_chosen.astype(float))
-
-        return replace(self, batches=tuple(map(of_batch, self.batches)))
+        marked = (
+            batch.table.without_classes().with_chosen_marked(batch.y) for batch in self.batches
+        )
+        return replace(self, batches=tuple(Batch(table, y) for table, y in marked))
 
     @property
     def most_alternatives(self) -> int:

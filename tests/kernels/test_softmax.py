@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
+from mtl_ppl.data.alternatives import ABSENT
 from mtl_ppl.data.comparisons import Rivals
-from mtl_ppl.data.table import ABSENT
 from mtl_ppl.kernels import softmax, tilts
 from mtl_ppl.kernels.points import two_spheres
 

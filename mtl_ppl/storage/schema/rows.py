@@ -4,7 +4,8 @@ from functools import partial
 
 import pandas as pd
 
-from mtl_ppl.data.table import Alternatives, Grouping, Table
+from mtl_ppl.data.alternatives import Alternatives
+from mtl_ppl.data.table import Grouping, Table
 from mtl_ppl.results.training_rows import Batch, TrainingRows
 from mtl_ppl.storage.tables import (
     DERIVED,
