@@ -101,7 +101,7 @@ def test_stopping_short_warns():
 
 
 def test_new_data_of_the_same_shape_compiles_nothing(compilations):
-    fitted()
+    examples.fit(FRAME, engine=mtl.MAP())
     before = len(compilations)
     assert examples.fit(examples.simulate(seed=5), engine=mtl.MAP()).converged
     assert len(compilations) == before

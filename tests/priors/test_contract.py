@@ -143,7 +143,8 @@ def test_em_never_lowers_its_objective(prior):
 
 
 def test_new_data_of_the_same_size_does_not_recompile(prior, compilations):
-    fitted(prior).predict_interval(FRAME)
+    # Not `fitted`: the bounded cache may since have dropped the code of that fit.
+    examples.fit(FRAME, prior).predict_interval(FRAME)
     before = len(compilations)
     frame = examples.simulate(None, 1, [sum(examples.SIZES) - 11 * 11] + [11] * 11)
     assert np.isfinite(examples.fit(frame, prior).predict_interval(frame).values).all()
