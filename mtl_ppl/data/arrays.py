@@ -21,19 +21,8 @@ from mtl_ppl.data.columns import (
 from mtl_ppl.data.factors import grouping_by
 from mtl_ppl.data.labels import code_labels, locate, ordered_levels
 from mtl_ppl.data.matrices import Matrix, is_named
-from mtl_ppl.data.table import (
-    INTERCEPT,
-    Given,
-    Mask,
-    Purpose,
-    Reader,
-    Table,
-    Terms,
-    missing_values,
-    read_numbers,
-    read_trials,
-    usable_rows,
-)
+from mtl_ppl.data.row_checks import missing_values, read_numbers, read_trials, usable_rows
+from mtl_ppl.data.table import INTERCEPT, Given, Mask, Purpose, Reader, Table, Terms
 from mtl_ppl.support.messages import listing
 
 # The terms of each factor in `groups=`.

@@ -9,7 +9,8 @@ import pandas as pd
 from mtl_ppl.data.alternatives import Alternatives
 from mtl_ppl.data.columns import Design, as_floats, holds_numbers
 from mtl_ppl.data.labels import Indices, code_labels
-from mtl_ppl.data.table import Mask, Purpose, Table, missing_values
+from mtl_ppl.data.row_checks import missing_values
+from mtl_ppl.data.table import Mask, Purpose, Table
 from mtl_ppl.support.messages import counted, listing
 
 _WORDS = {"no": False, "yes": True, "false": False, "true": True, "0": False, "1": True}

@@ -18,17 +18,8 @@ from mtl_ppl.data.columns import (
     require_columns,
     require_same_order,
 )
-from mtl_ppl.data.table import (
-    Given,
-    Mask,
-    Purpose,
-    Reader,
-    Table,
-    Terms,
-    WeightType,
-    not_counts,
-    read_numbers,
-)
+from mtl_ppl.data.row_checks import not_counts, read_numbers
+from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table, Terms, WeightType
 from mtl_ppl.runtime.processes import ProcessGroup
 from mtl_ppl.support.messages import require_choice, warn
 

@@ -9,7 +9,8 @@ from scipy import special
 from mtl_ppl.data.columns import Floats, as_floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows
-from mtl_ppl.data.table import Mask, require_counts
+from mtl_ppl.data.row_checks import require_counts
+from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, least_count, log_average

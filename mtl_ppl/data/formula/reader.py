@@ -19,16 +19,8 @@ from mtl_ppl.data.formula.rows import GivenRows, Rows
 from mtl_ppl.data.formula.terms import Formula
 from mtl_ppl.data.formula.variables import Variable
 from mtl_ppl.data.labels import code_labels, label_parts, ordered_levels
-from mtl_ppl.data.table import (
-    Given,
-    Grouping,
-    Purpose,
-    Reader,
-    Table,
-    Terms,
-    not_counts,
-    require_counts,
-)
+from mtl_ppl.data.row_checks import not_counts, require_counts
+from mtl_ppl.data.table import Given, Grouping, Purpose, Reader, Table, Terms
 
 
 class FurtherFactor(NamedTuple):

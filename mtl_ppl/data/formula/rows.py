@@ -7,25 +7,12 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.choice_sets import code_sets
-from mtl_ppl.data.columns import (
-    ColumnLike,
-    Floats,
-    as_column,
-    require_columns,
-    require_same_order,
-)
+from mtl_ppl.data.columns import ColumnLike, Floats, as_column, require_columns, require_same_order
 from mtl_ppl.data.formula.expressions import Columns
 from mtl_ppl.data.formula.variables import Variable
 from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.table import (
-    Given,
-    Mask,
-    Purpose,
-    missing_values,
-    read_numbers,
-    require_counts,
-    usable_rows,
-)
+from mtl_ppl.data.row_checks import missing_values, read_numbers, require_counts, usable_rows
+from mtl_ppl.data.table import Given, Mask, Purpose
 
 
 class Rows(NamedTuple):

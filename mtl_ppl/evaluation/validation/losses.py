@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.table import not_counts
+from mtl_ppl.data.row_checks import not_counts
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext, precision_of
 from mtl_ppl.likelihoods.counts import Counts
