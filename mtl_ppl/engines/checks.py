@@ -17,6 +17,8 @@ from mtl_ppl.support.messages import counted, listing, warn
 _DRAW_COPIES, _MODEL_COPIES = 4, 4
 # A response this large is far outside what the default priors allow without standardising.
 _LARGEST_RAW_RESPONSE = 50.0
+# With this many, a step of the gram solver takes a second for each task, and its time is cubic.
+_MOST_CLASS_COEFFICIENTS = 1000
 
 
 def size_of_fit(problem: Problem) -> FitSize:
@@ -59,6 +61,18 @@ def require_room_to_run(num_features: int, num_rows: int) -> None:
         f"Running the NumPyro model with {counted(num_features, 'varying term')}",
         "Use fewer features or rows. Only EM() and MAP() have a solver for wide data.",
     )
+
+
+def refuse_wide_classes(joint: Joint) -> None:
+    """Refuse classes whose copies of the terms would keep the gram solver busy for hours."""
+    size, num_classes = len(joint.terms.varying), joint.terms.num_classes
+    if num_classes > 1 and size > _MOST_CLASS_COEFFICIENTS:
+        raise ValueError(
+            f"With {num_classes} classes of {counted(size // num_classes, 'varying term')}, each "
+            f"task has {size:,} coefficients. This model of {joint.prior} needs a full matrix of "
+            f'them, which is too slow past {_MOST_CLASS_COEFFICIENTS:,}. Use Noisy("isotropic") '
+            'or another model in docs/wide.md, or pass solver="gram" to the engine and wait.'
+        )
 
 
 def examine(joint: Joint) -> ModelAnalysis:

@@ -104,6 +104,8 @@ class GramSolver(Solver):
                 raise ValueError(
                     f"{prior} always takes its own start, so init= is refused. Leave it out."
                 )
+        if isinstance(engine, EM | MAP) and engine.solver is None:
+            checks.refuse_wide_classes(problem.joint)
         if not isinstance(options.init, GramPosterior | None):
             raise ValueError(
                 "The earlier fit was not made by the gram solver, and lacks the shared quantities "

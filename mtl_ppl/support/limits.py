@@ -9,8 +9,8 @@ MEMORY_LIMIT_GB = 16
 _FEWER_VARYING = (
     "Each task would hold a matrix of terms by terms. Let fewer terms vary, or use a model "
     'that holds none: Noisy("diagonal"), SharedComponent(), Subspace(rank) or another prior '
-    "in docs/wide.md, with Gaussian(), Bernoulli(), Binomial() or Poisson(), under EM() or "
-    "MAP(), and with priors= for its scales alone."
+    "in docs/wide.md, with Gaussian(), Bernoulli(), Binomial(), Poisson() or Categorical(), "
+    "under EM() or MAP(), and with priors= for its scales alone."
 )
 FEWER_COMMON = (
     "Every common term, such as a level of a factor, is a dense column. Merge the rare levels, "

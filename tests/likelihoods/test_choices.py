@@ -25,6 +25,7 @@ from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.metrics import log_loss
 
 import mtl_ppl as mtl
+from mtl_ppl.engines import checks
 from mtl_ppl.sklearn import MultiTaskClassifier
 
 FRAME, CLASSES = simulate_choices(), simulate_classes()
@@ -118,6 +119,23 @@ def test_classes_may_have_any_names_and_order(tmp_path):
     assert_allclose(ours.coef.filter(like=": x").sum(axis=1), 0, atol=1e-10)
     ours.save(tmp_path / "fit.nc", rows=True)
     assert_allclose(mtl.load(tmp_path / "fit.nc").predict_proba(CLASSES), chances)
+
+
+@pytest.mark.parametrize("engine", [mtl.EM(), mtl.MAP()], ids=str)
+def test_a_full_covariance_of_many_classes_and_features_is_refused(engine):
+    X, rows = np.random.default_rng(0).normal(size=(60, 256)), np.arange(60)
+    tasks = mtl.Tasks(X, rows % 10, task=rows % 3)
+    with pytest.raises(ValueError, match=r'2,570 coefficients.*Noisy\("isotropic"\)'):
+        mtl.Model(mtl.Noisy(), mtl.Categorical()).fit(tasks, engine)
+
+
+@slow
+def test_a_named_solver_lifts_the_limit_on_classes(monkeypatch):
+    expected = fit_classes(CLASSES).coef
+    monkeypatch.setattr(checks, "_MOST_CLASS_COEFFICIENTS", 2)
+    with pytest.raises(ValueError, match="too slow past 2"):
+        fit_classes(CLASSES)
+    assert_allclose(fit_classes(CLASSES, engine=mtl.EM(solver="gram")).coef, expected)
 
 
 @slow
