@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-zoo lint bench
+.PHONY: demo test test-slow test-zoo lint docs bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python demo.py
@@ -23,6 +23,9 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.docs
+	$(BIN)/python -m mkdocs build --strict
+
 bench: $(VENV)/.bench
 	$(BIN)/python inference/benchmark.py
 
@@ -30,6 +33,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp per extra, so that each is installed once, and again when the dependencies change.
-$(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.demo $(VENV)/.test $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
