@@ -5,41 +5,35 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import ColumnLike, Floats, MatrixLike
 from mtl_ppl.data.features import features_of
-from mtl_ppl.data.labels import Indices
-from mtl_ppl.data.table import Given, Purpose, Table, WeightType
-from mtl_ppl.data.weights import as_added, check_new_weights
+from mtl_ppl.data.table import Given, Purpose, WeightType
+from mtl_ppl.data.weights import as_added
 from mtl_ppl.engines import checks
 from mtl_ppl.engines.solver_choice import SOLVERS
-from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.likelihoods.base import RowContext
 from mtl_ppl.likelihoods.softmax import DiscreteChoice
 from mtl_ppl.results.arviz import Exporter, RequestedGroups
 from mtl_ppl.results.groups import GroupEffects, Groups
 from mtl_ppl.results.kernel_report import describe_kernels
 from mtl_ppl.results.labelled import to_arviz
-from mtl_ppl.results.prediction import NewTasks
+from mtl_ppl.results.predicting import GroupLabels, Predicting
+from mtl_ppl.results.spreads import with_spreads
 from mtl_ppl.results.state import FitState
-from mtl_ppl.results.summary import Reported, RunReport, group_line, summarise
-from mtl_ppl.results.task_index.base import Asked
+from mtl_ppl.results.summary import Reported, RunReport
 from mtl_ppl.results.top_features import RankedBy, top_features
 from mtl_ppl.support.deferred import xr
 from mtl_ppl.support.markup import Shown, Summary
-from mtl_ppl.support.messages import counted, listing, require_whole
+from mtl_ppl.support.messages import counted, listing, require_level, require_whole
 from mtl_ppl.support.saving import require_rows_argument
-
-# The label of each row under each further grouping factor, for tasks that were built from arrays.
-GroupLabels: TypeAlias = Mapping[str, ColumnLike] | pd.DataFrame
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Reported, Shown):
+class Fit(Predicting, Reported, Shown):
     """A fitted model. It is immutable, and everything that it returns is in the data's units.
 
     The methods take new data in the form that built the tasks: a data frame for a formula;
@@ -47,6 +41,10 @@ class Fit(Reported, Shown):
     `offset=` and `choice_set=` if the tasks had them; or `X` (and `Y`) for multi-output tasks,
     whose results are rows by tasks. Results follow the rows given, with NaN for a row that has a
     missing value, and for the rest of its choice set.
+
+    Every prediction takes `at`, which says whom it is for. "task" is each row's own task. "typical"
+    is at the population's coefficients, with no task's or level's own effects, as lme4's
+    `re.form=NA` is. "new" is one new task from the learned prior. The last two need no labels.
 
     A task that the fit has not seen is predicted from the learned prior. `new_tasks` says
     whether that gives a warning ("warn"), nothing ("prior") or an error ("error"). If the
@@ -114,6 +112,20 @@ class Fit(Reported, Shown):
         """The further grouping factors by name, each with its `coef`, `coef_sd` and `shared`."""
         return Groups(self._state.task_index)
 
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """Return a row for each thing that was learned from all tasks, with its uncertainty.
+
+        The rows are the terms of `population`; standard deviations and correlations between tasks,
+        such as `sd(Days | Subject)`; and the rest of `shared`, such as `noise_sd` or a cluster's
+        `mean[0, Days]`. The columns are `mean`, which is the engine's estimate, `sd`, and the
+        `lower` and `upper` ends of a central interval. `NUTS()` adds `ess_bulk` and `r_hat`.
+
+        What an engine holds at its estimate has NaN for its spread: the variances under maximum
+        likelihood and the wide solver, and everything under `MAP()`.
+        """
+        require_level(level)
+        return self._state.estimates.table(level)
+
     def top_features(self, n: int = 10, of: RankedBy = "own") -> pd.DataFrame:
         """Return the names of the `n` largest features: those `shared`, then each task's.
 
@@ -144,162 +156,6 @@ class Fit(Reported, Shown):
         )
         draws = state.posterior.draws(n, np.random.default_rng(seed))
         return state.axes.dataset(draws, ("draw",))
-
-    def predict(
-        self,
-        data: MatrixLike,
-        *,
-        task: ColumnLike | None = None,
-        groups: GroupLabels | None = None,
-        common: MatrixLike | None = None,
-        offset: ColumnLike | None = None,
-        choice_set: ColumnLike | None = None,
-        covariates: MatrixLike | None = None,
-        new_tasks: NewTasks = "warn",
-    ) -> Floats:
-        """Return each row's predictive mean: for `Bernoulli`, the positive class's probability.
-
-        For `DiscreteChoice` it is the row's probability within its set, and for `Categorical` with
-        three or more classes it is `predict_proba`.
-        """
-        state = self._state
-        arguments = Given.of(
-            data, task=task, groups=groups, common=common, offset=offset, choice_set=choice_set
-        )
-        return self._mean(state.reader.read(arguments, Purpose.PREDICT), covariates, new_tasks)
-
-    def _mean(self, table: Table, covariates: MatrixLike | None, new_tasks: NewTasks) -> Floats:
-        def mean(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
-            return self._state.likelihood.predictive_mean(eta, context)
-
-        return self._state.per_row(table, covariates, new_tasks, mean)
-
-    def predict_proba(
-        self,
-        data: MatrixLike,
-        *,
-        task: ColumnLike | None = None,
-        groups: GroupLabels | None = None,
-        common: MatrixLike | None = None,
-        offset: ColumnLike | None = None,
-        covariates: MatrixLike | None = None,
-        new_tasks: NewTasks = "warn",
-    ) -> Floats:
-        """Return the probability of each class, on the last axis, the positive class last."""
-        state = self._state
-        if not state.classes:
-            raise ValueError(f"{state.likelihood} has no classes; use predict.")
-        arguments = Given.of(data, task=task, groups=groups, common=common, offset=offset)
-        table = state.reader.read(arguments, Purpose.PREDICT)
-        if table.alternatives is not None:
-            return self._mean(table, covariates, new_tasks)
-
-        def probabilities(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
-            return state.likelihood.class_probabilities(eta, context, len(state.classes))
-
-        return np.moveaxis(state.per_row(table, covariates, new_tasks, probabilities), 0, -1)
-
-    def predict_interval(
-        self,
-        data: MatrixLike,
-        level: float = 0.9,
-        of: Literal["observation", "mean"] = "observation",
-        *,
-        task: ColumnLike | None = None,
-        groups: GroupLabels | None = None,
-        common: MatrixLike | None = None,
-        offset: ColumnLike | None = None,
-        weights: ColumnLike | None = None,
-        trials: ColumnLike | None = None,
-        choice_set: ColumnLike | None = None,
-        covariates: MatrixLike | None = None,
-        new_tasks: NewTasks = "warn",
-    ) -> pd.DataFrame:
-        """Return the `lower`, `median` and `upper` of a central interval for each row.
-
-        The interval is for a new observation, or with `of="mean"` for its expected value. For
-        multi-output tasks, each of the three is a frame of rows by tasks, and for `Categorical` one
-        of rows by classes. With precision weights, a new observation has the weight in their
-        column, or in `weights=`.
-        """
-        if np.ndim(level) or not 0 < level < 1:
-            raise ValueError(f"level must be a number between 0 and 1, such as 0.9, not {level!r}.")
-        if of not in ("observation", "mean"):
-            raise ValueError(f"of must be 'observation' or 'mean', not {of!r}.")
-        state = self._state
-        arguments = Given.of(
-            data,
-            task=task,
-            groups=groups,
-            common=common,
-            offset=offset,
-            weights=weights,
-            trials=trials,
-            choice_set=choice_set,
-        )
-        table = state.reader.read(arguments, Purpose.PREDICT)
-        check_new_weights(arguments, table, needed=of == "observation")
-        cuts = {"lower": (1 - level) / 2, "median": 0.5, "upper": (1 + level) / 2}
-        likelihood = state.likelihood
-        quantile = likelihood.mean_quantile if of == "mean" else likelihood.predictive_quantile
-
-        def quantiles(eta: NormalMixture, context: RowContext, _: Indices) -> Floats:
-            return np.stack([quantile(eta, context, probability) for probability in cuts.values()])
-
-        values = state.per_row(table, covariates, new_tasks, quantiles, asked="interval")
-        index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
-        if values.ndim == 2:
-            return pd.DataFrame(values.T, index, list(cuts))
-        levels = [table.labels] * (table.kept.ndim - 1)
-        levels += [list(state.classes)] * (table.alternatives is not None)
-        columns = pd.MultiIndex.from_product([list(cuts), *levels])
-        return pd.DataFrame(values.swapaxes(0, 1).reshape(-1, len(columns)), index, columns)
-
-    def log_predictive(
-        self,
-        data: MatrixLike,
-        y: MatrixLike | ColumnLike | None = None,
-        *,
-        task: ColumnLike | None = None,
-        groups: GroupLabels | None = None,
-        common: MatrixLike | None = None,
-        offset: ColumnLike | None = None,
-        weights: ColumnLike | None = None,
-        trials: ColumnLike | None = None,
-        choice_set: ColumnLike | None = None,
-        covariates: MatrixLike | None = None,
-        new_tasks: NewTasks = "warn",
-    ) -> Floats:
-        """Return the log predictive density of each row's response, as that of one row.
-
-        Only precision weights change it. They are taken from their column, or from `weights=`.
-        The log probability of a choice stands at its chosen row, and its other rows have 0.
-        """
-        state = self._state
-        arguments = Given.of(
-            data,
-            y,
-            task=task,
-            groups=groups,
-            common=common,
-            offset=offset,
-            weights=weights,
-            trials=trials,
-            choice_set=choice_set,
-        )
-        table = state.reader.read(arguments, Purpose.SCORE)
-        check_new_weights(arguments, table, needed=True)
-        response = state.coded_response(table)
-
-        def log_density(eta: NormalMixture, context: RowContext, rows: Indices) -> Floats:
-            return state.likelihood.log_predictive(eta, context, response[rows])
-
-        # A class keeps the probability that `predict_proba` gives it.
-        asked: Asked = "average" if state.classes else "density"
-        values = state.per_row(table, covariates, new_tasks, log_density, asked)
-        if table.alternatives is not None and not state.classes:
-            values[table.alternatives.place[~table.alternatives.is_chosen(response)]] = 0.0
-        return values
 
     def adapt(
         self,
@@ -367,9 +223,11 @@ class Fit(Reported, Shown):
         exporter = Exporter(
             state.posterior, state.engine, state.outcome, state.training_rows, state.axes, levels
         )
-        return to_arviz(
-            exporter.groups(RequestedGroups(log_likelihood, posterior_predictive, prior), seed)
-        )
+        groups = exporter.groups(RequestedGroups(log_likelihood, posterior_predictive, prior), seed)
+        estimates = state.axes.dataset(state.posterior.all_reported)
+        for name in {"posterior", "prior"} & groups.keys():
+            groups[name] = with_spreads(groups[name], state.task_index.merged, estimates)
+        return to_arviz(groups)
 
     def save(self, path: str | os.PathLike[str], *, rows: bool | None = None) -> None:
         """Write one netCDF file, which `mtl_ppl.load` reads in this release and every later one.
@@ -411,17 +269,12 @@ class Fit(Reported, Shown):
         elif state.classes:
             order = "" if state.reader.terms.of_each_class else ", in order"
             heading.insert(2, f"Classes{order}: {listing(state.classes, 20)}")
-        # A site is known to be the covariance of the coefficients only if it states its dimensions,
-        # and the prior has no local sites of its own, which might transform what it draws.
-        shared = self.shared
-        own_sites = set(state.posterior.local) - {"membership", "sources", "task_noise_sd"}
-        if "covariance" in shared and (
-            own_sites or shared["covariance"].dims != state.posterior.dims["covariance"]
-        ):
-            shared = shared.drop_vars("covariance")
-        summary = summarise(heading, self.population, shared)
-        of_groups = [group_line(name, len(x.coef), x.shared) for name, x in self.groups.items()]
-        return summary._replace(notes=[*of_groups, *summary.notes])
+        notes = [f"{name}: {counted(len(x.coef), 'level')}" for name, x in self.groups.items()]
+        if (features := features_of(state.reader)) and "lengthscale" in (shared := self.shared):
+            lengths = zip(features.inputs, shared["lengthscale"].values, strict=True)
+            shown = [f"{name} {length:.4g}" for name, length in lengths]
+            notes.append(f"lengthscale: {', '.join(shown[:12])}{', ...' * (len(shown) > 12)}")
+        return state.printed.summary(heading, notes)
 
     def _report(self) -> RunReport:
         return RunReport(self._state.engine, self._state.outcome)

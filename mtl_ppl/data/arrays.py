@@ -19,7 +19,7 @@ from mtl_ppl.data.columns import (
     require_same_order,
 )
 from mtl_ppl.data.factors import grouping_by
-from mtl_ppl.data.labels import code_labels, locate, ordered_levels
+from mtl_ppl.data.labels import code_labels, locate, one_label, ordered_levels
 from mtl_ppl.data.matrices import Matrix, is_named
 from mtl_ppl.data.row_checks import missing_values, read_numbers, read_trials, usable_rows
 from mtl_ppl.data.table import INTERCEPT, Given, Mask, Purpose, Reader, Table, Terms
@@ -118,10 +118,10 @@ class ArrayReader(Reader):
         )
 
     def read(self, arguments: Given, purpose: Purpose) -> Table:
-        if arguments.task is None:
+        if arguments.task is None and arguments.has_labels:
             raise ValueError("Pass task=, with the task label of each row.")
         self._require_same_arguments(arguments, purpose)
-        given_groups = self._same_groups(arguments)
+        given_groups = self._same_groups(arguments) if arguments.has_labels else {}
         require_same_order(
             X=arguments.data,
             y=arguments.y,
@@ -143,7 +143,9 @@ class ArrayReader(Reader):
             missing |= missing_in_common
             if z.shape[0] != num_rows:
                 raise ValueError(f"common has {z.shape[0]:,} rows, but X has {num_rows:,}.")
-        task = as_column(arguments.task, "task", num_rows)
+        # Two tasks may number their choice sets alike, so any labels still tell those apart.
+        reads_task = arguments.has_labels or (self.has_choice_sets and arguments.task is not None)
+        task = as_column(arguments.task, "task", num_rows) if reads_task else one_label(num_rows)
         groups = {
             name: as_column(labels, f"groups[{name!r}]", num_rows)
             for name, labels in given_groups.items()
@@ -164,6 +166,9 @@ class ArrayReader(Reader):
             choice_set = as_column(arguments.choice_set, "choice_set", num_rows)
             sets = code_sets({"task": task, "choice_set": choice_set})
         kept = usable_rows(missing, weights, purpose, sets)
+        if not arguments.has_labels:
+            task = one_label(num_rows)
+            groups = {name: task for name, _ in self.terms.groups}
         if not kept.all():
             task, groups = task[kept], {name: column[kept] for name, column in groups.items()}
         codes, labels = code_labels([task])

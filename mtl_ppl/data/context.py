@@ -72,9 +72,13 @@ class Context:
 
     def with_tasks_of(self, table: Table) -> "Context":
         """Return a context that also knows the columns of the labels of this table's tasks."""
-        if self.label_columns is None or table.label_parts is None:
+        return self.with_label_parts(table.label_parts)
+
+    def with_label_parts(self, parts: pd.DataFrame | None) -> "Context":
+        """Do the same, given a table's `label_parts`."""
+        if self.label_columns is None or parts is None:
             return self
-        return replace(self, label_columns=self.label_columns.extended(table.label_parts))
+        return replace(self, label_columns=self.label_columns.extended(parts))
 
     def extended(self, covariates: object, labels: pd.Index) -> "Context":
         """Return a context that also holds these covariates. `labels` are the fitted tasks."""

@@ -43,6 +43,11 @@ def code_labels(
     return codes, labels
 
 
+def one_label(num_rows: int) -> pd.Series:
+    """Return the labels of rows that are all taken to be of one task."""
+    return pd.Series(np.zeros(num_rows, np.intp))
+
+
 def label_parts(
     columns: Sequence[pd.Series], codes: Indices, labels: pd.Index
 ) -> pd.DataFrame | None:

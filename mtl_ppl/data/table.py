@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -43,9 +43,11 @@ class Given(NamedTuple):
     trials: ColumnLike | None = None
     groups: Mapping[str, ColumnLike] | pd.DataFrame | None = None
     choice_set: ColumnLike | None = None
+    # If False, all the rows are read as those of one task, and of one level of each further factor.
+    has_labels: bool = True
 
     @classmethod
-    def of(cls, *positional: object, **named: object) -> "Given":
+    def of(cls, *positional: Any, **named: Any) -> "Given":
         """Collect the arguments, converting other libraries' frames and series to pandas."""
         return cls._make(map(in_pandas, cls(*positional, **named)))
 
@@ -238,6 +240,14 @@ class Table:
             groups={},
         )
 
+    def of_one_task(self) -> "Table":
+        """Return the rows as those of a single task, and of one level of each further factor."""
+        zeros, labels = np.zeros_like(self.task), pd.RangeIndex(1)
+        groups = {name: Grouping(own.design, zeros, labels) for name, own in self.groups.items()}
+        return replace(
+            self, task=zeros, labels=labels, levels=None, label_parts=None, groups=groups
+        )
+
     def by_alternative(self) -> "Table":
         """Return the table with each alternative as an observation, and with no response."""
         if (alternatives := self.alternatives) is None:
@@ -292,6 +302,11 @@ class Table:
         result = np.full(values.shape[:-1] + self.kept.shape, np.nan)
         result[..., self.kept] = values
         return result
+
+    def laid_out(self, values: Floats) -> Floats:
+        """Do the same with a value per predictor, which for a choice is one per alternative."""
+        is_choice = self.alternatives is not None
+        return self.alternatives_as_given(values) if is_choice else self.as_given(values)
 
     def alternatives_as_given(self, values: Floats) -> Floats:
         """Do the same with a value per alternative. Classes get a last axis."""

@@ -33,6 +33,14 @@ class Products:
             return (self._design @ coef.T)[self._observed]
         return self._design @ coef.ravel()
 
+    def of_draws(self, coef: Floats) -> Floats:
+        """Return `forward` for each draw on a first axis."""
+        count, (num_rows, num_tasks) = len(coef), self._shape
+        if not self._all_pairs:
+            return (self._design @ coef.reshape(count, num_tasks * self._width).T).T
+        every = coef.reshape(count * num_tasks, self._width) @ self._design.T
+        return every.reshape(count, num_tasks, num_rows).mT[:, *self._observed]
+
     def backward(self, values: Floats) -> Floats:
         """Return, for each task, the sum of its rows weighted by these values."""
         if not self._all_pairs:

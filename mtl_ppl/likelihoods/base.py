@@ -12,6 +12,7 @@ import pandas as pd
 from jax import Array
 from jaxtyping import Float, PyTree
 from numpy.typing import ArrayLike
+from scipy import special
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
@@ -27,6 +28,9 @@ from mtl_ppl.support.types import AnyArray
 
 Classes = tuple[Hashable, ...]
 Weights = TypeVar("Weights", bound=AnyArray)
+
+# Levels nearer to 0 or 1 than this are lost to rounding. Its normal score is about 8.
+_LEAST_LEVEL = 1e-15
 
 
 class Expectation(NamedTuple):
@@ -260,6 +264,24 @@ class BaseLikelihood(ABC):
         """Return a warning about this estimate for the user, or None."""
         return None
 
+    @property
+    def mean_is_predictor(self) -> bool:
+        """Whether the link is the identity."""
+        return False
+
+    @abstractmethod
+    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
+        """Return what `predictive_mean` averages, at predictors that are components by rows."""
+
+    @abstractmethod
+    def quantile_residuals(
+        self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
+    ) -> Floats:
+        """Return Φ⁻¹(P(Y ≤ y)) for each row, at a known predictor and one component's context.
+
+        A discrete response gets a random level within its step (Dunn and Smyth 1996).
+        """
+
     @abstractmethod
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float
@@ -286,6 +308,12 @@ class BaseLikelihood(ABC):
         """Return the probability of each class (first axis) for each row."""
         codes = np.broadcast_to(np.arange(count)[:, None], (count, predictor.mean.shape[1]))
         return np.exp([self.log_predictive(predictor, context, y) for y in codes])
+
+
+def normal_scores(below: Floats, mass: Floats | float, rng: np.random.Generator) -> Floats:
+    """Return Φ⁻¹ of a level that is uniform between P(Y < y) and that plus P(Y = y)."""
+    level = below + mass * rng.random(np.shape(below))
+    return special.ndtri(np.clip(level, _LEAST_LEVEL, 1 - _LEAST_LEVEL))
 
 
 def precision_of(trials: Weights | None) -> Weights | float:

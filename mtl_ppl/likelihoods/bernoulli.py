@@ -14,7 +14,7 @@ from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.logistic import BOUNDS, softplus
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.rows import RowSites
-from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext, code_classes
+from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext, code_classes, normal_scores
 from mtl_ppl.likelihoods.rowwise import RowWise
 from mtl_ppl.support.messages import listing
 
@@ -72,6 +72,14 @@ class Bernoulli(RowWise):
 
     def tilt(self, mean: Floats, variance: Floats, y: Floats, trials: Floats | None) -> tilts.Tilt:
         return tilts.logistic(2 * y - 1, mean, variance)
+
+    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
+        return special.expit(eta)
+
+    def quantile_residuals(
+        self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
+    ) -> Floats:
+        return normal_scores(y * special.expit(-eta), special.expit((2 * y - 1) * eta), rng)
 
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float

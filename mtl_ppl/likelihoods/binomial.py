@@ -99,6 +99,9 @@ class Binomial(Counts):
         sites = RowSites(trials * per_trial.precision, trials * per_trial.shift)
         return trials * values + _log_choose(trials, y), sites
 
+    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
+        return expit(eta)
+
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:

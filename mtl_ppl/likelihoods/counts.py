@@ -14,7 +14,7 @@ from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels import tilts
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, least_count, log_average
-from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext
+from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext, normal_scores
 from mtl_ppl.likelihoods.rowwise import RowWise
 from mtl_ppl.support.types import ArrayT
 
@@ -61,6 +61,17 @@ class Counts(RowWise):
         return tilts.by_quadrature(
             self.log_mass, mean, variance, y, y if trials is None else trials
         )
+
+    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
+        return _exp(eta)
+
+    def quantile_residuals(
+        self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
+    ) -> Floats:
+        extra = self.extra(context)[0]
+        with np.errstate(over="ignore"):
+            below = np.where(y > 0, self.cdf(eta, np.maximum(y - 1, 0), extra), 0.0)
+            return normal_scores(below, self.cdf(eta, y, extra) - below, rng)
 
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float

@@ -20,7 +20,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.predictive import average, focused_grid, log_average
 from mtl_ppl.kernels.quadrature import gauss_hermite, split_legendre, with_sites, without_convexity
 from mtl_ppl.kernels.rows import RowSites
-from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext
+from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext, normal_scores
 from mtl_ppl.likelihoods.response_function import EXAMPLE, Quantity, ResponseFunction, SiteValues
 from mtl_ppl.likelihoods.rowwise import RowWise, response_variance
 from mtl_ppl.runtime.postponed import PostponedCheck
@@ -205,11 +205,22 @@ class Likelihood(RowWise):
         start = {name: value[None] for name, value in self._response.traits.start.items()}
         return self._response.evaluate(quantity, start, 0, eta, y)
 
+    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
+        return self._mean(context, eta, np.arange(len(eta))[:, None])
+
+    def quantile_residuals(
+        self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
+    ) -> Floats:
+        sites = context.params.sites
+        if self._response.traits.has_cdf:
+            return normal_scores(self._response.evaluate("cdf", sites, 0, eta, y), 0.0, rng)
+        below, tied = self._response.ranks({name: x[0] for name, x in sites.items()}, eta, y, rng)
+        return normal_scores(below, tied, rng)
+
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
-        component = _component_index(predictor)
-        return predictor.quantile_of(lambda eta: self._mean(context, eta, component), probability)
+        return predictor.quantile_of(lambda eta: self.expected_response(eta, context), probability)
 
     def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
         def mean(eta: Floats, component: Indices) -> Floats:

@@ -147,6 +147,18 @@ class Gaussian(BaseLikelihood):
             "response, and that a response far from zero has an intercept and standardize=True."
         )
 
+    @property
+    def mean_is_predictor(self) -> bool:
+        return True
+
+    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
+        return eta
+
+    def quantile_residuals(
+        self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
+    ) -> Floats:
+        return (y - eta) * precision_of(context.trials) ** 0.5 / context.params.sd
+
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:

@@ -17,7 +17,7 @@ from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.special import backend
-from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext, code_classes
+from mtl_ppl.likelihoods.base import Classes, Ranks, RowContext, code_classes, normal_scores
 from mtl_ppl.likelihoods.cutpoints import Cutpoints
 from mtl_ppl.likelihoods.rowwise import CodedCategorical, RowWise
 from mtl_ppl.support.messages import listing
@@ -153,14 +153,22 @@ class Ordinal(RowWise):
         centre = -cutpoints.mean() if self._centred else 0.0
         return cutpoints + centre, centre
 
+    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
+        steps = zip(np.diff(self._scores), context.params.T, strict=True)
+        return self._scores[0] + sum(s * special.expit(eta - c[:, None]) for s, c in steps)
+
+    def quantile_residuals(
+        self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
+    ) -> Floats:
+        edges, code = _edges(context.params[0]), y.astype(int)
+        mass = np.exp(_log_between(eta, edges[code], edges[code + 1]))
+        scores = normal_scores(special.expit(edges[code] - eta), mass, rng)
+        return scores if self._scores[0] < self._scores[-1] else -scores
+
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:
-        def expected(eta: Floats) -> Floats:
-            steps = zip(np.diff(self._scores), context.params.T, strict=True)
-            return self._scores[0] + sum(s * special.expit(eta - c[:, None]) for s, c in steps)
-
-        return predictor.quantile_of(expected, probability)
+        return predictor.quantile_of(lambda eta: self.expected_response(eta, context), probability)
 
     def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
         return self._scores[0] + np.diff(self._scores) @ _above(predictor, context.params)

@@ -29,12 +29,14 @@ EXAMPLE = "lambda eta: dist.Poisson(jnp.exp(eta))"
 # Compiled code is called on this many values at a time, so one compilation serves all data.
 _BATCH_SIZE = 1 << 13
 _NUM_DRAWS = 1 << 15
+# A response is ranked among so many simulated ones, and so many rows are ranked at a time.
+_NUM_RANKED, _RANKED_AT_ONCE = 999, 256
 # The predictors at which the function is tried out, and a wider grid for testing concavity.
 _TRIAL_PREDICTORS = np.array([-2.5, -1.1, -0.3, 0.4, 0.9, 1.7, 2.6])
 _CONCAVITY_GRID = np.sinh(np.linspace(-10, 10, 161))
 
 # What can be evaluated at a predictor: "support" is whether the response is a possible value.
-Quantity = Literal["log_density", "mean", "support"]
+Quantity = Literal["log_density", "mean", "support", "cdf"]
 # A value for each site that the function samples.
 SiteValues = Mapping[str, AnyArray]
 
@@ -46,6 +48,7 @@ class ResponseTraits(NamedTuple):
     is_additive: bool  # whether the response is the predictor plus noise
     is_concave: bool  # whether the log density is concave in the predictor
     has_mean: bool
+    has_cdf: bool  # whether the response is continuous, and NumPyro knows its distribution function
 
 
 class _Trial(NamedTuple):
@@ -56,6 +59,7 @@ class _Trial(NamedTuple):
     is_additive: Array
     is_concave: Array
     has_mean: Array
+    has_cdf: Array
 
 
 @dataclass(frozen=True)
@@ -136,6 +140,22 @@ class ResponseFunction:
                 batch = _draw(self, count, params, mean.T[rows], np.sqrt(variance.T[rows]))
             yield from np.asarray(batch, dtype=float)[: mean.shape[1] - start]
 
+    def ranks(
+        self, params: SiteValues, eta: Floats, y: Floats, rng: np.random.Generator
+    ) -> tuple[Floats, Floats]:
+        """Return the shares of simulated responses that are below each `y`, and equal to it.
+
+        The response itself counts among them, so that a level drawn between the two is uniform
+        however few are simulated.
+        """
+        counts = np.empty((2, len(y)))
+        for start in range(0, len(y), _RANKED_AT_ONCE):
+            rows = np.minimum(np.arange(start, start + _RANKED_AT_ONCE), len(y) - 1)
+            key = rng.integers(2**32, size=2, dtype=np.uint32)
+            with _eagerly():
+                counts[:, rows] = _count_below(self, params, eta[rows], y[rows], key)
+        return counts[0] / (_NUM_RANKED + 1), (counts[1] + 1) / (_NUM_RANKED + 1)
+
 
 class _Recorder(Messenger):
     """A NumPyro handler that records sample sites, and raises for those that are not allowed.
@@ -190,6 +210,8 @@ def _evaluate(
         distribution = function.distribution(eta[None], params)
         if quantity == "log_density":
             return _log_prob(distribution, y[None])[0]
+        if quantity == "cdf":
+            return distribution.cdf(y[None])[0]
         return jnp.ravel(
             distribution.mean if quantity == "mean" else distribution.support(y[None])
         )[0]
@@ -208,6 +230,14 @@ def _draw(
 
     keys = jax.random.split(jax.random.key(0), mean.shape[1])
     return jax.vmap(jax.vmap(component), (None, None, 0, 0))(keys, params, mean, sd)
+
+
+@partial(jit, static_argnums=0)
+def _count_below(
+    function: ResponseFunction, params: SiteValues, eta: Array, y: Array, key: Array
+) -> Array:
+    simulated = function.distribution(eta, params).sample(key, (_NUM_RANKED,))
+    return jnp.stack([(simulated < y).sum(axis=0), (simulated == y).sum(axis=0)])
 
 
 @lru_cache(maxsize=64)
@@ -231,6 +261,7 @@ def _traits(function: ResponseFunction) -> ResponseTraits:
         is_additive=bool(trial.is_additive),
         is_concave=bool(trial.is_concave),
         has_mean=bool(trial.has_mean),
+        has_cdf=bool(trial.has_cdf),
     )
 
 
@@ -301,7 +332,15 @@ def _try_out(function: ResponseFunction) -> _Trial:
         is_additive=is_additive,
         is_concave=~is_convex.any(),
         has_mean=has_mean,
+        has_cdf=jnp.array(_has_cdf(distribution, y)),
     )
+
+
+def _has_cdf(distribution: dist.Distribution, y: Array) -> bool:
+    try:
+        return not distribution.is_discrete and distribution.cdf(y) is not None
+    except (NotImplementedError, ImportError):
+        return False
 
 
 def _run(function: ResponseFunction, eta: Array) -> tuple[dict[str, Message], object]:

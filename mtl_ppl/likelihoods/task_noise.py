@@ -128,6 +128,20 @@ class TaskNoise(BaseLikelihood):
         values = _log_evidence(params, local_stats[:, 0], params.unit**2 * local_stats[:, 1])
         return Expectation(values, None, local_stats)
 
+    @property
+    def mean_is_predictor(self) -> bool:
+        return True
+
+    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
+        return eta
+
+    def quantile_residuals(
+        self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
+    ) -> Floats:
+        levels = _noise_by_row(context)
+        sd = levels.sd[0] * np.sqrt(levels.df[0] / rng.chisquare(levels.df[0]))
+        return (y - eta) / sd
+
     def mean_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float
     ) -> Floats:

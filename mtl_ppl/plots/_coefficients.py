@@ -13,10 +13,10 @@ from mtl_ppl.plots._estimates import (
     choose_terms,
     interval,
     percent,
-    require_level,
 )
 from mtl_ppl.plots._factor import factor_to_draw
 from mtl_ppl.plots._text import label_axes, legend, name_rows, names_of, space_numbers
+from mtl_ppl.support.messages import require_level
 
 
 def coefficients(

@@ -18,7 +18,6 @@ from mtl_ppl.plots._estimates import (
     choose_terms,
     interval,
     percent,
-    require_level,
 )
 from mtl_ppl.plots._factor import Factor, factor_to_draw, factors_of, require_fit
 from mtl_ppl.plots._text import (
@@ -29,7 +28,7 @@ from mtl_ppl.plots._text import (
     names_of,
     space_numbers,
 )
-from mtl_ppl.support.messages import listing
+from mtl_ppl.support.messages import listing, require_level
 
 _MAX_TERMS = 10
 _MAX_MARKED = 70

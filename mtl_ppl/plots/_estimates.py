@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Hashable, Iterable
-from numbers import Real
 
 import numpy as np
 from scipy import special
@@ -20,11 +19,6 @@ Terms = Hashable | Iterable[Hashable] | None
 
 # Tasks that differ by less than this, in standard units, differ by rounding.
 ROUNDING = 1e-9
-
-
-def require_level(level: object) -> None:
-    if not isinstance(level, Real) or not 0 < float(level) < 1:
-        raise ValueError(f"level must be a number between 0 and 1, such as 0.9, not {level!r}.")
 
 
 def in_standard_units(factor: Factor, differences: Floats) -> Floats:

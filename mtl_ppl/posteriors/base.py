@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +17,13 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.likelihoods.adaptive import ADAPTIVE
+from mtl_ppl.posteriors.joint_draws import (
+    Described,
+    JointDraws,
+    SharedDraws,
+    TasksToDraw,
+    describe,
+)
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum
 from mtl_ppl.priors.sites import Dims
@@ -91,6 +98,46 @@ class Posterior(ABC):
         """How the log evidence is known: "=" exactly, ">=" by a bound, "~" approximately."""
         return ">="
 
+    @property
+    def is_point(self) -> bool:
+        """Whether it is a mode, which says nothing of its own uncertainty."""
+        return False
+
+    @property
+    def kept_shape(self) -> tuple[int, int] | None:
+        """The number of chains and of draws in each, if it is made of a sampler's draws."""
+        return None
+
+    @property
+    def integrates(self) -> bool:
+        """Whether it has EM's integral over the variances."""
+        return False
+
+    @property
+    def draws_shared_quantities(self) -> bool:
+        """Whether any shared quantity but the population may differ between draws."""
+        return not self.is_point
+
+    @property
+    def population_is_of_a_sample(self) -> bool:
+        """See `core.population.averages_a_sample`."""
+        traits = self.analysis
+        is_average = traits is not None and not (traits.learns_average or traits.coupled)
+        return is_average and self.joint.prior.learns_slopes
+
+    @property
+    def all_reported(self) -> Values:
+        """`reported`, and that of each further grouping factor under its prefix."""
+        return self.reported
+
+    def plugged_in(self) -> "Posterior":
+        """Return the posterior without any of EM's integral over the variances."""
+        return self
+
+    @abstractmethod
+    def draw_shared(self, number: int, rng: np.random.Generator) -> SharedDraws:
+        """Return draws of the shared quantities, in a time that does not grow with the tasks."""
+
     @abstractmethod
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         """Return draws of `coef`, of the local sites and of the shared quantities."""
@@ -130,6 +177,19 @@ class GramPosterior(Posterior):
         """Return draws of the learned quantities. A point estimate is repeated."""
         values = self.em_estimate.values
         return {name: np.broadcast_to(x, (number, *np.shape(x))) for name, x in values.items()}
+
+    @property
+    def own_tasks(self) -> TasksToDraw:
+        """All the tasks of the posterior, as `draw_tasks` takes them."""
+        stats, source = self.sufficient_stats, np.arange(self.joint.num_tasks)
+        state = VariationalState(None, None, stats.families)
+        return TasksToDraw(self.joint, stats.observed(), state, source, names=None)
+
+    @abstractmethod
+    def draw_tasks(
+        self, tasks: TasksToDraw, number: int, rng: np.random.Generator
+    ) -> Iterator[tuple[JointDraws, Values]]:
+        """Yield batches of joint draws, each with the learned quantities that it was drawn at."""
 
     @property
     def local(self) -> Values:
@@ -203,6 +263,11 @@ def in_double(function: Callable[..., Tree], *args: object) -> Tree:
     """Call JAX code in float64, and return NumPy arrays, which stay float64 outside."""
     with jax.enable_x64(True):
         return jax.tree.map(np.asarray, function(*args))
+
+
+def described(joint: Joint, values: Values, number: int) -> Described:
+    """Return what follows from so many draws of the learned quantities."""
+    return in_double(describe, joint, values, np.arange(number))
 
 
 def random_keys(rng: np.random.Generator, *shape: int) -> NDArray[np.uint32]:

@@ -4,16 +4,17 @@ Estimates and predictions are those at the mode, with a joint Gaussian for all t
 Standard deviations, intervals and draws also average over the other shared quantities.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.draws import Sample, assemble, draw_each, widths
@@ -29,7 +30,15 @@ from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import round_up
-from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn, random_keys
+from mtl_ppl.posteriors.base import (
+    EMEstimate,
+    GramPosterior,
+    described,
+    in_double,
+    is_drawn,
+    random_keys,
+)
+from mtl_ppl.posteriors.joint_draws import JointDraws, SharedDraws, TasksToDraw, batches
 from mtl_ppl.posteriors.last_e_step import Summary
 from mtl_ppl.posteriors.linearised import LinearisedEStep
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
@@ -156,7 +165,18 @@ class GaussianPosterior(GramPosterior):
 
         return list(map(of_stratum, range(len(roots))))
 
+    @property
+    def integrates(self) -> bool:
+        return self.uncertainty is not None
+
+    def plugged_in(self) -> "GaussianPosterior":
+        return replace(self, uncertainty=None)
+
     def shared_draws(self, number: int, rng: np.random.Generator) -> Values:
+        return self._drawn_nodes(number, rng).values
+
+    def _drawn_nodes(self, number: int, rng: np.random.Generator) -> Nodes:
+        """Return nodes of equal weight, with the linear block drawn around its mean at each."""
         nodes = Nodes(super().shared_draws(1, rng), np.ones(1), np.zeros(1, int))
         roots = self.root[None]
         if self.uncertainty is not None:
@@ -172,27 +192,46 @@ class GaussianPosterior(GramPosterior):
             sites = analyse(self.joint).sites("linear")
         for name, entries in unflatten(np.arange(len(errors), dtype=float), sites).items():
             values[name] = values[name] + errors.T[:, entries.astype(int)]
-        return values
+        return Nodes(values, np.full(number, 1 / number), nodes.stratum[chosen])
+
+    def draw_shared(self, number: int, rng: np.random.Generator) -> SharedDraws:
+        nodes = self._drawn_nodes(number, rng)
+        own = described(self.joint, nodes.values, number)
+        return SharedDraws(own.reported, own.population, own.params, nodes.stratum)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
-        with jax.enable_x64(True):
-            inputs = _DrawInputs(
-                joint=self.joint,
-                observed=self.sufficient_stats.observed(),
-                state=VariationalState(None, None, self.sufficient_stats.families),
-                log_responsibilities=self.tasks.log_responsibilities,
-            )
-            inputs = device_put(inputs)
-        calls = np.resize(np.arange(number), (-(-number // _DRAWS_PER_CALL), _DRAWS_PER_CALL))
-        shared, keys = self.shared_draws(number, rng), random_keys(rng, number)
-        pieces = [
-            in_double(_draw, inputs, {name: x[own] for name, x in shared.items()}, keys[own])
-            for own in calls
-        ]
-        sample = jax.tree.map(lambda *leaves: np.concatenate(leaves)[:number], *pieces)
+        pieces = [own.sample for own in self._samples(self.own_tasks, number, rng)]
+        sample = jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
         coef = self.joint.units.varying(sample.common[:, None]).to_data(sample.coef)
         local = {name: value for name, value in sample.local.items() if is_drawn(name)}
         return {"coef": coef, **local, **sample.reported}
+
+    def draw_tasks(
+        self, tasks: TasksToDraw, number: int, rng: np.random.Generator
+    ) -> Iterator[tuple[JointDraws, Values]]:
+        for sample, params, values in self._samples(tasks, number, rng):
+            coef, common, stats = map(np.asarray, (sample.coef, sample.common, sample.local_stats))
+            yield JointDraws((coef,), common, params, stats), values
+
+    def _samples(
+        self, tasks: TasksToDraw, number: int, rng: np.random.Generator
+    ) -> Iterator["_Drawn"]:
+        joint, marginals = tasks.joint, self.tasks
+        if tasks.names is not None:
+            _, marginals = self.infer(joint, tasks.observed, tasks.state, ())
+        with jax.enable_x64(True):
+            inputs = device_put(
+                _DrawInputs(joint, tasks.observed, tasks.state, marginals.log_responsibilities)
+            )
+        shared, keys = self.shared_draws(number, rng), random_keys(rng, number)
+        size = batches(_DRAWS_PER_CALL, joint.num_tasks * len(joint.terms.varying))[0].stop
+        size = size if size == _DRAWS_PER_CALL else min(size, number)
+        for start in range(0, number, size):
+            # Every call has as many draws, so that all share one compilation.
+            own = np.arange(start, start + size) % number
+            values = {name: x[own] for name, x in shared.items()}
+            sample, params = in_double(_draw, inputs, values, keys[own])
+            yield jax.tree.map(itemgetter(slice(number - start)), _Drawn(sample, params, values))
 
     def infer(
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
@@ -262,12 +301,18 @@ class _DrawInputs(NamedTuple):
     log_responsibilities: AnyArray | None
 
 
+class _Drawn(NamedTuple):
+    sample: Sample
+    params: PyTree  # the likelihood's
+    values: Values  # the learned quantities
+
+
 @jit
-def _draw(inputs: _DrawInputs, shared_draws: Values, keys: Array) -> Sample:
-    """Draw the tasks once for each draw of the shared quantities."""
+def _draw(inputs: _DrawInputs, shared_draws: Values, keys: Array) -> tuple[Sample, PyTree]:
+    """Draw the tasks, and return the likelihood's parameters, at each of the shared draws."""
     joint = inputs.joint
 
-    def draw(values_and_key: tuple[Values, Array]) -> Sample:
+    def draw(values_and_key: tuple[Values, Array]) -> tuple[Sample, PyTree]:
         values, key = values_and_key
         normal_key, label_key, likelihood_key = jax.random.split(key, 3)
         evaluation = joint.evaluate(values)
@@ -277,7 +322,7 @@ def _draw(inputs: _DrawInputs, shared_draws: Values, keys: Array) -> Sample:
         width = max(total for total, _ in widths(shared.mixture, e_step_inputs))
         standard_normal = jax.random.normal(normal_key, (joint.num_tasks, width))
         drawn = draw_each(shared.mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
-        return assemble(
+        sample = assemble(
             joint,
             evaluation,
             drawn,
@@ -286,5 +331,6 @@ def _draw(inputs: _DrawInputs, shared_draws: Values, keys: Array) -> Sample:
             jax.random.uniform(label_key, (joint.num_tasks,)),
             likelihood_key,
         )
+        return sample, shared.params
 
     return jax.lax.map(draw, (shared_draws, keys))

@@ -71,6 +71,18 @@ class TaskMarginals(NamedTuple):
             variance += ((of_common @ common.root) ** 2).sum(axis=1)
         return Estimate(mean, np.sqrt(np.maximum((responsibilities * variance).sum(axis=0), 0)))
 
+    def draw(self, number: int, rng: np.random.Generator) -> Floats:
+        """Return draws by tasks by features, with each task drawn apart from the others."""
+        assert self.cov is not None
+        log_odds, tasks = self._log_responsibilities(slice(None)), np.arange(self.mean.shape[1])
+        chosen = (log_odds + rng.gumbel(size=(number, *log_odds.shape))).argmax(axis=1), tasks
+        variances, axes = np.linalg.eigh(self.cov)
+        roots = np.broadcast_to(
+            axes * np.sqrt(variances.clip(0))[..., None, :], (*self.mean.shape, axes.shape[-1])
+        )
+        noise = rng.standard_normal((number, *self.mean.shape[1:], 1))
+        return np.asarray(self.mean)[chosen] + (roots[chosen] @ noise)[..., 0]
+
     @property
     def values_per_row(self) -> int:
         """About how many values `predictor` holds for each row and component."""

@@ -8,12 +8,16 @@ the doubt as a cell with one success and one failure would leave.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.table import Table, Terms
 from mtl_ppl.data.undetermined import Undetermined, moved
+from mtl_ppl.posteriors.joint_draws import batches
+from mtl_ppl.results.sources import Source
 from mtl_ppl.results.task_index.base import PredictedRows, Predictor
 
 MOST_SEPARATED_VARIANCE = 2.0
@@ -39,6 +43,37 @@ def predictor_of(
         return [_bounded(group, near.eta.variance) for group, near in pairs]
 
     return predictor._replace(of_rows=of_rows)
+
+
+class Narrowing(NamedTuple):
+    """Gives draws of rows' predictors, in standard units, the variance that predictions count."""
+
+    centre: Floats
+    factor: Floats
+
+    def applied(self, eta: Floats) -> Floats:
+        return self.centre + self.factor * (eta - self.centre)
+
+
+def narrowing(source: Source, undetermined: Undetermined, table: Table) -> Narrowing | None:
+    """Return the narrowing of a table's rows, or None if the fit has no separated ones."""
+    if table.alternatives or not (undetermined.unseparated or undetermined.separates_all):
+        return None
+    predict, terms = partial(source.predictor, asked="interval"), source.index.posterior.joint.terms
+    full, bounded = predict(table), predictor_of(predict, undetermined, table, terms)
+    result = Narrowing(np.zeros(len(table.task)), np.ones(len(table.task)))
+    for rows in batches(len(table.task), full.values_per_row):
+        for (places, eta, *_), narrow in zip(
+            full.of_rows(rows), bounded.of_rows(rows), strict=True
+        ):
+            result.centre[places] = centre = eta.average(eta.mean)
+            before, after = (
+                x.average(x.variance + (x.mean - centre) ** 2) for x in (eta, narrow.eta)
+            )
+            result.factor[places] = np.sqrt(
+                np.divide(after, before, np.ones(len(places)), where=before > 0)
+            )
+    return result
 
 
 def _bounded(predicted: PredictedRows, rest: Floats | float) -> PredictedRows:

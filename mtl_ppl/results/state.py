@@ -15,9 +15,13 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.results.estimates import Estimates
 from mtl_ppl.results.labelled import Axes, SiteAxes
-from mtl_ppl.results.prediction import NewTasks, per_row
+from mtl_ppl.results.one_task import RandomTask, TypicalTask
+from mtl_ppl.results.prediction import Prediction
+from mtl_ppl.results.printed import Printed
 from mtl_ppl.results.saving import Contents, contents_to_save
+from mtl_ppl.results.sources import At, NewTask, NewTasks, OwnTasks
 from mtl_ppl.results.task_index.base import Asked, TaskIndex
 from mtl_ppl.results.task_index.gram import GramTaskIndex
 from mtl_ppl.results.task_index.grouped import GroupedTaskIndex, Levels
@@ -25,6 +29,7 @@ from mtl_ppl.results.task_index.rows import RowTaskIndex
 from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.solvers.grouped.posterior import GroupedPosterior
 from mtl_ppl.solvers.wide.posterior import WidePosterior
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.refusals import no_coefficients
 
 
@@ -42,6 +47,8 @@ class FitState:
     training_rows: TrainingRows
     undetermined: Undetermined = field(default_factory=Undetermined)
     site_axes: SiteAxes = field(default_factory=SiteAxes.unknown)
+    saved_table: Printed | None = None  # see `printed`. Format 1 has none.
+    is_loaded: bool = False
 
     @property
     def posterior(self) -> Posterior:
@@ -86,12 +93,58 @@ class FitState:
         new_tasks: NewTasks,
         statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
         asked: Asked = "average",
+        at: At = "task",
     ) -> Floats:
-        """Return a statistic of each row's predictive distribution; see `prediction.per_row`."""
-        task_index = self.task_index.with_covariates(covariates)
+        """Return a statistic of each row's predictive distribution; see `Prediction.per_row`."""
+        prediction = self.prediction(at, covariates)
         is_scored = table.alternatives is not None and table.y is not None
         chosen = self.coded_response(table) if is_scored else None
-        return per_row(task_index, table, new_tasks, statistic, asked, self.undetermined, chosen)
+        with prediction.checking([table], new_tasks) as (checked,):
+            return prediction.per_row(checked, statistic, asked, chosen)
+
+    def prediction(self, at: At, covariates: object) -> Prediction:
+        """Return what predicts rows for their own tasks, for the typical one, or for a new one."""
+        index, undetermined = self.task_index, replace(self.undetermined, informed=None)
+        if at == "task":
+            return Prediction(OwnTasks(index.with_covariates(covariates)), self.undetermined)
+        is_coupled = any(own and own.coupled for own in index.traits)
+        if covariates is not None:
+            if at == "typical" or is_coupled:
+                raise ValueError(
+                    f"covariates= has no meaning with at={at!r} here. To predict a task with these "
+                    "covariates, give its rows a new label, and leave at= out."
+                )
+            return Prediction(NewTask(index.with_covariates(covariates)), undetermined)
+        if at == "typical":
+            return Prediction(self._typical_task, undetermined)
+        has_prior = all(own.extends for own in index.traits if own)
+        if has_prior and (is_coupled or any(own and own.reads for own in index.traits)):
+            return Prediction(self._random_task, undetermined)
+        return Prediction(NewTask(index), undetermined)
+
+    @cached_property
+    def _typical_task(self) -> TypicalTask:
+        return TypicalTask(self.task_index)
+
+    @cached_property
+    def _random_task(self) -> RandomTask:
+        return RandomTask(self.task_index)
+
+    @property
+    def chains(self) -> int | None:
+        """The number of Markov chains, if the posterior's draws are those of some."""
+        shape = self.task_index.posterior.kept_shape
+        return shape[0] if shape and self.outcome.sample_stats else None
+
+    @property
+    def estimates(self) -> Estimates:
+        """What was learned from all the tasks, with its uncertainty."""
+        return Estimates(self.task_index.merged, self.axes, self.chains)
+
+    @cached_property
+    def printed(self) -> Printed:
+        """The table that the fit prints. A loaded fit prints without starting JAX."""
+        return self.saved_table or Printed.of(replace(self.estimates, may_draw=not self.is_loaded))
 
     def adapted(self, table: Table, covariates: object) -> "FitState":
         """Return the state that has also seen these rows."""
@@ -116,13 +169,18 @@ class FitState:
         """Return the state that `Fit.save` writes, given its `rows`."""
         contents = Contents(self.reader, self.task_index.merged, self.training_rows)
         reader, task_index, training_rows = contents_to_save(contents, rows)
-        return replace(
+        saved = replace(
             self,
             reader=reader,
             task_index=task_index,
             training_rows=training_rows,
             undetermined=self.undetermined.of_tasks(task_index.labels),
         )
+        # The table is made from what the file holds, and so tells nothing of what it leaves out.
+        pairs = zip(task_index.labels_by_factor, self.task_index.labels_by_factor, strict=True)
+        if any(len(kept) < len(labels) for kept, labels in pairs):
+            saved = replace(saved, saved_table=None)
+        return replace(saved, saved_table=saved.printed)
 
 
 def index_of(

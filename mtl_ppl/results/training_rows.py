@@ -13,6 +13,7 @@ from mtl_ppl.data.columns import Floats, as_dense
 from mtl_ppl.data.labels import Indices, locate
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Grouping, Table
+from mtl_ppl.likelihoods.base import BaseLikelihood
 
 
 class Batch(NamedTuple):
@@ -50,7 +51,7 @@ class TrainingRows:
     def without_rows(self, kept: pd.Index, num_dropped: int, num_changed: int) -> "TrainingRows":
         """Return only the size of each batch, less the rows of the tasks that are not kept."""
         sizes = list(self.sizes_left_out)
-        for table in self._tables:
+        for table in self.tables:
             sizes.append(int((locate(table.labels, kept) >= 0)[table.task].sum()))
         # The other dropped rows were in a batch that an earlier file left out.
         sizes[0] = max(sizes[0] + len(self) - sum(sizes) - num_dropped, 0)
@@ -59,7 +60,7 @@ class TrainingRows:
     def added_to(self, labels: pd.Index) -> Added:
         """Return what has been added to these tasks, since the fit or since it was loaded."""
         tasks, num_rows = [np.zeros(0, np.intp)], 0
-        for table in self._tables[0 if self.sizes_left_out else 1 :]:
+        for table in self.tables[0 if self.sizes_left_out else 1 :]:
             task = locate(table.labels, labels)[table.task]
             tasks.append(task[task >= 0])
             num_rows += len(tasks[-1] if table.row is None else np.unique(table.row[task >= 0]))
@@ -74,7 +75,7 @@ class TrainingRows:
             )
 
     @property
-    def _tables(self) -> list[Table]:
+    def tables(self) -> list[Table]:
         return [batch.table for batch in self.batches]
 
     @property
@@ -95,21 +96,32 @@ class TrainingRows:
 
     @property
     def weights(self) -> Floats:
-        return np.concatenate([table.weights for table in self._tables])
+        return np.concatenate([table.weights for table in self.tables])
 
     @property
     def offset(self) -> Floats:
-        return np.concatenate([table.offset for table in self._tables])
+        return np.concatenate([table.offset for table in self.tables])
 
     @property
     def trials(self) -> Floats | None:
-        trials = [table.trials for table in self._tables if table.trials is not None]
+        trials = [table.trials for table in self.tables if table.trials is not None]
         return np.concatenate(trials) if trials else None
 
     @property
     def position(self) -> Indices:
         """Each row's position in the data that the user passed, counting any dropped rows."""
-        return np.concatenate([np.nonzero(table.kept)[0] for table in self._tables])
+        return np.concatenate([np.nonzero(table.kept)[0] for table in self.tables])
+
+    def responses(self, likelihood: BaseLikelihood) -> list[Floats]:
+        """Return each batch's responses on the scale of the predictions, laid out as those are."""
+        found = []
+        for table, y in self.batches:
+            if table.alternatives is not None:
+                y = table.alternatives.is_chosen(y).astype(float)
+            elif table.trials is not None and not likelihood.takes_precision:
+                y = np.divide(y, table.trials, out=np.full(len(y), np.nan), where=table.trials > 0)
+            found.append(table.laid_out(likelihood.decode(y)))
+        return found
 
     def differs_from(self, other: "TrainingRows") -> bool:
         """Whether the responses are known to differ, other than in their order."""
@@ -119,13 +131,13 @@ class TrainingRows:
 
     def task(self, labels: pd.Index) -> Indices:
         """Return the position of each row's task among these labels."""
-        return np.concatenate([locate(table.labels, labels)[table.task] for table in self._tables])
+        return np.concatenate([locate(table.labels, labels)[table.task] for table in self.tables])
 
     def as_table(self, labels: pd.Index, levels: Mapping[str, pd.Index]) -> Table:
         """Return the rows of a fit with further factors, among these tasks and their levels."""
 
         def grouping(name: str) -> Grouping:
-            each = [table.groups[name] for table in self._tables]
+            each = [table.groups[name] for table in self.tables]
             level = np.concatenate([locate(own.labels, levels[name])[own.level] for own in each])
             return Grouping(np.concatenate([own.design for own in each]), level, levels[name])
 
@@ -160,13 +172,13 @@ class TrainingRows:
     @property
     def most_alternatives(self) -> int:
         """The size of the largest choice set, or 0 if the rows are not choices."""
-        sets = [table.alternatives for table in self._tables if table.alternatives]
+        sets = [table.alternatives for table in self.tables if table.alternatives]
         return max((int(own.sizes.max()) for own in sets), default=0)
 
     def alternatives(self, start: int, stop: int) -> tuple[Floats, Floats]:
         """Return the design and the offsets of some choices, padded to `most_alternatives`."""
         designs, offsets = [], []
-        for table in self._tables:
+        for table in self.tables:
             assert table.alternatives is not None
             own = slice(max(start, 0), max(stop, 0))
             members = table.alternatives.members(own, self.most_alternatives)
@@ -178,10 +190,10 @@ class TrainingRows:
 
     def observations(self, labels: pd.Index) -> SparseRows:
         """Return the rows in the data's units, with their tasks' positions among these labels."""
-        designs = [table.design for table in self._tables]
+        designs = [table.design for table in self.tables]
         starts = np.cumsum([0, *(design.shape[0] for design in designs[:-1])])
         rows = [
-            np.arange(len(table.task)) if table.row is None else table.row for table in self._tables
+            np.arange(len(table.task)) if table.row is None else table.row for table in self.tables
         ]
         design = designs[0]
         if len(designs) > 1:

@@ -26,7 +26,7 @@ from mtl_ppl.priors.space import Space
 from mtl_ppl.priors.zoo.evolving import Evolving
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.priors.zoo.noisy import Noisy
-from mtl_ppl.results.prediction import NewTasks
+from mtl_ppl.results.sources import NewTasks
 from mtl_ppl.sklearn.inputs import Column, ColumnRoles, Inputs, as_table, check_labels, listed
 from mtl_ppl.support.messages import (
     gathering,

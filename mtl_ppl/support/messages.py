@@ -83,6 +83,12 @@ def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} must be one of {listing(choices)}, not {value!r}.")
 
 
+def require_level(level: object) -> None:
+    """Raise unless the argument is the probability of an interval."""
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level must be a number between 0 and 1, such as 0.9, not {level!r}.")
+
+
 def require_flag(name: str, value: object) -> None:
     """Raise unless the argument is True or False."""
     if value not in (True, False):

@@ -18,7 +18,7 @@ from mtl_ppl.data.formula.expressions import Input
 from mtl_ppl.data.formula.rows import GivenRows, Rows
 from mtl_ppl.data.formula.terms import Formula
 from mtl_ppl.data.formula.variables import Variable
-from mtl_ppl.data.labels import code_labels, label_parts, ordered_levels
+from mtl_ppl.data.labels import code_labels, label_parts, one_label, ordered_levels
 from mtl_ppl.data.row_checks import not_counts, require_counts
 from mtl_ppl.data.table import Given, Grouping, Purpose, Reader, Table, Terms
 
@@ -29,11 +29,11 @@ class FurtherFactor(NamedTuple):
     columns: tuple[str, ...]  # after its bars
     design: Design
 
-    def read(self, name: str, terms: Terms, rows: Rows) -> Grouping:
+    def read(self, name: str, terms: Terms, rows: Rows, has_labels: bool) -> Grouping:
         design = None
         if terms.inputs:
             design = self.design.matrix(rows.columns, rows.size, terms.names, may_be_sparse=False)
-        return grouping_by(name, [rows.columns[column] for column in self.columns], design)
+        return grouping_by(name, _label_columns(rows, self.columns, has_labels), design)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,8 +153,11 @@ class FormulaReader(Reader):
         if purpose is not Purpose.PREDICT:
             variables += self._left
         labels = list(chain(self.task_columns, *(factor.columns for factor in self.further)))
+        if not arguments.has_labels:
+            # Two tasks may number their choice sets alike, so any labels still tell those apart.
+            labels = [name for name in labels if name in frame and arguments.choice_set is not None]
         rows = GivenRows(arguments, variables, labels, purpose).usable(variables)
-        return self._table(rows, purpose)
+        return self._table(rows, purpose, arguments.has_labels)
 
     def _find_sets(self, arguments: Given) -> ColumnLike | None:
         """Return the choice sets of new rows, or the name of their column."""
@@ -200,7 +203,7 @@ class FormulaReader(Reader):
         trials[np.isinf(trials)] = np.nan
         return np.where(not_counts(trials), np.nan, np.rint(trials))
 
-    def _table(self, rows: Rows, purpose: Purpose) -> Table:
+    def _table(self, rows: Rows, purpose: Purpose, has_labels: bool = True) -> Table:
         y, trials = None, rows.trials
         if self.response and purpose is not Purpose.PREDICT:
             if self.failures:
@@ -209,7 +212,7 @@ class FormulaReader(Reader):
                 trials = successes + _counts(self.failures, rows, "The failures")
             else:
                 y = _response(self.response, rows)
-        columns = [rows.columns[name] for name in self.task_columns]
+        columns = _label_columns(rows, self.task_columns, has_labels)
         task, labels = code_labels(columns)
         labels = labels.rename(":".join(self.task_columns))
         offsets = (offset.finite_numbers(rows.columns, rows.size) for offset in self.offsets)
@@ -227,13 +230,17 @@ class FormulaReader(Reader):
             levels=ordered_levels(*columns),
             label_parts=label_parts(columns, task, labels),
             groups={
-                name: factor.read(name, terms, rows)
+                name: factor.read(name, terms, rows, has_labels)
                 for (name, terms), factor in zip(self.terms.groups, self.further, strict=True)
             },
         )
         if rows.sets is None:
             return table
         return as_choices(table, rows.sets, rows.set_labels, purpose)
+
+
+def _label_columns(rows: Rows, names: tuple[str, ...], has_labels: bool) -> list[pd.Series]:
+    return [rows.columns[name] for name in names] if has_labels else [one_label(rows.size)]
 
 
 def _named_frame(data: object) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from scipy import special
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels import pareto
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.support.deferred import stats
@@ -57,24 +58,36 @@ def mixing(draws: Floats) -> Mixing:
     num_chains, num_draws = draws.shape[:2]
     draws = draws.reshape(num_chains, num_draws, -1)
     with np.errstate(all="ignore"):
-        low, high = draws.min(axis=(0, 1)), draws.max(axis=(0, 1))
-        (varying,) = np.nonzero(high - low > 1e-11 * np.maximum(np.abs(low), np.abs(high)))
+        (varying,) = np.nonzero(~is_constant(draws.reshape(num_chains * num_draws, -1)))
         if not len(varying):
             return Mixing()
         if len(varying) > 2 * _MOST_RANKED:
             roughness = np.diff(draws, axis=1).var(axis=(0, 1)) / draws.var(axis=(0, 1))
             orders = [np.argsort(x[varying]) for x in (-split_gelman_rubin(draws), roughness)]
             varying = varying[np.union1d(*(order[:_MOST_RANKED] for order in orders))]
-        draws = draws[:, :, varying]
+        r_hat, ess = mixing_of_each(draws[:, :, varying])
+        worst = _normal_scores(draws[:, :, varying[np.argmax(r_hat)], None])
+        within_chains = np.median([split_gelman_rubin(chain[None]) for chain in worst])
+    return Mixing(float(r_hat.max()), float(ess.min()), float(within_chains))
+
+
+def is_constant(draws: Floats) -> Mask:
+    """Mark the values that do not differ between draws (first axis) by more than rounding."""
+    low, high = draws.min(axis=0), draws.max(axis=0)
+    with np.errstate(invalid="ignore"):
+        return ~(high - low > 1e-11 * np.maximum(np.abs(low), np.abs(high)))
+
+
+def mixing_of_each(draws: Floats) -> tuple[Floats, Floats]:
+    """Return each value's R-hat and effective sample size, given chains by draws by values."""
+    with np.errstate(all="ignore"):
         bulk = _normal_scores(draws)
         folded = _normal_scores(np.abs(draws - np.median(draws, axis=(0, 1))))
         r_hat = np.fmax(split_gelman_rubin(bulk), split_gelman_rubin(folded))
-        half = num_draws // 2
+        half = draws.shape[1] // 2
         ess = effective_sample_size(np.concatenate([bulk[:, :half], bulk[:, -half:]]))
-        worst = bulk[:, :, np.argmax(r_hat), None]
-        within_chains = np.median([split_gelman_rubin(chain[None]) for chain in worst])
     # A negative estimate of the sample size comes from antithetic chains, which are no fault.
-    return Mixing(float(r_hat.max()), float(np.abs(ess).min()), float(within_chains))
+    return r_hat, np.abs(ess)
 
 
 def _normal_scores(draws: Floats) -> Floats:

@@ -1,13 +1,13 @@
 """MAP's posterior: a point for every task that has rows, and the prior for any other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from operator import itemgetter
 
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import ArrayLike
+from jaxtyping import PyTree
 
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.e_step import (
@@ -22,6 +22,7 @@ from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.posteriors.base import EMEstimate, GramPosterior, in_double, is_drawn
+from mtl_ppl.posteriors.joint_draws import JointDraws, SharedDraws, TasksToDraw, batches, repeated
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.mode.coordinates import Assignment, with_known_atoms
 from mtl_ppl.posteriors.mode.newton import ModeEstimate, ModeProblem, Smoothing
@@ -65,7 +66,7 @@ class PointPosterior(GramPosterior):
             sufficient_stats=mode.sufficient_stats,
             tasks=_marginals(assignment, mode),
             common=Common(mode.common[None], np.zeros((len(mode.common), 0))),
-            params=jax.tree.map(partial(_repeated, analysis.components), mode.params),
+            params=repeated(analysis.components, mode.params),
             population=Estimate(population, np.zeros_like(population)),
             reported=mode.reported,
             vacant=assignment.vacant,
@@ -92,7 +93,41 @@ class PointPosterior(GramPosterior):
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         local = {name: value for name, value in self.local.items() if is_drawn(name)}
         point = {"coef": self.coef.mean, **local, **self.reported}
-        return {name: _repeated(number, value) for name, value in point.items()}
+        return {name: repeated(number, value) for name, value in point.items()}
+
+    @property
+    def is_point(self) -> bool:
+        return True
+
+    def draw_shared(self, number: int, rng: np.random.Generator) -> SharedDraws:
+        population = self.joint.units.coefficients.to_standard(self.population.mean)
+        point = SharedDraws(self.reported, population, self._params, np.intp(0))  # type: ignore[arg-type]
+        return repeated(number, point)
+
+    def draw_tasks(
+        self, tasks: TasksToDraw, number: int, rng: np.random.Generator
+    ) -> Iterator[tuple[JointDraws, Values]]:
+        """Known tasks stay at their modes. Each new one is drawn on its own."""
+        joint, is_known = tasks.joint, tasks.source >= 0
+        modes = np.zeros((joint.num_tasks, len(joint.terms.varying)))
+        stats = np.zeros((joint.num_tasks, joint.likelihood.local_stats_size))
+        modes[is_known] = self.tasks.mean[0, tasks.source[is_known]]
+        stats[is_known] = self.tasks.local_stats[0, tasks.source[is_known]]
+        point = JointDraws((modes,), np.asarray(self.common.mean[0]), self._params, stats)
+        new = None
+        if not is_known.all():
+            new = self.predict_tasks(joint, tasks.observed, tasks.state, np.flatnonzero(~is_known))
+        for batch in batches(number, modes.size * modes.shape[1]):
+            count = batch.stop - batch.start
+            drawn = repeated(count, point)
+            if new is not None:
+                drawn = drawn._replace(effects=(drawn.effects[0].copy(),))
+                drawn.effects[0][:, ~is_known] = new.draw(count, rng)
+            yield drawn, self.shared_draws(count, rng)
+
+    @property
+    def _params(self) -> PyTree:
+        return jax.tree.map(itemgetter(0), self.params)
 
     def infer(
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
@@ -131,18 +166,14 @@ def likeliest(responsibilities: AnyArray) -> Floats:
     return np.eye(len(responsibilities))[:, np.argmax(responsibilities, axis=0)]
 
 
-def _repeated(count: int, value: ArrayLike) -> Floats:
-    return np.broadcast_to(value, (count, *np.shape(value)))
-
-
 def _marginals(assignment: Assignment, mode: ModeEstimate) -> TaskMarginals:
     num_components = len(assignment.chosen)
     return TaskMarginals(
         log_responsibilities=np.where(assignment.chosen > 0, 0.0, -np.inf),
-        mean=_repeated(num_components, mode.coef),
+        mean=repeated(num_components, mode.coef),
         cov=None,
         with_common=None,
-        local_stats=_repeated(num_components, mode.sufficient_stats.local_stats[0]),
+        local_stats=repeated(num_components, mode.sufficient_stats.local_stats[0]),
         local={name: value[None] for name, value in mode.local.items()},
     )
 

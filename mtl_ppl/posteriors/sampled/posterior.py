@@ -1,9 +1,10 @@
 """The posterior of SVI and NUTS: joint draws of the shared quantities and the tasks."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -30,7 +31,14 @@ from mtl_ppl.core.population import averages_a_sample, component_means
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.mixture import choose
-from mtl_ppl.posteriors.base import GramPosterior, in_double, is_drawn, random_keys
+from mtl_ppl.posteriors.base import GramPosterior, described, in_double, is_drawn, random_keys
+from mtl_ppl.posteriors.joint_draws import (
+    JointDraws,
+    SharedDraws,
+    TasksToDraw,
+    batches,
+    kept_draws,
+)
 from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
 from mtl_ppl.posteriors.sampled.alignment import aligned
 from mtl_ppl.runtime.compiled import jit
@@ -118,6 +126,39 @@ class SampledPosterior(GramPosterior):
     def shared_draws(self, number: int, rng: np.random.Generator) -> Values:
         chosen = np.resize(rng.permutation(self._num_draws), number)
         return {name: draws[chosen] for name, draws in self.values.items()}
+
+    @property
+    def kept_shape(self) -> tuple[int, int]:
+        return self.num_chains, self._num_draws // self.num_chains
+
+    def draw_shared(self, number: int, rng: np.random.Generator) -> SharedDraws:
+        population = None
+        if self.analysis.learns_average:
+            population = described(self.joint, self.values, self._num_draws).population
+        chosen = kept_draws(self._num_draws, number, rng)
+        every = SharedDraws(self.quantities, population, self.params, stratum=None)
+        return jax.tree.map(lambda x: x[chosen], every)
+
+    def draw_tasks(
+        self, tasks: TasksToDraw, number: int, rng: np.random.Generator
+    ) -> Iterator[tuple[JointDraws, Values]]:
+        source, inferred = tasks.source, None
+        if tasks.names is not None and (source[: len(tasks.names)] < 0).any():
+            _, inferred = self.infer(tasks.joint, tasks.observed, tasks.state, tasks.names)
+        # Under a prior that ties tasks together, a new one keeps the neighbours it was drawn with.
+        is_inferred = ((source < 0) | self.analysis.coupled)[:, None]
+        chosen = kept_draws(self._num_draws, number, rng)
+        for batch in batches(number, len(source) * self.tasks.mean.shape[2]):
+            own = chosen[batch]
+            kept = own[:, None], np.maximum(source, 0)
+            coef, stats = np.asarray(self.tasks.mean)[kept], self.tasks.local_stats[kept]
+            if inferred is not None:
+                coef = np.where(is_inferred, inferred.mean[own], coef)
+                stats = np.where(is_inferred, inferred.local_stats[own], stats)
+            common, params, values = jax.tree.map(
+                itemgetter(own), (self.common.mean, self.params, self.values)
+            )
+            yield JointDraws((coef,), common, params, stats), values
 
     def chains(self) -> Values:
         return self._take(np.arange(self._num_draws).reshape(self.num_chains, -1))

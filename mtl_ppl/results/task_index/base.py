@@ -5,13 +5,16 @@ take in more rows. How that is done depends on what the posterior keeps of the r
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
 from jaxtyping import PyTree
 
+from mtl_ppl.core.analysis import ModelTraits
+from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.labels import Indices, locate
@@ -20,6 +23,7 @@ from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.data.times import period_of
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.joint_draws import JointDraws
 
 # About how many values a likelihood holds in memory to average over one normal predictor.
 QUADRATURE_VALUES = 160
@@ -47,6 +51,19 @@ class Predictor(NamedTuple):
     of_design: Callable[[Indices, Floats], list[PredictedRows]] | None = None
 
 
+class Wanted(NamedTuple):
+    """The levels of one grouping factor that are to be drawn."""
+
+    labels: pd.Index
+    position: Indices  # in the posterior, or -1 for a new level
+    label_parts: pd.DataFrame | None  # see `Table`
+
+
+def by_factor(table: Table) -> list[Table]:
+    """Return the table, and then the same rows with each further factor's levels as the tasks."""
+    return [table, *map(table.by_group, table.groups)]
+
+
 @dataclass(frozen=True, eq=False)
 class TaskIndex(ABC):
     """A posterior and the labels of its tasks. It is immutable: `adapted` returns a new one."""
@@ -55,6 +72,23 @@ class TaskIndex(ABC):
     context: Context
     labels: pd.Index
     num_fitted: int  # the tasks after these were added by `adapt`
+
+    @property
+    def names(self) -> list[str]:
+        """Of each grouping factor. Here and in the next three lists, the task comes first."""
+        return [str(self.labels.name or "task")]
+
+    @property
+    def labels_by_factor(self) -> list[pd.Index]:
+        return [self.labels]
+
+    @property
+    def joints(self) -> list[Joint]:
+        return [self.posterior.joint]
+
+    @property
+    def traits(self) -> Sequence[ModelTraits | None]:
+        return [self.posterior.analysis]
 
     @property
     def places_in_time(self) -> bool:
@@ -79,6 +113,11 @@ class TaskIndex(ABC):
     def position_of(self, labels: pd.Index) -> Indices:
         """Return where `predictor` finds each of these tasks, or -1 if it is new."""
         return locate(labels, self.labels)
+
+    def positions_of(self, table: Table) -> list[Indices]:
+        """Return `position_of` the table's tasks, and the same for each further factor's levels."""
+        further = zip(table.groups.values(), self.labels_by_factor[1:], strict=True)
+        return [self.position_of(table.labels), *(locate(x.labels, own) for x, own in further)]
 
     def with_covariates(self, covariates: object) -> "TaskIndex":
         """Return an index that also knows these covariates, which are as the user gave them."""
@@ -108,12 +147,18 @@ class TaskIndex(ABC):
         """Return an index that predicts the kept tasks from summaries, and the others as new."""
 
     @abstractmethod
-    def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
-        """Return the predictor of a table's observations, given `position_of` its labels.
+    def predictor(self, table: Table, positions: Sequence[Indices], asked: Asked) -> Predictor:
+        """Return the predictor of a table's observations, given `positions_of` its labels.
 
         Intervals allow for all that is uncertain. Other predictions may plug some of it in.
         A density also needs the tails of a new task's prior.
         """
+
+    @abstractmethod
+    def draws(
+        self, wanted: Sequence[Wanted], number: int, rng: np.random.Generator
+    ) -> Iterator[JointDraws]:
+        """Yield batches of joint draws of these levels of each factor. The index is `merged`."""
 
     @abstractmethod
     def adapted(self, table: Table, y: Floats) -> tuple["TaskIndex", pd.Index]:

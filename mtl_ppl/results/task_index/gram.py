@@ -1,6 +1,7 @@
 """The task index of a posterior that keeps a Gram matrix for each task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,18 +11,20 @@ import pandas as pd
 
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.numpyro_model import draw_new_tasks
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices, appended, extend, label_text, locate
 from mtl_ppl.data.layout import lay_out, round_up
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.engines.em.adapt import revisit
-from mtl_ppl.posteriors.base import GramPosterior
+from mtl_ppl.posteriors.base import GramPosterior, in_double, random_keys
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.posteriors.joint_draws import JointDraws, TasksToDraw
 from mtl_ppl.posteriors.marginals import TaskMarginals
 from mtl_ppl.posteriors.new_tasks import drawn_from_prior, is_drawn
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.posteriors.strata import Stratum
-from mtl_ppl.results.task_index.base import Asked, PredictedRows, Predictor, TaskIndex
+from mtl_ppl.results.task_index.base import Asked, PredictedRows, Predictor, TaskIndex, Wanted
 from mtl_ppl.results.task_index.leave_out import with_means_explained
 from mtl_ppl.results.task_index.lookups import DensityLookup, Lookup
 from mtl_ppl.support.concurrency import cached_property
@@ -31,6 +34,8 @@ from mtl_ppl.support.refusals import no_new_tasks
 # With more amended tasks than this, copying them at each `adapt` would cost more than merging them
 # into the posterior now and then.
 _MAX_AMENDMENTS = 1000
+# Drawing so many tasks is quicker than compiling a draw of only the wanted ones.
+_FEW_TASKS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +55,8 @@ class GramTaskIndex(TaskIndex):
             return self
         return replace(self, context=self.context.with_tasks_of(table))
 
-    def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
-        for_intervals = asked == "interval"
+    def predictor(self, table: Table, positions: Sequence[Indices], asked: Asked) -> Predictor:
+        (position,), for_intervals = positions, asked == "interval"
         lookups: list[Lookup | DensityLookup] = [*self._known_tasks(position, for_intervals)]
         is_new = position < 0
         if is_new.any():
@@ -80,6 +85,41 @@ class GramTaskIndex(TaskIndex):
     def _known_tasks(self, position: Indices, for_intervals: bool) -> list[Lookup]:
         """Return where to find the tasks at these positions, which came from `position_of`."""
         return [Lookup.of_known(self.posterior, position, for_intervals)]
+
+    def draws(
+        self, wanted: Sequence[Wanted], number: int, rng: np.random.Generator
+    ) -> Iterator[JointDraws]:
+        tasks, chosen = self._to_draw(*wanted)
+        is_new = wanted[0].position < 0
+        for draws, values in self._nonempty_posterior.draw_tasks(tasks, number, rng):
+            draws = draws.of_tasks(chosen)
+            if is_new.any() and is_drawn(self.posterior.analysis):
+                # The E-step has only a normal in place of the prior of a task with no rows.
+                with suppress(NotImplementedError):
+                    keys = random_keys(rng, len(draws.common))
+                    new = in_double(draw_new_tasks, tasks.joint, values, keys)
+                    draws.effects[0][:, is_new] = new.coef[:, chosen[is_new]]
+            yield draws
+
+    def _to_draw(self, wanted: Wanted) -> tuple[TasksToDraw, Indices]:
+        """Return the tasks that have to be drawn, and where the wanted ones are among them."""
+        (labels, source, parts), analysis = wanted, self.posterior.analysis
+        if (source >= 0).all() and not (
+            isinstance(self.posterior, GaussianPosterior)
+            and len(self.labels) > max(2 * len(labels), _FEW_TASKS)
+            and analysis.extends
+            and not analysis.coupled
+        ):
+            return self.posterior.own_tasks, source
+        self._require_prior_for(labels[source < 0])
+        index, chosen = replace(self, context=self.context.with_label_parts(parts)), None
+        if analysis.coupled:
+            labels, _, chosen = extend(self.labels, len(self.labels), labels, source, True)
+            source = np.where(np.arange(len(labels)) < len(self.labels), np.arange(len(labels)), -1)
+        joint, observed, state = index._revisited(labels, source)
+        padded = np.pad(source, (0, joint.num_tasks - len(source)), constant_values=-1)
+        tasks = TasksToDraw(joint, observed, state, padded, list(map(label_text, labels)))
+        return tasks, np.arange(len(labels)) if chosen is None else chosen
 
     def without_rows(self, kept: Mask) -> TaskIndex:
         if kept.all():

@@ -1,20 +1,23 @@
 """The task index of a fit with several grouping factors, which also labels the further ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 
+from mtl_ppl.core.analysis import ModelTraits
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.labels import Indices, extend, locate
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.engines.grouped.adapt import Saved, adapted, with_covariances
+from mtl_ppl.posteriors.joint_draws import JointDraws, batches
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.results.task_index.base import (
     QUADRATURE_VALUES,
@@ -22,10 +25,12 @@ from mtl_ppl.results.task_index.base import (
     PredictedRows,
     Predictor,
     TaskIndex,
+    Wanted,
+    by_factor,
 )
 from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.solvers.grouped.components import Components, spans_of
-from mtl_ppl.solvers.grouped.new_levels import NewLevels, new_levels
+from mtl_ppl.solvers.grouped.new_levels import NewLevels, draw_new_levels, new_levels
 from mtl_ppl.solvers.grouped.posterior import GroupedPosterior
 from mtl_ppl.solvers.grouped.predictor import Asking, predictor_of
 from mtl_ppl.solvers.grouped.sampled import SampledGroupedPosterior
@@ -84,12 +89,11 @@ class GroupedTaskIndex(TaskIndex):
                 found[name] = unseen
         return found
 
-    def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
-        posterior, tables = self.posterior, [table, *map(table.by_group, self.groups)]
+    def predictor(self, table: Table, positions: Sequence[Indices], asked: Asked) -> Predictor:
+        posterior, tables, position = self.posterior, by_factor(table), positions[0]
         components = posterior.uncertain if asked == "interval" else posterior.estimate
         spans, askings = spans_of(posterior.joints), []
-        for factor, (own, levels) in enumerate(zip(tables, self.factors, strict=True)):
-            known = position if factor == 0 else locate(own.labels, levels.labels)
+        for factor, (own, known) in enumerate(zip(tables, positions, strict=True)):
             new, among_new = self._new_levels(factor, components, own, known < 0)
             askings.append(Asking(spans[factor], known, new, among_new))
         # Under normal noise, a response's mean does not depend on the predictor's variance.
@@ -122,6 +126,40 @@ class GroupedTaskIndex(TaskIndex):
         dense = max((len(own.given.dense) for own in components.covariances), default=0)
         width = sum(own.design.shape[1] for own in tables)
         return Predictor(of_rows, members * (QUADRATURE_VALUES + width**2) + 4 * dense)
+
+    def draws(
+        self, wanted: Sequence[Wanted], number: int, rng: np.random.Generator
+    ) -> Iterator[JointDraws]:
+        posterior = self.posterior
+        components, (*spans, of_common) = posterior.uncertain, spans_of(posterior.joints)
+        of_new = [self._joint_for_new(factor, own) for factor, own in enumerate(wanted)]
+        chosen, tasks = posterior.choose_components(number, rng), wanted[0].position
+        # Draws of one component share its factorisation, so the batches are large.
+        size = components.mean.shape[1] + sum(len(own.labels) for own in wanted)
+        for batch in batches(number, size // 4):
+            own = chosen[batch]
+            (vectors, values), effects = posterior.draw_vectors(own, rng), []
+            for factor, (fitted, levels) in enumerate(zip(posterior.factors, wanted, strict=True)):
+                shape = len(own), fitted.joint.num_tasks, len(fitted.joint.terms.varying)
+                known, new = vectors[:, spans[factor]].reshape(shape), None
+                if (joint := of_new[factor]) is not None:
+                    given = known if fitted.traits.coupled else known[:, :0]
+                    new = draw_new_levels(joint, fitted.traits, values[factor], given, rng)
+                effects.append(_known_or_new(levels.position, known, new))
+            stats = _known_or_new(tasks, components.local_stats[own], None)
+            params = jax.tree.map(itemgetter(own), components.params)
+            yield JointDraws(tuple(effects), vectors[:, of_common], params, stats)
+
+    def _joint_for_new(self, factor: int, wanted: Wanted) -> Joint | None:
+        """Return a factor's model of the new levels, after any known ones that they depend on."""
+        labels, levels = wanted.labels[wanted.position < 0], self.factors[factor]
+        if not len(labels):
+            return None
+        self._require_prior_for(factor, labels)
+        if self.traits[factor].coupled:
+            count, unknown = len(levels.labels), np.full(len(labels), -1)
+            labels, _, _ = extend(levels.labels, count, labels, unknown, in_order=True)
+        return self._joint(factor, labels, levels.context.with_label_parts(wanted.label_parts))
 
     def _new_levels(
         self, factor: int, components: Components, table: Table, is_new: Mask
@@ -166,7 +204,7 @@ class GroupedTaskIndex(TaskIndex):
         return replace(fitted.joint, num_tasks=len(labels), facts=facts)
 
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
-        tables, extended = [table, *map(table.by_group, self.groups)], []
+        tables, extended = by_factor(table), []
         for factor, (own, levels) in enumerate(zip(tables, self.factors, strict=True)):
             known = locate(own.labels, levels.labels)
             self._require_prior_for(factor, own.labels[known < 0])
@@ -197,8 +235,19 @@ class GroupedTaskIndex(TaskIndex):
 
     @property
     def names(self) -> list[str]:
-        """Of each factor."""
-        return [str(self.labels.name or "task"), *self.groups]
+        return [*super().names, *self.groups]
+
+    @property
+    def labels_by_factor(self) -> list[pd.Index]:
+        return [own.labels for own in self.factors]
+
+    @property
+    def joints(self) -> list[Joint]:
+        return self.posterior.joints
+
+    @property
+    def traits(self) -> list[ModelTraits]:
+        return [own.traits for own in self.posterior.factors]
 
     @property
     def table(self) -> Table:
@@ -322,6 +371,15 @@ class GroupedTaskIndex(TaskIndex):
         as_tasks = replace(self, labels=labels, context=context)
         context = as_tasks._context_of(kept, self.posterior.factors[factor].traits.reads)
         return Levels(labels if kept.all() else labels[kept], context, int(kept[:num_fitted].sum()))
+
+
+def _known_or_new(position: Indices, known: Floats, new: Floats | None) -> Floats:
+    """Return draws of the levels at these positions. The new ones are in order, or else zero."""
+    draws = np.zeros((len(known), len(position), known.shape[2]))
+    draws[:, position >= 0] = known[:, position[position >= 0]]
+    if new is not None:
+        draws[:, position < 0] = new
+    return draws
 
 
 def _levels_of(table: Table) -> list[Indices]:

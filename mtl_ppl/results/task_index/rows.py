@@ -1,5 +1,6 @@
 """The task index of a posterior that keeps the rows themselves, as the wide solver's does."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,12 +11,14 @@ from mtl_ppl.data.labels import Indices, extend, locate
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.posteriors.joint_draws import JointDraws, batches
 from mtl_ppl.results.task_index.base import (
     QUADRATURE_VALUES,
     Asked,
     PredictedRows,
     Predictor,
     TaskIndex,
+    Wanted,
 )
 from mtl_ppl.solvers.penalised import saving as penalised
 from mtl_ppl.solvers.penalised.fitting import Selection
@@ -47,7 +50,8 @@ class RowTaskIndex(TaskIndex):
             labels_without_rows=None if len(posterior.observations.y) else labels,
         )
 
-    def predictor(self, table: Table, position: Indices, asked: Asked) -> Predictor:
+    def predictor(self, table: Table, positions: Sequence[Indices], asked: Asked) -> Predictor:
+        (position,) = positions
         self._require_prior_for(table, position)
         table = table.by_alternative()
         design_row = np.arange(len(table.task)) if table.row is None else table.row
@@ -69,6 +73,21 @@ class RowTaskIndex(TaskIndex):
 
         entries_per_row = table.design.size // max(len(table.task), 1)
         return Predictor(of_rows, values_per_row=max(QUADRATURE_VALUES, entries_per_row))
+
+    def draws(
+        self, wanted: Sequence[Wanted], number: int, rng: np.random.Generator
+    ) -> Iterator[JointDraws]:
+        ((labels, position, _),), posterior = wanted, self.posterior
+        if len(new := labels[position < 0]):
+            posterior.require_prior_for(new)
+        terms = posterior.joint.terms
+        # Each batch factorises the tasks' covariances again, so the batches are large.
+        for batch in batches(number, len(labels) * len(terms.names) // 8):
+            count = batch.stop - batch.start
+            coef = posterior.draw_coefficients(position, count, rng)
+            varying, common = np.split(coef, [len(terms.varying)], axis=2)
+            no_stats = np.zeros((count, len(labels), 0))
+            yield JointDraws((varying,), common[:, 0], posterior.draw_params(count), no_stats)
 
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
         posterior = self.posterior

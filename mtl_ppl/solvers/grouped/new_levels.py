@@ -4,6 +4,7 @@ It is the prior given the known levels, which matter only if the prior ties leve
 E-step finds it, with each known level's coefficients taken as a very precise observation.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import jax
@@ -13,10 +14,12 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.core.analysis import ModelTraits, analyse, flatten, unflatten
+from mtl_ppl.core.draws import pick
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.numpyro_model import draw_new_tasks
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.base import EStepInputs, Family
+from mtl_ppl.families.mixture import choose
 from mtl_ppl.families.sources import ComponentState
 from mtl_ppl.kernels.potential import Gram, Potential, TaskGram
 from mtl_ppl.posteriors.base import in_double, random_keys
@@ -90,17 +93,57 @@ def new_levels(
     )
 
 
-def _given_known(joint: Joint, values: Values, known: Array) -> _Normals:
-    shared, (num_known, size) = joint.shared_at(values), known.shape
-    mixture, new = shared.mixture, ((0, joint.num_tasks - num_known), (0, 0), (0, 0))
+def draw_new_levels(
+    joint: Joint,
+    traits: ModelTraits,
+    values: Values,
+    known: Float[np.ndarray, "draws known terms"],
+    rng: np.random.Generator,
+) -> Float[np.ndarray, "draws levels terms"]:
+    """Draw the joint's levels after the known ones, together, at each draw of its `values`."""
+    keys = random_keys(rng, len(known))
+    if is_drawn(traits):
+        with suppress(NotImplementedError):
+            return np.asarray(in_double(draw_new_tasks, joint, values, keys).coef)
+    return np.asarray(in_double(_draw_given_known, joint, values, known, keys))
+
+
+def _observing(joint: Joint, family: Family, known: Array) -> EStepInputs:
+    """Return the inputs of an E-step in which the known levels are precise observations."""
+    num_known, size = known.shape
+    new = ((0, joint.num_tasks - num_known), (0, 0), (0, 0))
     square = jnp.pad(jnp.broadcast_to(_PRECISION * jnp.eye(size), (num_known, size, size)), new)
     gram = Gram(TaskGram(square, jnp.pad(_PRECISION * known[:, :, None], new)), None, 0.0)
+    return EStepInputs(Potential(gram), jnp.zeros(0), ComponentState(family.start(joint.num_tasks)))
+
+
+@jit
+def _draw_given_known(joint: Joint, values: Values, known: Array, keys: Array) -> Array:
+    def draw(own: tuple[Values, Array, Array]) -> Array:
+        values, known, key = own
+        normal_key, label_key = jax.random.split(key)
+        mixture = joint.shared_at(values).mixture
+
+        def of_component(family: Family) -> Array:
+            inputs = _observing(joint, family, known)
+            shape = joint.num_tasks, family.widths(inputs.component_state).total
+            return family.draw(inputs, jax.random.normal(normal_key, shape)).coef
+
+        each = mixture.join(mixture.map(of_component))
+        log_odds = jnp.broadcast_to(mixture.log_weights, each.shape[:2])
+        chosen = choose(log_odds, jax.random.uniform(label_key, (joint.num_tasks,)))
+        return pick(chosen, each)[len(known) :]
+
+    return jax.lax.map(draw, (values, known, keys))
+
+
+def _given_known(joint: Joint, values: Values, known: Array) -> _Normals:
+    mixture, (num_known, size) = joint.shared_at(values).mixture, known.shape
 
     def moments(family: Family) -> tuple[Array, Array]:
-        state = ComponentState(family.start(joint.num_tasks))
-        inputs = EStepInputs(Potential(gram), jnp.zeros(0), state)
+        inputs = _observing(joint, family, known)
         own = family.posterior(family.absorb(inputs), inputs).moments
-        return own.mean, jnp.broadcast_to(own.cov, square.shape)
+        return own.mean, jnp.broadcast_to(own.cov, (joint.num_tasks, size, size))
 
     mean, cov = mixture.join(mixture.map(moments))
     log_weights = jax.nn.log_softmax(jnp.broadcast_to(mixture.log_weights, mean.shape[:2]), axis=0)

@@ -1,20 +1,22 @@
 """The posterior that a fit with several grouping factors presents."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import PyTree
+from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import ModelTraits, analyse, unflatten
 from mtl_ppl.core.groups import prefix_of
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.labels import Indices
 from mtl_ppl.kernels.potential import TaskGram
-from mtl_ppl.posteriors.base import Posterior, in_double, random_keys
+from mtl_ppl.posteriors.base import Posterior, described, in_double, random_keys
+from mtl_ppl.posteriors.joint_draws import SharedDraws
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.runtime.compiled import jit
@@ -30,6 +32,13 @@ class FactorFit(NamedTuple):
     traits: ModelTraits
     reported: Values  # of each shared quantity
     local: Values  # of each site that has a value per level
+
+
+class DrawnVectors(NamedTuple):
+    """Joint draws of the vector of `Components`, and of each factor's learned quantities."""
+
+    vectors: Float[np.ndarray, "draws entries"]
+    values: tuple[Values, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,32 +111,80 @@ class GroupedPosterior(Posterior):
     def evidence_relation(self) -> str:
         return self.relation
 
-    def draws(self, number: int, rng: np.random.Generator) -> Values:
-        """A further factor's draws have its prefix, as in "movie.coef"."""
+    @property
+    def is_point(self) -> bool:
+        return len(self.estimate.mean) == 1 and not self.estimate.covariances
+
+    @property
+    def integrates(self) -> bool:
+        return self.integrated is not None
+
+    @property
+    def all_reported(self) -> Values:
+        return self._with_prefixes([own.reported for own in self.factors])
+
+    def _with_prefixes(self, of_factors: Sequence[Values]) -> Values:
+        """Join the factors' quantities. A further factor's mean is zero, and is left out."""
+        return {
+            prefix + name: x
+            for prefix, own in zip(self.prefixes, of_factors, strict=True)
+            for name, x in own.items()
+            if not prefix or name != "mean"
+        }
+
+    def plugged_in(self) -> "GroupedPosterior":
+        return replace(self, integrated=None)
+
+    def choose_components(self, number: int, rng: np.random.Generator) -> Indices:
+        """Return the component of each of so many draws."""
+        return self.uncertain.resampled(number, rng)
+
+    def draw_vectors(self, chosen: Indices, rng: np.random.Generator) -> DrawnVectors:
+        """Draw once from each of the chosen components."""
         components = self.uncertain
-        chosen = components.resampled(number, rng)
         vectors = components.mean[chosen]
         values = jax.tree.map(lambda x: x[chosen], components.values)
-        with jax.enable_x64(True):
-            sites = analyse(self.joint).sites("linear")
         size, of_all = vectors.shape[1], np.arange(len(components.mean))
         for covariance, span in components.by_covariance():
             (own,) = np.nonzero(np.isin(chosen, of_all[span]))
             errors = covariance.errors(len(own), rng).T
             vectors[own] += errors[:, :size]
-            for name, entries in unflatten(np.arange(size, errors.shape[1], 1.0), sites).items():
-                values[0][name][own] += errors[:, entries.astype(int)]
+            self._move_linear_block(values[0], own, errors[:, size:])
+        return DrawnVectors(vectors, values)
 
+    def _move_linear_block(self, values: Values, draws: Indices, errors: Floats) -> None:
+        with jax.enable_x64(True):
+            sites = analyse(self.joint).sites("linear")
+        for name, entries in unflatten(np.arange(errors.shape[1], dtype=float), sites).items():
+            values[name][draws] += errors[:, entries.astype(int)]
+
+    def draw_shared(self, number: int, rng: np.random.Generator) -> SharedDraws:
+        components, chosen = self.uncertain, self.choose_components(number, rng)
+        values = jax.tree.map(lambda x: x[chosen], components.values)
+        of_all = np.arange(len(components.mean))
+        for covariance, span in components.by_covariance():
+            (own,) = np.nonzero(np.isin(chosen, of_all[span]))
+            loadings = covariance.loadings[components.mean.shape[1] :]
+            errors = rng.standard_normal((len(own), loadings.shape[1])) @ loadings.T
+            self._move_linear_block(values[0], own, errors)
+        tasks, *further = (described(*own, number) for own in zip(self.joints, values, strict=True))
+        quantities = self._with_prefixes([own.reported for own in (tasks, *further)])
+        are_draws = not components.covariances and len(components.mean) > 1
+        return SharedDraws(
+            quantities, tasks.population, tasks.params, None if are_draws else chosen
+        )
+
+    def draws(self, number: int, rng: np.random.Generator) -> Values:
+        """A further factor's draws have its prefix, as in "movie.coef"."""
+        components, chosen = self.uncertain, self.choose_components(number, rng)
+        vectors, values = self.draw_vectors(chosen, rng)
         keys = random_keys(rng, number)
-        found: Values = {}
         local_stats = [components.local_stats[chosen]] + [None] * len(self.joint.terms.groups)
         parts = zip(self.joints, values, local_stats, strict=True)
-        for prefix, coef, given in zip(
-            self.prefixes, in_data_units(self.joints, vectors), parts, strict=True
-        ):
-            drawn = {"coef": coef} | in_double(_reported_at, *given, keys)
-            found |= {prefix + name: x for name, x in drawn.items() if not prefix or name != "mean"}
-        return found
+        pairs = zip(in_data_units(self.joints, vectors), parts, strict=True)
+        return self._with_prefixes(
+            [{"coef": coef} | in_double(_reported_at, *given, keys) for coef, given in pairs]
+        )
 
     @property
     def prefixes(self) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -14,7 +15,8 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.potential import TaskGram
 from mtl_ppl.likelihoods.adaptive import NORMAL
-from mtl_ppl.posteriors.base import is_drawn
+from mtl_ppl.posteriors.base import described, is_drawn
+from mtl_ppl.posteriors.joint_draws import SharedDraws, kept_draws
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
 from mtl_ppl.solvers.grouped.components import Components, in_data_units
@@ -82,6 +84,20 @@ class SampledGroupedPosterior(GroupedPosterior):
         """Keep those of some tasks, or none if they no longer match the draws of `coef`."""
         local = {} if kept is None else {name: x[:, kept] for name, x in self.local_draws.items()}
         return replace(self, local_draws=local)
+
+    @property
+    def kept_shape(self) -> tuple[int, int]:
+        return self.num_chains, len(self.estimate.mean) // self.num_chains
+
+    def choose_components(self, number: int, rng: np.random.Generator) -> Indices:
+        return kept_draws(len(self.estimate.mean), number, rng)
+
+    def draw_shared(self, number: int, rng: np.random.Generator) -> SharedDraws:
+        chosen, estimate, population = self.choose_components(number, rng), self.estimate, None
+        if self.analysis.learns_average:
+            population = described(self.joint, estimate.values[0], len(estimate.mean)).population
+        every = SharedDraws(self.quantities, population, estimate.params, stratum=None)
+        return jax.tree.map(lambda x: x[chosen], every)
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         return self._take(np.resize(rng.permutation(len(self.estimate.mean)), number))

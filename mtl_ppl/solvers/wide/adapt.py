@@ -71,6 +71,15 @@ class OriginalFit:
         )
         return offset + on_rows @ mean_weights, variance
 
+    def draw_new_tasks(self, count: int, deviations: Floats, rng: np.random.Generator) -> Floats:
+        """Draw tasks with the moments of `predict_new_task`, given the shared columns' errors."""
+        mean_weights = self.new_task_weights
+        of_sources = ((self.spread.prior.weights**2).mean(axis=0) - mean_weights).clip(0)
+        shape = len(deviations), count
+        weights = mean_weights + np.sqrt(of_sources) * rng.normal(size=(*shape, len(self.shared)))
+        own = np.sqrt(self.own_variance) * rng.normal(size=(*shape, self.own_variance.shape[1]))
+        return weights @ (self.shared + deviations) + own
+
 
 class AdaptedTasks(NamedTuple):
     """The posterior of some tasks, given the shared columns."""

@@ -7,7 +7,7 @@ predictor given the other rows. See `message_passing`. That is exact in the limi
 uncorrelated features, and for indicators of one factor.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -69,6 +69,9 @@ class DiagonalCovariance(PosteriorCovariance):
         shared = weights[present] ** 2 @ columns.marginal
         variances = kept * (self.prior.own_of(present) + kept * shared)
         return Products(design**2, row, place, len(present)).forward(variances)
+
+    def of_tasks(self, tasks: Indices) -> "DiagonalCovariance":
+        return replace(self, prior=self._prior_of(tasks), kept=self.kept[tasks])
 
     def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
         noise = np.sqrt(self.prior.own * self.kept) * rng.standard_normal(centres.shape)

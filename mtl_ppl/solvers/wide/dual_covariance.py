@@ -1,6 +1,6 @@
 """The posterior covariance of the n × n form. `dual_form` defines the symbols."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -133,6 +133,11 @@ class DualCovariance(PosteriorCovariance):
                 result[chosen[of_task]] = total
         result = np.maximum(result, 0.0)
         return self.correction.applied(result, design, row, task) if self.correction else result
+
+    def of_tasks(self, tasks: Indices) -> "DualCovariance":
+        views = {new: self.views[old] for new, old in enumerate(tasks) if old in self.views}
+        correction = self.correction and Correction._make(each[tasks] for each in self.correction)
+        return replace(self, prior=self._prior_of(tasks), views=views, correction=correction)
 
     def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
         result = centres + np.sqrt(self.prior.own) * rng.normal(size=centres.shape)

@@ -124,6 +124,14 @@ class PosteriorCovariance(ABC):
         """
 
     @abstractmethod
+    def of_tasks(self, tasks: Indices) -> "PosteriorCovariance":
+        """Return the covariance of some of its tasks, in this order."""
+
+    def _prior_of(self, tasks: Indices) -> Normal:
+        own = self.prior.own if len(self.prior.own) == 1 else self.prior.own[tasks]
+        return self.prior._replace(own=own, weights=self.prior.weights[tasks])
+
+    @abstractmethod
     def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
         """Return draws of θ less its posterior mean, as draws by tasks by terms.
 

@@ -16,6 +16,7 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.gaussian import NoiseParams
+from mtl_ppl.posteriors.joint_draws import SharedDraws, repeated
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.solvers.wide.adapt import OriginalFit, adapt_tasks
 from mtl_ppl.solvers.wide.diagonal_form import DiagonalCovariance
@@ -195,16 +196,39 @@ class WideGaussian(WidePosterior):
             mean[~known], variance[~known] = self.original.predict_new_task(design[row[~known]])
         return mean, variance
 
+    def _draw_known(self, tasks: Indices, deviations: Floats, rng: np.random.Generator) -> Floats:
+        """Draw some tasks, given draws of the shared columns less their mean."""
+        coef = np.empty((len(deviations), len(tasks), self.mean.shape[1]))
+        for index, chosen in groups(self.covariance_index.spread[tasks]):
+            own = tasks[chosen]
+            spread = self.covariance_index.spreads[index].of_tasks(self.covariance_index.place[own])
+            coef[:, chosen] = self.mean[own] + spread.draw(self.weights[own] @ deviations, rng)
+        return coef
+
+    def draw_coefficients(self, position: Indices, number: int, rng: np.random.Generator) -> Floats:
+        fitted, is_new = self.original, position < 0
+        deviations = fitted.spread.columns.draw(number, rng)
+        coef = np.empty((number, len(position), self.mean.shape[1]))
+        coef[:, ~is_new] = self._draw_known(position[~is_new], deviations, rng)
+        coef[:, is_new] = fitted.draw_new_tasks(int(is_new.sum()), deviations, rng)
+        return fitted.coordinates.to_standard(coef)
+
+    @property
+    def draws_shared_quantities(self) -> bool:
+        return bool(self.original.layers.rank)
+
+    def draw_shared(self, number: int, rng: np.random.Generator) -> SharedDraws:
+        fitted, population = self.original, None
+        columns = fitted.shared + fitted.spread.columns.draw(number, rng)
+        if fitted.layers.mean is not None:
+            population = fitted.coordinates.to_standard(columns[:, 0])
+        quantities = repeated(number, self.reported) | columns_by_name(self.joint, fitted, columns)
+        return SharedDraws(quantities, population, self.draw_params(number), np.zeros(number, int))
+
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         fitted = self.original
         deviations = fitted.spread.columns.draw(number, rng)
-        coef = np.empty((number, *self.mean.shape))
-        for index, spread in enumerate(self.covariance_index.spreads):
-            tasks = self.covariance_index.spread == index
-            position = self.covariance_index.place[tasks]
-            centres = np.zeros((number, len(spread.prior.weights), coef.shape[2]))
-            centres[:, position] = self.weights[tasks] @ deviations
-            coef[:, tasks] = self.mean[tasks] + spread.draw(centres, rng)[:, position]
+        coef = self._draw_known(np.arange(len(self.mean)), deviations, rng)
         coef = self._to_data(coef)[:, :, : len(self.joint.terms.varying)]
         points = self.local | self.reported
         points = {name: np.broadcast_to(x, (number, *np.shape(x))) for name, x in points.items()}

@@ -58,6 +58,16 @@ class WideMode(RowPointPosterior):
             mean[new], variance[new] = self.original.predict_new_task(design[row[new]])
         return mean, variance
 
+    def draw_coefficients(self, position: Indices, number: int, rng: np.random.Generator) -> Floats:
+        fitted, is_new = self.original, position < 0
+        new = fitted.draw_new_tasks(int(is_new.sum()), np.zeros((number, 1, 1)), rng)
+        coef = np.empty((number, len(position), self.mean.shape[1]))
+        coef[:, ~is_new], coef[:, is_new] = (
+            self.mean[position[~is_new]],
+            fitted.coordinates.to_standard(new),
+        )
+        return coef
+
     def adapted(self, observations: SparseRows, source: Indices, touched: Indices) -> "WideMode":
         empirical = self.empirical.adapted(observations, source, touched)
         # The shared columns stay fixed, so their contribution becomes an offset.

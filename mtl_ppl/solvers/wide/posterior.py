@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -14,6 +15,7 @@ from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.kernels.products import Products
 from mtl_ppl.likelihoods.gaussian import NoiseParams
 from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.joint_draws import SharedDraws, repeated
 from mtl_ppl.posteriors.marginals import Estimate
 from mtl_ppl.priors.sites import Dims
 from mtl_ppl.support.concurrency import cached_property
@@ -60,6 +62,14 @@ class WidePosterior(Posterior):
         """Return the mean and variance of each observation's predictor. Task -1 is a new task."""
 
     @abstractmethod
+    def draw_coefficients(self, position: Indices, number: int, rng: np.random.Generator) -> Floats:
+        """Return joint draws by tasks by terms, in standard units. Position -1 is a new task."""
+
+    def draw_params(self, number: int) -> NoiseParams | None:
+        """Return the likelihood's parameters for so many draws. They are the same in all."""
+        return jax.tree.map(lambda x: np.repeat(x, number), self.params)
+
+    @abstractmethod
     def adapted(
         self, observations: SparseRows, source: Indices, touched: Indices
     ) -> "WidePosterior":
@@ -97,6 +107,18 @@ class RowPointPosterior(WidePosterior):
 
     def predictor(self, design: Design, row: Indices, task: Indices) -> tuple[Floats, Floats]:
         return Products(design, row, task, len(self.mean)).forward(self.mean), np.zeros(len(row))
+
+    @property
+    def is_point(self) -> bool:
+        return True
+
+    def draw_coefficients(self, position: Indices, number: int, rng: np.random.Generator) -> Floats:
+        return np.repeat(self.mean[None, position], number, axis=0)
+
+    def draw_shared(self, number: int, rng: np.random.Generator) -> SharedDraws:
+        population = self.joint.units.coefficients.to_standard(self.population.mean)
+        quantities, population = repeated(number, (self.reported, population))
+        return SharedDraws(quantities, population, self.draw_params(number), np.zeros(number, int))
 
     def draws(self, number: int, rng: np.random.Generator) -> Values:
         values = {"coef": self.coef.mean, **self.local, **self.reported}

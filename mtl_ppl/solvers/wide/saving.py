@@ -180,7 +180,7 @@ def _of_tasks(posterior: WideGaussian, kept: Mask) -> WideGaussian:
             place[own] = np.flatnonzero(own)
         else:
             # This also drops the tasks that were adapted again, and so are in a later covariance.
-            spreads.append(_covariance_of(index.spreads[number], index.place[tasks[own]]))
+            spreads.append(index.spreads[number].of_tasks(index.place[tasks[own]]))
             place[own] = np.arange(own.sum())
     return replace(
         posterior,
@@ -199,7 +199,7 @@ def _fitted_to(fitted: OriginalFit, tasks: Indices) -> OriginalFit:
     That prior depends on the mean squares of the sources, which each task is therefore given here.
     """
     sizes = np.sqrt((fitted.spread.prior.weights**2).mean(axis=0))
-    spread = _covariance_of(fitted.spread, tasks)
+    spread = fitted.spread.of_tasks(tasks)
     prior = spread.prior._replace(weights=np.tile(sizes, (len(tasks), 1)))
     return replace(
         fitted,
@@ -207,19 +207,3 @@ def _fitted_to(fitted: OriginalFit, tasks: Indices) -> OriginalFit:
         spread=replace(spread, prior=prior),
         own=fitted.own[tasks],
     )
-
-
-def _covariance_of(spread: PosteriorCovariance, tasks: Indices) -> PosteriorCovariance:
-    """Return the covariance of some of its tasks, in this order."""
-    prior = spread.prior
-    own = prior.own if len(prior.own) == 1 else prior.own[tasks]
-    prior = prior._replace(own=own, weights=prior.weights[tasks])
-    if isinstance(spread, DiagonalCovariance):
-        return replace(spread, prior=prior, kept=spread.kept[tasks])
-    if isinstance(spread, TermCovariance):
-        roots = {new: spread.roots[old] for new, old in enumerate(tasks) if old in spread.roots}
-        return replace(spread, prior=prior, roots=roots)
-    assert isinstance(spread, DualCovariance)
-    views = {new: spread.views[old] for new, old in enumerate(tasks) if old in spread.views}
-    correction = spread.correction and Correction._make(each[tasks] for each in spread.correction)
-    return replace(spread, prior=prior, views=views, correction=correction)

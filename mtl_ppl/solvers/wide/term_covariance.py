@@ -1,6 +1,6 @@
 """The posterior covariance of the terms × terms form. `term_form` defines the symbols."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -104,6 +104,10 @@ class TermCovariance(PosteriorCovariance):
                 explained = (gain * (gain + 2 * shared - gain @ among)).sum(axis=1)
                 result[chosen[start : start + step]] -= explained
         return np.maximum(result, 0.0)
+
+    def of_tasks(self, tasks: Indices) -> "TermCovariance":
+        roots = {new: self.roots[old] for new, old in enumerate(tasks) if old in self.roots}
+        return replace(self, prior=self._prior_of(tasks), roots=roots)
 
     def draw(self, centres: Floats, rng: np.random.Generator) -> Floats:
         result = centres + np.sqrt(self.prior.own) * rng.standard_normal(centres.shape)

@@ -10,6 +10,7 @@ from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
 from mtl_ppl.results.labelled import SiteAxes
+from mtl_ppl.results.printed import Printed
 from mtl_ppl.results.state import FitState
 from mtl_ppl.results.task_index.base import TaskIndex
 from mtl_ppl.results.task_index.gram import GramTaskIndex
@@ -163,6 +164,13 @@ _SITE_AXES = Conversion(
     lambda axes: {"dimensions": axes.dims, "labels": axes.labels},
     lambda section: SiteAxes(section["dimensions"], section["labels"]),
 )
+_PRINTED = Record(
+    Printed,
+    labels=("rows", sequence(cls=list)),
+    values="values",
+    num_hidden="num_rows_left_out",
+    is_ranked="has_largest_terms",
+)
 _FIT = Record(
     FitState,
     title="title",
@@ -174,6 +182,8 @@ _FIT = Record(
     training_rows=("rows", ROWS),
     undetermined=("undetermined", _UNDETERMINED),
     site_axes=("site_axes", _SITE_AXES),
+    saved_table=("printed_table", optional(_PRINTED)),
+    is_loaded=DERIVED,
     task_index=DERIVED,
 )
 
@@ -209,7 +219,7 @@ def read_fit(document: Document, passed: UserCode) -> FitState:
     passed.check_formula(document["data"])
     # The model takes its terms and classes from the data, so the task index is added last.
     rest = without(document, "kind", "model", "tasks", "posterior", "further_factors")
-    state = _FIT.read(rest, task_index=None)
+    state = _FIT.read(rest, task_index=None, is_loaded=True)
     if (screened := document["tasks"].get("screened")) is not None:
         rows = replace(state.training_rows, screened=document["tasks"]["labels"][screened])
         state = replace(state, training_rows=rows)
