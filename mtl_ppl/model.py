@@ -30,6 +30,7 @@ from mtl_ppl.engines import checks
 from mtl_ppl.engines.base import Engine
 from mtl_ppl.engines.distributed import require_distributable, require_one_problem
 from mtl_ppl.engines.em.engine import EM
+from mtl_ppl.engines.em.reml import for_collinear_terms
 from mtl_ppl.engines.identification.factors import examine_factors
 from mtl_ppl.engines.identification.terms import examine_terms
 from mtl_ppl.engines.identification.variances import examine_variances
@@ -189,6 +190,10 @@ class Model:
             if solver is GRAM or problem.groups:
                 of_variances = examine_variances(problem, engine) + of_variances
         outcome = replace(outcome, warnings=found.warnings + of_variances + outcome.warnings)
+        if isinstance(engine, EM) and engine.reml and (span := found.undetermined.span):
+            assert outcome.log_evidence is not None
+            log_evidence = outcome.log_evidence + for_collinear_terms(problem.joint, span)
+            outcome = replace(outcome, log_evidence=log_evidence)
         for message in outcome.warnings:
             warn(message)
         training_rows = TrainingRows().extended(problem.table, problem.y)

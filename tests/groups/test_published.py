@@ -70,7 +70,7 @@ def test_gaussian_models_are_lme4s(published):
         )
 
 
-@pytest.mark.parametrize("published", [x for x in cases("gaussian") if x.id != "geepack/spruce"])
+@pytest.mark.parametrize("published", cases("gaussian"))
 def test_restricted_likelihoods_are_lme4s(published):
     fit = fitted(published, reml=True)
     assert_allclose(fit.log_evidence, published["reml_log_likelihood"], atol=1e-3)
