@@ -19,6 +19,7 @@ from mtl_ppl.data.columns import (
     require_same_order,
 )
 from mtl_ppl.data.factors import grouping_by
+from mtl_ppl.data.inputs import Inputs
 from mtl_ppl.data.labels import code_labels, locate, one_label, ordered_levels
 from mtl_ppl.data.matrices import Matrix, is_named
 from mtl_ppl.data.row_checks import missing_values, read_numbers, read_trials, usable_rows
@@ -98,6 +99,7 @@ class ArrayReader(Reader):
     has_trials: bool
     has_choice_sets: bool = False
     description: str = "arrays"
+    inputs: Inputs | None = None  # only if kernel features have replaced the columns
 
     @classmethod
     def learn(
@@ -223,6 +225,7 @@ class MultiOutputReader(Reader):
     x: Matrix
     outputs: pd.Index
     description: str = "multi-output arrays"
+    inputs: Inputs | None = None  # only if kernel features have replaced the columns
 
     @classmethod
     def learn(

@@ -1,18 +1,25 @@
 """The public container for the data of many related tasks."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import pandas as pd
 
 from mtl_ppl.data.arrays import ArrayReader, MultiOutputReader
-from mtl_ppl.data.columns import ColumnLike, MatrixLike
+from mtl_ppl.data.columns import ColumnLike, MatrixLike, as_dense
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.features import FeatureMap, MappedReader
 from mtl_ppl.data.formula import FormulaReader
+from mtl_ppl.data.inputs import Inputs
 from mtl_ppl.data.table import Given, Mask, Purpose, Reader, Table, WeightType
 from mtl_ppl.data.text import warn_of_lookalikes
-from mtl_ppl.data.weights import require_plain_frequencies, with_meaning, with_stated_weights
+from mtl_ppl.data.weights import (
+    WeightedReader,
+    require_plain_frequencies,
+    with_meaning,
+    with_stated_weights,
+)
 from mtl_ppl.support.messages import counted, listing, warn
 
 
@@ -29,7 +36,19 @@ class TaskData(NamedTuple):
 
     def mapped(self, features: FeatureMap) -> "TaskData":
         """Return the same tasks, with these features as their varying terms."""
-        return TaskData(MappedReader(self.reader, features), features(self.table), self.context)
+        reader = MappedReader(_with_inputs(self.reader, self.table), features)
+        return TaskData(reader, features(self.table), self.context)
+
+
+def _with_inputs(reader: Reader, table: Table) -> Reader:
+    """Return the reader with a record of the table's columns. That of a formula has one already."""
+    if isinstance(reader, WeightedReader):
+        return replace(reader, source=_with_inputs(reader.source, table))
+    if not isinstance(reader, ArrayReader | MultiOutputReader):
+        return reader
+    frame = pd.DataFrame(as_dense(table.design), copy=False)
+    columns = {name: frame[place] for place, name in enumerate(reader.terms.names)}
+    return replace(reader, inputs=Inputs.of(columns))
 
 
 class Tasks:

@@ -14,10 +14,11 @@ from mtl_ppl.data.factors import grouping_by
 from mtl_ppl.data.formula.bars import grouping_factors
 from mtl_ppl.data.formula.coding import learn_choice_design, learn_designs
 from mtl_ppl.data.formula.design import Design
-from mtl_ppl.data.formula.expressions import Input
+from mtl_ppl.data.formula.expressions import Columns, Input
 from mtl_ppl.data.formula.rows import GivenRows, Rows
 from mtl_ppl.data.formula.terms import Formula
 from mtl_ppl.data.formula.variables import Variable
+from mtl_ppl.data.inputs import Inputs
 from mtl_ppl.data.labels import code_labels, label_parts, one_label, ordered_levels
 from mtl_ppl.data.row_checks import not_counts, require_counts
 from mtl_ppl.data.table import Given, Grouping, Purpose, Reader, Table, Terms
@@ -55,6 +56,7 @@ class FormulaReader(Reader):
     further: tuple[FurtherFactor, ...] = ()  # in the order of `terms.groups`
     choice_column: str | None = None
     needs_choice_array: bool = False
+    inputs: Inputs | None = None  # of the training frame. A loaded fit has none.
 
     @classmethod
     def learn(
@@ -112,7 +114,8 @@ class FormulaReader(Reader):
             choice_column=choice_set,
             needs_choice_array=arguments.choice_set is not None and choice_set is None,
         )
-        return reader, reader._table(rows, Purpose.FIT)
+        table = reader._table(rows, Purpose.FIT)
+        return replace(reader, inputs=reader.inputs_in(rows.columns)), table
 
     @property
     def description(self) -> str:  # type: ignore[override]
@@ -130,6 +133,25 @@ class FormulaReader(Reader):
     def _right(self) -> list[Variable]:
         of_further = (factor.design.variables for factor in self.further)
         return list(chain(self.design.variables, *of_further, self.offsets))
+
+    @property
+    def input_names(self) -> list[str]:
+        """The columns that a prediction reads, other than labels."""
+        return list(dict.fromkeys(name for variable in self._right for name in variable.inputs))
+
+    @property
+    def in_factors(self) -> set[str]:
+        """The columns that categories are made from, as by `factor(x)` or `cut(x, 3)`."""
+        return {name for each in self._right if each.levels is not None for name in each.inputs}
+
+    def inputs_in(self, columns: Columns) -> Inputs:
+        """Return a record of the columns that a prediction reads."""
+        return Inputs.of({name: columns[name] for name in self.input_names}, self.in_factors)
+
+    def inputs_of_frame(self, data: object) -> Inputs:
+        """Return that record of a frame's complete rows."""
+        given = GivenRows(Given(_named_frame(data)), self._right, [], Purpose.PREDICT)
+        return self.inputs_in(given.usable(self._right).columns)
 
     def read(self, arguments: Given, purpose: Purpose) -> Table:
         frame = _named_frame(arguments.data)

@@ -104,6 +104,7 @@ READER = OneOf[Reader](
             further=("further_factors", sequence(_FURTHER_FACTOR)),
             choice_column="choice_set_column",
             needs_choice_array="needs_choice_set_array",
+            inputs=DERIVED,  # it holds training rows, and a loaded fit does without it
         ),
         "arrays": Record(
             ArrayReader,
@@ -113,6 +114,7 @@ READER = OneOf[Reader](
             has_offset="has_offset",
             has_trials="has_trials",
             has_choice_sets="has_choice_sets",
+            inputs=DERIVED,
             description=DERIVED,
         ),
         "multi-output arrays": Record(
@@ -120,6 +122,7 @@ READER = OneOf[Reader](
             terms=("terms", _TERMS),
             x=("varying", MATRIX),
             outputs="outputs",
+            inputs=DERIVED,
             description=DERIVED,
         ),
     }
