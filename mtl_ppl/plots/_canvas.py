@@ -29,11 +29,15 @@ def axes_for(ax: Axes | None, height: float = 4.4, width: float = _WIDTH) -> Axe
 
         _, new_ax = plt.subplots(figsize=(width, height), layout="constrained")
         return new_ax
-    if not isinstance(ax, Axes):
+    require_axes(ax)
+    return ax
+
+
+def require_axes(ax: object) -> None:
+    if ax is not None and not isinstance(ax, Axes):
         raise TypeError(
             f"ax must be one matplotlib Axes, as from plt.subplots(), not {type(ax).__name__}."
         )
-    return ax
 
 
 def size_in_points(ax: Axes) -> Size:

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib import dates, ticker
+from matplotlib import patheffects, ticker
 from matplotlib.axes import Axes
 
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.data.inputs import some_of
 from mtl_ppl.data.labels import Indices, kind_of, locate
+from mtl_ppl.data.panel import time_column
 from mtl_ppl.evaluation.drawing import brief
 from mtl_ppl.fit import Fit, state_of
-from mtl_ppl.plots._canvas import Style, axes_for, size_in_points
+from mtl_ppl.plots._canvas import Style, axes_for
 from mtl_ppl.plots._estimates import (
     Terms,
     choose_terms,
@@ -20,12 +22,14 @@ from mtl_ppl.plots._estimates import (
     percent,
 )
 from mtl_ppl.plots._factor import Factor, factor_to_draw, factors_of, require_fit
+from mtl_ppl.plots._movement import most_moving_term
 from mtl_ppl.plots._text import (
     caption,
     label_axes,
     legend,
     name_columns,
     names_of,
+    space_dates,
     space_numbers,
 )
 from mtl_ppl.support.messages import listing, require_level
@@ -35,6 +39,8 @@ _MAX_MARKED = 70
 # With more units than the first, their bands would blur. With more than the second, their lines
 # share a colour.
 _MAX_BANDED, _MAX_TOLD_APART = 3, 10
+_MAX_UNITS_DRAWN, _MAX_PERIODS = 30, 60
+_SMOOTHED_FROM = 200  # times, under a prior that ignores them
 
 
 def drift(
@@ -49,12 +55,14 @@ def drift(
 
     The task labels are the times, as for `Evolving`: numbers, dates or ordered categories. Under
     a prior that ignores time, the plot shows whether `Evolving` is worth a try. A panel, whose
-    tasks are such as `store:week`, has a line for each unit, with bands for up to three units.
+    tasks are such as `store:week`, has a line for each unit, with bands for up to three units. With
+    more than ten units it has their median and middle 80%, and lines for up to 30 of them.
 
     Args:
         fit: A fit that has coefficients, and whose tasks are times.
         terms: Up to ten varying terms. They share one scale, so the default is only the one that
-            moves most.
+            moves most with time, within units if there are any. Differences that do not last from
+            one time to the next are not counted, nor are those within the posterior's uncertainty.
         group: The grouping factor whose levels are the times. By default it is the first that has
             a prior in time, or else the task.
         level: The probability that the band holds at each time. `MAP()` has no band.
@@ -70,24 +78,30 @@ def drift(
     factor = factor_to_draw(fit, "drift", _first_in_time(fit) if group is None else group)
     require_level(level)
     timeline = _timeline(fit, factor)
-    chosen = choose_terms(factor, terms, default=1, most=_MAX_TERMS)
+    units = timeline.tasks_by_unit()
+    if terms is None:
+        chosen = [most_moving_term(factor, list(units.values()))]
+    else:
+        chosen = choose_terms(factor, terms, default=1, most=_MAX_TERMS)
     names = [factor.joint.terms.varying[term] for term in chosen]
     distinct, first, place = np.unique(timeline.time, return_index=True, return_inverse=True)
-    units = timeline.tasks_by_unit()
     is_crowded = len(units) > _MAX_TOLD_APART
     colours_units = len(chosen) == 1 and len(units) > 1 and not is_crowded
+    is_smoothed = len(units) == 1 and len(place) > _SMOOTHED_FROM and not _is_in_time(factor)
+    labels = list(units)
+    shown = {labels[i]: units[labels[i]] for i in some_of(len(units), _MAX_UNITS_DRAWN)}
 
     ax = axes_for(ax, 4.0, 7.0)
     x, time_unit = _time_axis(ax, timeline.values[first], distinct, timeline.are_levels)
     style: Style = {"marker": "o", "markersize": 3.5, "linewidth": 1.5}
-    if is_crowded:
-        style = {"linewidth": 0.8, "alpha": 0.6}
+    if is_crowded or is_smoothed:
+        style = {"linewidth": 0.6, "alpha": 0.4}
     elif len(place) > _MAX_MARKED:
         style = {"linewidth": 1.0}
     lines, ends = {}, None
     for index, (term, name) in enumerate(zip(chosen, names, strict=True)):
         ends = None if len(units) > _MAX_BANDED else interval(factor, term, level)
-        for number, (unit, tasks) in enumerate(units.items()):
+        for number, (unit, tasks) in enumerate(shown.items()):
             colour, time = f"C{number if colours_units else index}", x[place[tasks]]
             # A line through one point would not show.
             own = style | {"marker": "."} if len(tasks) == 1 else style
@@ -95,6 +109,12 @@ def drift(
             lines[unit if colours_units else name] = line
             if ends is not None:
                 ax.fill_between(time, *ends[:, tasks], color=colour, alpha=0.25, linewidth=0)
+        if is_crowded:
+            _draw_units_together(ax, x, place, factor.coef_mean[:, term], colour)
+        elif is_smoothed:
+            series = pd.Series(factor.coef_mean[tasks, term])
+            smooth = series.rolling(len(series) // 25, min_periods=1, center=True).mean()
+            ax.plot(time, smooth, color="0.1" if len(chosen) == 1 else colour, zorder=3)
     label_axes(
         ax,
         timeline.name or (factor.noun if factor.place else time_unit),
@@ -105,11 +125,31 @@ def drift(
         beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5)} if len(units) > 1 else {}
         legend(ax, zip(lines.values(), map(brief, lines), strict=True), **beside)
     for_each = "" if timeline.units is None else f" for each {timeline.units.name}"
-    if ends is not None:
-        caption(ax, f"Posterior mean and {percent(level)} interval{for_each}")
+    note = ""
+    if is_crowded:
+        some = "each" if len(shown) == len(units) else f"{len(shown)} of them"
+        note = f"Median and middle 80% of {len(units):,} units, and a thin line for {some}"
+    elif ends is not None:
+        note = f"Posterior mean and {percent(level)} interval{for_each}"
     elif for_each:
-        caption(ax, f"Posterior mean{for_each}")
+        note = f"Posterior mean{for_each}"
+    caption(ax, note, "the bold line is a running mean" if is_smoothed else "")
     return ax
+
+
+def _draw_units_together(
+    ax: Axes, x: np.ndarray, place: Indices, values: Floats, colour: str
+) -> None:
+    """Draw the units' quantiles at each time. Times are pooled if they are many or thinly seen."""
+    count = int(np.clip(len(place) // _MAX_TOLD_APART, 1, _MAX_PERIODS))
+    period = place * min(count, len(x)) // len(x)
+    low, median, high = (
+        pd.Series(values).groupby(period).quantile(np.array([0.1, 0.5, 0.9])).unstack().T.values
+    )
+    time = x[pd.Series(place).groupby(period).median().to_numpy(dtype=int)]
+    ax.fill_between(time, low, high, color=colour, alpha=0.15, linewidth=0)
+    outline = [patheffects.withStroke(linewidth=4.5, foreground="white")]
+    ax.plot(time, median, color=colour, linewidth=2.5, zorder=3, path_effects=outline)
 
 
 class _Timeline(NamedTuple):
@@ -132,8 +172,12 @@ class _Timeline(NamedTuple):
 
 def _first_in_time(fit: Fit) -> str | None:
     """Return the name of the first factor whose prior reads the time, if any does."""
-    factors = factors_of(fit).items()
-    return next((name for name, x in factors if x.analysis and "time" in x.analysis.reads), None)
+    return next((name for name, x in factors_of(fit).items() if _is_in_time(x)), None)
+
+
+def _is_in_time(factor: Factor) -> bool:
+    reads = factor.analysis.reads if factor.analysis else ()
+    return "time" in reads or time_column(reads) is not None
 
 
 def _timeline(fit: Fit, factor: Factor) -> _Timeline:
@@ -179,11 +223,7 @@ def _time_axis(
         labels = labels.astype(labels.categories.dtype)
     kind = kind_of(labels)
     if kind.startswith("dates") or isinstance(labels, pd.PeriodIndex):
-        zone = getattr(labels, "tz", None)
-        max_ticks = max(7, int(size_in_points(ax).width / 45))
-        locator = dates.AutoDateLocator(zone, minticks=3, maxticks=max_ticks)
-        ax.xaxis.set_major_locator(locator)
-        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))
+        space_dates(ax, getattr(labels, "tz", None))
         return pd.to_datetime(time, unit="D").round("ms").to_numpy(), "time"
     space_numbers(ax.xaxis, whole=bool((time % 1 == 0).all()))
     # Years would otherwise be written as an offset from 2,000.

@@ -55,12 +55,20 @@ def choose_terms(factor: Factor, terms: Terms, default: int, most: int) -> list[
     return [varying.index(name) for name in names]
 
 
+def coef_sd(factor: Factor) -> Floats:
+    """Return the posterior sd of each task's coefficients, which is zero for a point estimate."""
+    posterior = factor.posterior
+    if isinstance(posterior, GroupedPosterior):
+        return posterior.uncertain.coef[factor.place].sd
+    return posterior.coef.sd
+
+
 def interval(factor: Factor, term: int, level: float) -> Floats | None:
     """Return the lower and upper ends for each task, or None for a point estimate."""
     posterior = factor.posterior
     tails = np.array([1 - level, 1 + level]) / 2
     if isinstance(posterior, GroupedPosterior):
-        if not posterior.uncertain.coef[factor.place].sd[:, term].any():
+        if not coef_sd(factor)[:, term].any():
             return None
         mixture = _mixture_of(posterior, factor.place, term)
         return np.stack([mixture.quantile(tail) for tail in tails])

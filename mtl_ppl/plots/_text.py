@@ -2,10 +2,12 @@
 
 import textwrap
 from collections.abc import Hashable, Iterable, Sequence
+from datetime import tzinfo
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import dates
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -46,6 +48,14 @@ def label_axes(ax: Axes, x: Hashable, y: Hashable) -> None:
 def space_numbers(axis: Axis, whole: bool = False) -> None:
     """Tick at 1, 2 or 5 times a power of ten. Quarters have too many digits for narrow axes."""
     axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
+
+
+def space_dates(ax: Axes, zone: tzinfo | None) -> None:
+    """Tick the x axis at round dates, as many as fit."""
+    max_ticks = max(7, int(size_in_points(ax).width / 45))
+    locator = dates.AutoDateLocator(zone, minticks=3, maxticks=max_ticks)
+    ax.xaxis.set_major_locator(locator)
+    ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, zone))
 
 
 def caption(ax: Axes, *notes: str) -> None:

@@ -434,10 +434,12 @@ def test_wrong_types(plot):
 
 
 @pytest.mark.parametrize("plot", plots.__all__)
-def test_only_the_given_axes_are_touched_and_no_rows_are_read(plot):
+def test_only_the_given_axes_are_touched_and_estimates_need_no_rows(plot):
     figure, (given, current) = plt.subplots(1, 2)
     settings, random = mpl.rcParams.copy(), np.random.get_state()[1:3]  # noqa: NPY002
-    assert getattr(plots, plot)(with_state(fitted("odd"), training_rows=None), ax=given) is given
+    reads_rows = plot in ("calibration", "effects", "residuals")
+    result = fitted("odd") if reads_rows else with_state(fitted("odd"), training_rows=None)
+    assert getattr(plots, plot)(result, ax=given) is given
     assert given.has_data()
     assert not current.has_data()
     assert (plt.get_fignums(), figure.axes, plt.gca()) == ([1], [given, current], current)
