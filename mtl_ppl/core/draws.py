@@ -36,7 +36,10 @@ def widths(mixture: FamilyMixture, e_step_inputs: list[EStepInputs]) -> list[Wid
 def draw_each(
     mixture: FamilyMixture, e_step_inputs: list[EStepInputs], standard_normal: list[Array]
 ) -> list[Draw]:
-    """Draw every task under every component. A component ignores columns that it does not need."""
+    """Draw every task under every component. A component ignores columns that it does not need.
+
+    Each stack's `standard_normal` is tasks by columns, after a first axis if its components differ.
+    """
 
     def draw(family: Family, inputs: EStepInputs, standard_normal: Array) -> Draw:
         own, idle = jnp.split(
@@ -45,7 +48,7 @@ def draw_each(
         drawn = family.draw(inputs, own)
         return drawn._replace(log_density=drawn.log_density + standard_log_density(idle))
 
-    return mixture.map(draw, e_step_inputs, [own[None] for own in standard_normal])
+    return mixture.map(draw, e_step_inputs, [own if own.ndim == 3 else own[None] for own in standard_normal])
 
 
 def log_normalisers(

@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from mtl_ppl.families.block_uncertainty import Variation
+from mtl_ppl.families.mixture import over
 from mtl_ppl.families.sources import (
     AtomSites,
     ComponentState,
@@ -23,7 +24,7 @@ from mtl_ppl.families.sources import (
     standard_divergence,
     standard_log_density,
 )
-from mtl_ppl.kernels.linalg import invert, outer, transform
+from mtl_ppl.kernels.linalg import covariance_root, invert, outer, transform
 from mtl_ppl.kernels.unwhiten import unwhiten_gaussian
 
 
@@ -80,6 +81,17 @@ class Atom(Sources):
 def has_atoms(family: object) -> bool:
     """Whether the family's sources are atoms."""
     return isinstance(getattr(family, "sources", None), Atom)
+
+
+def with_other_basis(sites: AtomSites, old: Array, new: Array) -> AtomSites:
+    """Return what the same rows say of a stack of atoms, when another basis multiplies those.
+
+    Symbols: T maps an atom under the new basis to the nearest under the old.
+    """
+    precision, H = sites
+    root = over(lambda basis: covariance_root(basis.T @ basis), old)
+    T, identity = (root @ root.mT @ old.mT @ new)[:, None], jnp.eye(precision.shape[-1])
+    return identity + T.mT @ (precision - identity) @ T, T.mT @ H
 
 
 @dataclass(frozen=True)

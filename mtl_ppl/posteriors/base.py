@@ -119,6 +119,11 @@ class Posterior(ABC):
         return not self.is_point
 
     @property
+    def learns_average(self) -> bool:
+        """Whether the prior's mean is learned, and the tasks scatter around it."""
+        return "mean" in self.reported if self.analysis is None else self.analysis.learns_average
+
+    @property
     def population_is_of_a_sample(self) -> bool:
         """See `core.population.averages_a_sample`."""
         traits = self.analysis

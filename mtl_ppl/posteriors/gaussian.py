@@ -30,6 +30,7 @@ from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import round_up
+from mtl_ppl.families.atoms import with_other_basis
 from mtl_ppl.posteriors.base import (
     EMEstimate,
     GramPosterior,
@@ -147,7 +148,7 @@ class GaussianPosterior(GramPosterior):
             return super().predict_strata(joint, observed, state, chosen)
         nodes, roots = self.uncertainty.value.nodes, self.uncertainty.value.roots
         with jax.enable_x64(True):
-            given = device_put((joint, observed, state))
+            given = device_put((joint, observed, state, self.em_estimate.values))
 
         def batch(members: Indices) -> Stratum:
             padded = np.resize(members, _NODES_PER_CALL)
@@ -221,7 +222,7 @@ class GaussianPosterior(GramPosterior):
             _, marginals = self.infer(joint, tasks.observed, tasks.state, ())
         with jax.enable_x64(True):
             inputs = device_put(
-                _DrawInputs(joint, tasks.observed, tasks.state, marginals.log_responsibilities)
+                _DrawInputs(joint, tasks.observed, tasks.state, self.em_estimate.values, marginals.log_responsibilities)
             )
         shared, keys = self.shared_draws(number, rng), random_keys(rng, number)
         size = batches(_DRAWS_PER_CALL, joint.num_tasks * len(joint.terms.varying))[0].stop
@@ -274,11 +275,13 @@ def _at_nodes(
     joint: Joint,
     observed: ObservedData,
     state: VariationalState,
+    mode: Values,
 ) -> Stratum:
     """Return the tasks' posterior at each node, along a first axis."""
 
     def at_node(values: Values) -> Stratum:
-        e_step = LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
+        own = _with_atoms_at(joint, observed, mode, values)
+        e_step = LinearisedEStep.at(joint, values, own, state, hyperprior=False, bound=bound)
         shared, common_root = e_step.linearised.shared, e_step.linearised.of_common @ root
         return Stratum(
             log_weight=0.0,
@@ -292,12 +295,25 @@ def _at_nodes(
     return jax.lax.map(at_node, nodes)
 
 
+def _with_atoms_at(joint: Joint, observed: ObservedData, mode: Values, values: Values) -> ObservedData:
+    """Carry what the tasks know of any atoms, which is kept for the mode, over to these values."""
+    if not analyse(joint).has_atoms or observed.atom_sites is None:
+        return observed
+    before, after = (joint.shared_at(own).mixture.families for own in (mode, values))
+    sites = [
+        own and with_other_basis(own, old.basis, new.basis)
+        for own, old, new in zip(observed.atom_sites, before, after, strict=True)
+    ]
+    return observed._replace(atom_sites=sites)
+
+
 class _DrawInputs(NamedTuple):
     """What drawing needs of a posterior. It is copied to the device once, for all the calls."""
 
     joint: Joint
     observed: ObservedData
     state: VariationalState
+    mode: Values
     log_responsibilities: AnyArray | None
 
 
@@ -316,12 +332,15 @@ def _draw(inputs: _DrawInputs, shared_draws: Values, keys: Array) -> tuple[Sampl
         values, key = values_and_key
         normal_key, label_key, likelihood_key = jax.random.split(key, 3)
         evaluation = joint.evaluate(values)
-        shared = evaluation.shared
-        factorisation = Factorisation.pending(joint, shared, inputs.observed, inputs.state)
+        shared, observed = evaluation.shared, _with_atoms_at(joint, inputs.observed, inputs.mode, values)
+        factorisation = Factorisation.pending(joint, shared, observed, inputs.state)
         e_step_inputs = factorisation.e_step_inputs(shared)
         width = max(total for total, _ in widths(shared.mixture, e_step_inputs))
-        standard_normal = jax.random.normal(normal_key, (joint.num_tasks, width))
-        drawn = draw_each(shared.mixture, e_step_inputs, [standard_normal] * len(e_step_inputs))
+        # A task is in one component, so they may share its noise. Two atoms must not share theirs.
+        copies = (shared.mixture.size,) * analyse(joint).has_atoms
+        standard_normal = jax.random.normal(normal_key, (*copies, joint.num_tasks, width))
+        by_stack = shared.mixture.split(standard_normal) if copies else [standard_normal] * len(e_step_inputs)
+        drawn = draw_each(shared.mixture, e_step_inputs, by_stack)
         sample = assemble(
             joint,
             evaluation,

@@ -41,12 +41,16 @@ class Quantity(NamedTuple):
         )
 
     @property
+    def is_correlation(self) -> bool:
+        return self.estimate.dims[-1:] == (f"{self.name.removesuffix('cor')}pair",)
+
+    @property
     def labels(self) -> list[str]:
         axes = [list(map(str, self.estimate[dim].values)) for dim in self.estimate.dims]
         entries = itertools.product(*axes)
         if self.factor is None:
             return [self.name + _subscript(entry) for entry in entries]
-        kind = "sd" if self.name.endswith("sd") else "cor"
+        kind = "cor" if self.is_correlation else "sd"
         return [f"{kind}({terms} | {self.factor}){_subscript(rest)}" for *rest, terms in entries]
 
 
@@ -91,10 +95,9 @@ class Estimates:
     def _population_has_tails(self) -> bool:
         """Whether it may be far from normal. An average over the tasks is taken to be normal."""
         posterior = self.index.posterior
-        if not (self.may_draw and self.index.num_fitted and posterior.analysis):
-            return False
-        is_integrated = posterior.integrates and posterior.analysis.learns_average
-        return is_integrated or posterior.kept_shape is not None
+        if posterior.kept_shape is not None:
+            return self.may_draw and bool(posterior.learns_average or self.index.num_fitted)
+        return self.may_draw and posterior.integrates and posterior.learns_average
 
     def rows_of(self, quantity: Quantity, level: float) -> pd.DataFrame:
         estimate, draws = quantity.estimate.values.astype(float).ravel(), None
@@ -119,9 +122,10 @@ class Estimates:
         if "variance" in others and self.index.posterior.analysis is None:
             # The wide solver keeps only the diagonal of a large covariance.
             found = [own for own in found if own.name != "variance"]
-            if not spreads:
-                sd = estimates["variance"] ** 0.5
-                found.append(Quantity("sd", sd, None, self.index.names[0]))
+            sd = Quantity("covariance_sd", estimates["variance"] ** 0.5, None)
+            if self.index.posterior.learns_average and "basis" not in estimates:
+                sd = sd._replace(name="sd", factor=self.index.names[0])
+            found += [] if spreads else [sd]
         order = {name: place for place, name in enumerate(self.index.names)}
         return sorted(found, key=lambda own: order.get(own.factor or "", len(order)))
 

@@ -32,7 +32,7 @@ from mtl_ppl.results.task_index.base import (
 )
 from mtl_ppl.support.concurrency import cached_property
 
-_MOST_DRAWS, _FEWEST_DRAWS = 4000, 250
+_MOST_DRAWS, _FEWEST_DRAWS, _FEWEST_IN_STRATUM = 4000, 250, 3
 # The values that the draws may hold, and that may be drawn for an average over the tasks.
 _MOST_KEPT, _MOST_DRAWN = 20_000_000, 200_000_000
 # So many of the fitted tasks lend their times or covariates to a random new one.
@@ -68,6 +68,9 @@ class Normals:
             return cls(
                 np.full(len(draws), 1 / len(draws)), draws, draws[..., None][..., :0], params
             )
+        # A stratum of a draw or two has no spread to measure, and joins the largest.
+        sizes = np.bincount(stratum)
+        stratum = np.where(sizes[stratum] < _FEWEST_IN_STRATUM, sizes.argmax(), stratum)
         _, labels, counts = np.unique(stratum, return_inverse=True, return_counts=True)
         shares = (labels == np.arange(len(counts))[:, None]) / counts[:, None]
         mean = shares @ draws

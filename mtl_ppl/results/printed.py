@@ -41,8 +41,7 @@ class Printed(NamedTuple):
             population = population.iloc[rows[rows >= 0]]
         parts = [population.head(_MOST_TERMS)]
         for quantity in (own.select(places) for own in estimates.quantities):
-            is_correlation = quantity.name.endswith("cor")
-            if quantity.estimate.size <= (_MOST_CORRELATIONS if is_correlation else _MOST_UNRANKED):
+            if quantity.estimate.size <= _most_entries(quantity):
                 parts.append(estimates.rows_of(quantity, _LEVEL).head(_MOST_ENTRIES))
         table = pd.concat(parts)[["mean", "sd", "lower", "upper"]]
         return cls(list(map(str, table.index)), table.to_numpy(), total - len(table), is_ranked)
@@ -56,6 +55,13 @@ class Printed(NamedTuple):
         if self.num_hidden:
             rest.append(f"summary() has {counted(self.num_hidden, 'more row')}.")
         return Summary(heading, None if table.empty else table, " ".join(rest), notes)
+
+
+def _most_entries(quantity: Quantity) -> int:
+    """Return the size of the largest such quantity that is shown at all."""
+    if not quantity.is_correlation:
+        return _MOST_UNRANKED
+    return _MOST_CORRELATIONS if quantity.factor or "drift" in quantity.name else 0
 
 
 def _heaviest_clusters(quantities: list[Quantity]) -> dict[str, Indices]:

@@ -65,13 +65,12 @@ def spreads_of(index: TaskIndex, estimates: xr.Dataset) -> list[Spread]:
         place = prefixes.index(scope)
         name, joint, traits = names[place], index.joints[place], index.traits[place]
         basis = f"{scope}basis" if f"{scope}basis" in estimates else None
-        if not scope and not _describes_coefficients(index, matrix):
+        if (traits and traits.coupled) or not (scope or _describes_tasks(index, matrix)):
             found.append(plain)
         elif basis is None:
             found.append(Spread(str(site), scope, name))
         else:
-            is_normal = traits and traits.exact and not (traits.coupled or traits.has_atoms)
-            if is_normal and not joint.prior.is_custom and matrix.ndim == 2:
+            if traits and traits.exact and not joint.prior.is_custom and matrix.ndim == 2:
                 found.append(Spread(str(site), scope, name, basis))
             found.append(plain)
     taken = {*map(str, estimates.variables), *map(str, estimates.dims), *posterior.local}
@@ -86,11 +85,17 @@ def with_spreads(draws: xr.Dataset, index: TaskIndex, estimates: xr.Dataset) -> 
     return draws
 
 
-def _describes_coefficients(index: TaskIndex, covariance: xr.DataArray) -> bool:
-    """Whether the prior states the site's axes, and has no local site that may transform it."""
+def _describes_tasks(index: TaskIndex, covariance: xr.DataArray) -> bool:
+    """Whether it is the spread of the tasks around a learned mean.
+
+    It is not known to be if the prior states no axes for it, or has local sites of its own, which
+    might transform what it draws.
+    """
     posterior = index.posterior
-    return _KNOWN_LOCAL.issuperset(posterior.local) and (
-        covariance.dims == posterior.dims["covariance"]
+    return (
+        posterior.learns_average
+        and _KNOWN_LOCAL.issuperset(posterior.local)
+        and covariance.dims == posterior.dims["covariance"]
     )
 
 
