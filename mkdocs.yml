@@ -7,6 +7,9 @@ use_directory_urls: false  # so that the pages can be opened without a server
 nav:
   - Home: README.md
   - Tutorials:
+      - docs/tutorial-longitudinal.md
+      - docs/tutorial-ratings.md
+      - docs/tutorial-own-prior.md
       - docs/concepts.md
       - docs/lme4.md
       - Notebooks:
@@ -29,6 +32,8 @@ nav:
           - docs/gallery.md
       - Use a fit:
           - docs/fits.md
+          - docs/findings.md
+          - docs/recipes.md
           - docs/plots.md
           - docs/comparing.md
           - docs/undetermined.md
