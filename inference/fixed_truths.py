@@ -5,6 +5,8 @@ The model is y ~ x + z + (x | task) under Noisy(). The tasks' intercepts and slo
 0.5. Intervals are quantiles of draws, but for "± sd", which is the estimate ± 1.645 of its sd.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 from replicates import command_line, each_seed, quiet_fit
@@ -22,8 +24,8 @@ RESPONSES = {
 ENGINES = {"ML": mtl.EM(hyperprior=False), "EM": mtl.EM(), "NUTS": mtl.NUTS(2, 250, 500)}
 
 
-def simulate(response: str, num_tasks: int, seed: int) -> tuple[mtl.Tasks, np.ndarray]:
-    """Return the tasks and their true coefficients."""
+def simulated_frame(response: str, num_tasks: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return the rows, and the tasks' true coefficients."""
     rng, (_, rows) = np.random.default_rng(seed), RESPONSES[response]
     task = np.repeat(np.arange(num_tasks), rows)
     x, z = rng.normal(size=(2, len(task)))
@@ -34,7 +36,12 @@ def simulate(response: str, num_tasks: int, seed: int) -> tuple[mtl.Tasks, np.nd
         y = rng.normal(eta)
     else:
         y = np.digitize(rng.logistic(eta), [0.0] if response == "binary" else CUTPOINTS)
-    frame = pd.DataFrame({"y": y, "x": x, "z": z, "task": task})
+    return pd.DataFrame({"y": y, "x": x, "z": z, "task": task}), coef
+
+
+def simulate(response: str, num_tasks: int, seed: int) -> tuple[mtl.Tasks, np.ndarray]:
+    """Return the tasks and their true coefficients."""
+    frame, coef = simulated_frame(response, num_tasks, seed)
     return mtl.Tasks.from_formula("y ~ x + z + (x | task)", frame), coef
 
 
@@ -58,11 +65,19 @@ def score(setting: tuple[str, int, str], seed: int) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = command_line(__doc__, 300)
-    parser.add_argument("--tasks", nargs="+", type=int, default=[5, 8, 15, 200])
-    parser.add_argument("--responses", nargs="+", choices=RESPONSES, default=list(RESPONSES))
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+def run_study(
+    score: Callable[[tuple[str, int, str], int], dict[str, float]],
+    description: str,
+    runs: int,
+    tasks: list[int],
+    responses: list[str],
+    engines: list[str],
+) -> None:
+    """Print the average scores, for these settings unless the command line gives others."""
+    parser = command_line(description, runs)
+    parser.add_argument("--tasks", nargs="+", type=int, default=tasks)
+    parser.add_argument("--responses", nargs="+", choices=responses, default=responses)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=engines)
     arguments = parser.parse_args()
     settings = [
         (response, num_tasks, engine)
@@ -83,4 +98,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_study(score, __doc__, 300, [5, 8, 15, 200], list(RESPONSES), list(ENGINES))

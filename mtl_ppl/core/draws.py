@@ -48,7 +48,9 @@ def draw_each(
         drawn = family.draw(inputs, own)
         return drawn._replace(log_density=drawn.log_density + standard_log_density(idle))
 
-    return mixture.map(draw, e_step_inputs, [own if own.ndim == 3 else own[None] for own in standard_normal])
+    return mixture.map(
+        draw, e_step_inputs, [own if own.ndim == 3 else own[None] for own in standard_normal]
+    )
 
 
 def log_normalisers(

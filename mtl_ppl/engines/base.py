@@ -1,6 +1,7 @@
 """What every engine takes, and the interface of an engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from numbers import Number
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class GramProblem(NamedTuple):
     processes: ProcessGroup = ProcessGroup()
     init: Values | None = None  # an earlier fit's shared sites, to start from
     design: SurveyDesign | None = None
+    sample: Callable[[], ObservedData] | None = None  # of the tasks, if they are very many
 
     @property
     def observed(self) -> ObservedData:

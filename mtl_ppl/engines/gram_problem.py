@@ -1,5 +1,7 @@
 """Summarise a problem's rows by Gram matrices, after the checks that have to come first."""
 
+from functools import partial
+
 import numpy as np
 
 from mtl_ppl.core.analysis import analyse
@@ -14,6 +16,7 @@ from mtl_ppl.data.table import Table
 from mtl_ppl.engines import checks
 from mtl_ppl.engines.base import Engine, GramProblem, SurveyDesign
 from mtl_ppl.engines.em.resume import matched
+from mtl_ppl.engines.task_sample import FEWEST_SAMPLED, sample_tasks
 from mtl_ppl.kernels.potential import Gram
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.priors.warm_start import most_noise
@@ -55,6 +58,8 @@ def gram_problem(
     start = joint.likelihood.initial_values(rows, spread)
     init = None if earlier is None else site_values(joint, earlier.em_estimate.values)
     start, init = processes.broadcast((start, init))
+    is_plain = exact and design is None and processes.size == 1
+    is_sampled = is_plain and joint.num_tasks >= FEWEST_SAMPLED
     return GramProblem(
         joint=joint,
         gram=gram,
@@ -67,6 +72,7 @@ def gram_problem(
         processes=processes,
         init=init,
         design=design,
+        sample=partial(sample_tasks, joint, table, problem.y) if is_sampled else None,
     )
 
 

@@ -79,7 +79,9 @@ class NormalMixture(NamedTuple):
         result = np.quantile(quantiles, probability, axis=0, weights=weights, method="inverted_cdf")
         low, high = quantiles.min(axis=0), quantiles.max(axis=0)
         # That is already the answer for a single component, and for point masses.
-        (rows,) = np.nonzero((sd > 0).all(axis=0) & (low < high))
+        (rows,) = np.nonzero((sd > 0).any(axis=0) & (low < high))
+        # A point mass among normals is taken for a very narrow one.
+        sd = np.where(sd > 0, sd, 1e-9 * sd.max(axis=0))
 
         def excess(values: Floats, rows: np.ndarray) -> Floats:
             below = special.ndtr((values - self.mean[:, rows]) / sd[:, rows])

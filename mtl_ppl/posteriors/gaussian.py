@@ -52,6 +52,8 @@ from mtl_ppl.support.types import AnyArray, Values
 
 _DRAWS_PER_CALL = 50
 _NODES_PER_CALL = 16
+# With this many tasks, the variances of a linear model add about 0.1% to a standard error.
+MANY_TASKS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +63,8 @@ class GaussianPosterior(GramPosterior):
     root: Float[np.ndarray, "linear linear"]  # of the linear block's covariance at the mode
     uncertainty: Lazy[SharedUncertainty] | None = None  # None if the mode is plugged in
     standard_errors: Lazy[Floats] | None = None  # None if `population` has them
+    # The nodes that `uncertainty` draws from, if they can be had without its pass over the tasks.
+    quick_draws: Lazy[Nodes | None] | None = None
     log_evidence: float = np.nan  # at the mode, for the engine to report
 
     @classmethod
@@ -95,7 +99,7 @@ class GaussianPosterior(GramPosterior):
     def completed(self) -> "GaussianPosterior":
         """Return the posterior with nothing left to compute, and no strata of any other tasks."""
         population = self.population._replace(sd=self.population_sd)
-        posterior = replace(self, population=population, standard_errors=None)
+        posterior = replace(self, population=population, standard_errors=None, quick_draws=None)
         if self.uncertainty is None:
             return posterior
         strata = self.strata(np.arange(self.tasks.mean.shape[1]))
@@ -180,7 +184,9 @@ class GaussianPosterior(GramPosterior):
         """Return nodes of equal weight, with the linear block drawn around its mean at each."""
         nodes = Nodes(super().shared_draws(1, rng), np.ones(1), np.zeros(1, int))
         roots = self.root[None]
-        if self.uncertainty is not None:
+        if self.uncertainty and (quick := self.quick_draws and self.quick_draws.value):
+            nodes = quick
+        elif self.uncertainty is not None:
             uncertainty = self.uncertainty.value
             nodes, roots = uncertainty.draws or uncertainty.nodes, uncertainty.roots
         chosen = nodes.resampled(number, rng)
@@ -222,7 +228,13 @@ class GaussianPosterior(GramPosterior):
             _, marginals = self.infer(joint, tasks.observed, tasks.state, ())
         with jax.enable_x64(True):
             inputs = device_put(
-                _DrawInputs(joint, tasks.observed, tasks.state, self.em_estimate.values, marginals.log_responsibilities)
+                _DrawInputs(
+                    joint,
+                    tasks.observed,
+                    tasks.state,
+                    self.em_estimate.values,
+                    marginals.log_responsibilities,
+                )
             )
         shared, keys = self.shared_draws(number, rng), random_keys(rng, number)
         size = batches(_DRAWS_PER_CALL, joint.num_tasks * len(joint.terms.varying))[0].stop
@@ -233,6 +245,22 @@ class GaussianPosterior(GramPosterior):
             values = {name: x[own] for name, x in shared.items()}
             sample, params = in_double(_draw, inputs, values, keys[own])
             yield jax.tree.map(itemgetter(slice(number - start)), _Drawn(sample, params, values))
+
+    @property
+    def is_normal(self) -> bool:
+        """Whether the coefficients are jointly normal, and independent given the linear block.
+
+        With many tasks the variances are known so well that they are taken to be.
+        """
+        traits = self.analysis
+        is_plain = traits.exact and traits.components == 1 and not traits.coupled
+        return is_plain and (self.uncertainty is None or self.joint.num_tasks >= MANY_TASKS)
+
+    def loadings(self) -> Float[np.ndarray, "tasks features linear"]:
+        """Return how each task's mean follows the linear block's standard normal errors."""
+        tasks, estimate, roots = self.own_tasks, self.em_estimate, (self.root, self.common.root)
+        given = self.joint, estimate.values, *roots, tasks.observed, tasks.state
+        return np.asarray(in_double(_loadings, *given))
 
     def infer(
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
@@ -267,6 +295,19 @@ def _infer(
     return sufficient_stats, e_step.marginals(joint, root, common_root)
 
 
+@jit
+def _loadings(
+    joint: Joint,
+    values: Values,
+    root: Array,
+    common_root: Array,
+    observed: ObservedData,
+    state: VariationalState,
+) -> Array:
+    e_step = LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound="")
+    return e_step.loadings(root, common_root)[0]
+
+
 @partial(jit, static_argnames="bound")
 def _at_nodes(
     bound: str,
@@ -295,7 +336,9 @@ def _at_nodes(
     return jax.lax.map(at_node, nodes)
 
 
-def _with_atoms_at(joint: Joint, observed: ObservedData, mode: Values, values: Values) -> ObservedData:
+def _with_atoms_at(
+    joint: Joint, observed: ObservedData, mode: Values, values: Values
+) -> ObservedData:
     """Carry what the tasks know of any atoms, which is kept for the mode, over to these values."""
     if not analyse(joint).has_atoms or observed.atom_sites is None:
         return observed
@@ -332,14 +375,21 @@ def _draw(inputs: _DrawInputs, shared_draws: Values, keys: Array) -> tuple[Sampl
         values, key = values_and_key
         normal_key, label_key, likelihood_key = jax.random.split(key, 3)
         evaluation = joint.evaluate(values)
-        shared, observed = evaluation.shared, _with_atoms_at(joint, inputs.observed, inputs.mode, values)
+        shared, observed = (
+            evaluation.shared,
+            _with_atoms_at(joint, inputs.observed, inputs.mode, values),
+        )
         factorisation = Factorisation.pending(joint, shared, observed, inputs.state)
         e_step_inputs = factorisation.e_step_inputs(shared)
         width = max(total for total, _ in widths(shared.mixture, e_step_inputs))
         # A task is in one component, so they may share its noise. Two atoms must not share theirs.
         copies = (shared.mixture.size,) * analyse(joint).has_atoms
         standard_normal = jax.random.normal(normal_key, (*copies, joint.num_tasks, width))
-        by_stack = shared.mixture.split(standard_normal) if copies else [standard_normal] * len(e_step_inputs)
+        by_stack = (
+            shared.mixture.split(standard_normal)
+            if copies
+            else [standard_normal] * len(e_step_inputs)
+        )
         drawn = draw_each(shared.mixture, e_step_inputs, by_stack)
         sample = assemble(
             joint,

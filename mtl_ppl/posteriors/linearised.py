@@ -165,6 +165,19 @@ class LinearisedEStep(NamedTuple):
             local_stats=result.local_stats,
         )
 
+    def loadings(self, root: Array, common_root: Array) -> Array:
+        """Return the derivatives of the tasks' means in ε, as components by tasks by features."""
+
+        def of_component(
+            directions: Directions, family: Family, absorbed: PyTree, inputs: EStepInputs
+        ) -> Array:
+            to_coordinates, to_common = directions.sensitivity(family, absorbed, inputs)
+            return to_coordinates @ (directions.jacobian @ root) + to_common @ common_root
+
+        return self.linearised.shared.mixture.join(
+            self.linearised.map(self.factorisation, of_component)
+        )
+
     def atoms(self, joint: Joint) -> Values:
         """Return the posterior means of the atoms, which EM integrated out."""
         stacks = zip(self.linearised.shared.mixture.families, self.result.posteriors, strict=True)

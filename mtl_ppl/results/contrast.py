@@ -12,16 +12,22 @@ from mtl_ppl.data.frames import in_pandas
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.row_checks import read_numbers
 from mtl_ppl.data.table import Given, Table
-from mtl_ppl.engines.sampling.diagnostics import is_constant
-from mtl_ppl.results.intervals import columns_of, without_spread
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.posteriors.base import Posterior
+from mtl_ppl.posteriors.joint_draws import batches
+from mtl_ppl.results.combinations import Combinations
+from mtl_ppl.results.intervals import columns_of, columns_of_mixture, without_spread
 from mtl_ppl.results.one_task import number_of_draws
 from mtl_ppl.results.prediction import Prediction
 from mtl_ppl.results.predictive_draws import Of
+from mtl_ppl.results.sources import Source
 from mtl_ppl.support.limits import require_memory
 from mtl_ppl.support.messages import counted, warn
 
 # Larger problems get fewer draws, so that about so many values are computed.
 _MOST_VALUES = 200_000_000
+_VALUES_OF_A_TASK = 50  # that take as long to compute as one task takes to draw
+_ROUNDING = 1e-10
 
 
 class Averages(NamedTuple):
@@ -49,7 +55,8 @@ class Averages(NamedTuple):
             )
         count = 0 if first.alternatives is None else first.alternatives.num_classes
         shape = first.kept.shape + (count,) * bool(count)
-        places = np.intersect1d(places_of(first), places_of(second), assume_unique=True)
+        in_tables = np.bincount(np.concatenate([places_of(first), places_of(second)]))
+        places = np.flatnonzero(in_tables == len(tables))
         row, *within = np.unravel_index(places, shape)
         keys = _keys(arguments, by, first, row, within)
         if count:
@@ -84,26 +91,65 @@ def contrast(
     rng: np.random.Generator,
 ) -> pd.DataFrame:
     """Return the averages of the first table's predictions less the second's."""
-    posterior = prediction.source.index.posterior
-    size = sum(table.num_predictors for table in tables)
-    number = number_of_draws(posterior, size, _MOST_VALUES)
+    source, undetermined = prediction.source, prediction.undetermined
+    posterior = source.index.posterior
+    shares = [averages.of_table(tables[0]), -averages.of_table(tables[1])]
+    is_linear = of == "predictor" or (of == "mean" and posterior.joint.likelihood.mean_is_predictor)
+    is_separated = undetermined.unseparated or undetermined.separates_all
+    if is_linear and tables[0].alternatives is None and not is_separated:
+        found = _of_linear(source, tables, shares, rng)
+    else:
+        size = sum(table.num_predictors for table in tables)
+        pieces = prediction.draws(
+            tables, of, _number_of_draws(posterior, size, averages.shares), rng
+        )
+        found = np.concatenate([a @ shares[0].T + b @ shares[1].T for a, b in pieces])
+    if isinstance(found, NormalMixture):
+        columns = columns_of_mixture(found, level)
+    else:
+        estimate = found.mean(axis=0)
+        # Where the predictions give the average with no Monte Carlo error, that is the estimate.
+        if of == "mean" or (of == "predictor" and tables[0].alternatives is None):
+            first, second = (prediction.mean(table, of == "predictor") for table in tables)
+            estimate = averages.shares @ (first - second).ravel()
+        columns = columns_of(estimate, found, level, chains)
+    if posterior.is_point:
+        columns = without_spread(
+            columns, columns["sd"] < _ROUNDING * posterior.joint.units.response
+        )
+    return pd.DataFrame(columns, averages.labels)
+
+
+def _of_linear(
+    source: Source,
+    tables: Sequence[Table],
+    shares: Sequence[sparse.csc_array],
+    rng: np.random.Generator,
+) -> NormalMixture | Floats:
+    """Return the distribution of contrasts of the predictor, or failing that, draws of them."""
+    wanted, posterior = source.wanted_by(tables), source.index.posterior
+    combinations = Combinations.of(source.index.joints, tables, shares, wanted)
+    offset = sum(own @ table.offset for own, table in zip(shares, tables, strict=True))
+    unit = posterior.joint.units.response
+    if (known := source.distribution_of(combinations, wanted)) is not None:
+        return known._replace(mean=unit * known.mean + offset, variance=unit**2 * known.variance)
+    number = _number_of_draws(posterior, combinations.num_cells * _VALUES_OF_A_TASK, shares[0])
+    pieces = (
+        combinations.of_draws(draws.select(batch))
+        for draws in source.draws(wanted, number, rng)
+        for batch in batches(len(draws.common), combinations.num_cells)
+    )
+    return unit * np.concatenate(list(pieces)) + offset
+
+
+def _number_of_draws(posterior: Posterior, values_per_draw: int, shares: sparse.csc_array) -> int:
+    number = number_of_draws(posterior, values_per_draw, _MOST_VALUES)
     require_memory(
-        3 * number * len(averages.labels),
-        f"Keeping {counted(number, 'draw')} of {counted(len(averages.labels), 'contrast')}",
+        3 * number * shares.shape[0],
+        f"Keeping {counted(number, 'draw')} of {counted(shares.shape[0], 'contrast')}",
         "Ask for some of the values of by at a time.",
     )
-    of_first, of_second = map(averages.of_table, tables)
-    pieces = prediction.draws(tables, of, number, rng)
-    draws = np.concatenate([(of_first @ a.T - of_second @ b.T).T for a, b in pieces])
-    estimate = draws.mean(axis=0)
-    # Where the predictions give the average with no Monte Carlo error, that is the estimate.
-    if of == "mean" or (of == "predictor" and tables[0].alternatives is None):
-        first, second = (prediction.mean(table, of == "predictor") for table in tables)
-        estimate = averages.shares @ (first - second).ravel()
-    columns = columns_of(estimate, draws, level, chains)
-    if posterior.is_point:
-        columns = without_spread(columns, is_constant(draws) | (columns["sd"] < 1e-12))
-    return pd.DataFrame(columns, averages.labels)
+    return number
 
 
 def places_of(table: Table) -> Indices:

@@ -14,7 +14,7 @@ from scipy import special
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.engines.sampling.diagnostics import is_constant
 from mtl_ppl.posteriors.joint_draws import SharedDraws
-from mtl_ppl.results.intervals import Columns, columns_of, tails_of, without_spread
+from mtl_ppl.results.intervals import Columns, columns_of, smoothed_ends, tails_of, without_spread
 from mtl_ppl.results.labelled import Axes
 from mtl_ppl.results.one_task import Normals, population_draws, shared_draws_of
 from mtl_ppl.results.spreads import Spread, spreads_of
@@ -106,6 +106,9 @@ class Estimates:
             if self.index.posterior.kept_shape is not None:
                 estimate = draws.mean(axis=0)
         columns: Columns = columns_of(estimate, draws, level, self.chains)
+        if draws is not None and self.index.posterior.integrates:
+            bound = 1.0 if quantity.is_correlation or quantity.name == "weights" else np.inf
+            columns["lower"], columns["upper"] = smoothed_ends(draws, level).clip(-bound, bound)
         columns = without_spread(columns, draws is None or is_constant(draws))
         return pd.DataFrame(columns, _index(quantity.labels))
 

@@ -21,6 +21,7 @@ from mtl_ppl.data.table import Table
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.base import Posterior
 from mtl_ppl.posteriors.joint_draws import JointDraws, SharedDraws, batches, kept_draws
+from mtl_ppl.results.combinations import Combinations
 from mtl_ppl.results.sources import Source
 from mtl_ppl.results.task_index.base import (
     QUADRATURE_VALUES,
@@ -32,7 +33,7 @@ from mtl_ppl.results.task_index.base import (
 )
 from mtl_ppl.support.concurrency import cached_property
 
-_MOST_DRAWS, _FEWEST_DRAWS, _FEWEST_IN_STRATUM = 4000, 250, 3
+_MOST_DRAWS, _FEWEST_DRAWS = 4000, 250
 # The values that the draws may hold, and that may be drawn for an average over the tasks.
 _MOST_KEPT, _MOST_DRAWN = 20_000_000, 200_000_000
 # So many of the fitted tasks lend their times or covariates to a random new one.
@@ -68,9 +69,6 @@ class Normals:
             return cls(
                 np.full(len(draws), 1 / len(draws)), draws, draws[..., None][..., :0], params
             )
-        # A stratum of a draw or two has no spread to measure, and joins the largest.
-        sizes = np.bincount(stratum)
-        stratum = np.where(sizes[stratum] < _FEWEST_IN_STRATUM, sizes.argmax(), stratum)
         _, labels, counts = np.unique(stratum, return_inverse=True, return_counts=True)
         shares = (labels == np.arange(len(counts))[:, None]) / counts[:, None]
         mean = shares @ draws
@@ -161,6 +159,12 @@ class OneTask(Source):
                 params=jax.tree.map(itemgetter(own), normals.params),
                 local_stats=np.zeros((len(own), 1, joints[0].likelihood.local_stats_size)),
             )
+
+    def distribution_of(
+        self, combinations: Combinations, wanted: Sequence[Wanted]
+    ) -> NormalMixture | None:
+        normals = self.distribution
+        return normals.along(combinations.of_one_task) if normals.root.size else None
 
     def _vectors(self, population: Floats) -> Floats:
         """Return the vectors for coefficients in the data's units, with no further effects."""

@@ -9,15 +9,22 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from mtl_ppl.data.columns import as_dense
 from mtl_ppl.data.labels import locate
 from mtl_ppl.data.table import Table
+from mtl_ppl.kernels.mixtures import NormalMixture
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.joint_draws import JointDraws
+from mtl_ppl.posteriors.marginals import Common
+from mtl_ppl.results.combinations import Combinations
 from mtl_ppl.results.task_index.base import Asked, Predictor, TaskIndex, Wanted, by_factor
 from mtl_ppl.results.task_index.grouped import GroupedTaskIndex
 from mtl_ppl.support.messages import counted, listing, warn
 
 At = Literal["task", "typical", "new"]
 NewTasks = Literal["warn", "prior", "error"]
+
+_MOST_LOADINGS = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +42,12 @@ class Source(ABC):
         self, wanted: Sequence[Wanted], number: int, rng: np.random.Generator
     ) -> Iterator[JointDraws]:
         """Yield batches of joint draws of these levels of each factor."""
+
+    def distribution_of(
+        self, combinations: Combinations, wanted: Sequence[Wanted]
+    ) -> NormalMixture | None:
+        """Return the distribution of each combination, or None if it has to be drawn."""
+        return None
 
     def wanted_by(self, tables: Sequence[Table]) -> list[Wanted]:
         """Return the levels of each factor that any of these tables has."""
@@ -60,6 +73,31 @@ class OwnTasks(Source):
         pairs = zip(wanted, index.labels_by_factor, strict=True)
         found = [own._replace(position=locate(own.labels, known)) for own, known in pairs]
         return index.draws(found, number, rng)
+
+    def distribution_of(
+        self, combinations: Combinations, wanted: Sequence[Wanted]
+    ) -> NormalMixture | None:
+        index = self.index.merged
+        posterior, position = index.posterior, locate(wanted[0].labels, index.labels)
+        if not (isinstance(posterior, GaussianPosterior) and posterior.is_normal):
+            return None
+        size = posterior.tasks.mean.size * len(posterior.root)
+        if (position < 0).any() or size > _MOST_LOADINGS:
+            return None
+        ((totals, level, weights),) = combinations.of_factors
+        task, weights = position[level], as_dense(weights)
+        # Each cell's own variance holds its share of the linear block's, which the cells have in
+        # common, and so that share is taken out and added up apart.
+        own = posterior.tasks._replace(with_common=None, excess_cov=None).predictor(
+            Common(np.zeros((1, 0)), None), weights, task
+        )
+        loadings = np.einsum("nf,nfl->nl", weights, posterior.loadings()[task])
+        of_block = totals @ loadings + combinations.of_common @ posterior.common.root
+        variance = totals @ (own.variance[0] - (loadings**2).sum(axis=1)).clip(0) + (
+            of_block**2
+        ).sum(axis=1)
+        mean = totals @ own.mean[0] + combinations.of_common @ posterior.common.mean[0]
+        return NormalMixture(mean[None], variance[None], np.zeros((1, len(mean))))
 
     @contextmanager
     def announcing(self, tables: Sequence[Table], new_tasks: NewTasks) -> Iterator[None]:

@@ -30,7 +30,7 @@ from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.solvers.grouped.posterior import GroupedPosterior
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.support.concurrency import cached_property
-from mtl_ppl.support.refusals import no_coefficients
+from mtl_ppl.support.refusals import no_coefficients, no_new_tasks
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,8 +117,10 @@ class FitState:
             return Prediction(NewTask(index.with_covariates(covariates)), undetermined)
         if at == "typical":
             return Prediction(self._typical_task, undetermined)
-        has_prior = all(own.extends for own in index.traits if own)
-        if has_prior and (is_coupled or any(own and own.reads for own in index.traits)):
+        for joint, traits in zip(index.joints, index.traits, strict=True):
+            if not (traits.extends if traits else self.solver != "penalised"):
+                raise no_new_tasks(joint.prior)
+        if is_coupled or any(own and own.reads for own in index.traits):
             return Prediction(self._random_task, undetermined)
         return Prediction(NewTask(index), undetermined)
 

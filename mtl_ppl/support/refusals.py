@@ -21,8 +21,12 @@ def no_coefficients(consequence: str) -> NoCoefficientsError:
     )
 
 
-def no_new_tasks(prior: object, labels: Iterable[object]) -> ValueError:
+def no_new_tasks(prior: object, labels: Iterable[object] | None = None) -> ValueError:
     """Return the error for new tasks under a prior that describes only the fitted ones."""
+    if labels is None:
+        return ValueError(
+            f"at='new' needs a distribution for a new task, and {prior} has none. Use at='typical'."
+        )
     return ValueError(
         f"The fit has not seen {listing(labels)}, and {prior} has no distribution for a new task. "
         "Include the task in the fit, or use a prior that has one, such as RelevantDimensions() "

@@ -116,6 +116,34 @@ def test_predictions_of_new_rows_are_calibrated(name):
 
 
 @every_case
+def test_residuals_are_standard_normal_and_independent_of_the_terms(name):
+    residuals, frame = fitted(name).residuals(), simulate(name)
+    assert stats.kstest(residuals, "norm").pvalue > 0.01
+    assert stats.pearsonr(residuals, frame.x).pvalue > 0.001
+    assert stats.pearsonr(residuals**2, fitted(name).predict()).pvalue > 0.001
+
+
+@every_case
+def test_draws_have_the_predicted_means_and_intervals(name):
+    fit, new = fitted(name), simulate(name, seed=3).query("n > 0")[:12]
+    means, of_mean = fit.predict_draws(new, 4000), fit.predict_interval(new, 0.5, "mean")
+    assert (np.abs(means.mean(axis=0) - fit.predict(new)) < 0.1 * means.std(axis=0)).all()
+    assert_allclose((means < of_mean.lower.values).mean(axis=0), 0.25, atol=0.03)
+
+    drawn, interval = fit.predict_draws(new, 4000, "observation"), fit.predict_interval(new, 0.8)
+    size = new.n.values if name == "binomial" else 1
+    assert (np.abs(drawn.mean(axis=0) - size * fit.predict(new)) < 0.1 * drawn.std(axis=0)).all()
+    assert ((drawn <= interval.upper.values).mean(axis=0) > 0.88).all()
+    assert ((drawn < interval.upper.values).mean(axis=0) < 0.92).all()
+
+
+def test_residuals_show_overdispersion():
+    frame = simulate("negative binomial")
+    residuals = mtl.Model(mtl.Noisy(), mtl.Poisson()).fit(tasks_of("poisson", frame)).residuals()
+    assert residuals.var() > 1.4
+
+
+@every_case
 def test_adapting_to_a_tasks_rows_gives_its_fitted_posterior(name):
     fit, frame = fitted(name), simulate(name)
     twin = frame[frame.g == 0].assign(g=1000)

@@ -5,7 +5,7 @@ If that is far from normal, as with few tasks, the nodes are an importance sampl
 nodes in opposite pairs give the first-order correction of Kass and Steffey (1989).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,20 +14,19 @@ import numpy as np
 from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.engines.em.axes import COARSE, Axes
 from mtl_ppl.engines.em.postponed import Postponed
 from mtl_ppl.engines.em.profile import Profile, Settled
-from mtl_ppl.optimize.curvature import WEAK_CURVATURE
-from mtl_ppl.optimize.importance import Proposal, Slice, balanced_levels, steady_axes
+from mtl_ppl.optimize.importance import Proposal, balanced_levels
 from mtl_ppl.posteriors.last_e_step import Summary
 from mtl_ppl.posteriors.strata import Stratum, merged, root_of, split_evenly
 from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
+from mtl_ppl.support.concurrency import Lazy
 from mtl_ppl.support.types import Values
 
 _FEWEST_WEIGHTED, _MOST_WEIGHTED = 64, 128
 _FEWEST_PAIRED, _MOST_PAIRED = 16, 64
 _DRAWS, _MOST_DRAWN_VALUES = 500, 1_000_000
-# In nats. How far the variational state settles at a node.
-_COARSE = 0.05
 # Strata are split until the log of each standard deviation has at most this sd within them.
 _STRATUM_SPREAD, _MOST_STRATA = 0.12, 24
 # Weights keep this many bits, and the linear block this many below its sd. In full they would be
@@ -35,44 +34,32 @@ _STRATUM_SPREAD, _MOST_STRATA = 0.12, 24
 _BITS = 8
 
 
-class _Axes(NamedTuple):
-    """Directions from the mode, along which the sites are taken to be independent."""
-
-    of_sites: Floats  # a row for each axis, about one standard deviation long
-    of_linear: Floats  # how far the linear block follows
-    slices: list[Slice]
-
-    @classmethod
-    def of(cls, profile: Profile, postponed: Postponed) -> "_Axes":
-        def fall_along(axis: Floats) -> Callable[[float], float]:
-            return lambda t: top - profile.at(centre + t * axis, _COARSE).objective
-
-        centre, top = profile.centre, profile.mode.objective
-        thorough = postponed.affords(10 * len(centre))
-        derivatives = postponed.derivatives(
-            profile, lambda own: profile.linear_block(own.values), central=thorough
-        )
-        scale, directions, eigenvalues = derivatives.decomposed()
-        is_weak = eigenvalues < WEAK_CURVATURE
-        axes = scale * steady_axes(directions, eigenvalues, is_weak)
-        slices = [
-            Slice.probed(fall_along(axis)) if thorough or weak else Slice.normal()
-            for axis, weak in zip(axes, is_weak, strict=True)
-        ]
-        axes = axes[[own is not None for own in slices]]
-        of_linear = axes @ derivatives.jacobian[:, len(centre) :]
-        return cls(axes, of_linear, [own for own in slices if own is not None])
-
-
 class Integral(NamedTuple):
     uncertainty: SharedUncertainty
     standard_errors: Floats
 
 
-def integrate(postponed: Postponed) -> Integral:
+class Sampled(NamedTuple):
+    """What a sample of very many tasks gives of the integral, with one pass over the others."""
+
+    axes: Axes
+    draws: Nodes
+
+
+def from_sample(postponed: Postponed) -> Sampled | None:
+    """Return it, unless the tasks are too few or the sample does not stand for them."""
+    with jax.enable_x64(True):
+        if (sample := postponed.of_sample()) is None:
+            return None
+        profile = postponed.profile()
+        axes = Axes.of_sample(profile, sample.profile())
+        return axes and Sampled(axes, _Integrand(postponed, profile).draws(axes))
+
+
+def integrate(postponed: Postponed, sampled: Lazy[Sampled | None]) -> Integral:
     with jax.enable_x64(True):
         profile = postponed.profile()
-        axes = _Axes.of(profile, postponed)
+        axes = Axes.of(profile, postponed) if sampled.value is None else sampled.value.axes
         integrand = _Integrand(postponed, profile)
         count = _MOST_WEIGHTED
         while count >= _FEWEST_WEIGHTED and not postponed.affords(2 * count):
@@ -93,9 +80,9 @@ class _Integrand:
         self._linear_sites = analyse(postponed.joint).sites("linear")
         self._population = self._at_mode.population.estimate(postponed.joint.units.coefficients)
 
-    def by_importance(self, axes: _Axes, count: int) -> Integral:
+    def by_importance(self, axes: Axes, count: int) -> Integral:
         profile, proposal = self._profile, Proposal.widened(axes.slices, count)
-        settled = [profile.at(profile.centre + x, _COARSE) for x in proposal.points @ axes.of_sites]
+        settled = [profile.at(profile.centre + x, COARSE) for x in proposal.points @ axes.of_sites]
         objectives = np.array([own.objective for own in settled])
         fractions, exponents = np.frexp(proposal.weights(objectives - profile.mode.objective))
         weights = np.ldexp(np.round(fractions * 2**_BITS), exponents)
@@ -109,23 +96,23 @@ class _Integrand:
         ]
         return self._integral(summaries, weights, labels, strata, draws=None)
 
-    def by_pairs(self, axes: _Axes) -> Integral:
+    def by_pairs(self, axes: Axes) -> Integral:
         profile, size = self._profile, len(axes.slices)
         count = _MOST_PAIRED if self._postponed.affords(10 * _MOST_PAIRED) else _FEWEST_PAIRED
         points = Proposal.of(axes.slices, balanced_levels(count, size)).points
         summaries: list[Summary] = []
 
         def batch(offset: Floats) -> Stratum:
-            summary = self._summary(profile.at(profile.centre + offset, _COARSE))
+            summary = self._summary(profile.at(profile.centre + offset, COARSE))
             # The tasks may be many, so only one node's are in memory at a time.
             summaries.append(summary._replace(marginals=None, sufficient_stats=None))  # type: ignore[arg-type]
             return _stacked([summary], np.array([1 / count]))
 
         strata = [merged(map(batch, points @ axes.of_sites))]
         weights, labels = np.full(count, 1 / count), np.zeros(count, int)
-        return self._integral(summaries, weights, labels, strata, self._draws(axes))
+        return self._integral(summaries, weights, labels, strata, self.draws(axes))
 
-    def _draws(self, axes: _Axes) -> Nodes:
+    def draws(self, axes: Axes) -> Nodes:
         """Return many points of the proposal, with the linear block following to first order."""
         profile = self._profile
         size = sum(map(np.size, self._at_mode.values.values()))

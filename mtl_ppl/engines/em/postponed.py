@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of
-from mtl_ppl.core.blocks import Blocks
+from mtl_ppl.core.blocks import Blocks, joint_of_block
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
@@ -42,6 +42,7 @@ class Postponed(NamedTuple):
     sites: tuple[FreeSite, ...]  # to integrate over
     widening: Floats | None  # for sampling weights; see `summary_at`
     work: float  # of one evaluation of the objective
+    sample: Callable[[], ObservedData] | None  # of the tasks, if it can give the curvature
 
     @classmethod
     def of(
@@ -62,7 +63,7 @@ class Postponed(NamedTuple):
             if size_of((largest,)) == 1:
                 break
             sites = tuple(site for site in sites if site != largest)
-        ascent = mode.ascent
+        ascent, is_closed_form = mode.ascent, not jax.tree.leaves(mode.state)
         return cls(
             joint=mode.joint,
             observed=problem.observed,
@@ -72,11 +73,21 @@ class Postponed(NamedTuple):
             sites=sites,
             widening=widening,
             work=work,
+            sample=problem.sample if analysis.exchangeable and is_closed_form else None,
         )
 
     def profile(self) -> Profile:
         blocks = Blocks.of(self.joint, self.observed, self.processes)
         return Profile(self.plan, blocks, self.sites, self.mode)
+
+    def of_sample(self) -> "Postponed | None":
+        """Return the same for a weighted sample of the tasks, if they are many enough for one."""
+        if self.sample is None:
+            return None
+        observed = self.sample()
+        assert observed.present is not None
+        joint = joint_of_block(self.joint, observed.present.shape[1])
+        return self._replace(joint=joint, observed=observed, sample=None)
 
     def summary(self, profile: Profile, settled: Settled, root: Floats | None = None) -> Summary:
         settings = Settings(self.plan.hyperprior, self.plan.bound)

@@ -132,21 +132,24 @@ class Profile:
         self, further: Callable[[Settled], Floats], central: bool
     ) -> Derivatives:
         """Return `derivatives_by_values` from one evaluation for each coordinate, or two."""
-        plan = self.plan
 
         def gradient_and_further(point: Floats) -> Floats:
             settled = self.at(point, _FINE)
-            gradient = objective.gradient(
-                self.sites,
-                plan.hyperprior,
-                plan.bound,
-                self.blocks,
-                settled.values,
-                settled.state,
-                hold_responsibilities=False,
-                reml=plan.reml,
-            )
-            return np.append(gradient(point), further(settled))
+            return np.append(self.gradient(point, settled), further(settled))
 
         at_centre = None if central else gradient_and_further(self.centre)
         return differences(gradient_and_further, self.centre, at_centre)
+
+    def gradient(self, point: Floats, settled: Settled) -> Floats:
+        """Return the objective's gradient at a point, given the model that has settled there."""
+        plan = self.plan
+        return objective.gradient(
+            self.sites,
+            plan.hyperprior,
+            plan.bound,
+            self.blocks,
+            settled.values,
+            settled.state,
+            hold_responsibilities=False,
+            reml=plan.reml,
+        )(point)

@@ -50,9 +50,10 @@ def for_collinear_terms(joint: Joint, span: Span) -> float:
     standard = joint.units.coefficients.differences().to_standard(without_effect.T).T
     order = [place for place in terms.display_order if place not in terms.zero_mean]
     # The columns' sizes make the test of rank independent of their units.
-    sized, dropped = without_effect / joint.units.coefficients.gain[:, None], []
+    sized = without_effect / joint.units.coefficients.gain[:, None]
+    least = _NO_PART * np.abs(sized[span.places]).max()
+    dropped: list[int] = []
     for place in reversed(order):
-        least = _NO_PART * np.abs(sized[span.places]).max()
         if np.linalg.matrix_rank(sized[[*dropped, place]], least) > len(dropped):
             dropped.append(place)
     volume = np.linalg.slogdet(standard[order].T @ standard[order]).logabsdet / 2

@@ -7,17 +7,15 @@ import jax
 import numpy as np
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.engines.em.nodes import Integral, integrate
+from mtl_ppl.engines.em.nodes import Integral, Sampled, from_sample, integrate
 from mtl_ppl.engines.em.postponed import Postponed
 from mtl_ppl.engines.em.profile import Settled
 from mtl_ppl.optimize.curvature import Derivatives
-from mtl_ppl.posteriors.gaussian import GaussianPosterior
+from mtl_ppl.posteriors.gaussian import MANY_TASKS, GaussianPosterior
 from mtl_ppl.posteriors.marginals import Estimate
-from mtl_ppl.posteriors.uncertainty import SharedUncertainty
+from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
 from mtl_ppl.support.concurrency import Lazy
 
-# With this many tasks, the variances of a linear model add about 0.1% to a standard error.
-_MANY_TASKS = 1000
 # Under maximum likelihood, a site whose curvature is less than this is on a boundary or redundant.
 _LEAST_CURVATURE, _LEAST_EIGENVALUE = 1e-2, 1e-4
 
@@ -32,12 +30,14 @@ def with_uncertainty(posterior: GaussianPosterior, postponed: Postponed) -> Gaus
     if not postponed.sites:
         return posterior
     if postponed.plan.hyperprior:
-        integral = Lazy(partial(integrate, postponed))
+        sampled = Lazy(partial(from_sample, postponed))
+        integral = Lazy(partial(integrate, postponed, sampled))
+        posterior = replace(posterior, quick_draws=Lazy(partial(_draws_of, sampled)))
         posterior = posterior.with_uncertainty(Lazy(partial(_uncertainty_of, integral)))
         analysis = posterior.analysis
         is_linear = joint.likelihood.exact and analysis.exact and analysis.components == 1
         is_plain = is_linear and analysis.learns_average and not analysis.coupled
-        if not (is_plain and processes.sum(joint.num_tasks) >= _MANY_TASKS):
+        if not (is_plain and processes.sum(joint.num_tasks) >= MANY_TASKS):
             posterior = replace(posterior, standard_errors=Lazy(partial(_errors_of, integral)))
     elif not joint.likelihood.exact:
         posterior = replace(posterior, standard_errors=Lazy(partial(_wald_errors, postponed)))
@@ -47,6 +47,10 @@ def with_uncertainty(posterior: GaussianPosterior, postponed: Postponed) -> Gaus
 
 def _uncertainty_of(integral: Lazy[Integral]) -> SharedUncertainty:
     return integral.value.uncertainty
+
+
+def _draws_of(sampled: Lazy[Sampled | None]) -> Nodes | None:
+    return sampled.value and sampled.value.draws
 
 
 def _errors_of(integral: Lazy[Integral]) -> Floats:

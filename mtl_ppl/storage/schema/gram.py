@@ -151,6 +151,7 @@ GRAM_POSTERIOR = OneOf[GramPosterior](
             root="linear_covariance_root",
             uncertainty=DERIVED,
             standard_errors=DERIVED,
+            quick_draws=DERIVED,
             log_evidence=DERIVED,
         ),
         "mode": _gram_posterior(PointPosterior, vacant="vacant_components"),
