@@ -71,7 +71,7 @@ def smoothed_ends(draws: Float[np.ndarray, "draws values"], level: float) -> Flo
         values, share = draws[:, place], min(_FEW_VALUES / count[place], 1.0)
         power = None
         if (values > 0).all():
-            power = min(_POWERS, key=lambda own: abs(_skewness(special.boxcox(values, own))))  # noqa: B023
+            power = min(_POWERS, key=lambda own: abs(_skewness(special.boxcox(values, own))))
             values = special.boxcox(values, power)
         centre = values.mean()
         values = (

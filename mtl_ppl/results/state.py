@@ -27,6 +27,7 @@ from mtl_ppl.results.task_index.gram import GramTaskIndex
 from mtl_ppl.results.task_index.grouped import GroupedTaskIndex, Levels
 from mtl_ppl.results.task_index.rows import RowTaskIndex
 from mtl_ppl.results.training_rows import TrainingRows
+from mtl_ppl.runtime import backend
 from mtl_ppl.solvers.grouped.posterior import GroupedPosterior
 from mtl_ppl.solvers.wide.posterior import WidePosterior
 from mtl_ppl.support.concurrency import cached_property
@@ -145,8 +146,9 @@ class FitState:
 
     @cached_property
     def printed(self) -> Printed:
-        """The table that the fit prints. A loaded fit prints without starting JAX."""
-        return self.saved_table or Printed.of(replace(self.estimates, may_draw=not self.is_loaded))
+        """The table that the fit prints. A loaded fit does not start JAX, and a fork cannot."""
+        may_draw = backend.is_usable() and not self.is_loaded
+        return self.saved_table or Printed.of(replace(self.estimates, may_draw=may_draw))
 
     def adapted(self, table: Table, covariates: object) -> "FitState":
         """Return the state that has also seen these rows."""

@@ -32,6 +32,11 @@ def is_ready() -> bool:
     return not _is_broken() and backends_are_initialized()
 
 
+def is_usable() -> bool:
+    """Return whether JAX can compute in this process."""
+    return not _is_broken()
+
+
 def require_usable() -> None:
     """Raise if a computation in JAX would never end."""
     if _is_broken():
