@@ -116,7 +116,15 @@ class Posterior(ABC):
     @property
     def draws_shared_quantities(self) -> bool:
         """Whether any shared quantity but the population may differ between draws."""
-        return not self.is_point
+        if self.integrates or self.kept_shape is not None:
+            return True
+        # With the variances plugged in, only what is linear varies: in the zoo, that is the means.
+        traits = self.analysis
+        is_population = traits is not None and traits.learns_average and traits.components == 1
+        return not self.is_point and (
+            self.joint.prior.is_custom
+            or (not is_population and any(name.endswith("mean") for name in self.reported))
+        )
 
     @property
     def learns_average(self) -> bool:

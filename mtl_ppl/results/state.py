@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats
@@ -30,7 +31,7 @@ from mtl_ppl.results.training_rows import TrainingRows
 from mtl_ppl.runtime import backend
 from mtl_ppl.solvers.grouped.posterior import GroupedPosterior
 from mtl_ppl.solvers.wide.posterior import WidePosterior
-from mtl_ppl.support.concurrency import cached_property
+from mtl_ppl.support.concurrency import Lazy, cached_property
 from mtl_ppl.support.refusals import no_coefficients, no_new_tasks
 
 
@@ -48,7 +49,8 @@ class FitState:
     training_rows: TrainingRows
     undetermined: Undetermined = field(default_factory=Undetermined)
     site_axes: SiteAxes = field(default_factory=SiteAxes.unknown)
-    saved_table: Printed | None = None  # see `printed`. Format 1 has none.
+    # `printed`, if a file holds it or `adapt` has carried it over. Format 1 has none.
+    kept_table: Lazy[Printed] | None = None
     is_loaded: bool = False
 
     @property
@@ -147,8 +149,21 @@ class FitState:
     @cached_property
     def printed(self) -> Printed:
         """The table that the fit prints. A loaded fit does not start JAX, and a fork cannot."""
-        may_draw = backend.is_usable() and not self.is_loaded
-        return self.saved_table or Printed.of(replace(self.estimates, may_draw=may_draw))
+        if self.kept_table is not None:
+            return self.kept_table.value
+        may_draw = not self._prints_by_jax or (backend.is_usable() and not self.is_loaded)
+        return Printed.of(replace(self.estimates, may_draw=may_draw))
+
+    @property
+    def _prints_by_jax(self) -> bool:
+        """The wide and penalised solvers draw in NumPy, and so need not keep their table."""
+        return self.task_index.posterior.analysis is not None
+
+    @property
+    def _table_to_keep(self) -> Lazy[Printed] | None:
+        if not self._prints_by_jax:
+            return None
+        return self.kept_table or Lazy(partial(getattr, self, "printed"))
 
     def adapted(self, table: Table, covariates: object) -> "FitState":
         """Return the state that has also seen these rows."""
@@ -167,6 +182,7 @@ class FitState:
             reader=self.reader.with_tasks(task_index.labels),
             training_rows=self.training_rows.extended(replace(table, labels=labels), response),
             undetermined=undetermined,
+            kept_table=self._table_to_keep,
         )
 
     def to_save(self, rows: bool | None) -> "FitState":
@@ -183,8 +199,8 @@ class FitState:
         # The table is made from what the file holds, and so tells nothing of what it leaves out.
         pairs = zip(task_index.labels_by_factor, self.task_index.labels_by_factor, strict=True)
         if any(len(kept) < len(labels) for kept, labels in pairs):
-            saved = replace(saved, saved_table=None)
-        return replace(saved, saved_table=saved.printed)
+            saved = replace(saved, kept_table=None)
+        return replace(saved, kept_table=saved._table_to_keep)
 
 
 def index_of(

@@ -125,7 +125,9 @@ def test_a_term_with_no_mean_has_a_spread_but_no_row():
     assert list(result.population.index) == ["Intercept"]
     assert list(result.coef) == ["Intercept", "Days"]
     assert result.shared["mean"].sel(feature="Days") == 0
-    assert ["Days", "11.93"] in [line.split()[:2] for line in str(result).splitlines()]
+    assert ["sd(Days", "|", "Subject)", "11.93"] in [
+        line.split() for line in str(result).splitlines()
+    ]
 
 
 def test_a_strong_signal_does_not_hide_the_variance_from_maximum_likelihood():

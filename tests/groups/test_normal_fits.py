@@ -42,7 +42,8 @@ def test_the_posterior_is_the_dense_one_for_any_mix_of_seen_and_new_levels(fit):
     assert_allclose(fit.population, np.column_stack([mean, np.sqrt(np.diag(cov))]), atol=1e-6)
     assert fit.solver == "schur"
     assert "log evidence = " in str(fit)
-    assert "item (8 levels); sd: Intercept" in str(fit)
+    assert "item: 8 levels" in str(fit)
+    assert "sd(Intercept | item)" in str(fit)
 
 
 def test_further_effects_are_deviations_and_the_tasks_have_whole_coefficients(fit):

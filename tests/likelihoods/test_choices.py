@@ -188,7 +188,7 @@ class TestExhaustively:
 
         fit = fit_choices(FRAME, negative)
         assert (fit.draws()["coef"].sel(feature="x1") < 0).all()
-        assert "between-task sd" not in str(fit)
+        assert "sd(" not in str(fit)
 
     def test_em_is_near_nuts_where_a_class_is_separated(self):
         X, y = load_iris(return_X_y=True)

@@ -61,6 +61,7 @@ CASES = {
     ),
 }
 QUICK = ("poisson", "ordinal", "task noise")
+IN_CI = ("binomial", "ordinal", "task noise")  # of the cases whose responses are simulated
 every_case = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
@@ -123,7 +124,11 @@ def test_residuals_are_standard_normal_and_independent_of_the_terms(name):
     assert stats.pearsonr(residuals**2, fitted(name).predict()).pvalue > 0.001
 
 
-@every_case
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in IN_CI)) for name in CASES],
+)
 def test_draws_have_the_predicted_means_and_intervals(name):
     fit, new = fitted(name), simulate(name, seed=3).query("n > 0")[:12]
     means, of_mean = fit.predict_draws(new, 4000), fit.predict_interval(new, 0.5, "mean")
@@ -137,6 +142,7 @@ def test_draws_have_the_predicted_means_and_intervals(name):
     assert ((drawn < interval.upper.values).mean(axis=0) < 0.92).all()
 
 
+@pytest.mark.slow
 def test_residuals_show_overdispersion():
     frame = simulate("negative binomial")
     residuals = mtl.Model(mtl.Noisy(), mtl.Poisson()).fit(tasks_of("poisson", frame)).residuals()

@@ -218,6 +218,7 @@ def test_a_point_mass_among_normals_moves_a_quantile_only_by_its_weight():
     assert_allclose(0.01 + 0.01 * stats.norm.cdf(end - mean[1:]).sum(), 0.95)
 
 
+@pytest.mark.slow
 def test_clusters_print_their_means_with_intervals():
     fit = examples.fit(FRAME, mtl.Clusters(2))
     row = fit.summary().loc["mean[0, x1]"]
@@ -267,7 +268,7 @@ PRIORS = [*examples.ZOO, examples.hierarchy, examples.regression]
 IN_CI = [mtl.Noisy(), mtl.Independent(), mtl.Evolving(), mtl.SparseSources(2), mtl.Duplicated()]
 
 
-@each("prior", PRIORS, slow=PRIORS[2:], exhaustive=[x for x in PRIORS if x not in IN_CI])
+@each("prior", PRIORS, slow=PRIORS[1:], exhaustive=[x for x in PRIORS if x not in IN_CI])
 def test_every_prior(prior):
     assert_coherent(examples.fit(FRAME, prior))
 
@@ -313,6 +314,7 @@ def test_a_samplers_table_is_arvizs():
     assert_allclose(table["lower"]["x1"], slope.quantile(0.05))
 
 
+@pytest.mark.slow
 def test_a_few_of_many_tasks_are_drawn_alone():
     frame = examples.simulate(sizes=[3] * 300)
     fit, rows = examples.fit(frame), frame.loc[[4, 500, 899]]
@@ -323,6 +325,7 @@ def test_a_few_of_many_tasks_are_drawn_alone():
 # Arrays, and refusals.
 
 
+@pytest.mark.slow
 def test_with_arrays_each_side_may_have_its_own_arguments():
     x, z = FRAME[["x1", "x2"]], FRAME[["z"]]
     fit = mtl.Model(mtl.Noisy(), mtl.Gaussian()).fit(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 
 import arviz as az
 import examples
@@ -179,8 +180,9 @@ def test_summary():
     text, sd = repr(fit), np.sqrt(fit.shared["covariance"].values[1, 1])
     assert f"{examples.FORMULA}; 12 tasks, 140 rows" in text
     assert f"EM(); converged; log evidence = {fit.log_evidence:.2f}" in text
-    line = next(line for line in text.splitlines() if line.startswith("x1"))
-    assert_allclose([float(x) for x in line.split()[1:4]], [*fit.population.loc["x1"], sd], 1e-3)
+    printed = {label: rest for label, *rest in (re.split(" {2,}", x) for x in text.splitlines())}
+    assert_allclose(np.array(printed["x1"][:2], float), fit.population.loc["x1"], 1e-3)
+    assert_allclose(float(printed["sd(x1 | g)"][0]), sd, 1e-3)
     assert "13 tasks, 166 rows, 26 of them added" in repr(fit.adapt(NEW))
 
 

@@ -179,4 +179,4 @@ def test_local_sites_and_a_covariance_in_other_units():
     fit = examples.fit(FRAME, prior)
     assert fit.local["white"].dims == fit.draws(2)["white"].dims[1:] == ("task", "feature")
     assert list(fit.local["feature"].values) == TERMS
-    assert "between-task sd" not in str(fit)
+    assert "sd(" not in str(fit)

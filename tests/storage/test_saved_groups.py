@@ -390,7 +390,7 @@ def test_a_factor_whose_levels_are_all_left_out():
     frame = FRAME.assign(item=np.arange(len(FRAME)) // 2)
     fit, new = fitted(frame), FRAME[:30].assign(item=-1)
     loaded = reloaded(fit, False)
-    assert "item (0 levels)" in repr(loaded)
+    assert "item: 0 levels" in repr(loaded)
     assert_close(mean_and_sd(loaded, frame[:30]), mean_and_sd(fit, new), 0.005, 0.03)
     assert_close(*(mean_and_sd(x.adapt(new), new) for x in (loaded, fit)), 0.2, 0.06)
     assert loaded.draws(3)["item.coef"].shape == (3, 0, 1)

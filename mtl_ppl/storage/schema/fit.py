@@ -53,6 +53,7 @@ from mtl_ppl.storage.tables import (
     without,
 )
 from mtl_ppl.storage.user_code import UserCode
+from mtl_ppl.support.concurrency import Lazy
 
 # The tasks' labels.
 
@@ -171,6 +172,9 @@ _PRINTED = Record(
     num_hidden="num_rows_left_out",
     is_ranked="has_largest_terms",
 )
+_KEPT_TABLE = Conversion(
+    lambda table: _PRINTED.write(table.value), lambda section: Lazy.of(_PRINTED.read(section))
+)
 _FIT = Record(
     FitState,
     title="title",
@@ -182,7 +186,7 @@ _FIT = Record(
     training_rows=("rows", ROWS),
     undetermined=("undetermined", _UNDETERMINED),
     site_axes=("site_axes", _SITE_AXES),
-    saved_table=("printed_table", optional(_PRINTED)),
+    kept_table=("printed_table", optional(_KEPT_TABLE)),
     is_loaded=DERIVED,
     task_index=DERIVED,
 )
