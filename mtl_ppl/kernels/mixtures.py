@@ -76,9 +76,11 @@ class NormalMixture(NamedTuple):
         sd = np.sqrt(self.variance)
         weights = np.exp(self.log_weights)
         quantiles = self.mean + sd * special.ndtri(probability)
+        if len(quantiles) == 1:
+            return quantiles[0]
         result = np.quantile(quantiles, probability, axis=0, weights=weights, method="inverted_cdf")
         low, high = quantiles.min(axis=0), quantiles.max(axis=0)
-        # That is already the answer for a single component, and for point masses.
+        # That is already the answer for point masses.
         (rows,) = np.nonzero((sd > 0).any(axis=0) & (low < high))
         # A point mass among normals is taken for a very narrow one.
         sd = np.where(sd > 0, sd, 1e-9 * sd.max(axis=0))

@@ -18,7 +18,7 @@ Gradient = Callable[[Floats], AnyArray]
 # An axis along which the curvature, scaled to a unit diagonal, is below this may follow a ridge.
 WEAK_CURVATURE = 0.05
 
-_FIRST_STEP = 0.01
+FIRST_STEP = 0.01
 _MAX_ATTEMPTS = 12
 # Curvature times a squared step is aimed at the middle value, and accepted between the outer two.
 _MIN_DROP, _TARGET_DROP, _MAX_DROP = 1e-5, 0.01, 1.0
@@ -74,15 +74,20 @@ class Derivatives(NamedTuple):
         return scale, axes, np.maximum(np.abs(eigenvalues), _MIN_EIGENVALUE)
 
 
-def differences(gradient: Gradient, point: Floats, at_point: Floats | None = None) -> Derivatives:
+def differences(
+    gradient: Gradient,
+    point: Floats,
+    at_point: Floats | None = None,
+    first_step: float = FIRST_STEP,
+) -> Derivatives:
     """Return central differences, or one-sided ones at half the cost if `at_point` is given.
 
     Coordinates may be in any units, so each one searches for a step that is a small fraction of
     its standard deviation.
     """
-    rows, steps = [], np.full(len(point), _FIRST_STEP)
+    rows, steps = [], np.full(len(point), first_step)
     for index, axis in enumerate(np.eye(len(point))):
-        step, row = _FIRST_STEP, None
+        step, row = first_step, None
         for _ in range(_MAX_ATTEMPTS):
             above = np.asarray(gradient(point + step * axis))
             below = np.asarray(gradient(point - step * axis)) if at_point is None else at_point
@@ -102,7 +107,7 @@ def step_along(fall_at: Callable[[float], float]) -> float:
 
     It is the last step that `fall_at` was called with.
     """
-    step = _FIRST_STEP
+    step = FIRST_STEP
     for _ in range(_MAX_ATTEMPTS):
         tried, fall = step, abs(fall_at(step))
         if (step := _better_step(step, fall) if np.isfinite(fall) else step / 30) == tried:

@@ -6,31 +6,26 @@ Standard deviations, intervals and draws also average over the other shared quan
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import analyse, unflatten
-from mtl_ppl.core.draws import Sample, assemble, draw_each, widths
+from mtl_ppl.core.draws import Sample
 from mtl_ppl.core.e_step import (
-    Factorisation,
     ObservedData,
     SufficientStats,
     VariationalState,
-    remember,
 )
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.parameters import parameters_of
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import round_up
-from mtl_ppl.families.atoms import with_other_basis
+from mtl_ppl.posteriors import gaussian_programs as programs
 from mtl_ppl.posteriors.base import (
     EMEstimate,
     GramPosterior,
@@ -41,14 +36,12 @@ from mtl_ppl.posteriors.base import (
 )
 from mtl_ppl.posteriors.joint_draws import JointDraws, SharedDraws, TasksToDraw, batches
 from mtl_ppl.posteriors.last_e_step import Summary
-from mtl_ppl.posteriors.linearised import LinearisedEStep
-from mtl_ppl.posteriors.marginals import Common, Estimate, TaskMarginals
+from mtl_ppl.posteriors.marginals import Estimate, TaskMarginals
 from mtl_ppl.posteriors.strata import Stratum, coef_error, merged
 from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
 from mtl_ppl.runtime.backend import device_put
-from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.concurrency import Lazy, cached_property
-from mtl_ppl.support.types import AnyArray, Values
+from mtl_ppl.support.types import Values
 
 _DRAWS_PER_CALL = 50
 _NODES_PER_CALL = 16
@@ -158,7 +151,7 @@ class GaussianPosterior(GramPosterior):
             padded = np.resize(members, _NODES_PER_CALL)
             values = {name: x[padded] for name, x in nodes.values.items()}
             root = roots[nodes.stratum[members[0]]]
-            own = in_double(_at_nodes, self.em_estimate.bound, values, root, *given)
+            own = in_double(programs.tasks_at_nodes, self.em_estimate.bound, values, root, *given)
             own = jax.tree.map(lambda x: x[: len(members)], own)
             tasks = jax.tree.map(lambda x: x[:, :, chosen], own.tasks)
             return own._replace(log_weight=np.log(nodes.weights[members]), tasks=tasks)
@@ -228,7 +221,7 @@ class GaussianPosterior(GramPosterior):
             _, marginals = self.infer(joint, tasks.observed, tasks.state, ())
         with jax.enable_x64(True):
             inputs = device_put(
-                _DrawInputs(
+                programs.DrawInputs(
                     joint,
                     tasks.observed,
                     tasks.state,
@@ -243,7 +236,7 @@ class GaussianPosterior(GramPosterior):
             # Every call has as many draws, so that all share one compilation.
             own = np.arange(start, start + size) % number
             values = {name: x[own] for name, x in shared.items()}
-            sample, params = in_double(_draw, inputs, values, keys[own])
+            sample, params = in_double(programs.draw_tasks, inputs, values, keys[own])
             yield jax.tree.map(itemgetter(slice(number - start)), _Drawn(sample, params, values))
 
     @property
@@ -260,14 +253,14 @@ class GaussianPosterior(GramPosterior):
         """Return how each task's mean follows the linear block's standard normal errors."""
         tasks, estimate, roots = self.own_tasks, self.em_estimate, (self.root, self.common.root)
         given = self.joint, estimate.values, *roots, tasks.observed, tasks.state
-        return np.asarray(in_double(_loadings, *given))
+        return np.asarray(in_double(programs.loadings_of_tasks, *given))
 
     def infer(
         self, joint: Joint, observed: ObservedData, state: VariationalState, names: Sequence[str]
     ) -> tuple[SufficientStats, TaskMarginals]:
         estimate, roots = self.em_estimate, (self.root, self.common.root)
         stats, marginals = in_double(
-            _infer, estimate.bound, joint, estimate.values, *roots, observed, state
+            programs.infer_tasks, estimate.bound, joint, estimate.values, *roots, observed, state
         )
         if self.uncertainty is not None:
             marginals = marginals._replace(place=np.full((1, joint.num_tasks), -1))
@@ -280,126 +273,7 @@ class GaussianPosterior(GramPosterior):
         return jax.tree.map(lambda x: x[:, chosen], marginals)
 
 
-@partial(jit, static_argnames="bound")
-def _infer(
-    bound: str,
-    joint: Joint,
-    values: Values,
-    root: Array,
-    common_root: Array,
-    observed: ObservedData,
-    state: VariationalState,
-) -> tuple[SufficientStats, TaskMarginals]:
-    e_step = LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound=bound)
-    sufficient_stats = remember(e_step.factorisation, e_step.result, observed.atom_sites)
-    return sufficient_stats, e_step.marginals(joint, root, common_root)
-
-
-@jit
-def _loadings(
-    joint: Joint,
-    values: Values,
-    root: Array,
-    common_root: Array,
-    observed: ObservedData,
-    state: VariationalState,
-) -> Array:
-    e_step = LinearisedEStep.at(joint, values, observed, state, hyperprior=False, bound="")
-    return e_step.loadings(root, common_root)[0]
-
-
-@partial(jit, static_argnames="bound")
-def _at_nodes(
-    bound: str,
-    nodes: Values,
-    root: Array,
-    joint: Joint,
-    observed: ObservedData,
-    state: VariationalState,
-    mode: Values,
-) -> Stratum:
-    """Return the tasks' posterior at each node, along a first axis."""
-
-    def at_node(values: Values) -> Stratum:
-        own = _with_atoms_at(joint, observed, mode, values)
-        e_step = LinearisedEStep.at(joint, values, own, state, hyperprior=False, bound=bound)
-        shared, common_root = e_step.linearised.shared, e_step.linearised.of_common @ root
-        return Stratum(
-            log_weight=0.0,
-            tasks=e_step.marginals(joint, root, common_root)._replace(local={}),
-            common=Common(shared.common[None], common_root),
-            params=jax.tree.map(
-                lambda x: jnp.broadcast_to(x, (shared.mixture.size, *jnp.shape(x))), shared.params
-            ),
-        )
-
-    return jax.lax.map(at_node, nodes)
-
-
-def _with_atoms_at(
-    joint: Joint, observed: ObservedData, mode: Values, values: Values
-) -> ObservedData:
-    """Carry what the tasks know of any atoms, which is kept for the mode, over to these values."""
-    if not analyse(joint).has_atoms or observed.atom_sites is None:
-        return observed
-    before, after = (joint.shared_at(own).mixture.families for own in (mode, values))
-    sites = [
-        own and with_other_basis(own, old.basis, new.basis)
-        for own, old, new in zip(observed.atom_sites, before, after, strict=True)
-    ]
-    return observed._replace(atom_sites=sites)
-
-
-class _DrawInputs(NamedTuple):
-    """What drawing needs of a posterior. It is copied to the device once, for all the calls."""
-
-    joint: Joint
-    observed: ObservedData
-    state: VariationalState
-    mode: Values
-    log_responsibilities: AnyArray | None
-
-
 class _Drawn(NamedTuple):
     sample: Sample
     params: PyTree  # the likelihood's
     values: Values  # the learned quantities
-
-
-@jit
-def _draw(inputs: _DrawInputs, shared_draws: Values, keys: Array) -> tuple[Sample, PyTree]:
-    """Draw the tasks, and return the likelihood's parameters, at each of the shared draws."""
-    joint = inputs.joint
-
-    def draw(values_and_key: tuple[Values, Array]) -> tuple[Sample, PyTree]:
-        values, key = values_and_key
-        normal_key, label_key, likelihood_key = jax.random.split(key, 3)
-        evaluation = joint.evaluate(values)
-        shared, observed = (
-            evaluation.shared,
-            _with_atoms_at(joint, inputs.observed, inputs.mode, values),
-        )
-        factorisation = Factorisation.pending(joint, shared, observed, inputs.state)
-        e_step_inputs = factorisation.e_step_inputs(shared)
-        width = max(total for total, _ in widths(shared.mixture, e_step_inputs))
-        # A task is in one component, so they may share its noise. Two atoms must not share theirs.
-        copies = (shared.mixture.size,) * analyse(joint).has_atoms
-        standard_normal = jax.random.normal(normal_key, (*copies, joint.num_tasks, width))
-        by_stack = (
-            shared.mixture.split(standard_normal)
-            if copies
-            else [standard_normal] * len(e_step_inputs)
-        )
-        drawn = draw_each(shared.mixture, e_step_inputs, by_stack)
-        sample = assemble(
-            joint,
-            evaluation,
-            drawn,
-            jnp.asarray(inputs.log_responsibilities),
-            inputs.observed.local_stats,
-            jax.random.uniform(label_key, (joint.num_tasks,)),
-            likelihood_key,
-        )
-        return sample, shared.params
-
-    return jax.lax.map(draw, (shared_draws, keys))

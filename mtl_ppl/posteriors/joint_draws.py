@@ -55,7 +55,7 @@ class TasksToDraw(NamedTuple):
     observed: ObservedData
     state: VariationalState
     source: Indices  # each task's position in the posterior, or -1 if it is new or only padding
-    names: Sequence[str] | None  # of the first tasks, or None if they are the posterior's own
+    names: Sequence[str] | None  # of the tasks before any padding; None for the posterior's own
 
 
 def batches(number: int, values_per_draw: int) -> list[slice]:

@@ -17,9 +17,14 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Design, Floats, as_dense
 from mtl_ppl.data.labels import Indices, locate
 from mtl_ppl.data.table import Table
+from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.products import Products
+from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.joint_draws import JointDraws
+from mtl_ppl.posteriors.marginals import Common
 from mtl_ppl.results.task_index.base import Wanted, by_factor
+
+_MOST_LOADINGS = 1 << 26
 
 
 class Cells(NamedTuple):
@@ -90,3 +95,25 @@ class Combinations(NamedTuple):
             products = Products(weights, np.arange(len(level)), level, effects.shape[1])
             values += products.of_draws(effects) @ totals.T
         return values
+
+    def under_normal(self, posterior: GaussianPosterior, position: Indices) -> NormalMixture | None:
+        """Return their distributions, given the wanted tasks' positions, unless that is too large.
+
+        A cell's own variance includes what it takes from the linear block. The cells have that
+        error in common, so it is taken out of each, and their loadings on it are added up instead.
+        """
+        ((totals, level, weights),) = self.of_factors
+        _, num_tasks, width = posterior.tasks.mean.shape
+        if max(num_tasks, len(level)) * width * len(posterior.root) > _MOST_LOADINGS:
+            return None
+        task, weights, common = position[level], as_dense(weights), posterior.common
+        marginals = posterior.tasks._replace(with_common=None, excess_cov=None)
+        (mean,), (variance,), _ = marginals.predictor(Common(np.zeros((1, 0)), None), weights, task)
+        loadings = np.einsum("nf,nfl->nl", weights, posterior.loadings()[task])
+        apart = (variance - (loadings**2).sum(axis=1)).clip(0)
+        together = totals @ loadings + self.of_common @ common.root
+        return NormalMixture(
+            mean=(totals @ mean + self.of_common @ common.mean[0])[None],
+            variance=(totals @ apart + (together**2).sum(axis=1))[None],
+            log_weights=np.zeros((1, len(together))),
+        )

@@ -9,13 +9,11 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from mtl_ppl.data.columns import as_dense
 from mtl_ppl.data.labels import locate
 from mtl_ppl.data.table import Table
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.posteriors.gaussian import GaussianPosterior
 from mtl_ppl.posteriors.joint_draws import JointDraws
-from mtl_ppl.posteriors.marginals import Common
 from mtl_ppl.results.combinations import Combinations
 from mtl_ppl.results.task_index.base import Asked, Predictor, TaskIndex, Wanted, by_factor
 from mtl_ppl.results.task_index.grouped import GroupedTaskIndex
@@ -23,8 +21,6 @@ from mtl_ppl.support.messages import counted, listing, warn
 
 At = Literal["task", "typical", "new"]
 NewTasks = Literal["warn", "prior", "error"]
-
-_MOST_LOADINGS = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,23 +77,7 @@ class OwnTasks(Source):
         posterior, position = index.posterior, locate(wanted[0].labels, index.labels)
         if not (isinstance(posterior, GaussianPosterior) and posterior.is_normal):
             return None
-        size = posterior.tasks.mean.size * len(posterior.root)
-        if (position < 0).any() or size > _MOST_LOADINGS:
-            return None
-        ((totals, level, weights),) = combinations.of_factors
-        task, weights = position[level], as_dense(weights)
-        # Each cell's own variance holds its share of the linear block's, which the cells have in
-        # common, and so that share is taken out and added up apart.
-        own = posterior.tasks._replace(with_common=None, excess_cov=None).predictor(
-            Common(np.zeros((1, 0)), None), weights, task
-        )
-        loadings = np.einsum("nf,nfl->nl", weights, posterior.loadings()[task])
-        of_block = totals @ loadings + combinations.of_common @ posterior.common.root
-        variance = totals @ (own.variance[0] - (loadings**2).sum(axis=1)).clip(0) + (
-            of_block**2
-        ).sum(axis=1)
-        mean = totals @ own.mean[0] + combinations.of_common @ posterior.common.mean[0]
-        return NormalMixture(mean[None], variance[None], np.zeros((1, len(mean))))
+        return None if (position < 0).any() else combinations.under_normal(posterior, position)
 
     @contextmanager
     def announcing(self, tables: Sequence[Table], new_tasks: NewTasks) -> Iterator[None]:

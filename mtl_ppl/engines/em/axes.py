@@ -17,6 +17,8 @@ COARSE = 0.05
 # A sample's own mode must be this near in every unconstrained coordinate, and along a weak axis the
 # objective of all the tasks may fall by at most so many nats where the sample's falls by a half.
 _NEAR, _MOST_FALL = 0.15, 2.0
+# For differences. With so many tasks, the usual first step would be several standard deviations.
+_SHORT_STEP = 3e-4
 
 
 class Axes(NamedTuple):
@@ -42,7 +44,7 @@ class Axes(NamedTuple):
         It does not if a few tasks that it lacks decide a variance, or if one is nearly zero.
         """
         derivatives = sample.derivatives_by_gradient(
-            lambda own: sample.linear_block(own.values), central=False
+            lambda own: sample.linear_block(own.values), central=False, first_step=_SHORT_STEP
         )
         axes, is_weak = _axes_of(derivatives)
         to_mode = axes.T @ (axes @ sample.gradient(sample.centre, sample.mode))

@@ -19,7 +19,7 @@ from mtl_ppl.engines.em import objective
 from mtl_ppl.engines.em.objective import widths_name
 from mtl_ppl.engines.em.plan import Plan
 from mtl_ppl.engines.em.step import EMExtras, Iterated, iterate
-from mtl_ppl.optimize.curvature import Derivatives, differences, step_along
+from mtl_ppl.optimize.curvature import FIRST_STEP, Derivatives, differences, step_along
 from mtl_ppl.optimize.fixed_point import SplitState, Step, ascend
 from mtl_ppl.optimize.stopping import NotFiniteError
 from mtl_ppl.runtime.marks import marks_of
@@ -129,7 +129,7 @@ class Profile:
         return step_along(fall_at), ends
 
     def derivatives_by_gradient(
-        self, further: Callable[[Settled], Floats], central: bool
+        self, further: Callable[[Settled], Floats], central: bool, first_step: float = FIRST_STEP
     ) -> Derivatives:
         """Return `derivatives_by_values` from one evaluation for each coordinate, or two."""
 
@@ -138,7 +138,7 @@ class Profile:
             return np.append(self.gradient(point, settled), further(settled))
 
         at_centre = None if central else gradient_and_further(self.centre)
-        return differences(gradient_and_further, self.centre, at_centre)
+        return differences(gradient_and_further, self.centre, at_centre, first_step)
 
     def gradient(self, point: Floats, settled: Settled) -> Floats:
         """Return the objective's gradient at a point, given the model that has settled there."""
