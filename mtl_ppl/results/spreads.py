@@ -89,9 +89,11 @@ def _describes_tasks(index: TaskIndex, covariance: xr.DataArray) -> bool:
     """Whether it is the spread of the tasks around a learned mean.
 
     It is not known to be if the prior states no axes for it, or has local sites of its own, which
-    might transform what it draws.
+    might transform what it draws. Under a user's Student t, for one, it is only the scale.
     """
-    posterior = index.posterior
+    posterior, traits = index.posterior, index.posterior.analysis
+    if posterior.joint.prior.is_custom and not (traits and traits.exact):
+        return False
     return (
         posterior.learns_average
         and _KNOWN_LOCAL.issuperset(posterior.local)
