@@ -16,7 +16,7 @@ from jax.scipy.sparse.linalg import cg
 from jaxtyping import Float
 
 from mtl_ppl.core.analysis import analyse
-from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.traced import unconstrained_shape, value_at
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import FamilyMixture
@@ -38,6 +38,12 @@ def component_means(
         _means_by_task(mixture), jnp.maximum(mixture.log_weights, -700.0)[:, :, None]
     )
     return (jax.nn.softmax(log_weights, axis=1) * means).sum(axis=1)
+
+
+def learned_average(joint: Joint, evaluation: Evaluation) -> Float[Array, " features"]:
+    """Return the `component_means`, averaged by the prior's weights."""
+    weights = jax.nn.softmax(evaluation.shared.mixture.log_weights, axis=0).mean(axis=1)
+    return weights @ component_means(joint, evaluation.values)
 
 
 def averages_a_sample(joint: Joint) -> bool:

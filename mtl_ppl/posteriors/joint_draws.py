@@ -13,7 +13,7 @@ from jaxtyping import Float, PyTree
 from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
-from mtl_ppl.core.population import component_means
+from mtl_ppl.core.population import learned_average
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.runtime.compiled import jit
 from mtl_ppl.support.types import Values
@@ -92,9 +92,7 @@ def describe(joint: Joint, draws: Values, count: Array) -> Described:
         evaluation = joint.evaluate(values)
         shared, population = evaluation.shared, None
         if analyse(joint).learns_average:
-            weights = jax.nn.softmax(shared.mixture.log_weights, axis=0).mean(axis=1)
-            average = weights @ component_means(joint, evaluation.values)
-            population = jnp.concatenate([average, shared.common])
+            population = jnp.concatenate([learned_average(joint, evaluation), shared.common])
         return Described(evaluation.reported, population, shared.params)
 
     return jax.lax.map(at_draw, (draws, count))

@@ -29,17 +29,17 @@ class ForkedProcessError(RuntimeError):
 
 def is_ready() -> bool:
     """Return whether the backend has started, and works in this process."""
-    return not _is_broken() and backends_are_initialized()
+    return is_usable() and backends_are_initialized()
 
 
 def is_usable() -> bool:
     """Return whether JAX can compute in this process."""
-    return not _is_broken()
+    return not (_is_inherited or NUMPYRO_LOCK.was_abandoned)
 
 
 def require_usable() -> None:
     """Raise if a computation in JAX would never end."""
-    if _is_broken():
+    if not is_usable():
         raise ForkedProcessError(
             "This call needs JAX, which cannot run in a process that was forked after JAX had "
             "started. Start the workers with spawn, as in multiprocessing.get_context('spawn'). Or "
@@ -53,13 +53,9 @@ def device_put(tree: Tree, device: jax.Device | None = None) -> Tree:
     return jax.device_put(tree, device)
 
 
-def _is_broken() -> bool:
-    return _is_inherited or NUMPYRO_LOCK.was_abandoned
-
-
 def _before_fork() -> None:
     global _ran_before_fork
-    _ran_before_fork = _is_broken() or backends_are_initialized()
+    _ran_before_fork = not is_usable() or backends_are_initialized()
 
 
 def _after_fork() -> None:

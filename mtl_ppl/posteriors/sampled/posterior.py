@@ -27,7 +27,7 @@ from mtl_ppl.core.e_step import (
 )
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.parameters import parameters_of, site_values
-from mtl_ppl.core.population import averages_a_sample, component_means
+from mtl_ppl.core.population import averages_a_sample, learned_average
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.families.mixture import choose
@@ -56,9 +56,7 @@ class SharedDraw(NamedTuple):
     def of(cls, joint: Joint, evaluation: Evaluation, sample: Sample) -> "SharedDraw":
         average = sample.coef.mean(axis=0)
         if analyse(joint).learns_average:
-            log_weights = evaluation.shared.mixture.log_weights
-            weights = jax.nn.softmax(log_weights, axis=0).mean(axis=1)
-            average = weights @ component_means(joint, evaluation.values)
+            average = learned_average(joint, evaluation)
         return cls(evaluation.values, evaluation.shared.params, average)
 
 
