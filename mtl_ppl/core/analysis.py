@@ -142,7 +142,7 @@ def analyse(joint: Joint) -> ModelAnalysis:
     leaves, structure = jax.tree.flatten(joint)
     shapes = tuple(map(np.shape, leaves))
     key = _examined, structure, shapes
-    return cache.CACHE.get(key, lambda: _examined(structure, shapes), tracing)
+    return cache.CACHE.get_lasting(key, lambda: _examined(structure, shapes), tracing)
 
 
 def _examined(

@@ -65,7 +65,7 @@ def _on_shapes(function: Callable[[Joint], Found], joint: Joint) -> Found:
             jax.make_jaxpr(lambda joint: found.append(function(joint)))(abstract)
         return cache.Sized(found[0], _BYTES_PER_RUN)
 
-    return cache.CACHE.get((function, structure, shapes), run, tracing)
+    return cache.CACHE.get_lasting((function, structure, shapes), run, tracing)
 
 
 def _shapes(joint: Joint) -> dict[str, Shape]:

@@ -2,25 +2,38 @@
 
 JAX's own caches are bounded by a count that is far too large. They do forget a function that no
 longer exists, so each entry here is traced from a function of its own.
+
+An entry may also be kept on disk, at two levels. A call that `runtime.keys` can name is kept under
+that name, so that a later process need not even trace it. And machine code is kept under a digest
+of the program, which spares the compiler whatever was traced.
 """
 
 import ctypes
+import logging
 import os
+import pickle
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar, cast
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from platformdirs import user_cache_path
 
+from mtl_ppl.runtime import keys
+from mtl_ppl.runtime.disk import DiskCache
+from mtl_ppl.runtime.threads import in_background
 from mtl_ppl.support.concurrency import Lock
 
 Value = TypeVar("Value")
 
-_VARIABLE = "MTL_PPL_CACHE_MB"
-_DEFAULT_MEGABYTES = 600
+_LOGGER = logging.getLogger(__name__)
+
+_MEGABYTES_IN_MEMORY, _MEGABYTES_ON_DISK = 600, 250
 # This many entries stay whatever their size, so that no one fit drops code that it still needs.
 _FEWEST_ENTRIES = 64
 # Freed memory is handed back to the system each time that this much has been dropped.
@@ -35,6 +48,7 @@ class Sized(NamedTuple, Generic[Value]):
 
     value: Value
     num_bytes: int
+    is_compiling: bool = False  # whether pickling it has to wait for the compiler
 
 
 @dataclass
@@ -47,7 +61,10 @@ class _Entry:
 class BoundedCache:
     """A cache in which finding an entry takes no lock."""
 
-    def __init__(self, most_bytes: float, fewest_entries: int) -> None:
+    def __init__(
+        self, most_bytes: float, fewest_entries: int, disk: DiskCache | None = None
+    ) -> None:
+        self.disk = disk
         self._most_bytes = most_bytes
         self._fewest_entries = fewest_entries
         self._entries: dict[Hashable, _Entry] = {}
@@ -68,6 +85,35 @@ class BoundedCache:
         entry.last_use = next(self._clock)
         return cast(Value, entry.value)
 
+    def get_lasting(
+        self,
+        key: Hashable,
+        build: Callable[[], Sized[Value]],
+        guard: Callable[[], AbstractContextManager[None]],
+    ) -> Value:
+        """Return what `get` does, but share the value with other processes if the key allows."""
+        return self.get(key, partial(self._read_or_build, key, build), guard)
+
+    def disk_for(self, key: Hashable) -> DiskCache | None:
+        """Return where the machine code that is traced for this key may be kept."""
+        return None if self.disk is None or keys.key_of_call(key).is_private else self.disk
+
+    def _read_or_build(self, key: Hashable, build: Callable[[], Sized[Value]]) -> Sized[Value]:
+        if self.disk is None or (name := keys.key_of_call(key).name) is None:
+            return build()
+        if (contents := self.disk.read(name)) is not None:
+            try:
+                return cast(Sized[Value], pickle.loads(contents))
+            except Exception as error:
+                _LOGGER.info("An entry on disk is built again.", exc_info=error)
+        built = build()
+        write = partial(_write, self.disk, name, built)
+        if built.is_compiling:
+            in_background(write)
+        else:
+            write()
+        return built
+
     def _add(self, key: Hashable, built: Sized[Value]) -> _Entry:
         with self._lock:
             entry = self._entries[key] = _Entry(built.value, built.num_bytes, next(self._clock))
@@ -85,6 +131,16 @@ class BoundedCache:
         return entry
 
 
+def _write(disk: DiskCache, name: bytes, built: Sized[Value]) -> None:
+    try:
+        contents = pickle.dumps(built)
+    except Exception as error:
+        _LOGGER.info("An entry is not kept on disk.", exc_info=error)
+        return
+    if keys.source_is_as_imported():
+        disk.write(name, contents)
+
+
 def num_operations(jaxpr: Jaxpr | ClosedJaxpr) -> int:
     """Count a traced function's operations, with those inside its loops and calls."""
     return sum(
@@ -98,11 +154,19 @@ def _trim_heap() -> None:
         libc.malloc_trim(0)
 
 
-def _megabytes() -> int:
-    text = os.environ.get(_VARIABLE, str(_DEFAULT_MEGABYTES))
+def _bytes_in(variable: str, default_megabytes: int) -> float:
+    text = os.environ.get(variable, str(default_megabytes))
     if not text.isdecimal():
-        raise ValueError(f"{_VARIABLE} must be a whole number of megabytes, not {text!r}.")
-    return int(text)
+        raise ValueError(f"{variable} must be a whole number of megabytes, not {text!r}.")
+    return 1e6 * int(text)
 
 
-CACHE = BoundedCache(_megabytes() * 1e6, _FEWEST_ENTRIES)
+def _disk() -> DiskCache | None:
+    folder = Path(
+        os.environ.get("MTL_PPL_CACHE_DIR") or user_cache_path("mtl_ppl", appauthor=False)
+    )
+    most_bytes = _bytes_in("MTL_PPL_DISK_CACHE_MB", _MEGABYTES_ON_DISK)
+    return DiskCache(folder.absolute(), most_bytes) if most_bytes else None
+
+
+CACHE = BoundedCache(_bytes_in("MTL_PPL_CACHE_MB", _MEGABYTES_IN_MEMORY), _FEWEST_ENTRIES, _disk())

@@ -2,26 +2,25 @@
 
 `jit` is `jax.jit`, but for three things. It traces under the lock on NumPyro, and neither compiles
 nor runs under it. It raises in a forked process where JAX would hang. And it keeps its code in the
-bounded cache.
+bounded cache, in memory and on disk.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import update_wrapper
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.stages import Compiled, Traced, Wrapped
+from jax.stages import Traced, Wrapped
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from mtl_ppl.runtime import backend, cache
+from mtl_ppl.runtime import cache
 from mtl_ppl.runtime.cache import Sized
+from mtl_ppl.runtime.executable import Executable, Settings
 from mtl_ppl.runtime.options import Options
-from mtl_ppl.runtime.tracing import default_settings, tracing
-from mtl_ppl.support.concurrency import Lock
+from mtl_ppl.runtime.tracing import tracing
 
 # What even the smallest compiled program takes.
 _BYTES_PER_PROGRAM = 200_000
@@ -30,49 +29,13 @@ _NUMPY = np.ndarray, np.generic
 _ABSTRACT = jax.core.Tracer, jax.ShapeDtypeStruct
 
 
-class _Settings(NamedTuple):
-    """The settings of JAX that we take from the caller."""
-
-    x64: bool
-    device: jax.Device | None
-
-    @classmethod
-    def of_this_thread(cls) -> "_Settings":
-        return cls(jax.enable_x64.value, jax.default_device.value)
-
-
-class Executable:
-    """A function that has been traced for arguments of some shapes. It compiles on first use."""
-
-    def __init__(self, traced: Traced, options: Options) -> None:
-        self._code: Traced | Compiled = traced
-        self._options = dict(options)
-        self._settings = _Settings.of_this_thread()
-        self._lock = Lock()
-
-    def compile(self) -> Compiled:
-        """Return the compiled function of the arguments' leaves. Any thread may ask."""
-        backend.require_usable()
-        if isinstance(code := self._code, Compiled):
-            return code
-        x64, device = self._settings
-        with self._lock, default_settings(), jax.enable_x64(x64), jax.default_device(device):
-            code = self._code  # which another thread may have compiled meanwhile
-            self._code = code.lower().compile(self._options) if isinstance(code, Traced) else code
-            return self._code
-
-    def __call__(self, *arguments: PyTree) -> PyTree:
-        """Run it on the arguments that are not static."""
-        return self.compile()(*jax.tree.leaves(arguments))
-
-
 class _Signature(NamedTuple):
     """All that the code traced for a call depends on, besides the function."""
 
     static: tuple[tuple[int | str, Hashable], ...]  # by position or by keyword
     structure: PyTreeDef  # of the positional and the keyword arguments, with None for static ones
     leaf_types: tuple[Hashable, ...]
-    settings: _Settings
+    settings: Settings
 
 
 class Jitted:
@@ -83,7 +46,6 @@ class Jitted:
         static_argnums: The positions of the arguments that are hashable constants instead.
         static_argnames: Or their names.
         compiler_options: XLA's options.
-        uses_numpyro: False lets the function be traced while another thread uses NumPyro.
     """
 
     def __init__(
@@ -93,13 +55,10 @@ class Jitted:
         static_argnums: int | Sequence[int] = (),
         static_argnames: str | Sequence[str] = (),
         compiler_options: Options | None = None,
-        uses_numpyro: bool = True,
     ) -> None:
         update_wrapper(self, function)
         self._function = function
         self._options = compiler_options or {}
-        self._guard = tracing if uses_numpyro else self._tracing_alone
-        self._lock = Lock()
         parameters = list(inspect.signature(function).parameters)
         names = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
         self._static_names = names | {parameters[i] for i in np.atleast_1d(static_argnums)}
@@ -109,9 +68,13 @@ class Jitted:
         """Return the result. Unless an argument is being traced, that is made of actual arrays."""
         leaves, signature = self._read(args, kwargs)
         if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
-            with self._guard():
+            with tracing():
                 return self._inner(leaves, signature)(*leaves)
         return self._executable(leaves, signature, {}).compile()(*leaves)
+
+    def __reduce__(self) -> tuple[type["Jitted"], tuple[object, ...]]:
+        """Give `runtime.keys` what tells this function from others."""
+        return Jitted, (self._function, self._options)
 
     def executable(self, *args: object, options: Options | None = None) -> Executable:
         """Trace the function for these arguments or shapes, with further options for XLA."""
@@ -125,15 +88,20 @@ class Jitted:
             shapes = self._of_leaves(signature).trace(*leaves).out_info
             return Sized(shapes, _BYTES_PER_PROGRAM)
 
-        return cache.CACHE.get((self, signature, "shapes"), build, self._guard)
+        return cache.CACHE.get_lasting((self, signature, "shapes"), build, tracing)
 
     def _executable(self, leaves: list[object], signature: _Signature, more: Options) -> Executable:
-        def build() -> Sized[Executable]:
-            traced = self._of_leaves(signature).trace(*leaves)
-            num_bytes = _num_bytes(traced, cache.BYTES_PER_COMPILED_OPERATION)
-            return Sized(Executable(traced, {**self._options, **more}), num_bytes)
+        key = self, signature, tuple(more.items())
 
-        return cache.CACHE.get((self, signature, tuple(more.items())), build, self._guard)
+        def build() -> Sized[Executable]:
+            traced, disk = self._of_leaves(signature).trace(*leaves), cache.CACHE.disk_for(key)
+            executable = Executable.of(
+                lambda: traced, {**self._options, **more}, signature.settings, disk
+            )
+            num_bytes = _num_bytes(traced, cache.BYTES_PER_COMPILED_OPERATION)
+            return Sized(executable, num_bytes, is_compiling=True)
+
+        return cache.CACHE.get_lasting(key, build, tracing)
 
     def _inner(self, leaves: list[object], signature: _Signature) -> Wrapped:
         """Return the function of the leaves, for use inside another trace."""
@@ -142,7 +110,7 @@ class Jitted:
             inner = self._of_leaves(signature)
             return Sized(inner, _num_bytes(inner.trace(*leaves), cache.BYTES_PER_TRACED_OPERATION))
 
-        return cache.CACHE.get((self, signature, "inner"), build, self._guard)
+        return cache.CACHE.get((self, signature, "inner"), build, tracing)
 
     def _read(
         self, args: Sequence[object], kwargs: Mapping[str, object]
@@ -155,7 +123,7 @@ class Jitted:
                 positional[position] = None
         static += [(name, named.pop(name)) for name in kwargs if name in self._static_names]
         leaves, structure = jax.tree.flatten((positional, named))
-        settings = _Settings.of_this_thread()
+        settings = Settings.of_this_thread()
         return leaves, _Signature(tuple(static), structure, tuple(map(_type_of, leaves)), settings)
 
     def _of_leaves(self, signature: _Signature) -> Wrapped:
@@ -170,12 +138,6 @@ class Jitted:
         # JAX's logs and profiles show this name.
         of_leaves.__name__ = getattr(self._function, "__name__", "function")
         return jax.jit(of_leaves)
-
-    @contextmanager
-    def _tracing_alone(self) -> Iterator[None]:
-        backend.require_usable()
-        with self._lock, default_settings():
-            yield
 
 
 jit = Jitted

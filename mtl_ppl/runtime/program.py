@@ -3,25 +3,28 @@
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from mtl_ppl.runtime import backend, cache
+from mtl_ppl.runtime import backend, cache, stages
 from mtl_ppl.runtime.compiled import jit
-from mtl_ppl.runtime.graph import Graph, TracedFunction, Value
-from mtl_ppl.runtime.layout import TaskMinorLayout, tracing_for_rewriting
+from mtl_ppl.runtime.disk import DiskCache
+from mtl_ppl.runtime.graph import Graph, TracedFunction
+from mtl_ppl.runtime.layout import tracing_for_rewriting
 from mtl_ppl.runtime.marks import BLOCK_AXIS, marks_of, unmarked
-from mtl_ppl.runtime.stages import CompiledStage, jit_stages
 from mtl_ppl.runtime.threads import in_background
 from mtl_ppl.runtime.tracing import tracing
 
 _LOGGER = logging.getLogger(__name__)
+
+# The resident memory of the compiled stages, for each operation as traced. Most are dropped.
+_BYTES_PER_OPERATION = 4_000
 
 
 class ArgumentShape(NamedTuple):
@@ -32,23 +35,12 @@ class ArgumentShape(NamedTuple):
     local: bool  # whether it differs from block to block
 
 
-class StagedFunction(NamedTuple):
-    """A function as compiled stages, with the values that enter and leave them."""
-
-    arguments: list[Value]
-    stages: list[CompiledStage]
-    results: list[Value]
-
-
 class UnmarkedSumError(RuntimeError):
     """A result that should hold for all the tasks depends on one block's tasks alone."""
 
 
 class Program:
-    """`function(static, *arguments)` for one block, whose stages compile in the background.
-
-    `is_cut` says that a block may hold fewer than all the tasks.
-    """
+    """`function(static, *arguments)` for one block, whose stages compile in the background."""
 
     def __init__(
         self,
@@ -56,8 +48,8 @@ class Program:
         static: Hashable,
         structure: PyTreeDef,
         arguments: tuple[ArgumentShape, ...],
-        layout: TaskMinorLayout,
-        is_cut: bool,
+        target: stages.Target,
+        disk: DiskCache | None,
     ) -> None:
         def of_leaves(*leaves: Array) -> PyTree:
             return function(static, *unmarked(structure.unflatten(leaves)))
@@ -67,7 +59,7 @@ class Program:
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
             traced, returned = jax.make_jaxpr(of_leaves, return_shape=True)(*shapes)
 
-        self.num_bytes = cache.BYTES_PER_TRACED_OPERATION * cache.num_operations(traced)
+        self.num_bytes = _BYTES_PER_OPERATION * cache.num_operations(traced)
         self.arguments = arguments
         self.result_shapes = unmarked(returned)
         self.result_structure = jax.tree.structure(self.result_shapes)
@@ -75,16 +67,16 @@ class Program:
         self.obstacle: str | None = None  # why the function does not run in stages
         self.run_plain = _plain_jit(of_leaves, arguments, self.result_is_per_task)
         self._name = function.__name__
-        self._staged: StagedFunction | None = None
-        self._compiling: list[Future[None]] = []
+        self._staged: stages.StagedFunction | None = None
+        self._compiling: list[Future[Compiled]] = []
         try:
-            self._start_stages(traced, layout, is_cut)
+            self._start_stages(traced, target, disk)
         except UnmarkedSumError:
             raise
         except Exception as error:
             self._fall_back(error)
 
-    def staged(self) -> StagedFunction | None:
+    def staged(self) -> stages.StagedFunction | None:
         """Wait for the stages to compile. None means that the caller must use `run_plain`."""
         try:
             for future in self._compiling:
@@ -94,15 +86,24 @@ class Program:
         self._compiling = []
         return self._staged
 
-    def _start_stages(self, traced: TracedFunction, layout: TaskMinorLayout, is_cut: bool) -> None:
+    def __getstate__(self) -> dict[str, object]:
+        """Return what a later process needs to run the stages, once they have compiled."""
+        if self.staged() is None:
+            raise TypeError(f"{self._name} does not run in stages.")
+        return vars(self) | {"run_plain": None}
+
+    def _start_stages(
+        self, traced: TracedFunction, target: stages.Target, disk: DiskCache | None
+    ) -> None:
         graph = Graph(traced, [argument.local for argument in self.arguments])
         results = zip(graph.results, self.result_is_per_task, strict=True)
-        if is_cut and any(result.local and not per_task for result, per_task in results):
+        if target.is_cut and any(result.local and not per_task for result, per_task in results):
             raise UnmarkedSumError(f"{self._name} adds up tasks without calling over_all.")
-        stages = jit_stages(graph.stages(), layout, one_thread=is_cut)
-        slowest_first = sorted(stages, key=lambda compiled: not compiled.stage.local)
-        self._compiling = [in_background(partial(x.compile, layout)) for x in slowest_first]
-        self._staged = StagedFunction(graph.arguments, stages, graph.results)
+        self._staged = stages.staged(graph, target, disk)
+        slowest_first = sorted(self._staged.stages, key=lambda stage: not stage.local)
+        self._compiling = [
+            in_background(own.compile) for stage in slowest_first for own in stage.executables
+        ]
 
     def _fall_back(self, error: Exception) -> None:
         """Give up the stages, whatever the error.
@@ -120,18 +121,17 @@ def program_of(
     static: Hashable,
     structure: PyTreeDef,
     arguments: tuple[ArgumentShape, ...],
-    layout: TaskMinorLayout,
-    is_cut: bool,
+    target: stages.Target,
 ) -> Program:
     """Return the `Program` of these arguments, from the cache if it is there."""
-    key = function, static, structure, arguments, layout, is_cut
+    key = function, static, structure, arguments, target
 
     def build() -> cache.Sized[Program]:
-        program = Program(*key)
-        return cache.Sized(program, program.num_bytes)
+        program = Program(*key, cache.CACHE.disk_for(key))
+        return cache.Sized(program, program.num_bytes, is_compiling=True)
 
     backend.require_usable()
-    return cache.CACHE.get(key, build, tracing)
+    return cache.CACHE.get_lasting(key, build, tracing)
 
 
 def _plain_jit(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.stages import Traced
 
 from mtl_ppl.runtime import rules
-from mtl_ppl.runtime.compiled import Jitted, jit
-from mtl_ppl.runtime.graph import Operation, Stage, Value
+from mtl_ppl.runtime.disk import DiskCache
+from mtl_ppl.runtime.executable import Executable, Settings
+from mtl_ppl.runtime.graph import Graph, Operation, Stage, Value
 from mtl_ppl.runtime.layout import Permuted, TaskMinorLayout
 from mtl_ppl.runtime.options import compiler_options
 
@@ -55,48 +57,92 @@ StageInput = Value | PackedTotals
 
 
 class CompiledStage(NamedTuple):
-    """A stage as a function, which returns its outputs and its packed totals or None."""
+    """A stage as a function, which returns its outputs and then any packed totals.
 
-    stage: Stage
-    inputs: list[StageInput]
-    function: Jitted
-    totals: PackedTotals
+    A call of the whole function keeps its arrays in numbered slots.
+    """
 
-    def compile(self, layout: TaskMinorLayout) -> None:
-        """Compile ahead of the first call, so that several stages can compile at once."""
-
-        def stored_shape(source: StageInput) -> jax.ShapeDtypeStruct:
-            if isinstance(source, PackedTotals):
-                return jax.ShapeDtypeStruct((source.size,), np.float64)
-            shape = tuple(source.shape[axis] for axis in layout.order(source.shape))
-            return jax.ShapeDtypeStruct(shape, layout.dtype_of(source))
-
-        with jax.enable_x64(True):
-            self.function.executable(*map(stored_shape, self.inputs)).compile()
+    local: bool
+    executables: tuple[Executable, ...]  # for each device, or the first if it is shared
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    totals: int | None
+    released: tuple[int, ...]  # the inputs that no later stage needs
 
 
-def jit_stages(
-    stages: Sequence[Stage], layout: TaskMinorLayout, one_thread: bool
-) -> list[CompiledStage]:
-    """Turn each stage into a jitted function, without compiling it yet."""
-    jitted: list[CompiledStage] = []
+class Result(NamedTuple):
+    """Where a result of the function is found, and its logical shape and dtype in one block."""
+
+    slot: int
+    local: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    constant: np.ndarray | None  # if it depends on no argument, and so is in no slot
+
+
+class StagedFunction(NamedTuple):
+    """A function as compiled stages. Its arguments are in the first slots."""
+
+    stages: list[CompiledStage]
+    results: list[Result]
+
+
+class Target(NamedTuple):
+    """What stages are compiled for."""
+
+    layout: TaskMinorLayout
+    devices: tuple[jax.Device | None, ...]
+    is_cut: bool  # whether a block may hold fewer than all the tasks
+
+
+def staged(graph: Graph, target: Target, disk: DiskCache | None) -> StagedFunction:
+    """Turn each of the graph's stages into a function, without compiling it yet."""
+    slots: dict[StageInput, int] = {value: slot for slot, value in enumerate(graph.arguments)}
+
+    def slot_of(source: StageInput) -> int:
+        return slots.setdefault(source, len(slots))
+
+    stages: list[CompiledStage] = []
     packed_in: dict[Value, PackedTotals] = {}
-    for stage in stages:
+    for stage in graph.stages():
         inputs: list[StageInput] = list(dict.fromkeys(packed_in.get(x, x) for x in stage.inputs))
-        function = _jit(_Computation.of(stage, inputs, layout), one_thread)
-        totals = PackedTotals(stage.totals)
-        jitted.append(CompiledStage(stage, inputs, function, totals))
+        computation, totals = (
+            _Computation.of(stage, inputs, target.layout),
+            PackedTotals(stage.totals),
+        )
+        devices = target.devices if stage.local else target.devices[:1]
+        stages.append(
+            CompiledStage(
+                local=stage.local,
+                executables=tuple(
+                    _executable(computation, target.is_cut, x, disk) for x in devices
+                ),
+                inputs=tuple(map(slot_of, inputs)),
+                outputs=tuple(map(slot_of, stage.outputs)),
+                totals=slot_of(totals) if stage.totals else None,
+                released=tuple(slot_of(value) for value in stage.released if value.local),
+            )
+        )
         packed_in |= dict.fromkeys(totals.values, totals)
-    return jitted
+    results = [
+        Result(
+            slot=slot_of(value),
+            local=value.local,
+            shape=value.shape,
+            dtype=value.dtype,
+            constant=None if value.constant is None else np.asarray(value.constant),
+        )
+        for value in graph.results
+    ]
+    return StagedFunction(stages, results)
 
 
-@dataclass(frozen=True)
-class _Computation:
-    """A stage that equals any other which computes the same, even that of another model."""
+class _Computation(NamedTuple):
+    """A stage, with the key that it shares with any that computes the same, in any model."""
 
     key: Hashable
-    stage: Stage = field(compare=False)
-    inputs: list[StageInput] = field(compare=False)
+    stage: Stage
+    inputs: list[StageInput]
     layout: TaskMinorLayout
 
     @classmethod
@@ -116,6 +162,7 @@ class _Computation:
             )
 
         key = (
+            layout,
             *(
                 (isinstance(x, Value), describe([x] if isinstance(x, Value) else x.values))
                 for x in inputs
@@ -125,6 +172,19 @@ class _Computation:
             describe([op.inputs[0] for op in stage.totals]),
         )
         return cls(key, stage, inputs, layout)
+
+    def trace(self) -> Traced:
+        def stored_shape(source: StageInput) -> jax.ShapeDtypeStruct:
+            if isinstance(source, PackedTotals):
+                return jax.ShapeDtypeStruct((source.size,), np.float64)
+            shape = tuple(source.shape[axis] for axis in self.layout.order(source.shape))
+            return jax.ShapeDtypeStruct(shape, self.layout.dtype_of(source))
+
+        # JAX's logs and profiles show this function's name.
+        def stage(*stored: Array) -> tuple[list[Array], Array | None]:
+            return self.run(*stored)
+
+        return jax.jit(stage).trace(*map(stored_shape, self.inputs))
 
     def run(self, *stored: Array) -> tuple[list[Array], Array | None]:
         stage, layout = self.stage, self.layout
@@ -139,22 +199,17 @@ class _Computation:
         return outputs, PackedTotals(stage.totals).pack(arrays)
 
 
-# Each stays for as long as the cache holds its code, or a program that uses it.
-_JITTED: WeakValueDictionary[Hashable, Jitted] = WeakValueDictionary()
+# Each stays for as long as the cache holds a program that uses it.
+_EXECUTABLES: WeakValueDictionary[Hashable, Executable] = WeakValueDictionary()
 
 
-def _jit(computation: _Computation, one_thread: bool) -> Jitted:
-    if (known := _JITTED.get((computation, one_thread))) is not None:
-        return known
+def _executable(
+    computation: _Computation, one_thread: bool, device: jax.Device | None, disk: DiskCache | None
+) -> Executable:
     operations = computation.stage.operations
     num_values = sum(math.prod(value.shape) for op in operations for value in op.outputs)
     has_loop = any(op.primitive.name in ("scan", "while") for op in operations)
     optimise = num_values >= _FEWEST_VALUES_TO_OPTIMISE or (has_loop and computation.stage.local)
-
-    # JAX's logs and profiles show this function's name.
-    def stage(*stored: Array) -> tuple[list[Array], Array | None]:
-        return computation.run(*stored)
-
     options = compiler_options(one_thread, level=int(optimise))
-    jitted = jit(stage, compiler_options=options, uses_numpyro=False)
-    return _JITTED.setdefault((computation, one_thread), jitted)
+    executable = Executable.of(computation.trace, options, Settings(True, device), disk)
+    return _EXECUTABLES.setdefault((computation.key, one_thread, device, disk), executable)

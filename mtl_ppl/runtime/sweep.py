@@ -9,23 +9,23 @@ from typing import TypeVar
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
 from mtl_ppl.runtime.backend import device_put
-from mtl_ppl.runtime.graph import Value
 from mtl_ppl.runtime.layout import TaskMinorLayout
 from mtl_ppl.runtime.marks import is_marked, marks_of
 from mtl_ppl.runtime.processes import ProcessGroup
-from mtl_ppl.runtime.program import ArgumentShape, Program, StagedFunction, program_of
-from mtl_ppl.runtime.stages import CompiledStage, StageInput
+from mtl_ppl.runtime.program import ArgumentShape, Program, program_of
+from mtl_ppl.runtime.stages import CompiledStage, Result, StagedFunction, Target
 from mtl_ppl.runtime.threads import in_threads, split_range
 from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import AnyArray
 
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 
-# The arrays that a call has so far, in the stages' layout.
-Store = dict[StageInput, AnyArray]
+# The arrays that a call has so far, by slot and in the stages' layout.
+Store = dict[int, AnyArray]
 
 _marks_of = lru_cache(maxsize=1024)(marks_of)
 
@@ -58,6 +58,12 @@ class BlockRunner:
     def spans(self) -> list[slice]:
         """The tasks of each block."""
         return list(map(slice, self.edges[:-1], self.edges[1:]))
+
+    @cached_property
+    def _target(self) -> Target:
+        devices = self.processes.devices
+        own = devices if len(devices) > 1 else (jax.default_device.value,)
+        return Target(self.layout, own, self.is_cut)
 
     def hold(self, of_block: Callable[[int], PyTree], whole: PyTree = None) -> PyTree:
         """Put each block's tree of arrays on its device, and return one tree of `Resident`s."""
@@ -92,9 +98,7 @@ class BlockRunner:
         self, function: Callable[..., PyTree], static: Hashable, *arguments: PyTree
     ) -> Program:
         """Trace the function and start compiling it, unless that was done for these shapes."""
-        leaves, structure = jax.tree.flatten(arguments)
-        shapes = tuple(map(self._shape_in_block, leaves, _marks_of(structure)))
-        return program_of(function, static, structure, shapes, self.layout, self.is_cut)
+        return self._program(function, static, *jax.tree.flatten(arguments))
 
     def run(self, function: Callable[..., PyTree], static: Hashable, *arguments: PyTree) -> PyTree:
         """Return `function(static, *arguments)` in NumPy, as if it had every process's tasks.
@@ -102,61 +106,75 @@ class BlockRunner:
         The function marks its sums over tasks with `over_all`, and its results per task with
         `PerTask`. The caller must have switched float64 on.
         """
-        program = self.program(function, static, *arguments)
-        leaves = jax.tree.leaves(arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        program = self._program(function, static, leaves, structure)
         if (staged := program.staged()) is None:
             results = self._run_plain(program, leaves)
         else:
-            results = self._run_stages(staged, leaves, program.result_is_per_task)
+            results = self._run_stages(program, staged, leaves)
         return jax.tree.unflatten(program.result_structure, results)
 
+    def _program(
+        self,
+        function: Callable[..., PyTree],
+        static: Hashable,
+        leaves: Sequence[Argument],
+        structure: PyTreeDef,
+    ) -> Program:
+        shapes = tuple(map(self._shape_in_block, leaves, _marks_of(structure)))
+        return program_of(function, static, structure, shapes, self._target)
+
     def _run_stages(
-        self, staged: StagedFunction, leaves: Sequence[Argument], is_per_task: Sequence[bool]
+        self, program: Program, staged: StagedFunction, leaves: Sequence[Argument]
     ) -> list[np.ndarray]:
-        arguments = dict(zip(staged.arguments, leaves, strict=True))
-        shared: Store = {x: self._store_shared(y) for x, y in arguments.items() if not x.local}
-        local: list[Store] = [
-            {x: self._store_local(block, y) for x, y in arguments.items() if x.local}
-            for block in range(len(self.spans))
-        ]
-        for compiled in staged.stages:
-            if not compiled.stage.local:
-                outputs, _ = compiled.function(*(shared[x] for x in compiled.inputs))
-                shared.update(zip(compiled.stage.outputs, outputs, strict=True))
-            elif (totals := self._run_local_stage(compiled, shared, local)) is not None:
-                shared[compiled.totals] = totals
+        shared: Store = {}
+        local: list[Store] = [{} for _ in self.spans]
+        for slot, (leaf, argument) in enumerate(zip(leaves, program.arguments, strict=True)):
+            if not argument.local:
+                shared[slot] = self._store_shared(leaf)
+                continue
+            for block, store in enumerate(local):
+                store[slot] = self._store_local(block, leaf)
+        for stage in staged.stages:
+            if not stage.local:
+                outputs, _ = stage.executables[0].compile()(*[shared[x] for x in stage.inputs])
+                shared.update(zip(stage.outputs, outputs, strict=True))
+            elif (totals := self._run_local_stage(stage, shared, local)) is not None:
+                assert stage.totals is not None
+                shared[stage.totals] = totals
 
-        def in_block(value: Value, store: Store) -> np.ndarray:
-            if value.constant is not None:
-                return np.asarray(value.constant)
-            stored = (store if value.local else shared)[value]
-            return self.layout.restore(stored, value.shape, value.dtype)
+        def in_block(result: Result, store: Store) -> np.ndarray:
+            if result.constant is not None:
+                return result.constant
+            stored = (store if result.local else shared)[result.slot]
+            return self.layout.restore(stored, result.shape, result.dtype)
 
-        def result(value: Value, per_task: bool) -> np.ndarray:
+        def value_of(result: Result, per_task: bool) -> np.ndarray:
             # An argument that is returned unchanged need not be put together again.
-            argument = arguments.get(value)
+            argument = leaves[result.slot] if result.slot < len(leaves) else None
             whole = argument.whole if isinstance(argument, Resident) else argument
-            if whole is not None and per_task == value.local:
+            if whole is not None and per_task == result.local:
                 return np.asarray(whole)
             if per_task:
-                return self._join([in_block(value, store) for store in local])
-            return in_block(value, local[0])
+                return self._join([in_block(result, store) for store in local])
+            return in_block(result, local[0])
 
-        return list(map(result, staged.results, is_per_task))
+        return list(map(value_of, staged.results, program.result_is_per_task))
 
     def _run_local_stage(
-        self, compiled: CompiledStage, shared: Store, local: list[Store]
+        self, stage: CompiledStage, shared: Store, local: list[Store]
     ) -> AnyArray | None:
         """Run a stage on every block, and return its totals over all the processes, if any."""
-        stage = compiled.stage
+        on_each_device = [executable.compile() for executable in stage.executables]
 
         def run(block: int) -> tuple[list[Array], Array | None]:
-            store = local[block]
-            inputs = (store[x] if x in store else shared[x] for x in compiled.inputs)
-            outputs, terms = compiled.function(*inputs)
+            store, function = local[block], on_each_device[block % len(on_each_device)]
+            outputs, terms = function(
+                *[store[x] if x in store else shared[x] for x in stage.inputs]
+            )
             store.update(zip(stage.outputs, outputs, strict=True))
-            for value in stage.released:
-                store.pop(value, None)
+            for slot in stage.released:
+                del store[slot]
             return outputs, terms
 
         def terms_of(block: int) -> Array | None:
@@ -170,7 +188,7 @@ class BlockRunner:
         if len(local) == self.processes.size == 1:
             return terms_of(0)
         # Each thread waits for its block, so that no more blocks than threads are in memory.
-        if not stage.totals:
+        if stage.totals is None:
             self._in_threads(finish)
             return None
         sums = self._in_threads(lambda blocks: sum(np.asarray(terms_of(i)) for i in blocks))
@@ -195,11 +213,11 @@ class BlockRunner:
             for result, per_task in zip(results, program.result_is_per_task, strict=True)
         ]
 
-    def _in_threads(self, function: Callable[[range], Result]) -> list[Result]:
+    def _in_threads(self, function: Callable[[range], Outcome]) -> list[Outcome]:
         """Call the function on consecutive ranges of blocks."""
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
-        def with_settings(blocks: range) -> Result:
+        def with_settings(blocks: range) -> Outcome:
             # JAX's settings belong to a thread.
             with jax.enable_x64(True), jax.default_device(device):
                 return function(blocks)

@@ -91,6 +91,24 @@ def fingerprint(value: object, _path: tuple[int, ...] = ()) -> Hashable:
     return type(value), *(fingerprint(item, (*_path, id(value))) for item in contents)
 
 
+def reads_arrays(value: object, _path: tuple[int, ...] = ()) -> bool:
+    """Whether the value, or anything that its code reads, is an array or a table.
+
+    Libraries' functions count too, for what they have closed over.
+    """
+    if isinstance(value, pd.DataFrame | pd.Series | pd.Index | np.ndarray | jax.Array):
+        return True
+    if isinstance(value, ModuleType):  # any of the user's own may hold one
+        name = value.__name__.partition(".")[0]
+        return not (name in {"mtl_ppl", *sys.stdlib_module_names} or _is_installed(name))
+    if id(value) in _path:
+        return False
+    contents = _contents(value)
+    if contents is None and isinstance(value, FunctionType):
+        contents = list(_closed_over(value))
+    return any(reads_arrays(item, (*_path, id(value))) for item in contents or ())
+
+
 def _holds_numbers(array: AnyArray | np.generic) -> bool:
     return getattr(array.dtype, "kind", "O") != "O"
 
@@ -99,7 +117,7 @@ def _contents(value: object) -> list[object] | None:
     """Return the objects that a value is made of, or None if it is not to be looked into."""
     if isinstance(value, FunctionType):
         # An editable install of this library is no user's code, and reading it all takes a minute.
-        is_library = _is_installed(value) or str(value.__module__).startswith("mtl_ppl.")
+        is_library = _is_installed(value.__module__) or str(value.__module__).startswith("mtl_ppl.")
         return None if is_library else [value.__code__, *_captured_values(value)]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
@@ -111,7 +129,7 @@ def _contents(value: object) -> list[object] | None:
         return list(value)
     if isinstance(value, type) or not hasattr(value, "__dict__"):
         return None
-    if _is_installed(type(value)):
+    if _is_installed(type(value).__module__):
         leaves, structure = jax.tree.flatten(value)
         if not jax.tree_util.treedef_is_leaf(structure):
             return [str(structure), *leaves]
@@ -120,19 +138,23 @@ def _contents(value: object) -> list[object] | None:
     return [vars(value), *(x for x in vars(type(value)).values() if isinstance(x, FunctionType))]
 
 
-def _is_installed(definition: type | FunctionType) -> bool:
-    """Whether a class or function comes from an installed library, and so will not change."""
-    file = getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
+def _is_installed(module: str) -> bool:
+    """Whether a module is an installed library's, and so will not change."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
     return file.startswith(_LIBRARY_PATHS)
 
 
 def _captured_values(function: FunctionType) -> Iterator[object]:
     """Yield what a function reads besides its arguments: defaults, closure and globals."""
     yield from (function.__defaults__, function.__kwdefaults__)
+    yield from _closed_over(function)
+    yield from (function.__globals__.get(name) for name in _global_names(function.__code__))
+
+
+def _closed_over(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that is not assigned yet
             yield cell.cell_contents
-    yield from (function.__globals__.get(name) for name in _global_names(function.__code__))
 
 
 def _global_names(code: CodeType) -> Iterator[str]:

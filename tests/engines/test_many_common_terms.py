@@ -17,7 +17,8 @@ from mtl_ppl.data.units import Units
 from mtl_ppl.kernels.linalg import covariance_root
 from mtl_ppl.kernels.rows import least_squares_gram
 from mtl_ppl.posteriors.base import in_double
-from mtl_ppl.runtime.compiled import Executable, jit
+from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.runtime.executable import Executable
 from mtl_ppl.support import limits
 
 ROWS, TASKS, LEVELS = 1500, 60, 300

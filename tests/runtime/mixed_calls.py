@@ -93,7 +93,7 @@ def compare():
         found = [result for results in pool.map(work, range(THREADS)) for result in results]
     assert global_state() == before
 
-    cache.CACHE, stages._JITTED = cache.BoundedCache(math.inf, 1), {}
+    cache.CACHE, stages._EXECUTABLES = cache.BoundedCache(math.inf, 1), {}
     calls = mixed_calls(shared_fits())
     serial = {(which, i): calls[which](i) for which, i in {result[:2] for result in found}}
     for which, i, values in found:

@@ -211,7 +211,7 @@ def broken_rule(monkeypatch):
         raise TypeError("This primitive has changed.")
 
     monkeypatch.setitem(rules.RULES, "dot_general", rules.Rule(broken))
-    monkeypatch.setattr(stages, "_JITTED", {})
+    monkeypatch.setattr(stages, "_EXECUTABLES", {})
     monkeypatch.setattr(cache, "CACHE", cache.BoundedCache(math.inf, 1))
 
 

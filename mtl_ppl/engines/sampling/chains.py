@@ -24,7 +24,7 @@ from mtl_ppl.engines.sampling.transition import (
     task_terms_at,
 )
 from mtl_ppl.posteriors.base import in_double, random_keys
-from mtl_ppl.runtime.compiled import Executable
+from mtl_ppl.runtime.executable import Executable
 from mtl_ppl.runtime.options import compiler_options
 from mtl_ppl.runtime.threads import num_threads
 from mtl_ppl.support.types import Values
