@@ -40,6 +40,9 @@ from mtl_ppl.support.types import AnyArray, Values
 _SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNormal, dist.Laplace)
 # These are normal in unconstrained space.
 _SCATTERED = (dist.LogNormal, dist.ZeroSumNormal)
+# The number of tasks at which a model is traced, if that number changes nothing.
+_ANY_TASKS = 16
+_BYTES_PER_KEY = 20_000
 
 
 class FreeSite(NamedTuple):
@@ -139,6 +142,24 @@ def is_exchangeable(joint: Joint) -> bool:
 
 def analyse(joint: Joint) -> ModelAnalysis:
     """Describe the model. This traces it once per shape."""
+    leaves, structure = jax.tree.flatten(joint)
+    shapes = tuple(map(np.shape, leaves))
+
+    def build() -> cache.Sized[ModelAnalysis]:
+        return cache.Sized(_of_any_tasks(joint) or _traced_analysis(joint), _BYTES_PER_KEY)
+
+    return cache.CACHE.get((analyse, structure, shapes), build, tracing)
+
+
+def _of_any_tasks(joint: Joint) -> ModelAnalysis | None:
+    """Return the analysis, if it is the same for any number of tasks and any names of terms."""
+    if joint.prior.reads_time or joint.overrides or joint.terms.zero_mean or joint.terms.mapped:
+        return None
+    analysis = _traced_analysis(joint.of_block(_ANY_TASKS))
+    return analysis if analysis.exchangeable else None
+
+
+def _traced_analysis(joint: Joint) -> ModelAnalysis:
     leaves, structure = jax.tree.flatten(joint)
     shapes = tuple(map(np.shape, leaves))
     key = _examined, structure, shapes

@@ -6,7 +6,7 @@ The compiled code also does not depend on the number of tasks.
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -17,7 +17,6 @@ from mtl_ppl.core.analysis import analyse, is_exchangeable
 from mtl_ppl.core.e_step import ObservedData
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.data.context import Facts
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.layout import ChunkedRows, round_up
 from mtl_ppl.runtime.backend import device_put
@@ -39,6 +38,9 @@ _MOST_BLOCKS_UNDER_ATOMS = 12
 # A block has this many tasks more than a power of two. With an exact power, all of one task's
 # values would compete for the same few lines of the cache.
 _EXTRA_TASKS = 8
+# Fewer tasks than this are padded if each has only so many values, and takes only a closed form.
+# Such padding costs less than calling XLA does, and lets most small data sets share their code.
+_PADDED_TASKS, _MOST_VALUES_TO_PAD = 256, 64
 # Blocks grow until no more than this fraction of their chunks of rows is padding.
 _MOST_PADDING = 0.6
 
@@ -91,7 +93,7 @@ class Blocks:
 
             held = held._replace(present=sweep.hold(present))
         if exchangeable:
-            joint = joint_of_block(joint, size)
+            joint = joint.of_block(size)
         return cls(sweep, device_put(joint), held)
 
     @property
@@ -109,15 +111,6 @@ class Blocks:
     def run(self, function: Callable[..., PyTree], static: Hashable, *arguments: PyTree) -> PyTree:
         """Return `function(static, joint, observed, *arguments)`. See `BlockRunner.run`."""
         return self.sweep.run(function, static, self.joint, self.observed, *arguments)
-
-
-def joint_of_block(joint: Joint, num_tasks: int) -> Joint:
-    """Return one block's model, without the names that would stop other data sharing its code."""
-    terms = joint.terms
-    if not (joint.prior.is_custom or terms.mapped):
-        varying = tuple(range(len(terms.varying)))
-        terms = replace(terms, varying=varying, common=tuple(terms.common_places), display_order=())
-    return replace(joint, num_tasks=num_tasks, terms=terms, facts=Facts())
 
 
 def _batch_lengths(
@@ -167,7 +160,10 @@ def _tasks_per_block(joint: Joint, rows: ChunkedRows | None) -> int:
         num_blocks = math.ceil(num_tasks / max(most, 1))
         return max(2, math.ceil(num_tasks / num_blocks))
     full = max(round_up(int(budget / values_per_task)) // 2, _FEWEST_TASKS)
-    return min(full, round_up(max(num_tasks - _EXTRA_TASKS, _EXTRA_TASKS))) + _EXTRA_TASKS
+    least = _EXTRA_TASKS
+    if rows is None and analyse(joint).exact and values_per_task <= _MOST_VALUES_TO_PAD:
+        least = _PADDED_TASKS
+    return min(full, round_up(max(num_tasks - _EXTRA_TASKS, least))) + _EXTRA_TASKS
 
 
 def _partition(joint: Joint, rows: ChunkedRows | None, starts: Indices) -> _Partition:

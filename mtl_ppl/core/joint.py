@@ -6,7 +6,7 @@ user's handlers and the engines run them under `evaluate`, so all fit the same m
 
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -89,6 +89,17 @@ class Joint:
     truncations: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
     # That a loaded model's functions are the fitted ones. It runs when the joint is given to JAX.
     postponed: PostponedCheck | None = None
+
+    def of_block(self, num_tasks: int) -> "Joint":
+        """Return the model of so many exchangeable tasks, which any data of this shape share.
+
+        It lacks the terms' names, unless the prior may read them.
+        """
+        terms = self.terms
+        if not (self.prior.is_custom or terms.mapped):
+            varying, common = tuple(range(len(terms.varying))), tuple(terms.common_places)
+            terms = replace(terms, varying=varying, common=common, display_order=())
+        return replace(self, num_tasks=num_tasks, terms=terms, facts=Facts())
 
     def space(
         self,

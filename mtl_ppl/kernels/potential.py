@@ -94,9 +94,13 @@ class Potential(NamedTuple):
         """Return what each task adds to the log potential by moving from θ = 0 to the centre."""
         return (self.slope(centre / 2, common) * centre).sum(axis=1)
 
+    def trace(self, moments: Moments) -> Float[Array, " tasks"]:
+        """Return the trace of each task's XᵀX times its coefficients' covariance."""
+        return (self.gram.tasks.square * moments.cov).sum(axis=(1, 2))
+
     def expected_gain(self, moments: Moments) -> Float[Array, " tasks"]:
         """Return the expectation of `gain`."""
-        trace = (self.gram.tasks.square * moments.cov).sum(axis=(1, 2))
+        trace = self.trace(moments)
         if (block := moments.block) is not None and self.gram.total is None:
             # After a fit, these are only some of the rows that gave the posterior.
             square, cross = self.gram.tasks.square, self.gram.tasks.cross[:, :, :-1]

@@ -255,9 +255,12 @@ class BaseLikelihood(ABC):
         return ()
 
     def m_step(
-        self, gram: Gram, params: PyTree, expected: Array, hyperprior: bool
+        self, gram: Gram, params: PyTree, expected: Array, spent: Array, hyperprior: bool
     ) -> dict[str, ArrayLike]:
-        """Return the best values of the `closed_forms`, given the expected log-likelihood."""
+        """Return better values of the `closed_forms`, given the expected log-likelihood.
+
+        `spent` is the number of the rows' degrees of freedom that the tasks' coefficients take.
+        """
         return {}
 
     def warning(self, gram: Gram, params: PyTree, log_evidence: float) -> str | None:

@@ -130,12 +130,17 @@ class Gaussian(BaseLikelihood):
         return ("noise_sd",)
 
     def m_step(
-        self, gram: Gram, params: NoiseParams, expected: Array, hyperprior: bool
+        self, gram: Gram, params: NoiseParams, expected: Array, spent: Array, hyperprior: bool
     ) -> dict[str, ArrayLike]:
         potential = self.potential(gram, params)
         sum_of_squares = 2 * (potential.constant - expected) / potential.scale
         sum_of_squares = jnp.maximum(sum_of_squares, _MIN_RELATIVE_NOISE**2 * gram.total[-1, -1])
-        return {"noise_sd": params.unit * scale_mode(sum_of_squares, gram.count, hyperprior)}
+        # A degree of freedom that the coefficients have taken only repeats the present variance.
+        # Leaving those out reaches the same fixed point in fewer steps (MacKay 1992). With no more
+        # than half left out, the step is at most twice as long as EM's own.
+        spent = jnp.minimum(spent, jnp.minimum(gram.count, potential.scale * sum_of_squares) / 2)
+        sd = scale_mode(sum_of_squares - spent / potential.scale, gram.count - spent, hyperprior)
+        return {"noise_sd": params.unit * sd}
 
     def warning(self, gram: Gram, params: NoiseParams, log_evidence: float) -> str | None:
         size = params.unit * np.sqrt(gram.total[-1, -1] / gram.count)

@@ -1,5 +1,6 @@
 """The conditions under which the library traces a function or runs NumPyro's statements."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,8 +21,25 @@ def tracing() -> Iterator[None]:
     Do not wait inside it for another thread that may enter it too.
     """
     backend.require_usable()
-    with backend.NUMPYRO_LOCK, default_settings():
+    with backend.NUMPYRO_LOCK, default_settings(), _without_collections():
         yield
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Put off Python's search for reference cycles. The caller's lock keeps other threads out.
+
+    Tracing makes enough objects to set off a search of all that the process has imported, which
+    takes as long as the tracing itself.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextmanager

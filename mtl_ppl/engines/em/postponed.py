@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from mtl_ppl.core.analysis import FreeSite, analyse, size_of
-from mtl_ppl.core.blocks import Blocks, joint_of_block
+from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import ObservedData, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
@@ -86,7 +86,7 @@ class Postponed(NamedTuple):
             return None
         observed = self.sample()
         assert observed.present is not None
-        joint = joint_of_block(self.joint, observed.present.shape[1])
+        joint = self.joint.of_block(observed.present.shape[1])
         return self._replace(joint=joint, observed=observed, sample=None)
 
     def summary(self, profile: Profile, settled: Settled, root: Floats | None = None) -> Summary:

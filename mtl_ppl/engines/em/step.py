@@ -10,6 +10,7 @@ from jax import Array
 from mtl_ppl.core.analysis import analyse, unflatten
 from mtl_ppl.core.block_posterior import with_borrowed_sites
 from mtl_ppl.core.e_step import (
+    EStepResult,
     Factorisation,
     ObservedData,
     VariationalState,
@@ -22,7 +23,8 @@ from mtl_ppl.core.linear_block import offset
 from mtl_ppl.engines.em.objective import Solved, widths_name
 from mtl_ppl.engines.em.plan import Plan, update_parts
 from mtl_ppl.engines.em.search import evaluate_at
-from mtl_ppl.families.mixture import component
+from mtl_ppl.families.mixture import component, over
+from mtl_ppl.kernels.potential import Potential
 from mtl_ppl.optimize.fixed_point import ROUNDING, SplitState, Step
 from mtl_ppl.priors.part import ComponentsByPath
 from mtl_ppl.runtime.marks import gradient_over_all
@@ -84,8 +86,9 @@ def iterate(
     gram = state.gram or factorisation.potential.gram
     update: Values = {}
     if plan.by_likelihood:
+        spent = _degrees_of_freedom(observed, factorisation, expected)
         update |= joint.likelihood.m_step(
-            component(gram), shared.params, expected.log_likelihood, plan.hyperprior
+            component(gram), shared.params, expected.log_likelihood, spent, plan.hyperprior
         )
     if plan.by_prior:
         potential = potential_of(joint, gram, joint.shared_at(values | update).params)
@@ -99,6 +102,16 @@ def iterate(
         proposal=SplitState(proposal, state.marked, gradient),
         extras=EMExtras(values, _log_evidence(plan, joint, solved), state.marked.responsibilities),
     )
+
+
+def _degrees_of_freedom(
+    observed: ObservedData, factorisation: Factorisation, expected: EStepResult
+) -> Array:
+    """Return the effective number of the tasks' coefficients: the trace of the hat matrix."""
+    potential = factorisation.potential
+    traces = over(Potential.trace, potential, expected.moments)
+    weights = jnp.exp(expected.log_responsibilities) if len(traces) > 1 else 1.0
+    return component(potential).scale * observed.total(weights * traces)
 
 
 def _with_block(components: ComponentsByPath, factorisation: Factorisation) -> ComponentsByPath:

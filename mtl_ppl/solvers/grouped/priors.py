@@ -15,7 +15,6 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from mtl_ppl.core.analysis import FreeSite, analyse, flatten, unflatten
-from mtl_ppl.core.blocks import joint_of_block
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import Linearised, log_prior_bound
 from mtl_ppl.core.traced import Shared
@@ -112,7 +111,7 @@ class FactorPrior:
 
 def compact(joint: Joint) -> Joint:
     """Return a joint whose compiled code other factors and other data can share, if possible."""
-    return joint_of_block(joint, 1) if analyse(joint).exchangeable else joint
+    return joint.of_block(1) if analyse(joint).exchangeable else joint
 
 
 def is_normal(joint: Joint) -> bool:
