@@ -3,13 +3,15 @@ import logging
 import os
 import tempfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
 
 from mtl_ppl.engines.em import integration
-from mtl_ppl.runtime import stages, threads
+from mtl_ppl.runtime import cache, options, threads
+from mtl_ppl.runtime.disk import DiskCache
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -35,7 +37,7 @@ def pytest_configure(config):
         flags.append("--xla_llvm_disable_expensive_passes=true")
         flags.append("--xla_cpu_parallel_codegen_split_count=1")
         # Their data is so small that optimising costs more than it gains.
-        patch.setattr(stages, "_FEWEST_VALUES_TO_OPTIMISE", 2_000_000)
+        patch.setattr(options, "FEWEST_VALUES_TO_OPTIMISE", 2_000_000)
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if config.option.markexpr != "exhaustive":
@@ -44,7 +46,7 @@ def pytest_configure(config):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.set_threshold(50_000, 20, 50)
     if not hasattr(config, "workerinput"):
-        _share_work(config)
+        _share_work(config, patch)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -81,16 +83,14 @@ def _take_one_core(config, patch):
         patch.setattr(threads, "num_threads", lambda: len(cores))
 
 
-def _share_work(config):
+def _share_work(config, patch):
     """Let the workers and the scripts of one run reuse each other's compilations."""
     folder = tempfile.TemporaryDirectory(prefix="compiled-")
     config.add_cleanup(folder.cleanup)
+    patch.setattr(cache.CACHE, "disk", DiskCache(Path(folder.name), most_bytes=4e9))
     os.environ.update(
-        JAX_COMPILATION_CACHE_DIR=folder.name,
-        # With a size limit JAX would lock the cache, but would also read all of it at each write.
-        # Without one, a process that meets a half-written entry warns, and compiles for itself.
-        PYTHONWARNINGS="ignore:Error reading persistent compilation cache",
-        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.08",
+        MTL_PPL_CACHE_DIR=folder.name,
+        MTL_PPL_DISK_CACHE_MB="4000",
         # Tests come back to the same models. Much more would pass Linux's limit on memory maps.
         MTL_PPL_CACHE_MB="2400",
         # Or glibc returns the compiler's memory to the system, and faults it in again each time.

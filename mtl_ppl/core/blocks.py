@@ -117,9 +117,7 @@ def _batch_lengths(
     joint: Joint, rows: ChunkedRows | None, partition: _Partition
 ) -> tuple[int, ...]:
     """Return the lengths of the axes that should lie last in memory."""
-    # The tasks of an atom share its matrices, and BLAS multiplies by those faster at half the size.
-    most_features = MOST_TASK_MINOR_FEATURES // (2 if analyse(joint).has_atoms else 1)
-    if len(joint.terms.varying) > most_features:
+    if len(joint.terms.varying) > MOST_TASK_MINOR_FEATURES:
         return ()
     lengths = [partition.num_tasks]
     if rows is not None and not _has_shared_design(rows):

@@ -59,7 +59,7 @@ def _refuse(joint: Joint, most: int) -> None:
 
 
 # This runs once for a fit, and optimising it would take far longer than it saves.
-@partial(jit, compiler_options={"xla_backend_optimization_level": 0})
+@partial(jit, optimise=False)
 def _verdicts(joint: Joint) -> dict[str, Array]:
     """Return whether each step that could apply does."""
     model = arbitrary_model(joint)

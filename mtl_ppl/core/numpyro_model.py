@@ -132,7 +132,7 @@ def simulate(
 
 
 # This runs once, and optimising it would take far longer than it saves.
-@partial(jit, compiler_options={"xla_backend_optimization_level": 0})
+@partial(jit, optimise=False)
 def draw_from_prior(joint: Joint, keys: Array, further: Sequence[Joint] = ()) -> Values:
     """Draw every site but the response, once for each key. `further` follows `Terms.groups`.
 

@@ -81,7 +81,7 @@ def _size(site: FreeSite) -> int:
 
 
 # This runs once for a fit, and optimising it would take far longer than it saves.
-@partial(jit, static_argnames="pairs", compiler_options={"xla_backend_optimization_level": 0})
+@partial(jit, static_argnames="pairs", optimise=False)
 def _probe(pairs: tuple[_Pair, ...], joint: Joint) -> tuple[Array, Array]:
     """Return whether each pair's scale is in the prior of its effects, and if it multiplies them.
 

@@ -71,7 +71,7 @@ def signature(model: LocalModel, tasks: np.ndarray, moved: Array) -> Array:
 
 
 # This runs once for a fit, and optimising it would take far longer than it saves.
-@partial(jit, compiler_options={"xla_backend_optimization_level": 0})
+@partial(jit, optimise=False)
 def _probe(joint: Joint) -> tuple[Array, Array]:
     def differ(a: Array, b: Array) -> Array:
         return ~jnp.isclose(a, b, rtol=1e-7, atol=1e-9, equal_nan=True).all(axis=-1)

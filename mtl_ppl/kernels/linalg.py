@@ -11,11 +11,13 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from mtl_ppl.kernels import lapack
-from mtl_ppl.runtime.layout import MOST_TASK_MINOR_FEATURES, will_be_rewritten
+from mtl_ppl.runtime.layout import will_be_rewritten
 from mtl_ppl.runtime.marks import over_all
 
 # Up to this size, a library call per task costs more than its arithmetic.
 LARGEST_UNROLLED = 8
+# Up to this size, it costs more than a loop whose every step works on all the tasks.
+_LARGEST_ELIMINATED = 32
 # A product with more columns than this is not unrolled, or its gradient would copy it for each row.
 _WIDEST_UNROLLED = 16
 # Above this size OpenBLAS shares a triangular solve among its threads. If a sampler's chains keep
@@ -45,7 +47,7 @@ def invert(
     if matrices.shape[-1] <= LARGEST_UNROLLED:
         bordered = _invert_by_bordering(matrices)
         return bordered.inverse, bordered.log_det
-    if will_be_rewritten() and matrices.shape[-1] <= MOST_TASK_MINOR_FEATURES:
+    if will_be_rewritten() and matrices.shape[-1] <= _LARGEST_ELIMINATED:
         return _invert_by_elimination(matrices)
     root = inverse_root(matrices)
     return root @ root.mT, -2 * jnp.log(diagonal(root)).sum(axis=1)

@@ -83,7 +83,7 @@ class Described(NamedTuple):
 
 
 # This is a small program, and optimising it would take longer than it saves.
-@partial(jit, compiler_options={"xla_backend_optimization_level": 0})
+@partial(jit, optimise=False)
 def describe(joint: Joint, draws: Values, count: Array) -> Described:
     """Run the model's shared statements at each draw. `count` has an entry for each."""
 

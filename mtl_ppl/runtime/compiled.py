@@ -19,7 +19,7 @@ from jaxtyping import PyTree
 from mtl_ppl.runtime import cache
 from mtl_ppl.runtime.cache import Sized
 from mtl_ppl.runtime.executable import Executable, Settings
-from mtl_ppl.runtime.options import Options
+from mtl_ppl.runtime.options import CompilerSettings
 from mtl_ppl.runtime.tracing import tracing
 
 # What even the smallest compiled program takes.
@@ -45,7 +45,7 @@ class Jitted:
         function: A function of trees of arrays.
         static_argnums: The positions of the arguments that are hashable constants instead.
         static_argnames: Or their names.
-        compiler_options: XLA's options.
+        optimise: False for a function that is called so seldom that optimising it cannot pay.
     """
 
     def __init__(
@@ -54,11 +54,11 @@ class Jitted:
         *,
         static_argnums: int | Sequence[int] = (),
         static_argnames: str | Sequence[str] = (),
-        compiler_options: Options | None = None,
+        optimise: bool = True,
     ) -> None:
         update_wrapper(self, function)
         self._function = function
-        self._options = compiler_options or {}
+        self._compiler = CompilerSettings(level=None if optimise else 0)
         parameters = list(inspect.signature(function).parameters)
         names = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
         self._static_names = names | {parameters[i] for i in np.atleast_1d(static_argnums)}
@@ -70,15 +70,15 @@ class Jitted:
         if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
             with tracing():
                 return self._inner(leaves, signature)(*leaves)
-        return self._executable(leaves, signature, {}).compile()(*leaves)
+        return self._executable(leaves, signature, self._compiler).compile()(*leaves)
 
     def __reduce__(self) -> tuple[type["Jitted"], tuple[object, ...]]:
         """Give `runtime.keys` what tells this function from others."""
-        return Jitted, (self._function, self._options)
+        return Jitted, (self._function,)
 
-    def executable(self, *args: object, options: Options | None = None) -> Executable:
-        """Trace the function for these arguments or shapes, with further options for XLA."""
-        return self._executable(*self._read(args, {}), options or {})
+    def executable(self, *args: object, compiler: CompilerSettings | None = None) -> Executable:
+        """Trace the function for these arguments or shapes, to be compiled in any other way."""
+        return self._executable(*self._read(args, {}), compiler or self._compiler)
 
     def eval_shape(self, *args: object) -> PyTree:
         """Return the shapes of the results, and whatever is static in them, compiling nothing."""
@@ -90,14 +90,14 @@ class Jitted:
 
         return cache.CACHE.get_lasting((self, signature, "shapes"), build, tracing)
 
-    def _executable(self, leaves: list[object], signature: _Signature, more: Options) -> Executable:
-        key = self, signature, tuple(more.items())
+    def _executable(
+        self, leaves: list[object], signature: _Signature, compiler: CompilerSettings
+    ) -> Executable:
+        key = self, signature, compiler
 
         def build() -> Sized[Executable]:
             traced, disk = self._of_leaves(signature).trace(*leaves), cache.CACHE.disk_for(key)
-            executable = Executable.of(
-                lambda: traced, {**self._options, **more}, signature.settings, disk
-            )
+            executable = Executable.of(lambda: traced, compiler, signature.settings, disk)
             num_bytes = _num_bytes(traced, cache.BYTES_PER_COMPILED_OPERATION)
             return Sized(executable, num_bytes, is_compiling=True)
 

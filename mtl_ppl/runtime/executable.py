@@ -18,7 +18,7 @@ from mtl_ppl.runtime import backend
 from mtl_ppl.runtime import cache as caches
 from mtl_ppl.runtime.disk import DiskCache
 from mtl_ppl.runtime.keys import key_of_code
-from mtl_ppl.runtime.options import Options
+from mtl_ppl.runtime.options import CompilerSettings
 from mtl_ppl.runtime.tracing import default_settings
 from mtl_ppl.support.concurrency import Lock
 
@@ -63,7 +63,7 @@ class Executable:
     def of(
         cls,
         trace: Callable[[], Traced],
-        options: Options,
+        compiler: CompilerSettings,
         settings: Settings,
         disk: DiskCache | None,
     ) -> "Executable":
@@ -76,7 +76,7 @@ class Executable:
                 jax.default_device(settings.device),
             ):
                 is_kept = settings.device is None and _has_one_cpu()
-                return _compile(trace(), options, disk if is_kept else None)
+                return _compile(trace(), compiler, disk if is_kept else None)
 
         return cls(code)
 
@@ -108,25 +108,25 @@ def _has_one_cpu() -> bool:
     return [device.platform for device in jax.devices()] == ["cpu"]
 
 
-def _compile(traced: Traced, options: Options, disk: DiskCache | None) -> _Code:
-    lowered = traced.lower()
-    address = disk and _address_of(traced, lowered, options)
+def _compile(traced: Traced, compiler: CompilerSettings, disk: DiskCache | None) -> _Code:
+    lowered, jaxpr = traced.lower(), traced.jaxpr
+    live, is_used = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
+    options = compiler.options(live)
+    # The program's text leaves out the arguments that are not used, and which types are weak.
+    rest = is_used, jaxpr.in_avals, jaxpr.out_avals, sorted(options.items())
+    address = None if disk is None else _address_of(lowered, rest)
     if disk is None or address is None:
-        return _Code(lowered.compile(dict(options)), None)
+        return _Code(lowered.compile(options), None)
     if (compiled := _read(disk, address)) is not None:
         return _Code(compiled, address)
-    compiled = lowered.compile(dict(options))
+    compiled = lowered.compile(options)
     return _Code(compiled, address if _write(disk, address, compiled) else None)
 
 
-def _address_of(traced: Traced, lowered: Lowered, options: Options) -> _Address | None:
+def _address_of(lowered: Lowered, rest: object) -> _Address | None:
     """Return where the code belongs, or None if it calls back into Python."""
     if "callback" in (text := lowered.as_text()):
         return None
-    # The text leaves out the arguments that are not used, and does not say which types are weak.
-    jaxpr = traced.jaxpr
-    _, is_used = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
-    rest = is_used, jaxpr.in_avals, jaxpr.out_avals, sorted(options.items())
     settings = sorted(jax.config.values.items())
     digest = hashlib.sha256((text + repr((rest, settings))).encode()).digest()
     return _Address(digest, lowered.in_tree, lowered.out_tree)

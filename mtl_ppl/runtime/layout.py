@@ -22,8 +22,8 @@ from mtl_ppl.support.types import AnyArray
 # The logical axes, listed in the order in which they lie in memory.
 Order = tuple[int, ...]
 
-# With more features, one task's matrices are large enough for BLAS and LAPACK to be faster.
-MOST_TASK_MINOR_FEATURES = 32
+# With more features, one task's matrices are large enough for a library's products to be faster.
+MOST_TASK_MINOR_FEATURES = 9
 
 _REWRITING = ContextVar("rewriting", default=False)
 

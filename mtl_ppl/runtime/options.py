@@ -1,12 +1,14 @@
 """XLA's options for a CPU. They apply to our own programs, and not to the rest of the process."""
 
-from collections.abc import Mapping
+import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
-Options = Mapping[str, Any]  # text, flags and integers, though JAX declares only the first two
+# If a program computes fewer values than this, optimising it takes longer than a fit could gain.
+FEWEST_VALUES_TO_OPTIMISE = 300_000
 
 _ALWAYS: dict[str, Any] = {
     # The newer emitters take twice as long to compile code that is no faster here.
@@ -23,17 +25,34 @@ _ONE_THREAD: dict[str, Any] = {
 }
 
 
-def compiler_options(one_thread: bool, level: int | None = None) -> Options:
-    """Return the `compiler_options` for `jit`.
+class CompilerSettings(NamedTuple):
+    """How a function is to be compiled."""
 
-    Pass `one_thread` if the caller keeps the cores busy by running several programs at once.
-    `level` is XLA's level of optimisation, from 0 to 3.
-    """
-    if jax.default_backend() != "cpu":
-        return {}
-    wanted = _ALWAYS | (_ONE_THREAD if one_thread else {})
-    known = {name: value for name, value in wanted.items() if name not in _unknown()}
-    return known if level is None else known | {"xla_backend_optimization_level": level}
+    one_thread: bool = False  # whether the caller keeps the cores busy with several programs
+    level: int | None = None  # of XLA's optimisation, from 0 to 3. None decides by the work.
+
+    def options(self, program: Jaxpr) -> dict[str, Any]:
+        """Return XLA's `compiler_options`."""
+        if jax.default_backend() != "cpu":
+            return {}
+        wanted = _ALWAYS | (_ONE_THREAD if self.one_thread else {})
+        known = {name: value for name, value in wanted.items() if name not in _unknown()}
+        level = self.level
+        if level is None and _num_values(program) < FEWEST_VALUES_TO_OPTIMISE:
+            level = 0
+        return known if level is None else known | {"xla_backend_optimization_level": level}
+
+
+def _num_values(program: Jaxpr | ClosedJaxpr) -> float:
+    """Return how many values a program computes. A loop of unknown length has no bound."""
+    total = 0.0
+    for equation in program.eqns:
+        if equation.primitive.name == "while":
+            return math.inf
+        inside = sum(map(_num_values, jaxprs_in_params(equation.params)))
+        total += inside * (equation.params.get("length") or 1)
+        total += sum(getattr(result.aval, "size", 0) for result in equation.outvars)
+    return total
 
 
 @cache

@@ -113,4 +113,4 @@ def _adder() -> tuple[Callable[[jax.Array], jax.Array], NamedSharding]:
     split = PartitionSpec(_AXIS)
     add = partial(jax.lax.psum, axis_name=_AXIS)
     mapped = jax.shard_map(add, mesh=mesh, in_specs=split, out_specs=PartitionSpec())
-    return jit(mapped, uses_numpyro=False), NamedSharding(mesh, split)
+    return jit(mapped), NamedSharding(mesh, split)

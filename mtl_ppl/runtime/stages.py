@@ -12,15 +12,12 @@ import numpy as np
 from jax import Array, lax
 from jax.stages import Traced
 
-from mtl_ppl.runtime import rules
+from mtl_ppl.runtime import options, rules
 from mtl_ppl.runtime.disk import DiskCache
 from mtl_ppl.runtime.executable import Executable, Settings
 from mtl_ppl.runtime.graph import Graph, Operation, Stage, Value
 from mtl_ppl.runtime.layout import Permuted, TaskMinorLayout
-from mtl_ppl.runtime.options import compiler_options
-
-# If a stage computes fewer values than this, optimising it takes longer than a fit could gain.
-_FEWEST_VALUES_TO_OPTIMISE = 100_000
+from mtl_ppl.runtime.options import CompilerSettings
 
 
 @dataclass(eq=False)
@@ -209,7 +206,9 @@ def _executable(
     operations = computation.stage.operations
     num_values = sum(math.prod(value.shape) for op in operations for value in op.outputs)
     has_loop = any(op.primitive.name in ("scan", "while") for op in operations)
-    optimise = num_values >= _FEWEST_VALUES_TO_OPTIMISE or (has_loop and computation.stage.local)
-    options = compiler_options(one_thread, level=int(optimise))
-    executable = Executable.of(computation.trace, options, Settings(True, device), disk)
+    is_long = num_values >= options.FEWEST_VALUES_TO_OPTIMISE or (
+        has_loop and computation.stage.local
+    )
+    compiler = CompilerSettings(one_thread, level=int(is_long))
+    executable = Executable.of(computation.trace, compiler, Settings(True, device), disk)
     return _EXECUTABLES.setdefault((computation.key, one_thread, device, disk), executable)

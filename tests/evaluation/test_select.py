@@ -34,17 +34,17 @@ def scripted(monkeypatch):
             task = data_of(validator.tasks).table.task
             noise = np.random.default_rng(list(name.encode())).normal(size=task.max() + 1)
             per_task = mean + sd * (noise - noise.mean()) / noise.std()
-            return Scores((per_task / np.bincount(task))[task], [])
+            return (per_task / np.bincount(task))[task]
 
-        def score_folds(validator, model, bar):
+        def score_folds(validator, model, bar, folds):
             name = name_of(model.prior)
-            return spread_over_rows(validator, name, scores.get(name, -50.0), sd=1)
+            every = spread_over_rows(validator, name, scores.get(name, -50.0), sd=1)
+            return Scores(every * (validator.splits.fold == folds.start), [[]])
 
         def score_rows(validator, model, bar):
             name = name_of(model.prior)
             loss, se = (losses or {}).get(name, (100, 0))
-            result = spread_over_rows(validator, name, loss, se * 59**0.5)
-            return Scores(-result.by_observation, [])
+            return Scores(-spread_over_rows(validator, name, loss, se * 59**0.5), [])
 
         monkeypatch.setattr(leaderboard, "score_folds", score_folds)
         monkeypatch.setattr(row_check, "score_folds", score_rows)

@@ -37,10 +37,11 @@ def _processes(analysis: ModelAnalysis) -> list[_Process]:
 
 
 def first_responsibilities(
-    analysis: ModelAnalysis, warm_start: WarmStart, rng: np.random.Generator
+    analysis: ModelAnalysis, warm_start: WarmStart, rng: np.random.Generator, are_alike: bool
 ) -> list[Floats]:
     """Return distinct ways to assign the tasks, one for each start.
 
+    If the components `are_alike`, starts that differ only in their order are the same.
     A Dirichlet process first gets its tasks as if it were one component, and then divides them.
     """
     if analysis.discrete and analysis.one_mean:  # The prior's own values tell them apart.
@@ -50,7 +51,7 @@ def first_responsibilities(
     for process in processes:
         leaders[process.rows] = process.rows[0]
     distinct, members = np.unique(leaders, return_inverse=True)
-    among = _among_members(len(distinct), warm_start, rng)
+    among = _among_members(len(distinct), warm_start, rng, are_alike)
     within = [process.sticks.first_responsibilities(warm_start, rng) for process in processes]
     starts = []
     for index in range(max(map(len, [among, *within]))):
@@ -64,13 +65,17 @@ def first_responsibilities(
     return [start for index, start in enumerate(starts) if differs[index, :index].all()]
 
 
-def _among_members(number: int, warm_start: WarmStart, rng: np.random.Generator) -> list[Floats]:
+def _among_members(
+    number: int, warm_start: WarmStart, rng: np.random.Generator, are_alike: bool
+) -> list[Floats]:
     """Group the tasks by where they are, by how far out they are, and not at all."""
     if number == 1:
         return [np.ones((1, len(warm_start.has_rows)))]
     by_place = [warm_start.clusters(number, rng) for _ in range(_K_MEANS_STARTS)]
     by_size = warm_start.rings(number)
     evenly = np.full_like(by_size, 1 / number)
+    if are_alike:
+        return [*by_place, by_size, evenly]
     # Components that differ in kind may suit a group in either order.
     return [*by_place, by_place[0][::-1], by_size, by_size[::-1], evenly]
 

@@ -166,14 +166,14 @@ def e_step(
     return expect(joint, shared, observed, state, bound, hold_responsibilities)
 
 
-@partial(jit, static_argnames="sites")
+@partial(jit, static_argnames="sites", optimise=False)
 def to_point(sites: tuple[FreeSite, ...], joint: Joint, values: Values) -> Array:
     """Return these sites as one unconstrained vector. A value outside its support becomes zero."""
     point = flatten(joint.evaluate(values).unconstrained, sites)
     return jnp.where(jnp.isfinite(point), point, 0.0)
 
 
-@partial(jit, static_argnames="sites")
+@partial(jit, static_argnames="sites", optimise=False)
 def to_values(sites: tuple[FreeSite, ...], joint: Joint, point: Array) -> Values:
     """Return the constrained values of these sites. This is the inverse of `to_point`."""
     values = joint.evaluate({}, unflatten(point, sites)).values

@@ -25,8 +25,10 @@ from mtl_ppl.engines.em.scales import Scales, held_from_start, with_scales
 from mtl_ppl.engines.em.starts import num_starts, searched_start, starts_of_parts
 from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
 from mtl_ppl.optimize.fixed_point import Ascent
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.priors.warm_start import WarmStart
+from mtl_ppl.priors.zoo.clusters import Clusters
 from mtl_ppl.support.messages import progress_bar
 from mtl_ppl.support.types import Values
 
@@ -124,7 +126,8 @@ def _attempt(
     if groups is not None:
         responsibilities = [groups]
     elif is_fresh and is_mixture:
-        responsibilities = [*grouping.first_responsibilities(analysis, warm_start, rng)]
+        are_alike = isinstance(joint.prior, Clusters) and not joint.overrides
+        responsibilities = [*grouping.first_responsibilities(analysis, warm_start, rng, are_alike)]
     count = max(num_starts(joint), len(responsibilities)) if is_fresh else 0
     starts = [starts_of_parts(joint, warm_start, rng if index else None) for index in range(count)]
     plan = make_plan(settings.hyperprior, settings.bound, problem, settings.reml)
@@ -190,10 +193,12 @@ def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) 
             point = _briefly(runner, settings, point, _HOLDING_STEPS, hold=True).point
         return _briefly(runner, settings, point, _FIRST_STEPS)
 
-    finalists = nlargest(_FINALISTS, map(screened, points), key=_score)
-    return max(
-        (_briefly(runner, settings, own.point, _FURTHER_STEPS) for own in finalists), key=_score
-    )
+    def continued(result: EMResult) -> EMResult:
+        if result.ascent.stop_reason == StopReason.CONVERGED:
+            return result
+        return _briefly(runner, settings, result.point, _FURTHER_STEPS)
+
+    return max(map(continued, nlargest(_FINALISTS, map(screened, points), key=_score)), key=_score)
 
 
 def _revise(

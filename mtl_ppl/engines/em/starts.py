@@ -60,7 +60,7 @@ def searched_start(
 
 
 # This runs once, and optimising it would take far longer than it saves.
-@partial(jit, static_argnames="sites", compiler_options={"xla_backend_optimization_level": 0})
+@partial(jit, static_argnames="sites", optimise=False)
 def _point_and_units(
     sites: tuple[FreeSite, ...], joint: Joint, starts: Values, noise: Array | None
 ) -> tuple[Array, Array]:

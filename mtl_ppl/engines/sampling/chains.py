@@ -25,7 +25,7 @@ from mtl_ppl.engines.sampling.transition import (
 )
 from mtl_ppl.posteriors.base import in_double, random_keys
 from mtl_ppl.runtime.executable import Executable
-from mtl_ppl.runtime.options import compiler_options
+from mtl_ppl.runtime.options import CompilerSettings
 from mtl_ppl.runtime.threads import num_threads
 from mtl_ppl.support.types import Values
 
@@ -57,11 +57,11 @@ class Chains:
 
         # All tracing is here, so that the chains' threads never wait for the lock on NumPyro.
         first = self._chains[0]
-        options = compiler_options(one_thread=count >= num_threads())
+        compiler = CompilerSettings(one_thread=count >= num_threads())
         arguments = first.arguments(first.tuning, first.point, Plan(0))
-        self._compiled = advance.executable(*arguments, options=options)
+        self._compiled = advance.executable(*arguments, compiler=compiler)
         keys = random_keys(rng, DRAWS_PER_CALL)
-        self._draw = draws_at.executable(kernels[0], _batch(first.recent), keys, options=options)
+        self._draw = draws_at.executable(kernels[0], _batch(first.recent), keys, compiler=compiler)
         self._in_threads(Executable.compile, (self._compiled, self._draw))
 
     def _advance(self, *arguments: PyTree) -> tuple[StepSize, Record]:

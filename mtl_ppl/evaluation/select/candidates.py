@@ -50,6 +50,7 @@ class Candidate(NamedTuple):
     slopes_vary: bool = True
     # Whether it is too plain to explain an outlying row away, and so can serve as the reference.
     is_baseline: bool = False
+    is_costly: bool = False  # whether its folds take so long that it is dropped if far behind
 
     @property
     def name(self) -> str:
@@ -109,23 +110,29 @@ def search(scorer: Scorer, limits: SearchLimits) -> None:
     K, F = limits.num_tasks, limits.num_features
     gaussian_parameters = F + F * (F + 1) // 2  # a mean and a full covariance
 
-    def score(prior: Prior, num_parameters: int, fold_prior: Prior | None = None) -> Candidate:
-        candidate = Candidate(prior, num_parameters, fold_prior)
-        scorer.score(candidate)
+    def score(prior: Prior, num_parameters: int) -> Candidate:
+        scorer.score(candidate := Candidate(prior, num_parameters))
+        return candidate
+
+    def score_costly(
+        prior: Prior, num_parameters: int, fold_prior: Prior | None = None
+    ) -> Candidate:
+        scorer.score(candidate := Candidate(prior, num_parameters, fold_prior, is_costly=True))
         return candidate
 
     def score_low_rank(prior_of_rank: Callable[[int], Prior], rank: int) -> Candidate:
-        return score(prior_of_rank(rank), (2 + rank) * F)
+        return score_costly(prior_of_rank(rank), (2 + rank) * F)
 
     def score_clusters(count: int, tied: bool) -> Candidate:
         num_weights = count - 1
         of_clusters = gaussian_parameters + (count - 1) * F if tied else count * gaussian_parameters
-        return score(Clusters(count, tied=tied), num_weights + of_clusters)
+        return score_costly(Clusters(count, tied=tied), num_weights + of_clusters)
 
     scorer.score(Candidate(Independent(), 2, is_baseline=True))
     scorer.score(Candidate(Pooled(), F, is_baseline=True))
     if F > 1 and limits.intercept_varies and not limits.is_wide:
         scorer.score(Candidate(Noisy("isotropic"), F + 1, slopes_vary=False, is_baseline=True))
+    noisy = None if limits.is_wide else score(Noisy(), gaussian_parameters)
     score(RelevantDimensions(), F + 1)
     score(SharedComponent(own="laplace"), F + 2)
     if F > 1:
@@ -137,16 +144,15 @@ def search(scorer: Scorer, limits: SearchLimits) -> None:
         # Sparse sources can tell apart more directions than there are terms.
         ranks = [rank for rank in _SIZES if best_rank <= rank < min(2 * F + 1, K)]
         _grow(scorer, partial(score_low_rank, SparseSources), ranks, subspace.candidate)
-    if limits.is_wide:
+    if noisy is None:
         return
 
-    noisy = score(Noisy(), gaussian_parameters)
     counts = [count for count in _SIZES if 2 <= count <= max(2, K // _MIN_TASKS_PER_CLUSTER)]
     untied = _grow(scorer, partial(score_clusters, tied=False), counts, noisy)
     if untied.size:
         counts = [count for count in counts if count >= untied.size]
         _grow(scorer, partial(score_clusters, tied=True), counts, noisy)
-    score(Duplicated(), 2 * F + Duplicated.truncation * (F + 1), _FewAtoms())
+    score_costly(Duplicated(), 2 * F + Duplicated.truncation * (F + 1), _FewAtoms())
     if limits.labels_are_times:
         score(Evolving(), gaussian_parameters)
         score(Evolving(reverting=True), gaussian_parameters + 1)

@@ -20,31 +20,45 @@ Name = TypeVar("Name", bound=Hashable)
 
 
 class Scores(NamedTuple):
-    """The result of cross-validating one model."""
+    """The result of cross-validating one model, in all the folds or in some."""
 
-    by_observation: Floats  # what each adds to its task's score; 0 if it is never held out
-    warnings: list[str]  # each distinct warning, with the number of folds that gave it
+    by_observation: Floats  # what each adds to its task's score; 0 if it was not held out
+    warnings_by_fold: list[list[str]]
+
+    @property
+    def num_folds(self) -> int:
+        return len(self.warnings_by_fold)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Each distinct warning, with the number of folds that gave it."""
+        counts = Counter(message for own in self.warnings_by_fold for message in dict.fromkeys(own))
+        return [f"In {n} of {self.num_folds} folds: {message}" for message, n in counts.items()]
+
+    def followed_by(self, later: "Scores") -> "Scores":
+        """Return the scores of these folds and the later ones."""
+        return Scores(
+            self.by_observation + later.by_observation,
+            self.warnings_by_fold + later.warnings_by_fold,
+        )
 
 
-def score_folds(validator: Validator, model: Model, bar: tqdm) -> Scores:
-    """Fit and score each fold, and advance the progress bar after each."""
-    by_observation = np.zeros(validator.tasks.num_rows)
-    folds_by_warning = Counter[str]()
-    for split in validator.splits.each():
+def score_folds(
+    validator: Validator, model: Model, bar: tqdm, folds: slice = slice(None)
+) -> Scores:
+    """Fit and score each of these folds, and advance the progress bar after each."""
+    by_observation, warnings_by_fold = np.zeros(validator.tasks.num_rows), []
+    for split in validator.splits.each()[folds]:
         with jax.enable_x64(True), gathering() as messages:
             by_observation[split.scored] += validator.score(model, split)
-        folds_by_warning.update(dict.fromkeys(messages, 1))
+        warnings_by_fold.append(list(messages))
         bar.update()
     if np.isnan(by_observation).any():
         raise FloatingPointError(
             f"Some held-out scores of {model} are not numbers. Check that its prior and "
             "likelihood have a density for all of the data."
         )
-    warnings = [
-        f"In {count} of {validator.splits.num_folds} folds: {message}"
-        for message, count in folds_by_warning.items()
-    ]
-    return Scores(by_observation, warnings)
+    return Scores(by_observation, warnings_by_fold)
 
 
 def scores_by_task(validator: Validator, scores: Scores) -> pd.DataFrame:
@@ -63,10 +77,12 @@ def rank_models(validator: Validator, scores: Mapping[Name, Scores]) -> pd.DataF
     """Return the models' mean scores, best first, and each one's paired difference from the best.
 
     The standard error of a difference treats what was held out as independent: tasks, rows, or
-    the times of a further grouping factor.
+    the times of a further grouping factor. If some model has only the first few folds, those
+    alone count.
     """
     table = data_of(validator.tasks).table
-    scored = validator.splits.fold >= 0
+    num_folds = min(each.num_folds for each in scores.values())
+    scored = (validator.splits.fold >= 0) & (validator.splits.fold < num_folds)
     if validator.splits.holds_out_tasks:
         sampling_unit, copies = table.task, None
     elif validator.splits.time is not None:

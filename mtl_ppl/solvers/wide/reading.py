@@ -40,7 +40,7 @@ from mtl_ppl.priors.zoo.sparse_basis import SparseBasis
 from mtl_ppl.priors.zoo.sparse_sources import SparseSources
 from mtl_ppl.priors.zoo.subspace import Subspace
 from mtl_ppl.runtime.compiled import jit
-from mtl_ppl.runtime.options import compiler_options
+from mtl_ppl.runtime.options import CompilerSettings
 from mtl_ppl.solvers.wide.layers import LayerPrior, Layers
 from mtl_ppl.support.messages import listing
 from mtl_ppl.support.types import Values
@@ -120,9 +120,9 @@ class TracedPrior:
     def __init__(self, joint: Joint, hyperprior: bool) -> None:
         self.joint, self.outline = joint, outline_of(joint)
         is_small = len(joint.terms.varying) <= _MOST_UNOPTIMISED_TERMS
-        options = compiler_options(one_thread=True, level=0 if is_small else None)
+        compiler = CompilerSettings(one_thread=True, level=0 if is_small else None)
         self._program = _values.executable(
-            hyperprior, self.outline, joint, self.origin(), options=options
+            hyperprior, self.outline, joint, self.origin(), compiler=compiler
         )
 
     def origin(self) -> Values:
@@ -141,8 +141,8 @@ class TracedPrior:
             places = np.r_[constant, places[len(terms.varying) :]].astype(np.intp)
         if not self.outline.block:
             return places[:0], np.zeros((0, 0))
-        options = compiler_options(one_thread=True, level=0)
-        program = _block_root.executable(self.outline, self.joint, places, options=options)
+        compiler = CompilerSettings(one_thread=True, level=0)
+        program = _block_root.executable(self.outline, self.joint, places, compiler=compiler)
         return places, np.asarray(program(self.joint, places))
 
 
