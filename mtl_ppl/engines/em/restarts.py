@@ -184,8 +184,14 @@ def _score(result: EMResult) -> float:
     return round(result.objective, 6)
 
 
+def _prospect(result: EMResult) -> float:
+    """Return where the objective may get to, since a start that is behind may be rising fast."""
+    earlier, *_ = result.ascent.history[-2:]
+    return round(result.objective + _FURTHER_STEPS / 2 * (result.objective - earlier), 4)
+
+
 def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) -> EMResult:
-    """Run EM briefly from each point, and for longer from the best few."""
+    """Run EM briefly from each point, and for longer from the best and the most promising."""
 
     def screened(point: EMPoint) -> EMResult:
         if point.state.responsibilities is not None:
@@ -198,7 +204,11 @@ def _best_of(runner: EMRunner, settings: EMSettings, points: Iterable[EMPoint]) 
             return result
         return _briefly(runner, settings, result.point, _FURTHER_STEPS)
 
-    return max(map(continued, nlargest(_FINALISTS, map(screened, points), key=_score)), key=_score)
+    finalists: list[EMResult] = []
+    for result in map(screened, points):
+        best, *others = sorted([*finalists, result], key=_score, reverse=True)
+        finalists = [best, *nlargest(_FINALISTS - 1, others, key=_prospect)]
+    return max(map(continued, finalists), key=_score)
 
 
 def _revise(
