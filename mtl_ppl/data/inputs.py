@@ -35,9 +35,7 @@ class Inputs:
         size = len(next(iter(columns.values()), ()))
         most = int(np.clip(_MOST_VALUES // max(len(columns), 1), _FEWEST_ROWS, _MOST_ROWS))
         rows = some_of(size, most)
-        sample = {
-            name: column.iloc[rows].reset_index(drop=True) for name, column in columns.items()
-        }
+        sample = {name: _at(column, rows) for name, column in columns.items()}
         if len(rows) == size:
             return cls(sample, {}, is_whole=True)
         extremes = {
@@ -50,6 +48,11 @@ class Inputs:
         """Return a column's sample and its extremes, less any missing values."""
         extremes = [self.extremes[name]] if name in self.extremes else []
         return pd.concat([self.sample[name], *extremes], ignore_index=True).dropna()
+
+
+def _at(column: pd.Series, rows: Indices) -> pd.Series:
+    """Return `column.iloc[rows]` with a new index, in a third of the time."""
+    return pd.Series(column.array.take(rows), dtype=column.dtype, name=column.name, copy=False)
 
 
 def some_of(size: int, most: int) -> Indices:
@@ -70,12 +73,12 @@ def _extremes(column: pd.Series, sample: pd.Series, is_in_factor: bool) -> pd.Se
     has_range = is_quantity(sample)
     if (is_in_factor or not has_range) and sample.nunique() <= _MOST_CATEGORIES:
         return column.drop_duplicates().iloc[: 10 * _MOST_CATEGORIES].reset_index(drop=True)
-    if not has_range or sample.isna().all():
+    if not has_range or sample.array.isna().all():
         return sample.iloc[:0]
     ends = (
         [column.argmin(), column.argmax()] if column.dtype != object else _ends_of_objects(column)
     )
-    return column.iloc[ends].reset_index(drop=True)
+    return _at(column, np.array(ends))
 
 
 def _ends_of_objects(column: pd.Series) -> list[np.intp]:

@@ -24,7 +24,7 @@ _WIDEST_UNROLLED = 16
 # the cores busy, those wait for one another, and a solve takes tens of times as long.
 _LARGEST_SERIAL = 31
 # Up to this size, a sum over all pairs of entries beats a few matrix products per task.
-_LARGEST_PAIRED = 28
+LARGEST_PAIRED = 28
 # Directions with less relative curvature than this are lost in a Gram matrix's rounding.
 _NEGLIGIBLE = 1e-12
 # Up to this size, eigenvectors take less time than compiling a quicker way would.
@@ -168,20 +168,36 @@ def sum_of_sandwiches(
     """Return the function X ↦ scale · Σₖ Aₖ X Bₖ over all tasks, for symmetric A and B."""
     *batch, size, _ = left.shape
     tasks = tuple(range(len(batch)))
-    if size > _LARGEST_PAIRED:
+    if size > LARGEST_PAIRED:
         axes = ((*tasks, len(tasks)), (*tasks, len(tasks) + 1))
         return lambda X: scale * over_all(jnp.tensordot(left, right @ X.T, axes))
-    # One product over all tasks gives every Σₖ A[f, g] B[r, s]; symmetry saves three quarters.
+    places = packed_places(size).ravel()
+    pairs = _rows(_rows(paired_sums(left, right).T, places).T, places).reshape(size, size**2, size)
+    return lambda X: scale * (pairs * X.reshape(-1, 1)).sum(axis=1)
+
+
+def paired_sums(
+    left: Float[Array, "*tasks n n"], right: Float[Array, "*tasks n n"]
+) -> Float[Array, "entries entries"]:
+    """Return every Σₖ A[f, g] B[r, s] over all tasks, with the entries at their `packed_places`.
+
+    It is one product over the tasks, of which symmetry saves three quarters.
+    """
+    *batch, size, _ = left.shape
     i, j = np.tril_indices(size)
-    packed = np.zeros((size, size), dtype=int)
-    packed[i, j] = packed[j, i] = np.arange(len(i))
     left, right = (
         _rows(jnp.moveaxis(factor.reshape(*batch, size**2), -1, 0), i * size + j)
         for factor in (left, right)
     )
-    pairs = over_all(jnp.tensordot(left, right, [tuple(range(1, left.ndim))] * 2))
-    pairs = _rows(_rows(pairs.T, packed.ravel()).T, packed.ravel()).reshape(size, size**2, size)
-    return lambda X: scale * (pairs * X.reshape(-1, 1)).sum(axis=1)
+    return over_all(jnp.tensordot(left, right, [tuple(range(1, left.ndim))] * 2))
+
+
+def packed_places(size: int) -> np.ndarray:
+    """Return where each entry of a symmetric matrix is in a list of its lower triangle."""
+    i, j = np.tril_indices(size)
+    places = np.zeros((size, size), dtype=int)
+    places[i, j] = places[j, i] = np.arange(len(i))
+    return places
 
 
 def _rows(array: Array, chosen: np.ndarray) -> Array:

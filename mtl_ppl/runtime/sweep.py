@@ -222,7 +222,7 @@ class BlockRunner:
             with jax.enable_x64(True), jax.default_device(device):
                 return function(blocks)
 
-        return in_threads(with_settings, split_range(len(self.spans)))
+        return in_threads(with_settings, split_range(len(self.spans)), waits=True)
 
     def _shape_in_block(self, leaf: Argument, per_task: bool) -> ArgumentShape:
         if isinstance(leaf, Resident):

@@ -29,9 +29,14 @@ def split_range(length: int) -> list[range]:
     return [range(*ends) for ends in pairwise(sorted(edges))]
 
 
-def in_threads(function: Callable[[Piece], Result], pieces: Sequence[Piece]) -> list[Result]:
-    """Return the function of each piece. The caller works too, since waking a thread is slow."""
-    num_workers = min(len(pieces), num_threads()) - 1
+def in_threads(
+    function: Callable[[Piece], Result], pieces: Sequence[Piece], waits: bool = False
+) -> list[Result]:
+    """Return the function of each piece. The caller works too, since waking a thread is slow.
+
+    If the function `waits` for other threads, such as XLA's, one more fills the gaps.
+    """
+    num_workers = min(len(pieces), num_threads() + waits, _MOST_THREADS) - 1
     if num_workers < 1:
         return list(map(function, pieces))
     results: dict[int, Result] = {}

@@ -15,12 +15,14 @@ from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.plan import Plan, unidentified
+from mtl_ppl.engines.em.scoring import propose
 from mtl_ppl.engines.em.search import Searched, first_curvature, penalty_rates
 from mtl_ppl.engines.em.starts import searched_start
 from mtl_ppl.engines.em.step import EMExtras, Iterated, iterate
 from mtl_ppl.optimize.fixed_point import ROUNDING, Ascent, SplitState, Step, ascend
 from mtl_ppl.optimize.secant import Search
-from mtl_ppl.optimize.stopping import rows_for_tolerance
+from mtl_ppl.optimize.stopping import StopReason, rows_for_tolerance
+from mtl_ppl.priors.parts.covariances import Covariance
 from mtl_ppl.runtime.marks import marks_of
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -32,6 +34,8 @@ GENERIC_TOLERANCE = 1e-8
 _PLATEAU_PER_PARAMETER = 0.01
 # The error of a block's sum in float32, relative to the size of its terms.
 _SINGLE_ROUNDING = 3e-8
+# Each step of Fisher scoring must promise less than this share of what the last one did.
+_SCORING_RATE = 0.1
 
 Extras = TypeVar("Extras")
 EMAscent = Ascent[EMExtras]
@@ -167,10 +171,15 @@ class EMRunner:
             curvature = first_curvature(gradient_at, point, plan.searched)
             plateau = _PLATEAU_PER_PARAMETER * size_of(self.analysis.sites("parameter"))
             search = Search(point, curvature, penalty * rates, plateau)
-        tolerance = self.tolerance(settings)
-        ascent = self.ascend(
-            step_from, (start.iterated, start.state), settings.max_steps, tolerance, search
-        )
+        tolerance, earlier = self.tolerance(settings), list[float]()
+        if plan.scored and not self.blocks.is_float32:
+            ascent = _by_scoring(plan.scored, step_from, first, settings.max_steps, tolerance)
+            if ascent.stop_reason != StopReason.STALLED:
+                return EMResult(start._replace(iterated=ascent.state.shared), ascent)
+            first, earlier = ascent.state, ascent.history[:-1]
+        steps_left = settings.max_steps - len(earlier)
+        ascent = self.ascend(step_from, (first.shared, start.state), steps_left, tolerance, search)
+        ascent = ascent._replace(history=earlier + ascent.history)
         end = ascent.state
         searched = start.searched if end.searched is None else Searched(units * end.searched, units)
         return EMResult(EMPoint(searched, end.shared, end.variational), ascent)
@@ -202,3 +211,28 @@ class EMRunner:
             is_local=is_local,
             search=search,
         )
+
+
+def _by_scoring(
+    part: Covariance,
+    step_from: Callable[[SplitState], Step[EMExtras]],
+    state: SplitState,
+    max_steps: int,
+    tolerance: float,
+) -> EMAscent:
+    """Take steps of Fisher scoring. They stall if they converge no faster than EM's would."""
+    step, last_gain = step_from(state), np.inf
+    history = [float(step.objective)]
+    while len(history) <= max_steps:
+        assert step.extras.information is not None
+        proposal = propose(part, state.shared.values, step.extras.information)
+        if proposal is None or not proposal.gain < _SCORING_RATE * last_gain:
+            return Ascent(state, step, history, StopReason.STALLED)
+        if proposal.gain <= max(_SCORING_RATE * tolerance, float(step.rounding)):
+            return Ascent(state, step, history, StopReason.CONVERGED)
+        moved = state._replace(shared=state.shared._replace(values=proposal.values))
+        if not (trial := step_from(moved)).objective > step.objective:
+            return Ascent(state, step, history, StopReason.STALLED)
+        state, step, last_gain = moved, trial, proposal.gain
+        history.append(float(step.objective))
+    return Ascent(state, step, history, StopReason.STEP_LIMIT)

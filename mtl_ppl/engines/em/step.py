@@ -22,6 +22,7 @@ from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.linear_block import offset
 from mtl_ppl.engines.em.objective import Solved, widths_name
 from mtl_ppl.engines.em.plan import Plan, update_parts
+from mtl_ppl.engines.em.scoring import Information
 from mtl_ppl.engines.em.search import evaluate_at
 from mtl_ppl.families.mixture import component, over
 from mtl_ppl.kernels.potential import Potential
@@ -46,6 +47,7 @@ class EMExtras(NamedTuple):
     # for normal noise and one normal component, and is otherwise right to second order.
     log_evidence: Array
     responsibilities: Array | None
+    information: Information | None  # if the plan has a part for Fisher scoring
 
 
 def iterate(
@@ -85,6 +87,7 @@ def iterate(
 
     gram = state.gram or factorisation.potential.gram
     update: Values = {}
+    information = None
     if plan.by_likelihood:
         spent = _degrees_of_freedom(observed, factorisation, expected)
         update |= joint.likelihood.m_step(
@@ -94,13 +97,22 @@ def iterate(
         potential = potential_of(joint, gram, joint.shared_at(values | update).params)
         components = component_posteriors(shared, observed, expected, potential, state)
         update |= update_parts(plan, joint, solved, _with_block(components, factorisation))
+        if plan.scored:
+            (tasks,), rows = components.values(), component(factorisation.potential)
+            squares = 2 * (rows.constant - expected.log_likelihood)
+            information = Information.of(component(tasks), squares, rows.gram.count)
 
     proposal = Iterated(update, _best_widths(plan, joint, solved, tuple(iterated.widths)))
     return Step(
         objective=solved.objective,
         rounding=_rounding(observed, solved),
         proposal=SplitState(proposal, state.marked, gradient),
-        extras=EMExtras(values, _log_evidence(plan, joint, solved), state.marked.responsibilities),
+        extras=EMExtras(
+            values=values,
+            log_evidence=_log_evidence(plan, joint, solved),
+            responsibilities=state.marked.responsibilities,
+            information=information,
+        ),
     )
 
 

@@ -11,6 +11,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.distributions import constraints
 
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.features import Feature
 from mtl_ppl.data.table import all_apart
 from mtl_ppl.data.units import CoefficientMap
@@ -19,7 +20,7 @@ from mtl_ppl.families.mixture import over
 from mtl_ppl.families.slots import Placement, Role
 from mtl_ppl.kernels.linalg import semidefinite_cholesky
 from mtl_ppl.priors.part import SLOPE_UNIT, ComponentsByPath, MStep, Part
-from mtl_ppl.priors.parts.covariance_prior import CovarianceForm, CovariancePrior
+from mtl_ppl.priors.parts.covariance_prior import SHAPE, CovarianceForm, CovariancePrior
 from mtl_ppl.priors.parts.factor import first_spread, loadings_of, pooled_loadings, scales_sources
 from mtl_ppl.priors.parts.walks import clock_of
 from mtl_ppl.priors.sites import Quantity, full_name, parameter_name
@@ -144,6 +145,11 @@ class Covariance(Part):
     def deviations(self, values: Values) -> Array:
         """Return the standard deviations of a form that is not full, without making its matrix."""
         return self.prior.deviations(self._plain(values))
+
+    def times(self, values: Values, lower: Floats) -> Values:
+        """Return the sites of a full covariance whose factor is this one's times `lower`."""
+        own = self._plain(values)
+        return self._prefixed(own | {SHAPE: own[SHAPE] @ lower})
 
     def start(
         self, placement: Placement, warm_start: WarmStart, rng: np.random.Generator | None
