@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,14 +49,32 @@ class _Code(NamedTuple):
     address: _Address | None  # None if it is not on disk
 
 
+class _Source(NamedTuple):
+    """A function that has not been compiled yet."""
+
+    trace: Callable[[], Traced]
+    compiler: CompilerSettings
+    settings: Settings
+    disk: DiskCache | None
+
+
+class _Program(NamedTuple):
+    """A function as XLA takes it."""
+
+    lowered: Lowered
+    options: dict[str, Any]
+    address: _Address | None  # None if it is not to be kept on disk
+    disk: DiskCache | None
+
+
 class Executable:
     """A function of arguments of some shapes. It compiles on first use.
 
     Its pickle is only its address on disk, and there is none if its code could not be written.
     """
 
-    def __init__(self, code: _Code | Callable[[], _Code]) -> None:
-        self._code = code
+    def __init__(self, state: _Source | _Code) -> None:
+        self._state: _Source | _Program | _Code = state
         self._lock = Lock()
 
     @classmethod
@@ -68,39 +86,37 @@ class Executable:
         disk: DiskCache | None,
     ) -> "Executable":
         """Return that of the function that `trace` traces. With a `disk`, its code is kept."""
+        return cls(_Source(trace, compiler, settings, disk))
 
-        def code() -> _Code:
-            with (
-                default_settings(),
-                jax.enable_x64(settings.x64),
-                jax.default_device(settings.device),
-            ):
-                is_kept = settings.device is None and _has_one_cpu()
-                return _compile(trace(), compiler, disk if is_kept else None)
-
-        return cls(code)
+    def lower(self) -> None:
+        """Do the part of compiling that runs in Python, and so gains nothing from a thread."""
+        if isinstance(self._state, _Source):
+            with self._lock:
+                if isinstance(self._state, _Source):  # or another thread has done it
+                    self._state = _lowered(self._state)
 
     def compile(self) -> Compiled:
         """Return the compiled function of the arguments' leaves. Any thread may ask."""
         backend.require_usable()
-        return self._ready().compiled
+        return self._code().compiled
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         """Run it on the arguments that are not static."""
         return self.compile()(*jax.tree.leaves(arguments))
 
     def __reduce__(self) -> tuple[Callable[[_Address], "Executable"], tuple[_Address]]:
-        if (address := self._ready().address) is None:
+        if (address := self._code().address) is None:
             raise TypeError("This function's code is not on disk.")
         return _from_disk, (address,)
 
-    def _ready(self) -> _Code:
-        if isinstance(code := self._code, _Code):
-            return code
-        with self._lock:
-            if not isinstance(code := self._code, _Code):  # or another thread has compiled it
-                code = self._code = code()
-            return code
+    def _code(self) -> _Code:
+        if not isinstance(self._state, _Code):
+            self.lower()
+            with self._lock:
+                if isinstance(self._state, _Program):
+                    self._state = _compiled(self._state)
+        assert isinstance(self._state, _Code)
+        return self._state
 
 
 def _has_one_cpu() -> bool:
@@ -108,13 +124,22 @@ def _has_one_cpu() -> bool:
     return [device.platform for device in jax.devices()] == ["cpu"]
 
 
-def _compile(traced: Traced, compiler: CompilerSettings, disk: DiskCache | None) -> _Code:
-    lowered, jaxpr = traced.lower(), traced.jaxpr
-    live, is_used = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
-    options = compiler.options(live)
-    # The program's text leaves out the arguments that are not used, and which types are weak.
-    rest = is_used, jaxpr.in_avals, jaxpr.out_avals, sorted(options.items())
-    address = None if disk is None else _address_of(lowered, rest)
+def _lowered(source: _Source) -> _Program:
+    x64, device = source.settings
+    with default_settings(), jax.enable_x64(x64), jax.default_device(device):
+        traced = source.trace()
+        lowered, jaxpr = traced.lower(), traced.jaxpr
+        live, is_used = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
+        options = source.compiler.options(live)
+        if source.disk is None or device is not None or not _has_one_cpu():
+            return _Program(lowered, options, address=None, disk=None)
+        # The program's text leaves out the arguments that are not used, and which types are weak.
+        rest = is_used, jaxpr.in_avals, jaxpr.out_avals, sorted(options.items())
+        return _Program(lowered, options, _address_of(lowered, rest), source.disk)
+
+
+def _compiled(program: _Program) -> _Code:
+    lowered, options, address, disk = program
     if disk is None or address is None:
         return _Code(lowered.compile(options), None)
     if (compiled := _read(disk, address)) is not None:

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 # If a program computes fewer values than this, optimising it takes longer than a fit could gain.
-FEWEST_VALUES_TO_OPTIMISE = 300_000
+FEWEST_VALUES_TO_OPTIMISE = 100_000
 
 _ALWAYS: dict[str, Any] = {
     # The newer emitters take twice as long to compile code that is no faster here.

@@ -101,9 +101,9 @@ class Program:
             raise UnmarkedSumError(f"{self._name} adds up tasks without calling over_all.")
         self._staged = stages.staged(graph, target, disk)
         slowest_first = sorted(self._staged.stages, key=lambda stage: not stage.local)
-        self._compiling = [
-            in_background(own.compile) for stage in slowest_first for own in stage.executables
-        ]
+        for executable in (own for stage in slowest_first for own in stage.executables):
+            executable.lower()
+            self._compiling.append(in_background(executable.compile))
 
     def _fall_back(self, error: Exception) -> None:
         """Give up the stages, whatever the error.

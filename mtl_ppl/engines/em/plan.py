@@ -11,11 +11,9 @@ from mtl_ppl.core.analysis import FreeSite, analyse, size_of, unflatten
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.objective import Objective, Solved
-from mtl_ppl.engines.em.scoring import scored_part
 from mtl_ppl.families.slots import Role
 from mtl_ppl.posteriors.base import EMEstimate
 from mtl_ppl.priors.part import SLOPE_UNIT, ComponentsByPath
-from mtl_ppl.priors.parts.covariances import Covariance
 from mtl_ppl.priors.parts.mean_scale import MeanScale
 from mtl_ppl.support.types import Values
 
@@ -32,7 +30,6 @@ class Plan(NamedTuple):
     reml: bool = False
     # Whether `log_evidence` has the linear block integrated out, and not at its estimate.
     integrates_evidence: bool = False
-    scored: Covariance | None = None  # the part that Fisher scoring moves first, with the noise
 
     @property
     def objective(self) -> Objective:
@@ -91,10 +88,6 @@ def make_plan(hyperprior: bool, bound: str, problem: GramProblem, reml: bool = F
     covered = {*by_prior, *by_likelihood, *(site.name for site in solved)}
     searched = tuple(site for site in free if site.name not in covered)
     is_shrunk = any(isinstance(p, MeanScale) and p.of_site in integrated for p, _ in analysis.parts)
-    scored = None
-    if joint.likelihood.exact and not (hyperprior or searched):
-        num_tasks = int(problem.processes.sum(joint.num_tasks))
-        scored = scored_part(analysis, by_prior + by_likelihood, num_tasks)
     return Plan(
         hyperprior=hyperprior,
         bound=bound,
@@ -104,7 +97,6 @@ def make_plan(hyperprior: bool, bound: str, problem: GramProblem, reml: bool = F
         searched=searched,
         reml=reml,
         integrates_evidence=reml or is_shrunk or any(site.effect for site in solved),
-        scored=scored,
     )
 
 

@@ -15,10 +15,10 @@ from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.plan import Plan, unidentified
-from mtl_ppl.engines.em.scoring import propose
+from mtl_ppl.engines.em.scoring import propose, scored_part
 from mtl_ppl.engines.em.search import Searched, first_curvature, penalty_rates
 from mtl_ppl.engines.em.starts import searched_start
-from mtl_ppl.engines.em.step import EMExtras, Iterated, iterate
+from mtl_ppl.engines.em.step import EMExtras, Iterated, inform, iterate
 from mtl_ppl.optimize.fixed_point import ROUNDING, Ascent, SplitState, Step, ascend
 from mtl_ppl.optimize.secant import Search
 from mtl_ppl.optimize.stopping import StopReason, rows_for_tolerance
@@ -131,6 +131,60 @@ class EMRunner:
 
         The Laplace priors of any searched sites count with the weight `penalty`.
         """
+        part = None if self.blocks.is_float32 else scored_part(self.plan, self.problem)
+        if part is None:
+            return self._by_em(start, settings, hold_responsibilities, penalty)
+        scored = self._by_scoring(part, start, settings)
+        if scored.ascent.stop_reason != StopReason.STALLED:
+            return scored
+        earlier = scored.ascent.history[:-1]
+        settings = settings._replace(max_steps=settings.max_steps - len(earlier))
+        point, ascent = self._by_em(scored.point, settings, hold_responsibilities, penalty)
+        return EMResult(point, ascent._replace(history=earlier + ascent.history))
+
+    def _by_scoring(self, part: Covariance, start: EMPoint, settings: EMSettings) -> EMResult:
+        """Take steps of Fisher scoring. They stall if they converge no faster than EM's would."""
+
+        def step_at(values: Values) -> Step[EMExtras]:
+            return self._run(inform, self.held | values, start.state.marked)
+
+        values, tolerance = start.iterated.values, _SCORING_RATE * self.tolerance(settings)
+        self._start_compiling(inform, start.state, self.held | values, start.state.marked)
+        step, last_gain, stop_reason = step_at(values), np.inf, StopReason.STALLED
+        history = [float(step.objective)]
+        while proposal := propose(part, values, step.extras.information):
+            if proposal.gain <= max(tolerance, step.rounding):
+                stop_reason = StopReason.CONVERGED
+                break
+            if len(history) > settings.max_steps or not proposal.gain < _SCORING_RATE * last_gain:
+                break
+            if not (trial := step_at(proposal.values)).objective > step.objective:
+                break
+            values, step, last_gain = proposal.values, trial, proposal.gain
+            history.append(float(step.objective))
+        point = start._replace(iterated=start.iterated._replace(values=values))
+        state = SplitState(point.iterated, point.state)
+        return EMResult(point, Ascent(state, step, history, stop_reason))
+
+    def _run(self, function: Callable[..., Step[EMExtras]], *arguments: PyTree) -> Step[EMExtras]:
+        step = self.blocks.run(function, self.plan, *arguments)
+        if self._bar.n == 0:
+            self._bar.unpause()  # so that the time spent compiling does not bring up the bar
+        self._bar.update()
+        return step
+
+    def _start_compiling(
+        self, function: Callable[..., Step[EMExtras]], state: VariationalState, *arguments: PyTree
+    ) -> None:
+        """Have the step, and then what will follow EM, compile at the same time."""
+        if self._precompile is not None:
+            shapes = self.blocks.prepare(function, self.plan, *arguments)
+            self._precompile(self.blocks, shapes.extras.values, state)
+            self._precompile = None
+
+    def _by_em(
+        self, start: EMPoint, settings: EMSettings, hold_responsibilities: bool, penalty: float
+    ) -> EMResult:
         plan, units = self.plan, start.searched.units
         rates = plan.hyperprior * penalty_rates(plan.searched) * units
 
@@ -145,10 +199,7 @@ class EMRunner:
             )
 
         def step_from(state: SplitState) -> Step[EMExtras]:
-            step = self.blocks.run(iterate, plan, *arguments(state))
-            if self._bar.n == 0:
-                self._bar.unpause()  # so that the time spent compiling does not bring up the bar
-            self._bar.update()
+            step = self._run(iterate, *arguments(state))
             if state.searched is None:
                 return step
             gradient = np.where(self.is_held, 0.0, units * step.proposal.searched)
@@ -162,24 +213,16 @@ class EMRunner:
 
         point = start.searched.point / units
         first = SplitState(start.iterated, start.state, point if plan.searched else None)
-        if self._precompile is not None:
-            shapes = self.blocks.prepare(iterate, plan, *arguments(first))
-            self._precompile(self.blocks, shapes.extras.values, start.state)
-            self._precompile = None
+        self._start_compiling(iterate, start.state, *arguments(first))
         search = None
         if plan.searched:
             curvature = first_curvature(gradient_at, point, plan.searched)
             plateau = _PLATEAU_PER_PARAMETER * size_of(self.analysis.sites("parameter"))
             search = Search(point, curvature, penalty * rates, plateau)
-        tolerance, earlier = self.tolerance(settings), list[float]()
-        if plan.scored and not self.blocks.is_float32:
-            ascent = _by_scoring(plan.scored, step_from, first, settings.max_steps, tolerance)
-            if ascent.stop_reason != StopReason.STALLED:
-                return EMResult(start._replace(iterated=ascent.state.shared), ascent)
-            first, earlier = ascent.state, ascent.history[:-1]
-        steps_left = settings.max_steps - len(earlier)
-        ascent = self.ascend(step_from, (first.shared, start.state), steps_left, tolerance, search)
-        ascent = ascent._replace(history=earlier + ascent.history)
+        tolerance = self.tolerance(settings)
+        ascent = self.ascend(
+            step_from, (start.iterated, start.state), settings.max_steps, tolerance, search
+        )
         end = ascent.state
         searched = start.searched if end.searched is None else Searched(units * end.searched, units)
         return EMResult(EMPoint(searched, end.shared, end.variational), ascent)
@@ -211,28 +254,3 @@ class EMRunner:
             is_local=is_local,
             search=search,
         )
-
-
-def _by_scoring(
-    part: Covariance,
-    step_from: Callable[[SplitState], Step[EMExtras]],
-    state: SplitState,
-    max_steps: int,
-    tolerance: float,
-) -> EMAscent:
-    """Take steps of Fisher scoring. They stall if they converge no faster than EM's would."""
-    step, last_gain = step_from(state), np.inf
-    history = [float(step.objective)]
-    while len(history) <= max_steps:
-        assert step.extras.information is not None
-        proposal = propose(part, state.shared.values, step.extras.information)
-        if proposal is None or not proposal.gain < _SCORING_RATE * last_gain:
-            return Ascent(state, step, history, StopReason.STALLED)
-        if proposal.gain <= max(_SCORING_RATE * tolerance, float(step.rounding)):
-            return Ascent(state, step, history, StopReason.CONVERGED)
-        moved = state._replace(shared=state.shared._replace(values=proposal.values))
-        if not (trial := step_from(moved)).objective > step.objective:
-            return Ascent(state, step, history, StopReason.STALLED)
-        state, step, last_gain = moved, trial, proposal.gain
-        history.append(float(step.objective))
-    return Ascent(state, step, history, StopReason.STEP_LIMIT)

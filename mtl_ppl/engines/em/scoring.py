@@ -16,8 +16,10 @@ from jax import Array
 from jaxtyping import Float
 from scipy import linalg
 
-from mtl_ppl.core.analysis import ModelAnalysis
+from mtl_ppl.core.analysis import analyse
 from mtl_ppl.data.columns import Floats
+from mtl_ppl.engines.base import GramProblem
+from mtl_ppl.engines.em.plan import Plan
 from mtl_ppl.families.expansion import ComponentPosterior, Loadings
 from mtl_ppl.families.slots import Role
 from mtl_ppl.kernels.linalg import LARGEST_PAIRED, packed_places, paired_sums
@@ -33,12 +35,15 @@ _MOST_ERROR = 0.5
 _LEAST_FACTOR = 0.05
 
 
-def scored_part(
-    analysis: ModelAnalysis, moved: tuple[str, ...], num_tasks: int
-) -> Covariance | None:
+def scored_part(plan: Plan, problem: GramProblem) -> Covariance | None:
     """Return the covariance, if it and the noise are all that move, and scoring suits them."""
-    if num_tasks < _FEWEST_TASKS or analysis.components > 1 or analysis.coupled:
+    joint, analysis = problem.joint, analyse(problem.joint)
+    is_one_normal = joint.likelihood.exact and analysis.components == 1 and not analysis.coupled
+    if plan.hyperprior or plan.searched or not is_one_normal:
         return None
+    if problem.processes.sum(joint.num_tasks) < _FEWEST_TASKS:
+        return None
+    moved = plan.by_prior + plan.by_likelihood
     for part, placement in analysis.parts:
         if isinstance(part, Covariance) and {*part.sites, NOISE} == set(moved):
             is_noise = placement.role is Role.NOISE and not placement.has_sources
@@ -92,8 +97,9 @@ class Proposal(NamedTuple):
     gain: float  # that is predicted, in nats
 
 
-def propose(part: Covariance, values: Values, information: Information) -> Proposal | None:
+def propose(part: Covariance, values: Values, information: Information | None) -> Proposal | None:
     """Return the values after one step of scoring, or None if some variance is ill determined."""
+    assert information is not None
     size, curvature = len(information.slope), information.curvature()
     if not np.isfinite(curvature).all():
         return None
@@ -102,10 +108,12 @@ def propose(part: Covariance, values: Values, information: Information) -> Propo
         return None
     lower = np.tril_indices(size)
     slope = np.append(information.slope[lower], information.noise_slope)
-    try:
-        step = linalg.cho_solve(linalg.cho_factor(curvature), slope, check_finite=False)
-    except linalg.LinAlgError:  # as with one row for each task, where the noise is confounded
+    # The routine for a packed matrix wakes no threads, which would spin while EM needs the cores.
+    packed = curvature[np.tri(len(slope), dtype=bool)]
+    solution, failure = linalg.lapack.dppsv(len(slope), packed, slope[:, None])
+    if failure:  # as with one row for each task, where the noise is confounded
         return None
+    step = solution[:, 0]
     triangle = np.zeros((size, size))
     triangle[lower] = step[:-1]
     factors, axes = np.linalg.eigh(np.eye(size) + (triangle + triangle.T) / 2)

@@ -47,7 +47,7 @@ class EMExtras(NamedTuple):
     # for normal noise and one normal component, and is otherwise right to second order.
     log_evidence: Array
     responsibilities: Array | None
-    information: Information | None  # if the plan has a part for Fisher scoring
+    information: Information | None = None  # from `inform`
 
 
 def iterate(
@@ -87,7 +87,6 @@ def iterate(
 
     gram = state.gram or factorisation.potential.gram
     update: Values = {}
-    information = None
     if plan.by_likelihood:
         spent = _degrees_of_freedom(observed, factorisation, expected)
         update |= joint.likelihood.m_step(
@@ -97,23 +96,33 @@ def iterate(
         potential = potential_of(joint, gram, joint.shared_at(values | update).params)
         components = component_posteriors(shared, observed, expected, potential, state)
         update |= update_parts(plan, joint, solved, _with_block(components, factorisation))
-        if plan.scored:
-            (tasks,), rows = components.values(), component(factorisation.potential)
-            squares = 2 * (rows.constant - expected.log_likelihood)
-            information = Information.of(component(tasks), squares, rows.gram.count)
 
     proposal = Iterated(update, _best_widths(plan, joint, solved, tuple(iterated.widths)))
     return Step(
         objective=solved.objective,
         rounding=_rounding(observed, solved),
         proposal=SplitState(proposal, state.marked, gradient),
-        extras=EMExtras(
-            values=values,
-            log_evidence=_log_evidence(plan, joint, solved),
-            responsibilities=state.marked.responsibilities,
-            information=information,
-        ),
+        extras=EMExtras(values, _log_evidence(plan, joint, solved), state.marked.responsibilities),
     )
+
+
+def inform(
+    plan: Plan, joint: Joint, observed: ObservedData, values: Values, state: VariationalState
+) -> Step[EMExtras]:
+    """Return what `iterate` does, but with what Fisher scoring needs in place of a proposal."""
+    solved = plan.objective.solve(plan.solved, joint, joint.evaluate, values, observed, state)
+    shared, expected = solved.evaluation.shared, solved.expected
+    potential = solved.factorisation.potential
+    components = component_posteriors(shared, observed, expected, potential, state)
+    (tasks,), rows = components.values(), component(potential)
+    squares = 2 * (rows.constant - expected.log_likelihood)
+    extras = EMExtras(
+        values=solved.values,
+        log_evidence=_log_evidence(plan, joint, solved),
+        responsibilities=None,
+        information=Information.of(component(tasks), squares, rows.gram.count),
+    )
+    return Step(solved.objective, _rounding(observed, solved), proposal=None, extras=extras)
 
 
 def _degrees_of_freedom(
