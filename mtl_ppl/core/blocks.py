@@ -92,9 +92,7 @@ class Blocks:
                 return np.pad(own, (0, size - len(own)))[None]
 
             held = held._replace(present=sweep.hold(present))
-        if exchangeable:
-            joint = joint.of_block(size)
-        return cls(sweep, device_put(joint), held)
+        return cls(sweep, joint.of_block(size) if exchangeable else device_put(joint), held)
 
     @property
     def is_float32(self) -> bool:

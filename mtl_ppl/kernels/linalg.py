@@ -194,10 +194,9 @@ def paired_sums(
 
 def packed_places(size: int) -> np.ndarray:
     """Return where each entry of a symmetric matrix is in a list of its lower triangle."""
-    i, j = np.tril_indices(size)
-    places = np.zeros((size, size), dtype=int)
-    places[i, j] = places[j, i] = np.arange(len(i))
-    return places
+    index = np.arange(size)
+    row, column = np.maximum(index, index[:, None]), np.minimum(index, index[:, None])
+    return row * (row + 1) // 2 + column
 
 
 def _rows(array: Array, chosen: np.ndarray) -> Array:

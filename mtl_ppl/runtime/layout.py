@@ -89,4 +89,5 @@ class TaskMinorLayout(NamedTuple):
 
     def restore(self, stored: AnyArray, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """Undo `store`, given the logical shape and dtype."""
-        return np.asarray(Permuted(np.asarray(stored), self.order(shape)).logical, dtype)
+        array = np.asarray(stored, dtype)
+        return array if array.ndim < 2 else np.asarray(Permuted(array, self.order(shape)).logical)

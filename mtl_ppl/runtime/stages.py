@@ -82,6 +82,7 @@ class StagedFunction(NamedTuple):
 
     stages: list[CompiledStage]
     results: list[Result]
+    used: list[int]  # the slots of the arguments that it reads or returns
 
 
 class Target(NamedTuple):
@@ -131,7 +132,8 @@ def staged(graph: Graph, target: Target, disk: DiskCache | None) -> StagedFuncti
         )
         for value in graph.results
     ]
-    return StagedFunction(stages, results)
+    read = {slot for stage in stages for slot in stage.inputs} | {x.slot for x in results}
+    return StagedFunction(stages, results, sorted(read.intersection(range(len(graph.arguments)))))
 
 
 class _Computation(NamedTuple):

@@ -129,12 +129,12 @@ class BlockRunner:
     ) -> list[np.ndarray]:
         shared: Store = {}
         local: list[Store] = [{} for _ in self.spans]
-        for slot, (leaf, argument) in enumerate(zip(leaves, program.arguments, strict=True)):
-            if not argument.local:
-                shared[slot] = self._store_shared(leaf)
+        for slot in staged.used:
+            if not program.arguments[slot].local:
+                shared[slot] = self._store_shared(leaves[slot])
                 continue
             for block, store in enumerate(local):
-                store[slot] = self._store_local(block, leaf)
+                store[slot] = self._store_local(block, leaves[slot])
         for stage in staged.stages:
             if not stage.local:
                 outputs, _ = stage.executables[0].compile()(*[shared[x] for x in stage.inputs])
@@ -232,9 +232,10 @@ class BlockRunner:
         return ArgumentShape(shape, array.dtype, local=per_task)
 
     def _store_shared(self, leaf: Argument) -> AnyArray:
-        if isinstance(leaf, AnyArray) and self.layout.batch_axis(leaf.shape[:-1]) is None:
-            return leaf
-        return self.layout.store(np.asarray(leaf), local=False)
+        array = leaf if isinstance(leaf, AnyArray) else np.asarray(leaf)
+        if self.layout.batch_axis(array.shape[:-1]) is None:
+            return array
+        return self.layout.store(np.asarray(array), local=False)
 
     def _store_local(self, block: int, leaf: Argument) -> AnyArray:
         if isinstance(leaf, Resident):

@@ -84,12 +84,12 @@ class Information(NamedTuple):
         An entry below the diagonal stands for twice the two equal entries of X.
         """
         size, pairs = len(self.slope), np.asarray(self.pairs)
-        (i, j), place = np.tril_indices(size), packed_places(size)
+        (i, j), place = np.tri(size).nonzero(), packed_places(size)
         of_X = pairs[place[i][:, i], place[j][:, j]] + pairs[place[i][:, j], place[j][:, i]]
         squared = pairs[place[:, None], place].sum(axis=2)  # Σₖ Rₖ²
         between = (self.reliability - squared)[i, j]
         of_x = self.num_rows - np.trace(2 * self.reliability - squared)
-        return np.vstack([np.c_[of_X / 2, between], np.append(between, of_x)])
+        return np.vstack([np.column_stack([of_X / 2, between]), np.append(between, of_x)])
 
 
 class Proposal(NamedTuple):
@@ -106,7 +106,7 @@ def propose(part: Covariance, values: Values, information: Information | None) -
     least = np.linalg.eigvalsh(information.reliability)[0] ** 2 / information.num_tasks
     if min(least, curvature[-1, -1]) < 2 / _MOST_ERROR**2:
         return None
-    lower = np.tril_indices(size)
+    lower = np.tri(size, dtype=bool)
     slope = np.append(information.slope[lower], information.noise_slope)
     # The routine for a packed matrix wakes no threads, which would spin while EM needs the cores.
     packed = curvature[np.tri(len(slope), dtype=bool)]

@@ -25,6 +25,7 @@ from mtl_ppl.priors.parts.covariance_step import improved_factor
 from mtl_ppl.priors.parts.ratio_prior import RatioLaw, RatioPrior
 from mtl_ppl.priors.parts.scale_prior import ScalePrior
 from mtl_ppl.priors.parts.scale_steps import Laws, Scales, stretch_each
+from mtl_ppl.support.concurrency import cached_property
 from mtl_ppl.support.types import AnyArray, Values
 
 CovarianceForm = Literal["full", "diagonal", "isotropic"]
@@ -46,7 +47,7 @@ class CovariancePrior:
     intercept_sd: float | None  # if the intercept's scale is not learned
     bars: Bars = ()  # the blocks of a full covariance, if it has several
 
-    @property
+    @cached_property
     def scales(self) -> Scales:
         return Scales.of(self.num_features, self.intercepts, self.intercept_sd)
 
