@@ -136,6 +136,43 @@ def test_a_size_grows_while_it_gains(scripted):
     assert "Clusters(5)" not in tried
 
 
+MANY = simulate(sizes=[4] * 200).assign(g=lambda frame: "task " + frame["g"].astype(str))
+
+
+def dropped(result):
+    notes = result.leaderboard["note"]
+    return set(notes.index[notes.str.startswith("Dropped after")])
+
+
+def test_a_costly_candidate_is_dropped_only_if_far_behind_noisy(scripted):
+    result = scripted({"Noisy()": 0.0, "Subspace(1)": -0.2, "Clusters(2)": -3.0}, MANY)
+    board = result.leaderboard
+    assert {"Clusters(2)", "Duplicated()"} <= dropped(result)
+    assert dropped(result).isdisjoint(["Subspace(1)", "Pooled()", "RelevantDimensions()"])
+    assert board.at["Subspace(1)", "score"] == pytest.approx(-0.2)
+    assert board.at["Clusters(2)", "note"].startswith("Dropped after 1 of 5 folds")
+    # Two scores that each have an sd of 1 are compared on 40 tasks.
+    assert board.at["Clusters(2)", "se"] == pytest.approx((2 / 40) ** 0.5, rel=0.3)
+    assert board.at["Clusters(2)", "score"] == pytest.approx(-3, abs=0.6)
+    assert board["score"].is_monotonic_decreasing
+    assert not dropped(scripted({"Noisy()": 0.0}, NAMED[FRAME["g"] < 25]))
+
+
+def test_a_size_that_is_far_behind_grows_if_it_is_catching_up(scripted):
+    sizes = {"SparseSources(1)": -9.0, "SparseSources(2)": -4.0, "SparseSources(3)": 2.0}
+    result = scripted({"Noisy()": 0.0, "Subspace(1)": -9.0} | sizes, MANY)
+    assert chosen(result) == "SparseSources(3)"
+    assert {"SparseSources(1)", "SparseSources(2)"} <= dropped(result)
+
+
+def test_dropped_candidates_are_finished_if_noisy_is_passed_over(scripted):
+    losses = {"Noisy()": (120, 1), "Subspace(1)": (90, 1)}
+    result = scripted({"Noisy()": 0.0, "Subspace(1)": -3.0}, MANY, losses)
+    assert chosen(result) == "Subspace(1)"
+    assert not dropped(result)
+    assert result.leaderboard.at["Subspace(1)", "score"] == pytest.approx(-3)
+
+
 def test_a_failed_candidate_is_recorded_and_drawn(scripted, capsys):
     with pytest.warns(UserWarning, match=r"failed.*Subspace\(1\)"):
         result = scripted({"Noisy()": 0.0, "Subspace(1)": MemoryError("no room")}, progress=True)
