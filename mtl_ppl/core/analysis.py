@@ -41,7 +41,7 @@ _SOLVABLE = (dist.LowRankMultivariateNormal, dist.Normal, dist.MultivariateNorma
 # These are normal in unconstrained space.
 _SCATTERED = (dist.LogNormal, dist.ZeroSumNormal)
 # The number of tasks at which a model is traced, if that number changes nothing.
-_ANY_TASKS = 16
+ANY_TASKS = 16
 _BYTES_PER_KEY = 20_000
 
 
@@ -155,7 +155,7 @@ def _of_any_tasks(joint: Joint) -> ModelAnalysis | None:
     """Return the analysis, if it is the same for any number of tasks and any names of terms."""
     if joint.prior.reads_time or joint.overrides or joint.terms.zero_mean or joint.terms.mapped:
         return None
-    analysis = _traced_analysis(joint.of_block(_ANY_TASKS))
+    analysis = _traced_analysis(joint.of_block(ANY_TASKS))
     return analysis if analysis.exchangeable else None
 
 

@@ -22,10 +22,10 @@ _STEEP, _NEGLIGIBLE = 5.0, 9.0
 _GRID = np.linspace(0, 1, 200)
 # How far the root of twice the fall may be from the distance, relatively, on a nearly normal axis.
 _NEARLY_NORMAL = 0.15
-# The least effective share of the points. Weights are flattened until they have it.
-_LEAST_EFFECTIVE = 0.2
+# The least effective share of the points, up to so many of them. Weights are flattened to have it.
+_LEAST_EFFECTIVE, _FEW_POINTS = 0.2, 128
 # Weights are cut to this many times their mean, so that no point far out in a tail decides much.
-_HEAVIEST = 4.0
+_HEAVIEST = 5.0
 
 
 def steady_axes(directions: Floats, eigenvalues: Floats, apart: np.ndarray) -> Floats:
@@ -122,8 +122,13 @@ class Proposal(NamedTuple):
 
     @classmethod
     def widened(cls, slices: Sequence[Slice], count: int) -> "Proposal":
-        """Return quasi-random points that also cover the tails, since a slice is too narrow."""
-        power = 1 - min(0.35, 0.8 / np.sqrt(len(slices)))
+        """Return quasi-random points that also cover the tails, since a slice is too narrow.
+
+        More points can afford to spread further. They then reach where several variances are
+        small at once, which no one slice shows, and which widens the intervals of correlations.
+        """
+        most, spread = (0.35, 0.8) if count <= _FEW_POINTS else (0.5, 1.4)
+        power = 1 - min(most, spread / np.sqrt(len(slices)))
         return cls.of(slices, stats.qmc.Sobol(len(slices), rng=0).random(count), power)
 
     def weights(self, log_density: Floats) -> Floats:
@@ -135,7 +140,7 @@ class Proposal(NamedTuple):
         misfit = np.nan_to_num(log_density + self.fall, nan=-np.inf, neginf=-np.inf)
         for trust in np.linspace(1, 0.05, 20):
             weights = special.softmax(trust * misfit - (1 - self.power) * self.fall)
-            if _LEAST_EFFECTIVE * len(weights) * (weights @ weights) <= 1:
+            if _LEAST_EFFECTIVE * min(len(weights), _FEW_POINTS) * (weights @ weights) <= 1:
                 break
         weights = np.minimum(weights, _HEAVIEST / len(weights))
         return weights / weights.sum()

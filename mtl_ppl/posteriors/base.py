@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PyTree
 from numpy.typing import NDArray
 
-from mtl_ppl.core.analysis import ModelTraits
+from mtl_ppl.core.analysis import ANY_TASKS, ModelTraits, analyse
 from mtl_ppl.core.e_step import ObservedData, SufficientStats, VariationalState
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.columns import Floats
@@ -280,6 +280,8 @@ def in_double(function: Callable[..., Tree], *args: object) -> Tree:
 
 def described(joint: Joint, values: Values, number: int) -> Described:
     """Return what follows from so many draws of the learned quantities."""
+    if analyse(joint).exchangeable:
+        joint = joint.of_block(ANY_TASKS)  # so that other data share the compiled code
     return in_double(describe, joint, values, np.arange(number))
 
 

@@ -16,16 +16,9 @@ def both_sides(frame):
     return frame.assign(x1=frame.x1 + 1), frame
 
 
-TOO_NARROW = pytest.mark.xfail(
-    reason="EM's interval of a barely determined correlation is too narrow; see uncertainty.md",
-    raises=AssertionError,
-    strict=True,
-)
-
-
 @pytest.mark.parametrize(
     "likelihood",
-    [mtl.Gaussian(), pytest.param(mtl.Bernoulli(), marks=[pytest.mark.exhaustive, TOO_NARROW])],
+    [mtl.Gaussian(), pytest.param(mtl.Bernoulli(), marks=pytest.mark.exhaustive)],
 )
 def test_intervals_are_near_those_of_nuts(likelihood):
     frame = examples.simulate(likelihood)

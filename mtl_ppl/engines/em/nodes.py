@@ -24,7 +24,7 @@ from mtl_ppl.posteriors.uncertainty import Nodes, SharedUncertainty
 from mtl_ppl.support.concurrency import Lazy
 from mtl_ppl.support.types import Values
 
-_FEWEST_WEIGHTED, _MOST_WEIGHTED = 64, 128
+_FEWEST_WEIGHTED, _MOST_WEIGHTED = 64, 512
 _FEWEST_PAIRED, _MOST_PAIRED = 16, 64
 _DRAWS, _MOST_DRAWN_VALUES = 500, 1_000_000
 # Strata are split until the log of each standard deviation has at most this sd within them.
@@ -62,7 +62,7 @@ def integrate(postponed: Postponed, sampled: Lazy[Sampled | None]) -> Integral:
         axes = Axes.of(profile, postponed) if sampled.value is None else sampled.value.axes
         integrand = _Integrand(postponed, profile)
         count = _MOST_WEIGHTED
-        while count >= _FEWEST_WEIGHTED and not postponed.affords(2 * count):
+        while count >= _FEWEST_WEIGHTED and not postponed.affords(3 * count // 2):
             count //= 2
         is_normal = all(own.is_nearly_normal for own in axes.slices)
         if is_normal or count < max(_FEWEST_WEIGHTED, 2 * len(axes.slices)):
