@@ -11,6 +11,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
+import choice_speed
 import cluster
 import contenders
 import efficiency
@@ -18,10 +19,17 @@ import pandas as pd
 import races
 import sampling_speed
 import scaling
+import small_models
 from workloads import WORKLOADS
 
 PAGE = Path(__file__).parent.parent / "docs" / "speed.md"
-PEERS = [*contenders.PEERS, *sampling_speed.PEERS]
+PEERS_OF = {
+    "races": contenders.PEERS,
+    "day": small_models.PEERS,
+    "choices": choice_speed.PEERS,
+    "samplers": sampling_speed.PEERS,
+}
+PEERS = list(dict.fromkeys(peer for own in PEERS_OF.values() for peer in own))
 
 Table = list[list[str]]
 
@@ -60,6 +68,8 @@ def run_samplers(given: argparse.Namespace) -> Table:
 
 PARTS: dict[str, Callable[[argparse.Namespace], Table]] = {
     "races": run_races,
+    "day": lambda given: small_models.table(given.peers, min(given.repeats, 3)),
+    "choices": lambda given: choice_speed.table(given.peers, given.share),
     "samplers": run_samplers,
     "efficiency": lambda given: efficiency.table(chosen(given, "W2", "W4")),
     "growth": lambda given: scaling.growth(chosen(given, "W1", "W3", "W4"), min(given.repeats, 3)),
@@ -107,7 +117,7 @@ def main() -> None:
         head, *body = PARTS[part](given)
         text = "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body])
         facts = [machine()]
-        for peer in {"races": contenders.PEERS, "samplers": sampling_speed.PEERS}.get(part, ()):
+        for peer in PEERS_OF.get(part, ()):
             absence = "not installed: skipped" if peer in versions else "left out"
             facts += [f"{peer} {versions.get(peer) or absence}"] * ("," not in peer)
         text += f"\n\n{', '.join(facts)}."

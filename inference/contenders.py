@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from timing import Fitted, Library
-from workloads import Clustered, Drifting, Estimate, Selection, Workload
+from workloads import Clustered, Crossed, Drifting, Estimate, Selection, Workload
 
 Fit = Callable[[Any], Fitted]
 
@@ -31,11 +31,36 @@ def mtl_ppl(workload: Workload, dtype: str = "float64") -> Fit:
         found = model.fit(tasks, EM(hyperprior=False, dtype=dtype), progress=False)
         if not found.converged:
             raise RuntimeError(found.stop_reason)
-        if prior:
+        if prior or isinstance(workload, Crossed):
             return Fitted(lambda: found.log_evidence)
         return Fitted(lambda: Estimate(*(np.array(found.shared.get(n)) for n in Estimate._fields)))
 
     return fit
+
+
+class Glmm:
+    """It needs the labels as text, and converting them is not timed."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload, self.fit = workload, import_module("glmm").fit
+
+    def prepare(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.astype({"task": str}) if "task" in frame else frame
+
+    def __call__(self, frame: pd.DataFrame) -> Fitted:
+        workload = self.workload
+        if workload.logistic:
+            found = self.fit(frame, workload.formula, "binomial")
+        else:
+            found = self.fit(frame, workload.formula, reml=False)
+        if isinstance(workload, Crossed):
+            return Fitted(lambda: found.loglik)
+
+        def estimate() -> Estimate:
+            sd, correlation = found.stddev_corr(0)
+            return Estimate(found.beta, np.outer(sd, sd) * correlation, found.dispersion**0.5)
+
+        return Fitted(estimate)
 
 
 def mixedlm(workload: Workload) -> Fit:
@@ -46,6 +71,8 @@ def mixedlm(workload: Workload) -> Fit:
             found = glmer(workload.formula, frame, family=families.Binomial())
         else:
             found = lmer(workload.formula, frame, REML=False)
+        if isinstance(workload, Crossed):
+            return Fitted(lambda: -found.deviance / 2)
         noise_sd = None if workload.logistic else found.sigma
         return Fitted(lambda: Estimate(found.beta, found.VarCorr().groups["task"].cov, noise_sd))
 
@@ -90,32 +117,45 @@ def gpboost(workload: Workload) -> Fit:
     return fit
 
 
-class InR:
+class RProcess:
     """One R process serves all the calls, and times them itself, with the rows already read."""
 
-    def __init__(self, package: str, workload: Workload) -> None:
-        self.size = workload.features
-        settings = workload.formula, "binomial" if workload.logistic else "gaussian"
-        if package == "flexmix":
-            settings = f"y ~ {' + '.join(workload.columns)} | task", str(Clustered.clusters)
-        command = ["Rscript", Path(__file__).with_name("peers.R"), package, *settings]
+    def __init__(self, package: str, setting: str) -> None:
+        command = ["Rscript", Path(__file__).with_name("peers.R"), package, setting]
         self.r = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def _ask(self, line: str) -> str:
         print(line, file=self.r.stdin, flush=True)
         return self.r.stdout.readline()
 
-    def prepare(self, frame: pd.DataFrame) -> None:
+    def read(self, frame: pd.DataFrame) -> None:
         with tempfile.NamedTemporaryFile(suffix=".csv") as file:
             frame.to_csv(file.name, index=False)
             self._ask(file.name)
 
+    def fit(self, formula: str) -> list[float]:
+        return list(map(float, self._ask(formula).split()))
+
+
+class InR:
+    def __init__(self, package: str, workload: Workload) -> None:
+        self.workload, self.formula = workload, workload.formula
+        setting = "binomial" if workload.logistic else "gaussian"
+        if package == "flexmix":
+            self.formula = f"y ~ {' + '.join(workload.columns)} | task"
+            setting = str(Clustered.clusters)
+        self.r = RProcess(package, setting)
+
+    def prepare(self, frame: pd.DataFrame) -> None:
+        self.r.read(frame)
+
     def __call__(self, _: None) -> Fitted:
-        seconds, *values = map(float, self._ask("fit").split())
-        if len(values) == 1:
-            return Fitted(lambda: values[0], seconds)
-        mean, covariance, (noise_sd,) = np.split(values, [self.size, -1])
-        return Fitted(lambda: Estimate(mean, covariance.reshape(self.size, -1), noise_sd), seconds)
+        seconds, log_likelihood, *values = self.r.fit(self.formula)
+        if isinstance(self.workload, Clustered | Crossed):
+            return Fitted(lambda: log_likelihood, seconds)
+        size = self.workload.features
+        mean, covariance, (noise_sd,) = np.split(values, [size, -1])
+        return Fitted(lambda: Estimate(mean, covariance.reshape(size, -1), noise_sd), seconds)
 
 
 def joint_sparse(workload: Selection) -> Fit:
@@ -143,6 +183,7 @@ def multi_task_lasso(module: str, workload: Selection, **settings: float) -> Fit
 
 IN_R = ("lme4", "glmmTMB", "flexmix")
 PEERS: dict[str, Library] = {
+    "glmm": Glmm,
     "mixedlm": mixedlm,
     "statsmodels": statsmodels,
     "gpboost": gpboost,
@@ -157,7 +198,7 @@ PEERS: dict[str, Library] = {
 @cache
 def version_of(peer: str) -> str | None:
     """Return None if the peer is not installed."""
-    if (peer := peer.partition(",")[0]) not in IN_R:
+    if (peer := peer.partition(",")[0]) not in (*IN_R, "bayesm"):
         return version(peer) if find_spec(peer.replace("scikit-", "sk").lower()) else None
     if not shutil.which("Rscript"):
         return None

@@ -15,6 +15,8 @@ import numpy as np
 # A fork server starts small. A spawned child would inherit this process's peak memory.
 _FRESH = get_context("forkserver")
 _SET_UP_SECONDS = 300
+# A first call finds no compiled code on disk, unless its process is given a folder by `use_cache`.
+os.environ["MTL_PPL_DISK_CACHE_MB"] = "0"
 
 
 class Fitted(NamedTuple):
@@ -46,15 +48,24 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
+def use_cache(folder: str) -> None:
+    """Have mtl_ppl keep compiled code in this folder. It must not have been imported yet."""
+    assert "mtl_ppl" not in sys.modules
+    del os.environ["MTL_PPL_DISK_CACHE_MB"]
+    os.environ["MTL_PPL_CACHE_DIR"] = folder
+
+
 def in_fresh_process(function: Callable, *arguments: object) -> Any:
     with ProcessPoolExecutor(1, mp_context=_FRESH) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def time_calls(library: Library, workload: Any, repeats: int, limit: float) -> Timing:
+def time_calls(
+    library: Library, workload: Any, repeats: int, limit: float, cache: str | None = None
+) -> Timing:
     """Make a first call and repeats, with none over `limit` seconds. A slow library has fewer."""
     results, theirs = _FRESH.Pipe(duplex=False)
-    process = _FRESH.Process(target=_calls, args=(library, workload, repeats, limit, theirs))
+    process = _FRESH.Process(target=_calls, args=(library, workload, repeats, limit, cache, theirs))
     process.start()
     theirs.close()
     calls, failure = [], ""
@@ -75,8 +86,12 @@ def time_calls(library: Library, workload: Any, repeats: int, limit: float) -> T
     return Timing(seconds, estimates, peaks[-1], failure)
 
 
-def _calls(library: Library, workload: Any, repeats: int, limit: float, results: Any) -> None:
+def _calls(
+    library: Library, workload: Any, repeats: int, limit: float, cache: str | None, results: Any
+) -> None:
     os.setpgrp()  # so that any program that it starts is stopped with it
+    if cache is not None:
+        use_cache(cache)
     try:
         fit, spent = library(workload), 0.0
         for seed in range(1 + repeats):

@@ -15,11 +15,12 @@ from jax import Array
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Float
 
-from mtl_ppl.core.analysis import analyse
+from mtl_ppl.core.analysis import ModelTraits, analyse
 from mtl_ppl.core.joint import Evaluation, Joint
 from mtl_ppl.core.traced import unconstrained_shape, value_at
 from mtl_ppl.families.distributions import core_of
 from mtl_ppl.families.mixture import FamilyMixture
+from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.sites import Site
 from mtl_ppl.support.types import Values
 
@@ -46,13 +47,12 @@ def learned_average(joint: Joint, evaluation: Evaluation) -> Float[Array, " feat
     return weights @ component_means(joint, evaluation.values)
 
 
-def averages_a_sample(joint: Joint) -> bool:
+def averages_a_sample(traits: ModelTraits, prior: Prior) -> bool:
     """Whether the population is estimated by the fitted tasks, and they are a sample from it.
 
     Tasks in time are no sample. Nor is there a learned mean if the slopes are drawn toward zero.
     """
-    analysis = analyse(joint)
-    return not (analysis.learns_average or analysis.coupled) and joint.prior.learns_slopes
+    return not (traits.learns_average or traits.coupled) and prior.learns_slopes
 
 
 def _means_by_task(mixture: FamilyMixture) -> Float[Array, "components tasks features"]:

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import pandas as pd
 from jax import Array
 from numpy.typing import ArrayLike
 
-from mtl_ppl.data.columns import Floats, as_floats
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.data.table import Terms
 from mtl_ppl.kernels.mixtures import NormalMixture
@@ -25,6 +24,7 @@ from mtl_ppl.kernels.rows import (
 )
 from mtl_ppl.kernels.scales import scale_mode
 from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, Expectation, RowContext, precision_of
+from mtl_ppl.likelihoods.normal_noise import NormalNoise
 from mtl_ppl.likelihoods.task_noise import TaskNoise
 from mtl_ppl.support.types import AnyArray
 
@@ -40,7 +40,7 @@ class NoiseParams(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Gaussian(BaseLikelihood):
+class Gaussian(NormalNoise):
     """A real response, y ~ Normal(η, noise_sd).
 
     Each task is reduced once to a Gram matrix, and its coefficients are integrated out exactly.
@@ -69,10 +69,6 @@ class Gaussian(BaseLikelihood):
         return "Gaussian(per_task=True)" if self.per_task else "Gaussian()"
 
     @property
-    def has_units(self) -> bool:
-        return True
-
-    @property
     def exact(self) -> bool:
         return not self.per_task
 
@@ -80,15 +76,8 @@ class Gaussian(BaseLikelihood):
     def suits_wide_data(self) -> bool:
         return self.exact
 
-    @property
-    def takes_precision(self) -> bool:
-        return True
-
     def bound_to(self, classes: Classes, terms: Terms) -> BaseLikelihood:
         return TaskNoise() if self.per_task else self
-
-    def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
-        return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
 
     def sample_shared(self, unit: Array) -> NoiseParams:
         return NoiseParams(numpyro.sample("noise_sd", dist.HalfNormal(unit)), unit)
@@ -104,9 +93,6 @@ class Gaussian(BaseLikelihood):
         )
         gram = least_squares_gram(weighted, rows.y - rows.offset, num_tasks, num_features)
         return gram._replace(count=rows.weights.sum())
-
-    def start(self, rows: ChunkedRows) -> tuple[Floats | float, Floats]:
-        return precision_of(rows.trials), rows.y
 
     def potential(self, gram: Gram, params: NoiseParams) -> Potential:
         constant = -gram.count * (jnp.log(2 * jnp.pi) / 2 + jnp.log(params.sd))
@@ -152,25 +138,10 @@ class Gaussian(BaseLikelihood):
             "response, and that a response far from zero has an intercept and standardize=True."
         )
 
-    @property
-    def mean_is_predictor(self) -> bool:
-        return True
-
-    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
-        return eta
-
     def quantile_residuals(
         self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
     ) -> Floats:
         return (y - eta) * precision_of(context.trials) ** 0.5 / context.params.sd
-
-    def mean_quantile(
-        self, predictor: NormalMixture, context: RowContext, probability: float
-    ) -> Floats:
-        return predictor.quantile(probability)
-
-    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
-        return predictor.average(predictor.mean)
 
     def predictive_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float

@@ -14,13 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import pandas as pd
 from jax import Array
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy import special
 
-from mtl_ppl.data.columns import Floats, as_floats
+from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.layout import ChunkedRows
 from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.kernels.potential import Gram, Moments
@@ -28,7 +27,8 @@ from mtl_ppl.kernels.predictive import log_average
 from mtl_ppl.kernels.quadrature import NODES, WEIGHTS
 from mtl_ppl.kernels.rows import RowSites, predictor, predictor_variance, sum_by_task
 from mtl_ppl.kernels.special import backend, log_rising_ratio
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, Expectation, RowContext, precision_of
+from mtl_ppl.likelihoods.base import Expectation, RowContext, precision_of
+from mtl_ppl.likelihoods.normal_noise import NormalNoise
 from mtl_ppl.likelihoods.rowwise import response_variance, starting_gram
 from mtl_ppl.support.types import AnyArray, ArrayT
 
@@ -52,26 +52,15 @@ class Pool(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class TaskNoise(BaseLikelihood):
+class TaskNoise(NormalNoise):
     """A real response, y ~ Normal(η, task_noise_sd), with the noise levels integrated out."""
 
     def __repr__(self) -> str:
         return "Gaussian(per_task=True)"
 
     @property
-    def has_units(self) -> bool:
-        return True
-
-    @property
     def local_stats_size(self) -> int:
         return 2
-
-    @property
-    def takes_precision(self) -> bool:
-        return True
-
-    def encode(self, y: pd.Series, classes: Classes, trials: Floats | None) -> Floats:
-        return as_floats(y, y.name or "y", "For a response with two classes, use Bernoulli().")
 
     def sample_shared(self, unit: Array) -> Pool:
         sd = numpyro.sample("noise_sd", dist.HalfNormal(unit))
@@ -101,9 +90,6 @@ class TaskNoise(BaseLikelihood):
         precision = 4 * precision_of(rows.trials) / response_variance(rows)
         return starting_gram(rows, precision, rows.y, num_tasks, num_features)
 
-    def start(self, rows: ChunkedRows) -> tuple[Floats | float, Floats]:
-        return precision_of(rows.trials), rows.y
-
     def initial_values(self, rows: ChunkedRows, spread: float) -> dict[str, ArrayLike]:
         return {"noise_sd": 0.5 * spread, "noise_df": 10.0}
 
@@ -128,27 +114,12 @@ class TaskNoise(BaseLikelihood):
         values = _log_evidence(params, local_stats[:, 0], params.unit**2 * local_stats[:, 1])
         return Expectation(values, None, local_stats)
 
-    @property
-    def mean_is_predictor(self) -> bool:
-        return True
-
-    def expected_response(self, eta: Floats, context: RowContext) -> Floats:
-        return eta
-
     def quantile_residuals(
         self, eta: Floats, context: RowContext, y: Floats, rng: np.random.Generator
     ) -> Floats:
         levels = _noise_by_row(context)
         sd = levels.sd[0] * np.sqrt(levels.df[0] / rng.chisquare(levels.df[0]))
         return (y - eta) / sd
-
-    def mean_quantile(
-        self, predictor: NormalMixture, context: RowContext, probability: float
-    ) -> Floats:
-        return predictor.quantile(probability)
-
-    def predictive_mean(self, predictor: NormalMixture, context: RowContext) -> Floats:
-        return predictor.average(predictor.mean)
 
     def predictive_quantile(
         self, predictor: NormalMixture, context: RowContext, probability: float

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from mtl_ppl.core.analysis import ANY_TASKS, ModelTraits, analyse
 from mtl_ppl.core.e_step import ObservedData, SufficientStats, VariationalState
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.core.population import averages_a_sample
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.labels import Indices
 from mtl_ppl.likelihoods.adaptive import ADAPTIVE
@@ -133,10 +134,7 @@ class Posterior(ABC):
 
     @property
     def population_is_of_a_sample(self) -> bool:
-        """See `core.population.averages_a_sample`."""
-        traits = self.analysis
-        is_average = traits is not None and not (traits.learns_average or traits.coupled)
-        return is_average and self.joint.prior.learns_slopes
+        return self.analysis is not None and averages_a_sample(self.analysis, self.joint.prior)
 
     @property
     def all_reported(self) -> Values:

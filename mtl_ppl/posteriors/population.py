@@ -92,7 +92,7 @@ def population_of(
         jacobians, covs = mixture.join(per_stack)
         jacobian = jacobians.sum(axis=0)
         cov, of_weights = covs.sum(axis=0), jnp.zeros((len(joint.terms.names), 0))
-        if averages_a_sample(joint):
+        if averages_a_sample(analyse(joint), joint.prior):
             deviations = e_step.result.moments.mean - average
             scatter = e_step.result.moments.cov + outer(deviations, deviations)
             cov += over_all(jnp.tensordot(responsibilities, scatter, 2)) / count**2

@@ -7,4 +7,5 @@ runs under plain `jax.jit` (`program`). `sweep` holds the blocks and runs either
 
 All of the library compiles through `compiled`. That keeps threads apart while they trace
 (`tracing`), refuses to run where a fork has broken JAX (`backend`), and bounds memory (`cache`).
+Compiled code (`executable`) is also kept for later processes (`disk`, `keys`).
 """

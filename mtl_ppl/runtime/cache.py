@@ -14,7 +14,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -109,7 +109,8 @@ class BoundedCache:
         built = build()
         write = partial(_write, self.disk, name, built)
         if built.is_compiling:
-            in_background(write)
+            with suppress(RuntimeError):  # which is raised once the interpreter has begun to exit
+                in_background(write)
         else:
             write()
         return built
@@ -162,11 +163,12 @@ def _bytes_in(variable: str, default_megabytes: int) -> float:
 
 
 def _disk() -> DiskCache | None:
-    folder = Path(
-        os.environ.get("MTL_PPL_CACHE_DIR") or user_cache_path("mtl_ppl", appauthor=False)
-    )
     most_bytes = _bytes_in("MTL_PPL_DISK_CACHE_MB", _MEGABYTES_ON_DISK)
-    return DiskCache(folder.absolute(), most_bytes) if most_bytes else None
+    try:
+        folder = os.environ.get("MTL_PPL_CACHE_DIR") or user_cache_path("mtl_ppl", appauthor=False)
+        return DiskCache(Path(folder).expanduser().absolute(), most_bytes) if most_bytes else None
+    except (OSError, RuntimeError):  # there is no home folder
+        return None
 
 
 CACHE = BoundedCache(_bytes_in("MTL_PPL_CACHE_MB", _MEGABYTES_IN_MEMORY), _FEWEST_ENTRIES, _disk())

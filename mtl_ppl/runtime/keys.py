@@ -54,8 +54,11 @@ def key_of_code(digest: bytes) -> bytes:
 
 
 def source_is_as_imported() -> bool:
-    """Whether no file of the package has changed, as by an upgrade while this process runs."""
-    return _source_stamp() == _SOURCE
+    """Whether no file of the package has changed, as by an upgrade while this process runs.
+
+    Of a package that is imported from an archive, that cannot be known.
+    """
+    return Path(__file__).is_file() and _source_stamp() == _SOURCE
 
 
 class _Describer(pickle.Pickler):

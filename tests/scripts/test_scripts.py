@@ -30,7 +30,7 @@ def benchmark(tmp_path, *options):
     output = run("inference/benchmark.py", "--page", page, "--repeats", "1", *options)
     lines = [line for line in output.splitlines() if line.startswith("|")]
     assert "\n".join(lines[:3]) in page.read_text("utf-8")
-    assert page.read_text("utf-8").count("<!--") == 14
+    assert page.read_text("utf-8").count("<!--") == 18
     cells = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines]
     return {row[0] or row[1]: row for row in cells}
 
@@ -39,9 +39,16 @@ def benchmark(tmp_path, *options):
 def test_races(tmp_path):
     options = ["--workloads", "W1", "W6", "--share", "0.1", "--peers", "scikit-learn"]
     rows = benchmark(tmp_path, "--parts", "races", *options)
-    assert float(rows["W1"][2].removesuffix(" s")) > 0
+    assert float(rows["W1"][2].split()[0]) > 0
     assert -1e-4 < float(rows["scikit-learn"][-1]) < 1
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.exhaustive
+def test_benchmarks_of_small_models_and_choices(tmp_path):
+    rows = benchmark(tmp_path, "--share", "0.05", "--parts", "day", "choices", "--peers")
+    assert rows["mtl_ppl, nothing on disk"][1] == rows["mtl_ppl, later process"][1] == "35"
+    assert float(rows["mtl_ppl, repeat call"][1].removesuffix(" s")) > 0
 
 
 @pytest.mark.exhaustive

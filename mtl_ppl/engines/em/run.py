@@ -146,7 +146,9 @@ class EMRunner:
         """Take steps of Fisher scoring. They stall if they converge no faster than EM's would."""
 
         def step_at(values: Values) -> Step[EMExtras]:
-            return self._run(inform, self.held | values, start.state.marked)
+            step = self._run(inform, self.held | values, start.state.marked)
+            # All the processes use the first one's numbers, so that they make the same decisions.
+            return self.problem.processes.broadcast(step)
 
         values, tolerance = start.iterated.values, _SCORING_RATE * self.tolerance(settings)
         self._start_compiling(inform, start.state, self.held | values, start.state.marked)

@@ -106,7 +106,7 @@ def _population(
         rows = (
             sparse.kron(np.full((1, count), 1 / count), sparse.eye_array(size)) @ entries[of_tasks]
         )
-        if averages_a_sample(joint):
+        if averages_a_sample(analyse(joint), joint.prior):
             scatter = node.covariance.by_level[0].mean(axis=0) + np.cov(coef.T, bias=True)
     units = joint.units.coefficients
     convert = units.differences().to_population(np.eye(len(joint.terms.names))).T

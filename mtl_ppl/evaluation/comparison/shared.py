@@ -60,9 +60,8 @@ class SharedTable(NamedTuple):
 
 
 class _ClusterMatch(NamedTuple):
-    """One mixture's scope in b, and the positions of its matched clusters in each fit."""
+    """The positions of one mixture's matched clusters in each fit."""
 
-    scope_in_b: str
     in_a: Indices
     in_b: Indices
 
@@ -194,7 +193,7 @@ def _match_clusters(
     in_a, in_b = optimize.linear_sum_assignment(overlap, maximize=True)
     # An empty cluster has no tasks by which to recognise it.
     sizes = np.minimum(responsibilities_a.sum(axis=0)[in_a], responsibilities_b.sum(axis=0)[in_b])
-    match = _ClusterMatch(scope_b, in_a=in_a[sizes >= 0.5], in_b=in_b[sizes >= 0.5])
+    match = _ClusterMatch(in_a=in_a[sizes >= 0.5], in_b=in_b[sizes >= 0.5])
     yield scope_a, match
     for member_a, member_b in zip(match.in_a, match.in_b, strict=True):
         yield from _match_clusters(a, b, f"{scope_a}{member_a}.", f"{scope_b}{member_b}.")

@@ -73,7 +73,8 @@ class Choice(Shown):
             learns. For the few candidates that were checked on held-out rows, `loss` is their mean
             loss there, and `excess` is the percentage by which it is above the reference's, with
             the standard error `excess_se`. `chosen` marks one row. `note` says why a candidate was
-            passed over, and has any warning, or why one failed or was left out and has no score.
+            passed over or dropped, and has any warning, or why one failed or was left out and has
+            no score.
         noise: How the noise departs from the likelihood and what to try instead, or None.
     """
 
@@ -138,7 +139,8 @@ def select(
     their intercepts. A size grows for as long as it gains a standard error. If the labels are
     times, `Evolving` is a candidate too, and tasks are held out forward in time. Plain numbers
     count as times only if neighbouring tasks are alike and `Evolving` then wins. A candidate that
-    fails is recorded, and the search goes on.
+    fails is recorded, and the search goes on. A costly one that is far behind `Noisy()` is dropped
+    before its last fold.
 
     The choice must also predict held-out rows, by squared error, log loss or deviance. Unless a
     candidate is shown to be at most 2% worse there than a reference, it is passed over for the

@@ -193,7 +193,7 @@ def _population(joint: Joint, sample: Sample, average: AnyArray, seed: int) -> E
 
     mean = in_data_units(average).mean(axis=0)
     with jax.enable_x64(True):
-        is_sample = averages_a_sample(joint)
+        is_sample = averages_a_sample(analyse(joint), joint.prior)
     if is_sample:  # The Bayesian bootstrap adds the error of taking these tasks for all.
         weights = np.random.default_rng(seed).dirichlet(np.ones(joint.num_tasks), len(average))
         average = np.einsum("dk,dkf->df", weights, sample.coef)

@@ -95,7 +95,9 @@ def symmetric(entries: Array, size: int) -> Array:
     return jnp.append(0.0, entries).take(places + places.T, mode="clip")
 
 
-class _Shapes(constraints.Constraint):
+class CholeskyFactors(constraints.Constraint):
+    """NumPyro's `lower_cholesky`, as a base for a constraint that has a bijection of its own."""
+
     event_dim = 2
 
     def __call__(self, value: Array) -> Array:
@@ -106,6 +108,10 @@ class _Shapes(constraints.Constraint):
 
     def tree_flatten(self) -> tuple[tuple[()], tuple[tuple[()], dict[str, object]]]:
         return (), ((), {})
+
+
+class _Shapes(CholeskyFactors):
+    pass
 
 
 class _FromCoordinates(LowerCholeskyTransform):

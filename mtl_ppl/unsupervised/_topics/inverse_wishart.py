@@ -4,25 +4,16 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions import constraints
 from numpyro.distributions.transforms import LowerCholeskyTransform, biject_to
 from scipy import special
 
 from mtl_ppl.kernels import lapack
 from mtl_ppl.kernels.linalg import diagonal
+from mtl_ppl.priors.parts.covariance_shape import CholeskyFactors
 
 
-class _RowScaledCholesky(constraints.Constraint):
-    event_dim = 2
-
-    def __call__(self, value: Array) -> Array:
-        return constraints.lower_cholesky(value)
-
-    def feasible_like(self, prototype: Array) -> Array:
-        return constraints.lower_cholesky.feasible_like(prototype)
-
-    def tree_flatten(self) -> tuple[tuple[()], tuple[tuple[()], dict[str, object]]]:
-        return (), ((), {})
+class _RowScaledCholesky(CholeskyFactors):
+    pass
 
 
 class _RowScaledCholeskyTransform(LowerCholeskyTransform):
