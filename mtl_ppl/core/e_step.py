@@ -5,6 +5,7 @@ observed, and in whether the linear quantities move.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -96,7 +97,7 @@ class SufficientStats(NamedTuple):
         )
 
 
-@jit
+@partial(jit, optimise="if large")
 def _first_families(joint: Joint) -> list[PyTree]:
     return joint.shared_at({}).mixture.map(lambda family: family.start(joint.num_tasks))
 

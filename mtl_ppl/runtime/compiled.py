@@ -8,7 +8,7 @@ bounded cache, in memory and on disk.
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import update_wrapper
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -45,7 +45,8 @@ class Jitted:
         function: A function of trees of arrays.
         static_argnums: The positions of the arguments that are hashable constants instead.
         static_argnames: Or their names.
-        optimise: False for a function that is called so seldom that optimising it cannot pay.
+        optimise: False for a function that is called so seldom that optimising it cannot pay, or
+            "if large" for one that is called a few hundred times at most.
     """
 
     def __init__(
@@ -54,11 +55,13 @@ class Jitted:
         *,
         static_argnums: int | Sequence[int] = (),
         static_argnames: str | Sequence[str] = (),
-        optimise: bool = True,
+        optimise: bool | Literal["if large"] = True,
     ) -> None:
         update_wrapper(self, function)
         self._function = function
-        self._compiler = CompilerSettings(level=None if optimise else 0)
+        self._compiler = CompilerSettings(
+            level=None if optimise else 0, only_if_large=optimise == "if large"
+        )
         parameters = list(inspect.signature(function).parameters)
         names = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
         self._static_names = names | {parameters[i] for i in np.atleast_1d(static_argnums)}

@@ -29,7 +29,8 @@ class CompilerSettings(NamedTuple):
     """How a function is to be compiled."""
 
     one_thread: bool = False  # whether the caller keeps the cores busy with several programs
-    level: int | None = None  # of XLA's optimisation, from 0 to 3. None decides by the work.
+    level: int | None = None  # of XLA's optimisation, from 0 to 3. None is XLA's default.
+    only_if_large: bool = False  # whether a program that computes few values goes unoptimised
 
     def options(self, program: Jaxpr) -> dict[str, Any]:
         """Return XLA's `compiler_options`."""
@@ -38,7 +39,7 @@ class CompilerSettings(NamedTuple):
         wanted = _ALWAYS | (_ONE_THREAD if self.one_thread else {})
         known = {name: value for name, value in wanted.items() if name not in _unknown()}
         level = self.level
-        if level is None and _num_values(program) < FEWEST_VALUES_TO_OPTIMISE:
+        if self.only_if_large and _num_values(program) < FEWEST_VALUES_TO_OPTIMISE:
             level = 0
         return known if level is None else known | {"xla_backend_optimization_level": level}
 

@@ -135,7 +135,7 @@ class FoldEstimate(NamedTuple):
         return in_double(_posterior_at, self, responses, self.variational_state(responses))
 
 
-@jit
+@partial(jit, optimise="if large")
 def _variational_step(
     estimate: FoldEstimate, held_out: HeldOutData, state: VariationalState
 ) -> Step:
@@ -143,7 +143,7 @@ def _variational_step(
     return step_at(BOUND, joint, shared, held_out.observed(joint, shared), state)
 
 
-@jit
+@partial(jit, optimise="if large")
 def _posterior_at(
     estimate: FoldEstimate, responses: HeldOutData, state: VariationalState
 ) -> HeldOutPosterior:
@@ -166,7 +166,7 @@ def _posterior_at(
     return HeldOutPosterior(tasks=marginals, common=shared.common, params=params)
 
 
-@partial(jit, static_argnames="num_points")
+@partial(jit, static_argnames="num_points", optimise="if large")
 def evidence_at(
     estimate: FoldEstimate,
     held_out: HeldOutData,
