@@ -121,8 +121,8 @@ def table(workload: Workload) -> list[list[str]]:
     load_per_machine = TASKS / MACHINES / workload.tasks
     labels = 2 * first.labels_sent * MACHINES / 2 * SECONDS_PER_BYTE
     projected = first._replace(
-        seconds=load_per_machine * alone.seconds + first.iterations * network + labels,
-        per_iteration=load_per_machine * alone.per_iteration + network,
+        seconds=load_per_machine * first.seconds + first.iterations * network + labels,
+        per_iteration=load_per_machine * first.per_iteration + network,
     )
     rows = [["", "Tasks", "Fit", "Iterations", "Each takes", "and exchanges", "`coef` differs by"]]
     cases = [
