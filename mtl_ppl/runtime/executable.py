@@ -129,7 +129,8 @@ def _lowered(source: _Source) -> _Program:
     with default_settings(), jax.enable_x64(x64), jax.default_device(device):
         traced = source.trace()
         lowered, jaxpr = traced.lower(), traced.jaxpr
-        live, is_used = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
+        # Later releases of JAX have one class for jaxprs with constants and without.
+        live, is_used = dce_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), [True] * len(jaxpr.out_avals))
         options = source.compiler.options(live)
         if source.disk is None or device is not None or not _has_one_cpu():
             return _Program(lowered, options, address=None, disk=None)
