@@ -1,6 +1,5 @@
 """XLA's options for a CPU. They apply to our own programs, and not to the rest of the process."""
 
-import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -31,6 +30,7 @@ class CompilerSettings(NamedTuple):
     one_thread: bool = False  # whether the caller keeps the cores busy with several programs
     level: int | None = None  # of XLA's optimisation, from 0 to 3. None is XLA's default.
     only_if_large: bool = False  # whether a program that computes few values goes unoptimised
+    has_short_loops: bool = False  # whether a loop of unknown length counts as one turn
 
     def options(self, program: Jaxpr) -> dict[str, Any]:
         """Return XLA's `compiler_options`."""
@@ -38,20 +38,19 @@ class CompilerSettings(NamedTuple):
             return {}
         wanted = _ALWAYS | (_ONE_THREAD if self.one_thread else {})
         known = {name: value for name, value in wanted.items() if name not in _unknown()}
-        level = self.level
-        if self.only_if_large and _num_values(program) < FEWEST_VALUES_TO_OPTIMISE:
+        level, turns = self.level, 1 if self.has_short_loops else FEWEST_VALUES_TO_OPTIMISE
+        if self.only_if_large and _num_values(program, turns) < FEWEST_VALUES_TO_OPTIMISE:
             level = 0
         return known if level is None else known | {"xla_backend_optimization_level": level}
 
 
-def _num_values(program: Jaxpr | ClosedJaxpr) -> float:
-    """Return how many values a program computes. A loop of unknown length has no bound."""
-    total = 0.0
+def _num_values(program: Jaxpr | ClosedJaxpr, turns: int) -> int:
+    """Return how many values a program computes, if its `while` loops take so many turns."""
+    total = 0
     for equation in program.eqns:
-        if equation.primitive.name == "while":
-            return math.inf
-        inside = sum(map(_num_values, jaxprs_in_params(equation.params)))
-        total += inside * (equation.params.get("length") or 1)
+        inside = sum(_num_values(own, turns) for own in jaxprs_in_params(equation.params))
+        is_while = equation.primitive.name == "while"
+        total += inside * (turns if is_while else equation.params.get("length") or 1)
         total += sum(getattr(result.aval, "size", 0) for result in equation.outvars)
     return total
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.stages import Traced
 
-from mtl_ppl.runtime import options, rules
+from mtl_ppl.runtime import rules
 from mtl_ppl.runtime.disk import DiskCache
 from mtl_ppl.runtime.executable import Executable, Settings
 from mtl_ppl.runtime.graph import Graph, Operation, Stage, Value
@@ -205,12 +205,8 @@ _EXECUTABLES: WeakValueDictionary[Hashable, Executable] = WeakValueDictionary()
 def _executable(
     computation: _Computation, one_thread: bool, device: jax.Device | None, disk: DiskCache | None
 ) -> Executable:
-    operations = computation.stage.operations
-    num_values = sum(math.prod(value.shape) for op in operations for value in op.outputs)
-    has_loop = any(op.primitive.name in ("scan", "while") for op in operations)
-    is_long = num_values >= options.FEWEST_VALUES_TO_OPTIMISE or (
-        has_loop and computation.stage.local
+    compiler = CompilerSettings(
+        one_thread, level=1, only_if_large=True, has_short_loops=not computation.stage.local
     )
-    compiler = CompilerSettings(one_thread, level=int(is_long))
     executable = Executable.of(computation.trace, compiler, Settings(True, device), disk)
     return _EXECUTABLES.setdefault((computation.key, one_thread, device, disk), executable)

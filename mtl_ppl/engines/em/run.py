@@ -15,7 +15,7 @@ from mtl_ppl.core.e_step import VariationalState
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.engines.base import GramProblem
 from mtl_ppl.engines.em.plan import Plan, unidentified
-from mtl_ppl.engines.em.scoring import propose, scored_part
+from mtl_ppl.engines.em.scoring import ascend_by_scoring, scored_part
 from mtl_ppl.engines.em.search import Searched, first_curvature, penalty_rates
 from mtl_ppl.engines.em.starts import searched_start
 from mtl_ppl.engines.em.step import EMExtras, Iterated, inform, iterate
@@ -34,8 +34,6 @@ GENERIC_TOLERANCE = 1e-8
 _PLATEAU_PER_PARAMETER = 0.01
 # The error of a block's sum in float32, relative to the size of its terms.
 _SINGLE_ROUNDING = 3e-8
-# Each step of Fisher scoring must promise less than this share of what the last one did.
-_SCORING_RATE = 0.1
 
 Extras = TypeVar("Extras")
 EMAscent = Ascent[EMExtras]
@@ -143,30 +141,16 @@ class EMRunner:
         return EMResult(point, ascent._replace(history=earlier + ascent.history))
 
     def _by_scoring(self, part: Covariance, start: EMPoint, settings: EMSettings) -> EMResult:
-        """Take steps of Fisher scoring. They stall if they converge no faster than EM's would."""
-
         def step_at(values: Values) -> Step[EMExtras]:
             step = self._run(inform, self.held | values, start.state.marked)
             # All the processes use the first one's numbers, so that they make the same decisions.
             return self.problem.processes.broadcast(step)
 
-        values, tolerance = start.iterated.values, _SCORING_RATE * self.tolerance(settings)
+        values, tolerance = start.iterated.values, self.tolerance(settings)
         self._start_compiling(inform, start.state, self.held | values, start.state.marked)
-        step, last_gain, stop_reason = step_at(values), np.inf, StopReason.STALLED
-        history = [float(step.objective)]
-        while proposal := propose(part, values, step.extras.information):
-            if proposal.gain <= max(tolerance, step.rounding):
-                stop_reason = StopReason.CONVERGED
-                break
-            if len(history) > settings.max_steps or not proposal.gain < _SCORING_RATE * last_gain:
-                break
-            if not (trial := step_at(proposal.values)).objective > step.objective:
-                break
-            values, step, last_gain = proposal.values, trial, proposal.gain
-            history.append(float(step.objective))
-        point = start._replace(iterated=start.iterated._replace(values=values))
-        state = SplitState(point.iterated, point.state)
-        return EMResult(point, Ascent(state, step, history, stop_reason))
+        ascent = ascend_by_scoring(step_at, part, values, settings.max_steps, tolerance)
+        point = start._replace(iterated=start.iterated._replace(values=ascent.state.shared))
+        return EMResult(point, ascent._replace(state=SplitState(point.iterated, point.state)))
 
     def _run(self, function: Callable[..., Step[EMExtras]], *arguments: PyTree) -> Step[EMExtras]:
         step = self.blocks.run(function, self.plan, *arguments)

@@ -8,6 +8,7 @@ Symbols: Σ = L Lᵀ becomes L (I + X) Lᵀ, and the noise variance is multiplie
 deviates by L u, and Rₖ = I - Cov(u | its rows) says how reliably its rows show that.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,6 +24,8 @@ from mtl_ppl.engines.em.plan import Plan
 from mtl_ppl.families.expansion import ComponentPosterior, Loadings
 from mtl_ppl.families.slots import Role
 from mtl_ppl.kernels.linalg import LARGEST_PAIRED, packed_places, paired_sums
+from mtl_ppl.optimize.fixed_point import Ascent, Extras, SplitState, Step
+from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.priors.parts.covariances import Covariance
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -33,6 +36,8 @@ _FEWEST_TASKS = 300
 _MOST_ERROR = 0.5
 # No variance is multiplied by less than this in one step.
 _LEAST_FACTOR = 0.05
+# Each step must promise less than this share of what the last one did.
+_RATE = 0.1
 
 
 def scored_part(plan: Plan, problem: GramProblem) -> Covariance | None:
@@ -92,14 +97,40 @@ class Information(NamedTuple):
         return np.vstack([np.column_stack([of_X / 2, between]), np.append(between, of_x)])
 
 
-class Proposal(NamedTuple):
+def ascend_by_scoring(
+    step_at: Callable[[Values], Step[Extras]],
+    part: Covariance,
+    values: Values,
+    max_steps: int,
+    tolerance: float,
+) -> Ascent[Extras]:
+    """Take steps of scoring, which stall if they converge no faster than EM's would.
+
+    Each of `step_at`'s steps has its `Information` in place of a proposal. The result has the last
+    values as its shared state.
+    """
+    step, last_gain, stop_reason = step_at(values), np.inf, StopReason.STALLED
+    history = [float(step.objective)]
+    while proposal := _propose(part, values, step.proposal):
+        if proposal.gain <= max(_RATE * tolerance, step.rounding):
+            stop_reason = StopReason.CONVERGED
+            break
+        if len(history) > max_steps or not proposal.gain < _RATE * last_gain:
+            break
+        if not (trial := step_at(proposal.values)).objective > step.objective:
+            break
+        values, step, last_gain = proposal.values, trial, proposal.gain
+        history.append(float(step.objective))
+    return Ascent(SplitState(values, variational=None), step, history, stop_reason)
+
+
+class _Proposal(NamedTuple):
     values: Values
     gain: float  # that is predicted, in nats
 
 
-def propose(part: Covariance, values: Values, information: Information | None) -> Proposal | None:
+def _propose(part: Covariance, values: Values, information: Information) -> _Proposal | None:
     """Return the values after one step of scoring, or None if some variance is ill determined."""
-    assert information is not None
     size, curvature = len(information.slope), information.curvature()
     if not np.isfinite(curvature).all():
         return None
@@ -119,4 +150,4 @@ def propose(part: Covariance, values: Values, information: Information | None) -
     factors, axes = np.linalg.eigh(np.eye(size) + (triangle + triangle.T) / 2)
     root = np.linalg.cholesky(axes * np.maximum(factors, _LEAST_FACTOR) @ axes.T)
     noise = values[NOISE] * np.sqrt(max(1 + step[-1], _LEAST_FACTOR))
-    return Proposal(part.times(values, root) | {NOISE: noise}, float(slope @ step) / 4)
+    return _Proposal(part.times(values, root) | {NOISE: noise}, float(slope @ step) / 4)

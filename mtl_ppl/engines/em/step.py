@@ -47,7 +47,6 @@ class EMExtras(NamedTuple):
     # for normal noise and one normal component, and is otherwise right to second order.
     log_evidence: Array
     responsibilities: Array | None
-    information: Information | None = None  # from `inform`
 
 
 def iterate(
@@ -116,13 +115,12 @@ def inform(
     components = component_posteriors(shared, observed, expected, potential, state)
     (tasks,), rows = components.values(), component(potential)
     squares = 2 * (rows.constant - expected.log_likelihood)
-    extras = EMExtras(
-        values=solved.values,
-        log_evidence=_log_evidence(plan, joint, solved),
-        responsibilities=None,
-        information=Information.of(component(tasks), squares, rows.gram.count),
+    return Step(
+        objective=solved.objective,
+        rounding=_rounding(observed, solved),
+        proposal=Information.of(component(tasks), squares, rows.gram.count),
+        extras=EMExtras(solved.values, _log_evidence(plan, joint, solved), responsibilities=None),
     )
-    return Step(solved.objective, _rounding(observed, solved), proposal=None, extras=extras)
 
 
 def _degrees_of_freedom(
