@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.tree_util import PyTreeDef
 
 from mtl_ppl.core.dependence import (
     has_one_centre,
@@ -34,6 +33,7 @@ from mtl_ppl.priors.part import Part
 from mtl_ppl.priors.sites import Dims, Site
 from mtl_ppl.runtime import cache
 from mtl_ppl.runtime.compiled import jit
+from mtl_ppl.runtime.shapes import on_shapes
 from mtl_ppl.runtime.tracing import tracing, without_validation
 from mtl_ppl.support.types import AnyArray, Values
 
@@ -146,7 +146,7 @@ def analyse(joint: Joint) -> ModelAnalysis:
     shapes = tuple(map(np.shape, leaves))
 
     def build() -> cache.Sized[ModelAnalysis]:
-        return cache.Sized(_of_any_tasks(joint) or _traced_analysis(joint), _BYTES_PER_KEY)
+        return cache.Sized(_of_any_tasks(joint) or on_shapes(_examined, joint), _BYTES_PER_KEY)
 
     return cache.CACHE.get((analyse, structure, shapes), build, tracing)
 
@@ -155,20 +155,11 @@ def _of_any_tasks(joint: Joint) -> ModelAnalysis | None:
     """Return the analysis, if it is the same for any number of tasks and any names of terms."""
     if joint.prior.reads_time or joint.overrides or joint.terms.zero_mean or joint.terms.mapped:
         return None
-    analysis = _traced_analysis(joint.of_block(ANY_TASKS))
+    analysis = on_shapes(_examined, joint.of_block(ANY_TASKS))
     return analysis if analysis.exchangeable else None
 
 
-def _traced_analysis(joint: Joint) -> ModelAnalysis:
-    leaves, structure = jax.tree.flatten(joint)
-    shapes = tuple(map(np.shape, leaves))
-    key = _examined, structure, shapes
-    return cache.CACHE.get_lasting(key, lambda: _examined(structure, shapes), tracing)
-
-
-def _examined(
-    structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...]
-) -> cache.Sized[ModelAnalysis]:
+def _examined(shapes: Joint) -> cache.Sized[ModelAnalysis]:
     found = []
 
     def run(joint: Joint) -> Watched:
@@ -176,9 +167,7 @@ def _examined(
         found.append((traced, _analysis(joint, traced)))
         return Watched.of(traced)
 
-    joint = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(shape, float) for shape in shapes])
-    with jax.enable_x64(True):
-        graph, watched = jax.make_jaxpr(run, return_shape=True)(joint)
+    graph, watched = jax.make_jaxpr(run, return_shape=True)(shapes)
     ((traced, analysis),) = found
     nodes = jax.tree.unflatten(jax.tree.structure(watched), map(id, graph.outvars))
     analysis = replace(analysis, parts=placements(traced, nodes, graph.eqns))

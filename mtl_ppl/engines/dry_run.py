@@ -6,14 +6,14 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.core.traced import Traced
 from mtl_ppl.priors.sites import Dims, Site, any_value, is_variable, unnamed_dims
-from mtl_ppl.runtime import cache
-from mtl_ppl.runtime.tracing import tracing, without_validation
+from mtl_ppl.runtime.cache import Sized
+from mtl_ppl.runtime.shapes import on_shapes
+from mtl_ppl.runtime.tracing import without_validation
 
 Found = TypeVar("Found")
 Shape = tuple[int, ...]
@@ -46,26 +46,19 @@ class DryRun(NamedTuple):
 
 def dry_run(joint: Joint) -> DryRun:
     """Describe the model. This traces it once per shape."""
-    return _on_shapes(_described, joint)
+    return on_shapes(_run, joint, _described)
 
 
 def shapes_of_sites(joint: Joint) -> Mapping[str, Shape]:
     """Return the shapes of as many sites as the model gets to, at sizes that it may not suit."""
-    return _on_shapes(_shapes, joint)
+    return on_shapes(_run, joint, _shapes)
 
 
-def _on_shapes(function: Callable[[Joint], Found], joint: Joint) -> Found:
-    leaves, structure = jax.tree.flatten(joint)
-    shapes = tuple(map(np.shape, leaves))
-
-    def run() -> cache.Sized[Found]:
-        found: list[Found] = []
-        abstract = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(x, float) for x in shapes])
-        with jax.enable_x64(True), without_validation():
-            jax.make_jaxpr(lambda joint: found.append(function(joint)))(abstract)
-        return cache.Sized(found[0], _BYTES_PER_RUN)
-
-    return cache.CACHE.get_lasting((function, structure, shapes), run, tracing)
+def _run(shapes: Joint, function: Callable[[Joint], Found]) -> Sized[Found]:
+    found: list[Found] = []
+    with without_validation():
+        jax.make_jaxpr(lambda joint: found.append(function(joint)))(shapes)
+    return Sized(found[0], _BYTES_PER_RUN)
 
 
 def _shapes(joint: Joint) -> dict[str, Shape]:

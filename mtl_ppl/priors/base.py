@@ -52,6 +52,11 @@ class Prior(ABC):
         return self.is_custom
 
     @property
+    def has_alike_components(self) -> bool:
+        """Whether it is a mixture whose components can be swapped without changing it."""
+        return False
+
+    @property
     def learns_slopes(self) -> bool:
         """Whether it learns a mean of the slopes, and does not draw them toward zero."""
         return True

@@ -88,25 +88,29 @@ class BoundedCache:
     def get_lasting(
         self,
         key: Hashable,
-        build: Callable[[], Sized[Value]],
+        build: Callable[[DiskCache | None], Sized[Value]],
         guard: Callable[[], AbstractContextManager[None]],
     ) -> Value:
-        """Return what `get` does, but share the value with other processes if the key allows."""
+        """Return what `get` does, but share the value with other processes if the key allows.
+
+        `build` is told where it may keep the machine code that it compiles.
+        """
         return self.get(key, partial(self._read_or_build, key, build), guard)
 
-    def disk_for(self, key: Hashable) -> DiskCache | None:
-        """Return where the machine code that is traced for this key may be kept."""
-        return None if self.disk is None or keys.key_of_call(key).is_private else self.disk
-
-    def _read_or_build(self, key: Hashable, build: Callable[[], Sized[Value]]) -> Sized[Value]:
-        if self.disk is None or (name := keys.key_of_call(key).name) is None:
-            return build()
+    def _read_or_build(
+        self, key: Hashable, build: Callable[[DiskCache | None], Sized[Value]]
+    ) -> Sized[Value]:
+        if self.disk is None:
+            return build(None)
+        name, is_private = keys.key_of_call(key)
+        if name is None:
+            return build(None if is_private else self.disk)
         if (contents := self.disk.read(name)) is not None:
             try:
                 return cast(Sized[Value], pickle.loads(contents))
             except Exception as error:
                 _LOGGER.info("An entry on disk is built again.", exc_info=error)
-        built = build()
+        built = build(self.disk)
         write = partial(_write, self.disk, name, built)
         if built.is_compiling:
             with suppress(RuntimeError):  # which is raised once the interpreter has begun to exit

@@ -18,6 +18,7 @@ from jaxtyping import PyTree
 
 from mtl_ppl.runtime import cache
 from mtl_ppl.runtime.cache import Sized
+from mtl_ppl.runtime.disk import DiskCache
 from mtl_ppl.runtime.executable import Executable, Settings
 from mtl_ppl.runtime.options import CompilerSettings
 from mtl_ppl.runtime.tracing import tracing
@@ -87,7 +88,7 @@ class Jitted:
         """Return the shapes of the results, and whatever is static in them, compiling nothing."""
         leaves, signature = self._read(args, {})
 
-        def build() -> Sized[PyTree]:
+        def build(_: object) -> Sized[PyTree]:
             shapes = self._of_leaves(signature).trace(*leaves).out_info
             return Sized(shapes, _BYTES_PER_PROGRAM)
 
@@ -96,15 +97,13 @@ class Jitted:
     def _executable(
         self, leaves: list[object], signature: _Signature, compiler: CompilerSettings
     ) -> Executable:
-        key = self, signature, compiler
-
-        def build() -> Sized[Executable]:
-            traced, disk = self._of_leaves(signature).trace(*leaves), cache.CACHE.disk_for(key)
+        def build(disk: DiskCache | None) -> Sized[Executable]:
+            traced = self._of_leaves(signature).trace(*leaves)
             executable = Executable.of(lambda: traced, compiler, signature.settings, disk)
             num_bytes = _num_bytes(traced, cache.BYTES_PER_COMPILED_OPERATION)
             return Sized(executable, num_bytes, is_compiling=True)
 
-        return cache.CACHE.get_lasting(key, build, tracing)
+        return cache.CACHE.get_lasting((self, signature, compiler), build, tracing)
 
     def _inner(self, leaves: list[object], signature: _Signature) -> Wrapped:
         """Return the function of the leaves, for use inside another trace."""

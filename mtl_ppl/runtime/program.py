@@ -126,8 +126,8 @@ def program_of(
     """Return the `Program` of these arguments, from the cache if it is there."""
     key = function, static, structure, arguments, target
 
-    def build() -> cache.Sized[Program]:
-        program = Program(*key, cache.CACHE.disk_for(key))
+    def build(disk: DiskCache | None) -> cache.Sized[Program]:
+        program = Program(*key, disk)
         return cache.Sized(program, program.num_bytes, is_compiling=True)
 
     backend.require_usable()

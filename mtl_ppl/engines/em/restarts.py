@@ -28,7 +28,6 @@ from mtl_ppl.optimize.fixed_point import Ascent
 from mtl_ppl.optimize.stopping import StopReason
 from mtl_ppl.posteriors.base import random_keys
 from mtl_ppl.priors.warm_start import WarmStart
-from mtl_ppl.priors.zoo.clusters import Clusters
 from mtl_ppl.support.messages import progress_bar
 from mtl_ppl.support.types import Values
 
@@ -126,7 +125,7 @@ def _attempt(
     if groups is not None:
         responsibilities = [groups]
     elif is_fresh and is_mixture:
-        are_alike = isinstance(joint.prior, Clusters) and not joint.overrides
+        are_alike = joint.prior.has_alike_components and not joint.overrides
         responsibilities = [*grouping.first_responsibilities(analysis, warm_start, rng, are_alike)]
     count = max(num_starts(joint), len(responsibilities)) if is_fresh else 0
     starts = [starts_of_parts(joint, warm_start, rng if index else None) for index in range(count)]

@@ -45,5 +45,9 @@ class Clusters(Prior):
         clusters = dist.MultivariateNormal(means, scale_tril=scale_tril)
         return space.from_standard(dist.MixtureSameFamily(dist.Categorical(weights), clusters))
 
+    @property
+    def has_alike_components(self) -> bool:
+        return True
+
     def check(self, space: Space) -> None:
         require_tasks_for(self.n, space.num_tasks)
