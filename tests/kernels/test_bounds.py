@@ -1,5 +1,6 @@
 """The logistic bounds against numerical integration."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,6 +53,29 @@ def test_bounds_are_exact_for_a_known_predictor(bound, mean):
     value, sites = evaluate(bound, 1.0, mean, 0.0)
     assert value == pytest.approx(special.log_expit(mean), abs=1e-9)
     assert np.isfinite(sites).all()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 2e-5)])
+def test_paired_nodes_give_the_plain_sum_and_its_gradient_far_into_the_tails(dtype, tolerance):
+    sizes = np.array([0, 1e-3, 0.7, 3, 15, 20, 50, 95, 200, 400, 800])
+    grid = np.meshgrid([0, 0.3, 1], np.r_[sizes, -sizes], [0.1, 1, 4, 30, 300])
+    y, mean, sd = (axis.ravel() for axis in grid)
+    nodes, weights = special.roots_hermitenorm(20)
+    eta, weights = mean[:, None] + sd[:, None] * nodes, weights / weights.sum()
+    value = y * special.log_expit(eta).dot(weights) + (1 - y) * special.log_expit(-eta).dot(weights)
+    slope = y - special.expit(eta) @ weights
+    precision = special.expit(eta) @ (weights * nodes) / sd
+
+    def with_gradient(y, mean, variance):
+        total = jax.grad(lambda *moments: quadrature(y, *moments)[0].sum(), argnums=(0, 1))
+        value, sites = quadrature(y, mean, variance)
+        return value, sites.precision, sites.shift, *total(mean, variance)
+
+    with jax.enable_x64(dtype is np.float64):
+        found = jax.jit(with_gradient)(*(x.astype(dtype) for x in (y, mean, sd**2)))
+    expected = value, precision, slope + precision * mean, slope, -precision / 2
+    assert_allclose(found[0], value, rtol=tolerance, atol=1e-9)
+    assert_allclose(found, expected, rtol=tolerance, atol=max(tolerance, 1e-9))
 
 
 def small_tasks(seed, num_tasks=40):
