@@ -155,7 +155,7 @@ class ArrayReader(Reader):
         y = None if arguments.y is None else as_column(arguments.y, "y", num_rows)
         weights = read_numbers(arguments.weights, "weights", num_rows, 1.0)
         offset = read_numbers(arguments.offset, "offset", num_rows, 0.0)
-        trials = read_trials(arguments.trials, "trials", num_rows)
+        trials = read_trials(arguments.trials, num_rows)
 
         others = {"y": y, "task": task, "weights": pd.Series(weights), "offset": pd.Series(offset)}
         if trials is not None and purpose is not Purpose.PREDICT:

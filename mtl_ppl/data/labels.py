@@ -97,13 +97,13 @@ def label_text(label: Hashable) -> str:
     return str(label)
 
 
-def locate(labels: pd.Index, known: pd.Index, what: str = "task labels") -> Indices:
-    """Return the position of each label among the known ones, or -1. `what` is for errors."""
+def locate(labels: pd.Index, known: pd.Index) -> Indices:
+    """Return the position of each label among the known ones, or -1."""
     if len(labels) == 0 or len(known) == 0:
         return np.full(len(labels), -1, dtype=np.intp)
     if kind_of(labels) != kind_of(known):
         raise ValueError(
-            f"The fitted {what} are {_describe(known)}, but these are {_describe(labels)}. "
+            f"The fitted task labels are {_describe(known)}, but these are {_describe(labels)}. "
             "Convert them to the fitted type."
         )
     if kind_of(known) == "dates":

@@ -41,11 +41,11 @@ def require_counts(values: Floats, name: str, advice: str = "") -> Floats:
     return np.abs(np.rint(values))
 
 
-def read_trials(values: ColumnLike | None, name: str, num_rows: int) -> Floats | None:
+def read_trials(values: ColumnLike | None, num_rows: int) -> Floats | None:
     """Read the number of trials of each row, if it was given."""
     if values is None:
         return None
-    return require_counts(read_numbers(values, name, num_rows, 1.0), "trials")
+    return require_counts(read_numbers(values, "trials", num_rows, 1.0), "trials")
 
 
 def missing_values(column: pd.Series, name: Hashable) -> Mask:

@@ -181,8 +181,10 @@ def call(
     size = len(columns[0]) if columns else max(map(len, vectors), default=1)
     positional, by_name = [], {}
     for parameter, value in pairs:
-        convert = _operand if parameter.takes_rows else _setting
-        converted = convert(name, parameter, value, size)
+        if parameter.takes_rows:
+            converted = _operand(name, parameter, value, size)
+        else:
+            converted = _setting(name, parameter, value)
         if parameter.is_variadic:
             positional.append(converted)
         else:
@@ -217,7 +219,7 @@ def _operand(name: str, parameter: Parameter, value: Value, size: int) -> Value:
     return _CONVERSIONS[parameter.types[0]](value)
 
 
-def _setting(name: str, parameter: Parameter, value: Value, size: int) -> Value:
+def _setting(name: str, parameter: Parameter, value: Value) -> Value:
     if isinstance(value, Column | Basis):
         raise ValueError(
             f"{parameter.name!r} of {shown(name)} must be a constant, such as 2 or median(x). A "
