@@ -55,6 +55,42 @@ def test_intervals_and_combinations_have_rs_labels():
     assert design("interaction(f, h)", FRAME).columns[1] == "interaction(f, h)[T.b.u_1]"
 
 
+@pytest.mark.parametrize(
+    ("sequence", "values"),
+    [
+        ("seq(3)", [1, 2, 3]),
+        ("seq(length.out = 3)", [1, 2, 3]),
+        ("seq(0, length.out = 3)", [0, 1, 2]),
+        ("seq(to = 4, length.out = 3)", [2, 3, 4]),
+        ("seq(to = 6, by = 2, length.out = 3)", [2, 4, 6]),
+        ("seq(2, by = 2, length.out = 3)", [2, 4, 6]),
+        ("seq(to = 5, by = 2)", [1, 3, 5]),
+    ],
+)
+def test_a_sequence_fills_in_what_r_does(sequence, values):
+    frame = FRAME.assign(x=np.resize(values, len(FRAME)))
+    numbers = design(f"0 + as.numeric(factor(x, levels = {sequence}))", frame)
+    assert_allclose(numbers.squeeze(), np.resize([1, 2, 3], len(FRAME)))
+
+
+def test_find_interval_can_close_the_last_interval():
+    frame = FRAME.assign(x=np.resize([0, 1, 2, 4, 5], len(FRAME)))
+    found = design("0 + findInterval(x, c(1, 2, 4)) + findInterval(x, c(1, 2, 4), TRUE)", frame)
+    assert_allclose(found[:5].T, [[0, 1, 2, 3, 3], [0, 1, 2, 2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [
+        ("C(f, contr.sum, base = 2)", "only for contr.treatment"),
+        ("cut(z, seq(1, 5, by = 2, length.out = 2))", "at most three"),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_refused(term, message):
+    with pytest.raises(ValueError, match=message):
+        design(term, FRAME)
+
+
 def test_a_dot_is_the_columns_that_have_no_other_role():
     frame = FRAME[["x", "z", "k", "f", "log.r"]].assign(w=2)
     for formula, common in [("log(z) ~ .", ("x", "k", "log.r")), ("z ~ . - f - k", ("x", "log.r"))]:

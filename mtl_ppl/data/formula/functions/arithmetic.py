@@ -159,6 +159,11 @@ def _digitize(x: Numbers, bins: Vector, right: bool = False) -> Numbers:
     return Numbers(np.where(x.missing, np.nan, positions), Kind.WHOLE)
 
 
+def _find_interval(x: Numbers, vec: Vector, rightmost_closed: bool = False) -> Numbers:
+    closes = rightmost_closed & np.isin(x.values, np.array(vec[-1:], float))
+    return Numbers(_digitize(x, vec).values - closes, Kind.WHOLE)
+
+
 def _polynomial(p: Vector, x: Numbers) -> Numbers:
     return Numbers(np.polyval(np.array(p, float), x.values))
 
@@ -227,7 +232,8 @@ FUNCTIONS: dict[str, Function] = {
     **named("round .round np.round np.around", RowWise(_round)),
     **named(".values .to_numpy .copy I as.vector drop unname", RowWise(_identity)),
     **named("np.array np.asarray list tuple", RowWise(_identity)),
-    **named("np.digitize findInterval", RowWise(_digitize)),
+    "np.digitize": RowWise(_digitize),
+    "findInterval": RowWise(_find_interval),
     "atan2": _ufunc(np.arctan2),
     "signif": RowWise(_signif),
     "pmax": _extreme(np.maximum),

@@ -112,6 +112,8 @@ def _learn_c(
 ) -> Settings:
     found = _levels(x, levels)
     if base is not None:
+        if _contrast_settings(x, found, contrasts)["scheme"] != "treatment":
+            raise ValueError("base= is only for contr.treatment.")
         contrasts = Contrast(options={"position": base})
     return _contrast_settings(x, found, contrasts) | {
         "levels": found,

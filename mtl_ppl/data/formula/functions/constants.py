@@ -62,15 +62,25 @@ def _colon(start: int | float, stop: int | float) -> Vector:
 
 
 def _sequence(
-    from_: int | float = 1,
-    to: int | float = 1,
+    from_: int | float | None = None,
+    to: int | float | None = None,
     by: int | float | None = None,
     length_out: int | None = None,
 ) -> Vector:
-    if by is None:
-        return _colon(from_, to) if length_out is None else _linspace(from_, to, length_out)
     if length_out is not None:
-        return _steps(from_, by, length_out)
+        step = 1 if by is None else by
+        if to is None:
+            return _steps(1 if from_ is None else from_, step, length_out)
+        if from_ is None:
+            return _steps(to, -step, length_out)[::-1]
+        if by is not None:
+            raise ValueError("seq() takes at most three of from, to, by and length.out.")
+        return _linspace(from_, to, length_out)
+    if to is None and by is None:
+        from_, to = 1, from_
+    from_, to = 1 if from_ is None else from_, 1 if to is None else to
+    if by is None:
+        return _colon(from_, to)
     values = _steps(from_, by, (to - from_) / by + 1 + 1e-10)
     return tuple(to if (value - to) * by > 0 else value for value in values)  # type: ignore[operator]
 
