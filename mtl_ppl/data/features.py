@@ -152,6 +152,7 @@ class FeatureMap:
             zero_mean=zero_mean,
             indicators=indicators,
             groups=source.groups,
+            are_pooled=source.are_pooled,
         )
 
     def of_inputs(self, x: Floats) -> Floats:

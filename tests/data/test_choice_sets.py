@@ -85,3 +85,9 @@ def test_a_factor_loses_a_level_to_the_intercept_that_cancels(formula):
 def test_a_likelihood_refuses_data_that_is_not_its_kind(likelihood, tasks, message):
     with pytest.raises(ValueError, match=message):
         table_of(tasks, likelihood)
+
+
+def test_kernel_features_do_not_vary_if_the_bar_has_only_an_intercept():
+    model = mtl.Model(mtl.ProcessClusters(2), mtl.DiscreteChoice())
+    with pytest.raises(ValueError, match="cancels"):
+        model.simulate(choice_tasks(FRAME, "y ~ x1 + (1 | g)"))
