@@ -16,7 +16,6 @@ from mtl_ppl.optimize.stopping import NotFiniteError, StopReason
 # The variables are in units that are a large step for each. These are lengths in any one of them.
 _FIRST_RADIUS, _LARGEST_RADIUS, _SHORT_STEP, _LEAST_RADIUS = 1.0, 2.0, 0.2, 1e-7
 _MOST_UPDATES = 12
-_MIN_CURVATURE_RATIO = 0.1
 # In nats. A search has stalled if it can gain nothing where more than this is predicted.
 _NEGLIGIBLE = 1e-3
 # In nats. A point is near the top if less than this is predicted there.
@@ -88,7 +87,7 @@ def climb(
         radius = min(max(radius, 2 * length), _LARGEST_RADIUS)
         if length < _SHORT_STEP and updates < _MOST_UPDATES + len(step):
             fall, updates = current.gradient - trial.gradient, updates + 1
-            curvature = bfgs_update(curvature, step, fall, _MIN_CURVATURE_RATIO)
+            curvature = bfgs_update(curvature, step, fall)
         else:
             curvature, updates = trial.curvature(), 0
         current = trial

@@ -36,7 +36,7 @@ def maximise_preconditioned(
             return Maximum(current, history, StopReason.CONVERGED)
         for _ in range(_MOST_TRIALS):
             linear_gain = float(gradient @ move)
-            trial = evaluate(current.point + move, current, linear_gain)
+            trial = evaluate(current.point + move, current)
             if trial.value - current.value >= rule.min_ratio * linear_gain:
                 break
             move = move / rule.shrink

@@ -37,9 +37,9 @@ class Trial(NamedTuple, Generic[Inner]):
     inner: Inner  # what the evaluation found besides, which may start the next one
 
 
-# Evaluates a point, given a nearby trial and the gain that the slope predicts for the step. It may
-# raise FloatingPointError, or return a value of NaN, where the objective is not defined.
-Evaluate = Callable[[Floats, Trial[Inner], float], Trial[Inner]]
+# Evaluates a point, given a nearby trial. It may raise FloatingPointError, or return a value of
+# NaN, where the objective is not defined.
+Evaluate = Callable[[Floats, Trial[Inner]], Trial[Inner]]
 
 
 class LineSearch(NamedTuple):
@@ -109,22 +109,22 @@ def maximise(
 
         previous_gradient, gradient = gradient, current.gradient()
         move = current.point - previous.point
-        curvature = bfgs_update(curvature, move, previous_gradient - gradient, _MIN_CURVATURE_RATIO)
+        curvature = bfgs_update(curvature, move, previous_gradient - gradient)
     return Maximum(current, history, StopReason.STEP_LIMIT)
 
 
-def bfgs_update(curvature: Floats, move: Floats, fall: Floats, min_ratio: float) -> Floats:
+def bfgs_update(curvature: Floats, move: Floats, fall: Floats) -> Floats:
     """Return the curvature corrected by a move, over which the gradient fell by `fall`.
 
     Powell's damping keeps it positive definite: the curvature along the move is lowered to no less
-    than `min_ratio` times what it was.
+    than `_MIN_CURVATURE_RATIO` times what it was.
     """
     predicted_fall = curvature @ move
     predicted, observed = move @ predicted_fall, move @ fall
     if not (predicted > 0 and np.isfinite(observed)):
         return curvature
-    if observed < min_ratio * predicted:
-        weight = (1 - min_ratio) * predicted / (predicted - observed)
+    if observed < _MIN_CURVATURE_RATIO * predicted:
+        weight = (1 - _MIN_CURVATURE_RATIO) * predicted / (predicted - observed)
         fall = predicted_fall + weight * (fall - predicted_fall)
     added = np.outer(fall, fall) / (move @ fall)
     return curvature + added - np.outer(predicted_fall, predicted_fall) / predicted
@@ -168,7 +168,7 @@ def _line_search(
             break
         linear_gain = length * step.linear_gain
         try:
-            trial = evaluate(point, start, linear_gain)
+            trial = evaluate(point, start)
         except FloatingPointError:
             length /= _SHRINK_AFTER_ERROR
             continue

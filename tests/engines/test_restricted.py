@@ -101,7 +101,7 @@ def test_the_objective_and_its_gradient_are_right_away_from_the_mode():
         held = {"noise_sd": np.exp(2.0)}
         step = blocks.run(iterate, plan, held, False, point.iterated, state.marked)
         gradient = objective.gradient(
-            plan.searched, True, plan.bound, blocks, step.extras.values, state, False
+            plan.searched, True, plan.bound, blocks, step.extras.values, state
         )
         slope = gradient(np.array([-0.5]))
     assert step.objective == pytest.approx(twin(2.0), abs=1e-8)

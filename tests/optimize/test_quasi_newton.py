@@ -28,7 +28,7 @@ class Problem:
         self.gradient = gradient
         self.points = []
 
-    def __call__(self, point, nearby=None, predicted_gain=None):
+    def __call__(self, point, nearby=None):
         self.points.append(point)
         return Trial(point, float(self.value(point)), 1e-14, lambda: self.gradient(point), None)
 
@@ -44,14 +44,14 @@ def test_the_update_is_scipys():
     peer = optimize.BFGS(init_scale=curvature)
     peer.initialize(4, "hess")
     peer.update(move, fall)
-    updated = bfgs_update(curvature, move, fall, min_ratio=0.01)
+    updated = bfgs_update(curvature, move, fall)
     assert_allclose(updated, peer.get_matrix())
     assert_allclose(updated @ move, fall)
 
 
 def test_the_update_stays_positive_definite_where_the_objective_is_convex():
     curvature, move = definite(4), np.ones(4)
-    updated = bfgs_update(curvature, move, -move, min_ratio=0.1)
+    updated = bfgs_update(curvature, move, -move)
     assert np.linalg.eigvalsh(updated).min() > 0
     assert move @ updated @ move == pytest.approx(0.1 * move @ curvature @ move)
 

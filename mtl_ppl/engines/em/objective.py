@@ -187,7 +187,6 @@ def gradient(
     blocks: Blocks,
     values: Values,
     state: VariationalState,
-    hold_responsibilities: bool,
     reml: bool = False,
 ) -> Callable[[Floats], Floats]:
     """Return the gradient of `Objective.given` as a function of these sites' vector.
@@ -196,7 +195,7 @@ def gradient(
     """
     static = Objective(hyperprior, bound, reml), sites
     on_device = blocks.sweep.hold_marked(state.marked)
-    return partial(blocks.run, _gradient, static, values, on_device, hold_responsibilities)
+    return partial(blocks.run, _gradient, static, values, on_device)
 
 
 def standard_axes(gradient: Gradient, point: Floats, max_drop: float) -> Floats:
@@ -213,15 +212,12 @@ def _gradient(
     observed: ObservedData,
     values: Values,
     state: VariationalState,
-    hold_responsibilities: bool,
     point: Array,
 ) -> Array:
     objective, sites = static
 
     def value_at(point: Array) -> Array:
         evaluate = partial(joint.evaluate, unconstrained=unflatten(point, sites))
-        return objective.given(
-            sites, joint, evaluate, values, observed, state, hold_responsibilities
-        )
+        return objective.given(sites, joint, evaluate, values, observed, state)
 
     return gradient_over_all(value_at, point)

@@ -150,6 +150,5 @@ class Profile:
             self.blocks,
             settled.values,
             settled.state,
-            hold_responsibilities=False,
             reml=plan.reml,
         )(point)

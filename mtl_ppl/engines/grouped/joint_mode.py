@@ -95,7 +95,7 @@ def find_effects_mode(
         evaluate = partial(search.trial_at, blur)
         maximum = maximise_preconditioned(
             evaluate,
-            evaluate(end.point, end, 0.0) if blur else end,
+            evaluate(end.point, end) if blur else end,
             search.times_covariance,
             SearchSettings(BACKTRACKING, settings.max_steps, settings.tolerance, NEGLIGIBLE),
         )
@@ -170,9 +170,7 @@ class _Search(NamedTuple):
             return state
         return settled_state(joint, self.values, problem.observed, state, BOUND)
 
-    def trial_at(
-        self, blur: float, effects: Floats, nearby: Trial[JointMode], _: float
-    ) -> Trial[JointMode]:
+    def trial_at(self, blur: float, effects: Floats, nearby: Trial[JointMode]) -> Trial[JointMode]:
         max_steps, tolerance = self.settings.max_steps, self.settings.tolerance
         problem = self.problem_at(effects)
         mode = joint_mode_near(problem, nearby.inner, blur, max_steps, tolerance, self.bar)

@@ -145,7 +145,7 @@ def _with_true_prior(
     of_rows = coordinates_where(plain.sites, lambda site: not site.of_prior)
     sites = tuple(site for site in plain.sites if not site.of_prior)
     point = np.delete(at.point, np.flatnonzero(~of_rows))
-    inner = settings._replace(bound=NORMAL, precompile=None)
+    inner = settings._replace(bound=NORMAL)
     history: list[float] = []
     cavities, damping, curvature = Cavities.of(at.solution), Damping(), None
     mode = restarts.find_mode(inner, cavities.as_problem(problem, joint), seed, False)

@@ -125,7 +125,7 @@ class _Search(NamedTuple):
         )
 
     def climb(self, start: Trial[TaskModes]) -> Maximum[TaskModes]:
-        def evaluate(point: Floats, nearby: Trial[TaskModes], _: float) -> Trial[TaskModes]:
+        def evaluate(point: Floats, nearby: Trial[TaskModes]) -> Trial[TaskModes]:
             return self.trial_at(point, nearby, nearby.inner.blur)
 
         settings = SearchSettings(BACKTRACKING, self.max_steps, self.tolerance, NEGLIGIBLE)

@@ -164,9 +164,7 @@ def _target_around(
     joint, state = mode.joint, mode.state
     sites = _estimated_sites(joint, hold_labels)
     point = np.asarray(objective.to_point(sites, mode.blocks.joint, mode.values))
-    gradient = objective.gradient(
-        sites, _EM.hyperprior, _EM.bound, mode.blocks, mode.values, state, False
-    )
+    gradient = objective.gradient(sites, _EM.hyperprior, _EM.bound, mode.blocks, mode.values, state)
     # That gradient has the other sites integrated out, and they only get columns of the identity.
     free = analyse(joint).free
     estimated = coordinates_where(free, lambda site: site in sites)

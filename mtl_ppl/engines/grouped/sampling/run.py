@@ -23,6 +23,7 @@ from mtl_ppl.engines.sampling.numpyro_guides import makes_autoguide, whitened_gu
 from mtl_ppl.engines.sampling.nuts import NUTS, Summary
 from mtl_ppl.engines.sampling.svi import SVI, in_place_of_guide
 from mtl_ppl.engines.sampling.whitening import settings_for
+from mtl_ppl.posteriors.base import values_per_draw
 from mtl_ppl.posteriors.outcome import Run
 from mtl_ppl.posteriors.sampled.alignment import aligned
 from mtl_ppl.posteriors.sampled.posterior import SampledPosterior
@@ -89,7 +90,7 @@ def run_svi(
 
 
 def _require_room_for_draws(num_draws: int, joints: Sequence[Joint]) -> None:
-    sizes = [(own.num_tasks + len(own.terms.varying)) * len(own.terms.varying) for own in joints]
+    sizes = [values_per_draw(own.num_tasks, len(own.terms.varying)) for own in joints]
     checks.require_room_to_keep(num_draws, joints[0].num_tasks, sum(sizes))
 
 
