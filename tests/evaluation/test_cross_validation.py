@@ -227,6 +227,16 @@ def test_order_labels_and_units_change_nothing(over):
     np.testing.assert_allclose(scores[::-1], validate(NOISY, over=over)["score"], atol=1e-3)
 
 
+def test_rows_that_differ_only_in_their_trials_are_split_alike_in_any_order():
+    task, trials = np.arange(4).repeat(6), np.arange(3, 27)
+
+    def folds(order):
+        tasks = mtl.Tasks(np.empty((24, 0)), np.ones(24), task[order], trials=trials[order])
+        return Splits.of(tasks, "rows", 3, 0).fold[order]
+
+    np.testing.assert_array_equal(folds(slice(None)), folds(slice(None, None, -1)))
+
+
 @given(
     sizes=st.lists(st.integers(1, 6), min_size=6, max_size=15),
     over=st.sampled_from(["tasks", "rows", "time"]),

@@ -221,8 +221,9 @@ def _canonical_order(table: Table) -> Indices:
     if table.row is not None:
         design_key = design_key[table.row]
     of_groups = [key for own in table.groups.values() for key in (own.level, *own.design.T)]
+    of_trials = [] if table.trials is None else [table.trials]
     return np.lexsort(
-        [*of_groups, table.task, table.offset, table.weights, response_key, design_key]
+        [*of_trials, *of_groups, table.task, table.offset, table.weights, response_key, design_key]
     )
 
 
