@@ -101,7 +101,7 @@ def effects(
     entries = _draw(ax, positions, typical, ends, curves, names, classes)
     label_axes(ax, positions.named(grid.name), _quantity(state, table, of))
     legend(ax, entries, loc="center left", bbox_to_anchor=(1, 0.5))
-    caption(ax, *_notes(state, grid, ends is not None, of, level))
+    caption(ax, *_notes(grid, ends is not None, of, level))
     return ax
 
 
@@ -235,7 +235,7 @@ def _quantity(state: FitState, table: Table, of: Of) -> str:
     return response if of == "observation" else f"expected {response}"
 
 
-def _notes(state: FitState, grid: Grid, has_band: bool, of: Of, level: float) -> list[str]:
+def _notes(grid: Grid, has_band: bool, of: Of, level: float) -> list[str]:
     subject = "a new response" if of == "observation" else "the typical task"
     where = "At" if grid.table.alternatives is None else "Against one rival with"
     return [

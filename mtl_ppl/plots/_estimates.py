@@ -11,6 +11,7 @@ from mtl_ppl.kernels.mixtures import NormalMixture
 from mtl_ppl.plots._factor import Factor
 from mtl_ppl.posteriors.base import GramPosterior
 from mtl_ppl.posteriors.strata import predictor_of
+from mtl_ppl.results.intervals import tails_of
 from mtl_ppl.solvers.grouped.components import coef_estimates, in_data_units
 from mtl_ppl.solvers.grouped.posterior import GroupedPosterior
 from mtl_ppl.support.messages import counted, listing
@@ -66,7 +67,7 @@ def coef_sd(factor: Factor) -> Floats:
 def interval(factor: Factor, term: int, level: float) -> Floats | None:
     """Return the lower and upper ends for each task, or None for a point estimate."""
     posterior = factor.posterior
-    tails = np.array([1 - level, 1 + level]) / 2
+    tails = tails_of(level)
     if isinstance(posterior, GroupedPosterior):
         if not coef_sd(factor)[:, term].any():
             return None

@@ -24,6 +24,7 @@ from mtl_ppl.plots._canvas import Style, axes_for, dots, padded, require_axes
 from mtl_ppl.plots._columns import Positions, column_in_design, plain_reader, response_name
 from mtl_ppl.plots._factor import require_fit
 from mtl_ppl.plots._text import caption, label_axes, legend, space_numbers
+from mtl_ppl.results.intervals import tails_of
 from mtl_ppl.results.residuals import DrawnBatch, under_one_draw
 from mtl_ppl.results.state import FitState
 from mtl_ppl.support.messages import counted, listing, require_choice, require_whole
@@ -250,7 +251,7 @@ def _draw_scatter(
 def _normal_range(level: Floats | float, size: Floats | float) -> Floats:
     """Return the lower and upper bounds of a quantile of so many standard normal values."""
     rank = np.clip(level * size + 0.5, 1, size)
-    tails = np.array([[1 - _CHANCE], [1 + _CHANCE]]) / 2
+    tails = tails_of(_CHANCE)[:, None]
     return special.ndtri(special.betaincinv(rank, size + 1 - rank, tails))
 
 

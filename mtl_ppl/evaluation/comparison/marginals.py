@@ -117,10 +117,10 @@ def contrast(a: Estimate, b: Estimate) -> Contrast:
     )
 
 
-def shift_lower_bound(a: Marginals, b: Marginals, standard_errors: float) -> Floats:
-    """Return the size of each shift, less so many of its Monte Carlo standard errors."""
+def shift_lower_bound(a: Marginals, b: Marginals) -> Floats:
+    """Return the size of each shift, less `STANDARD_ERRORS` of its Monte Carlo errors."""
     variance = sum(standard_error(each.draws) ** 2 for each in (a, b) if each.sampled)
-    gap = np.maximum(np.abs(a.mean - b.mean) - standard_errors * np.sqrt(variance), 0.0)
+    gap = np.maximum(np.abs(a.mean - b.mean) - STANDARD_ERRORS * np.sqrt(variance), 0.0)
     return contrast(Estimate(b.mean + gap, a.sd), b.estimate).shift
 
 

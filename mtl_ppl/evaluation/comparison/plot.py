@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mtl_ppl.data.columns import Floats
-from mtl_ppl.evaluation.comparison.verdict import LARGE_SHIFT
+from mtl_ppl.evaluation.comparison.marginals import LARGE_SHIFT
 from mtl_ppl.evaluation.drawing import AS_TEXT, RASTER_FROM, brief, require_axes_pair
 
 if TYPE_CHECKING:

@@ -49,7 +49,7 @@ class Finding:
     ) -> "Finding":
         """Compare the quantities, which `index` labels by term, or by `noun` and term."""
         difference = contrast(a.estimate, b.estimate)
-        is_shifted = shift_lower_bound(a, b, STANDARD_ERRORS) > LARGE_SHIFT
+        is_shifted = shift_lower_bound(a, b) > LARGE_SHIFT
         # A shift that is beyond Monte Carlo error is reported before a larger one that is not.
         worst = np.lexsort([np.abs(difference.shift), is_shifted])[-1]
         if isinstance(index, pd.MultiIndex):

@@ -125,10 +125,9 @@ def _normal_advice(rows: _Rows, likelihood: Gaussian, is_wide: bool) -> str | No
 def _poisson_advice(rows: _Rows, is_wide: bool) -> str | None:
     """Compare Poisson counts with negative binomial ones."""
     best = _maximise(
-        lambda size: rows.total(NegativeBinomial().log_mass(rows.eta, rows.y, np.array(size))),
-        _LOG_CONCENTRATION_RANGE,
+        lambda size: rows.total(NegativeBinomial().log_mass(rows.eta, rows.y, np.array(size)))
     )
-    if not rows.is_clear(best.log_likelihood - rows.total(Poisson().log_mass(rows.eta, rows.y))):
+    if not rows.is_clear(best - rows.total(Poisson().log_mass(rows.eta, rows.y))):
         return None
     remedy = "Gaussian() on log(1 + y)" if is_wide else "NegativeBinomial()"
     return f"The counts are overdispersed: they vary more than Poisson() allows. Try {remedy}."
@@ -140,10 +139,9 @@ def _binomial_advice(rows: _Rows) -> str | None:
     y, trials = rows.y, rows.table.trials
     p = special.expit(rows.eta).clip(1e-12, 1 - 1e-12)
     best = _maximise(
-        lambda size: rows.total(stats.betabinom.logpmf(y, trials, size * p, size * (1 - p))),
-        _LOG_CONCENTRATION_RANGE,
+        lambda size: rows.total(stats.betabinom.logpmf(y, trials, size * p, size * (1 - p)))
     )
-    if not rows.is_clear(best.log_likelihood - rows.total(stats.binom.logpmf(y, trials, p))):
+    if not rows.is_clear(best - rows.total(stats.binom.logpmf(y, trials, p))):
         return None
     return (
         "The successes are overdispersed: they vary more than Binomial() allows. Look for a "
@@ -172,12 +170,14 @@ def _student_t(squares: Floats, counts: Floats, weights: Floats | float = 1.0) -
     return _Maximum(float(np.exp(result.x[0])), log_likelihood(*np.exp(result.x)))
 
 
-def _maximise(log_likelihood: Callable[[float], float], log_range: tuple[float, float]) -> _Maximum:
-    """Return the maximum over a positive parameter whose logarithm is in this range."""
+def _maximise(log_likelihood: Callable[[float], float]) -> float:
+    """Return the highest log-likelihood that any concentration gives."""
     result = optimize.minimize_scalar(
-        lambda log: -log_likelihood(np.exp(log)), bounds=log_range, options={"xatol": 0.02}
+        lambda log: -log_likelihood(np.exp(log)),
+        bounds=_LOG_CONCENTRATION_RANGE,
+        options={"xatol": 0.02},
     )
-    return _Maximum(float(np.exp(result.x)), -float(result.fun))
+    return -float(result.fun)
 
 
 def _some_tasks(table: Table) -> Table:

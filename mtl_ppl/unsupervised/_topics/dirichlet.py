@@ -45,7 +45,7 @@ class DirichletProportions(Proportions):
         # From a small α, a document would never take up a topic that it began without.
         return {"log_concentration": np.zeros(self.size)}
 
-    def initial_local(self, shared: Values, assigned: Floats) -> Floats:
+    def initial_local(self, assigned: Floats) -> Floats:
         return assigned
 
     def log_weights(self, shared: Values, local: Floats) -> Floats:

@@ -81,7 +81,7 @@ class LogisticNormalProportions(Proportions):
         covariance = gaps.T @ gaps / len(gaps) + np.eye(self.size - 1)
         return {"mean": contrasts.mean(axis=0), "factor": np.linalg.cholesky(covariance)}
 
-    def initial_local(self, shared: Values, assigned: Floats) -> Floats:
+    def initial_local(self, assigned: Floats) -> Floats:
         logs = np.log(assigned + 0.5)
         return np.stack([logs - logs.mean(axis=1, keepdims=True), 0.5 / (assigned + 1)], axis=1)
 

@@ -61,7 +61,7 @@ class Proportions(ABC):
         """Return the shared sites from which EM starts."""
 
     @abstractmethod
-    def initial_local(self, shared: Values, assigned: Floats) -> Floats:
+    def initial_local(self, assigned: Floats) -> Floats:
         """Return the documents' state from which EM starts."""
 
     @abstractmethod

@@ -127,7 +127,7 @@ class Corpus:
     ) -> Ascent[_Extras]:
         """Start from these counts by word and by document. The tolerance is in nats per word."""
         shared = distribution.initial_shared(assigned)
-        start = _Parameters(word_counts, shared), distribution.initial_local(shared, assigned)
+        start = _Parameters(word_counts, shared), distribution.initial_local(assigned)
         in_nats = tolerance * self.lengths.sum()
         return ascend(partial(self.step, distribution), start, max_steps, in_nats, Momentum)
 
@@ -179,7 +179,7 @@ def infer(distribution: Proportions, shared: Values, counts: Counts, topics: Flo
     """
     topics = np.ascontiguousarray(topics.T)
     evenly = counts.sum(axis=1)[:, None] / distribution.size + np.zeros(distribution.size)
-    local = distribution.initial_local(shared, evenly)
+    local = distribution.initial_local(evenly)
     active = np.arange(counts.shape[0])
     means = distribution.mean(shared, local)
     move = np.zeros_like(local)
