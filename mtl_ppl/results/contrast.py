@@ -60,7 +60,8 @@ class Averages(NamedTuple):
         row, *within = np.unravel_index(places, shape)
         keys = _keys(arguments, by, first, row, within)
         if count:
-            keys["class"] = pd.Categorical.from_codes(within[-1], pd.Index(classes))
+            name = "response_class" if "class" in keys else "class"
+            keys[name] = pd.Categorical.from_codes(within[-1], pd.Index(classes))
         weight = _weights(arguments, weights, shape[0])[row]
         is_usable = keys.notna().all(axis=1).to_numpy() & ~np.isnan(weight)
         _announce_dropped(shape[0], row[is_usable])

@@ -333,6 +333,16 @@ def test_a_few_of_many_tasks_are_drawn_alone():
 
 
 @pytest.mark.slow
+def test_a_contrast_of_classes_can_be_by_a_column_called_class():
+    frame = FRAME.assign(y=np.arange(len(FRAME)) % 3, half=FRAME.x2 > 0)
+    frame["class"] = frame.half
+    tasks = mtl.Tasks.from_formula("y ~ x1 + (1 | g)", frame)
+    fit = mtl.Model(mtl.Noisy(), mtl.Categorical()).fit(tasks)
+    found, expected = (fit.contrast(frame, frame.assign(x1=0.0), by=by) for by in ("class", "half"))
+    assert found.index.names == ["class", "response_class"]
+    assert_array_equal(found, expected)
+
+
 def test_with_arrays_each_side_may_have_its_own_arguments():
     x, z = FRAME[["x1", "x2"]], FRAME[["z"]]
     fit = mtl.Model(mtl.Noisy(), mtl.Gaussian()).fit(
