@@ -10,6 +10,7 @@ from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.sparse_rows import SparseRows
 from mtl_ppl.data.table import Mask, Table
 from mtl_ppl.results.exposed_tasks import Exposure
+from mtl_ppl.results.task_index.base import by_factor
 from mtl_ppl.results.task_index.grouped import GroupedTaskIndex
 from mtl_ppl.solvers.grouped.effects import sum_of_products
 from mtl_ppl.support.saving import FEWEST_ROWS
@@ -79,7 +80,7 @@ def exposed_levels(index: GroupedTaskIndex) -> list[ExposedLevels]:
 
 
 def _factor_of(index: GroupedTaskIndex, table: Table, place: int) -> _Factor:
-    own = [table, *map(table.by_group, table.groups)][place]
+    own = by_factor(table)[place]
     count, num_rows = len(own.labels), len(own.task)
     design = as_dense(own.design[:, : len(index.posterior.joints[place].terms.varying)])
     observations = SparseRows(

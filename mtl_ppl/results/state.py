@@ -1,6 +1,5 @@
 """What a `Fit` holds."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,14 +7,13 @@ from mtl_ppl.core.problem import Problem
 from mtl_ppl.data.columns import Floats
 from mtl_ppl.data.context import Context
 from mtl_ppl.data.features import features_of
-from mtl_ppl.data.labels import Indices
 from mtl_ppl.data.table import Reader, Table
 from mtl_ppl.data.undetermined import Undetermined
 from mtl_ppl.engines.base import Engine
-from mtl_ppl.kernels.mixtures import NormalMixture
-from mtl_ppl.likelihoods.base import BaseLikelihood, Classes, RowContext
+from mtl_ppl.likelihoods.base import BaseLikelihood, Classes
 from mtl_ppl.posteriors.base import GramPosterior, Posterior
 from mtl_ppl.posteriors.outcome import Outcome
+from mtl_ppl.results.choices import Statistic
 from mtl_ppl.results.estimates import Estimates
 from mtl_ppl.results.labelled import Axes, SiteAxes
 from mtl_ppl.results.one_task import RandomTask, TypicalTask
@@ -94,7 +92,7 @@ class FitState:
         table: Table,
         covariates: object,
         new_tasks: NewTasks,
-        statistic: Callable[[NormalMixture, RowContext, Indices], Floats],
+        statistic: Statistic,
         asked: Asked = "average",
         at: At = "task",
     ) -> Floats:

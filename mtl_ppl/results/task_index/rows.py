@@ -52,7 +52,7 @@ class RowTaskIndex(TaskIndex):
 
     def predictor(self, table: Table, positions: Sequence[Indices], asked: Asked) -> Predictor:
         (position,) = positions
-        self._require_prior_for(table, position)
+        self._require_prior_for(table.labels, position)
         table = table.by_alternative()
         design_row = np.arange(len(table.task)) if table.row is None else table.row
 
@@ -78,8 +78,7 @@ class RowTaskIndex(TaskIndex):
         self, wanted: Sequence[Wanted], number: int, rng: np.random.Generator
     ) -> Iterator[JointDraws]:
         ((labels, position, _),), posterior = wanted, self.posterior
-        if len(new := labels[position < 0]):
-            posterior.require_prior_for(new)
+        self._require_prior_for(labels, position)
         terms = posterior.joint.terms
         # Each batch factorises the tasks' covariances again, so the batches are large.
         for batch in batches(number, len(labels) * len(terms.names) // 8):
@@ -92,7 +91,7 @@ class RowTaskIndex(TaskIndex):
     def adapted(self, table: Table, y: Floats) -> tuple[TaskIndex, pd.Index]:
         posterior = self.posterior
         known = locate(table.labels, self.labels)
-        self._require_prior_for(table, known)
+        self._require_prior_for(table.labels, known)
         if self.labels_without_rows is not None:
             gone = table.labels[locate(table.labels, self.labels_without_rows) >= 0]
             if len(gone):
@@ -111,6 +110,6 @@ class RowTaskIndex(TaskIndex):
         posterior = posterior.adapted(all_rows, old_position, np.sort(touched))
         return replace(self, posterior=posterior, labels=labels), labels[touched]
 
-    def _require_prior_for(self, table: Table, position: Indices) -> None:
-        if len(new := table.labels[position < 0]):
+    def _require_prior_for(self, labels: pd.Index, position: Indices) -> None:
+        if len(new := labels[position < 0]):
             self.posterior.require_prior_for(new)

@@ -91,9 +91,10 @@ _VARIATIONAL = OneOf[LocalGaussian | SourceSites | ScaleWeights | Fields](
         ),
     }
 )
+TASK_GRAM = Record(TaskGram, square="varying", cross="with_common_and_response")
 _SUFFICIENT_STATISTICS = Record(
     SufficientStats,
-    tasks=("gram", Record(TaskGram, square="varying", cross="with_common_and_response")),
+    tasks=("gram", TASK_GRAM),
     level="log_likelihood_constant",
     local_stats="likelihood_statistics",
     atom_sites=("atoms", _ATOM_SITES),

@@ -12,7 +12,6 @@ from scipy import sparse
 
 from mtl_ppl.core.joint import Joint
 from mtl_ppl.data.table import Terms
-from mtl_ppl.kernels.potential import TaskGram
 from mtl_ppl.results.task_index.grouped import GroupedTaskIndex, Levels
 from mtl_ppl.solvers.grouped.components import Components, spans_of
 from mtl_ppl.solvers.grouped.covariance import Covariance, Stage, Triangular
@@ -20,7 +19,13 @@ from mtl_ppl.solvers.grouped.posterior import FactorFit, GroupedPosterior
 from mtl_ppl.solvers.grouped.sampled import SampledGroupedPosterior
 from mtl_ppl.solvers.grouped.saving import SavedLevels, SavedPosterior
 from mtl_ppl.storage.schema.context import CONTEXT
-from mtl_ppl.storage.schema.gram import ESTIMATE, LIKELIHOOD_PARAMETERS, TRAITS, linear_sites_of
+from mtl_ppl.storage.schema.gram import (
+    ESTIMATE,
+    LIKELIHOOD_PARAMETERS,
+    TASK_GRAM,
+    TRAITS,
+    linear_sites_of,
+)
 from mtl_ppl.storage.schema.model import read_further_model, write_further_model
 from mtl_ppl.storage.tables import (
     DERIVED,
@@ -121,7 +126,6 @@ _LAZY_COMPONENTS = optional(
 _FACTOR = Record(
     FactorFit, joint=DERIVED, traits=("traits", TRAITS), reported="shared", local="local"
 )
-_POTENTIALS = Record(TaskGram, square="varying", cross="with_common_and_response")
 
 
 def _grouped_posterior(cls: type[T], **further: str | tuple[str, Codec] | None) -> Record[T]:
@@ -132,7 +136,7 @@ def _grouped_posterior(cls: type[T], **further: str | tuple[str, Codec] | None) 
         integrated=("uncertainty", _LAZY_COMPONENTS),
         relation="evidence_relation",
         bound="bound",
-        potentials=("task_potentials", optional(_POTENTIALS)),
+        potentials=("task_potentials", optional(TASK_GRAM)),
         as_fitted=("uncertainty_before_adapt", _LAZY_COMPONENTS),
         **further,
     )
@@ -178,7 +182,7 @@ SAVED_POSTERIOR = Record(
     SavedPosterior,
     estimate=("estimate", _COMPONENTS),
     integrated=("uncertainty", optional(_COMPONENTS)),
-    potentials=("task_potentials", optional(_POTENTIALS)),
+    potentials=("task_potentials", optional(TASK_GRAM)),
 )
 
 
