@@ -35,7 +35,8 @@ def without_rows(posterior: WideFit, kept: Mask) -> WideFit:
         return gaussian
     mean, average = posterior.mean[kept], posterior.average
     if not kept.all() and gaussian.original.layers.mean is None:
-        average = average._replace(mean=gaussian.joint.units.coefficients.to_data(mean.mean(0)))
+        units = gaussian.joint.units.coefficients
+        average = average._replace(mean=units.to_population(mean.mean(axis=0)))
     return replace(
         posterior,
         joint=gaussian.joint,
