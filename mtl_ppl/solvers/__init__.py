@@ -1,1 +1,1 @@
-"""The wide and penalised solvers, which work on the rows and hold no terms-by-terms matrix."""
+"""The wide, penalised and grouped solvers, which work on the rows themselves."""

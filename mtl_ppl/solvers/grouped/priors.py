@@ -4,7 +4,7 @@ This is the only compiled code that the priors need. It gives their moments, and
 objective's derivatives in those back to the sites.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -103,10 +103,6 @@ class FactorPrior:
             moved = unflatten(block, analyse(self.joint).sites("linear"))
             values |= {name: self.held[name] + step for name, step in moved.items()}
         return {name: np.asarray(value) for name, value in values.items()}
-
-    def holding(self, values: Values) -> "FactorPrior":
-        """Return the prior with no searched sites."""
-        return replace(self, sites=(), units=np.zeros(0), held=values)
 
 
 def compact(joint: Joint) -> Joint:

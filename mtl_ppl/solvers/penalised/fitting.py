@@ -15,7 +15,7 @@ from mtl_ppl.posteriors.outcome import Outcome, Run
 from mtl_ppl.priors.zoo.joint_sparse import JointSparse
 from mtl_ppl.solvers.penalised.noise import prediction_sd
 from mtl_ppl.solvers.penalised.reading import Reading
-from mtl_ppl.solvers.penalised.solver import MAX_STEPS, Solution, solve
+from mtl_ppl.solvers.penalised.solver import Solution, solve
 from mtl_ppl.solvers.penalised.tuning import cross_validated
 from mtl_ppl.solvers.wide.posterior import RowPointPosterior
 from mtl_ppl.support.messages import listing, progress_bar, warn
@@ -42,9 +42,7 @@ class Selection(RowPointPosterior):
         return replace(self, observations=observations, mean=mean, reported=reported)
 
 
-def fit_penalised(
-    problem: Problem, seed: int, progress: bool | None, max_steps: int = MAX_STEPS
-) -> Run:
+def fit_penalised(problem: Problem, seed: int, progress: bool | None, max_steps: int) -> Run:
     """Minimise the loss plus the prior's penalty, in at most `max_steps` proximal steps."""
     joint = problem.joint
     fixed = _fixed_values(joint)

@@ -1,1 +1,1 @@
-"""The wide solver: EM and MAP for many terms, with no matrix of terms by terms."""
+"""The wide solver: EM and MAP for many terms, under a prior with independent entries."""
