@@ -74,7 +74,7 @@ class FamilyTraits(NamedTuple):
     centred: bool  # each task's prior mean is `mean`
     paddable: bool  # tasks with no rows can be added to reach a round number
     by_task: bool  # its parameters differ from task to task
-    copies: int = 1  # how many copies of each task's matrices are in memory at once
+    copies: int  # how many copies of each task's matrices are in memory at once
 
 
 class Family(ABC):

@@ -1,1 +1,1 @@
-"""What an engine leaves behind: a Gaussian posterior from EM, or draws from SVI and NUTS."""
+"""What an engine leaves behind: EM's Gaussian posterior, MAP's mode, or draws from SVI and NUTS."""

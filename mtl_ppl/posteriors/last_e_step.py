@@ -12,6 +12,7 @@ from mtl_ppl.core.analysis import analyse
 from mtl_ppl.core.blocks import Blocks
 from mtl_ppl.core.e_step import ObservedData, SufficientStats, VariationalState, expect, remember
 from mtl_ppl.core.joint import Joint
+from mtl_ppl.posteriors.joint_draws import repeated
 from mtl_ppl.posteriors.linearised import LinearisedEStep
 from mtl_ppl.posteriors.marginals import Common, TaskMarginals
 from mtl_ppl.posteriors.population import Population, population_of
@@ -95,9 +96,7 @@ class Summary(NamedTuple):
             log_weight=0.0,
             tasks=self.marginals,
             common=Common(population.mean[None, num_varying:], np.asarray(population.common_root)),
-            params=jax.tree.map(
-                lambda x: np.broadcast_to(x, (num_components, *x.shape)), self.params
-            ),
+            params=repeated(num_components, self.params),
         )
 
 

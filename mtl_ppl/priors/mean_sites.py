@@ -22,7 +22,7 @@ _ROUNDING = 1e-10
 class MeanSites(Messenger):
     """A NumPyro handler that keeps these sites out of the trace until `report` is called."""
 
-    def __init__(self, zero_mean: tuple[int, ...] = ()) -> None:
+    def __init__(self, zero_mean: tuple[int, ...]) -> None:
         super().__init__()
         self.zero_mean = zero_mean  # the positions of the terms that vary around zero
         self.names: set[str] = set()  # of the sites; they hold coefficients in the data's units

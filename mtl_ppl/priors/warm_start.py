@@ -30,10 +30,9 @@ _LEAST_NOISE = 1e-3
 class Rough(NamedTuple):
     """The estimates after a few steps of EM."""
 
-    deviations: Float[np.ndarray, "tasks features"]  # of the posterior means, from `mean`
-    mean: Float[np.ndarray, " features"]
+    deviations: Float[np.ndarray, "tasks features"]  # of the posterior means, from their average
     covariance: Float[np.ndarray, "features features"]
-    residual: float  # the sum of squares, with every task at `mean`
+    residual: float  # the sum of squares, with every task at that average
     slopes: Float[np.ndarray, "tasks features"]  # of minus half of it
 
 
@@ -78,7 +77,7 @@ class WarmStart:
                 noise = max(residual, 1e-9 * left) / count
         at_mean = slope - square @ mean
         left -= add((slope + at_mean).sum(axis=0)) @ mean
-        return Rough(means - mean, pooled[:size] + mean, covariance, left, at_mean)
+        return Rough(means - mean, covariance, left, at_mean)
 
     @cached_property
     def has_rows(self) -> Bool[np.ndarray, " tasks"]:

@@ -15,7 +15,12 @@ from numpyro.distributions.transforms import Transform, biject_to
 
 from mtl_ppl.data.table import Bars, in_one_bar
 from mtl_ppl.kernels.correlation import LogCovariance, correlation_factor
-from mtl_ppl.priors.parts.covariance_shape import CorrelationLaw, below_diagonal, symmetric
+from mtl_ppl.priors.parts.covariance_shape import (
+    CholeskyFactors,
+    CorrelationLaw,
+    below_diagonal,
+    symmetric,
+)
 from mtl_ppl.priors.parts.ratio_prior import RatioLaw, RatioPrior
 
 
@@ -37,18 +42,13 @@ def _blocks(bars: Bars, factor: Array) -> list[LogCovariance]:
     return [LogCovariance.of(factor[np.ix_(bar, bar)]) for bar in _correlated(bars)]
 
 
-class _BlockShapes(constraints.Constraint):
-    event_dim = 2
-
+class _BlockShapes(CholeskyFactors):
     def __init__(self, bars: Bars) -> None:
         self.bars = bars
 
     def __call__(self, value: Array) -> Array:
         is_apart = ((value == 0) | in_one_bar(self.bars)).all(axis=(-2, -1))
-        return constraints.lower_cholesky(value) & is_apart
-
-    def feasible_like(self, prototype: Array) -> Array:
-        return constraints.lower_cholesky.feasible_like(prototype)
+        return super().__call__(value) & is_apart
 
     def tree_flatten(self) -> tuple[tuple[()], tuple[tuple[()], dict[str, object]]]:
         return (), ((), {"bars": self.bars})

@@ -10,12 +10,12 @@ from mtl_ppl.priors import parts
 from mtl_ppl.priors.base import Prior
 from mtl_ppl.priors.parts.mean_scale import is_shrunk, shrunk_prior
 from mtl_ppl.priors.parts.means import inflation
+from mtl_ppl.priors.sites import COEFFICIENT_SD
 from mtl_ppl.priors.space import Space
 from mtl_ppl.support.messages import require_choice
 
 Tails = Literal["normal", "laplace"]
 
-_INTERCEPT_SD = 5.0  # of the base, in standard units
 # Each distribution, given its standard deviation.
 _WITH_SD = {
     "normal": lambda sd: dist.Normal(0.0, sd),
@@ -60,5 +60,5 @@ class SharedComponent(Prior):
         if is_shrunk(space):
             return shrunk_prior(space, with_sd=_WITH_SD[self.base])
         is_intercept = np.isin(np.arange(space.num_features), space.intercepts)
-        sd = np.where(is_intercept, _INTERCEPT_SD, space.num_features**-0.5)
+        sd = np.where(is_intercept, COEFFICIENT_SD, space.num_features**-0.5)
         return _WITH_SD[self.base](sd * inflation(space))
