@@ -133,11 +133,11 @@ class Linearised(NamedTuple):
 
         return factorisation.map(self.shared, call, self.of_means, *per_stack)
 
-    def solve(self, factorisation: Factorisation) -> tuple[Array, Array]:
-        """Return the step to the best φ, and a root of its covariance."""
+    def solve(self, factorisation: Factorisation) -> Array:
+        """Return the step to the best φ."""
         gradient, precision = self.quadratic(factorisation)
         root = covariance_root(precision)
-        return root @ (root.T @ gradient), root
+        return root @ (root.T @ gradient)
 
     def curvature_in_means(self, factorisation: Factorisation, weights: Array) -> Array:
         """Return the curvature that tasks of these weights, per component, give the means alone.

@@ -28,6 +28,11 @@ class Undetermined:
     # The tasks that have learned their own slopes outside `span`, from rows given to `adapt`.
     informed: pd.Index | None = None
 
+    @property
+    def is_separated(self) -> bool:
+        """Whether the terms separate any of the training rows."""
+        return self.unseparated is not None or self.separates_all
+
     def within_span(self, table: Table, terms: Terms) -> Table:
         """Return the table with each row that the fit cannot determine moved to one that it can."""
         if self.span is None:

@@ -263,7 +263,7 @@ class BaseLikelihood(ABC):
         """
         return {}
 
-    def warning(self, gram: Gram, params: PyTree, log_evidence: float) -> str | None:
+    def warning(self, gram: Gram, params: PyTree) -> str | None:
         """Return a warning about this estimate for the user, or None."""
         return None
 

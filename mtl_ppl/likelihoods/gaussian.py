@@ -128,7 +128,7 @@ class Gaussian(NormalNoise):
         sd = scale_mode(sum_of_squares - spent / potential.scale, gram.count - spent, hyperprior)
         return {"noise_sd": params.unit * sd}
 
-    def warning(self, gram: Gram, params: NoiseParams, log_evidence: float) -> str | None:
+    def warning(self, gram: Gram, params: NoiseParams) -> str | None:
         size = params.unit * np.sqrt(gram.total[-1, -1] / gram.count)
         if params.sd > 3 * _MIN_RELATIVE_NOISE * size:
             return None

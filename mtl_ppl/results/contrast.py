@@ -96,8 +96,7 @@ def contrast(
     posterior = source.index.posterior
     shares = [averages.of_table(tables[0]), -averages.of_table(tables[1])]
     is_linear = of == "predictor" or (of == "mean" and posterior.joint.likelihood.mean_is_predictor)
-    is_separated = undetermined.unseparated or undetermined.separates_all
-    if is_linear and tables[0].alternatives is None and not is_separated:
+    if is_linear and tables[0].alternatives is None and not undetermined.is_separated:
         found = _of_linear(source, tables, shares, rng)
     else:
         size = sum(table.num_predictors for table in tables)

@@ -57,9 +57,7 @@ class Prediction:
         """
         joint, undetermined = self.source.index.posterior.joint, self.undetermined
         # A smooth density is that of one predictor, and `separated_rows` bounds only a normal's.
-        if asked == "density" and (
-            table.alternatives or undetermined.unseparated or undetermined.separates_all
-        ):
+        if asked == "density" and (table.alternatives or undetermined.is_separated):
             asked = "average"
         predict = partial(self.source.predictor, asked=asked)
         if table.alternatives is not None:

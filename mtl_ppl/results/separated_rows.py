@@ -57,7 +57,7 @@ class Narrowing(NamedTuple):
 
 def narrowing(source: Source, undetermined: Undetermined, table: Table) -> Narrowing | None:
     """Return the narrowing of a table's rows, or None if the fit has no separated ones."""
-    if table.alternatives or not (undetermined.unseparated or undetermined.separates_all):
+    if table.alternatives or not undetermined.is_separated:
         return None
     predict, terms = partial(source.predictor, asked="interval"), source.index.posterior.joint.terms
     full, bounded = predict(table), predictor_of(predict, undetermined, table, terms)

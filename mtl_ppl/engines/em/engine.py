@@ -117,7 +117,7 @@ class EM(Engine):
         posterior = replace(posterior, em_estimate=plan.recorded_in(posterior.em_estimate))
 
         params = component(posterior.params)
-        warnings = [joint.likelihood.warning(problem.gram, params, log_evidence)]
+        warnings = [joint.likelihood.warning(problem.gram, params)]
         if not (error := abs(log_evidence - as_iterated)) <= _SINGLE_ERROR * problem.gram.count:
             warnings.append(
                 "float32 is too coarse for this data: it misjudges the log evidence by "

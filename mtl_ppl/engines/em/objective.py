@@ -88,7 +88,7 @@ class Objective(NamedTuple):
                 factorisation = averaging(factorisation, uncertainty_of(at_zero, block.cov))
                 solution = block.mean
             else:
-                solution, _ = at_zero.solve(factorisation)
+                solution = at_zero.solve(factorisation)
             values = values | unflatten(solution, sites)
 
         evaluation = evaluate(values)

@@ -113,7 +113,7 @@ def _attempt(
     warm_start: WarmStart,
     rng: np.random.Generator,
     bar: tqdm,
-    groups: Floats | None = None,
+    groups: Floats | None,
 ) -> Mode | _Outgrown:
     """Return the mode, or a larger model if a Dirichlet process has too few atoms.
 

@@ -123,7 +123,7 @@ def warnings_of(engine_name: str, mode: GroupedMode, hyperprior: bool) -> tuple[
     rows, sites = at.objective.rows.rows, at.solution.sites
     total = np.array([[sites.precision @ rows.y[:, 0] ** 2]])
     gram = Gram(None, total, rows.weights.sum())  # type: ignore[arg-type]
-    found = [joint.likelihood.warning(gram, at.moments[0].params, mode.log_evidence)]
+    found = [joint.likelihood.warning(gram, at.moments[0].params)]
     if mode.stop_reason != StopReason.CONVERGED:
         attempted = Attempted(joint, None if joint.likelihood.exact else rows)
         found.append(not_converged(engine_name, mode.stop_reason, attempted, hyperprior))

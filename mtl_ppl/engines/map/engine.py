@@ -88,7 +88,7 @@ class MAP(Engine):
             stop_reason = em_stop_reason
 
         estimate, log_evidence = mode.newton_state.estimate, float(em_extras.log_evidence)
-        warnings = [joint.likelihood.warning(problem.gram, estimate.params, log_evidence)]
+        warnings = [joint.likelihood.warning(problem.gram, estimate.params)]
         if em_mode.scales.degenerate:
             stop_reason = StopReason.DEGENERATE
             warnings.append(degenerate_warning("MAP", em_mode.scales.degenerate))
