@@ -194,10 +194,11 @@ def _example_tasks(model: Model) -> Tasks:
 def _first_rows(tasks: Tasks) -> Tasks:
     """Keep each task's first few rows, unweighted. A response that is not numeric is made up.
 
-    A numeric one gets more noise, since hardly any draw of a prior would fit precise rows.
+    A numeric one gets more noise, since hardly any draw of a prior would fit precise rows. Each
+    alternative of a choice is a row.
     """
     data = data_of(tasks)
-    table = data.table
+    table = data.table.by_alternative()
     (kept,) = np.nonzero(_is_early(table))
     (rng,) = np.random.default_rng(0).spawn(1)  # the rows may have been simulated with that seed
     y = pd.Series(rng.normal(size=len(kept)))

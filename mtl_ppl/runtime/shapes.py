@@ -19,8 +19,8 @@ def on_shapes(examine: Callable[..., cache.Sized[Found]], tree: PyTree, *static:
     shapes = tuple(map(np.shape, leaves))
 
     def build(_: object) -> cache.Sized[Found]:
-        abstract = structure.unflatten(jax.ShapeDtypeStruct(shape, float) for shape in shapes)
+        abstract = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]
         with jax.enable_x64(True):
-            return examine(abstract, *static)
+            return examine(jax.tree.unflatten(structure, abstract), *static)
 
     return cache.CACHE.get_lasting((examine, static, structure, shapes), build, tracing)

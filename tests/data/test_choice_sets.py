@@ -91,3 +91,10 @@ def test_kernel_features_do_not_vary_if_the_bar_has_only_an_intercept():
     model = mtl.Model(mtl.ProcessClusters(2), mtl.DiscreteChoice())
     with pytest.raises(ValueError, match="cancels"):
         model.simulate(choice_tasks(FRAME, "y ~ x1 + (1 | g)"))
+
+
+@pytest.mark.slow
+def test_a_prior_can_be_checked_on_choices():
+    report = mtl.check_prior(mtl.Noisy(), choice_tasks(FRAME))
+    assert report["E-step"] == "exact"
+    assert report["EM"].startswith("converged")
