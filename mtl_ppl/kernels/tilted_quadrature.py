@@ -34,7 +34,9 @@ MOST_DIMENSIONS = max(_GRIDS)
 # The search for λ starts from a quadratic fitted to ℓ within this radius, with this share of its
 # curvature. All of it could put the weights on the outermost nodes, where ℓ flattens.
 _CENTRAL_RADIUS, _FIRST_CURVATURE = 2.1, 0.8
-_MOST_STEPS = 25
+# A step moves λ by at most 1, and binary rows need about two steps for each unit of the tasks' sd.
+# Beyond an sd of about 18 the rule is too coarse to be worth following.
+_MOST_STEPS = 36
 _BACKTRACKING = 0.3
 # Below the first of these Newton decrements a full step is safe. Below the second it is the last.
 _SAFE_DECREMENT, _LAST_DECREMENT = 1e-6, 1e-13

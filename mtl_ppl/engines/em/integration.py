@@ -20,6 +20,7 @@ from mtl_ppl.optimize.stopping import StopReason
 # The typical number of events per task from which the bound will do, with one varying term, with a
 # few, and with more. The rule for one term costs little, and the rule for each row gains little.
 _ENOUGH_FOR_ONE, _ENOUGH_FOR_FEW, _ENOUGH_FOR_MORE = 100.0, 15.0, 10.0
+_CLEARLY_LOWER = 5.0  # in nats
 
 
 def bound_for(problem: GramProblem, asked: str = NORMAL) -> str:
@@ -46,12 +47,15 @@ def find_mode_by_any_bound(
     """Return `find_mode` and the settings that found it.
 
     If the classes are separated, a likelihood can be a step on the scale of the posterior. The
-    adaptive rule cannot follow that, and stalls. The normal bound then takes its place.
+    adaptive rule cannot follow that, and stalls. The normal bound then takes its place, unless it
+    ends clearly lower: where tasks differ enormously, it finds half of their spread.
     """
     mode = find_mode(settings, problem, seed, progress)
     if settings.bound == ADAPTIVE and mode.ascent.stop_reason == StopReason.STALLED:
-        settings = settings._replace(bound=NORMAL, precompile=None)
-        mode = find_mode(settings, problem, seed, progress)
+        normal = settings._replace(bound=NORMAL, precompile=None)
+        by_bound = find_mode(normal, problem, seed, progress)
+        if by_bound.ascent.history[-1] > mode.ascent.history[-1] - _CLEARLY_LOWER:
+            return by_bound, normal
     return mode, settings
 
 
