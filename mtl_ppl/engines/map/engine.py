@@ -87,7 +87,7 @@ class MAP(Engine):
         if has_variances and not _is_finished(em_stop_reason, analysis, mode.newton_state):
             stop_reason = em_stop_reason
 
-        estimate, log_evidence = mode.newton_state.estimate, float(em_extras.log_evidence)
+        estimate = mode.newton_state.estimate
         warnings = [joint.likelihood.warning(problem.gram, estimate.params)]
         if em_mode.scales.degenerate:
             stop_reason = StopReason.DEGENERATE
