@@ -5,8 +5,6 @@ They return a value f(m, v), and the Gaussian site whose precision is -2 ∂f/�
 ∂f/∂m + m·precision. Updating the posterior with those sites is a natural-gradient step of length 1.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -14,9 +12,8 @@ from jax import Array
 from mtl_ppl.kernels.quadrature import LEAST_VARIANCE, NODES, WEIGHTS, without_least_variance
 from mtl_ppl.kernels.rows import RowSites
 
-# The series in `_twice_artanh` stops here, since its next term is below float64's rounding.
+# The series in `_log1p` stops here, since its next term is below float64's rounding.
 _LAST_POWER = 31
-_POSITIVE_NODES, _PAIR_WEIGHTS = NODES[NODES > 0], WEIGHTS[NODES > 0]
 
 
 def jaakkola_jordan(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]:
@@ -27,34 +24,20 @@ def jaakkola_jordan(y: Array, mean: Array, variance: Array) -> tuple[Array, RowS
 
 
 def quadrature(y: Array, mean: Array, variance: Array) -> tuple[Array, RowSites]:
-    """Return E[log p(y | η)] by Gauss-Hermite quadrature.
+    """Return E[log p(y | η)] by Gauss-Hermite quadrature, with one exponential per node.
 
-    The labels are swapped where m > 0, so that the centre c = -|m| is never positive. The nodes
-    c - d and c + d then share one exponential and one logarithm.
+    The labels are swapped where m > 0, or a well predicted row's value would be lost in rounding.
     """
     sd = jnp.sqrt(variance + LEAST_VARIANCE)
-    is_swapped = mean > 0
-    centre = jnp.where(is_swapped, -mean, mean)[..., None]
-    upper = centre + sd[..., None] * _POSITIVE_NODES
-    is_above = upper > 0
-
-    # The tail of a node η is exp(-|η|). Under the floor, both of a pair's are negligible.
-    upper_tail = jnp.exp(jnp.where(is_above, -upper, upper))
-    floor = jnp.finfo(upper.dtype).tiny ** 0.25
-    ratio = jnp.where(is_above, upper_tail, 1 / jnp.maximum(upper_tail, floor))
-    lower_tail = jnp.exp(2 * centre) * ratio
-    both_tails = lower_tail + upper_tail + lower_tail * upper_tail
-
-    share = 1 / (1 + both_tails)
-    lower_probability = lower_tail * (1 + upper_tail) * share
-    upper_probability = jnp.where(is_above, 1.0, upper_tail) * (1 + lower_tail) * share
-    at_nodes = jnp.where(is_above, upper, 0.0) + _log1p_to_three(both_tails)
-
-    precision = (upper_probability - lower_probability) @ (_PAIR_WEIGHTS * _POSITIVE_NODES) / sd
-    probability = (upper_probability + lower_probability) @ _PAIR_WEIGHTS
-    label = jnp.where(is_swapped, 1 - y, y)
-    slope = jnp.where(is_swapped, probability - label, label - probability)
-    value = without_least_variance(label * centre[..., 0] - at_nodes @ _PAIR_WEIGHTS, precision)
+    sign = jnp.where(mean > 0, -1.0, 1.0)
+    centre, label = sign * mean, jnp.where(mean > 0, 1 - y, y)
+    eta = centre[..., None] + sd[..., None] * NODES
+    tail = jnp.exp(-jnp.abs(eta))
+    probability = jnp.where(eta > 0, 1.0, tail) / (1 + tail)
+    at_nodes = jnp.maximum(eta, 0.0) + _log1p(tail)
+    precision = probability @ (WEIGHTS * NODES) / sd
+    slope = sign * (label - probability @ WEIGHTS)
+    value = without_least_variance(label * centre - at_nodes @ WEIGHTS, precision)
     return value, RowSites(precision, slope + precision * mean)
 
 
@@ -72,20 +55,9 @@ def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 def _log1p(value: Array) -> Array:
-    """Return log(1 + x) on [0, 1]. XLA does not vectorise its own."""
-    return _twice_artanh(value / (2 + value))
-
-
-def _log1p_to_three(value: Array) -> Array:
-    """Return log(1 + x) on [0, 3]. Above 1, that is log 2 + log((1 + x) / 2)."""
-    is_halved = value > 1
-    ratio = jnp.where(is_halved, value - 1, value) / jnp.where(is_halved, value + 3, value + 2)
-    return _twice_artanh(ratio) + jnp.where(is_halved, math.log(2), 0.0)
-
-
-def _twice_artanh(ratio: Array) -> Array:
-    """Return log((1 + r) / (1 - r)) on [0, 1/3], by its series."""
-    total = jnp.zeros_like(ratio)
+    """Return log(1 + x) on [0, 1] as a series of artanh. XLA does not vectorise its own."""
+    ratio = value / (2 + value)
+    total = jnp.zeros_like(value)
     for power in range(_LAST_POWER, 0, -2):
         total = 2 / power + ratio**2 * total
     return ratio * total

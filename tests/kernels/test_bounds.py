@@ -56,7 +56,7 @@ def test_bounds_are_exact_for_a_known_predictor(bound, mean):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 2e-5)])
-def test_paired_nodes_give_the_plain_sum_and_its_gradient_far_into_the_tails(dtype, tolerance):
+def test_quadrature_gives_the_plain_sum_and_its_gradient_far_into_the_tails(dtype, tolerance):
     sizes = np.array([0, 1e-3, 0.7, 3, 15, 20, 50, 95, 200, 400, 800])
     grid = np.meshgrid([0, 0.3, 1], np.r_[sizes, -sizes], [0.1, 1, 4, 30, 300])
     y, mean, sd = (axis.ravel() for axis in grid)
