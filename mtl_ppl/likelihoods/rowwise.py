@@ -106,5 +106,7 @@ def response_variance(rows: ChunkedRows) -> float:
 def fill_unused(rows: ChunkedRows, *arrays: AnyArray | None) -> list[Any]:
     """Copy a real row's values into the unused slots, where a weight of 0 would not cancel NaN."""
     used = rows.weights > 0
-    real_row = jnp.argmax(rows.weights)
-    return [x if x is None else jnp.where(used, x, jnp.ravel(x)[real_row]) for x in arrays]
+    # XLA vectorises a maximum, and not the search for its place.
+    chunk = jnp.argmax(rows.weights.max(axis=1))
+    slot = jnp.argmax(rows.weights[chunk])
+    return [x if x is None else jnp.where(used, x, x[chunk, slot]) for x in arrays]
