@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import tempfile
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -85,6 +86,9 @@ def _take_one_core(config, patch):
 
 def _share_work(config, patch):
     """Let the workers and the scripts of one run reuse each other's compilations."""
+    # ArviZ writes a file at its first import of the day, and fails if two processes do so at once.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        import arviz  # noqa: F401, PLC0415
     folder = tempfile.TemporaryDirectory(prefix="compiled-")
     config.add_cleanup(folder.cleanup)
     patch.setattr(cache.CACHE, "disk", DiskCache(Path(folder.name), most_bytes=4e9))

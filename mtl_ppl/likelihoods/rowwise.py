@@ -108,5 +108,5 @@ def fill_unused(rows: ChunkedRows, *arrays: AnyArray | None) -> list[Any]:
     used = rows.weights > 0
     # XLA vectorises a maximum, and not the search for its place.
     chunk = jnp.argmax(rows.weights.max(axis=1))
-    slot = jnp.argmax(rows.weights[chunk])
-    return [x if x is None else jnp.where(used, x, x[chunk, slot]) for x in arrays]
+    slot = jnp.argmax(jnp.asarray(rows.weights)[chunk])
+    return [x if x is None else jnp.where(used, x, jnp.asarray(x)[chunk, slot]) for x in arrays]

@@ -50,10 +50,14 @@ class TaskMarginals(NamedTuple):
             return np.full(self.mean[:, task, 0].shape, -np.log(len(self.mean)))
         return np.asarray(self.log_responsibilities[:, task])
 
+    @property
+    def responsibilities(self) -> Float[np.ndarray, "components tasks"]:
+        return np.exp(self._log_responsibilities(slice(None)))
+
     def coef(self, common: Common, units: Units) -> Estimate:
         """Return the means and standard deviations of the coefficients, in the data's units."""
         size = self.mean.shape[2]
-        responsibilities = np.exp(self._log_responsibilities(slice(None)))[:, :, None]
+        responsibilities = self.responsibilities[:, :, None]
         varying, of_all = units.coefficients.part(slice(size)), units.coefficients
         component_means = units.varying(common.mean[:, None]).to_data(np.asarray(self.mean))
         component_means = varying.between_classes(component_means)

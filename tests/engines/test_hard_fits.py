@@ -125,7 +125,9 @@ def test_one_sided_and_separated_tasks_are_shrunk(prior, engine):
 
 def test_separation_of_all_rows():
     frame = examples.simulate().assign(y=lambda f: f["x1"] > 1)
-    assert examples.fit(frame, likelihood=mtl.Bernoulli()).coef.abs().max(axis=None) < 20
+    fit = examples.fit(frame, likelihood=mtl.Bernoulli())
+    assert fit.coef.abs().max(axis=None) < 20
+    assert fit.population.loc["z", "sd"] == pytest.approx(0.6, rel=0.1)  # by NUTS
     with pytest.warns(UserWarning, match="separate the classes"):
         examples.fit(frame, likelihood=mtl.Bernoulli(), engine=mtl.EM(hyperprior=False))
 

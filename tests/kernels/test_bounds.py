@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
 import mtl_ppl as mtl
+from mtl_ppl.kernels import logistic
 from mtl_ppl.kernels.logistic import BOUNDS, jaakkola_jordan, quadrature
 from mtl_ppl.posteriors.base import in_double
 
@@ -56,7 +57,12 @@ def test_bounds_are_exact_for_a_known_predictor(bound, mean):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 2e-5)])
-def test_quadrature_gives_the_plain_sum_and_its_gradient_far_into_the_tails(dtype, tolerance):
+def test_quadrature_gives_the_plain_sum_and_its_gradient_far_into_the_tails(
+    dtype, tolerance, x64, monkeypatch
+):
+    # EM casts a kernel's constants to its own precision.
+    monkeypatch.setattr(logistic, "NODES", logistic.NODES.astype(dtype))
+    monkeypatch.setattr(logistic, "WEIGHTS", logistic.WEIGHTS.astype(dtype))
     sizes = np.array([0, 1e-3, 0.7, 3, 15, 20, 50, 95, 200, 400, 800])
     grid = np.meshgrid([0, 0.3, 1], np.r_[sizes, -sizes], [0.1, 1, 4, 30, 300])
     y, mean, sd = (axis.ravel() for axis in grid)
@@ -71,8 +77,8 @@ def test_quadrature_gives_the_plain_sum_and_its_gradient_far_into_the_tails(dtyp
         value, sites = quadrature(y, mean, variance)
         return value, sites.precision, sites.shift, *total(mean, variance)
 
-    with jax.enable_x64(dtype is np.float64):
-        found = jax.jit(with_gradient)(*(x.astype(dtype) for x in (y, mean, sd**2)))
+    found = jax.jit(with_gradient)(*(x.astype(dtype) for x in (y, mean, sd**2)))
+    assert all(x.dtype == dtype for x in found)
     expected = value, precision, slope + precision * mean, slope, -precision / 2
     assert_allclose(found[0], value, rtol=tolerance, atol=1e-9)
     assert_allclose(found, expected, rtol=tolerance, atol=max(tolerance, 1e-9))

@@ -16,11 +16,14 @@ from mtl_ppl.likelihoods.adaptive import ADAPTIVE, NORMAL
 from mtl_ppl.likelihoods.events import typical_events
 from mtl_ppl.likelihoods.rowwise import RowWise
 from mtl_ppl.optimize.stopping import StopReason
+from mtl_ppl.posteriors.last_e_step import Settings, summary_at
+from mtl_ppl.runtime.processes import ProcessGroup
 
 # The typical number of events per task from which the bound will do, with one varying term, with a
 # few, and with more. The rule for one term costs little, and the rule for each row gains little.
 _ENOUGH_FOR_ONE, _ENOUGH_FOR_FEW, _ENOUGH_FOR_MORE = 100.0, 15.0, 10.0
-_CLEARLY_LOWER = 5.0  # in nats
+# From this sd between the tasks' predictors, the normal bound misses much of their spread.
+_WIDE_SPREAD = 3.0
 
 
 def bound_for(problem: GramProblem, asked: str = NORMAL) -> str:
@@ -47,16 +50,27 @@ def find_mode_by_any_bound(
     """Return `find_mode` and the settings that found it.
 
     If the classes are separated, a likelihood can be a step on the scale of the posterior. The
-    adaptive rule cannot follow that, and stalls. The normal bound then takes its place, unless it
-    ends clearly lower: where tasks differ enormously, it finds half of their spread.
+    adaptive rule cannot follow that, and stalls. The normal bound then takes its place, unless
+    tasks differ enormously, where it finds half of their spread. The two objectives cannot decide
+    this, because a stalled rule's can be far too high.
     """
     mode = find_mode(settings, problem, seed, progress)
     if settings.bound == ADAPTIVE and mode.ascent.stop_reason == StopReason.STALLED:
         normal = settings._replace(bound=NORMAL, precompile=None)
         by_bound = find_mode(normal, problem, seed, progress)
-        if by_bound.ascent.history[-1] > mode.ascent.history[-1] - _CLEARLY_LOWER:
+        if _spread_of_tasks(by_bound, normal, problem.processes) < _WIDE_SPREAD:
             return by_bound, normal
     return mode, settings
+
+
+def _spread_of_tasks(mode: Mode, settings: EMSettings, processes: ProcessGroup) -> float:
+    """Return the sd between the tasks' estimated predictors, if the terms were uncorrelated."""
+    last = Settings(settings.hyperprior, settings.bound)
+    tasks = summary_at(mode.blocks, last, mode.values, mode.state, None).marginals
+    coef = (tasks.responsibilities[:, :, None] * np.asarray(tasks.mean)).sum(axis=0)
+    num_tasks = processes.sum(len(coef))
+    centre = processes.sum(coef.sum(axis=0)) / num_tasks
+    return float(np.sqrt(processes.sum(((coef - centre) ** 2).sum()) / num_tasks))
 
 
 def _suits_rule(analysis: ModelAnalysis, size: int) -> bool:
