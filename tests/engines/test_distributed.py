@@ -96,6 +96,7 @@ def test_two_processes_fit_as_one_and_refuse_as_one(tmp_path):
     assert max(many[10:]) == max(few[10:])
 
 
+@pytest.mark.exhaustive
 def test_the_launch_example_stops_when_a_process_dies_and_then_resumes(tmp_path):
     frame = examples.simulate(None, 0, processes.SIZES)
     files = [tmp_path / f"part-{rank}.csv" for rank in (0, 1)]

@@ -37,6 +37,7 @@ def fitted(prior, engine=None):
     return data, mtl.Model(prior, mtl.Gaussian()).fit(data.tasks(), engine or mtl.EM())
 
 
+@pytest.mark.exhaustive
 @examples.each("prior", gallery.GALLERY)
 def test_it_beats_the_zoo_on_tasks_of_its_kind(prior):
     data, fit = fitted(prior)

@@ -59,9 +59,8 @@ def test_benchmarks_of_scale(tmp_path):
     assert 0 < int(rows["W4"][-1].removesuffix("%")) < 100
 
 
-LONG_NOTEBOOKS = "choosing", "documents", "feature_selection", "gallery", "purchases", "zoo"
 NOTEBOOKS = [
-    pytest.param(path, marks=[pytest.mark.exhaustive] * (path.stem in LONG_NOTEBOOKS), id=path.name)
+    pytest.param(path, marks=[pytest.mark.exhaustive] * (path.stem != "full_bayes"), id=path.name)
     for path in sorted(ROOT.glob("notebooks/*.ipynb"))
 ]
 
@@ -123,6 +122,7 @@ def test_coverage_of_fixed_truths():
     assert em[8] > 70 > ml[8]
 
 
+@pytest.mark.exhaustive
 def test_convergence_study():
     output = run("inference/mixing.py", "--only", "Dyestuff2", "--seeds", "0")
     assert first_number(output, "Dyestuff2") < 1.05

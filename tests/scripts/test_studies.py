@@ -162,6 +162,7 @@ def test_panel():
     assert f"{coverage:.0%}" == "79%"  # as in docs/studies.md
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("scenario", "features", "measure", "low", "high"),
     [

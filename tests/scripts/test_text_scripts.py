@@ -44,6 +44,7 @@ def test_the_novelty_study(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_text_benchmark(folder):
     words = np.array([f"word{i}" for i in range(80)])
     frame = pd.DataFrame({"body": [" ".join(words.repeat(own)) for own in plant(0).counts]})
