@@ -64,7 +64,7 @@ def _average_over_components(posterior: GramPosterior, statistic: Floats) -> Flo
     if len(statistic) == 1:
         return statistic[0]
     if posterior.tasks.log_responsibilities is not None:
-        responsibilities = np.exp(posterior.tasks.log_responsibilities)
+        responsibilities = posterior.tasks.responsibilities
     else:
         responsibilities = posterior.local.get("membership", np.empty(0)).T
         if len(responsibilities) != len(statistic):

@@ -54,6 +54,12 @@ class TaskMarginals(NamedTuple):
     def responsibilities(self) -> Float[np.ndarray, "components tasks"]:
         return np.exp(self._log_responsibilities(slice(None)))
 
+    @property
+    def overall_mean(self) -> Float[np.ndarray, "tasks features"]:
+        """Each task's mean over the components."""
+        mean: Floats = np.einsum("ck,ckf->kf", self.responsibilities, self.mean)
+        return mean
+
     def coef(self, common: Common, units: Units) -> Estimate:
         """Return the means and standard deviations of the coefficients, in the data's units."""
         size = self.mean.shape[2]

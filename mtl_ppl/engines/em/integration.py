@@ -66,8 +66,7 @@ def find_mode_by_any_bound(
 def _spread_of_tasks(mode: Mode, settings: EMSettings, processes: ProcessGroup) -> float:
     """Return the sd between the tasks' estimated predictors, if the terms were uncorrelated."""
     last = Settings(settings.hyperprior, settings.bound)
-    tasks = summary_at(mode.blocks, last, mode.values, mode.state, None).marginals
-    coef = (tasks.responsibilities[:, :, None] * np.asarray(tasks.mean)).sum(axis=0)
+    coef = summary_at(mode.blocks, last, mode.values, mode.state, None).marginals.overall_mean
     num_tasks = processes.sum(len(coef))
     centre = processes.sum(coef.sum(axis=0)) / num_tasks
     return float(np.sqrt(processes.sum(((coef - centre) ** 2).sum()) / num_tasks))

@@ -82,7 +82,7 @@ def sandwich_factor(
         posterior.sufficient_stats,
         rows,
     )
-    responsibilities = np.exp(np.asarray(posterior.tasks.log_responsibilities))
+    responsibilities = posterior.tasks.responsibilities
     task = np.repeat(rows.task, rows.weights.shape[1])
     by_task = sparse.csr_array(
         (np.ones(len(task)), (task, np.arange(len(task)))), (len(v), len(task))

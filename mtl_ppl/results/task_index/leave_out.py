@@ -43,10 +43,7 @@ def with_hidden_totals(posterior: GramPosterior, num_rows: int, dummies: Indices
         moves[:, :size, None] * moved_sums[:, :, None] + sums[..., :size, None] * moves[:, None]
     )
 
-    tasks = posterior.tasks
-    mean = np.mean(tasks.mean, axis=0)
-    if tasks.log_responsibilities is not None:
-        mean = np.einsum("ck,ckf->kf", np.exp(tasks.log_responsibilities), tasks.mean)
+    mean = posterior.tasks.overall_mean
     common = np.tile(np.mean(posterior.common.mean, axis=0), (len(mean), 1))
     response = change @ np.hstack([mean, common])[:, :, None]
     cross = cross + np.concatenate([change[..., size:], response], axis=3)
